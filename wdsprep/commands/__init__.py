@@ -1,0 +1,58 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+import wdsprep
+from wdsprep.commands import encode
+from wdsprep.errors import AlreadyReported, UsageError, describe
+from wdsprep.processes import die_with_parent
+from wdsprep.run.console import Console
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(encode.encode)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """Turn images and captions into WebDataset shards of latents, text encodings and vision features."""
+    if version or not context.invoked_subcommand:
+        print(wdsprep.__version__ if version else context.get_help())
+        raise typer.Exit
+
+
+def _fail(message: str, status: int) -> int:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(5)  # the first rank prints the same and exits, and torchrun then ends this one
+    Console().error(message)
+    return status
+
+
+def run(arguments: Sequence[str]) -> int:
+    """The exit status: 0 complete, 1 incomplete, 2 a wrong call or unusable input."""
+    try:
+        return app(list(arguments), prog_name="wdsprep", standalone_mode=False) or 0
+    except AlreadyReported:
+        return 2
+    except UsageError as error:
+        return _fail(str(error), 2)
+    except typer.TyperException as error:
+        return _fail(error.format_message(), 2)
+    except BrokenPipeError:
+        return 1
+    except OSError as error:
+        wrong_path = isinstance(error, FileNotFoundError | PermissionError | NotADirectoryError | IsADirectoryError)
+        return _fail(describe(error), 2 if wrong_path else 1)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent()
+    sys.exit(run(sys.argv[1:] if arguments is None else arguments))

@@ -1,0 +1,68 @@
+"""What the pipeline and the device ask of an encoder."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from wdsprep.records import Column, Size
+
+if TYPE_CHECKING:
+    import torch
+
+Arrays = dict[str, Sequence[np.ndarray] | np.ndarray]  # by column name, one array per sample
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """A batch as an encoder's `prepare` sees it."""
+
+    size: Size
+    captions: list[str]
+    seeds: list[tuple[int, ...]]  # one per sample, the same in every run
+
+
+@dataclass(slots=True)
+class Prepared:
+    tensors: dict[str, np.ndarray] = field(default_factory=dict)  # for the device, named NAME/...
+    arrays: Arrays = field(default_factory=dict)  # columns that need no model
+    notes: dict[str, int] = field(default_factory=dict)
+
+
+class Encoder(ABC):
+    """Holds no weights, so it is cheap to hand to workers."""
+
+    name: str
+    section: str  # its path in the recipe
+    model: dict[str, Any]  # for the manifest
+    has_weights = True
+    needs_pixels = True
+    convolutional = False  # gains from channels-last, from compiling, and on a CPU from small batches
+    multiple = 1  # both sides of an image must divide by it
+    tolerance = 0.05  # of a narrow precision, as the relative L2 distance to fp32
+
+    @abstractmethod
+    def columns(self) -> list[Column]: ...
+
+    def prepare(self, rows: Rows) -> Prepared:
+        """Runs in a worker."""
+        return Prepared()
+
+    @abstractmethod
+    def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module: ...
+
+    @abstractmethod
+    def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Runs on the device. `tensors` holds `pixels` and all that `prepare` made."""
+
+    def finish(self, outputs: dict[str, np.ndarray], tensors: Mapping[str, Any]) -> Arrays:
+        """Runs on the host, after the outputs were cast for storage and found finite."""
+        return dict(outputs)
+
+
+def with_flips(flip: bool, name: str, pixels: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+    return [(name, pixels), *([(f"{name}_flip", pixels.flip(2))] if flip else [])]

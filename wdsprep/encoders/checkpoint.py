@@ -1,0 +1,134 @@
+"""A model's files, on the Hub or in a folder, held to one revision."""
+
+import contextlib
+import hashlib
+import json
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, StringConstraints
+
+from wdsprep.errors import UsageError, describe
+from wdsprep.text import decode_text
+
+_MODEL_FILES = (".safetensors", ".bin", ".pt", ".pth", ".json", ".txt", ".model", ".py")
+
+
+def _absolute(model: str) -> str:
+    """A stored recipe must name the same folder from any working directory."""
+    path = os.path.expanduser(model)
+    return os.path.abspath(path) if os.path.exists(path) else model
+
+
+ModelName = Annotated[str, StringConstraints(min_length=1), AfterValidator(_absolute)]
+
+
+def _hash_files(paths: Sequence[Path]) -> str:
+    total = hashlib.sha256()
+    for path in paths:
+        with open(path, "rb") as file:
+            total.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
+    return f"sha256:{total.hexdigest()}"
+
+
+@contextlib.contextmanager
+def loading(model: str) -> Iterator[None]:
+    """Turns whatever a model library raises into one line that says what to do."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except UsageError:
+        raise
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and getattr(getattr(cause, "response", None), "status_code", None) not in (401, 403):
+            cause = cause.__cause__
+        if cause:
+            from wdsprep.storage.hub import access_error
+
+            raise access_error(model, cause) from error
+        raise UsageError(f"cannot load the model {model}: {describe(error)}") from error
+
+
+def check_complete(model: str, missing: Sequence[Any]) -> None:
+    """The libraries fill missing weights with random numbers and only warn."""
+    if missing:
+        raise UsageError(
+            f"{model} lacks {len(missing)} of the weights that its class needs, such as {sorted(missing)[0]}; "
+            "name a complete checkpoint"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    model: str  # a Hub repository, or an absolute path
+    subfolder: str
+    revision: str  # a commit, or a hash of the local files
+
+    @classmethod
+    def find(
+        cls,
+        model: str,
+        subfolder: str | None,
+        revision: str | None,
+        usual: Sequence[str] = ("",),
+        markers: Sequence[str] = ("config.json",),
+    ) -> "Checkpoint":
+        """The first of the `usual` subfolders that holds one of the `markers`, unless the user chose one."""
+        if model.startswith(("/", ".", "~")) and not os.path.exists(model):
+            raise UsageError(f"the model {model} does not exist; name a local folder or a Hub repository")
+        if os.path.isfile(model):
+            return cls(model, "", _hash_files([Path(model)]))
+        if not os.path.isdir(model) and model.count("/") > 1:
+            owner, name, inner = model.split("/", 2)
+            model, subfolder = f"{owner}/{name}", subfolder or inner
+        for folder in [subfolder] if subfolder else usual:
+            for marker in markers:
+                if not (path := cls(model, folder, revision or "main").file(marker)):
+                    continue
+                if os.path.isdir(model):
+                    files = sorted(file for file in path.parent.iterdir() if file.suffix in _MODEL_FILES)
+                    return cls(model, folder, _hash_files(files))
+                return cls(model, folder, path.parts[path.parts.index("snapshots") + 1])
+        where = f"{model}/{subfolder}" if subfolder else model
+        raise UsageError(f"{where} has no {markers[0]}; check the model's name and subfolder")
+
+    @property
+    def is_local(self) -> bool:
+        return self.model.startswith("/")
+
+    def file(self, name: str) -> Path | None:
+        if self.is_local:
+            path = Path(self.model, self.subfolder, name)
+            return path if path.is_file() else None
+        from huggingface_hub import errors, hf_hub_download
+
+        with loading(self.model):
+            try:
+                found = hf_hub_download(self.model, name, subfolder=self.subfolder, revision=self.revision)
+            except errors.LocalEntryNotFoundError:
+                if os.environ.get("HF_HUB_OFFLINE"):
+                    return None
+                raise
+            except errors.EntryNotFoundError:
+                return None
+        return Path(found)
+
+    def json(self, name: str = "config.json") -> dict[str, Any]:
+        """Empty if there is no such file."""
+        path = self.file(name)
+        with loading(self.model):
+            return json.loads(decode_text(path.read_bytes())) if path else {}
+
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        """For `from_pretrained`, after the model's name."""
+        return {"subfolder": self.subfolder} | ({} if self.is_local else {"revision": self.revision})
+
+    def record(self) -> dict[str, Any]:
+        return {"model": self.model, "subfolder": self.subfolder, "revision": self.revision}

@@ -1,0 +1,51 @@
+"""The three ways in which things go wrong: a whole call, one unit, one sample."""
+
+import importlib
+from types import ModuleType
+
+
+class UsageError(Exception):
+    """A wrong call or unusable input. The message names the cause and the fix."""
+
+
+class AlreadyReported(UsageError):
+    """Under torchrun, rank 0 prints an error once and then every rank raises this."""
+
+
+class SourceError(Exception):
+    """A unit's source cannot be read to its end. The unit fails, and the job goes on."""
+
+
+class Rejected(Exception):
+    """One sample cannot be used. It is counted under `reason` and skipped."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
+
+
+class ReadAgain(Exception):
+    """A stream proved to need random access: what it has given so far is void."""
+
+
+def describe(error: BaseException) -> str:
+    """One line for a person, from anyone's exception."""
+    text = " ".join(str(error).split())[:600]
+    if text and isinstance(error, UsageError | SourceError | OSError):
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def missing_extra(purpose: str, package: str, extra: str) -> UsageError:
+    return UsageError(
+        f"{purpose} needs {package}: run pip install '.[{extra}]' in the wdsprep checkout, "
+        f"or pip install {package}"
+    )
+
+
+def require(module: str, purpose: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(purpose, module, extra) from error

@@ -1,0 +1,1 @@
+"""What wdsprep stores, byte for byte. docs/format.md describes it."""

@@ -1,0 +1,57 @@
+"""Arrays as members: the .npy encoding without its per-call cost, and uint8 storage."""
+
+import functools
+import io
+import math
+
+import numpy as np
+from numpy.lib import format as npy
+
+
+@functools.lru_cache(maxsize=4096)
+def npy_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+    buffer = io.BytesIO()
+    npy.write_array_header_1_0(
+        buffer, {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    )
+    return buffer.getvalue()
+
+
+def to_npy(array: np.ndarray) -> bytes:
+    return npy_header(array.dtype, array.shape) + array.tobytes()
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_npy_header(head: bytes) -> tuple[np.dtype, tuple[int, ...]]:
+    buffer = io.BytesIO(head)
+    if npy.read_magic(buffer) != (1, 0):
+        raise ValueError("unknown .npy version")
+    shape, fortran_order, dtype = npy.read_array_header_1_0(buffer)
+    if fortran_order or dtype.hasobject:
+        raise ValueError("not an array that wdsprep wrote")
+    return dtype, shape
+
+
+def npy_data_start(data: bytes) -> int:
+    return 10 + int.from_bytes(data[8:10], "little")
+
+
+def from_npy(data: bytes) -> np.ndarray:
+    """A read-only view of `data`."""
+    start = npy_data_start(data)
+    dtype, shape = parse_npy_header(data[:start])
+    return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape)
+
+
+def quantize(latents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[..., C, h, w] as uint8, and each channel's lowest and highest value as float32 [..., C, 2]."""
+    values = latents.astype(np.float64)
+    low, high = values.min((-2, -1), keepdims=True), values.max((-2, -1), keepdims=True)
+    codes = np.rint((values - low) * (255 / np.where(high > low, high - low, 1))).astype(np.uint8)
+    return codes, np.concatenate([low, high], -1)[..., 0, :].astype(np.float32)
+
+
+def dequantize(codes: np.ndarray, ranges: np.ndarray) -> np.ndarray:
+    low, high = ranges[..., 0, None, None], ranges[..., 1, None, None]
+    fraction = codes / np.float32(255)
+    return low * (1 - fraction) + high * fraction

@@ -1,0 +1,75 @@
+"""Any of Pillow's modes and any embedded profile, to 8-bit sRGB."""
+
+import functools
+import io
+
+import numpy as np
+from PIL import Image, ImageCms
+
+from wdsprep.errors import Rejected
+
+_PROFILE_MODES = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}
+
+
+@functools.lru_cache(maxsize=64)
+def srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None if the profile changes nothing, as with sRGB's many variants, or cannot apply to `mode`."""
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if _PROFILE_MODES.get(source.profile.xcolor_space.strip()) != mode:
+            return None
+        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (OSError, ValueError, ImageCms.PyCMSError):
+        return None
+    if mode == "RGB":
+        levels = np.linspace(0, 255, 9).astype(np.uint8)
+        cube = np.stack(np.meshgrid(levels, levels, levels), -1).reshape(1, -1, 3)
+        if np.abs(np.asarray(transform.apply(Image.fromarray(cube)), int) - cube).max() <= 1:
+            return None
+    return transform
+
+
+def _deep_png(data: bytes) -> Image.Image:
+    """A 16-bit RGB PNG with a transparent colour, which must be matched at full depth."""
+    halves = []
+    for raw_mode in ("RGB;16B", "RGB;16L"):  # Pillow keeps one byte of each value: the high, then the low
+        image = Image.open(io.BytesIO(data), formats=["PNG"])
+        image.tile = [tile._replace(args=raw_mode) for tile in image.tile]
+        halves.append(np.asarray(image).astype(np.uint16))
+    clear = ((halves[0] << 8 | halves[1]) == image.info["transparency"]).all(-1)
+    return Image.fromarray(np.dstack([halves[0], np.where(clear, 0, 255)]).astype(np.uint8))
+
+
+def _to_8_bits(image: Image.Image, data: bytes) -> Image.Image:
+    """Pillow's own conversion clips deep images, and compares a transparent colour at the wrong depth."""
+    key = image.info.get("transparency")
+    depth = data[24] if image.format == "PNG" else 8
+    if image.mode == "RGB" and depth == 16 and key is not None:
+        return _deep_png(data)
+    if image.mode == "L" and depth < 8 and isinstance(key, int):
+        grey = np.asarray(image)
+        level = key * 255 // (2**depth - 1) if key < 2**depth else key
+        return Image.fromarray(np.dstack([grey, np.where(grey == level, 0, 255).astype(np.uint8)]))
+    if image.mode[0] not in "IF":
+        return image
+    values, top = np.asarray(image), 1 if image.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= top):
+        raise Rejected("unreadable_image", f"its {image.mode} values lie outside 0 to {top}")
+    grey = np.rint(values * np.float32(255 / top)).astype(np.uint8)
+    if key is not None:
+        grey = np.dstack([grey, np.where(values == key, 0, 255).astype(np.uint8)])
+    return Image.fromarray(grey)
+
+
+def to_srgb(
+    image: Image.Image, data: bytes, profile: bytes | None, background: tuple[int, int, int]
+) -> Image.Image:
+    image, alpha = _to_8_bits(image, data), None
+    grey = image.mode in ("1", "L", "LA")
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        alpha = image.getchannel("A")
+    mode = "L" if grey else "CMYK" if image.mode == "CMYK" else "RGB"
+    transform = srgb_transform(profile, mode) if profile else None
+    image = transform.apply(image.convert(mode)) if transform else image.convert("RGB")
+    return Image.composite(image, Image.new("RGB", image.size, background), alpha) if alpha else image

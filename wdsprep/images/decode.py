@@ -1,0 +1,133 @@
+"""Headers and pixels. The format is told from the content, never from a name."""
+
+import contextlib
+import io
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import simplejpeg
+from PIL import ExifTags, Image, ImageFile
+
+from wdsprep.errors import Rejected, describe
+from wdsprep.images.color import srgb_transform, to_srgb
+from wdsprep.images.spec import ImageSpec
+from wdsprep.limits import Limits, exceeds
+from wdsprep.records import Size
+
+# Not all that Pillow knows: some of its plugins start other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# libjpeg's words for "I made up the pixels that I could not read".
+_FILLER = ("premature end", "bad huffman code", "instead of rst", "bad arithmetic code")
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    size: Size  # upright
+    orientation: int
+    jpeg: bool
+    mode: str
+    profile: bytes | None
+
+
+@contextlib.contextmanager
+def pillow_settings() -> Iterator[None]:
+    """`limits.pixels` replaces Pillow's own limit, and a caller's leniency must not let half images in."""
+    before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+    Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = None, False
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"PIL\.")
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = before
+
+
+def _open(data: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(data), formats=_FORMATS)
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns these upright itself
+        return 1
+    try:
+        # The base method, because PNG's own decodes the whole image to look for a late chunk.
+        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        return int(value) if value in _UPRIGHT else 1
+    except Exception:  # broken metadata is no reason to lose the pixels
+        return 1
+
+
+def read_header(data: bytes, limits: Limits) -> Header:
+    if not data:
+        raise Rejected("unreadable_image", "the file is empty")
+    try:
+        image = _open(data)
+    except Image.UnidentifiedImageError:
+        raise Rejected("unreadable_image", f"no known image format starts with {data[:16]!r}") from None
+    except Image.DecompressionBombError as error:
+        raise Rejected("too_many_pixels", describe(error)) from None
+    except Exception as error:  # Pillow's parsers raise nearly anything
+        raise Rejected("unreadable_image", describe(error)) from None
+    width, height = image.size
+    if width * height > limits.pixels:
+        raise Rejected("too_many_pixels", exceeds(f"{width}x{height}", limits, "pixels"))
+    orientation = _orientation(image)
+    size = (height, width) if orientation >= 5 else (width, height)
+    profile = image.info.get("icc_profile")
+    return Header(
+        size,
+        orientation,
+        image.format in ("JPEG", "MPO"),
+        image.mode,
+        profile if isinstance(profile, bytes) else None,
+    )
+
+
+def _decode_jpeg(data: bytes, header: Header, shrink: float) -> np.ndarray | None:
+    """None if only Pillow's more lenient reading is left to try."""
+    width, height = header.size[::-1] if header.orientation >= 5 else header.size
+    smallest = {"min_width": math.ceil(width * shrink), "min_height": math.ceil(height * shrink)}
+    try:
+        return simplejpeg.decode_jpeg(
+            data, "CMYK" if header.mode == "CMYK" else "RGB", strict=True, **(smallest if shrink < 1 else {})
+        )
+    except ValueError as error:
+        if any(words in str(error).lower() for words in _FILLER):
+            raise Rejected("unreadable_image", str(error)) from None
+        return None
+
+
+def decode(data: bytes, header: Header, spec: ImageSpec, shrink: float = 1.0) -> np.ndarray:
+    """Upright sRGB, uint8 [H, W, 3]. A JPEG may come out as small as `shrink` times its size."""
+    profile = header.profile if spec.color == "srgb" else None
+    try:
+        pixels = _decode_jpeg(data, header, shrink) if header.jpeg else None
+        if pixels is not None and header.mode != "CMYK":
+            transform = srgb_transform(profile, header.mode) if profile else None
+            if not transform and header.orientation == 1:
+                return pixels
+            image = Image.fromarray(pixels[..., 0] if transform and header.mode == "L" else pixels)
+            image = transform.apply(image) if transform else image
+        else:
+            image = to_srgb(_open(data), data, profile, spec.background)
+        if header.orientation != 1:
+            image = image.transpose(_UPRIGHT[header.orientation])
+        if shrink >= 1 and image.size != header.size:
+            raise Rejected("unreadable_image", f"its header says {header.size}, its pixels {image.size}")
+        return np.array(image)
+    except (Rejected, MemoryError):
+        raise
+    except Exception as error:
+        raise Rejected("unreadable_image", describe(error)) from None

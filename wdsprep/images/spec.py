@@ -1,0 +1,97 @@
+"""The recipe's `image` section, and the choice of an output size."""
+
+import functools
+import math
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from wdsprep.records import Size, Spec
+
+
+def _parse_size(value: Any) -> Any:
+    if isinstance(value, str) and (match := re.fullmatch(r"\s*(\d+)\s*(?:[xX]\s*(\d+))?\s*", value)):
+        return int(match[1]), int(match[2] or match[1])
+    if isinstance(value, int) and not isinstance(value, bool):
+        return value, value
+    if isinstance(value, list | tuple) and len(value) == 2:
+        return value
+    raise ValueError("give a side such as 256, or a width and height such as 640x384")
+
+
+_Side = Annotated[int, Field(gt=0, le=16384)]
+_Level = Annotated[int, Field(ge=0, le=255)]
+SizeField = Annotated[tuple[_Side, _Side], BeforeValidator(_parse_size)]
+
+
+def _parse_buckets(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return {"sizes": value}
+    return {} if value is True else None if value is False else value
+
+
+class BucketSpec(Spec):
+    step: _Side = 64
+    max_aspect: float = Field(4.0, ge=1)
+    sizes: tuple[SizeField, ...] | None = Field(None, min_length=1)
+
+
+class ImageSpec(Spec):
+    size: SizeField = (256, 256)
+    crop: Literal["center", "resize-center", "random", "stretch", "wide", "adm", "none"] = "center"
+    resample: Literal["bicubic", "bilinear", "lanczos", "box"] = "bicubic"
+    buckets: Annotated[BucketSpec | None, BeforeValidator(_parse_buckets)] = None
+    flip: bool = False
+    keep: Literal[False, True, "png", "jpg"] = False
+    as_is: tuple[SizeField, ...] = ()
+    background: tuple[_Level, _Level, _Level] = (255, 255, 255)
+    color: Literal["srgb", "ignore"] = "srgb"
+    draft: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "ImageSpec":
+        if self.buckets and self.crop in ("none", "wide"):
+            raise ValueError(f"crop {self.crop} does not go with buckets; use center or random")
+        if self.crop == "wide" and self.size[0] < self.size[1]:
+            raise ValueError("crop wide needs a size that is at least as wide as it is high, such as 512x384")
+        if self.buckets and not self.buckets.sizes and not _bucket_sizes(self.size, self.buckets):
+            raise ValueError(f"no bucket with sides in steps of {self.buckets.step} fits; lower buckets.step")
+        return self
+
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        """Every size that can come out; empty if any can."""
+        if self.crop == "none":
+            return ()
+        if self.buckets:
+            return tuple(dict.fromkeys(_bucket_sizes(self.size, self.buckets) + self.as_is))
+        own = (self.size[0], self.size[0]) if self.crop == "wide" else self.size
+        return tuple(dict.fromkeys((own, *self.as_is)))
+
+    def output_size(self, source: Size) -> Size:
+        if self.crop == "none" or source in self.as_is:
+            return source
+        if not self.buckets:
+            return self.sizes[0]
+        aspect = source[0] / source[1]
+        return min(
+            _bucket_sizes(self.size, self.buckets),
+            key=lambda size: (
+                round(abs(math.log(size[0] / size[1] / aspect)), 9),
+                abs(math.log(size[0] * size[1] / (source[0] * source[1]))),
+            ),
+        )
+
+
+@functools.cache
+def _bucket_sizes(size: Size, spec: BucketSpec) -> tuple[Size, ...]:
+    """For each short side, the longest long side within the area; both ways round."""
+    if spec.sizes:
+        return spec.sizes
+    area = size[0] * size[1]
+    shorts = range(spec.step, math.isqrt(area) + 1, spec.step)
+    pairs = [(short, area // short // spec.step * spec.step) for short in shorts]
+    pairs = [(short, long) for short, long in pairs if long / short <= spec.max_aspect]
+    pairs += [(shorts[-1], shorts[-1])] if shorts else []
+    return tuple(sorted({*pairs, *((long, short) for short, long in pairs)}))

@@ -1,0 +1,56 @@
+"""Decides about a sample from its metadata and its image's header, before any pixel is decoded."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from wdsprep.errors import Rejected
+from wdsprep.images.decode import Header, read_header
+from wdsprep.images.geometry import Crop, choose_crop
+from wdsprep.limits import exceeds
+from wdsprep.pipeline.work import Work
+from wdsprep.records import Sample
+from wdsprep.text import storable
+
+_CROP_STREAM = 2  # 0 and 1 are the noise of a latent and of its mirror image
+
+
+@dataclass(frozen=True, slots=True)
+class Chosen:
+    """A sample that waits for its batch to fill, with its image still compressed."""
+
+    position: int
+    sample: Sample
+    data: bytes
+    header: Header
+    crop: Crop
+
+
+def _caption(sample: Sample, work: Work) -> str | None:
+    caption, recipe = sample.caption, work.recipe
+    if caption is not None:
+        if len(caption) > recipe.limits.caption_chars:
+            raise Rejected("caption_too_long", exceeds(f"{len(caption):,}", recipe.limits, "caption_chars"))
+        caption = storable(caption.strip() if recipe.source.strip else caption)
+    if recipe.filter.need_caption and not (caption and caption.strip()):
+        raise Rejected("no_caption", f"found {', '.join([*sample.others, *sample.fields][:20]) or 'only the image'}")
+    return caption
+
+
+def select(sample: Sample, unit: int, position: int, work: Work) -> Chosen:
+    """Raises Rejected."""
+    recipe = work.recipe
+    recipe.filter.check_fields(sample.fields)
+    sample = dataclasses.replace(sample, caption=_caption(sample, work), fields={})
+    data = sample.image()
+    header = read_header(data, recipe.limits)
+    recipe.filter.check_size(header.size)
+    chance = 0.5
+    if recipe.image.crop == "random":
+        chance = np.random.default_rng([recipe.seed, unit, position, _CROP_STREAM]).random()
+    crop = choose_crop(recipe.image, header.size, chance)
+    for encoder in work.encoders:
+        if crop.size[0] % encoder.multiple or crop.size[1] % encoder.multiple:
+            raise Rejected("indivisible_size", f"{encoder.name} needs sides that divide by {encoder.multiple}")
+    return Chosen(position, sample, data, header, crop)

@@ -1,0 +1,65 @@
+"""All that a worker needs to know, and the members that it writes itself."""
+
+import io
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from PIL import Image
+
+from wdsprep.encoders.base import Encoder
+from wdsprep.images.geometry import Crop
+from wdsprep.recipe import Recipe
+from wdsprep.records import Column, Sample, Size
+from wdsprep.sources.spec import Context
+from wdsprep.text import storable
+
+
+@dataclass(frozen=True)
+class Work:
+    recipe: Recipe
+    encoders: Sequence[Encoder]
+    context: Context
+    batch_size: int
+    captions: bool = True  # whether the dataset stores them
+    labels: bool = True
+    classes: Mapping[str, int] = field(default_factory=dict)
+    decode_threads: int = 1
+
+
+def image_member(recipe: Recipe) -> str | None:
+    keep = recipe.image.keep
+    return "png" if keep is True else keep or None
+
+
+def all_columns(recipe: Recipe, encoders: Sequence[Encoder], captions: bool, labels: bool) -> list[Column]:
+    columns = [column for encoder in encoders for column in encoder.columns()]
+    columns += [Column(member, "image")] if (member := image_member(recipe)) else []
+    columns += [Column("txt", "text")] if captions else []
+    columns += [Column("cls", "int")] if labels else []
+    return [*columns, Column("json", "json")]
+
+
+def json_member(source: str, sample: Sample, original: Size, crop: Crop) -> bytes:
+    record = {
+        "source": source,
+        "source_key": storable(sample.key),
+        "url": storable(sample.url),
+        "width": original[0],
+        "height": original[1],
+        "crop": crop.source_box,
+        "crop_top_left": crop.top_left,
+        "size": crop.size,
+        "meta": storable(sample.meta),
+    }
+    return json.dumps(record).encode()
+
+
+def encode_image(pixels: np.ndarray, member: str) -> bytes:
+    buffer = io.BytesIO()
+    if member == "png":
+        Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)
+    else:
+        Image.fromarray(pixels).save(buffer, "JPEG", quality=95, subsampling=0)
+    return buffer.getvalue()

@@ -1,0 +1,117 @@
+"""The DataLoader whose workers claim units and run them through the pipeline."""
+
+import contextlib
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from wdsprep.errors import describe
+from wdsprep.images.decode import pillow_settings
+from wdsprep.pipeline.stages import run_unit
+from wdsprep.pipeline.work import Work
+from wdsprep.processes import die_with_parent
+from wdsprep.records import Batch, Begin, End, Task
+
+PREFETCH = 4
+_SHARE_FROM_BYTES = 2**17  # a smaller array passes through the pipe faster than through shared memory
+
+
+class WorkerDied(Exception):
+    pass
+
+
+def fits_shared_memory(needed: int) -> bool:
+    try:
+        return shutil.disk_usage("/dev/shm").free > needed
+    except OSError:
+        return sys.platform != "linux"
+
+
+class _Units(IterableDataset[Begin | Batch | End]):
+    def __init__(self, claims: Iterable[Task], work: Work, share: bool) -> None:
+        self.claims, self.work, self.share, self.parent = claims, work, share, os.getpid()
+
+    def __iter__(self) -> Iterator[Begin | Batch | End]:
+        die_with_parent(self.parent)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report
+        with pillow_settings():
+            for task in self.claims:
+                for event in run_unit(task, self.work):
+                    if self.share and isinstance(event, Batch):
+                        _move_to_shared_memory(event.tensors)
+                    yield event
+
+
+def _move_to_shared_memory(tensors: dict[str, Any]) -> None:
+    """Done here because the queue, which would do it later, drops the message if memory is short."""
+    for name, array in tensors.items():
+        if array.nbytes >= _SHARE_FROM_BYTES:
+            with contextlib.suppress(RuntimeError):
+                tensors[name] = torch.from_numpy(array).share_memory_()
+
+
+def _unchanged(event: Any) -> Any:
+    return event
+
+
+def run_workers(
+    claims: Iterable[Task],
+    work: Work,
+    workers: int,
+    handle: Callable[[Begin | Batch | End | None], bool],
+    share: bool = True,
+    pin: bool = False,
+) -> None:
+    """Calls `handle` with each event until it returns False; with None after each second of silence."""
+    others = set(multiprocessing.active_children())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create|.*use of fork")
+        events = iter(
+            DataLoader(
+                _Units(claims, work, share),
+                batch_size=None,
+                collate_fn=_unchanged,
+                num_workers=workers,
+                prefetch_factor=PREFETCH,
+                pin_memory=pin,
+                in_order=False,
+                timeout=1,
+                multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
+            )
+        )
+    processes = set(multiprocessing.active_children()) - others
+    try:
+        while handle(_next(events)):
+            pass
+    except StopIteration:
+        pass
+    except RuntimeError as error:
+        if "DataLoader worker" in str(error):  # torch raises this from a signal handler, so anywhere
+            raise WorkerDied(describe(error)) from None
+        raise
+    finally:
+        with contextlib.suppress(RuntimeError):
+            for process in processes:
+                process.terminate()  # torch would wait five seconds for each busy worker
+            events._shutdown_workers()  # type: ignore[attr-defined]
+
+
+def _next(events: Iterator[Begin | Batch | End]) -> Begin | Batch | End | None:
+    try:
+        return next(events)
+    except (OSError, EOFError) as error:  # it died while its batch was on the way
+        raise WorkerDied(describe(error)) from None
+    except RuntimeError as error:
+        if "DataLoader timed out" in str(error):
+            return None
+        if "Pin memory thread" in str(error):
+            raise WorkerDied(describe(error)) from None
+        raise

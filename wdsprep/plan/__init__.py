@@ -1,0 +1,1 @@
+"""What a dataset is to hold, and how far it has come."""

@@ -1,0 +1,144 @@
+"""The frozen plan: the recipe, the models' revisions, the columns and the numbered units."""
+
+import dataclasses
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from wdsprep.errors import UsageError
+from wdsprep.format import layout
+from wdsprep.recipe import Recipe
+from wdsprep.records import Column, Unit
+from wdsprep.sources import VOID
+from wdsprep.storage import Folder
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    models: dict[str, dict[str, Any]]
+    columns: list[Column]
+    classes: list[str]
+    units: list[Unit]
+    generation: int = 0  # counts up when a later run changes the plan
+
+    @property
+    def pins(self) -> dict[str, str]:
+        return {name: model["revision"] for name, model in self.models.items()}
+
+    def stores(self, member: str) -> bool:
+        return any(column.member == member for column in self.columns)
+
+    def by_source(self) -> dict[str, list[Unit]]:
+        sources = defaultdict(list)
+        for unit in self.units:
+            if unit.kind != VOID:
+                sources[unit.source].append(unit)
+        return dict(sources)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "format_version": layout.FORMAT_VERSION,
+            "generation": self.generation,
+            "recipe": self.recipe.model_dump(mode="json"),
+            "models": self.models,
+            "columns": [dataclasses.asdict(column) for column in self.columns],
+            "classes": self.classes,
+            "units": [[u.kind, u.source, u.identity, u.span, u.estimate] for u in self.units],
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Plan":
+        if data["format_version"] > layout.FORMAT_VERSION:
+            raise UsageError("a newer wdsprep started this dataset; upgrade to go on with it")
+        return cls(
+            Recipe.model_validate(data["recipe"]),
+            data["models"],
+            [Column(c["member"], c["dtype"], tuple(c["shape"]), c["info"]) for c in data["columns"]],
+            data["classes"],
+            [
+                Unit(kind, source, identity, span and tuple(span), estimate, index)
+                for index, (kind, source, identity, span, estimate) in enumerate(data["units"])
+            ],
+            data["generation"],
+        )
+
+
+def plan_name(generation: int) -> str:
+    return f"{layout.PLANS}/{generation:06d}.json"
+
+
+def load_plan(folder: Folder) -> Plan | None:
+    generations = [int(name[:-5]) for name in folder.names(layout.PLANS) if name[:-5].isdigit()]
+    if not generations:
+        return None
+    name = plan_name(max(generations))
+    try:
+        return Plan.from_json(json.loads(folder.read(name) or b""))
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{folder.url}/{name} is damaged; restore it, or start anew in another --out") from error
+
+
+def save_plan(folder: Folder, plan: Plan) -> bool:
+    """False if another job saved this generation first."""
+    return folder.create(plan_name(plan.generation), json.dumps(plan.as_json()).encode())
+
+
+def check_unused(folder: Folder) -> None:
+    """A new dataset must not take names that the user's own files have."""
+    taken = sorted(name for name in folder.names() if layout.is_output_name(name))
+    if taken and not folder.names(layout.PLANS):
+        raise UsageError(f"{folder.url} already holds a {taken[0]} that no run here wrote; choose another --out")
+
+
+def refusal(folder: Folder, what: str, changes: Sequence[tuple[str, Any, Any]]) -> UsageError:
+    pairs = "; ".join(f"{name}: stored {json.dumps(a)}, now {json.dumps(b)}" for name, a, b in changes[:4])
+    more = f"; and {len(changes) - 4} more" if len(changes) > 4 else ""
+    return UsageError(
+        f"{folder.url} was started with another {what} ({pairs}{more}). "
+        f"Go back to the stored {what}, or choose another --out"
+    )
+
+
+def _follow_moves(planned: Sequence[Unit], listed: Sequence[Unit], warn: Callable[[str], None]) -> list[Unit]:
+    """A file that is now reached by another path keeps its unit; it would be encoded twice otherwise."""
+    known, named = {unit.source for unit in planned}, {unit.source for unit in listed}
+    gone = {(os.path.basename(u.source), u.span): u for u in planned if u.source not in named}
+    moved = {
+        (os.path.basename(u.source), u.span, u.identity): u.source
+        for u in planned
+        if u.source not in named and u.identity
+    }
+    units = []
+    for unit in listed:
+        if unit.source not in known:
+            key = os.path.basename(unit.source), unit.span
+            if source := moved.pop((*key, unit.identity), None):
+                unit = dataclasses.replace(unit, source=source)
+            elif twin := gone.get(key):
+                warn(f"{unit.source} is added as new data; if it is a copy of {twin.source}, it will count twice")
+                gone = {}
+        units.append(unit)
+    return units
+
+
+def merge_units(
+    planned: Sequence[Unit], listed: Sequence[Unit], finished: Collection[int], warn: Callable[[str], None]
+) -> tuple[list[Unit], list[tuple[Unit, str]]]:
+    """The planned units, brought up to date, then the new ones; and the finished units that have changed."""
+    now = {(unit.source, unit.span): unit for unit in _follow_moves(planned, listed, warn)}
+    named = {source for source, _ in now}
+    units, changed = [], []
+    for old in planned:
+        if old.kind == VOID or old.source not in named:
+            units.append(old)
+            continue
+        new = now.pop((old.source, old.span), None) or Unit(VOID, old.source, "no such slice", old.span)
+        if old.index in finished and new.identity != old.identity:
+            changed.append((old, new.identity))
+        units.append(dataclasses.replace(new, index=old.index))
+    units += [dataclasses.replace(unit, index=index) for index, unit in enumerate(now.values(), len(units))]
+    return units, changed

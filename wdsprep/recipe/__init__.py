@@ -1,0 +1,60 @@
+"""A recipe holds everything that decides what the output means."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PositiveInt
+
+from wdsprep.encoders.base import Encoder
+from wdsprep.encoders.vae import VaeSpec
+from wdsprep.images.spec import ImageSpec
+from wdsprep.limits import Limits
+from wdsprep.records import Spec
+from wdsprep.sources.filters import FilterSpec
+from wdsprep.sources.spec import SourceSpec
+
+
+def _model_shorthand(value: Any) -> Any:
+    if value is False or value == "none":
+        return None
+    return {"model": value} if isinstance(value, str) else value
+
+
+class Recipe(Spec):
+    source: SourceSpec = SourceSpec()
+    filter: FilterSpec = FilterSpec()
+    image: ImageSpec = ImageSpec()
+    vae: Annotated[VaeSpec | None, BeforeValidator(_model_shorthand)] = VaeSpec()
+    seed: int = Field(0, ge=0, lt=2**32)
+    limit: PositiveInt | None = None
+    shard_bytes: PositiveInt = 2_000_000_000
+    limits: Limits = Limits()
+
+    def bind(self, pins: Mapping[str, str] | None = None) -> list[Encoder]:
+        """The encoders, with their configs read. `pins` holds the revisions that an earlier run used."""
+        specs = {"latent": self.vae} if self.vae else {}
+        return [spec.bind(name, self.image, (pins or {}).get(name)) for name, spec in specs.items()]
+
+    def _meaning(self, **options: Any) -> dict[str, Any]:
+        """All but the fields that a later run may raise."""
+        return self.model_dump(mode="json", exclude={"limit", "limits"}, **options)
+
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self._meaning(), sort_keys=True).encode()).hexdigest()[:16]
+
+    def changes_from(self, stored: "Recipe") -> list[tuple[str, Any, Any]]:
+        """Path, stored value and new value of each change that a started dataset cannot take."""
+        changes = list(_differences("", stored._meaning(), self._meaning()))
+        if self.limit is not None and (stored.limit is None or self.limit < stored.limit):
+            changes.append(("limit", stored.limit, self.limit))
+        return changes
+
+
+def _differences(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in {**old, **new}:
+            yield from _differences(f"{path}.{key}" if path else key, old.get(key), new.get(key))
+    elif old != new:
+        yield path, old, new

@@ -1,0 +1,116 @@
+"""Recipes from YAML files and `--set`, with errors of one line."""
+
+import copy
+import difflib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from wdsprep.errors import UsageError
+from wdsprep.recipe import Recipe
+from wdsprep.text import decode_text
+
+BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("builtin").glob("*.yaml"))}
+_MAX_BYTES = 2**20
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would keep the last in silence."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        if repeated := next((key for key in keys if keys.count(key) > 1), None):
+            raise yaml.MarkedYAMLError(problem=f"{repeated} is given twice", problem_mark=node.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: str, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or " ".join(str(error).split())
+        raise UsageError(f"{where}{f', line {mark.line + 1}' if mark else ''}: {problem}") from None
+
+
+def _read(recipe: str | os.PathLike[str]) -> dict[str, Any]:
+    path = BUILT_IN.get(str(recipe)) or Path(recipe).expanduser()
+    if not path.is_file():
+        raise UsageError(f"no recipe {recipe}: name a YAML file or one of {', '.join(BUILT_IN)}")
+    if path.stat().st_size > _MAX_BYTES:
+        raise UsageError(f"{recipe} is too large to be a recipe; name a YAML file")
+    # Word processors and web pages leave no-break spaces, which YAML would make part of a key.
+    fields = _parse_yaml(decode_text(path.read_bytes()).replace("\xa0", " "), str(recipe))
+    if not isinstance(fields, dict | None):
+        raise UsageError(f"{recipe} must hold sections such as `image:` and `vae:`")
+    return fields or {}
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    path, equals, value = text.partition("=")
+    if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", path.strip()):
+        raise UsageError(f"--set {text}: write it as path=value, for example vae.latent=mean")
+    # YAML would read 0x256 or 010 as numbers, and stumble over a comparison's `>` or `!=`.
+    plain = not value.lstrip().startswith(("[", "{", "'", '"')) and not re.fullmatch(
+        r"(?i)true|false|null|~|-?(0|[1-9]\d*)(\.\d+)?|", value.strip()
+    )
+    return path.strip(), value.strip() if plain else _parse_yaml(value, f"--set {path}")
+
+
+def _assign(fields: dict[str, Any], path: str, value: Any) -> None:
+    *parents, last = path.split(".")
+    for parent in parents:
+        inner = fields.get(parent)
+        if isinstance(inner, str) and inner != "none":
+            inner = {"model": inner}
+        fields[parent] = fields = dict(inner) if isinstance(inner, dict) else {}
+    if last == "model" and fields.get("model") != value:  # these located the model that is being replaced
+        for key in ("subfolder", "revision", "tokenizer"):
+            fields.pop(key, None)
+    fields[last] = value
+
+
+def _fields_at(location: Iterable[Any]) -> list[str]:
+    """The names that the section at this path knows."""
+
+    def section(annotation: Any) -> Any:
+        if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+            return annotation
+        return next(filter(None, map(section, getattr(annotation, "__args__", ()))), None)
+
+    model: Any = Recipe
+    for part in location:
+        if part in model.model_fields:
+            model = section(model.model_fields[part].annotation) or model
+    return list(model.model_fields)
+
+
+def _explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    path = ".".join(str(part) for part in first["loc"] if part != "[key]")
+    if first["type"] == "extra_forbidden":
+        known = _fields_at(first["loc"][:-1])
+        close = difflib.get_close_matches(str(first["loc"][-1]), known, 1)
+        return f"unknown recipe field {path}; " + (
+            f"did you mean {close[0]}?" if close else f"the fields there are {', '.join(known)}"
+        )
+    message = first["msg"].removeprefix("Value error, ")
+    given = "" if isinstance(first["input"], dict | list) else f" is {first['input']!r}"
+    return f"recipe{f' field {path}' if path else ''}{given}: {message[0].lower()}{message[1:]}"
+
+
+def load_recipe(
+    recipe: str | os.PathLike[str] | Mapping[str, Any] | None, assignments: Iterable[tuple[str, Any]] = ()
+) -> Recipe:
+    fields = copy.deepcopy(dict(recipe)) if isinstance(recipe, Mapping) else _read(recipe) if recipe else {}
+    for path, value in assignments:
+        _assign(fields, path, os.fspath(value) if isinstance(value, os.PathLike) else value)
+    try:
+        return Recipe.model_validate(fields)
+    except ValidationError as error:
+        raise UsageError(_explain(error)) from None

@@ -1,0 +1,1 @@
+"""A job from start to end: ranks, devices, the writer, and what the user sees."""

@@ -1,0 +1,51 @@
+"""The Python call behind `wdsprep encode`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from wdsprep.recipe.loading import load_recipe
+from wdsprep.run.job import Job
+from wdsprep.run.options import Options, Result
+
+Location = str | os.PathLike[str]
+
+
+def prepare(
+    sources: Location | Sequence[Location],
+    out: Location,
+    *,
+    recipe: Location | Mapping[str, Any] | None = None,
+    set: Mapping[str, Any] | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    batch_size: int | None = None,
+    workers: int | None = None,
+    threads: int | None = None,
+    compile: str = "auto",
+    part: tuple[int, int] | None = None,
+    accept_damaged: bool = False,
+    raw: Location | None = None,
+    quiet: bool = False,
+) -> Result:
+    """Encode `sources` into shards in `out`, or go on where an earlier call stopped.
+
+    `recipe` is a built-in recipe's name, a YAML file or a dict, and `set` changes its fields by path, as
+    in `{"vae.latent": "mean"}`. The other arguments are the flags of the same names. Under torchrun,
+    call it on every rank. Raises `UsageError` for a wrong call or unusable input.
+    """
+    options = Options(
+        device=device,
+        precision=precision,
+        batch_size=batch_size,
+        workers=workers,
+        threads=threads,
+        compile=compile,
+        part=part,
+        accept_damaged=accept_damaged,
+        raw=None if raw is None else os.fspath(raw),
+        quiet=quiet,
+    )
+    named = [sources] if isinstance(sources, str | os.PathLike) else sources
+    resolved = load_recipe(recipe, (set or {}).items())
+    return Job([os.fspath(source) for source in named], os.fspath(out), resolved, options).run()

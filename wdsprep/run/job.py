@@ -1,0 +1,217 @@
+"""A job, as its leader runs it and as the other ranks follow.
+
+    sources > plan > rounds of units > [each rank: workers > device > writer] > receipts > manifest
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from wdsprep.errors import AlreadyReported, UsageError, describe
+from wdsprep.format import layout
+from wdsprep.plan import manifest
+from wdsprep.plan.ledger import Ledger
+from wdsprep.plan.plan import Plan
+from wdsprep.plan.schedule import LimitedSchedule, Schedule
+from wdsprep.recipe import Recipe
+from wdsprep.records import Task, Unit
+from wdsprep.run import summary
+from wdsprep.run.cluster import LeaderLost, Ranks, join_cluster
+from wdsprep.run.console import Console
+from wdsprep.run.options import Options, Result
+from wdsprep.run.planning import Draft, draft_plan, freeze
+from wdsprep.run.progress import Progress, Totals, watching
+from wdsprep.sources.spec import Context
+from wdsprep.storage import open_folder
+
+if TYPE_CHECKING:  # these import torch, which rerunning a finished job never needs
+    from wdsprep.run.rank import Rank
+    from wdsprep.run.startup import Startup
+
+
+class Job:
+    def __init__(self, sources: Sequence[str], out: str, recipe: Recipe, options: Options) -> None:
+        if options.part and recipe.limit:
+            raise UsageError("--limit does not go with --part: only one job can know which samples are first")
+        self.sources, self.recipe, self.options = sources, recipe, options
+        self.ledger = Ledger(open_folder(out))
+        url = self.ledger.folder.url
+        raw = options.raw or f"{url}/{layout.STATE}/raw"
+        self.context = Context(recipe.source, recipe.limits, url, raw, options.accept_damaged)
+        self.console = Console(options.quiet)
+        self.failures: dict[str, str] = {}
+        self.report: list[str] = []
+        self._exits = contextlib.ExitStack()
+
+    def run(self) -> Result:
+        try:
+            self.cluster = join_cluster()
+            with contextlib.closing(self.cluster), self._exits:
+                if isinstance(self.cluster, Ranks) and self.cluster.rank:
+                    return self._follow(self.cluster)
+                return self._lead_to_the_end()
+        except LeaderLost as lost:
+            self.console.warn(f"{lost}; run the same command again to go on")
+            return Result(complete=False)
+
+    def _lead_to_the_end(self) -> Result:
+        """torchrun kills all ranks when one fails, so none learns the outcome before it is printed."""
+        try:
+            result = self._lead()
+        except (UsageError, OSError) as error:
+            if self.cluster.world == 1:
+                raise
+            self.console.error(describe(error))
+            self.cluster.send({"error": describe(error), "usage": isinstance(error, UsageError)})
+            self.cluster.collect()
+            if isinstance(error, UsageError):
+                raise AlreadyReported(str(error)) from error
+            return Result(complete=False)
+        self.cluster.send({"result": dataclasses.asdict(result)})
+        self.cluster.collect()
+        return result
+
+    def _lead(self) -> Result:
+        draft = draft_plan(self.sources, self.recipe, self.context, self.ledger, self.console.warn)
+        if self._has_work(draft):
+            startup = self._start(draft.plan)
+            pending = [u for u in self._share(draft) if u.index not in draft.finished and u.access is not None]
+            others = [] if draft.stored else [u for u in draft.plan.units if u.index % self._part[1] != self._part[0]]
+            probe = startup.probe(draft, pending + others)
+            if not draft.plan.columns:  # not one unit could be read
+                self.console.say("\n".join(summary.describe_failures(probe.failures, len(pending))))
+                return Result(complete=False, failures=probe.failures)
+            startup.load_models(pending)
+            draft = freeze(draft, self.ledger)
+            schedule = self._work(draft, startup)
+        else:
+            draft = freeze(draft, self.ledger)
+            schedule = self._schedule(draft)
+            schedule.next_round()
+        return self._conclude(draft.plan, schedule)
+
+    @property
+    def _part(self) -> tuple[int, int]:
+        return self.options.part or (0, 1)
+
+    def _share(self, draft: Draft) -> list[Unit]:
+        return Schedule(draft.plan, self.ledger, (), self._part).share
+
+    def _schedule(self, draft: Draft) -> Schedule:
+        kind = LimitedSchedule if self.recipe.limit else Schedule
+        return kind(draft.plan, self.ledger, draft.finished, self._part)
+
+    def _has_work(self, draft: Draft) -> bool:
+        if not draft.stored:
+            return True
+        if self.recipe.limit:
+            return self._kept(draft) < self.recipe.limit and len(draft.finished) < len(draft.plan.units)
+        return any(unit.index not in draft.finished for unit in self._share(draft))
+
+    def _kept(self, draft: Draft) -> int:
+        return sum(receipt.written for receipt in self.ledger.receipts(sorted(draft.finished)) if receipt)
+
+    def _start(self, plan: Plan) -> Startup:
+        from wdsprep.run.startup import Startup
+
+        startup = Startup(plan, self.ledger, self.context, self.options, self.cluster, self.console)
+        return self._exits.enter_context(contextlib.closing(startup))
+
+    def _work(self, draft: Draft, startup: Startup) -> Schedule:
+        from wdsprep.pipeline.probe import explain_skips, is_hopeless
+
+        schedule, rank, errors = self._schedule(draft), startup.rank(draft.plan), []
+        setup = {"plan": draft.plan.as_json(), "samples": startup.samples_as_json()} if self.cluster.world > 1 else {}
+        finished = sum(unit.index in draft.finished for unit in schedule.share)
+        wanted = self.recipe.limit and self.recipe.limit - self._kept(draft)
+        has_samples = any(layout.unit_of_shard(name) is not None for name in self.ledger.folder.names())
+        self.console.note(f"Encoding {len(schedule.share) - finished:,} units on {self.cluster.world} x {rank.runtime()}")
+
+        def totals() -> Totals:
+            return Totals.of(self.cluster.statuses())
+
+        def stop_if_broken(now: Totals) -> None:
+            if not errors and is_hopeless(now.written + has_samples, now.skipped, now.units, self.recipe.limits.skipped):
+                errors.append(explain_skips(now.written, now.skipped, now.examples, early=True))
+                self.cluster.stopping.set()
+
+        began = time.monotonic()
+        with watching(self.console, Progress(len(schedule.share), finished, wanted), totals, stop_if_broken):
+            while not errors and (tasks := schedule.next_round()):
+                errors += self._round(rank, tasks, setup)
+                setup = {}
+        if errors:
+            raise UsageError(errors[0])
+        self.report = summary.describe_run(totals(), self.cluster.world, rank.runtime(), time.monotonic() - began)
+        return schedule
+
+    def _round(self, rank: Rank, tasks: Sequence[Task], setup: dict[str, Any]) -> list[str]:
+        """Returns the errors that end the job."""
+        dealt = min(rank.workers, math.ceil(len(tasks) / self.cluster.world))
+        rows = [[task.unit.index, task.unit.access, task.cap, task.staged] for task in tasks]
+        self.cluster.send(setup | {"tasks": rows, "dealt": dealt})
+        own = rank.run(tasks, dealt)
+        if own["error"]:
+            self.cluster.stopping.set()
+        reports = {0: own} | self.cluster.collect()
+        for number, report in reports.items():
+            self.failures |= report["failures"] if report else {f"rank {number}": "it stopped answering"}
+        return [report["error"] for report in reports.values() if report and report["error"]]
+
+    def _conclude(self, plan: Plan, schedule: Schedule) -> Result:
+        needed = plan.units if self.options.part else schedule.needed
+        if self.recipe.limit:
+            for unit in self.ledger.finished() - {unit.index for unit in needed}:
+                self.ledger.revoke(unit)
+        receipts, missing = manifest.audit(plan, self.ledger, needed)
+        totals, url = manifest.summarize(plan, receipts), self.ledger.folder.url
+        if not missing and not totals["samples"]:
+            raise UsageError(f"no sample was written; skipped: {totals['skipped']}")
+        final = not missing and manifest.finalize(plan, self.ledger, totals)
+        mine = [unit for unit in missing if unit.index % self._part[1] == self._part[0]]
+        complete = final or bool(self.options.part and not mine)
+        done = {plan.units[receipt.unit].label for receipt in receipts} if self.failures else set()
+        result = Result(
+            complete=complete,
+            samples=totals["samples"],
+            skipped=totals["skipped"],
+            failures={} if complete else {k: error for k, error in self.failures.items() if k not in done},
+            shards=f"{url}/{layout.shard_pattern([s['name'] for s in totals['shards']])}" if final else "",
+        )
+        self.console.say("\n".join(self.report + summary.describe_dataset(totals, result, url, len(mine))))
+        return result
+
+    def _follow(self, cluster: Ranks) -> Result:
+        import wdsprep.run.startup  # noqa: F401  (slow, and the leader is still planning)
+
+        rank: Rank | None = None
+        report: dict[str, Any] = {}
+        while "tasks" in (order := cluster.receive()):
+            try:
+                if "plan" in order:
+                    plan = Plan.from_json(order["plan"])
+                    startup = self._start(plan)
+                    startup.adopt_samples(order["samples"])
+                    startup.load_models([plan.units[row[0]] for row in order["tasks"]])
+                    rank = startup.rank(plan)
+                tasks = [
+                    Task(dataclasses.replace(plan.units[index], access=access), cap, staged)
+                    for index, access, cap, staged in order["tasks"]
+                ]
+                report = rank.run(tasks, order["dealt"]) if rank else {"failures": {}, "error": None}
+            except UsageError as error:
+                report = {"failures": {}, "error": f"rank {cluster.rank}: {error}"}
+            except Exception as error:  # one bad device must not take the other ranks down
+                report = {"failures": {f"rank {cluster.rank}": describe(error)}, "error": None}
+            if problem := report["error"] or report["failures"].get(f"rank {cluster.rank}"):
+                self.console.warn(problem)
+            cluster.report(report)
+        cluster.report({})
+        if order.get("usage"):
+            raise AlreadyReported(order["error"])
+        return Result(**order.get("result", {"complete": False}))

@@ -1,0 +1,43 @@
+"""How to run a job, and how it ended. Nothing here changes what the output means."""
+
+import re
+from dataclasses import dataclass, field
+
+from wdsprep.errors import UsageError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    device: str = "auto"
+    precision: str = "auto"
+    batch_size: int | None = None
+    workers: int | None = None
+    threads: int | None = None
+    compile: str = "auto"
+    part: tuple[int, int] | None = None
+    accept_damaged: bool = False
+    raw: str | None = None
+    quiet: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in (("precision", "auto fp32 bf16 fp16"), ("compile", "auto on off")):
+            if getattr(self, name) not in choices.split():
+                raise UsageError(f"--{name} {getattr(self, name)}: choose one of {choices.replace(' ', ', ')}")
+        for name in ("batch_size", "workers", "threads"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise UsageError(f"--{name.replace('_', '-')} {value}: give a number from 1 up")
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
+            raise UsageError(f"--device {self.device}: choose one of auto, cpu, cuda, cuda:N, mps")
+        if self.part and not 0 <= self.part[0] < self.part[1]:
+            raise UsageError(f"--part {self.part[0]}/{self.part[1]}: I counts from 0 and must be below N")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What `prepare` returns. The counts are the whole dataset's, earlier runs included."""
+
+    complete: bool  # with `part`: that part is
+    samples: int = 0
+    skipped: dict[str, int] = field(default_factory=dict)  # reason to count
+    failures: dict[str, str] = field(default_factory=dict)  # source to error
+    shards: str = ""  # a pattern for webdataset; empty until the manifest is written

@@ -1,0 +1,108 @@
+"""One encoder on one device: its precision, compiling, and running out of memory."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from wdsprep.encoders.base import Encoder
+from wdsprep.errors import UsageError, describe
+from wdsprep.run.hardware import DTYPES, Hardware
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    words = ("out of memory", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
+
+
+class Runner:
+    def __init__(self, encoder: Encoder, hardware: Hardware, warn: Callable[[str], None]) -> None:
+        self.encoder, self.hardware, self.warn = encoder, hardware, warn
+        self.precision = hardware.precisions[0]
+        self._nets: dict[str, Any] = {}
+        self._compiled: Any = None
+        self._padded_to = 0
+        self._most = 2**31  # samples per call
+
+    @property
+    def compiled(self) -> bool:
+        return self._compiled is not None
+
+    @property
+    def wider(self) -> list[str]:
+        return self.hardware.precisions[self.hardware.precisions.index(self.precision) + 1 :]
+
+    def _load(self, precision: str, channels_last: bool) -> Any:
+        net: Any = self.encoder.load(self.hardware.device, DTYPES[precision])
+        if channels_last and self.encoder.convolutional:
+            net.use_channels_last()
+        return net
+
+    def net(self, precision: str) -> Any:
+        if precision not in self._nets:
+            # On a GPU, channels-last slows GroupNorm down unless the compiler fuses it.
+            self._nets[precision] = self._load(precision, self.hardware.device.type == "cpu")
+        return self._nets[precision]
+
+    def unload(self, precision: str) -> None:
+        self._nets.pop(precision, None)
+        if self.hardware.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def compile(self, batch_size: int, one_size: bool) -> None:
+        """Takes effect at the next call. One size gets one static graph, buckets one dynamic graph."""
+        self._padded_to = batch_size if one_size and self.hardware.device.type != "cpu" else 0
+        try:
+            self._compiled = torch.compile(self._load(self.precision, True), dynamic=not one_size)
+        except Exception as error:
+            self._give_up_compiling(error)
+
+    def run_eagerly(self) -> None:
+        self._compiled = None
+
+    def _give_up_compiling(self, error: Exception) -> None:
+        self.warn(f"torch.compile failed, so {self.encoder.name} runs eagerly ({describe(error)[:200]})")
+        self.run_eagerly()
+
+    def _call(self, tensors: Tensors, count: int, precision: str) -> dict[str, torch.Tensor]:
+        if self.compiled and precision == self.precision:
+            try:
+                padded = tensors
+                if count < (size := min(self._padded_to, self._most)):  # a short batch would compile anew
+                    rows = torch.arange(size, device=self.hardware.device) % count
+                    padded = {name: tensor[rows] for name, tensor in tensors.items()}
+                return {name: x[:count] for name, x in self.encoder.encode(self._compiled, padded).items()}
+            except Exception as error:
+                if _is_out_of_memory(error):
+                    raise
+                self._give_up_compiling(error)
+        return self.encoder.encode(self.net(precision), tensors)
+
+    @torch.inference_mode()
+    def run(self, tensors: Tensors, precision: str | None = None) -> dict[str, torch.Tensor]:
+        """float32 outputs, on the device."""
+        total = len(next(iter(tensors.values())))
+        fits_cache = None
+        if self.encoder.convolutional:
+            fits_cache = self.hardware.images_per_call(tensors["pixels"].shape[1] * tensors["pixels"].shape[2])
+        pieces: list[dict[str, torch.Tensor]] = []
+        done = 0
+        while done < total:
+            count = min(total - done, self._most, fits_cache or total)
+            try:
+                piece = {name: tensor[done : done + count] for name, tensor in tensors.items()}
+                pieces.append(self._call(piece, count, precision or self.precision))
+                done += count
+            except RuntimeError as error:
+                if not _is_out_of_memory(error):
+                    raise
+                if count == 1:
+                    raise UsageError(
+                        f"{self.hardware.device} runs out of memory on a single sample in {self.encoder.name}; "
+                        "free the device, or choose a smaller size or model"
+                    ) from None
+                self._most = (count + 1) // 2
+                self.warn(f"out of memory: {self.encoder.name} goes on in batches of {self._most}")
+        return {name: torch.cat([piece[name] for piece in pieces]).float() for name in pieces[0]}

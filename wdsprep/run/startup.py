@@ -1,0 +1,101 @@
+"""Makes a rank ready: encoders, a look at the data, the models, and their tuning."""
+
+import base64
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from wdsprep.errors import UsageError
+from wdsprep.format.arrays import from_npy, to_npy
+from wdsprep.pipeline.probe import Probe, explain_skips, probe_units
+from wdsprep.pipeline.work import Work, all_columns
+from wdsprep.plan.ledger import Ledger
+from wdsprep.plan.plan import Plan
+from wdsprep.records import Unit
+from wdsprep.run.cluster import Cluster
+from wdsprep.run.console import Console
+from wdsprep.run.engine import Engine
+from wdsprep.run.hardware import Hardware
+from wdsprep.run.options import Options
+from wdsprep.run.planning import Draft, check_models
+from wdsprep.run.rank import Rank
+from wdsprep.run.tuning import Tuning, load_tuning, tune, tuning_name
+from wdsprep.sources.spec import Context
+
+
+class Startup:
+    def __init__(
+        self, plan: Plan, ledger: Ledger, context: Context, options: Options, cluster: Cluster, console: Console
+    ) -> None:
+        self.ledger, self.options, self.cluster, self.console = ledger, options, cluster, console
+        self.hardware = Hardware.detect(options, cluster)
+        self._threads_before = torch.get_num_threads()
+        self.hardware.activate()
+        self.encoders = plan.recipe.bind(plan.pins)
+        self.models = {encoder.name: encoder.model for encoder in self.encoders}
+        if plan.models:
+            check_models(ledger, plan, {name: model["revision"] for name, model in self.models.items()})
+        self.engine = Engine(self.encoders, self.hardware, console.warn)
+        self._tuning_name = tuning_name(self.hardware, options)
+        default = self.hardware.batch_size(math.prod(plan.recipe.image.size))
+        self.tuning = load_tuning(ledger.folder, self._tuning_name) or Tuning(batch_size=default)
+        if options.batch_size:
+            self.tuning = self.tuning.model_copy(update={"batch_size": options.batch_size})
+        classes = {name: number for number, name in enumerate(plan.classes)}
+        self.work = Work(plan.recipe, self.encoders, context, self.tuning.batch_size, classes=classes)
+        self.samples: list[Mapping[str, Any]] = []  # a few real inputs, to check the models on
+
+    def probe(self, draft: Draft, units: Sequence[Unit]) -> Probe:
+        """Gives a new dataset's plan its columns, or refuses data that would give nothing."""
+        if draft.stored and self.hardware.precisions == ["fp32"] and self.hardware.device.type == "cpu":
+            return Probe()
+        probe = probe_units(units[:3] if draft.stored else units, self.work, thorough=not draft.stored)
+        self.samples = [batch.tensors for batch in probe.batches]
+        if draft.stored or (probe.failures and not probe.batches and not probe.hopeless):
+            return probe
+        if not probe.batches:
+            raise UsageError(explain_skips(0, probe.skipped, probe.examples, probe.units < len(units)))
+        recipe, source = draft.plan.recipe, draft.plan.recipe.source
+        captions, labels = probe.seen.captions or draft.listing.captions, probe.seen.labels or draft.listing.labels
+        needed = source.caption or any(not encoder.needs_pixels for encoder in self.encoders)
+        if needed and not captions and not source.store_captions:
+            raise UsageError(
+                f"found no captions{f' in {source.caption}' if source.caption else ' for the text encoder'}; "
+                f"the first samples have {', '.join(probe.seen.names) or 'only an image'}. "
+                "Say where they are with --caption-col, or add them with --join"
+            )
+        captions = captions if source.store_captions is None else source.store_captions
+        labels = labels if source.store_labels is None else source.store_labels
+        columns = all_columns(recipe, self.encoders, captions, labels)
+        draft.plan = dataclasses.replace(draft.plan, models=self.models, columns=columns)
+        return probe
+
+    def samples_as_json(self) -> list[dict[str, str]]:
+        return [{name: base64.b64encode(to_npy(x)).decode() for name, x in s.items()} for s in self.samples]
+
+    def adopt_samples(self, samples: Sequence[Mapping[str, str]]) -> None:
+        self.samples = [{name: from_npy(base64.b64decode(x)).copy() for name, x in s.items()} for s in samples]
+
+    def load_models(self, pending: Sequence[Unit]) -> None:
+        recipe = self.work.recipe
+        expected = min(sum(unit.estimate for unit in pending), recipe.limit or 2**62) // self.cluster.world
+        probes = [self.engine.upload(tensors) for tensors in self.samples if tensors]
+        self.tuning = tune(self.engine, probes, self.tuning, self.options, len(recipe.image.sizes) == 1, expected)
+
+    def rank(self, plan: Plan) -> Rank:
+        """Once the plan is frozen."""
+        folder = self.ledger.folder
+        if self.cluster.local_rank == 0:
+            folder.sweep()
+            if load_tuning(folder, self._tuning_name) != self.tuning:
+                folder.write(self._tuning_name, self.tuning.model_dump_json().encode())
+        classes = {name: number for number, name in enumerate(plan.classes)}
+        work = dataclasses.replace(self.work, captions=plan.stores("txt"), labels=plan.stores("cls"), classes=classes)
+        workers = self.options.workers or self.hardware.workers(bool(self.engine.runners))
+        return Rank(self.cluster, plan, self.ledger, work, self.engine, workers, self.console.warn)
+
+    def close(self) -> None:
+        torch.set_num_threads(self._threads_before)

@@ -1,0 +1,68 @@
+"""The closing words of a run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from wdsprep.run.options import Result
+from wdsprep.run.progress import Totals
+from wdsprep.text import human_bytes, human_time
+
+_PACE = {
+    "device": "The device set the pace",
+    "workers": "The workers set the pace: more --workers, more units or a faster source would help",
+    "writer": "The writer set the pace: a faster disk would help",
+}
+_NOTES = {
+    "unstored_captions": "had a caption that is not stored, because the first samples had none; "
+    "to keep them, encode into a new folder with --set source.store_captions=true",
+    "unstored_labels": "had a label that is not stored, because the first samples had none; "
+    "to keep them, encode into a new folder with --set source.store_labels=true",
+    "empty_captions": "have an empty caption",
+    "missing_labels": "have no label, and -1 in its place",
+}
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{n:,} {reason}" for reason, n in sorted(counts.items(), key=lambda item: -item[1]))
+
+
+def _note(name: str, count: int) -> str:
+    encoder, _, what = name.rpartition("_")
+    generic = {"cut": f"had their caption cut for {encoder}", "widened": f"needed a wider type in {encoder}"}
+    return f"{count:,} samples {_NOTES.get(name) or generic.get(what, name)}."
+
+
+def describe_run(totals: Totals, world: int, runtime: str, elapsed: float) -> list[str]:
+    busy = sum(totals.seconds.values())
+    if not (busy and totals.written):
+        return []
+    shares = ", ".join(f"{name} {totals.seconds[name] / busy:.0%}" for name in _PACE)
+    return [
+        f"This run: {totals.written:,} samples in {human_time(elapsed)}, "
+        f"{totals.written * world / busy:,.1f} images/s once started, on {world} x {runtime}.",
+        f"{_PACE[max(_PACE, key=totals.seconds.__getitem__)]} ({shares}).",
+    ]
+
+
+def describe_dataset(summary: Mapping[str, Any], result: Result, url: str, missing: int) -> list[str]:
+    size = human_bytes(sum(shard["bytes"] for shard in summary["shards"]))
+    state = "Complete" if result.shards else "This part is complete" if result.complete else "Incomplete"
+    count = len(summary["shards"])
+    lines = [f"{state}: {result.samples:,} samples in {count:,} shard{'s' * (count != 1)} ({size})."]
+    if result.skipped:
+        lines.append(f"Skipped: {_counts(result.skipped)}. Each is listed in {url}/.wdsprep/skipped.")
+    lines += [_note(name, count) for name, count in summary["notes"].items()]
+    lines += [f"Accepted as damaged: {x['source']}: {x['error']}" for x in summary["damaged"][:10]]
+    if result.shards:
+        lines.append(f"Shards: {result.shards}")
+        lines.append(f"Read them with: webdataset.WebDataset({result.shards!r}, shardshuffle=100).decode()")
+    elif result.complete:
+        lines.append("The part that finishes last writes the manifest.")
+    return lines + ([] if result.complete else describe_failures(result.failures, missing))
+
+
+def describe_failures(failures: Mapping[str, str], missing: int) -> list[str]:
+    lines = [f"Failed: {source}: {error}" for source, error in list(failures.items())[:10]]
+    lines += [f"... and {len(failures) - 10:,} more."] if len(failures) > 10 else []
+    advice = " If a source is beyond repair, add --accept-damaged." if failures else ""
+    return [*lines, f"Units left to do: {missing:,}. Run the same command again to go on.{advice}"]

@@ -1,0 +1,115 @@
+"""Checks the fast path against fp32, tries compiling, and remembers the outcome for the next run."""
+
+import re
+import time
+from collections.abc import Sequence
+
+import torch
+from pydantic import BaseModel, ValidationError
+
+from wdsprep.format import layout
+from wdsprep.run.engine import Engine
+from wdsprep.run.hardware import Hardware
+from wdsprep.run.options import Options
+from wdsprep.run.runner import Runner, Tensors
+from wdsprep.storage import Folder
+
+_WORTH_COMPILING_SECONDS = 600  # of eager work per device: compiling takes a minute or two
+_MIN_GAIN = 1.03
+
+
+class Tuning(BaseModel, frozen=True):
+    batch_size: int
+    precisions: dict[str, str] = {}
+    compiled: dict[str, bool] = {}
+
+
+def tuning_name(hardware: Hardware, options: Options) -> str:
+    """Asking for another precision, or running on another kind of device, is tuned afresh."""
+    device = re.sub(r"\W+", "-", hardware.name.lower())
+    return f"{layout.STATE}/tuning/{device}-{hardware.precisions[0]}-compile-{options.compile}.json"
+
+
+def load_tuning(folder: Folder, name: str) -> Tuning | None:
+    try:
+        return Tuning.model_validate_json(folder.read(name) or b"")
+    except ValidationError:
+        return None
+
+
+def worst_error(outputs: Sequence[Tensors], references: Sequence[Tensors]) -> float:
+    """The largest relative L2 distance of any sample in any column."""
+    errors = [
+        (ours[name] - exact).flatten(1).norm(dim=1) / exact.flatten(1).norm(dim=1).clamp_min(1e-12)
+        for ours, reference in zip(outputs, references, strict=True)
+        for name, exact in reference.items()
+    ]
+    return float(torch.cat(errors).nan_to_num(torch.inf, torch.inf).max())
+
+
+def _check_precision(runner: Runner, probes: Sequence[Tensors]) -> list[Tensors]:
+    """Widens the runner until it is close to fp32, and returns the fp32 outputs."""
+    references: list[Tensors] = [runner.run(tensors, "fp32") for tensors in probes]
+    if runner.precision != "fp32":
+        runner.unload("fp32")  # a large text model does not fit twice
+    while runner.precision != "fp32":
+        error = worst_error([runner.run(tensors) for tensors in probes], references)
+        if error <= runner.encoder.tolerance:
+            break
+        fault = "is not finite" if error == torch.inf else f"is {error:.1%} away from fp32"
+        runner.warn(f"{runner.encoder.name} {fault} in {runner.precision}, so it runs in {runner.wider[0]}")
+        runner.unload(runner.precision)
+        runner.precision = runner.wider[0]
+    return references
+
+
+def seconds_per_batch(runner: Runner, batch: Tensors, repeats: int = 5) -> float:
+    times = []
+    for _ in range(repeats + 1):  # the first call warms up
+        start = time.perf_counter()
+        next(iter(runner.run(batch).values())).cpu()
+        times.append(time.perf_counter() - start)
+    return min(times[1:])
+
+
+def _try_compiling(runner: Runner, probe: Tensors, batch_size: int, one_size: bool, samples: int) -> None:
+    count = len(probe["pixels"])
+    batch = {name: x[torch.arange(batch_size, device=x.device) % count] for name, x in probe.items()}
+    eager = seconds_per_batch(runner, batch)
+    if eager * samples / batch_size >= _WORTH_COMPILING_SECONDS:
+        runner.compile(batch_size, one_size)
+        if seconds_per_batch(runner, batch) * _MIN_GAIN > eager:
+            runner.run_eagerly()
+
+
+def tune(
+    engine: Engine,
+    probes: Sequence[Tensors],
+    start: Tuning,
+    options: Options,
+    one_size: bool,
+    samples: int,
+) -> Tuning:
+    """Loads the models. What `start` records is checked but not tried again. `samples` is per device."""
+    for runner in engine.runners:
+        name, ladder = runner.encoder.name, engine.hardware.precisions
+        recorded = start.precisions.get(name)
+        runner.precision = recorded if recorded in ladder else ladder[0] if probes else "fp32"
+        references = _check_precision(runner, probes) if probes and runner.precision != "fp32" else None
+        runner.net(runner.precision)
+        if not runner.encoder.convolutional or options.compile == "off":
+            continue
+        if start.compiled.get(name) or options.compile == "on":
+            runner.compile(start.batch_size, one_size)
+        elif name not in start.compiled and probes and engine.device.type == "cuda":
+            _try_compiling(runner, probes[0], start.batch_size, one_size, samples)
+        if runner.compiled and probes:
+            references = references or [runner.encoder.encode(runner.net("fp32"), x) for x in probes]
+            if worst_error([runner.run(tensors) for tensors in probes], references) > runner.encoder.tolerance:
+                runner.warn(f"the compiled {name} strays from fp32, so it runs eagerly")
+                runner.run_eagerly()
+    return Tuning(
+        batch_size=start.batch_size,
+        precisions={runner.encoder.name: runner.precision for runner in engine.runners},
+        compiled={runner.encoder.name: runner.compiled for runner in engine.runners},
+    )

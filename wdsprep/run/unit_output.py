@@ -1,0 +1,104 @@
+"""One unit's files while they are temporaries, and its receipt."""
+
+import json
+from collections import Counter
+
+import numpy as np
+
+from wdsprep.encoders.base import Arrays
+from wdsprep.format import layout, tar
+from wdsprep.format.arrays import dequantize, to_npy
+from wdsprep.format.shard import ShardWriter, stored_size
+from wdsprep.plan.plan import Plan
+from wdsprep.records import Batch, End, Receipt, Shard, Sums, Task
+from wdsprep.storage import Folder
+from wdsprep.storage.folder import Temporary
+from wdsprep.text import storable
+
+
+class UnitOutput:
+    def __init__(self, task: Task, plan: Plan, folder: Folder) -> None:
+        self.task, self._plan, self._folder = task, plan, folder
+        self.files: dict[str, Temporary] = {}  # by final name
+        self.written, self.progress = 0, 0.0
+        self.skipped: Counter[str] = Counter()
+        self.notes: Counter[str] = Counter()
+        self._suffixes = [column.member for column in plan.columns]
+        self._shards: list[Shard] = []
+        self._shard: ShardWriter | None = None
+        self._values, self._sums = 0, np.zeros((2, 1))
+
+    def _close_shard(self) -> None:
+        if self._shard:
+            shard, offsets = self._shard.finish()
+            self._shards.append(shard)
+            self._open(layout.offsets_name(shard.name)).file.write(to_npy(offsets))
+            self._shard = None
+
+    def _open(self, name: str) -> Temporary:
+        if name not in self.files:
+            self.files[name] = self._folder.temporary()
+        return self.files[name]
+
+    def _shard_for(self, size: int) -> ShardWriter:
+        if self._shard and self._shard.size + size + len(tar.END) > self._plan.recipe.shard_bytes:
+            self._close_shard()
+        if not self._shard:
+            name = layout.shard_name(self.task.unit.index, len(self._shards))
+            self._shard = ShardWriter(name, self._open(name).file, self._suffixes)
+        return self._shard
+
+    def _measure(self, arrays: Arrays) -> None:
+        import torch  # its float16 conversion is ten times as fast as numpy's
+
+        latents = np.asarray(arrays["latent"])
+        if "latent_range" in arrays:
+            latents = dequantize(latents, np.asarray(arrays["latent_range"]))
+        values = torch.tensor(latents).float().numpy().astype(np.float64).reshape(*latents.shape[:2], -1)
+        self._values += values.shape[0] * values.shape[2]
+        self._sums = self._sums + [values.sum((0, 2)), np.einsum("bcn,bcn->c", values, values)]
+
+    def add(self, batch: Batch, arrays: Arrays) -> None:
+        for skip in batch.skips:
+            record = {"key": storable(skip.key), "reason": skip.reason, "detail": storable(skip.detail[:500])}
+            self._open(layout.skips_name(batch.unit)).file.write(json.dumps(record).encode() + b"\n")
+            self.skipped[skip.reason] += 1
+        self.notes.update(batch.notes)
+        self.progress = batch.progress
+        if not batch.keys:
+            return
+        members = batch.members | {f"{name}.npy": list(map(to_npy, column)) for name, column in arrays.items()}
+        for key, *sample in zip(batch.keys, *(members[suffix] for suffix in self._suffixes), strict=True):
+            shard = self._shard_for(stored_size(sample))
+            shard.add(key, batch.size, sample)
+        shard.flush()
+        self.written += len(batch.keys)
+        if "latent" in arrays:
+            self._measure(arrays)
+
+    def seal(self, end: End, runtime: str) -> Receipt:
+        """Brings every file to the disk. After this, only renames are left."""
+        if end.read != self.written + self.skipped.total():
+            raise RuntimeError(f"read {end.read} samples, but wrote {self.written} and skipped {self.skipped}")
+        self._close_shard()
+        for temporary in self.files.values():
+            temporary.sync()
+        total, squares = self._sums.tolist()
+        return Receipt(
+            unit=end.unit,
+            identity=self.task.unit.identity,
+            recipe=self._plan.recipe.digest(),
+            read=end.read,
+            written=self.written,
+            skipped=self.skipped,
+            notes=self.notes,
+            shards=self._shards,
+            sums=Sums(count=self._values, total=total, squares=squares) if self._values else Sums(),
+            partial=end.partial,
+            damage=storable(end.damage),
+            runtime=runtime,
+        )
+
+    def discard(self) -> None:
+        for temporary in self.files.values():
+            temporary.discard()

@@ -1,0 +1,38 @@
+"""Captions, URLs and labels among a sample's metadata."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+CAPTION_NAMES = ("caption", "text", "txt", "captions", "prompt")
+URL_NAMES = ("url", "image_url", "img_url", "link")
+
+
+def lookup(fields: Mapping[str, Any], name: str) -> Any:
+    """The field of that name, or else the one at that dotted path; None if there is neither."""
+    if name in fields:
+        return fields[name]
+    head, dot, rest = name.partition(".")
+    inner = fields.get(head, fields if head in ("json", "meta") else None)
+    return lookup(inner, rest) if dot and isinstance(inner, Mapping) else None
+
+
+def first_text(fields: Mapping[str, Any], chosen: str | None, usual: Iterable[str]) -> str | None:
+    """The chosen field as text or, with no choice, the first of the usual ones that is there."""
+    if chosen:
+        values = [lookup(fields, chosen)]
+    else:
+        values = [fields.get(spelling) for name in usual for spelling in (name, name.upper(), name.title())]
+    for value in values:
+        if isinstance(value, list):
+            value = value[0] if value else None
+        if isinstance(value, str) or (isinstance(value, int | float) and value == value):
+            return str(value)
+    return None
+
+
+def as_json(fields: Mapping[str, Any]) -> str:
+    """A table row as JSON text. Dates and decimals become strings, bytes hexadecimal."""
+    return json.dumps(
+        fields, ensure_ascii=False, default=lambda x: x.hex() if isinstance(x, bytes) else str(x)
+    )

@@ -1,0 +1,77 @@
+"""Compressed streams, told by their first bytes."""
+
+import bz2
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+import zstandard
+
+from wdsprep.errors import SourceError, describe
+from wdsprep.format import tar
+from wdsprep.limits import Limits, exceeds
+
+_OPENERS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b\x08": gzip.open,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
+    b"\xfd7zXZ\x00": lzma.open,
+    b"\x28\xb5\x2f\xfd": lambda file: zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True),
+}
+
+
+def is_compressed(head: bytes) -> bool:
+    return head.startswith(tuple(_OPENERS)) and not tar.is_header(head)
+
+
+class _Rewound(io.RawIOBase):
+    """A stream whose first bytes have been looked at."""
+
+    def __init__(self, head: bytes, rest: BinaryIO) -> None:
+        self._head, self._rest, self.position = head, rest, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._head:
+            data, self._head = self._head[: len(buffer)], self._head[len(buffer) :]
+        else:
+            data = self._rest.read1(len(buffer))  # type: ignore[attr-defined]
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)
+
+
+class Decompressed(io.RawIOBase):
+    """A stream's plain content. Closing this leaves the stream open."""
+
+    def __init__(self, stream: BinaryIO, limits: Limits) -> None:
+        head = stream.read(tar.BLOCK)
+        self._raw, self._limits, self._count = _Rewound(head, stream), limits, 0
+        self._compressed = is_compressed(head)
+        self._plain: Any = self._raw
+        if self._compressed:
+            self._plain = next(open_ for magic, open_ in _OPENERS.items() if head.startswith(magic))(self._raw)
+
+    @property
+    def consumed(self) -> int:
+        """Bytes taken from the stream."""
+        return self._raw.position
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            # One step at a time, so that all that precedes a cut is still delivered.
+            count = getattr(self._plain, "readinto1", self._plain.readinto)(buffer)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+            what = "the compressed data is cut off or damaged" if self._compressed else "reading failed"
+            raise SourceError(f"{what} ({describe(error)})") from None
+        self._count += count
+        if self._compressed and self._count > self._limits.decompressed_bytes:
+            raise SourceError(exceeds("its decompressed size", self._limits, "decompressed_bytes"))
+        return count

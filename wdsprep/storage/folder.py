@@ -1,0 +1,107 @@
+"""What a job needs from the place that it writes to."""
+
+import contextlib
+import fcntl
+import os
+import uuid
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+
+class Temporary:
+    """A local file on its way to a final name. Its lock tells a live one from a killed process's."""
+
+    def __init__(self, directory: Path) -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        while True:
+            self.path = directory / f"{uuid.uuid4().hex}.tmp"
+            self.file = open(self.path, "xb")
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(self.file, fcntl.LOCK_EX)
+            if self.path.exists():  # else another job swept it away just before the lock
+                return
+            self.file.close()
+
+    def sync(self) -> None:
+        self.file.flush()
+        os.fsync(self.file.fileno())
+
+    def discard(self) -> None:
+        self.path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # closing flushes, and the disk may be full
+            self.file.close()
+
+
+class Folder(ABC):
+    """Names are relative, with slashes. No method leaves a partial file under a final name."""
+
+    url: str  # free of credentials
+    spool: Path  # a local directory for temporaries
+
+    @abstractmethod
+    def read(self, name: str) -> bytes | None:
+        """None if there is no such file."""
+
+    @abstractmethod
+    def names(self, directory: str = "") -> list[str]:
+        """Empty if there is no such directory."""
+
+    @abstractmethod
+    def sizes(self) -> dict[str, int]:
+        """The files at the top."""
+
+    @abstractmethod
+    def exists(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def publish(self, temporary: Temporary, name: str) -> None:
+        """Give a synced temporary its final name, replacing any file of that name."""
+
+    @abstractmethod
+    def create(self, name: str, data: bytes) -> bool:
+        """Write a file unless it exists, and tell whether this call did."""
+
+    @abstractmethod
+    def move(self, old: str, new: str) -> None: ...
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """A file or a whole directory. It need not exist."""
+
+    @abstractmethod
+    def local_copy(self, name: str) -> Path:
+        """A path at which this machine can read the file."""
+
+    def lock(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps other jobs' commits out, where the storage has locks."""
+        return contextlib.nullcontext()
+
+    def temporary(self, data: bytes | None = None) -> Temporary:
+        """An empty temporary to write to, or a synced one that holds `data`."""
+        temporary = Temporary(self.spool)
+        if data is not None:
+            try:
+                temporary.file.write(data)
+                temporary.sync()
+            except BaseException:
+                temporary.discard()
+                raise
+        return temporary
+
+    def write(self, name: str, data: bytes) -> None:
+        temporary = self.temporary(data)
+        try:
+            self.publish(temporary, name)
+        finally:
+            temporary.discard()
+
+    def sweep(self, idle: bool = False) -> None:
+        """Delete the temporaries of dead processes. Without locks, only if the folder is known to be idle."""
+        for path in self.spool.glob("*.tmp"):
+            with contextlib.suppress(OSError), open(path, "r+b") as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except OSError as error:
+                    if isinstance(error, BlockingIOError) or not idle:
+                        continue
+                path.unlink()

@@ -1,0 +1,101 @@
+"""An output folder on a local or network file system."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from wdsprep.errors import UsageError
+from wdsprep.format import layout
+from wdsprep.storage.folder import Folder, Temporary
+
+
+class LocalFolder(Folder):
+    def __init__(self, path: str) -> None:
+        self.root = Path(path).expanduser().resolve()
+        self.url = str(self.root)
+        self.spool = self.root / layout.TEMPORARY
+        if self.root.exists() and not self.root.is_dir():
+            raise UsageError(f"{path} is a file; name a folder")
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            with open(f"{self.url}/{name}", "rb") as file:
+                return file.read()
+        except FileNotFoundError:
+            return None
+
+    def names(self, directory: str = "") -> list[str]:
+        try:
+            return os.listdir(self.root / directory)
+        except FileNotFoundError:
+            return []
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {}
+        for name in self.names():
+            with contextlib.suppress(FileNotFoundError):
+                sizes[name] = os.stat(f"{self.url}/{name}").st_size
+        return sizes
+
+    def exists(self, name: str) -> bool:
+        return (self.root / name).exists()
+
+    @contextlib.contextmanager
+    def _placing(self, name: str) -> Iterator[Path]:
+        """Syncs the directory afterwards, so that no receipt outlives its shard in a power cut."""
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield path
+        directory = os.open(path.parent, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # not every file system can
+            os.fsync(directory)
+        os.close(directory)
+
+    def publish(self, temporary: Temporary, name: str) -> None:
+        with self._placing(name) as path:
+            os.replace(temporary.path, path)
+
+    def create(self, name: str, data: bytes) -> bool:
+        temporary = self.temporary(data)
+        try:
+            with self._placing(name) as path:
+                try:
+                    os.link(temporary.path, path)
+                except FileExistsError:
+                    return False
+                except OSError:  # no hard links, as on exFAT and on mounted buckets
+                    if path.exists():
+                        return False
+                    os.replace(temporary.path, path)
+            return True
+        finally:
+            temporary.discard()
+
+    def move(self, old: str, new: str) -> None:
+        with self._placing(new) as path:
+            os.replace(self.root / old, path)
+
+    def remove(self, name: str) -> None:
+        path = self.root / name
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+    def local_copy(self, name: str) -> Path:
+        return self.root / name
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        (self.root / layout.STATE).mkdir(parents=True, exist_ok=True)
+        with open(self.root / layout.STATE / "lock", "ab") as file:
+            with contextlib.suppress(OSError):  # without locks, the commit's own check has to do
+                fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):  # closing is not enough: a forked worker shares the file
+                    fcntl.flock(file, fcntl.LOCK_UN)
