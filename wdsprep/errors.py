@@ -38,8 +38,7 @@ def describe(error: BaseException) -> str:
 
 def missing_extra(purpose: str, package: str, extra: str) -> UsageError:
     return UsageError(
-        f"{purpose} needs {package}: run pip install '.[{extra}]' in the wdsprep checkout, "
-        f"or pip install {package}"
+        f"{purpose} needs {package}: run pip install '.[{extra}]' in the wdsprep checkout, or pip install {package}"
     )
 
 

@@ -61,8 +61,7 @@ def parse_json(text: str, max_depth: int) -> Any:
             depth += (first in "[{") - (first in "]}")
             if depth > max_depth:
                 raise ValueError(
-                    f"nesting exceeds limits.json_depth ({max_depth}); "
-                    "raise it with --set limits.json_depth=N"
+                    f"nesting exceeds limits.json_depth ({max_depth}); raise it with --set limits.json_depth=N"
                 )
     return json.loads(text)
 

@@ -20,7 +20,8 @@ app.command()(encode.encode)
 
 @app.callback(invoke_without_command=True)
 def _root(
-    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     """Turn images and captions into WebDataset shards of latents, text encodings and vision features."""
     if version or not context.invoked_subcommand:

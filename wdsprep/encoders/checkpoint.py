@@ -35,6 +35,10 @@ def _hash_files(paths: Sequence[Path]) -> str:
     return f"sha256:{total.hexdigest()}"
 
 
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 @contextlib.contextmanager
 def loading(model: str) -> Iterator[None]:
     """Turns whatever a model library raises into one line that says what to do."""
@@ -46,7 +50,7 @@ def loading(model: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause: BaseException | None = error
-        while cause and getattr(getattr(cause, "response", None), "status_code", None) not in (401, 403):
+        while cause and _status(cause) not in (401, 403):
             cause = cause.__cause__
         if cause:
             from wdsprep.storage.hub import access_error
@@ -106,13 +110,13 @@ class Checkpoint:
         if self.is_local:
             path = Path(self.model, self.subfolder, name)
             return path if path.is_file() else None
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import constants, errors, hf_hub_download
 
         with loading(self.model):
             try:
                 found = hf_hub_download(self.model, name, subfolder=self.subfolder, revision=self.revision)
-            except errors.LocalEntryNotFoundError:
-                if os.environ.get("HF_HUB_OFFLINE"):
+            except errors.LocalEntryNotFoundError as error:  # also how a mirror's plain 404 arrives
+                if constants.HF_HUB_OFFLINE or _status(error.__cause__) == 404:
                     return None
                 raise
             except errors.EntryNotFoundError:

@@ -11,9 +11,7 @@ from numpy.lib import format as npy
 @functools.lru_cache(maxsize=4096)
 def npy_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
     buffer = io.BytesIO()
-    npy.write_array_header_1_0(
-        buffer, {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
-    )
+    npy.write_array_header_1_0(buffer, {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape})
     return buffer.getvalue()
 
 

@@ -61,9 +61,7 @@ def _to_8_bits(image: Image.Image, data: bytes) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def to_srgb(
-    image: Image.Image, data: bytes, profile: bytes | None, background: tuple[int, int, int]
-) -> Image.Image:
+def to_srgb(image: Image.Image, data: bytes, profile: bytes | None, background: tuple[int, int, int]) -> Image.Image:
     image, alpha = _to_8_bits(image, data), None
     grey = image.mode in ("1", "L", "LA")
     if image.has_transparency_data:

@@ -15,16 +15,16 @@ _TORCH_FILTERS = ("bicubic", "bilinear") if "AVX" in torch.backends.cpu.get_cpu_
 _MAX_WASTE = 16
 
 
-def _resize(pixels: np.ndarray, size: Size, resample: str) -> np.ndarray:
+def _resize(pixels: np.ndarray, size: Size, resample: str, exact: bool = True) -> np.ndarray:
     if pixels.shape[1::-1] == size:
         return pixels
-    if resample not in _TORCH_FILTERS:
+    if exact or resample not in _TORCH_FILTERS:
         return np.array(Image.fromarray(pixels).resize(size, Image.Resampling[resample.upper()]))
     batch = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)  # channels-last
     return interpolate(batch, size[::-1], mode=resample, antialias=True)[0].permute(1, 2, 0).numpy()
 
 
-def _apply(pixels: np.ndarray, crop: Crop, resample: str) -> np.ndarray:
+def _apply(pixels: np.ndarray, crop: Crop, resample: str, exact: bool) -> np.ndarray:
     for _ in range(crop.halvings):
         pixels = _resize(pixels, (pixels.shape[1] // 2, pixels.shape[0] // 2), "box")
     left, top, right, bottom = crop.window
@@ -33,16 +33,16 @@ def _apply(pixels: np.ndarray, crop: Crop, resample: str) -> np.ndarray:
         x, y = pixels.shape[1] / crop.resized[0], pixels.shape[0] / crop.resized[1]
         box = left * x, top * y, min(right * x, pixels.shape[1]), min(bottom * y, pixels.shape[0])
         return np.array(Image.fromarray(pixels).resize(crop.size, Image.Resampling[resample.upper()], box))
-    pixels = _resize(pixels, crop.resized, resample)
+    pixels = _resize(pixels, crop.resized, resample, exact)
     if top < 0 or bottom > crop.resized[1]:
         return np.pad(pixels, ((-top, bottom - crop.resized[1]), (0, 0), (0, 0)))
     return pixels[top:bottom, left:right]
 
 
-def load_pixels(data: bytes, header: Header, crop: Crop, spec: ImageSpec) -> np.ndarray:
-    """uint8 [H, W, 3] of the crop's size."""
+def load_pixels(data: bytes, header: Header, crop: Crop, spec: ImageSpec, exact: bool = False) -> np.ndarray:
+    """uint8 [H, W, 3] of the crop's size. `exact` gives Pillow's very pixels; torch rounds a few the other way."""
     pixels = decode(data, header, spec, max(crop.scale) if spec.draft and not crop.halvings else 1.0)
     x, y = pixels.shape[1] / header.size[0], pixels.shape[0] / header.size[1]  # below 1 only in a draft
     left, top, right, bottom = crop.region
     region = pixels[round(top * y) : round(bottom * y), round(left * x) : round(right * x)]
-    return _apply(region, crop, spec.resample)
+    return _apply(region, crop, spec.resample, exact)

@@ -11,7 +11,7 @@ from wdsprep.pipeline.stages import Sightings, run_unit
 from wdsprep.pipeline.work import Work
 from wdsprep.records import Batch, Begin, End, Task, Unit
 
-SAMPLES = 4
+SAMPLES = 3
 # The user asked for these, so even a high rate says little, as long as something is kept.
 _SELECTION = frozenset({"not_in_join", "filtered", "too_small", "aspect_ratio", "no_caption"})
 _FIXES = {
@@ -59,7 +59,10 @@ class Probe:
     def look(self, unit: Unit, work: Work, thorough: bool, samples: int = SAMPLES) -> None:
         batches, before = [], self.skipped
         work = dataclasses.replace(work, batch_size=min(samples, work.batch_size))
-        with pillow_settings(), contextlib.closing(run_unit(Task(unit, samples), work, self.seen, thorough)) as events:
+        with (
+            pillow_settings(),
+            contextlib.closing(run_unit(Task(unit, samples), work, self.seen, thorough)) as events,
+        ):
             for event in events:
                 if isinstance(event, Begin):
                     batches, self.skipped = [], before.copy()

@@ -116,7 +116,7 @@ class _Pass:
 
     def _decode(self, item: Chosen) -> np.ndarray | Skip:
         try:
-            return load_pixels(item.data, item.header, item.crop, self.work.recipe.image)
+            return load_pixels(item.data, item.header, item.crop, self.work.recipe.image, self.work.exact_resize)
         except Rejected as rejected:
             return Skip(item.sample.key, rejected.reason, rejected.detail)
 

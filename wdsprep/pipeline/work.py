@@ -26,6 +26,7 @@ class Work:
     labels: bool = True
     classes: Mapping[str, int] = field(default_factory=dict)
     decode_threads: int = 1
+    exact_resize: bool = False
 
 
 def image_member(recipe: Recipe) -> str | None:

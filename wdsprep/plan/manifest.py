@@ -1,5 +1,6 @@
 """Adds up the receipts and, when none is missing, writes the manifest."""
 
+import contextlib
 import hashlib
 import json
 import platform
@@ -26,7 +27,8 @@ _LIBRARIES = (
 def _versions() -> dict[str, str]:
     versions = {"wdsprep": wdsprep.__version__, "python": platform.python_version()}
     for name in _LIBRARIES:
-        versions |= {name: found.version for found in list(metadata.distributions(name=name))[:1]}
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
     return versions
 
 
@@ -69,7 +71,12 @@ def summarize(plan: Plan, receipts: Sequence[Receipt]) -> dict[str, Any]:
         "recipe": plan.recipe.model_dump(mode="json"),
         "models": plan.models,
         "columns": {
-            column.name: {"member": column.member, "dtype": column.dtype, "shape": column.shape, **column.info}
+            column.name: {
+                "member": column.member,
+                "dtype": column.dtype,
+                "shape": column.shape,
+                **column.info,
+            }
             for column in plan.columns
         },
         "classes": plan.classes,
@@ -85,7 +92,11 @@ def audit(plan: Plan, ledger: Ledger, units: Sequence[Unit]) -> tuple[list[Recei
     """The receipts that hold, and the units that lack one. A receipt that does not hold is revoked."""
     finished = ledger.finished()
     present = [unit for unit in units if unit.index in finished]
-    found, sizes, digest = ledger.receipts([u.index for u in present]), ledger.folder.sizes(), plan.recipe.digest()
+    found, sizes, digest = (
+        ledger.receipts([u.index for u in present]),
+        ledger.folder.sizes(),
+        plan.recipe.digest(),
+    )
     receipts = []
     for unit, receipt in zip(present, found, strict=True):
         if (
@@ -120,7 +131,10 @@ def finalize(plan: Plan, ledger: Ledger, summary: dict[str, Any]) -> bool:
         }
         extras: dict[str, Any] = {"versions": _versions()}
         if empty := folder.read(layout.EMPTY_CAPTION):
-            extras["empty_caption"] = {"name": layout.EMPTY_CAPTION, "sha256": hashlib.sha256(empty).hexdigest()}
+            extras["empty_caption"] = {
+                "name": layout.EMPTY_CAPTION,
+                "sha256": hashlib.sha256(empty).hexdigest(),
+            }
         manifest = {key: value for key, value in summary.items() if key != "shards"} | extras | {"shards": shards}
         folder.write(layout.SIZES, json.dumps({s["name"]: s["samples"] for s in shards}).encode())
         folder.write(layout.WIDS_INDEX, json.dumps(index).encode())

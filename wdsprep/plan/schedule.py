@@ -68,7 +68,10 @@ class LimitedSchedule(Schedule):
         count = min(self._wanted // max(self._largest, 1), 8 * self._prefix)
         first, *ahead = self.share[self._prefix : self._prefix + max(count, 1)]
         done = self._finished | self._ledger.finished(staged=True)
-        return [Task(first, self._wanted), *(Task(u, self._wanted, True) for u in ahead if u.index not in done)]
+        return [
+            Task(first, self._wanted),
+            *(Task(u, self._wanted, True) for u in ahead if u.index not in done),
+        ]
 
     @property
     def needed(self) -> list[Unit]:

@@ -1,6 +1,6 @@
 """A job, as its leader runs it and as the other ranks follow.
 
-    sources > plan > rounds of units > [each rank: workers > device > writer] > receipts > manifest
+sources > plan > rounds of units > [each rank: workers > device > writer] > receipts > manifest
 """
 
 from __future__ import annotations
@@ -130,13 +130,17 @@ class Job:
         finished = sum(unit.index in draft.finished for unit in schedule.share)
         wanted = self.recipe.limit and self.recipe.limit - self._kept(draft)
         has_samples = any(layout.unit_of_shard(name) is not None for name in self.ledger.folder.names())
-        self.console.note(f"Encoding {len(schedule.share) - finished:,} units on {self.cluster.world} x {rank.runtime()}")
+        self.console.note(
+            f"Encoding {len(schedule.share) - finished:,} units on {self.cluster.world} x {rank.runtime()}"
+        )
 
         def totals() -> Totals:
             return Totals.of(self.cluster.statuses())
 
         def stop_if_broken(now: Totals) -> None:
-            if not errors and is_hopeless(now.written + has_samples, now.skipped, now.units, self.recipe.limits.skipped):
+            if not errors and is_hopeless(
+                now.written + has_samples, now.skipped, now.units, self.recipe.limits.skipped
+            ):
                 errors.append(explain_skips(now.written, now.skipped, now.examples, early=True))
                 self.cluster.stopping.set()
 

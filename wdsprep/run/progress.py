@@ -90,7 +90,12 @@ def _display(console: Console) -> Iterator[Callable[[float, str], None]]:
     terminal = rich.console.Console(stderr=True, markup=False, highlight=False, emoji=False)
     columns = progress.BarColumn(12), progress.TextColumn("{task.description}", markup=False)
     with progress.Progress(
-        *columns, console=terminal, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+        *columns,
+        console=terminal,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
     ) as bar:
         task, console.above = bar.add_task("", total=1), terminal.print
         try:

@@ -112,7 +112,7 @@ class Rank:
 
     def runtime(self) -> str:
         hardware = self.engine.hardware
-        models = [f"{r.encoder.name} {r.precision}{' compiled' * r.compiled}" for r in self.engine.runners]
+        models = [f"{r.encoder.name} {r.precision} {r.variant}".strip() for r in self.engine.runners]
         threads = [f"{hardware.threads} threads"] if hardware.device.type == "cpu" else []
         return ", ".join([hardware.name, *models, f"batch {self.work.batch_size}", *threads])
 

@@ -22,13 +22,10 @@ class Runner:
         self.encoder, self.hardware, self.warn = encoder, hardware, warn
         self.precision = hardware.precisions[0]
         self._nets: dict[str, Any] = {}
-        self._compiled: Any = None
+        self.variant = ""  # "compiled" or "winograd": a faster form of the model in this precision
+        self._fast: Any = None
         self._padded_to = 0
         self._most = 2**31  # samples per call
-
-    @property
-    def compiled(self) -> bool:
-        return self._compiled is not None
 
     @property
     def wider(self) -> list[str]:
@@ -55,27 +52,32 @@ class Runner:
         """Takes effect at the next call. One size gets one static graph, buckets one dynamic graph."""
         self._padded_to = batch_size if one_size and self.hardware.device.type != "cpu" else 0
         try:
-            self._compiled = torch.compile(self._load(self.precision, True), dynamic=not one_size)
+            self.variant = "compiled"
+            self._fast = torch.compile(self._load(self.precision, True), dynamic=not one_size)
         except Exception as error:
             self._give_up_compiling(error)
 
+    def use_winograd(self) -> None:
+        if (net := self._load(self.precision, True)).use_winograd():
+            self.variant, self._fast = "winograd", net
+
     def run_eagerly(self) -> None:
-        self._compiled = None
+        self.variant, self._fast = "", None
 
     def _give_up_compiling(self, error: Exception) -> None:
         self.warn(f"torch.compile failed, so {self.encoder.name} runs eagerly ({describe(error)[:200]})")
         self.run_eagerly()
 
     def _call(self, tensors: Tensors, count: int, precision: str) -> dict[str, torch.Tensor]:
-        if self.compiled and precision == self.precision:
+        if self.variant and precision == self.precision:
             try:
                 padded = tensors
                 if count < (size := min(self._padded_to, self._most)):  # a short batch would compile anew
                     rows = torch.arange(size, device=self.hardware.device) % count
                     padded = {name: tensor[rows] for name, tensor in tensors.items()}
-                return {name: x[:count] for name, x in self.encoder.encode(self._compiled, padded).items()}
+                return {name: x[:count] for name, x in self.encoder.encode(self._fast, padded).items()}
             except Exception as error:
-                if _is_out_of_memory(error):
+                if _is_out_of_memory(error) or self.variant != "compiled":
                     raise
                 self._give_up_compiling(error)
         return self.encoder.encode(self.net(precision), tensors)

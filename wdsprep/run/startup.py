@@ -28,7 +28,13 @@ from wdsprep.sources.spec import Context
 
 class Startup:
     def __init__(
-        self, plan: Plan, ledger: Ledger, context: Context, options: Options, cluster: Cluster, console: Console
+        self,
+        plan: Plan,
+        ledger: Ledger,
+        context: Context,
+        options: Options,
+        cluster: Cluster,
+        console: Console,
     ) -> None:
         self.ledger, self.options, self.cluster, self.console = ledger, options, cluster, console
         self.hardware = Hardware.detect(options, cluster)
@@ -45,12 +51,16 @@ class Startup:
         if options.batch_size:
             self.tuning = self.tuning.model_copy(update={"batch_size": options.batch_size})
         classes = {name: number for number, name in enumerate(plan.classes)}
-        self.work = Work(plan.recipe, self.encoders, context, self.tuning.batch_size, classes=classes)
+        # Beside a model on the CPU, the time that the fast resize saves is nothing.
+        exact = self.hardware.device.type == "cpu" and bool(self.engine.runners)
+        self.work = Work(
+            plan.recipe, self.encoders, context, self.tuning.batch_size, classes=classes, exact_resize=exact
+        )
         self.samples: list[Mapping[str, Any]] = []  # a few real inputs, to check the models on
 
     def probe(self, draft: Draft, units: Sequence[Unit]) -> Probe:
         """Gives a new dataset's plan its columns, or refuses data that would give nothing."""
-        if draft.stored and self.hardware.precisions == ["fp32"] and self.hardware.device.type == "cpu":
+        if draft.stored and not self.engine.runners:
             return Probe()
         probe = probe_units(units[:3] if draft.stored else units, self.work, thorough=not draft.stored)
         self.samples = [batch.tensors for batch in probe.batches]
@@ -59,7 +69,10 @@ class Startup:
         if not probe.batches:
             raise UsageError(explain_skips(0, probe.skipped, probe.examples, probe.units < len(units)))
         recipe, source = draft.plan.recipe, draft.plan.recipe.source
-        captions, labels = probe.seen.captions or draft.listing.captions, probe.seen.labels or draft.listing.labels
+        captions, labels = (
+            probe.seen.captions or draft.listing.captions,
+            probe.seen.labels or draft.listing.labels,
+        )
         needed = source.caption or any(not encoder.needs_pixels for encoder in self.encoders)
         if needed and not captions and not source.store_captions:
             raise UsageError(
@@ -83,7 +96,9 @@ class Startup:
         recipe = self.work.recipe
         expected = min(sum(unit.estimate for unit in pending), recipe.limit or 2**62) // self.cluster.world
         probes = [self.engine.upload(tensors) for tensors in self.samples if tensors]
-        self.tuning = tune(self.engine, probes, self.tuning, self.options, len(recipe.image.sizes) == 1, expected)
+        self.tuning = tune(
+            self.engine, probes, self.tuning, self.options.compile, len(recipe.image.sizes) == 1, expected
+        )
 
     def rank(self, plan: Plan) -> Rank:
         """Once the plan is frozen."""

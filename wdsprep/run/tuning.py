@@ -16,12 +16,13 @@ from wdsprep.storage import Folder
 
 _WORTH_COMPILING_SECONDS = 600  # of eager work per device: compiling takes a minute or two
 _MIN_GAIN = 1.03
+_FP32_TOLERANCE = 1e-4
 
 
 class Tuning(BaseModel, frozen=True):
     batch_size: int
     precisions: dict[str, str] = {}
-    compiled: dict[str, bool] = {}
+    variants: dict[str, str] = {}
 
 
 def tuning_name(hardware: Hardware, options: Options) -> str:
@@ -47,9 +48,8 @@ def worst_error(outputs: Sequence[Tensors], references: Sequence[Tensors]) -> fl
     return float(torch.cat(errors).nan_to_num(torch.inf, torch.inf).max())
 
 
-def _check_precision(runner: Runner, probes: Sequence[Tensors]) -> list[Tensors]:
-    """Widens the runner until it is close to fp32, and returns the fp32 outputs."""
-    references: list[Tensors] = [runner.run(tensors, "fp32") for tensors in probes]
+def _check_precision(runner: Runner, probes: Sequence[Tensors], references: Sequence[Tensors]) -> None:
+    """Widens the runner until it is close to fp32."""
     if runner.precision != "fp32":
         runner.unload("fp32")  # a large text model does not fit twice
     while runner.precision != "fp32":
@@ -60,7 +60,6 @@ def _check_precision(runner: Runner, probes: Sequence[Tensors]) -> list[Tensors]
         runner.warn(f"{runner.encoder.name} {fault} in {runner.precision}, so it runs in {runner.wider[0]}")
         runner.unload(runner.precision)
         runner.precision = runner.wider[0]
-    return references
 
 
 def seconds_per_batch(runner: Runner, batch: Tensors, repeats: int = 5) -> float:
@@ -82,34 +81,44 @@ def _try_compiling(runner: Runner, probe: Tensors, batch_size: int, one_size: bo
             runner.run_eagerly()
 
 
+def _choose_variant(
+    runner: Runner, probes: Sequence[Tensors], start: Tuning, compile: str, one_size: bool, samples: int
+) -> None:
+    recorded, device = start.variants.get(runner.encoder.name), runner.hardware.device.type
+    if recorded == "compiled" or compile == "on":
+        runner.compile(start.batch_size, one_size)
+    elif recorded == "winograd" or (recorded is None and (device, runner.precision) == ("cpu", "fp32")):
+        runner.use_winograd()
+    elif recorded is None and compile == "auto" and probes and device == "cuda":
+        _try_compiling(runner, probes[0], start.batch_size, one_size, samples)
+
+
 def tune(
-    engine: Engine,
-    probes: Sequence[Tensors],
-    start: Tuning,
-    options: Options,
-    one_size: bool,
-    samples: int,
+    engine: Engine, probes: Sequence[Tensors], start: Tuning, compile: str, one_size: bool, samples: int
 ) -> Tuning:
     """Loads the models. What `start` records is checked but not tried again. `samples` is per device."""
     for runner in engine.runners:
         name, ladder = runner.encoder.name, engine.hardware.precisions
         recorded = start.precisions.get(name)
         runner.precision = recorded if recorded in ladder else ladder[0] if probes else "fp32"
-        references = _check_precision(runner, probes) if probes and runner.precision != "fp32" else None
-        runner.net(runner.precision)
-        if not runner.encoder.convolutional or options.compile == "off":
-            continue
-        if start.compiled.get(name) or options.compile == "on":
-            runner.compile(start.batch_size, one_size)
-        elif name not in start.compiled and probes and engine.device.type == "cuda":
-            _try_compiling(runner, probes[0], start.batch_size, one_size, samples)
-        if runner.compiled and probes:
-            references = references or [runner.encoder.encode(runner.net("fp32"), x) for x in probes]
-            if worst_error([runner.run(tensors) for tensors in probes], references) > runner.encoder.tolerance:
-                runner.warn(f"the compiled {name} strays from fp32, so it runs eagerly")
+        references: list[Tensors] = []
+        if runner.precision != "fp32" or runner.encoder.convolutional:
+            references = [runner.run(tensors, "fp32") for tensors in probes]
+        if probes:
+            _check_precision(runner, probes, references)
+        if runner.encoder.convolutional:
+            _choose_variant(runner, probes, start, compile, one_size, samples)
+        if runner.variant and probes:
+            error = worst_error([runner.run(tensors) for tensors in probes], references)
+            if error > (_FP32_TOLERANCE if runner.precision == "fp32" else runner.encoder.tolerance):
+                runner.warn(f"the {runner.variant} form of {name} is {error:.2%} away from fp32, and is not used")
                 runner.run_eagerly()
+        if runner.variant:
+            runner.unload(runner.precision)
+        else:
+            runner.net(runner.precision)
     return Tuning(
         batch_size=start.batch_size,
         precisions={runner.encoder.name: runner.precision for runner in engine.runners},
-        compiled={runner.encoder.name: runner.compiled for runner in engine.runners},
+        variants={runner.encoder.name: runner.variant for runner in engine.runners},
     )

@@ -33,6 +33,4 @@ def first_text(fields: Mapping[str, Any], chosen: str | None, usual: Iterable[st
 
 def as_json(fields: Mapping[str, Any]) -> str:
     """A table row as JSON text. Dates and decimals become strings, bytes hexadecimal."""
-    return json.dumps(
-        fields, ensure_ascii=False, default=lambda x: x.hex() if isinstance(x, bytes) else str(x)
-    )
+    return json.dumps(fields, ensure_ascii=False, default=lambda x: x.hex() if isinstance(x, bytes) else str(x))

@@ -12,6 +12,7 @@ from wdsprep.encoders.base import Arrays, Encoder, Prepared, Rows, with_flips
 from wdsprep.encoders.checkpoint import Checkpoint, check_complete, loading
 from wdsprep.encoders.vae import VaeSpec
 from wdsprep.encoders.vae.families import FAMILIES, Family, normalization
+from wdsprep.encoders.vae.winograd import replace_blocks
 from wdsprep.errors import UsageError
 from wdsprep.format.arrays import quantize
 from wdsprep.images.spec import ImageSpec
@@ -62,6 +63,9 @@ class _Net(torch.nn.Module):
             for module in self.vae.modules():
                 if isinstance(module, torch.nn.Conv2d):
                     module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+
+    def use_winograd(self) -> bool:
+        return not self.spec.trust_remote_code and replace_blocks(self.vae) > 0
 
     def forward(self, pixels: torch.Tensor, noise: torch.Tensor | None) -> torch.Tensor:
         x = pixels.permute(0, 3, 1, 2).float()

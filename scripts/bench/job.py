@@ -1,0 +1,100 @@
+"""The whole job against a plain diffusers loop, at 256 px."""
+
+import functools
+import io
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import webdataset
+from PIL import Image, ImageCms, ImageOps
+
+import wdsprep
+from scripts.bench.kit import Setup, alone, line, race, verdict
+from wdsprep.processes import usable_cores
+from wdsprep.run.hardware import DTYPES, cpu_has_bf16
+
+BATCH = 16
+
+
+def plain_pixels(data: bytes, to_srgb: bool = False) -> torch.Tensor:
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
+    if to_srgb and (profile := image.info.get("icc_profile")):
+        image = ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB")) or image
+    side = min(image.size)
+    left, top = (image.width - side) // 2, (image.height - side) // 2
+    image = image.crop((left, top, left + side, top + side)).resize((256, 256), Image.Resampling.BICUBIC)
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1).float() / 127.5 - 1
+
+
+@functools.cache
+def plain_vae(model: str, device: str, precision: str) -> Any:
+    from diffusers import AutoencoderKL
+
+    vae = AutoencoderKL.from_pretrained(model, torch_dtype=DTYPES[precision]).to(device).eval()
+    with torch.inference_mode():
+        vae.encode(torch.zeros(BATCH, 3, 256, 256, device=device, dtype=vae.dtype))  # warm-up
+    return vae
+
+
+def plain_loop(model: str, device: str, precision: str, tars: list[str]) -> float:
+    vae = plain_vae(model, device, precision)
+    count, start = 0, time.perf_counter()
+    with ThreadPoolExecutor(usable_cores()) as pool, tempfile.TemporaryFile() as file, torch.inference_mode():
+        for (files,) in webdataset.WebDataset(tars, shardshuffle=False).to_tuple("jpg").batched(BATCH):
+            pixels = torch.stack(list(pool.map(plain_pixels, files))).to(device, vae.dtype)
+            latents = vae.encode(pixels).latent_dist.sample() * vae.config.scaling_factor
+            np.save(file, latents.half().cpu().numpy())
+            count += len(files)
+    return count / (time.perf_counter() - start)
+
+
+def whole_job(model: str, device: str, tars: list[str], scratch: Path) -> float:
+    """From the first unit's receipt to the last one's, by the files' own times."""
+    out = Path(tempfile.mkdtemp(dir=scratch))
+    result = wdsprep.prepare(tars, out, set={"vae.model": model}, device=device, quiet=True)
+    times = sorted(path.stat().st_mtime for path in (out / ".wdsprep/receipts").iterdir())
+    # On a GPU many units run at once and end in waves, so the clock starts with the tuning record.
+    if device != "cpu":
+        return result.samples / (times[-1] - next((out / ".wdsprep/tuning").iterdir()).stat().st_mtime)
+    return result.samples * (len(times) - 1) / len(times) / (times[-1] - times[0])
+
+
+def _errors(model: str, device: str, tars: list[str], scratch: Path) -> list[float]:
+    out = tempfile.mkdtemp(dir=scratch)
+    result = wdsprep.prepare(tars, out, set={"vae.model": model, "vae.latent": "mean"}, device=device, quiet=True)
+    from diffusers import AutoencoderKL
+
+    vae, errors = AutoencoderKL.from_pretrained(model).to(device), []
+    stored = webdataset.WebDataset(result.shards, shardshuffle=False).decode()
+    for source, sample in zip(webdataset.WebDataset(tars, shardshuffle=False), stored, strict=True):
+        with torch.inference_mode():
+            exact = vae.encode(plain_pixels(source["jpg"], True)[None].to(device)).latent_dist.mean[0].cpu()
+        exact = exact.numpy() * vae.config.scaling_factor
+        errors.append(float(np.linalg.norm(sample["latent.npy"] - exact) / np.linalg.norm(exact)))
+    return errors
+
+
+def run(setup: Setup) -> None:
+    if setup.device != "cpu":
+        targets, tars = {"fp16": 2.5}, setup.tars("job", 64, 512)
+    else:
+        targets = {"fp32": 3.5, "bf16": 1.6} if cpu_has_bf16() else {"fp32": 1.4}
+        tars = setup.tars("job", 3, 8 * max(1, usable_cores() // 4))
+    contenders = {p: functools.partial(plain_loop, setup.vae, setup.device, p, tars[:2]) for p in targets}
+    contenders["ours"] = functools.partial(whole_job, setup.vae, setup.device, tars, setup.scratch)
+    rates = race(contenders, setup.rounds)
+    line("wdsprep, steady state", f"{rates['ours']:.2f} images/s")
+    for precision, target in targets.items():
+        ratio = rates["ours"] / rates[precision]
+        line(f"plain diffusers loop, {precision}", f"{rates[precision]:.2f} images/s", verdict(ratio, target))
+    errors = alone(_errors, setup.vae, setup.device, setup.tars("error", 1, 8), setup.scratch)
+    line(
+        "error against Pillow and diffusers in fp32",
+        f"{np.median(errors):.2%} median",
+        f"{max(errors):.2%} worst",
+    )

@@ -1,0 +1,96 @@
+"""What the rows share: their inputs, contenders that take turns, and the table."""
+
+import contextlib
+import functools
+import itertools
+import multiprocessing
+import statistics
+import tarfile
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import webdataset
+
+from scripts.make_sample import write_sample
+
+VAE = "stabilityai/sd-vae-ft-mse"
+
+
+@dataclass(frozen=True)
+class Setup:
+    scratch: Path
+    images: Path | None
+    rounds: int
+    device: str
+    random_weights: bool
+
+    @functools.cached_property
+    def photos(self) -> list[bytes]:
+        if self.images:
+            found = sorted(p for p in self.images.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg", ".png"))
+            if not found:
+                raise SystemExit(f"{self.images} holds no JPEG or PNG")
+            return [path.read_bytes() for path in found[:1000]]
+        write_sample(sample := self.scratch / "sample.tar")
+        with tarfile.open(sample) as tar:
+            return [tar.extractfile(m).read() for m in tar if m.name.endswith(".jpg")]  # type: ignore[union-attr]
+
+    @functools.cached_property
+    def vae(self) -> str:
+        if not self.random_weights:
+            return VAE
+        import diffusers
+
+        diffusers.AutoencoderKL(
+            block_out_channels=(128, 256, 512, 512),
+            down_block_types=("DownEncoderBlock2D",) * 4,
+            up_block_types=("UpDecoderBlock2D",) * 4,
+            layers_per_block=2,
+        ).save_pretrained(self.scratch / "vae")
+        return str(self.scratch / "vae")
+
+    def tars(self, name: str, count: int, size: int, photos: Iterable[bytes] | None = None) -> list[str]:
+        """`count` tars of `size` captioned samples, going round the photos."""
+        source, paths = itertools.cycle(photos or self.photos), []
+        for number in range(count):
+            paths.append(str(self.scratch / f"{name}-{number:05d}.tar"))
+            with open(paths[-1], "wb") as file, webdataset.TarWriter(file, mtime=0) as writer:
+                for key in range(number * size, (number + 1) * size):
+                    meta = {"url": f"https://example.com/photos/{key:09d}.jpg"}
+                    writer.write({"__key__": f"{key:09d}", "jpg": next(source), "txt": "a photo", "json": meta})
+        return paths
+
+
+def _own_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    with _own_process() as process:
+        return process.submit(function, *arguments).result()
+
+
+def race(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """Each one's median. They take turns, each in its own process, so none gains from another's settings."""
+    results: dict[str, list[float]] = {name: [] for name in contenders}
+    with contextlib.ExitStack() as stack:
+        processes = {name: stack.enter_context(_own_process()) for name in contenders}
+        for _ in range(rounds):
+            for name, contender in contenders.items():
+                results[name].append(processes[name].submit(contender).result())
+    return {name: statistics.median(values) for name, values in results.items()}
+
+
+def line(what: str, value: str, beside: str = "") -> None:
+    print(f"  {what:<52}{value:>20}   {beside}".rstrip(), flush=True)
+
+
+def verdict(ratio: float, target: float) -> str:
+    return f"{ratio:.2f}x; target {target:g}x {'met' if ratio >= target else 'MISSED'}"
+
+
+def ceiling(value: float, target: float, unit: str) -> str:
+    return f"target under {target:g}{unit} {'met' if value < target else 'MISSED'}"

@@ -1,0 +1,147 @@
+import io
+import struct
+import zlib
+
+import kit
+import numpy as np
+import pytest
+from PIL import Image, ImageCms, ImageOps
+
+from wdsprep.errors import Rejected
+from wdsprep.images import decode
+from wdsprep.images.geometry import choose_crop
+from wdsprep.images.resize import load_pixels
+from wdsprep.images.spec import ImageSpec
+from wdsprep.limits import Limits
+
+
+def load(data, **fields):
+    spec, header = ImageSpec(**{"crop": "none"} | fields), decode.read_header(data, Limits())
+    return load_pixels(data, header, choose_crop(spec, header.size), spec)
+
+
+def exif(orientation):
+    tags = Image.Exif()
+    tags[0x0112] = orientation
+    return tags
+
+
+def swapped_profile():
+    """sRGB with red and blue exchanged, so that the right result is known without a colour engine."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    return profile.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+
+
+def png(rows, depth, color_type, width, **chunks):
+    def chunk(name, data):
+        return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+
+    header = struct.pack(">IIBBBBB", width, len(rows), depth, color_type, 0, 0, 0)
+    body = zlib.compress(b"".join(b"\0" + row for row in rows))
+    parts = {"IHDR": header, **chunks, "IDAT": body, "IEND": b""}
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(name.encode(), data) for name, data in parts.items())
+
+
+@pytest.mark.parametrize("resample", ["bicubic", "bilinear", "lanczos", "box"])
+@pytest.mark.parametrize("size", [64, 256, 700])
+def test_photos_are_within_60_db_of_pillow(resample, size):
+    import skimage.data
+
+    for pixels in (skimage.data.astronaut(), skimage.data.coffee(), skimage.data.chelsea()):
+        data = kit.saved(Image.fromarray(pixels), quality=90)
+        expected = kit.center_crop(Image.open(io.BytesIO(data)), size, Image.Resampling[resample.upper()])
+        assert kit.psnr(load(data, crop="center", size=size, resample=resample), expected) >= 60
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation(format, orientation):
+    tagged = kit.picture(0)
+    tagged.getexif()[0x0112] = orientation
+    upright = ImageOps.exif_transpose(tagged)
+    data = kit.saved(kit.picture(0), format, exif=exif(orientation), quality=100)
+    assert decode.read_header(data, Limits()).size == upright.size
+    assert kit.psnr(load(data), upright) > 28
+
+
+JPEGS = {
+    "grey": lambda image: kit.saved(image.convert("L")),
+    "cmyk": lambda image: kit.saved(image.convert("CMYK")),
+    "progressive": lambda image: kit.saved(image, progressive=True),
+    "rotated": lambda image: kit.saved(image, exif=exif(6)),
+    "profiled": lambda image: kit.saved(image, icc_profile=swapped_profile()),
+    "broken exif": lambda image: kit.saved(image, exif=b"Exif\0\0MM\0*\xff\xff\xff\xff"),
+    "broken profile": lambda image: kit.saved(image, icc_profile=b"nonsense"),
+    "stray bytes": lambda image: kit.saved(image).replace(b"\xff\xdb", b"\0\0\0\xff\xdb", 1),
+}
+
+
+@pytest.mark.parametrize("kind", JPEGS)
+def test_the_fast_path_agrees_with_pillow(kind, monkeypatch):
+    data = JPEGS[kind](kit.picture(1, (97, 71)))
+    fast = load(data)
+    monkeypatch.setattr(decode, "_decode_jpeg", lambda *_: None)
+    np.testing.assert_array_equal(fast, load(data))
+    if kind != "profiled":
+        np.testing.assert_array_equal(fast, ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB"))
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_a_profile_is_converted_to_srgb(format):
+    data = kit.saved(kit.picture(2), format, icc_profile=swapped_profile())
+    stored = np.asarray(Image.open(io.BytesIO(data)))
+    assert kit.psnr(load(data), stored[..., ::-1]) > 45
+    np.testing.assert_array_equal(load(data, color="ignore"), stored)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize("kind", ["grey", "cmyk", "progressive", "rotated", "stray bytes"])
+def test_half_a_jpeg_is_rejected(kind, fast, monkeypatch):
+    data = JPEGS[kind](kit.picture(1, (400, 300)))
+    if not fast:
+        monkeypatch.setattr(decode, "_decode_jpeg", lambda *_: None)
+    with pytest.raises(Rejected, match="unreadable_image"):
+        load(data[: len(data) // 2])
+
+
+@pytest.mark.parametrize("data", [b"", b"<html>404</html>", kit.jpeg(0, (400, 300))[:4000] + b"\xff\xd9"], ids=len)
+def test_what_is_no_whole_image_is_rejected(data):
+    with pytest.raises(Rejected, match="unreadable_image"):
+        load(data)
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (png([bytes([255, 0, 0, 0, 0, 0, 0, 128])], 8, 6, 2), [255, 127]),
+        (png([bytes([9, 0, 9, 255])], 8, 4, 2), [255, 9]),
+        (png([bytes([0, 1])], 8, 3, 2, PLTE=bytes([1, 2, 3, 7, 7, 7]), tRNS=b"\0"), [255, 7]),
+        (png([b"\x80\x80\x01\x01"], 16, 0, 2), [128, 1]),
+        (png([b"\x80\x80\x80\x81"], 16, 0, 2, tRNS=b"\x80\x80"), [255, 128]),
+        (png([b"\x10\x10" * 3 + b"\x10\x11" * 3], 16, 2, 2, tRNS=b"\x10\x10" * 3), [255, 16]),
+        (png([b"\x12"], 4, 0, 2, tRNS=b"\0\x01"), [255, 34]),
+        (png([b"\x40\x80"], 8, 0, 2, gAMA=struct.pack(">I", 100_000)), [64, 128]),
+    ],
+    ids=["rgba", "la", "palette", "grey16", "grey16 key", "rgb16 key", "grey4 key", "gamma"],
+)
+def test_depth_and_transparency(data, expected):
+    assert load(data).tolist() == [[[value] * 3 for value in expected]]
+
+
+def test_the_background_can_be_chosen():
+    assert load(png([bytes([9, 0])], 8, 4, 1), background=(1, 2, 3)).tolist() == [[[1, 2, 3]]]
+
+
+def test_an_animation_gives_its_first_frame():
+    frames = [Image.new("RGB", (4, 4), color) for color in ("red", "blue")]
+    assert load(kit.saved(frames[0], "GIF", save_all=True, append_images=frames[1:]))[0, 0].tolist() == [
+        255,
+        0,
+        0,
+    ]
+
+
+def test_a_draft_shows_the_same_crop():
+    data = kit.saved(kit.picture(3, (900, 600)), exif=exif(6))
+    exact, draft = (load(data, crop="center", size=64, draft=draft) for draft in (False, True))
+    assert 35 < kit.psnr(draft, exact) < 90

@@ -1,0 +1,187 @@
+"""Builders of test inputs, and readers of the output that use no wdsprep code."""
+
+import hashlib
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+import tarfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+
+ROOT = Path(__file__).parent.parent
+
+
+def picture(seed, size=(48, 40)):
+    """Smooth enough to survive JPEG, and different for every seed."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (5, 6, 3), np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.BICUBIC)
+
+
+def saved(image, format="JPEG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def jpeg(seed, size=(48, 40)):
+    return saved(picture(seed, size), quality=95)
+
+
+def tar_bytes(members, mode="w", **options):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=mode, **options) as tar:
+        for name, data in members.items() if isinstance(members, dict) else members:
+            data = data.encode() if isinstance(data, str) else data
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def write(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data.encode() if isinstance(data, str) else data)
+    return path
+
+
+def write_tar(path, members, mode="w"):
+    return write(path, tar_bytes(members, mode))
+
+
+def pairs(ids):
+    return {name: data for i in ids for name, data in ((f"{i:05d}.jpg", jpeg(i)), (f"{i:05d}.txt", f"caption {i}"))}
+
+
+def write_tars(folder, count, size):
+    for number in range(count):
+        write_tar(folder / f"{number:03d}.tar", pairs(range(number * size, (number + 1) * size)))
+    return folder
+
+
+def samples(out):
+    """Every sample of a dataset, through `tarfile`."""
+    found = {}
+    for shard in sorted(Path(out).glob("shard-*.tar")):
+        with tarfile.open(shard) as tar:
+            for member in tar:
+                key, _, suffix = member.name.partition(".")
+                data, sample = tar.extractfile(member).read(), found.setdefault(key, {"key": key})
+                assert suffix.removesuffix(".npy") not in sample, f"{member.name} is stored twice"
+                if suffix.endswith(".npy"):
+                    sample[suffix[:-4]] = np.load(io.BytesIO(data))
+                elif suffix in ("png", "jpg"):
+                    sample[suffix] = np.asarray(Image.open(io.BytesIO(data)))
+                else:
+                    sample[suffix] = data.decode() if suffix == "txt" else json.loads(data)
+    return list(found.values())
+
+
+def captions(out):
+    return [sample["txt"] for sample in samples(out)]
+
+
+def numbered(ids):
+    return [f"caption {i}" for i in ids]
+
+
+def skips(out):
+    files = sorted(Path(out).glob(".wdsprep/skipped/*.jsonl"))
+    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
+
+
+def manifest(out):
+    return json.loads((Path(out) / "manifest.json").read_text())
+
+
+def digests(out):
+    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in Path(out).glob("shard-*.tar")}
+
+
+def receipt_times(out):
+    return {path.name: path.stat().st_mtime_ns for path in Path(out).glob(".wdsprep/receipts/*")}
+
+
+def distance(ours, exact):
+    ours, exact = np.asarray(ours, np.float64), np.asarray(exact, np.float64)
+    assert ours.shape == exact.shape
+    return np.linalg.norm(ours - exact) / np.linalg.norm(exact)
+
+
+def psnr(a, b):
+    a, b = np.asarray(a, float), np.asarray(b, float)
+    assert a.shape == b.shape
+    return 10 * np.log10(255**2 / max(np.mean((a - b) ** 2), 1e-10))
+
+
+def center_crop(image, size, resample=Image.BICUBIC):
+    side = min(image.size)
+    left, top = (image.width - side) // 2, (image.height - side) // 2
+    return image.crop((left, top, left + side, top + side)).resize((size, size), resample)
+
+
+def signed(pixels):
+    """[H, W, 3] uint8 as the [1, 3, H, W] in [-1, 1] that a VAE takes."""
+    return torch.from_numpy(np.array(pixels)).permute(2, 0, 1)[None].float() / 127.5 - 1
+
+
+def small_vae(widths=(8, 8, 8, 8), **config):
+    import diffusers
+
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * len(widths)}
+    blocks["up_block_types"] = ["UpDecoderBlock2D"] * len(widths)
+    return diffusers.AutoencoderKL(block_out_channels=widths, norm_num_groups=4, **blocks, **config).eval()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(*arguments, launcher=(), **environment):
+    """`python -m wdsprep.encode`, or with `launcher` the same under torchrun with those flags."""
+    prefix = ["-m", "torch.distributed.run", "--master_addr=127.0.0.1", *launcher] if launcher else []
+    return subprocess.Popen(
+        [sys.executable, *prefix, "-m", "wdsprep.encode", *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=os.environ | environment,
+    )
+
+
+def ranks(count):
+    return [f"--nproc_per_node={count}", f"--master_port={free_port()}"]
+
+
+def finish(process, status=0):
+    try:
+        output = process.communicate(timeout=240)[0]
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
+    return value
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

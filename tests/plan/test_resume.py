@@ -1,0 +1,80 @@
+import shutil
+
+import kit
+import pytest
+
+from wdsprep import UsageError
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"seed": 1}, "seed: stored 0, now 1"), ({"image.size": 16}, r"stored \[32, 32\], now \[16, 16\]")],
+)
+def test_another_recipe_is_refused(tmp_path, encode, change, message):
+    source = kit.write_tars(tmp_path / "in", 1, 2)
+    out = encode(source)
+    before = kit.digests(out)
+    with pytest.raises(UsageError, match=f"{message}.*another --out"):
+        encode(source, change, out)
+    assert kit.digests(out) == before
+    assert kit.manifest(out)["samples"] == 2
+
+
+def test_other_weights_under_the_same_name_are_refused(tmp_path, encode):
+    source, fields = kit.write_tars(tmp_path / "in", 2, 2), {"vae.model": tmp_path / "vae"}
+    vae = kit.small_vae()
+    vae.save_pretrained(tmp_path / "vae")
+    out = encode(source, fields, part=(0, 2))
+    vae.quant_conv.bias.data += 1
+    vae.save_pretrained(tmp_path / "vae")
+    with pytest.raises(UsageError, match='another model.*stored "sha256:.*now "sha256:'):
+        encode(source, fields, out)
+
+
+def test_a_changed_source_is_refused_only_once_it_is_finished(tmp_path, encode):
+    source = kit.write_tars(tmp_path / "in", 2, 2)
+    out = encode(source, part=(0, 2))
+    kit.write_tar(source / "001.tar", kit.pairs([7]))
+    assert kit.captions(encode(source, out=out)) == kit.numbered([0, 1, 7])
+    kit.write_tar(source / "000.tar", kit.pairs([8, 9]))
+    with pytest.raises(UsageError, match="000.tar: stored .* bytes.*now .* bytes"):
+        encode(source, out=out)
+
+
+def test_sources_can_be_appended_and_moved(tmp_path, encode):
+    out = encode(kit.write_tars(tmp_path / "in", 2, 2))
+    times = kit.receipt_times(out)
+    extra = kit.write_tar(tmp_path / "a-first.tar", kit.pairs([9]))
+    shutil.move(tmp_path / "in", tmp_path / "moved")
+    for sources in (extra, [extra, tmp_path / "moved"]):
+        assert kit.captions(encode(sources, out=out)) == kit.numbered([0, 1, 2, 3, 9])
+        assert kit.manifest(out)["samples"] == 5
+    assert times.items() < kit.receipt_times(out).items()
+
+
+def test_a_planned_source_that_is_left_out_keeps_the_job_incomplete(tmp_path, encode):
+    source = kit.write_tars(tmp_path / "in", 2, 2)
+    out = encode(source, part=(0, 2))
+    encode(source / "000.tar", out=out, complete=False)
+    assert "not among this call's sources" in encode.result.failures[str(source / "001.tar")]
+
+
+def test_parts_add_up_to_the_whole(tmp_path, encode):
+    source, out = kit.write_tars(tmp_path / "in", 5, 2), tmp_path / "out"
+    for part in (6, 2, 0, 5, 3, 1):
+        encode(source, out=out, part=(part, 7))
+        assert not (out / "manifest.json").exists()
+    encode(source, out=out, part=(4, 7))
+    assert kit.digests(out) == kit.digests(encode(source))
+    assert kit.manifest(out)["samples"] == 10
+
+
+def test_a_lost_shard_or_receipt_is_made_again(tmp_path, encode):
+    source = kit.write_tars(tmp_path / "in", 3, 2)
+    out = encode(source)
+    expected = kit.digests(out)
+    (out / "shard-000001.tar").unlink()
+    kit.write(out / ".wdsprep/receipts/000002.json", "")
+    encode(source, out=out, complete=False)
+    assert not (out / "manifest.json").exists()
+    assert kit.digests(encode(source, out=out)) == expected
