@@ -1,13 +1,19 @@
+import contextlib
 import itertools
+import subprocess
+import sys
+import uuid
 from types import SimpleNamespace
 
 import kit
 import pytest
+import servers
 import torch
 from hypothesis import HealthCheck, settings
 
 import wdsprep
 from wdsprep import commands
+from wdsprep.storage import retry
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -71,3 +77,55 @@ def cli(capfd):
 def small(vae_path):
     """The flags that make a command line run as `encode` does."""
     return ["--vae", vae_path, "--size", 32, "--device", "cpu", "--precision", "fp32", "--threads", 1]
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(retry, "FIRST_PAUSE", 0.002)
+
+
+@pytest.fixture
+def site():
+    with contextlib.closing(servers.Site()) as server:
+        yield server
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    from huggingface_hub import constants
+
+    with contextlib.closing(servers.Hub()) as server:
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    port = kit.free_port()
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            kit.wait_for(lambda: kit.is_listening(port))
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """A new bucket's URL and a client for it."""
+    import s3fs
+
+    settings = {"ENDPOINT_URL": s3_server, "ACCESS_KEY_ID": "key", "SECRET_ACCESS_KEY": "secret"}
+    for name, value in (settings | {"DEFAULT_REGION": "us-east-1", "EC2_METADATA_DISABLED": "true"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    client, name = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True), uuid.uuid4().hex
+    client.mkdir(name)
+    return SimpleNamespace(url=f"s3://{name}", client=client)

@@ -9,10 +9,10 @@ class Limits(Spec):
     pixels: PositiveInt = 200_000_000
     member_bytes: PositiveInt = 256 * 2**20
     caption_chars: PositiveInt = 100_000
-    json_depth: int = Field(64, gt=0, le=500)
+    json_depth: int = Field(default=64, gt=0, le=500)
     decompressed_bytes: PositiveInt = 2**40
     expansion: PositiveInt = 1_000_000
-    skipped: float = Field(0.99, gt=0, le=1)
+    skipped: float = Field(default=0.99, gt=0, le=1)
 
 
 def exceeds(what: str, limits: Limits, name: str) -> str:

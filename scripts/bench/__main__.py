@@ -11,8 +11,8 @@ from scripts.bench.kit import Setup
 from wdsprep.processes import usable_cores
 from wdsprep.run.hardware import cpu_has_bf16
 
-ROWS = ("job",)
-SLOW_ROWS = ()
+ROWS = ("job", "workers")
+SLOW_ROWS = ("join", "folder")
 
 
 def _hardware(device: str) -> str:

@@ -1,9 +1,12 @@
 """What the rows share: their inputs, contenders that take turns, and the table."""
 
+import concurrent.futures
 import contextlib
 import functools
 import itertools
 import multiprocessing
+import os
+import re
 import statistics
 import tarfile
 from collections.abc import Callable, Iterable, Mapping
@@ -12,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import webdataset
 
 from scripts.make_sample import write_sample
@@ -82,6 +86,18 @@ def race(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str
             for name, contender in contenders.items():
                 results[name].append(processes[name].submit(contender).result())
     return {name: statistics.median(values) for name, values in results.items()}
+
+
+def peak_memory(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """Runs it in a new process. Returns its result, and the peak anonymous MB of that process and its children."""
+    with _own_process() as process:
+        root, peak = psutil.Process(process.submit(os.getpid).result()), 0
+        call = process.submit(function, *arguments)
+        while not concurrent.futures.wait([call], 0.1).done:
+            with contextlib.suppress(psutil.Error, OSError, TypeError):
+                reports = [Path(f"/proc/{p.pid}/smaps_rollup").read_text() for p in (root, *root.children(True))]
+                peak = max(peak, sum(int(re.search(r"Pss_Anon:\s+(\d+)", text)[1]) for text in reports))  # type: ignore[index]
+        return call.result(), peak * 1024 / 1e6
 
 
 def line(what: str, value: str, beside: str = "") -> None:

@@ -9,13 +9,14 @@ from typing import Annotated, NoReturn
 import typer
 
 import wdsprep
-from wdsprep.commands import encode
-from wdsprep.errors import AlreadyReported, UsageError, describe
+from wdsprep.commands import download, encode
+from wdsprep.errors import AlreadyReported, SourceError, UsageError, describe
 from wdsprep.processes import die_with_parent
 from wdsprep.run.console import Console
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(encode.encode)
+for _command in (encode.encode, download.download):
+    app.command()(_command)
 
 
 @app.callback(invoke_without_command=True)
@@ -46,6 +47,8 @@ def run(arguments: Sequence[str]) -> int:
         return _fail(str(error), 2)
     except typer.TyperException as error:
         return _fail(error.format_message(), 2)
+    except SourceError as error:
+        return _fail(str(error), 1)
     except BrokenPipeError:
         return 1
     except OSError as error:

@@ -1,39 +1,33 @@
 """`wdsprep encode`."""
 
-import re
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from wdsprep.errors import UsageError
+from wdsprep.commands import flags
 
-# torchrun reads the whole command line and refuses any flag that abbreviates two of its own.
-
-
-def _parse_part(text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
-    if not (match := re.fullmatch(r"(\d+)/(\d+)", text)):
-        raise UsageError(f"--part {text}: write it as I/N, for example 0/8")
-    return int(match[1]), int(match[2])
+_SOURCES = "Tars, folders, zips, parquet, URL lists or COCO captions: paths, URLs, globs or ranges."
 
 
 def encode(
-    sources: Annotated[list[str], Argument(metavar="SOURCE...", help="Tars: paths, globs, ranges or folders.")],
-    out: Annotated[str, Option(metavar="DIR", help="Where the shards go. Name it again to resume.")],
-    recipe: Annotated[str | None, Option(metavar="NAME|FILE", help="What to compute.")] = None,
-    assignments: Annotated[
-        list[str] | None, Option("--set", metavar="PATH=VALUE", help="Change a recipe field. Repeatable.")
-    ] = None,
+    sources: Annotated[list[str], Argument(metavar="SOURCE...", help=_SOURCES)],
+    out: Annotated[str, Option(metavar="DIR", help="Where the shards go: a folder, or a URL such as s3://.")],
+    recipe: flags.Recipe = None,
+    assignments: flags.Assignments = None,
     size: Annotated[str | None, Option(metavar="N|WxH", help="The output size in pixels.")] = None,
     vae: Annotated[str | None, Option(metavar="MODEL|none", help="A Hub name or a folder.")] = None,
-    caption_col: Annotated[str | None, Option(metavar="NAME", help="The caption's column, field or suffix.")] = None,
+    kind: Annotated[str | None, Option(metavar="NAME", help="tar, shards, folder, zip, parquet, urls or coco.")] = None,
+    url_col: flags.UrlColumn = None,
+    caption_col: flags.CaptionColumn = None,
+    rows: flags.Rows = None,
+    raw: Annotated[str | None, Option(metavar="DIR", help="Where downloads of URL lists are kept.")] = None,
+    join: Annotated[str | None, Option(metavar="TABLE", help="Keep only the samples that it lists.")] = None,
+    join_on: Annotated[str | None, Option(metavar="FIELD", help="url (default), key or a metadata field.")] = None,
+    join_caption: Annotated[str | None, Option(metavar="COL[,COL]", help="The first not empty is the caption.")] = None,
     limit: Annotated[int | None, Option(metavar="N", help="Exactly the first N kept samples.")] = None,
-    accept_damaged: Annotated[
-        bool, Option("--accept-damaged", help="Finish although some sources stay unreadable.")
-    ] = False,
-    part: Annotated[str | None, Option(metavar="I/N", help="This job's share of the units, I from 0.")] = None,
-    device: Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    accept_damaged: flags.AcceptDamaged = False,
+    part: flags.Part = None,
+    device: flags.Device = "auto",
     precision: Annotated[str, Option(metavar="NAME", help="auto, fp32, bf16 or fp16.")] = "auto",
     batch_size: Annotated[int | None, Option(metavar="N", help="Samples per batch.")] = None,
     workers: Annotated[int | None, Option(metavar="N", help="Decoding processes per device.")] = None,
@@ -42,7 +36,6 @@ def encode(
     quiet: Annotated[bool, Option("--quiet", help="Print only warnings and errors.")] = False,
 ) -> int:
     """Encode images and captions into shards. Run it again to resume."""
-    from wdsprep.recipe.loading import load_recipe, parse_assignment
     from wdsprep.run.console import Console
     from wdsprep.run.job import Job
     from wdsprep.run.options import Options
@@ -50,11 +43,16 @@ def encode(
     short: dict[str, Any] = {
         "image.size": size,
         "vae" if vae == "none" else "vae.model": vae,
+        "source.kind": kind,
+        "source.url": url_col,
         "source.caption": caption_col,
+        "source.rows": rows,
+        "join.table": join,
+        "join.on": join_on,
+        "join.caption": join_caption,
         "limit": limit,
     }
-    changes = [(path, value) for path, value in short.items() if value is not None]
-    resolved = load_recipe(recipe, [*changes, *map(parse_assignment, assignments or ())])
+    resolved = flags.resolve_recipe(recipe, short, assignments)
     options = Options(
         device=device,
         precision=precision,
@@ -62,8 +60,9 @@ def encode(
         workers=workers,
         threads=threads,
         compile=compile_,
-        part=_parse_part(part),
+        part=flags.parse_part(part),
         accept_damaged=accept_damaged,
+        raw=raw,
         quiet=quiet,
     )
     try:

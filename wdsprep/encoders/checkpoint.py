@@ -53,9 +53,11 @@ def loading(model: str) -> Iterator[None]:
         while cause and _status(cause) not in (401, 403):
             cause = cause.__cause__
         if cause:
+            from huggingface_hub.errors import GatedRepoError
+
             from wdsprep.storage.hub import access_error
 
-            raise access_error(model, cause) from error
+            raise access_error(model, isinstance(cause, GatedRepoError)) from error
         raise UsageError(f"cannot load the model {model}: {describe(error)}") from error
 
 

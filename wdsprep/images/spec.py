@@ -33,8 +33,8 @@ def _parse_buckets(value: Any) -> Any:
 
 class BucketSpec(Spec):
     step: _Side = 64
-    max_aspect: float = Field(4.0, ge=1)
-    sizes: tuple[SizeField, ...] | None = Field(None, min_length=1)
+    max_aspect: float = Field(default=4.0, ge=1)
+    sizes: tuple[SizeField, ...] | None = Field(default=None, min_length=1)
 
 
 class ImageSpec(Spec):

@@ -57,7 +57,7 @@ class Probe:
     hopeless: bool = False
 
     def look(self, unit: Unit, work: Work, thorough: bool, samples: int = SAMPLES) -> None:
-        batches, before = [], self.skipped
+        batches, before = list[Batch](), self.skipped
         work = dataclasses.replace(work, batch_size=min(samples, work.batch_size))
         with (
             pillow_settings(),

@@ -1,6 +1,7 @@
 """Decides about a sample from its metadata and its image's header, before any pixel is decoded."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from wdsprep.images.geometry import Crop, choose_crop
 from wdsprep.limits import exceeds
 from wdsprep.pipeline.work import Work
 from wdsprep.records import Sample
+from wdsprep.sources.spec import Context
 from wdsprep.text import storable
 
 _CROP_STREAM = 2  # 0 and 1 are the noise of a latent and of its mirror image
@@ -38,11 +40,29 @@ def _caption(sample: Sample, work: Work) -> str | None:
     return caption
 
 
+def _admit(sample: Sample, work: Work) -> Sample:
+    """All that can be decided without the image."""
+    if work.join:
+        sample = work.join.apply(sample)
+    work.recipe.filter.check_fields(sample.fields)
+    return dataclasses.replace(sample, caption=_caption(sample, work), fields={})
+
+
+def _is_wanted(work: Work, sample: Sample) -> bool:
+    try:
+        _admit(sample, work)
+    except Rejected:
+        return False
+    return True
+
+
+def reading_context(work: Work) -> Context:
+    return dataclasses.replace(work.context, wanted=functools.partial(_is_wanted, work))
+
+
 def select(sample: Sample, unit: int, position: int, work: Work) -> Chosen:
     """Raises Rejected."""
-    recipe = work.recipe
-    recipe.filter.check_fields(sample.fields)
-    sample = dataclasses.replace(sample, caption=_caption(sample, work), fields={})
+    recipe, sample = work.recipe, _admit(sample, work)
     data = sample.image()
     header = read_header(data, recipe.limits)
     recipe.filter.check_size(header.size)

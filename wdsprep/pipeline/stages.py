@@ -15,7 +15,7 @@ from wdsprep.errors import ReadAgain, Rejected, SourceError, describe
 from wdsprep.format import layout
 from wdsprep.format.arrays import to_npy
 from wdsprep.images.resize import load_pixels
-from wdsprep.pipeline.selection import Chosen, select
+from wdsprep.pipeline.selection import Chosen, reading_context, select
 from wdsprep.pipeline.work import Work, encode_image, image_member, json_member
 from wdsprep.records import Batch, Begin, End, Sample, Size, Skip, Task
 from wdsprep.sources import read_unit
@@ -65,14 +65,14 @@ class _Pass:
             return sample
         self.seen.note(sample)
         self.progress = sample.progress
-        self.uncaptioned |= sample.caption is None
+        self.uncaptioned |= sample.caption is None and not (self.work.join and self.work.join.spec.caption)
         try:
             return select(sample, self.task.unit.index, self.read, self.work)
         except Rejected as rejected:
             return Skip(sample.key, rejected.reason, rejected.detail)
 
     def select(self) -> Iterator[Chosen | Skip]:
-        with contextlib.closing(read_unit(self.task.unit, self.work.context)) as samples:
+        with contextlib.closing(read_unit(self.task.unit, reading_context(self.work))) as samples:
             try:
                 for sample in samples:
                     item = self._select(sample)

@@ -12,6 +12,7 @@ from wdsprep.encoders.base import Encoder
 from wdsprep.images.geometry import Crop
 from wdsprep.recipe import Recipe
 from wdsprep.records import Column, Sample, Size
+from wdsprep.sources.join import Join
 from wdsprep.sources.spec import Context
 from wdsprep.text import storable
 
@@ -25,6 +26,7 @@ class Work:
     captions: bool = True  # whether the dataset stores them
     labels: bool = True
     classes: Mapping[str, int] = field(default_factory=dict)
+    join: Join | None = None
     decode_threads: int = 1
     exact_resize: bool = False
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,10 +16,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from wdsprep.errors import describe
 from wdsprep.images.decode import pillow_settings
+from wdsprep.pipeline.selection import reading_context
 from wdsprep.pipeline.stages import run_unit
 from wdsprep.pipeline.work import Work
 from wdsprep.processes import die_with_parent
 from wdsprep.records import Batch, Begin, End, Task
+from wdsprep.sources import fetcher
 
 PREFETCH = 4
 _SHARE_FROM_BYTES = 2**17  # a smaller array passes through the pipe faster than through shared memory
@@ -43,11 +46,32 @@ class _Units(IterableDataset[Begin | Batch | End]):
         die_with_parent(self.parent)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report
         with pillow_settings():
-            for task in self.claims:
+            claims = iter(self.claims)
+            task = next(claims, None)
+            while task:
+                following, fetching = None, None
                 for event in run_unit(task, self.work):
-                    if self.share and isinstance(event, Batch):
-                        _move_to_shared_memory(event.tensors)
+                    if isinstance(event, Batch):
+                        if not following and fetcher(task.unit) and (following := next(claims, None)):
+                            fetching = self._fetch(following)
+                        if self.share:
+                            _move_to_shared_memory(event.tensors)
                     yield event
+                if fetching:
+                    fetching.join()
+                task = following or next(claims, None)
+
+    def _fetch(self, task: Task) -> threading.Thread:
+        """Downloads the next unit while this one is encoded."""
+
+        def attempt() -> None:
+            with contextlib.suppress(Exception):  # reading the unit tries again, and reports
+                if fetch := fetcher(task.unit):
+                    fetch(task.unit, reading_context(self.work))
+
+        thread = threading.Thread(target=attempt, name="fetch", daemon=True)
+        thread.start()
+        return thread
 
 
 def _move_to_shared_memory(tensors: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan, plan_name
 from wdsprep.plan.schedule import describes
 from wdsprep.records import Receipt, Unit
+from wdsprep.sources.join import INDEXES
 
 _LIBRARIES = (
     *("torch", "diffusers", "transformers", "open_clip_torch", "timm"),
@@ -140,5 +141,6 @@ def finalize(plan: Plan, ledger: Ledger, summary: dict[str, Any]) -> bool:
         folder.write(layout.WIDS_INDEX, json.dumps(index).encode())
         folder.write(layout.MANIFEST, json.dumps(manifest, indent=1).encode())
     folder.remove(layout.FAILURES)
+    folder.remove(INDEXES)
     folder.sweep(idle=True)
     return True

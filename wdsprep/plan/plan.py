@@ -23,6 +23,7 @@ class Plan:
     columns: list[Column]
     classes: list[str]
     units: list[Unit]
+    join: str = ""  # the identity of the joined table
     generation: int = 0  # counts up when a later run changes the plan
 
     @property
@@ -47,6 +48,7 @@ class Plan:
             "models": self.models,
             "columns": [dataclasses.asdict(column) for column in self.columns],
             "classes": self.classes,
+            "join": self.join,
             "units": [[u.kind, u.source, u.identity, u.span, u.estimate] for u in self.units],
         }
 
@@ -63,6 +65,7 @@ class Plan:
                 Unit(kind, source, identity, span and tuple(span), estimate, index)
                 for index, (kind, source, identity, span, estimate) in enumerate(data["units"])
             ],
+            data["join"],
             data["generation"],
         )
 

@@ -13,7 +13,8 @@ from wdsprep.images.spec import ImageSpec
 from wdsprep.limits import Limits
 from wdsprep.records import Spec
 from wdsprep.sources.filters import FilterSpec
-from wdsprep.sources.spec import SourceSpec
+from wdsprep.sources.join import JoinSpec
+from wdsprep.sources.spec import PACING, SourceSpec
 
 
 def _model_shorthand(value: Any) -> Any:
@@ -24,10 +25,11 @@ def _model_shorthand(value: Any) -> Any:
 
 class Recipe(Spec):
     source: SourceSpec = SourceSpec()
+    join: JoinSpec | None = None
     filter: FilterSpec = FilterSpec()
     image: ImageSpec = ImageSpec()
     vae: Annotated[VaeSpec | None, BeforeValidator(_model_shorthand)] = VaeSpec()
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     limit: PositiveInt | None = None
     shard_bytes: PositiveInt = 2_000_000_000
     limits: Limits = Limits()
@@ -38,11 +40,15 @@ class Recipe(Spec):
         return [spec.bind(name, self.image, (pins or {}).get(name)) for name, spec in specs.items()]
 
     def _meaning(self, **options: Any) -> dict[str, Any]:
-        """All but the fields that a later run may raise."""
-        return self.model_dump(mode="json", exclude={"limit", "limits"}, **options)
+        """All but the fields that a later run may change."""
+        changeable: Any = {"limit": True, "limits": True, "source": {"download": PACING}}
+        return self.model_dump(mode="json", exclude=changeable, **options)
 
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(self._meaning(), sort_keys=True).encode()).hexdigest()[:16]
+        """Leaves defaults out, so that it stays the same when a later version adds a field."""
+        return hashlib.sha256(json.dumps(self._meaning(exclude_defaults=True), sort_keys=True).encode()).hexdigest()[
+            :16
+        ]
 
     def changes_from(self, stored: "Recipe") -> list[tuple[str, Any, Any]]:
         """Path, stored value and new value of each change that a started dataset cannot take."""

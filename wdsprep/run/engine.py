@@ -21,7 +21,7 @@ class Flight:
 
     batch: Batch
     inputs: Tensors
-    outputs: list[tuple[Tensors, torch.Tensor]]  # per runner, on the host, with whether all are finite
+    outputs: Sequence[tuple[Tensors, torch.Tensor]]  # per runner, on the host, with whether all are finite
     done: Any
 
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from wdsprep.errors import AlreadyReported, UsageError, describe
+from wdsprep.errors import AlreadyReported, SourceError, UsageError, describe
 from wdsprep.format import layout
 from wdsprep.plan import manifest
 from wdsprep.plan.ledger import Ledger
@@ -26,6 +26,7 @@ from wdsprep.run.console import Console
 from wdsprep.run.options import Options, Result
 from wdsprep.run.planning import Draft, draft_plan, freeze
 from wdsprep.run.progress import Progress, Totals, watching
+from wdsprep.sources.join import build_index
 from wdsprep.sources.spec import Context
 from wdsprep.storage import open_folder
 
@@ -41,7 +42,7 @@ class Job:
         self.sources, self.recipe, self.options = sources, recipe, options
         self.ledger = Ledger(open_folder(out))
         url = self.ledger.folder.url
-        raw = options.raw or f"{url}/{layout.STATE}/raw"
+        raw = options.raw or self.ledger.folder.location(f"{layout.STATE}/raw")
         self.context = Context(recipe.source, recipe.limits, url, raw, options.accept_damaged)
         self.console = Console(options.quiet)
         self.failures: dict[str, str] = {}
@@ -63,15 +64,15 @@ class Job:
         """torchrun kills all ranks when one fails, so none learns the outcome before it is printed."""
         try:
             result = self._lead()
-        except (UsageError, OSError) as error:
-            if self.cluster.world == 1:
+        except (UsageError, SourceError, OSError) as error:
+            if self.cluster.world == 1 and not isinstance(error, SourceError):
                 raise
             self.console.error(describe(error))
             self.cluster.send({"error": describe(error), "usage": isinstance(error, UsageError)})
             self.cluster.collect()
             if isinstance(error, UsageError):
                 raise AlreadyReported(str(error)) from error
-            return Result(complete=False)
+            return Result(complete=False, failures={"planning": describe(error)})
         self.cluster.send({"result": dataclasses.asdict(result)})
         self.cluster.collect()
         return result
@@ -79,6 +80,9 @@ class Job:
     def _lead(self) -> Result:
         draft = draft_plan(self.sources, self.recipe, self.context, self.ledger, self.console.warn)
         if self._has_work(draft):
+            if self.recipe.join:
+                self.console.note(f"Indexing {draft.tables[0].name} for the join")
+                build_index(self.recipe.join, draft.tables, self.recipe.limits, self.ledger.folder)
             startup = self._start(draft.plan)
             pending = [u for u in self._share(draft) if u.index not in draft.finished and u.access is not None]
             others = [] if draft.stored else [u for u in draft.plan.units if u.index % self._part[1] != self._part[0]]
@@ -125,7 +129,7 @@ class Job:
     def _work(self, draft: Draft, startup: Startup) -> Schedule:
         from wdsprep.pipeline.probe import explain_skips, is_hopeless
 
-        schedule, rank, errors = self._schedule(draft), startup.rank(draft.plan), []
+        schedule, rank, errors = self._schedule(draft), startup.rank(draft.plan), list[str]()
         setup = {"plan": draft.plan.as_json(), "samples": startup.samples_as_json()} if self.cluster.world > 1 else {}
         finished = sum(unit.index in draft.finished for unit in schedule.share)
         wanted = self.recipe.limit and self.recipe.limit - self._kept(draft)

@@ -8,8 +8,9 @@ from wdsprep.errors import UsageError
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan, check_unused, load_plan, merge_units, refusal, save_plan
 from wdsprep.recipe import Recipe
-from wdsprep.sources import list_units
+from wdsprep.sources import join, list_units
 from wdsprep.sources.spec import Context, Listing
+from wdsprep.storage.files import File
 
 
 @dataclass
@@ -20,13 +21,17 @@ class Draft:
     stored: Plan | None
     listing: Listing
     finished: set[int]
+    tables: list[File]  # of the join
     redo: list[int]  # finished units that the new plan makes pending again
 
 
-def _merge(recipe: Recipe, stored: Plan | None, listing: Listing, ledger: Ledger) -> Draft:
+def _merge(recipe: Recipe, stored: Plan | None, listing: Listing, tables: list[File], ledger: Ledger) -> Draft:
+    joined = join.identify(tables) if tables else ""
     if not stored:
         units, _ = merge_units([], listing.units, (), listing.warn)
-        return Draft(Plan(recipe, {}, [], sorted(set(listing.classes)), units), None, listing, set(), [])
+        return Draft(Plan(recipe, {}, [], listing.classes, units, joined), None, listing, set(), tables, [])
+    if joined != stored.join:
+        raise refusal(ledger.folder, "joined table", [(tables[0].name, stored.join, joined)])
     finished = ledger.finished()
     units, changed = merge_units(stored.units, listing.units, finished, listing.warn)
     # A source that was accepted as damaged may be repaired later.
@@ -36,9 +41,9 @@ def _merge(recipe: Recipe, stored: Plan | None, listing: Listing, ledger: Ledger
     if finished and recipe.limit != stored.recipe.limit:
         last = ledger.receipt(max(finished))
         redo += [last.unit] if last and last.partial else []
-    classes = stored.classes + sorted(set(listing.classes) - set(stored.classes))
+    classes = list(dict.fromkeys(stored.classes + listing.classes))
     plan = dataclasses.replace(stored, recipe=recipe, units=units, classes=classes)
-    return Draft(plan, stored, listing, finished - set(redo), redo)
+    return Draft(plan, stored, listing, finished - set(redo), tables, redo)
 
 
 def _stored_plan(recipe: Recipe, ledger: Ledger) -> Plan | None:
@@ -58,7 +63,8 @@ def draft_plan(
     stored = _stored_plan(recipe, ledger)
     listing = Listing(warn, stored.by_source() if stored else {})
     list_units(sources, context, listing)
-    return _merge(recipe, stored, listing, ledger)
+    tables = join.find_tables(recipe.join, recipe.limits) if recipe.join else []
+    return _merge(recipe, stored, listing, tables, ledger)
 
 
 def check_models(ledger: Ledger, stored: Plan, pins: dict[str, str]) -> None:
@@ -69,7 +75,7 @@ def check_models(ledger: Ledger, stored: Plan, pins: dict[str, str]) -> None:
 
 def freeze(draft: Draft, ledger: Ledger) -> Draft:
     """Saves the plan if it has changed. If another job saves first, this one joins that plan."""
-    while draft.plan != draft.stored:
+    while draft.stored is None or draft.plan.as_json() != draft.stored.as_json():
         if draft.stored:
             ledger.retract_manifest()
             draft.plan = dataclasses.replace(draft.plan, generation=draft.stored.generation + 1)
@@ -80,6 +86,6 @@ def freeze(draft: Draft, ledger: Ledger) -> Draft:
                 ledger.retract_manifest()  # a job on the old plan may have finished in between
             break
         pins = draft.plan.pins
-        draft = _merge(draft.plan.recipe, _stored_plan(draft.plan.recipe, ledger), draft.listing, ledger)
+        draft = _merge(draft.plan.recipe, _stored_plan(draft.plan.recipe, ledger), draft.listing, draft.tables, ledger)
         check_models(ledger, draft.plan, pins)
     return dataclasses.replace(draft, stored=draft.plan, redo=[])

@@ -23,6 +23,7 @@ from wdsprep.run.options import Options
 from wdsprep.run.planning import Draft, check_models
 from wdsprep.run.rank import Rank
 from wdsprep.run.tuning import Tuning, load_tuning, tune, tuning_name
+from wdsprep.sources.join import Join, index_name
 from wdsprep.sources.spec import Context
 
 
@@ -56,6 +57,9 @@ class Startup:
         self.work = Work(
             plan.recipe, self.encoders, context, self.tuning.batch_size, classes=classes, exact_resize=exact
         )
+        if spec := plan.recipe.join:
+            index = ledger.folder.local_copy(index_name(spec, plan.join))
+            self.work = dataclasses.replace(self.work, join=Join(spec, index))
         self.samples: list[Mapping[str, Any]] = []  # a few real inputs, to check the models on
 
     def probe(self, draft: Draft, units: Sequence[Unit]) -> Probe:
@@ -73,6 +77,7 @@ class Startup:
             probe.seen.captions or draft.listing.captions,
             probe.seen.labels or draft.listing.labels,
         )
+        captions = captions or bool(recipe.join and recipe.join.caption)
         needed = source.caption or any(not encoder.needs_pixels for encoder in self.encoders)
         if needed and not captions and not source.store_captions:
             raise UsageError(

@@ -22,7 +22,7 @@ _NOTES = {
 }
 
 
-def _counts(counts: Mapping[str, int]) -> str:
+def describe_counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{n:,} {reason}" for reason, n in sorted(counts.items(), key=lambda item: -item[1]))
 
 
@@ -50,7 +50,10 @@ def describe_dataset(summary: Mapping[str, Any], result: Result, url: str, missi
     count = len(summary["shards"])
     lines = [f"{state}: {result.samples:,} samples in {count:,} shard{'s' * (count != 1)} ({size})."]
     if result.skipped:
-        lines.append(f"Skipped: {_counts(result.skipped)}. Each is listed in {url}/.wdsprep/skipped.")
+        lines.append(f"Skipped: {describe_counts(result.skipped)}. Each is listed in {url}/.wdsprep/skipped.")
+    if summary["recipe"]["join"] and summary["read"]:
+        matched = summary["read"] - result.skipped.get("not_in_join", 0)
+        lines.append(f"The join matched {matched:,} of {summary['read']:,} samples ({matched / summary['read']:.1%}).")
     lines += [_note(name, count) for name, count in summary["notes"].items()]
     lines += [f"Accepted as damaged: {x['source']}: {x['error']}" for x in summary["damaged"][:10]]
     if result.shards:

@@ -74,8 +74,8 @@ def _parsable(text: str) -> str:
 
 
 class FilterSpec(Spec):
-    min_side: int = Field(0, ge=0)
-    max_aspect: float | None = Field(None, ge=1)
+    min_side: int = Field(default=0, ge=0)
+    max_aspect: float | None = Field(default=None, ge=1)
     need_caption: bool = False
     where: Annotated[
         tuple[Annotated[str, AfterValidator(_parsable)], ...],

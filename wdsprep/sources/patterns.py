@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from wdsprep.errors import UsageError
 from wdsprep.format import layout
@@ -40,14 +40,18 @@ def _expansions(pattern: str) -> int:
     return product(pattern)
 
 
+def check_expansion(pattern: str, limits: Limits, times: int = 1) -> None:
+    if (count := _expansions(pattern) * times) > limits.expansion:
+        raise UsageError(exceeds(f"a brace pattern of {count:,} names", limits, "expansion"))
+
+
 def expand_braces(pattern: str, limits: Limits) -> list[str]:
     if "{" not in pattern:
         return [pattern]
-    if (count := _expansions(pattern)) > limits.expansion:
-        raise UsageError(exceeds(f"a brace pattern of {count:,} names", limits, "expansion"))
+    check_expansion(pattern, limits)
     try:
         return list(braceexpand(pattern, escape=False))
-    except UnbalancedBracesError:
+    except ValueError:
         raise UsageError("a source has an unbalanced brace; a range looks like {00000..00099}") from None
 
 

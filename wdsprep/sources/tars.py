@@ -222,7 +222,7 @@ def _read_spooled(plain: Decompressed, context: Context) -> Iterator[Sample | Sk
 
 def read(unit: Unit, context: Context) -> Iterator[Sample | Skip]:
     file = File(**unit.access or {})
-    with file.open() as handle:
+    with file.open(ahead=True) as handle:
         if file.is_local and not is_compressed(_read_at(handle, 0, tar.BLOCK)):
             yield from _read_indexed(handle, unit.span, context)
         elif context.random_access:

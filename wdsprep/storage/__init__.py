@@ -1,8 +1,14 @@
 """Where bytes come from and go to: local disks, HTTP servers and object stores."""
 
+from wdsprep.storage.addresses import is_url
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.local import LocalFolder
 
 
 def open_folder(location: str) -> Folder:
-    return LocalFolder(location.removeprefix("file://"))
+    location = location.removeprefix("file://")
+    if not is_url(location):
+        return LocalFolder(location)
+    from wdsprep.storage.objects import ObjectFolder
+
+    return ObjectFolder(location)

@@ -72,6 +72,10 @@ class Folder(ABC):
     def local_copy(self, name: str) -> Path:
         """A path at which this machine can read the file."""
 
+    @abstractmethod
+    def location(self, name: str) -> str:
+        """A path or URL from which it can be streamed. This may hold credentials."""
+
     def lock(self) -> contextlib.AbstractContextManager[None]:
         """Keeps other jobs' commits out, where the storage has locks."""
         return contextlib.nullcontext()

@@ -88,6 +88,9 @@ class LocalFolder(Folder):
     def local_copy(self, name: str) -> Path:
         return self.root / name
 
+    def location(self, name: str) -> str:
+        return f"{self.url}/{name}"
+
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
         (self.root / layout.STATE).mkdir(parents=True, exist_ok=True)

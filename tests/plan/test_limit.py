@@ -1,0 +1,50 @@
+import kit
+import pytest
+
+from wdsprep import UsageError
+
+SIZES = [3, 3, 0, 9, 2, 3, 3, 3, 3, 3, 3, 3]
+
+
+@pytest.fixture
+def source(tmp_path):
+    """38 good samples in uneven tars, each of which starts with an image that fails only in decoding."""
+    for number, size in enumerate(SIZES):
+        start = sum(SIZES[:number])
+        files = {"bad.jpg": kit.jpeg(0)[:700]} | kit.pairs(range(start, start + size))
+        kit.write_tar(tmp_path / "in" / f"{number:02d}.tar", files)
+    return tmp_path / "in"
+
+
+@pytest.mark.parametrize("limit", [1, 3, 4, 13, 15, 16, 38, 99])
+def test_exactly_the_first_kept_samples(source, encode, limit):
+    out = encode(source, {"limit": limit}, workers=3)
+    assert kit.captions(out) == kit.numbered(range(min(limit, 38)))
+    assert kit.manifest(out)["samples"] == min(limit, 38)
+
+
+def test_a_larger_limit_goes_on_and_gives_the_bytes_of_a_direct_run(source, encode):
+    out = encode(source, {"limit": 5})
+    first = kit.receipt_times(out)["000000.json"]
+    for limit in (13, 20, None):
+        assert kit.digests(encode(source, {"limit": limit}, out)) == kit.digests(encode(source, {"limit": limit}))
+        assert kit.manifest(out)["samples"] == (limit or 38)
+    assert kit.receipt_times(out)["000000.json"] == first
+    with pytest.raises(UsageError, match="limit: stored null, now 5"):
+        encode(source, {"limit": 5}, out)
+
+
+def test_later_sources_are_not_read(site, encode):
+    for number in range(9):
+        site.add(f"{number}.tar", kit.tar_bytes(kit.pairs(range(number * 4, number * 4 + 4))))
+    assert kit.captions(encode(f"{site.url}/{{0..8}}.tar", {"limit": 14}, workers=4)) == kit.numbered(range(14))
+    assert {hit.path for hit in site.hits(".tar")} == {"0.tar", "1.tar", "2.tar", "3.tar"}
+
+
+def test_a_failed_unit_holds_back_what_follows_it(source, encode):
+    whole = (source / "01.tar").read_bytes()
+    kit.write(source / "01.tar", whole[:2000])
+    out = encode(source, {"limit": 20}, complete=False)
+    assert kit.captions(out) == kit.numbered(range(3))
+    kit.write(source / "01.tar", whole)
+    assert kit.captions(encode(source, {"limit": 20}, out)) == kit.numbered(range(20))

@@ -1,0 +1,138 @@
+"""Folders, zips, parquet and COCO."""
+
+import json
+import random
+
+import kit
+import pytest
+
+from wdsprep import UsageError
+
+IMAGE = kit.jpeg(0)
+NO_VAE = {"vae": "none"}
+
+
+@pytest.fixture(params=["folder", "zip", "zip of a folder"])
+def offer(request, tmp_path):
+    def make(files):
+        if request.param == "folder":
+            return kit.write_files(tmp_path / "in", files)
+        prefix = "data/" if request.param == "zip of a folder" else ""
+        return kit.write(tmp_path / "in.zip", kit.zip_bytes({prefix + name: x for name, x in files.items()}))
+
+    return make
+
+
+def listed(out, member):
+    return [(sample["json"]["source_key"], sample.get(member)) for sample in kit.samples(out)]
+
+
+def test_top_level_folders_are_classes(offer, encode):
+    junk = {"__MACOSX/cat/._a.jpg": b"x", "dog/.DS_Store": b"x", "README.md": "about"}
+    out = encode(offer({"dog/z/b.jpg": IMAGE, "cat/a.JPG": IMAGE, "root.jpg": IMAGE} | junk), NO_VAE)
+    assert listed(out, "cls") == [("cat/a", 1), ("dog/z/b", 2), ("root", 0)]
+    assert kit.manifest(out)["classes"] == ["", "cat", "dog"]
+    assert "txt" not in kit.manifest(out)["columns"]
+    assert kit.skips(out) == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_dataset_json_gives_the_labels(offer, encode, encoding):
+    labels = json.dumps({"labels": [["0\\a.jpg", 7], ["./1/b.jpg", 3]]}).encode(encoding)
+    out = encode(offer({"0/a.jpg": IMAGE, "1/b.jpg": IMAGE, "1/c.jpg": IMAGE, "dataset.json": labels}), NO_VAE)
+    assert listed(out, "cls") == [("0/a", 7), ("1/b", 3), ("1/c", -1)]
+
+
+def test_metadata_tables_give_captions_labels_and_fields(offer, encode):
+    files = {
+        "x/metadata.csv": "\ufefffile_name;Text;label;score\r\né.jpg;one;dog;9\r\ngone.jpg;two;cat;9\r\n",
+        "y/metadata.jsonl": '{"file_name": "b.jpg", "caption": "three", "label": "cat", "score": 6}\n'
+        '{"file_name": "c.jpg", "caption": "four", "label": "cat", "score": 1}',
+        **dict.fromkeys(["x/e\u0301.jpg", "y/b.jpg", "y/c.jpg"], IMAGE),
+    }
+    out = encode(offer(files), NO_VAE | {"filter.where": "score >= 5"})
+    assert [(s["txt"], s["cls"]) for s in kit.samples(out)] == [("one", 1), ("three", 0)]
+    assert [(skip["key"], skip["reason"]) for skip in kit.skips(out)] == [
+        ("y/c", "filtered"),
+        ("x/gone.jpg", "no_image"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a.jpg": IMAGE, "metadata.csv": "file_name,text\nC:\\b.jpg,x"}, "names none of its images"),
+        ({"a.jpg": IMAGE, "dataset.json": '{"labels": [["a.jpg", "cat"]]}'}, "not a whole number"),
+        ({"a.jpg": IMAGE, "dataset.json": "[1"}, "must hold"),
+        ({"a.npy": "1", "b.npy": "2"}, "no images.*2 .npy"),
+    ],
+)
+def test_unusable_folders(offer, encode, files, message):
+    with pytest.raises(UsageError, match=message):
+        encode(offer(files), NO_VAE)
+
+
+def test_a_folder_is_sliced_and_can_hold_its_own_output(tmp_path, encode):
+    folder = kit.write_files(tmp_path / "in", kit.pairs(range(7)))
+    (folder / "loop").symlink_to(folder)
+    (folder / "00009.jpg").symlink_to(tmp_path / "nowhere")
+    for _ in range(2):
+        out = encode(folder, {"source.unit_size": 3}, folder / "out")
+    assert (kit.captions(out), len(kit.digests(out))) == (kit.numbered(range(7)), 3)
+    assert kit.manifest(out)["skipped"] == {"broken_link": 1}
+    kit.write(folder / "00001.txt", "edited")
+    with pytest.raises(UsageError, match="another source"):
+        encode(folder, {"source.unit_size": 3}, out)
+
+
+def test_a_flag_settles_a_mixed_folder(tmp_path, encode):
+    folder = kit.write_files(kit.write_tars(tmp_path / "in", 1, 1), kit.pairs([5]))
+    with pytest.raises(UsageError, match="--kind"):
+        encode(folder)
+    assert kit.captions(encode(folder, {"source.kind": "tar"})) == kit.numbered([0])
+    assert kit.captions(encode(folder, {"source.kind": "folder"})) == kit.numbered([5])
+
+
+def test_a_damaged_zip_member_is_skipped_and_a_cut_zip_refused(tmp_path, encode):
+    data = kit.zip_bytes(kit.pairs(range(3)), compression=0)
+    out = encode(kit.write(tmp_path / "a.zip", data.replace(b"caption 1", b"cAption 1")), NO_VAE)
+    assert (kit.captions(out), kit.manifest(out)["skipped"]) == (kit.numbered([0, 2]), {"damaged": 1})
+    with pytest.raises(UsageError, match="cut off"):
+        encode(kit.write(tmp_path / "b.zip", data[:2000]))
+
+
+def test_parquet_as_the_datasets_library_writes_it(tmp_path, encode):
+    import datasets
+
+    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=["zebra", "ant"]))
+    rows = {"image": [{"bytes": IMAGE, "path": None}] * 4 + [None], "label": [1, 0, -1, 1, 0]}
+    datasets.Dataset.from_dict(rows, features).to_parquet(tmp_path / "train", batch_size=2)
+    out = encode(tmp_path / "train", {"source.unit_size": 2})
+    assert listed(out, "cls") == [("0", 1), ("1", 0), ("2", -1), ("3", 1)]
+    assert (kit.manifest(out)["classes"], kit.manifest(out)["skipped"]) == (["zebra", "ant"], {"no_image": 1})
+    assert len(kit.receipt_times(out)) == 3
+
+
+@pytest.fixture
+def coco(site):
+    images = [{"id": n, "file_name": f"{n}.jpg", "coco_url": site.add(f"{n}.jpg", kit.jpeg(n))} for n in range(6)]
+    notes = [{"image_id": n, "caption": f"{n}{letter}"} for letter in "ab" for n in (4, 2, 0, 1, 3)]
+    return json.dumps({"images": images, "annotations": notes})
+
+
+def test_coco_order_shuffle_and_all_captions(tmp_path, encode, site, coco):
+    source, order = kit.write(tmp_path / "captions.json", coco.encode("utf-8-sig")), [4, 2, 0, 1, 3]
+    assert kit.captions(encode(source, {"source.captions": "all"})) == [f"{n}{x}" for n in order for x in "ab"]
+    assert encode.result.skipped == {"no_caption": 1}
+    random.Random(3).shuffle(order)
+    del site.files["2.jpg"]
+    assert kit.captions(encode(source, {"source.shuffle": 3})) == [f"{n}a" for n in order if n != 2]
+    assert encode.result.skipped == {"download_failed": 1, "no_caption": 1}
+
+
+def test_a_member_of_the_coco_zip_is_chosen(tmp_path, encode, coco):
+    files = {"annotations/captions_train.json": coco, "annotations/captions_val.json": "{}"}
+    source = kit.write(tmp_path / "a.zip", kit.zip_bytes(files))
+    with pytest.raises(UsageError, match="captions_train.json, .*captions_val.json; .*source.member"):
+        encode(source)
+    assert len(kit.captions(encode(source, {"source.member": "captions_train.json"}))) == 5

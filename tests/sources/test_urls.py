@@ -1,0 +1,103 @@
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import kit
+import pytest
+import servers
+
+from wdsprep import UsageError
+
+
+def url_list(site, path, count):
+    rows = [f"{site.add(f'{i}.jpg', kit.jpeg(i))},caption {i},{i}" for i in range(count)]
+    return kit.write(path, "\n".join(["Link,alt,score", *rows]))
+
+
+def test_each_failure_has_its_reason(site, tmp_path, encode):
+    local = kit.write(tmp_path / "private.jpg", kit.jpeg(0))
+    urls = [site.add(f"{i}.jpg", kit.jpeg(i)) for i in range(7)] + [f"{site.url}/gone.jpg", local.as_uri()]
+    site.faults["1.jpg"] = [servers.status(503)]
+    site.faults["2.jpg"] = [servers.trickle(b"HTTP/1.1 200 OK\r\n\r\n")] * 2
+    site.faults["3.jpg"] = [servers.trickle(b"HTTP/1.1 200 OK\r\nX-Slow: ")] * 2
+    site.faults["4.jpg"] = [lambda request, data: request.serve(data, headers={"X-Robots-Tag": "noai"})]
+    site.files["5.jpg"] = b"<html>"
+    fields = {"source.download.timeout": 0.4, "source.download.retries": 1}
+    out = encode(kit.write(tmp_path / "urls.txt", "\n".join(urls)), fields)
+    assert [sample["json"]["url"] for sample in kit.samples(out)] == [urls[0], urls[1], urls[6]]
+    assert {int(skip["key"]): skip["reason"] for skip in kit.skips(out)} == {
+        **{2: "download_unreachable", 3: "download_unreachable", 4: "opted_out"},
+        **{5: "unreadable_image", 7: "download_failed", 8: "bad_url"},
+    }
+
+
+def test_an_outage_is_not_done_and_a_download_is_reused(site, tmp_path, cli, encode):
+    source, raw = url_list(site, tmp_path / "a.csv", 7), tmp_path / "raw"
+    flags = ["--out", raw, "--caption-col", "alt", "--rows", 6, "--set", "source.unit_size=3"]
+    for i in (3, 4, 5):
+        site.faults[f"{i}.jpg"] = [servers.status(503)]
+    assert "outage" in cli("download", source, *flags, "--set", "source.download.retries=0", status=1).out
+    site.log.clear()
+    cli("download", source, *flags)
+    assert sorted(hit.path for hit in site.log) == ["3.jpg", "4.jpg", "5.jpg"]
+
+    site.log.clear()
+    fields = {"source.caption": "alt", "source.rows": 6, "source.unit_size": 3, "filter.where": "score != 1"}
+    out = encode(source, fields, raw=raw)
+    assert (kit.captions(out), site.log) == (kit.numbered([0, 2, 3, 4, 5]), [])
+    assert json.loads(kit.samples(out)[1]["json"]["meta"])["score"] == "2"
+    assert kit.captions(encode(raw)) == kit.numbered(range(6))
+
+
+def test_under_torchrun_each_wanted_row_is_fetched_once(site, tmp_path, small):
+    source = url_list(site, tmp_path / "a.csv", 16)
+    flags = ["--caption-col", "alt", "--set", "source.unit_size=4", "--set", "filter.where=score != 5"]
+    kit.finish(kit.start(source, "--out", tmp_path / "out", *small, *flags, launcher=kit.ranks(2)))
+    assert Counter(hit.path for hit in site.log) == {f"{i}.jpg": 1 for i in range(16) if i != 5}
+    assert kit.captions(tmp_path / "out") == kit.numbered(i for i in range(16) if i != 5)
+    first_shard = min(kit.receipt_times(tmp_path / "out").values()) / 1e9
+    assert first_shard < max(path.stat().st_mtime for path in (tmp_path / "out/.wdsprep/raw").glob("*.tar"))
+
+
+def test_img2datasets_own_settings(site, tmp_path, encode):
+    image = kit.jpeg(0)
+    columns = {"url": [site.add("a.jpg", image)] * 2, "md5": [hashlib.md5(image).hexdigest(), "0"]}
+    settings = {"resize_mode": "keep_ratio", "image_size": 20, "verify_hash": ["md5", "md5"]}
+    out = encode(kit.write(tmp_path / "a.parquet", kit.parquet_bytes(columns)), {"source.download": settings})
+    assert [(s["json"]["width"], s["json"]["height"]) for s in kit.samples(out)] == [(24, 20)]
+    assert "hash mismatch" in kit.skips(out)[0]["detail"]
+
+
+def test_the_downloader_connects_to_nothing_but_the_listed_server(site, tmp_path):
+    hook = f"""
+import sys
+def watch(event, arguments):
+    if event == "socket.getaddrinfo":
+        with open({str(tmp_path / "hosts")!r}, "a") as file:
+            print(arguments[0], file=file)
+        if arguments[0] != "127.0.0.1":
+            raise OSError("blocked by the test")
+sys.addaudithook(watch)
+"""
+    kit.write(tmp_path / "hook/sitecustomize.py", hook)
+    command = [
+        sys.executable,
+        "-m",
+        "wdsprep",
+        "download",
+        url_list(site, tmp_path / "a.csv", 1),
+        "--out",
+        tmp_path / "raw",
+    ]
+    environment = {k: v for k, v in os.environ.items() if "ALBUMENT" not in k} | {"PYTHONPATH": str(tmp_path / "hook")}
+    subprocess.run(command, env=environment, check=True)
+    assert set((tmp_path / "hosts").read_text().split()) == {"127.0.0.1"}
+
+
+def test_without_the_extra_the_error_gives_the_install_command(site, tmp_path, encode, monkeypatch):
+    monkeypatch.setitem(sys.modules, "img2dataset", None)
+    with pytest.raises(UsageError, match=r"pip install '.\[urls\]'"):
+        encode(url_list(site, tmp_path / "a.csv", 1))

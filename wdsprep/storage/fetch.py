@@ -1,0 +1,124 @@
+"""Single images from strangers' servers: small, many, and each with a deadline."""
+
+import functools
+import http.client
+import threading
+import time
+import urllib.error
+import urllib.request
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from wdsprep.errors import Rejected
+from wdsprep.storage import retry
+from wdsprep.storage.addresses import is_http
+from wdsprep.storage.http import is_passing, requested_pause
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+UNREACHABLE = "download_unreachable"  # may pass, unlike `download_failed`
+_DEADLINE_IN_TIMEOUTS = 6
+_LONGEST_PAUSE = 60
+_OUTAGE_RUN = 200
+
+
+@functools.cache
+def _opener() -> urllib.request.OpenerDirector:
+    """Without the handlers for file: and ftp:, which a list or a redirect could otherwise reach."""
+    opener, r = urllib.request.OpenerDirector(), urllib.request
+    for handler in (r.ProxyHandler, r.HTTPHandler, r.HTTPSHandler, r.HTTPRedirectHandler, r.UnknownHandler):
+        opener.add_handler(handler())
+    opener.add_handler(r.HTTPDefaultErrorHandler())
+    opener.add_handler(r.HTTPErrorProcessor())
+    return opener
+
+
+@dataclass(frozen=True)
+class Fetcher:
+    timeout: float
+    tries: int
+    max_bytes: int
+    user_agent: str = "wdsprep"
+    opts_out: Callable[[Any], bool] | None = None  # takes a response's headers
+
+    @property
+    def longest_seconds(self) -> float:
+        return self.tries * (self.timeout * _DEADLINE_IN_TIMEOUTS + _LONGEST_PAUSE) + 2**self.tries
+
+    def _download(self, url: str, deadline: float) -> bytes:
+        request = urllib.request.Request(
+            quote(url, safe="%/:=&?~#+!$,;'@()*[]|"), None, {"User-Agent": self.user_agent}
+        )
+        with _opener().open(request, timeout=self.timeout) as response:
+            if self.opts_out and self.opts_out(response.headers):
+                raise Rejected("opted_out", "the server's X-Robots-Tag forbids this use")
+            data = bytearray()
+            while time.monotonic() < deadline and (chunk := response.read1(2**16)):
+                data += chunk
+                if len(data) > self.max_bytes:
+                    raise Rejected("too_large", f"the download exceeds limits.member_bytes ({self.max_bytes:,})")
+            if response.length or time.monotonic() >= deadline:
+                raise retry.Passing("the download was cut off or too slow")
+            return bytes(data)
+
+    def _attempt(self, url: str) -> bytes:
+        """In a thread that can be left behind: a timeout alone never ends a server that trickles headers."""
+        seconds, result = self.timeout * _DEADLINE_IN_TIMEOUTS, Future[bytes]()
+
+        def work() -> None:
+            try:
+                result.set_result(self._download(url, time.monotonic() + seconds))
+            except Exception as error:
+                result.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        try:
+            return result.result(seconds)
+        except urllib.error.HTTPError as error:
+            error.close()
+            if is_passing(error.code):
+                raise retry.Passing(f"HTTP {error.code}", requested_pause(error.headers)) from None  # type: ignore[arg-type]
+            raise Rejected("download_failed", f"HTTP {error.code}") from None
+        except (ValueError, http.client.InvalidURL):
+            raise Rejected("bad_url", "the URL is malformed") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise retry.Passing(str(getattr(error, "reason", error)) or "timed out") from None
+
+    def __call__(self, url: str) -> bytes:
+        """Raises Rejected."""
+        if not is_http(url):
+            raise Rejected("bad_url", f"{url[:80]!r} is not an http or https URL")
+        for number in range(self.tries):
+            try:
+                return self._attempt(url)
+            except retry.Passing as fault:
+                message = str(fault)
+                if number + 1 < self.tries:
+                    time.sleep(min(fault.pause, _LONGEST_PAUSE) + retry.FIRST_PAUSE * 2**number)
+        raise Rejected(UNREACHABLE, message)
+
+
+def is_outage(reasons: list[str | None]) -> bool:
+    """Whether a unit's downloads, None for each success, speak of our network and not of dead links."""
+    reasons = [reason for reason in reasons if reason not in ("bad_url", "opted_out")]
+    if all(reasons) and (reasons.count(UNREACHABLE) > 1 or reasons.count("download_failed") >= 20):
+        return True
+    return reasons[-_OUTAGE_RUN:].count(UNREACHABLE) == _OUTAGE_RUN
+
+
+def ahead(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[tuple[T, Future[R]]]:
+    """Each item with its call, in order, while the next calls are already running."""
+    pool, window = ThreadPoolExecutor(threads), deque[tuple[T, Future[R]]]()
+    try:
+        for item in items:
+            window.append((item, pool.submit(function, item)))
+            if len(window) > 2 * threads:
+                yield window.popleft()
+        yield from window
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
