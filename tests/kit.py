@@ -221,3 +221,12 @@ def write_files(folder, files):
     for name, data in files.items():
         write(folder / name, data)
     return folder
+
+
+def adm_crop(image, size):
+    while min(image.size) >= 2 * size:
+        image = image.resize((image.width // 2, image.height // 2), Image.BOX)
+    scale = size / min(image.size)
+    image = image.resize((round(image.width * scale), round(image.height * scale)), Image.BICUBIC)
+    left, top = (image.width - size) // 2, (image.height - size) // 2
+    return image.crop((left, top, left + size, top + size))

@@ -11,7 +11,7 @@ from scripts.bench.kit import Setup
 from wdsprep.processes import usable_cores
 from wdsprep.run.hardware import cpu_has_bf16
 
-ROWS = ("job", "workers")
+ROWS = ("job", "workers", "text")
 SLOW_ROWS = ("join", "folder")
 
 

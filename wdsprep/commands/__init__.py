@@ -9,13 +9,13 @@ from typing import Annotated, NoReturn
 import typer
 
 import wdsprep
-from wdsprep.commands import download, encode
+from wdsprep.commands import download, encode, recipes
 from wdsprep.errors import AlreadyReported, SourceError, UsageError, describe
 from wdsprep.processes import die_with_parent
 from wdsprep.run.console import Console
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (encode.encode, download.download):
+for _command in (encode.encode, download.download, recipes.recipes):
     app.command()(_command)
 
 

@@ -5,8 +5,19 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from wdsprep.commands import flags
+from wdsprep.errors import UsageError
 
 _SOURCES = "Tars, folders, zips, parquet, URL lists or COCO captions: paths, URLs, globs or ranges."
+
+
+def _named_models(section: str, entries: list[str] | None) -> dict[str, str]:
+    paths = {}
+    for entry in entries or ():
+        name, equals, model = entry.partition("=")
+        if not (equals and model):
+            raise UsageError(f"--{section} {entry}: write it as NAME=MODEL; NAME becomes part of the members' names")
+        paths[f"{section}.{name}" + ("" if model == "none" else ".model")] = model
+    return paths
 
 
 def encode(
@@ -16,6 +27,8 @@ def encode(
     assignments: flags.Assignments = None,
     size: Annotated[str | None, Option(metavar="N|WxH", help="The output size in pixels.")] = None,
     vae: Annotated[str | None, Option(metavar="MODEL|none", help="A Hub name or a folder.")] = None,
+    text: Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A text encoder. Repeatable.")] = None,
+    vision: Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A vision encoder. Repeatable.")] = None,
     kind: Annotated[str | None, Option(metavar="NAME", help="tar, shards, folder, zip, parquet, urls or coco.")] = None,
     url_col: flags.UrlColumn = None,
     caption_col: flags.CaptionColumn = None,
@@ -43,6 +56,8 @@ def encode(
     short: dict[str, Any] = {
         "image.size": size,
         "vae" if vae == "none" else "vae.model": vae,
+        **_named_models("text", text),
+        **_named_models("vision", vision),
         "source.kind": kind,
         "source.url": url_col,
         "source.caption": caption_col,

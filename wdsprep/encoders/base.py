@@ -5,15 +5,24 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import numpy as np
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from wdsprep.records import Column, Size
 
 if TYPE_CHECKING:
     import torch
 
+T = TypeVar("T")
+# A list in YAML, or `tokens,hidden` on the command line.
+Outputs = Annotated[
+    tuple[T, ...],
+    Field(min_length=1),
+    BeforeValidator(lambda value: value.replace(" ", "").split(",") if isinstance(value, str) else value),
+    AfterValidator(lambda value: tuple(dict.fromkeys(value))),
+]
 Arrays = dict[str, Sequence[np.ndarray] | np.ndarray]  # by column name, one array per sample
 
 
@@ -24,6 +33,7 @@ class Rows:
     size: Size
     captions: list[str]
     seeds: list[tuple[int, ...]]  # one per sample, the same in every run
+    images: Sequence[np.ndarray] = ()
 
 
 @dataclass(slots=True)

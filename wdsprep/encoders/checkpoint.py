@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,8 +21,12 @@ _MODEL_FILES = (".safetensors", ".bin", ".pt", ".pth", ".json", ".txt", ".model"
 
 def _absolute(model: str) -> str:
     """A stored recipe must name the same folder from any working directory."""
-    path = os.path.expanduser(model)
-    return os.path.abspath(path) if os.path.exists(path) else model
+    library = match[0] if (match := re.match(r"(timm|open_clip):", model)) else ""
+    architecture, slash, _ = model.removeprefix(library).partition("/")
+    for prefix in (library, library + architecture + slash) if library else ("",):
+        if os.path.exists(path := os.path.expanduser(model.removeprefix(prefix))):
+            return prefix + os.path.abspath(path)
+    return model
 
 
 ModelName = Annotated[str, StringConstraints(min_length=1), AfterValidator(_absolute)]
@@ -90,10 +95,12 @@ class Checkpoint:
             raise UsageError(f"the model {model} does not exist; name a local folder or a Hub repository")
         if os.path.isfile(model):
             return cls(model, "", _hash_files([Path(model)]))
+        # A recipe's subfolder must not get in the way of a stand-alone model that replaces the recipe's.
+        usual = [subfolder, ""] if subfolder else usual
         if not os.path.isdir(model) and model.count("/") > 1:
-            owner, name, inner = model.split("/", 2)
-            model, subfolder = f"{owner}/{name}", subfolder or inner
-        for folder in [subfolder] if subfolder else usual:
+            owner, name, subfolder = model.split("/", 2)
+            model, usual = f"{owner}/{name}", [subfolder]
+        for folder in usual:
             for marker in markers:
                 if not (path := cls(model, folder, revision or "main").file(marker)):
                     continue

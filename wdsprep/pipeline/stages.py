@@ -151,7 +151,7 @@ class _Pass:
             members[member] = [encode_image(pixels, member) for pixels in images]
         if any(encoder.needs_pixels for encoder in work.encoders):
             batch.tensors["pixels"] = np.stack(images)
-        rows = Rows(items[0].crop.size, captions, [(work.recipe.seed, unit.index, x.position) for x in items])
+        rows = Rows(items[0].crop.size, captions, [(work.recipe.seed, unit.index, x.position) for x in items], images)
         for encoder in work.encoders:
             prepared = encoder.prepare(rows)
             batch.tensors.update(prepared.tensors)

@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from wdsprep.encoders.base import Encoder
+from wdsprep.encoders.text import TextSpec
 from wdsprep.encoders.vae import VaeSpec
+from wdsprep.encoders.vision import VisionSpec
 from wdsprep.images.spec import ImageSpec
 from wdsprep.limits import Limits
 from wdsprep.records import Spec
@@ -23,20 +26,45 @@ def _model_shorthand(value: Any) -> Any:
     return {"model": value} if isinstance(value, str) else value
 
 
+def _without_removed(entries: Any) -> Any:
+    """`--text t5=none` takes an encoder out of a recipe."""
+    if not isinstance(entries, dict):
+        return {} if entries in (None, "none") else entries
+    return {name: entry for name, entry in entries.items() if entry not in (None, "none")}
+
+
+def _member_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,31}", name) or name in ("latent", "join"):
+        raise ValueError("an encoder's name is up to 32 lower-case letters, digits and _, and not latent or join")
+    return name
+
+
+_Shorthand, _Entries = BeforeValidator(_model_shorthand), BeforeValidator(_without_removed)
+_Name = Annotated[str, AfterValidator(_member_name)]
+
+
 class Recipe(Spec):
     source: SourceSpec = SourceSpec()
     join: JoinSpec | None = None
     filter: FilterSpec = FilterSpec()
     image: ImageSpec = ImageSpec()
-    vae: Annotated[VaeSpec | None, BeforeValidator(_model_shorthand)] = VaeSpec()
+    vae: Annotated[VaeSpec | None, _Shorthand] = VaeSpec()
+    text: Annotated[dict[_Name, Annotated[TextSpec, _Shorthand]], _Entries] = {}
+    vision: Annotated[dict[_Name, Annotated[VisionSpec, _Shorthand]], _Entries] = {}
     seed: int = Field(default=0, ge=0, lt=2**32)
     limit: PositiveInt | None = None
     shard_bytes: PositiveInt = 2_000_000_000
     limits: Limits = Limits()
 
+    @model_validator(mode="after")
+    def _distinct_names(self) -> "Recipe":
+        if shared := self.text.keys() & self.vision.keys():
+            raise ValueError(f"{shared.pop()} names both a text and a vision encoder; rename one")
+        return self
+
     def bind(self, pins: Mapping[str, str] | None = None) -> list[Encoder]:
         """The encoders, with their configs read. `pins` holds the revisions that an earlier run used."""
-        specs = {"latent": self.vae} if self.vae else {}
+        specs: dict[str, Any] = {**({"latent": self.vae} if self.vae else {}), **self.text, **self.vision}
         return [spec.bind(name, self.image, (pins or {}).get(name)) for name, spec in specs.items()]
 
     def _meaning(self, **options: Any) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def _assign(fields: dict[str, Any], path: str, value: Any) -> None:
             inner = {"model": inner}
         fields[parent] = fields = dict(inner) if isinstance(inner, dict) else {}
     if last == "model" and fields.get("model") != value:  # these located the model that is being replaced
-        for key in ("subfolder", "revision", "tokenizer"):
+        for key in ("revision", "tokenizer"):
             fields.pop(key, None)
     fields[last] = value
 

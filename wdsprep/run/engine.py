@@ -49,12 +49,16 @@ class Engine:
                 tensor.record_stream(compute)
         return inputs
 
+    def _runners_for(self, inputs: Tensors) -> list[Runner]:
+        """The empty caption comes with no pixels."""
+        return [runner for runner in self.runners if "pixels" in inputs or not runner.encoder.needs_pixels]
+
     def _for_storage(self, outputs: Tensors) -> Tensors:
         return {name: x.half() if name in self._halves else x for name, x in outputs.items()}
 
     def launch(self, batch: Batch) -> Flight:
         inputs, outputs = self.upload(batch.tensors), []
-        for runner in self.runners:
+        for runner in self._runners_for(inputs):
             stored = self._for_storage(runner.run(inputs))
             on_host = {name: tensor.to("cpu", non_blocking=self._cuda) for name, tensor in stored.items()}
             outputs.append((on_host, _all_finite(stored).to("cpu", non_blocking=self._cuda)))
@@ -82,7 +86,7 @@ class Engine:
             flight.done.synchronize()
         arrays: Arrays = {}
         notes: Counter[str] = Counter()
-        for runner, (outputs, finite) in zip(self.runners, flight.outputs, strict=True):
+        for runner, (outputs, finite) in zip(self._runners_for(flight.inputs), flight.outputs, strict=True):
             if not finite:
                 outputs = self._widened(runner, flight.inputs)
                 notes[f"{runner.encoder.name}_widened"] += len(flight.batch.keys)

@@ -92,6 +92,7 @@ class Job:
                 return Result(complete=False, failures=probe.failures)
             startup.load_models(pending)
             draft = freeze(draft, self.ledger)
+            startup.store_empty_caption()
             schedule = self._work(draft, startup)
         else:
             draft = freeze(draft, self.ledger)

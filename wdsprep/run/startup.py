@@ -2,19 +2,23 @@
 
 import base64
 import dataclasses
+import io
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from wdsprep.encoders.base import Rows
 from wdsprep.errors import UsageError
+from wdsprep.format import layout
 from wdsprep.format.arrays import from_npy, to_npy
 from wdsprep.pipeline.probe import Probe, explain_skips, probe_units
 from wdsprep.pipeline.work import Work, all_columns
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
-from wdsprep.records import Unit
+from wdsprep.records import Batch, Unit
 from wdsprep.run.cluster import Cluster
 from wdsprep.run.console import Console
 from wdsprep.run.engine import Engine
@@ -104,6 +108,18 @@ class Startup:
         self.tuning = tune(
             self.engine, probes, self.tuning, self.options.compile, len(recipe.image.sizes) == 1, expected
         )
+
+    def store_empty_caption(self) -> None:
+        """Each text column's value for "", which classifier-free guidance needs."""
+        texts = [encoder.prepare(Rows((0, 0), [""], [])) for encoder in self.encoders if not encoder.needs_pixels]
+        if not texts or self.ledger.folder.exists(layout.EMPTY_CAPTION):
+            return
+        tensors = {name: tensor for text in texts for name, tensor in text.tensors.items()}
+        arrays, _ = self.engine.land(self.engine.launch(Batch(0, (0, 0), [""], {}, tensors, [], {}, 0)))
+        arrays |= {name: column for text in texts for name, column in text.arrays.items()}
+        buffer = io.BytesIO()
+        np.savez(buffer, allow_pickle=False, **{name: column[0] for name, column in arrays.items()})
+        self.ledger.folder.create(layout.EMPTY_CAPTION, buffer.getvalue())
 
     def rank(self, plan: Plan) -> Rank:
         """Once the plan is frozen."""

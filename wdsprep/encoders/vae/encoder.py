@@ -27,13 +27,19 @@ def load_vae(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype
     remote = trust_remote_code and "auto_map" in config
     diffusers.utils.logging.set_verbosity_error()
     with loading(checkpoint.model):
-        loader = diffusers.AutoModel if remote else getattr(diffusers, config["_class_name"])
+        if remote:
+            module, name = config["auto_map"]["AutoModel"].rsplit(".", 1)
+            loader = diffusers.utils.get_class_from_dynamic_module(
+                checkpoint.model,
+                module_file=f"{module}.py",
+                class_name=name,
+                **checkpoint.arguments,
+                trust_remote_code=True,
+            )
+        else:
+            loader = getattr(diffusers, config["_class_name"])
         vae, report = loader.from_pretrained(
-            checkpoint.model,
-            **checkpoint.arguments,
-            **({"trust_remote_code": True} if remote else {}),
-            torch_dtype=dtype,
-            output_loading_info=True,
+            checkpoint.model, **checkpoint.arguments, torch_dtype=dtype, output_loading_info=True
         )
     check_complete(checkpoint.model, [*report["missing_keys"], *report["mismatched_keys"]])
     return vae.eval().requires_grad_(False)

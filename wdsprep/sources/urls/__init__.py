@@ -7,7 +7,6 @@ import itertools
 import json
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow
 import pyarrow.parquet

@@ -1,0 +1,73 @@
+"""Reaching inside other people's transformers."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from wdsprep.encoders.checkpoint import Checkpoint, check_complete, loading
+
+
+def load_config(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with loading(checkpoint.model):
+        return transformers.AutoConfig.from_pretrained(
+            checkpoint.model, **checkpoint.arguments, trust_remote_code=trust_remote_code
+        )
+
+
+def load_pretrained(name: str, checkpoint: Checkpoint, dtype: torch.dtype, **options: Any) -> Any:
+    """`name` is a class of transformers."""
+    import transformers
+
+    with loading(checkpoint.model):
+        model, report = getattr(transformers, name).from_pretrained(
+            checkpoint.model, **checkpoint.arguments, dtype=dtype, output_loading_info=True, **options
+        )
+    check_complete(checkpoint.model, [*report["missing_keys"], *report["mismatched_keys"]])
+    return model.eval().requires_grad_(False)
+
+
+def tower_config(config: Any, part: str) -> Any:
+    """One tower of a CLIP or SigLIP. The projection's true width stands only in the whole model's config."""
+    tower = getattr(config, part, None) or config
+    if tower is not config and hasattr(config, "projection_dim"):
+        tower.projection_dim = config.projection_dim
+    return tower
+
+
+def find_module(model: torch.nn.Module, names: Sequence[str]) -> torch.nn.Module | None:
+    """The outermost module that has one of these names and is in no numbered block."""
+    found = [
+        (path.count("."), module)
+        for path, module in model.named_modules()
+        if path.rpartition(".")[2] in names and not any(part.isdigit() for part in path.split("."))
+    ]
+    return min(found, key=lambda item: item[0])[1] if found else None
+
+
+@contextlib.contextmanager
+def input_of(module: torch.nn.Module | None) -> Iterator[list[torch.Tensor]]:
+    """Collects what `module` is called with."""
+    seen: list[torch.Tensor] = []
+    hook = module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])) if module else None
+    try:
+        yield seen
+    finally:
+        if hook:
+            hook.remove()
+
+
+def narrow_products(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """For use under autocast, which leaves the residual stream in fp32 and so halves the error."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear | torch.nn.Conv2d):
+            module.to(dtype)
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)

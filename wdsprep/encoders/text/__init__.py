@@ -1,0 +1,34 @@
+"""An entry of the recipe's `text` section."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt
+
+from wdsprep.encoders.base import Encoder, Outputs
+from wdsprep.encoders.checkpoint import ModelName
+from wdsprep.images.spec import ImageSpec
+from wdsprep.records import Spec
+
+
+class TextSpec(Spec):
+    """None leaves the choice to the model's family. The manifest records what was chosen."""
+
+    model: ModelName
+    subfolder: str | None = None
+    revision: str | None = None
+    tokenizer: ModelName | None = None
+    outputs: Outputs[Literal["tokens", "mask", "hidden", "pooled"]] | None = None
+    max_length: int | None = Field(default=None, ge=2, le=2**17)
+    pad_id: NonNegativeInt | None = None
+    attention_mask: bool | None = None
+    layer: int = -1
+    final_norm: bool | None = None
+    projected: bool | None = None
+    padding: Literal["computed", "zeros", "trim"] | None = None
+    store: Literal["float16", "float32"] = "float16"
+    trust_remote_code: bool = False
+
+    def bind(self, name: str, image: ImageSpec, pinned: str | None = None) -> Encoder:
+        from wdsprep.encoders.text.encoder import TextEncoder
+
+        return TextEncoder(name, self, pinned)

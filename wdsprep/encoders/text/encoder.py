@@ -1,0 +1,124 @@
+"""Captions to tokens in the workers, and tokens to hidden states on the device."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from wdsprep.encoders import openclip
+from wdsprep.encoders.base import Arrays, Encoder, Prepared, Rows
+from wdsprep.encoders.text import TextSpec
+from wdsprep.encoders.text.towers import OpenClipTower, Tower, TransformersTower
+from wdsprep.errors import UsageError
+from wdsprep.records import Column
+
+T = TypeVar("T")
+
+
+def _or(chosen: T | None, default: T) -> T:
+    return default if chosen is None else chosen
+
+
+class TextEncoder(Encoder):
+    needs_pixels = False
+
+    def __init__(self, name: str, spec: TextSpec, pinned: str | None) -> None:
+        self.name, self.section, self.spec = name, f"text.{name}", spec
+        self.has_weights = spec.outputs is None or bool({"hidden", "pooled"} & set(spec.outputs))
+        kind = OpenClipTower if spec.model.startswith(openclip.PREFIX) else TransformersTower
+        self.tower: Tower = kind(spec, pinned, self.has_weights)
+        self.model, traits = self.tower.record, self.tower.traits
+        self.outputs = spec.outputs or ("tokens", "mask", "hidden", *(["pooled"] if traits.pooled else []))
+        self.length = _or(spec.max_length, traits.length)
+        self.pad_id = _or(spec.pad_id, self.tower.pad_id)
+        self.masked = _or(spec.attention_mask, traits.masked)
+        self.layer = spec.layer % (traits.depth + 1)  # 0 is the embeddings
+        self.final_norm = _or(spec.final_norm, self.layer == traits.depth)
+        self.projected = _or(spec.projected, traits.projects) and "pooled" in self.outputs
+        ignores_padding = self.masked or traits.causal
+        self.padding = _or(spec.padding, "zeros" if traits.masked and self.masked else "computed")
+        # Real tokens never see the padding, so unless it is stored it need not be computed.
+        self.shortcut = (
+            ignores_padding
+            and not traits.pools_last_position
+            and (self.padding != "computed" or "hidden" not in self.outputs)
+        )
+        self._check(ignores_padding, kind is OpenClipTower)
+
+    def _check(self, ignores_padding: bool, is_open_clip: bool) -> None:
+        traits, problem = self.tower.traits, None
+        if traits.positions and self.length > traits.positions:
+            problem = "max_length", f"takes at most {traits.positions} tokens"
+        elif self.has_weights and not -traits.depth - 1 <= self.spec.layer <= traits.depth:
+            problem = "layer", f"has {traits.depth} layers"
+        elif "pooled" in self.outputs and not traits.pooled:
+            problem = "outputs", "has no pooled output"
+        elif self.projected and not traits.projection:
+            problem = "projected", "has no projection"
+        elif self.masked and is_open_clip:
+            problem = "attention_mask", "takes no mask"
+        elif self.padding != "computed" and not ignores_padding:
+            problem = "padding", "runs with no attention mask, so its padding is part of the encoding"
+        if problem:
+            raise UsageError(f"{self.spec.model} {problem[1]}; change {self.section}.{problem[0]}")
+
+    def columns(self) -> list[Column]:
+        traits, length = self.tower.traits, None if self.padding == "trim" else self.length
+        info: dict[str, Any] = {
+            "text": self.name,
+            "max_length": self.length,
+            "pad_id": self.pad_id,
+            "padding": self.padding,
+        }
+        called = info | {"attention_mask": self.masked}
+        hidden = called | {"layer": self.spec.layer, "final_norm": self.final_norm}
+        pooled = traits.projection if self.projected else traits.pooled
+        kinds = {
+            "tokens": ("int32", (length,), info),
+            "mask": ("uint8", (length,), info),
+            "hidden": (self.spec.store, (length, traits.width), hidden),
+            "pooled": (self.spec.store, (pooled,), called | {"projected": self.projected}),
+        }
+        return [Column(f"{self.name}_{output}.npy", *kinds[output]) for output in self.outputs]
+
+    def _stored(self, padded: np.ndarray, lengths: Any) -> list[np.ndarray] | np.ndarray:
+        return [row[:length] for row, length in zip(padded, lengths, strict=True)] if self.padding == "trim" else padded
+
+    def prepare(self, rows: Rows) -> Prepared:
+        tokens = self.tower.tokenize(rows.captions, self.length)
+        lengths = np.array([len(row) for row in tokens])
+        # From the lengths, never from the ids: CLIP's id 0 is both "!" and open_clip's padding.
+        mask = (np.arange(self.length) < lengths[:, None]).astype(np.uint8)
+        ids = np.full(mask.shape, self.pad_id, np.int32)
+        ids[mask == 1] = np.concatenate(tokens)
+        full = [caption for caption, length in zip(rows.captions, lengths, strict=True) if length == self.length]
+        cut = sum(len(row) > self.length for row in self.tower.tokenize(full, self.length + 1)) if full else 0
+        prepared = Prepared(notes={f"{self.name}_cut": cut})
+        for output, values in (("tokens", ids), ("mask", mask)):
+            if output in self.outputs:
+                prepared.arrays[f"{self.name}_{output}"] = self._stored(values, lengths)
+            if self.has_weights:
+                prepared.tensors[f"{self.name}/{output}"] = values[:, : lengths.max() if self.shortcut else None].copy()
+        return prepared
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+        return self.tower.load(dtype, self.projected).to(device)
+
+    def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        ids, mask = tensors[f"{self.name}/tokens"].long(), tensors[f"{self.name}/mask"].long()
+        hidden, pooled = self.tower.run(
+            net, ids, mask if self.masked else None, self.layer, self.final_norm, self.projected
+        )
+        if self.padding != "computed":
+            hidden = hidden.masked_fill(mask[..., None] == 0, 0)
+        results = {"hidden": hidden, "pooled": pooled}
+        return {f"{self.name}_{name}": x for name, x in results.items() if name in self.outputs and x is not None}
+
+    def finish(self, outputs: dict[str, np.ndarray], tensors: Mapping[str, Any]) -> Arrays:
+        arrays: Arrays = dict(outputs)
+        if (hidden := outputs.get(name := f"{self.name}_hidden")) is not None:
+            if self.padding == "zeros":
+                hidden = np.pad(hidden, ((0, 0), (0, self.length - hidden.shape[1]), (0, 0)))
+            arrays[name] = self._stored(hidden, np.asarray(tensors[f"{self.name}/mask"]).sum(1))
+        return arrays

@@ -1,0 +1,213 @@
+"""Text models behind one face: transformers' CLIP, SigLIP, T5 and decoders, and open_clip's."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from wdsprep.encoders import layers
+from wdsprep.encoders.checkpoint import Checkpoint, loading
+from wdsprep.encoders.openclip import OpenClip
+from wdsprep.encoders.text import TextSpec
+from wdsprep.errors import UsageError
+
+_VOCABULARIES = ("tokenizer.json", "spiece.model", "vocab.json", "tokenizer.model", "vocab.txt")
+_FINAL_NORMS = ("final_layer_norm", "norm", "ln_f", "final_layernorm", "norm_f")
+_ENCODERS = {
+    "clip": "CLIPTextModel",
+    "siglip": "SiglipTextModel",
+    "t5": "T5EncoderModel",
+    "mt5": "MT5EncoderModel",
+    "umt5": "UMT5EncoderModel",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What a model can do, and how its own library calls it."""
+
+    length: int
+    positions: int | None = None  # the most that it can take
+    causal: bool = False
+    masked: bool = False
+    width: int = 0
+    depth: int = 0
+    pooled: int = 0  # the width; 0 if it has no such output
+    projection: int = 0
+    projects: bool = False
+    pools_last_position: bool = False  # so it must always run at full length
+
+
+class Tower(ABC):
+    traits: Traits
+    pad_id: int
+    record: dict[str, Any]
+
+    @abstractmethod
+    def tokenize(self, captions: list[str], length: int) -> list[list[int]]:
+        """Unpadded, cut to `length`, and with the end token in place."""
+
+    @abstractmethod
+    def load(self, dtype: torch.dtype, projected: bool) -> torch.nn.Module: ...
+
+    @abstractmethod
+    def run(
+        self, net: Any, ids: torch.Tensor, mask: torch.Tensor | None, layer: int, final_norm: bool, projected: bool
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Hidden states [B, L, D] and the pooled output [B, D]."""
+
+
+def _find_tokenizer(spec: TextSpec, revision: str | None) -> Checkpoint:
+    """Beside the weights or, in a diffusers pipeline, in the `tokenizer_N` that goes with `text_encoder_N`."""
+    if spec.tokenizer:
+        return Checkpoint.find(spec.tokenizer, None, revision, ("", "tokenizer"), _VOCABULARIES)
+    model, inner = spec.model, spec.subfolder
+    if (match := re.fullmatch(r"(.*/.+)/(text_encoder(?:_\d+)?)", model)) and not any(
+        os.path.exists(f"{model}/{name}") for name in _VOCABULARIES
+    ):
+        model, inner = match[1], match[2]
+    usual = (inner.replace("text_encoder", "tokenizer"), inner, "") if inner else ("", "tokenizer")
+    return Checkpoint.find(model, None, revision, usual, _VOCABULARIES)
+
+
+class TransformersTower(Tower):
+    def __init__(self, spec: TextSpec, pinned: str | None, weights: bool) -> None:
+        import transformers
+
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive a fork
+        self.spec = spec
+        revisions = pinned.split("+") if pinned else [spec.revision, None if spec.tokenizer else spec.revision]
+        self.checkpoint, self.family, self.config = None, "", None
+        if weights:
+            self.checkpoint = Checkpoint.find(spec.model, spec.subfolder, revisions[0], ("", "text_encoder"))
+            self.config = layers.tower_config(
+                layers.load_config(self.checkpoint, spec.trust_remote_code), "text_config"
+            )
+            self.family = self.config.model_type.removesuffix("_text_model")
+        vocabulary = _find_tokenizer(spec, revisions[-1])
+        with loading(vocabulary.model):
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                vocabulary.model, **vocabulary.arguments, trust_remote_code=spec.trust_remote_code
+            )
+        self.tokenizer.truncation_side = "right"
+        special = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
+        self.pad_id = next(token for token in special if token is not None)
+        self.traits = self._traits()
+        used = dict.fromkeys(x.revision for x in (self.checkpoint, vocabulary) if x)
+        self.record = (self.checkpoint or vocabulary).record() | {"revision": "+".join(used)}
+
+    def _traits(self) -> Traits:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as decoders
+        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as bidirectional
+
+        config, length = self.config, min(self.tokenizer.model_max_length, 256)
+        if config is None:
+            return Traits(length, masked=True)
+        size = {"width": config.hidden_size, "depth": config.num_hidden_layers}
+        positions = getattr(config, "max_position_embeddings", None)
+        if self.family == "clip":
+            return Traits(
+                positions or 77, positions, True, **size, pooled=size["width"], projection=config.projection_dim
+            )
+        if self.family == "siglip":
+            pooled = getattr(config, "projection_size", None) or size["width"]
+            return Traits(positions or 64, positions, **size, pooled=pooled, pools_last_position=True)
+        if self.family in _ENCODERS:
+            return Traits(length, masked=True, **size)
+        is_decoder = self.family in decoders and self.family not in bidirectional and not config.is_encoder_decoder
+        if is_decoder or (self.spec.trust_remote_code and getattr(config, "auto_map", None)):
+            return Traits(min(length, positions or length), positions, is_decoder, True, **size)
+        raise UsageError(
+            f"{self.spec.model} is a {self.family} model; text encoders can be CLIP, SigLIP, T5 or a decoder-only "
+            "language model. For its tokens alone, set its outputs to [tokens]"
+        )
+
+    def tokenize(self, captions: list[str], length: int) -> list[list[int]]:
+        rows = self.tokenizer(captions, truncation=True, max_length=length, return_attention_mask=False)["input_ids"]
+        # GPT-2 makes nothing of an empty caption, and no model can attend to nothing.
+        return [row or [self.tokenizer.eos_token_id or self.pad_id] for row in rows]
+
+    def load(self, dtype: torch.dtype, projected: bool) -> torch.nn.Module:
+        assert self.checkpoint
+        name = "CLIPTextModelWithProjection" if projected else _ENCODERS.get(self.family, "AutoModel")
+        options = {"trust_remote_code": self.spec.trust_remote_code} if name == "AutoModel" else {}
+        return layers.load_pretrained(name, self.checkpoint, dtype, config=self.config, **options)
+
+    def run(
+        self, net: Any, ids: torch.Tensor, mask: torch.Tensor | None, layer: int, final_norm: bool, projected: bool
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        norm, last = layers.find_module(net, _FINAL_NORMS), layer == self.traits.depth
+        if norm is None and final_norm != last:
+            raise UsageError(f"{self.spec.model} has no final norm that wdsprep knows; leave final_norm unset")
+        options = {} if self.family in _ENCODERS else {"use_cache": False}
+        with layers.input_of(norm) as before_norm:
+            result = net(input_ids=ids, attention_mask=mask, output_hidden_states=not last, **options)
+        if last:
+            hidden = result.last_hidden_state if final_norm else before_norm[0]
+        else:
+            hidden = norm(result.hidden_states[layer]) if norm and final_norm else result.hidden_states[layer]
+        return hidden, result.text_embeds if projected else getattr(result, "pooler_output", None)
+
+
+class OpenClipTower(Tower):
+    def __init__(self, spec: TextSpec, pinned: str | None, weights: bool) -> None:
+        self.source = OpenClip.find(spec.model, pinned or spec.revision, weights)
+        self.tokenizer, self.record = self.source.tokenizer(), self.source.record()
+        config = self.source.config.get("text_cfg", {})
+        unusual = config.get("hf_model_name") or config.get("embed_cls") or config.get("text_arch", "clip") != "clip"
+        known_tokenizer = type(self.tokenizer).__name__ in ("SimpleTokenizer", "HFTokenizer")
+        if (weights and unusual) or not known_tokenizer or config.get("tokenizer_mode"):
+            raise UsageError(f"{spec.model} has a text tower that is not a plain CLIP or SigLIP transformer")
+        inner = getattr(self.tokenizer, "tokenizer", None)
+        self.pad_id = (inner.pad_token_id or 0) if inner else 0
+        self.pooling, length, width = (
+            config.get("pool_type", "argmax"),
+            config.get("context_length", 77),
+            config.get("width", 512),
+        )
+        self.traits = Traits(
+            length=length,
+            positions=length,
+            causal=not config.get("no_causal_mask"),
+            width=width,
+            depth=config.get("layers", 12),
+            pooled=width,
+            projection=0 if config.get("proj_type") == "none" else self.source.config["embed_dim"],
+            projects=config.get("proj_type") != "none",
+            pools_last_position=self.pooling not in ("argmax", "eos"),
+        )
+
+    def tokenize(self, captions: list[str], length: int) -> list[list[int]]:
+        own = self.tokenizer
+        if hasattr(own, "tokenizer"):
+            return own.tokenizer(list(map(own.clean_fn, captions)), truncation=True, max_length=length)["input_ids"]
+        return [[own.sot_token_id, *own.encode(caption)[: length - 2], own.eot_token_id] for caption in captions]
+
+    def load(self, dtype: torch.dtype, projected: bool) -> torch.nn.Module:
+        model = self.source.load()
+        model.visual = None
+        return getattr(model, "text", model).to(dtype)
+
+    def run(
+        self, net: Any, ids: torch.Tensor, mask: torch.Tensor | None, layer: int, final_norm: bool, projected: bool
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """open_clip's own forward, but for any length and with every layer in reach."""
+        from open_clip.transformer import text_global_pool
+
+        length = ids.shape[1]
+        hidden = x = net.token_embedding(ids) + net.positional_embedding[:length]
+        causal = None if net.attn_mask is None else net.attn_mask[:length, :length]
+        for number, block in enumerate(net.transformer.resblocks, 1):
+            x = block(x, attn_mask=causal)
+            hidden = x if number == layer else hidden
+        end = getattr(net, "text_eos_id", getattr(net, "eos_id", None))
+        pooled = text_global_pool(
+            net.ln_final(x), ids, self.pooling, **({"eos_token_id": end} if self.pooling == "eos" else {})
+        )
+        if projected:
+            matrix = net.text_projection
+            pooled = matrix(pooled) if isinstance(matrix, torch.nn.Module) else pooled @ matrix
+        return net.ln_final(hidden) if final_norm else hidden, pooled

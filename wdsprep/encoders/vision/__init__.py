@@ -1,0 +1,30 @@
+"""An entry of the recipe's `vision` section."""
+
+from typing import Literal
+
+from wdsprep.encoders.base import Encoder, Outputs
+from wdsprep.encoders.checkpoint import ModelName
+from wdsprep.images.spec import ImageSpec, SizeField
+from wdsprep.records import Spec
+
+
+class VisionSpec(Spec):
+    """None follows the model's library; "repa" follows what REPA does for the model's family."""
+
+    model: ModelName
+    subfolder: str | None = None
+    revision: str | None = None
+    family: Literal["dinov2", "dino", "mae", "mocov3", "ijepa", "clip", "siglip"] | None = None
+    outputs: Outputs[Literal["patches", "pooled"]] = ("patches",)
+    size: SizeField | None = None
+    final_norm: Literal[True, False, "repa"] | None = None
+    class_token: Literal[True, False, "repa"] = False
+    positions: Literal["library", "antialias"] = "library"
+    projected: bool | None = None
+    timm_arguments: dict[str, int | float | bool | str] = {}
+    store: Literal["float16", "float32"] = "float16"
+
+    def bind(self, name: str, image: ImageSpec, pinned: str | None = None) -> Encoder:
+        from wdsprep.encoders.vision.encoder import VisionEncoder
+
+        return VisionEncoder(name, self, image, pinned)

@@ -1,0 +1,126 @@
+"""The VAE's own crop to patch tokens and a pooled feature."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import interpolate
+
+from wdsprep.encoders import layers, openclip
+from wdsprep.encoders.base import Encoder, Prepared, Rows, with_flips
+from wdsprep.encoders.vision import VisionSpec, from_timm
+from wdsprep.encoders.vision.backbone import FAMILIES, Backbone, Family
+from wdsprep.encoders.vision.from_open_clip import OpenClipBackbone
+from wdsprep.encoders.vision.from_transformers import TransformersBackbone
+from wdsprep.errors import UsageError
+from wdsprep.images.spec import ImageSpec
+from wdsprep.records import Column, Size
+
+_LIBRARIES: dict[str, Any] = {
+    from_timm.PREFIX: from_timm.TimmBackbone,
+    openclip.PREFIX: OpenClipBackbone,
+    "": TransformersBackbone,
+}
+
+
+class _Net(torch.nn.Module):
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, model: torch.nn.Module, family: Family, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.dtype = model, dtype
+        layers.narrow_products(model, dtype)
+        self.register_buffer("mean", torch.tensor(family.mean)[:, None, None])
+        self.register_buffer("std", torch.tensor(family.std)[:, None, None])
+
+
+class VisionEncoder(Encoder):
+    def __init__(self, name: str, spec: VisionSpec, image: ImageSpec, pinned: str | None) -> None:
+        self.name, self.section, self.spec, self.image = name, f"vision.{name}", spec, image
+        library = next(kind for prefix, kind in _LIBRARIES.items() if spec.model.startswith(prefix))
+        self.backbone: Backbone = library(spec, pinned)
+        self.model, backbone = self.backbone.record, self.backbone
+        known = spec.family or backbone.family
+        if not known and "repa" in (spec.final_norm, spec.class_token):
+            raise UsageError(f"timm does not say what family {spec.model} is of; set {self.section}.family")
+        # With no family to go by, patches of 14 px get 224 px for each 256, so that the grid is the latent's half.
+        self.family = FAMILIES[known or ("dinov2" if backbone.patch == 14 else "dino")]
+        if backbone.colors and not spec.family:
+            self.family = dataclasses.replace(self.family, mean=backbone.colors[0], std=backbone.colors[1])
+        choices: dict[Any, bool] = {None: backbone.final_norm, "repa": self.family.repa_final_norm}
+        self.final_norm = choices.get(spec.final_norm, spec.final_norm is True)
+        self.class_token = self.family.repa_class_token if spec.class_token == "repa" else spec.class_token is True
+        self.projected = "pooled" in spec.outputs and (backbone.projects if spec.projected is None else spec.projected)
+        for field, problem in (
+            ("class_token", self.class_token and not backbone.has_class_token and "has no class token"),
+            ("projected", self.projected and not backbone.projection and "has no projection"),
+            ("size", any(side % backbone.patch for side in spec.size or ()) and f"has patches of {backbone.patch} px"),
+        ):
+            if problem:
+                raise UsageError(f"{spec.model} {problem}; change {self.section}.{field}")
+
+    def input_size(self, crop: Size) -> Size:
+        scale, patch = self.family.scale, self.backbone.patch
+        if self.spec.size or scale is None:
+            return self.spec.size or (self.backbone.own_size,) * 2
+        return max(1, round(crop[0] * scale / patch)) * patch, max(1, round(crop[1] * scale / patch)) * patch
+
+    def columns(self) -> list[Column]:
+        backbone, patch = self.backbone, self.backbone.patch
+        fixed = self.spec.size or self.family.scale is None
+        inputs = {self.input_size(size) for size in self.image.sizes or ([(1, 1)] if fixed else [])}
+        counts = {(width // patch) * (height // patch) + self.class_token for width, height in inputs}
+        info = {
+            "mean": self.family.mean,
+            "std": self.family.std,
+            "input_size": next(iter(inputs)) if len(inputs) == 1 else None,
+            "positions": self.spec.positions,
+        }
+        kinds: dict[str, tuple[tuple[int | None, ...], dict[str, Any]]] = {
+            "patches": (
+                (counts.pop() if len(counts) == 1 else None, backbone.width),
+                info | {"patch": patch, "final_norm": self.final_norm, "class_token": self.class_token},
+            ),
+            "pooled": (
+                (backbone.projection if self.projected else backbone.width,),
+                info | {"projected": self.projected},
+            ),
+        }
+        return [
+            Column(f"{self.name}_{output}{flip}.npy", self.spec.store, *kinds[output])
+            for output in self.spec.outputs
+            for flip in (("", "_flip") if self.image.flip else ("",))
+        ]
+
+    def prepare(self, rows: Rows) -> Prepared:
+        """SigLIP's processor resizes in 8 bits. Resizing in floats instead would move its features by 6%."""
+        if self.family.scale is not None or (size := self.input_size(rows.size)) == rows.size:
+            return Prepared()
+        pixels = torch.from_numpy(np.stack(rows.images)).permute(0, 3, 1, 2)
+        resized = interpolate(pixels, size[::-1], mode="bicubic", antialias=True)
+        return Prepared({f"{self.name}/pixels": resized.permute(0, 2, 3, 1).contiguous().numpy()})
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+        return _Net(self.backbone.load(self.projected), self.family, dtype).to(device)
+
+    def _features(self, net: Any, pixels: torch.Tensor) -> dict[str, Any]:
+        x = pixels.permute(0, 3, 1, 2).float() / 255
+        size = self.input_size((x.shape[3], x.shape[2]))[::-1]
+        if size != x.shape[2:]:
+            x = interpolate(x, size, mode="bicubic")
+        with layers.autocast(x.device, net.dtype):
+            features = self.backbone.run(net.model, (x - net.mean) / net.std, self.projected)
+        tokens = features.after_norm if self.final_norm else features.before_norm
+        patches = tokens[:, self.backbone.prefix :]
+        return {
+            "patches": torch.cat([tokens[:, :1], patches], 1) if self.class_token else patches,
+            "pooled": features.pooled,
+        }
+
+    def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        own = tensors.get(f"{self.name}/pixels", tensors["pixels"])
+        views = {flip: self._features(net, pixels) for flip, pixels in with_flips(self.image.flip, "", own)}
+        return {f"{self.name}_{output}{flip}": x[output] for flip, x in views.items() for output in self.spec.outputs}
