@@ -35,12 +35,12 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.run: setup.cfg | $(BIN)/python
-	$(BIN)/pip install -e '.[sample,urls]'
+	$(BIN)/pip install -e '.[sample,urls,hdf5]'
 	touch $@
 
 # img2dataset holds webdataset below 0.3, so the tests get 1.0 in a folder of its own.
 .venv/.dev: setup.cfg | $(BIN)/python
-	$(BIN)/pip install -e '.[sample,urls,s3,dev]'
+	$(BIN)/pip install -e '.[sample,urls,s3,hdf5,wandb,dev]'
 	$(BIN)/pip install --no-deps --upgrade --target .venv/webdataset-0.2.111 webdataset==0.2.111
 	$(BIN)/pip install --no-deps --upgrade --target .venv/webdataset-1.0.2 webdataset==1.0.2
 	touch $@ .venv/.run

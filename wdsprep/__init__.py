@@ -7,17 +7,35 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from wdsprep.encoders.vae.decode import decode_latents
     from wdsprep.errors import UsageError
+    from wdsprep.format.fixed_range import from_fixed_uint8, to_fixed_uint8
+    from wdsprep.reader.dataset import Dataset
+    from wdsprep.reader.loader import Loader
     from wdsprep.run.api import prepare
     from wdsprep.run.options import Result
 
 __version__ = "0.1.0"
-__all__ = ["Result", "UsageError", "prepare"]
+__all__ = [
+    "Dataset",
+    "Loader",
+    "Result",
+    "UsageError",
+    "decode_latents",
+    "from_fixed_uint8",
+    "prepare",
+    "to_fixed_uint8",
+]
 
 _HOMES = {
+    "Dataset": "reader.dataset",
+    "Loader": "reader.loader",
     "Result": "run.options",
     "UsageError": "errors",
+    "decode_latents": "encoders.vae.decode",
+    "from_fixed_uint8": "format.fixed_range",
     "prepare": "run.api",
+    "to_fixed_uint8": "format.fixed_range",
 }
 
 

@@ -53,6 +53,9 @@ class Sample:
     fields: Mapping[str, Any] = field(default_factory=dict)  # the same, parsed
     progress: float = 0.0  # how much of the unit has been read
     others: Collection[str] = ()  # the suffixes of the files beside the image, for error messages
+    # From a prepared dataset, in place of an image: members to copy, and the original and the output size.
+    copied: Mapping[str, bytes] | None = None
+    sizes: tuple[Size, Size] = ((0, 0), (0, 0))
 
 
 @dataclass(frozen=True, slots=True)

@@ -96,7 +96,7 @@ def peak_memory(function: Callable[..., Any], *arguments: Any) -> tuple[Any, flo
         while not concurrent.futures.wait([call], 0.1).done:
             with contextlib.suppress(psutil.Error, OSError, TypeError):
                 reports = [Path(f"/proc/{p.pid}/smaps_rollup").read_text() for p in (root, *root.children(True))]
-                peak = max(peak, sum(int(re.search(r"Pss_Anon:\s+(\d+)", text)[1]) for text in reports))  # type: ignore[index]
+                peak = max(peak, sum(map(int, re.findall(r"Pss_Anon:\s+(\d+)", "".join(reports)))))
         return call.result(), peak * 1024 / 1e6
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+import wdsprep
 from wdsprep import UsageError
 
 STATS = {"latents_mean": [0.3, -0.2, 0.1, 0.6], "latents_std": [1.5, 0.7, 2.0, 0.9]}
@@ -105,6 +106,12 @@ def test_a_family_matches_its_pipeline(tmp_path, encode, monkeypatch, family):
             with torch.no_grad():
                 assert kit.distance(sample[name], reference(vae, kit.signed(pixels))[0]) < 1e-4
     assert kit.manifest(out)["columns"]["latent"]["shape"] == list(sample["latent"].shape)
+
+    with torch.no_grad():
+        x = kit.signed(sample["png"])
+        raw = vae.encode(x[:, :, None] if family in ("qwen", "wan") else x, return_dict=False)[0]
+        expected = vae.decode(raw.mode() if isinstance(raw, Posterior) else raw).sample.reshape(3, 32, 48)
+    assert kit.psnr(wdsprep.decode_latents(sample["latent"], out), ((expected + 1) * 127.5).clamp(0, 255)) > 50
 
 
 def test_moments_need_a_posterior(tmp_path, encode):

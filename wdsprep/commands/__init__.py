@@ -9,13 +9,21 @@ from typing import Annotated, NoReturn
 import typer
 
 import wdsprep
-from wdsprep.commands import download, encode, recipes
+from wdsprep.commands import audit, download, encode, export, recipes
 from wdsprep.errors import AlreadyReported, SourceError, UsageError, describe
 from wdsprep.processes import die_with_parent
 from wdsprep.run.console import Console
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (encode.encode, download.download, recipes.recipes):
+for _command in (
+    encode.encode,
+    download.download,
+    audit.inspect,
+    audit.verify,
+    audit.preview,
+    export.export,
+    recipes.recipes,
+):
     app.command()(_command)
 
 

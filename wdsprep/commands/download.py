@@ -25,13 +25,14 @@ def download(
 ) -> int:
     """Download the images of URL lists as tars, without encoding them. Run it again to resume."""
     from wdsprep.processes import usable_cores
+    from wdsprep.recipe.loading import load_recipe
     from wdsprep.run.console import Console
     from wdsprep.run.summary import describe_counts, describe_failures
     from wdsprep.sources import list_units, urls
     from wdsprep.sources.spec import Context, Listing
 
     short = {"source.kind": "urls", "source.url": url_col, "source.caption": caption_col, "source.rows": rows}
-    resolved, console = flags.resolve_recipe(recipe, short, assignments), Console()
+    resolved, console = load_recipe(recipe, flags.recipe_changes(short, assignments)), Console()
     context, listing = Context(resolved.source, resolved.limits, "", out, accept_damaged), Listing(console.warn)
     list_units(lists, context, listing)
     index, count = flags.parse_part(part) or (0, 1)

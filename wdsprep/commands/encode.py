@@ -1,5 +1,6 @@
 """`wdsprep encode`."""
 
+import os
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -33,7 +34,7 @@ def encode(
     url_col: flags.UrlColumn = None,
     caption_col: flags.CaptionColumn = None,
     rows: flags.Rows = None,
-    raw: Annotated[str | None, Option(metavar="DIR", help="Where downloads of URL lists are kept.")] = None,
+    raw: flags.Raw = None,
     join: Annotated[str | None, Option(metavar="TABLE", help="Keep only the samples that it lists.")] = None,
     join_on: Annotated[str | None, Option(metavar="FIELD", help="url (default), key or a metadata field.")] = None,
     join_caption: Annotated[str | None, Option(metavar="COL[,COL]", help="The first not empty is the caption.")] = None,
@@ -46,9 +47,12 @@ def encode(
     workers: Annotated[int | None, Option(metavar="N", help="Decoding processes per device.")] = None,
     threads: Annotated[int | None, Option(metavar="N", help="The model's CPU threads per process.")] = None,
     compile_: Annotated[str, Option("--compile", metavar="WHEN", help="torch.compile: auto, on or off.")] = "auto",
+    dry_run: Annotated[bool, Option("--dry-run", help="Estimate the size and the time. Write nothing.")] = False,
+    wandb: Annotated[str | None, Option(metavar="PROJECT", help="Log the run to Weights & Biases.")] = None,
     quiet: Annotated[bool, Option("--quiet", help="Print only warnings and errors.")] = False,
 ) -> int:
     """Encode images and captions into shards. Run it again to resume."""
+    from wdsprep.recipe.derived import resolve_recipe
     from wdsprep.run.console import Console
     from wdsprep.run.job import Job
     from wdsprep.run.options import Options
@@ -67,7 +71,7 @@ def encode(
         "join.caption": join_caption,
         "limit": limit,
     }
-    resolved = flags.resolve_recipe(recipe, short, assignments)
+    resolved = resolve_recipe(sources, out, recipe, flags.recipe_changes(short, assignments))
     options = Options(
         device=device,
         precision=precision,
@@ -78,10 +82,18 @@ def encode(
         part=flags.parse_part(part),
         accept_damaged=accept_damaged,
         raw=raw,
+        wandb=wandb,
         quiet=quiet,
     )
+    job = Job(sources, out, resolved, options)
+    if dry_run:
+        from wdsprep.run import trial
+
+        if os.environ.get("RANK", "0") == "0":
+            trial.dry_run(job)
+        return 0
     try:
-        return 0 if Job(sources, out, resolved, options).run().complete else 1
+        return 0 if job.run().complete else 1
     except KeyboardInterrupt:
         Console().error("interrupted; run the same command again to go on")
         return 1

@@ -5,14 +5,11 @@ torchrun reads the whole command line, and refuses any flag that abbreviates two
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from wdsprep.errors import UsageError
-
-if TYPE_CHECKING:
-    import wdsprep.recipe
 
 Folder = Annotated[str, Argument(metavar="DIR", help="The output folder of `encode`, local or a URL.")]
 Recipe = Annotated[str | None, Option(metavar="NAME|FILE", help="What to compute: see `wdsprep recipes`.")]
@@ -22,6 +19,7 @@ Assignments = Annotated[
 UrlColumn = Annotated[str | None, Option(metavar="NAME", help="The column that holds the URLs.")]
 CaptionColumn = Annotated[str | None, Option(metavar="NAME", help="The captions' column, field or suffix.")]
 Rows = Annotated[int | None, Option(metavar="N", help="Only the first N rows of the URL lists.")]
+Raw = Annotated[str | None, Option(metavar="DIR", help="Where downloads of URL lists are kept.")]
 Part = Annotated[str | None, Option(metavar="I/N", help="This job's share of the units, I from 0.")]
 AcceptDamaged = Annotated[bool, Option("--accept-damaged", help="Finish although some sources stay unreadable.")]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
@@ -40,11 +38,3 @@ def recipe_changes(short: Mapping[str, Any], assignments: Sequence[str] | None) 
     from wdsprep.recipe.loading import parse_assignment
 
     return [*((path, x) for path, x in short.items() if x is not None), *map(parse_assignment, assignments or ())]
-
-
-def resolve_recipe(
-    recipe: str | None, short: Mapping[str, Any], assignments: Sequence[str] | None
-) -> "wdsprep.recipe.Recipe":
-    from wdsprep.recipe.loading import load_recipe
-
-    return load_recipe(recipe, recipe_changes(short, assignments))

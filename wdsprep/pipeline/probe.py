@@ -56,7 +56,7 @@ class Probe:
     units: int = 0
     hopeless: bool = False
 
-    def look(self, unit: Unit, work: Work, thorough: bool, samples: int = SAMPLES) -> None:
+    def look(self, unit: Unit, work: Work, thorough: bool, samples: int = SAMPLES, patient: bool = False) -> None:
         batches, before = list[Batch](), self.skipped
         work = dataclasses.replace(work, batch_size=min(samples, work.batch_size))
         with (
@@ -71,7 +71,7 @@ class Probe:
                     for skip in event.skips:
                         self.skipped[skip.reason] += 1
                         self.examples.setdefault(skip.reason, f"{skip.key}: {skip.detail}".rstrip(": "))
-                    if not batches and self._gives_up(work) and not _may_be_scattered(unit, self.skipped):
+                    if not (batches or patient) and self._gives_up(work) and not _may_be_scattered(unit, self.skipped):
                         break
                 elif isinstance(event, End):
                     if event.error:

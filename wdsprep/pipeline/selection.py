@@ -63,6 +63,12 @@ def reading_context(work: Work) -> Context:
 def select(sample: Sample, unit: int, position: int, work: Work) -> Chosen:
     """Raises Rejected."""
     recipe, sample = work.recipe, _admit(sample, work)
+    if sample.copied is not None:
+        original, size = sample.sizes
+        recipe.filter.check_size(original)
+        return Chosen(
+            position, sample, b"", Header(original, 1, False, "", None), Crop((0, 0, *original), size, (0, 0, *size))
+        )
     data = sample.image()
     header = read_header(data, recipe.limits)
     recipe.filter.check_size(header.size)

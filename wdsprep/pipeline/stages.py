@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -81,6 +81,8 @@ class _Pass:
                     if self.full:
                         if self.thorough and self.uncaptioned and self.task.unit.kind == "tar":
                             self._look_ahead(samples)
+                        elif self.thorough and self.task.unit.kind == "prepared":
+                            deque(samples, 0)  # its checksum is tested at its end
                         return
             except (SourceError, OSError) as error:
                 if not self.work.context.accept_damaged:
@@ -96,6 +98,9 @@ class _Pass:
                 if len(self.skips) >= _SKIPS_PER_MESSAGE:
                     yield []
                 continue
+            if item.sample.copied is not None and waiting and item.crop.size not in waiting:
+                yield waiting.popitem()[1]  # copies keep their order
+                count = 0
             waiting[item.crop.size].append(item)
             count, held = count + 1, held + len(item.data)
             if self.kept + count == self.task.cap:  # only decoding tells whether these are enough
@@ -115,6 +120,8 @@ class _Pass:
             yield []
 
     def _decode(self, item: Chosen) -> np.ndarray | Skip:
+        if item.sample.copied is not None:
+            return np.empty(0)
         try:
             return load_pixels(item.data, item.header, item.crop, self.work.recipe.image, self.work.exact_resize)
         except Rejected as rejected:
@@ -135,7 +142,12 @@ class _Pass:
         work, unit, samples = self.work, self.task.unit, [item.sample for item in items]
         members, notes = batch.members, Counter[str]()
         captions = [sample.caption or "" for sample in samples]
-        members["json"] = [json_member(unit.source, x.sample, x.header.size, x.crop) for x in items]
+        if copies := [sample.copied for sample in samples if sample.copied is not None]:
+            members |= {member: [copy[member] for copy in copies] for member in (*work.copied, "json")}
+        else:
+            members["json"] = [json_member(unit.source, x.sample, x.header.size, x.crop) for x in items]
+            if member := image_member(work.recipe):
+                members[member] = [encode_image(pixels, member) for pixels in images]
         if work.captions:
             members["txt"] = [caption.encode() for caption in captions]
             notes["empty_captions"] = captions.count("")
@@ -147,8 +159,6 @@ class _Pass:
             notes["missing_labels"] = labels.count(None)
         elif work.recipe.source.store_labels is None:
             notes["unstored_labels"] = len(labels) - labels.count(None)
-        if member := image_member(work.recipe):
-            members[member] = [encode_image(pixels, member) for pixels in images]
         if any(encoder.needs_pixels for encoder in work.encoders):
             batch.tensors["pixels"] = np.stack(images)
         rows = Rows(items[0].crop.size, captions, [(work.recipe.seed, unit.index, x.position) for x in items], images)

@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from PIL import Image
@@ -26,6 +26,7 @@ class Work:
     captions: bool = True  # whether the dataset stores them
     labels: bool = True
     classes: Mapping[str, int] = field(default_factory=dict)
+    copied: Sequence[str] = ()  # the members that are taken from a prepared dataset
     join: Join | None = None
     decode_threads: int = 1
     exact_resize: bool = False
@@ -36,9 +37,12 @@ def image_member(recipe: Recipe) -> str | None:
     return "png" if keep is True else keep or None
 
 
-def all_columns(recipe: Recipe, encoders: Sequence[Encoder], captions: bool, labels: bool) -> list[Column]:
-    columns = [column for encoder in encoders for column in encoder.columns()]
-    columns += [Column(member, "image")] if (member := image_member(recipe)) else []
+def all_columns(
+    recipe: Recipe, encoders: Sequence[Encoder], copied: Sequence[Column] | None, captions: bool, labels: bool
+) -> list[Column]:
+    columns = list(copied or ())
+    columns += [replace(c, info={"encoder": encoder.name, **c.info}) for encoder in encoders for c in encoder.columns()]
+    columns += [Column(member, "image")] if copied is None and (member := image_member(recipe)) else []
     columns += [Column("txt", "text")] if captions else []
     columns += [Column("cls", "int")] if labels else []
     return [*columns, Column("json", "json")]

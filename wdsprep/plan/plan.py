@@ -24,11 +24,19 @@ class Plan:
     classes: list[str]
     units: list[Unit]
     join: str = ""  # the identity of the joined table
+    sources: Sequence[str] = ()  # as they were named, less their credentials
+    copied: Sequence[str] = ()  # the encoders whose columns come from a prepared dataset
     generation: int = 0  # counts up when a later run changes the plan
 
     @property
     def pins(self) -> dict[str, str]:
         return {name: model["revision"] for name, model in self.models.items()}
+
+    @property
+    def copied_members(self) -> list[str]:
+        if not any(unit.kind == "prepared" for unit in self.units[:1]):
+            return []
+        return [c.member for c in self.columns if c.info.get("encoder") in self.copied or c.dtype == "image"]
 
     def stores(self, member: str) -> bool:
         return any(column.member == member for column in self.columns)
@@ -49,6 +57,8 @@ class Plan:
             "columns": [dataclasses.asdict(column) for column in self.columns],
             "classes": self.classes,
             "join": self.join,
+            "sources": list(self.sources),
+            "copied": list(self.copied),
             "units": [[u.kind, u.source, u.identity, u.span, u.estimate] for u in self.units],
         }
 
@@ -66,6 +76,8 @@ class Plan:
                 for index, (kind, source, identity, span, estimate) in enumerate(data["units"])
             ],
             data["join"],
+            data["sources"],
+            data["copied"],
             data["generation"],
         )
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
@@ -62,10 +62,12 @@ class Recipe(Spec):
             raise ValueError(f"{shared.pop()} names both a text and a vision encoder; rename one")
         return self
 
-    def bind(self, pins: Mapping[str, str] | None = None) -> list[Encoder]:
+    def bind(self, pins: Mapping[str, str] | None = None, without: Collection[str] = ()) -> list[Encoder]:
         """The encoders, with their configs read. `pins` holds the revisions that an earlier run used."""
         specs: dict[str, Any] = {**({"latent": self.vae} if self.vae else {}), **self.text, **self.vision}
-        return [spec.bind(name, self.image, (pins or {}).get(name)) for name, spec in specs.items()]
+        return [
+            spec.bind(name, self.image, (pins or {}).get(name)) for name, spec in specs.items() if name not in without
+        ]
 
     def _meaning(self, **options: Any) -> dict[str, Any]:
         """All but the fields that a later run may change."""

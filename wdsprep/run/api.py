@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from wdsprep.recipe.loading import load_recipe
+from wdsprep.recipe.derived import resolve_recipe
 from wdsprep.run.job import Job
 from wdsprep.run.options import Options, Result
 
@@ -26,6 +26,7 @@ def prepare(
     part: tuple[int, int] | None = None,
     accept_damaged: bool = False,
     raw: Location | None = None,
+    wandb: str | None = None,
     quiet: bool = False,
 ) -> Result:
     """Encode `sources` into shards in `out`, or go on where an earlier call stopped.
@@ -44,8 +45,10 @@ def prepare(
         part=part,
         accept_damaged=accept_damaged,
         raw=None if raw is None else os.fspath(raw),
+        wandb=wandb,
         quiet=quiet,
     )
     named = [sources] if isinstance(sources, str | os.PathLike) else sources
-    resolved = load_recipe(recipe, (set or {}).items())
-    return Job([os.fspath(source) for source in named], os.fspath(out), resolved, options).run()
+    names = [os.fspath(source) for source in named]
+    resolved = resolve_recipe(names, os.fspath(out), recipe, (set or {}).items())
+    return Job(names, os.fspath(out), resolved, options).run()

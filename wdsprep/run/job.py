@@ -19,6 +19,7 @@ from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
 from wdsprep.plan.schedule import LimitedSchedule, Schedule
 from wdsprep.recipe import Recipe
+from wdsprep.recipe.derived import Inheritance
 from wdsprep.records import Task, Unit
 from wdsprep.run import summary
 from wdsprep.run.cluster import LeaderLost, Ranks, join_cluster
@@ -26,6 +27,7 @@ from wdsprep.run.console import Console
 from wdsprep.run.options import Options, Result
 from wdsprep.run.planning import Draft, draft_plan, freeze
 from wdsprep.run.progress import Progress, Totals, watching
+from wdsprep.run.tracking import tracking
 from wdsprep.sources.join import build_index
 from wdsprep.sources.spec import Context
 from wdsprep.storage import open_folder
@@ -81,9 +83,9 @@ class Job:
         draft = draft_plan(self.sources, self.recipe, self.context, self.ledger, self.console.warn)
         if self._has_work(draft):
             if self.recipe.join:
-                self.console.note(f"Indexing {draft.tables[0].name} for the join")
-                build_index(self.recipe.join, draft.tables, self.recipe.limits, self.ledger.folder)
-            startup = self._start(draft.plan)
+                self.console.note(f"Indexing {draft.inputs.tables[0].name} for the join")
+                build_index(self.recipe.join, draft.inputs.tables, self.recipe.limits, self.ledger.folder)
+            startup = self._start(draft.plan, draft.inputs.inheritance)
             pending = [u for u in self._share(draft) if u.index not in draft.finished and u.access is not None]
             others = [] if draft.stored else [u for u in draft.plan.units if u.index % self._part[1] != self._part[0]]
             probe = startup.probe(draft, pending + others)
@@ -121,10 +123,10 @@ class Job:
     def _kept(self, draft: Draft) -> int:
         return sum(receipt.written for receipt in self.ledger.receipts(sorted(draft.finished)) if receipt)
 
-    def _start(self, plan: Plan) -> Startup:
+    def _start(self, plan: Plan, inheritance: Inheritance | None = None) -> Startup:
         from wdsprep.run.startup import Startup
 
-        startup = Startup(plan, self.ledger, self.context, self.options, self.cluster, self.console)
+        startup = Startup(plan, self.ledger, self.context, self.options, self.cluster, self.console, inheritance)
         return self._exits.enter_context(contextlib.closing(startup))
 
     def _work(self, draft: Draft, startup: Startup) -> Schedule:
@@ -142,15 +144,17 @@ class Job:
         def totals() -> Totals:
             return Totals.of(self.cluster.statuses())
 
-        def stop_if_broken(now: Totals) -> None:
-            if not errors and is_hopeless(
-                now.written + has_samples, now.skipped, now.units, self.recipe.limits.skipped
-            ):
+        def observe(now: Totals) -> None:
+            log(now, progress.rate)
+            threshold = self.recipe.limits.skipped
+            if not errors and is_hopeless(now.written + has_samples, now.skipped, now.units, threshold):
                 errors.append(explain_skips(now.written, now.skipped, now.examples, early=True))
                 self.cluster.stopping.set()
 
-        began = time.monotonic()
-        with watching(self.console, Progress(len(schedule.share), finished, wanted), totals, stop_if_broken):
+        progress = Progress(len(schedule.share), finished, wanted)
+        settings = self.recipe.model_dump(mode="json") | {"runtime": rank.runtime(), "ranks": self.cluster.world}
+        with tracking(self.options.wandb, settings) as log, watching(self.console, progress, totals, observe):
+            began = time.monotonic()
             while not errors and (tasks := schedule.next_round()):
                 errors += self._round(rank, tasks, setup)
                 setup = {}

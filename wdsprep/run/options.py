@@ -17,6 +17,7 @@ class Options:
     part: tuple[int, int] | None = None
     accept_damaged: bool = False
     raw: str | None = None
+    wandb: str | None = None
     quiet: bool = False
 
     def __post_init__(self) -> None:

@@ -1,6 +1,7 @@
 """From a call and what the output folder holds to the plan that this run follows."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,9 +9,21 @@ from wdsprep.errors import UsageError
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan, check_unused, load_plan, merge_units, refusal, save_plan
 from wdsprep.recipe import Recipe
+from wdsprep.recipe.derived import Inheritance, inherit
 from wdsprep.sources import join, list_units
 from wdsprep.sources.spec import Context, Listing
+from wdsprep.storage.addresses import is_url, public_name
 from wdsprep.storage.files import File
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What this call's sources turned out to be."""
+
+    names: list[str]
+    listing: Listing
+    tables: list[File]  # of the join
+    inheritance: Inheritance | None
 
 
 @dataclass
@@ -19,19 +32,28 @@ class Draft:
 
     plan: Plan
     stored: Plan | None
-    listing: Listing
+    inputs: Inputs
     finished: set[int]
-    tables: list[File]  # of the join
     redo: list[int]  # finished units that the new plan makes pending again
 
 
-def _merge(recipe: Recipe, stored: Plan | None, listing: Listing, tables: list[File], ledger: Ledger) -> Draft:
-    joined = join.identify(tables) if tables else ""
+def _check_inheritance(stored: Plan, inheritance: Inheritance | None, ledger: Ledger) -> None:
+    before = {name: stored.models[name] for name in stored.copied} if stored.units[0].kind == "prepared" else None
+    if before != (now := inheritance.models if inheritance else None):
+        raise refusal(ledger.folder, "source", [("copied from a prepared dataset", before, now)])
+
+
+def _merge(recipe: Recipe, stored: Plan | None, inputs: Inputs, ledger: Ledger) -> Draft:
+    listing, joined = inputs.listing, join.identify(inputs.tables) if inputs.tables else ""
     if not stored:
         units, _ = merge_units([], listing.units, (), listing.warn)
-        return Draft(Plan(recipe, {}, [], listing.classes, units, joined), None, listing, set(), tables, [])
+        copied = list(inputs.inheritance.models) if inputs.inheritance else []
+        return Draft(
+            Plan(recipe, {}, [], listing.classes, units, joined, inputs.names, copied), None, inputs, set(), []
+        )
     if joined != stored.join:
-        raise refusal(ledger.folder, "joined table", [(tables[0].name, stored.join, joined)])
+        raise refusal(ledger.folder, "joined table", [(inputs.tables[0].name, stored.join, joined)])
+    _check_inheritance(stored, inputs.inheritance, ledger)
     finished = ledger.finished()
     units, changed = merge_units(stored.units, listing.units, finished, listing.warn)
     # A source that was accepted as damaged may be repaired later.
@@ -42,8 +64,9 @@ def _merge(recipe: Recipe, stored: Plan | None, listing: Listing, tables: list[F
         last = ledger.receipt(max(finished))
         redo += [last.unit] if last and last.partial else []
     classes = list(dict.fromkeys(stored.classes + listing.classes))
-    plan = dataclasses.replace(stored, recipe=recipe, units=units, classes=classes)
-    return Draft(plan, stored, listing, finished - set(redo), tables, redo)
+    names = list(dict.fromkeys([*stored.sources, *inputs.names])) if len(units) > len(stored.units) else stored.sources
+    plan = dataclasses.replace(stored, recipe=recipe, units=units, classes=classes, sources=names)
+    return Draft(plan, stored, inputs, finished - set(redo), redo)
 
 
 def _stored_plan(recipe: Recipe, ledger: Ledger) -> Plan | None:
@@ -62,9 +85,14 @@ def draft_plan(
     check_unused(ledger.folder)
     stored = _stored_plan(recipe, ledger)
     listing = Listing(warn, stored.by_source() if stored else {})
-    list_units(sources, context, listing)
+    inheritance = inherit(sources, context.out, recipe)
+    list_units(sources, dataclasses.replace(context, prepared=inheritance is not None), listing)
     tables = join.find_tables(recipe.join, recipe.limits) if recipe.join else []
-    return _merge(recipe, stored, listing, tables, ledger)
+    names = [
+        public_name(x) if is_url(x) or x.startswith("pipe:") else os.path.abspath(os.path.expanduser(x))
+        for x in sources
+    ]
+    return _merge(recipe, stored, Inputs(names, listing, tables, inheritance), ledger)
 
 
 def check_models(ledger: Ledger, stored: Plan, pins: dict[str, str]) -> None:
@@ -86,6 +114,6 @@ def freeze(draft: Draft, ledger: Ledger) -> Draft:
                 ledger.retract_manifest()  # a job on the old plan may have finished in between
             break
         pins = draft.plan.pins
-        draft = _merge(draft.plan.recipe, _stored_plan(draft.plan.recipe, ledger), draft.listing, draft.tables, ledger)
+        draft = _merge(draft.plan.recipe, _stored_plan(draft.plan.recipe, ledger), draft.inputs, ledger)
         check_models(ledger, draft.plan, pins)
     return dataclasses.replace(draft, stored=draft.plan, redo=[])

@@ -113,12 +113,12 @@ def watching(
 
     def tick() -> None:
         with _display(console) as show:
-            while True:
+            last = False
+            while not last:
+                last = over.wait(0.25)
                 now = totals()
                 show(*progress.update(now))
                 observe(now)
-                if over.wait(0.25):
-                    return
 
     thread = threading.Thread(target=tick, name="progress", daemon=True)
     thread.start()
@@ -127,3 +127,19 @@ def watching(
     finally:
         over.set()
         thread.join()
+
+
+@contextlib.contextmanager
+def counting(console: Console, total: int, noun: str) -> Iterator[Callable[[int], None]]:
+    """The same display for a plain count. Gives a function that adds to it."""
+    done, start, shown = 0, time.monotonic(), 0.0
+    with _display(console) as show:
+
+        def advance(count: int) -> None:
+            nonlocal done, shown
+            done, now = done + count, time.monotonic()
+            if done and now - shown > 0.1:
+                shown = now
+                show(done / total, f"{done:,}/{total:,} {noun}, {human_time((now - start) * (total / done - 1))} left")
+
+        yield advance

@@ -18,6 +18,7 @@ from wdsprep.pipeline.probe import Probe, explain_skips, probe_units
 from wdsprep.pipeline.work import Work, all_columns
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
+from wdsprep.recipe.derived import Inheritance
 from wdsprep.records import Batch, Unit
 from wdsprep.run.cluster import Cluster
 from wdsprep.run.console import Console
@@ -40,12 +41,14 @@ class Startup:
         options: Options,
         cluster: Cluster,
         console: Console,
+        inheritance: Inheritance | None = None,
     ) -> None:
         self.ledger, self.options, self.cluster, self.console = ledger, options, cluster, console
         self.hardware = Hardware.detect(options, cluster)
         self._threads_before = torch.get_num_threads()
         self.hardware.activate()
-        self.encoders = plan.recipe.bind(plan.pins)
+        self.inheritance = inheritance
+        self.encoders = plan.recipe.bind(plan.pins or (inheritance.pins if inheritance else {}), plan.copied)
         self.models = {encoder.name: encoder.model for encoder in self.encoders}
         if plan.models:
             check_models(ledger, plan, {name: model["revision"] for name, model in self.models.items()})
@@ -61,6 +64,8 @@ class Startup:
         self.work = Work(
             plan.recipe, self.encoders, context, self.tuning.batch_size, classes=classes, exact_resize=exact
         )
+        copied = [column.member for column in inheritance.columns] if inheritance else plan.copied_members
+        self.work = dataclasses.replace(self.work, copied=copied)
         if spec := plan.recipe.join:
             index = ledger.folder.local_copy(index_name(spec, plan.join))
             self.work = dataclasses.replace(self.work, join=Join(spec, index))
@@ -78,8 +83,8 @@ class Startup:
             raise UsageError(explain_skips(0, probe.skipped, probe.examples, probe.units < len(units)))
         recipe, source = draft.plan.recipe, draft.plan.recipe.source
         captions, labels = (
-            probe.seen.captions or draft.listing.captions,
-            probe.seen.labels or draft.listing.labels,
+            probe.seen.captions or draft.inputs.listing.captions,
+            probe.seen.labels or draft.inputs.listing.labels,
         )
         captions = captions or bool(recipe.join and recipe.join.caption)
         needed = source.caption or any(not encoder.needs_pixels for encoder in self.encoders)
@@ -91,8 +96,10 @@ class Startup:
             )
         captions = captions if source.store_captions is None else source.store_captions
         labels = labels if source.store_labels is None else source.store_labels
-        columns = all_columns(recipe, self.encoders, captions, labels)
-        draft.plan = dataclasses.replace(draft.plan, models=self.models, columns=columns)
+        columns = all_columns(
+            recipe, self.encoders, old.columns if (old := self.inheritance) else None, captions, labels
+        )
+        draft.plan = dataclasses.replace(draft.plan, models=(old.models if old else {}) | self.models, columns=columns)
         return probe
 
     def samples_as_json(self) -> list[dict[str, str]]:
@@ -112,14 +119,19 @@ class Startup:
     def store_empty_caption(self) -> None:
         """Each text column's value for "", which classifier-free guidance needs."""
         texts = [encoder.prepare(Rows((0, 0), [""], [])) for encoder in self.encoders if not encoder.needs_pixels]
-        if not texts or self.ledger.folder.exists(layout.EMPTY_CAPTION):
+        copied = self.inheritance.empty_caption() if self.inheritance else {}
+        if not (texts or copied) or self.ledger.folder.exists(layout.EMPTY_CAPTION):
             return
         tensors = {name: tensor for text in texts for name, tensor in text.tensors.items()}
         arrays, _ = self.engine.land(self.engine.launch(Batch(0, (0, 0), [""], {}, tensors, [], {}, 0)))
         arrays |= {name: column for text in texts for name, column in text.arrays.items()}
         buffer = io.BytesIO()
-        np.savez(buffer, allow_pickle=False, **{name: column[0] for name, column in arrays.items()})
+        np.savez(buffer, allow_pickle=False, **copied, **{name: column[0] for name, column in arrays.items()})
         self.ledger.folder.create(layout.EMPTY_CAPTION, buffer.getvalue())
+
+    def work_for(self, plan: Plan) -> Work:
+        classes = {name: number for number, name in enumerate(plan.classes)}
+        return dataclasses.replace(self.work, captions=plan.stores("txt"), labels=plan.stores("cls"), classes=classes)
 
     def rank(self, plan: Plan) -> Rank:
         """Once the plan is frozen."""
@@ -128,10 +140,8 @@ class Startup:
             folder.sweep()
             if load_tuning(folder, self._tuning_name) != self.tuning:
                 folder.write(self._tuning_name, self.tuning.model_dump_json().encode())
-        classes = {name: number for number, name in enumerate(plan.classes)}
-        work = dataclasses.replace(self.work, captions=plan.stores("txt"), labels=plan.stores("cls"), classes=classes)
         workers = self.options.workers or self.hardware.workers(bool(self.engine.runners))
-        return Rank(self.cluster, plan, self.ledger, work, self.engine, workers, self.console.warn)
+        return Rank(self.cluster, plan, self.ledger, self.work_for(plan), self.engine, workers, self.console.warn)
 
     def close(self) -> None:
         torch.set_num_threads(self._threads_before)

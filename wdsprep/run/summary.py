@@ -1,6 +1,6 @@
 """The closing words of a run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from wdsprep.run.options import Result
@@ -32,6 +32,15 @@ def _note(name: str, count: int) -> str:
     return f"{count:,} samples {_NOTES.get(name) or generic.get(what, name)}."
 
 
+def describe_column(name: str, dtype: str, shape: Sequence[int | None]) -> str:
+    return f"  {name:<22}{dtype:<9}{' x '.join('?' if side is None else str(side) for side in shape)}".rstrip()
+
+
+def describe_notes(summary: Mapping[str, Any]) -> list[str]:
+    lines = [_note(name, count) for name, count in summary["notes"].items()]
+    return lines + [f"Accepted as damaged: {x['source']}: {x['error']}" for x in summary["damaged"][:10]]
+
+
 def describe_run(totals: Totals, world: int, runtime: str, elapsed: float) -> list[str]:
     busy = sum(totals.seconds.values())
     if not (busy and totals.written):
@@ -54,8 +63,7 @@ def describe_dataset(summary: Mapping[str, Any], result: Result, url: str, missi
     if summary["recipe"]["join"] and summary["read"]:
         matched = summary["read"] - result.skipped.get("not_in_join", 0)
         lines.append(f"The join matched {matched:,} of {summary['read']:,} samples ({matched / summary['read']:.1%}).")
-    lines += [_note(name, count) for name, count in summary["notes"].items()]
-    lines += [f"Accepted as damaged: {x['source']}: {x['error']}" for x in summary["damaged"][:10]]
+    lines += describe_notes(summary)
     if result.shards:
         lines.append(f"Shards: {result.shards}")
         lines.append(f"Read them with: webdataset.WebDataset({result.shards!r}, shardshuffle=100).decode()")

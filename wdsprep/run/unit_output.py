@@ -7,9 +7,10 @@ import numpy as np
 
 from wdsprep.encoders.base import Arrays
 from wdsprep.format import layout, tar
-from wdsprep.format.arrays import dequantize, to_npy
+from wdsprep.format.arrays import to_npy
 from wdsprep.format.shard import ShardWriter, stored_size
 from wdsprep.plan.plan import Plan
+from wdsprep.reader.members import decode_columns
 from wdsprep.records import Batch, End, Receipt, Shard, Sums, Task
 from wdsprep.storage import Folder
 from wdsprep.storage.folder import Temporary
@@ -48,13 +49,11 @@ class UnitOutput:
             self._shard = ShardWriter(name, self._open(name).file, self._suffixes)
         return self._shard
 
-    def _measure(self, arrays: Arrays) -> None:
+    def _measure(self, members: dict[str, list[bytes]]) -> None:
         import torch  # its float16 conversion is ten times as fast as numpy's
 
-        latents = np.asarray(arrays["latent"])
-        if "latent_range" in arrays:
-            latents = dequantize(latents, np.asarray(arrays["latent_range"]))
-        values = torch.tensor(latents).float().numpy().astype(np.float64).reshape(*latents.shape[:2], -1)
+        latents = decode_columns(members, {name: {"dtype": "array"} for name in members})["latent"]
+        values = torch.from_numpy(latents).float().numpy().astype(np.float64).reshape(*latents.shape[:2], -1)
         self._values += values.shape[0] * values.shape[2]
         self._sums = self._sums + [values.sum((0, 2)), np.einsum("bcn,bcn->c", values, values)]
 
@@ -73,8 +72,10 @@ class UnitOutput:
             shard.add(key, batch.size, sample)
         shard.flush()
         self.written += len(batch.keys)
-        if "latent" in arrays:
-            self._measure(arrays)
+        if "latent.npy" in members:
+            self._measure(
+                {name: column for name in ("latent", "latent_range") if (column := members.get(f"{name}.npy"))}
+            )
 
     def seal(self, end: End, runtime: str) -> Receipt:
         """Brings every file to the disk. After this, only renames are left."""

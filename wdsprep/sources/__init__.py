@@ -27,6 +27,7 @@ _KINDS = {
     "parquet": "parquet",
     "urls": "urls",
     "coco": "coco",
+    "prepared": "prepared",
 }
 
 

@@ -140,7 +140,10 @@ class Join:
         if not value:
             raise Rejected("not_in_join", f"it has no {self.spec.on}, only {', '.join(['key', *sample.fields][:20])}")
         query = "SELECT caption FROM rows WHERE key = ? ORDER BY rowid LIMIT 1"
-        if not (row := self._database().execute(query, (value.strip(),)).fetchone()):
+        row = self._database().execute(query, (value.strip(),)).fetchone()
+        if not row and self.spec.on == "key" and sample.copied is not None:  # it has had two keys
+            row = self._database().execute(query, (sample.fields["source_key"],)).fetchone()
+        if not row:
             raise Rejected("not_in_join", value)
         if self.spec.caption and row[0] is None:
             raise Rejected("no_caption", f"its row has nothing in {', '.join(self.spec.caption)}")

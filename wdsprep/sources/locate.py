@@ -62,6 +62,9 @@ def _kind_of_file(file: File, context: Context) -> str:
 
 def _contents(tree: Tree, context: Context, warn: Callable[[str], None]) -> Iterator[Found]:
     """A folder is one source if it holds images, and else stands for its archives or tables."""
+    if context.prepared:
+        yield "prepared", tree
+        return
     images = sum(members.is_image(name, context.spec.image) for name in tree.files)
     named = {kind: sorted(x for x in tree.files if x.lower().endswith(ends)) for kind, ends in _SUFFIXES.items()}
     # img2dataset leaves a parquet file beside each tar, and image folders have their metadata tables.

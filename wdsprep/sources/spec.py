@@ -84,6 +84,7 @@ class Context:
     out: str = ""
     raw: str = ""
     accept_damaged: bool = False
+    prepared: bool = False  # the sources are datasets of wdsprep's own
     random_access: bool = False  # set when a unit is read again after `ReadAgain`
     wanted: Callable[[Sample], bool] | None = None  # lets a source spare the download of a sample to be skipped
 

@@ -63,7 +63,7 @@ def add_units(file: File, context: Context, listing: Listing) -> None:
     elif not planned and file.is_local and size > 4 * SLICE_BYTES and listing.files < _FEW_FILES:
         spans = [None] if is_compressed(file.head()) else _slices(file)
     for span in spans:
-        estimate = (span[1] - span[0] if span else size or SLICE_BYTES) // _TYPICAL_SAMPLE_BYTES
+        estimate = 1 + (span[1] - span[0] if span else size or SLICE_BYTES) // _TYPICAL_SAMPLE_BYTES
         listing.units.append(Unit("tar", file.name, file.identity, span, estimate, access=file.as_json()))
 
 

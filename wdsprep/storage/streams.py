@@ -1,13 +1,14 @@
 """Streams that mend themselves, read ahead, or come from a command."""
 
 import contextlib
+import hashlib
 import io
 import os
 import queue
 import subprocess
 import threading
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 from wdsprep.errors import SourceError
 from wdsprep.storage.retry import Passing, retrying
@@ -152,3 +153,26 @@ class CommandOutput(io.RawIOBase):
         self._process.kill()
         self._process.wait()
         super().close()
+
+
+class HashingReader:
+    """Reads forward at offsets, and hashes every byte that it passes."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self._position, self._digest = stream, 0, hashlib.sha256()
+
+    def _take(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        self._digest.update(data)
+        self._position += len(data)
+        return data
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        while self._position < offset and self._take(min(offset - self._position, _CHUNK)):
+            pass
+        return self._take(size)
+
+    def finish(self) -> str:
+        """The SHA-256 of the whole stream."""
+        self.read_at(2**62, 0)
+        return self._digest.hexdigest()

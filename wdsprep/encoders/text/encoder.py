@@ -29,7 +29,12 @@ class TextEncoder(Encoder):
         kind = OpenClipTower if spec.model.startswith(openclip.PREFIX) else TransformersTower
         self.tower: Tower = kind(spec, pinned, self.has_weights)
         self.model, traits = self.tower.record, self.tower.traits
-        self.outputs = spec.outputs or ("tokens", "mask", "hidden", *(["pooled"] if traits.pooled else []))
+        self.outputs: tuple[str, ...] = spec.outputs or (
+            "tokens",
+            "mask",
+            "hidden",
+            *(["pooled"] if traits.pooled else []),
+        )
         self.length = _or(spec.max_length, traits.length)
         self.pad_id = _or(spec.pad_id, self.tower.pad_id)
         self.masked = _or(spec.attention_mask, traits.masked)

@@ -1,0 +1,49 @@
+"""Peak anonymous memory of each export, at 50,000 and at 500,000 small synthetic samples."""
+
+import contextlib
+import io
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from scripts.bench.kit import Setup, ceiling, line, peak_memory
+
+
+def _write(path: Path, samples: int, moments: bool) -> None:
+    from scripts.bench.synthetic import make_plan, write_dataset
+    from wdsprep.recipe import Recipe
+    from wdsprep.records import Column
+
+    vae = {"latent": "moments", "input_range": "unit"} if moments else {}
+    recipe = Recipe.model_validate({"vae": vae, "text": {"t": "synthetic"}, "vision": {"v": "synthetic"}})
+    info = {"input_range": "unit", "normalization": {"shift": [0, 0], "scale": [1, 1]}}
+    columns = [Column("latent.npy", "float16", (4, 8, 8), info)]
+    shapes = {} if moments else {"t_tokens": (8,), "t_hidden": (8, 8), "t_pooled": (8,), "v_patches": (8, 8)}
+    columns += [Column(f"{name}.npy", "int32" if "tokens" in name else "float16", x) for name, x in shapes.items()]
+    path.mkdir()
+    np.savez(path / "empty-caption.npz", t_hidden=np.zeros((8, 8), "f2"), t_pooled=np.zeros(8, "f2"))
+    write_dataset(path, make_plan(samples // 10_000, columns, recipe, labels=True), 10_000)
+
+
+def _export(*arguments: str) -> None:
+    from wdsprep.commands import run as command
+
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(errors := io.StringIO()):
+        if command(["export", *arguments]):
+            raise RuntimeError(errors.getvalue())
+
+
+def run(setup: Setup) -> None:
+    sizes, out = (50_000, 500_000), setup.scratch / "exported"
+    for samples in sizes:
+        _write(setup.scratch / f"plain-{samples}", samples, False)
+        _write(setup.scratch / f"moments-{samples}", samples, True)
+    for name in ("npz", "pt", "npy", "hdf5", "features", "features.zip", "edm2.zip"):
+        format, peaks = name.removesuffix(".zip"), []
+        for samples in sizes:
+            dataset = setup.scratch / f"{'moments' if format == 'edm2' else 'plain'}-{samples}"
+            peaks.append(peak_memory(_export, str(dataset), "--format", format, "--out", str(out / name))[1])
+            shutil.rmtree(out)
+        growth = 100 * (peaks[1] / peaks[0] - 1)
+        line(f"{name}: {peaks[0]:.0f} MB, then {peaks[1]:.0f} MB", f"{growth:+.1f}%", ceiling(growth, 20, "%"))

@@ -1,0 +1,85 @@
+import kit
+import numpy as np
+import pytest
+import torch
+
+import wdsprep
+
+
+@pytest.fixture
+def source(tmp_path):
+    return kit.write_tars(tmp_path / "in", 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("fields", "format", "change"),
+    [
+        ({}, "npz", "text.NAME.outputs=tokens"),
+        ({}, "features", "vision.NAME.outputs=patches"),
+        ({}, "edm2", "vae.latent=moments"),
+        ({"vae.latent": "moments"}, "pt", "vae.latent=sample"),
+        ({"vae.latent": "moments"}, "repa", "image.keep=png"),
+        ({"vae": "none"}, "pt", "vae.model"),
+        ({"image.buckets": ["32x32", "16x32"]}, "pt", "image.buckets=false"),
+        ({}, "tfrecord", "choose one of npz"),
+    ],
+)
+def test_an_unsuitable_dataset_is_told_what_to_change(tmp_path, source, encode, cli, fields, format, change):
+    kit.write_tar(source / "tall.tar", {"a.jpg": kit.jpeg(0, (20, 40))})
+    assert change in cli("export", encode(source, fields), "--format", format, "--out", tmp_path / "x", status=2).err
+    assert not (tmp_path / "x").exists()
+
+
+def test_only_its_own_unchanged_files_are_replaced(tmp_path, source, encode, cli):
+    first, second, target = encode(source), encode(source, {"seed": 1}), tmp_path / "x/shard_00000.pt"
+    notes = kit.write(tmp_path / "x/notes.txt", "mine")
+    for _ in range(2):
+        cli("export", first, "--format", "pt", "--out", target.parent)
+    exported = target.read_bytes()
+    cli("export", second, "--format", "pt", "--out", target.parent, status=2)
+    assert target.read_bytes() == exported
+    kit.write(target, "edited")
+    cli("export", first, "--format", "pt", "--out", target.parent, status=2)
+    assert (target.read_text(), notes.read_text()) == ("edited", "mine")
+
+    moments = encode(source, {"vae.latent": "moments", "vae.input_range": "unit"})
+    for _ in range(2):
+        cli("export", moments, "--format", "edm2", "--out", tmp_path / "ours.zip")
+    cli("export", moments, "--format", "edm2", "--out", kit.write(tmp_path / "theirs.zip", "mine"), status=2)
+    assert (tmp_path / "theirs.zip").read_text() == "mine"
+
+
+def test_a_failure_halfway_leaves_nothing(tmp_path, source, encode, cli, monkeypatch):
+    monkeypatch.setattr("wdsprep.export.arrays._PT_SAMPLES", 2)
+    out = encode(source)
+    (out / "shard-000001.tar").unlink()
+    assert "shard-000001.tar is missing" in cli("export", out, "--format", "pt", "--out", tmp_path / "x", status=1).err
+    assert list((tmp_path / "x").iterdir()) == []
+
+
+def test_the_fixed_range_mapping():
+    latents = np.array([-99, -20, -0.01, 0, 19.99, 20, 99], np.float16)
+    codes = wdsprep.to_fixed_uint8(latents)
+    np.testing.assert_array_equal(codes, np.array([0, 0, 127, 127, 254, 255, 255], np.uint8), strict=True)
+    np.testing.assert_array_equal(
+        wdsprep.from_fixed_uint8(codes), (codes / 255 * 40 - 20).astype(np.float16), strict=True
+    )
+    assert torch.equal(wdsprep.to_fixed_uint8(torch.from_numpy(latents)), torch.from_numpy(codes))
+
+
+def test_wandb_gets_settings_and_progress_but_no_token(tmp_path, source):
+    arguments = (
+        f"pipe:TOKEN=s3cret cat {source}/000.tar",
+        "--out",
+        tmp_path / "out",
+        "--vae",
+        "none",
+        "--wandb",
+        "trial",
+    )
+    places = {f"WANDB_{name}": str(tmp_path / "w") for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR")}
+    (tmp_path / "w").mkdir()
+    kit.finish(kit.start(*arguments, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", **places))
+    (log,) = (tmp_path / "w").glob("wandb/offline-run-*/*.wandb")
+    assert all(word in log.read_bytes() for word in (b"trial", b"images_per_second", b"bicubic"))
+    assert b"s3cret" not in kit.everything_in(tmp_path / "w")

@@ -1,0 +1,1 @@
+"""Looking at a dataset: inspect, verify and preview."""

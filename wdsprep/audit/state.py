@@ -1,0 +1,35 @@
+"""What a folder holds, whether its job is finished or not."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from wdsprep.format import layout
+from wdsprep.plan.ledger import Ledger
+from wdsprep.plan.manifest import summarize
+from wdsprep.plan.plan import Plan, load_plan
+from wdsprep.reader.files import DEFAULT_CACHE_BYTES, open_files
+from wdsprep.reader.store import Store, read_manifest
+from wdsprep.storage import open_folder
+
+
+@dataclass(frozen=True)
+class State:
+    ledger: Ledger
+    plan: Plan | None  # None for a copy that left .wdsprep behind
+    finished: set[int]
+    complete: bool
+    store: Store  # of an unfinished job: the units that are done
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        return self.store.manifest
+
+    @classmethod
+    def of(cls, location: str) -> "State":
+        ledger, files = Ledger(open_folder(location)), open_files(location, None, DEFAULT_CACHE_BYTES)
+        finished, complete = ledger.finished(), ledger.folder.exists(layout.MANIFEST)
+        plan = load_plan(ledger.folder)
+        if complete or not plan:
+            return cls(ledger, plan, finished, True, Store(files, read_manifest(files)))
+        receipts = [receipt for receipt in ledger.receipts(sorted(finished)) if receipt]
+        return cls(ledger, plan, finished, False, Store(files, summarize(plan, receipts)))

@@ -1,0 +1,91 @@
+"""`wdsprep inspect`, `verify` and `preview`."""
+
+import json
+import os
+from typing import Annotated
+
+from typer import Option
+
+from wdsprep.commands import flags
+from wdsprep.errors import UsageError
+from wdsprep.run.console import Console
+
+_Sources = Annotated[
+    list[str] | None, Option("--source", metavar="SOURCE", help="Where the sources are now. Repeatable.")
+]
+_Seed = Annotated[int, Option(metavar="N", help="Chooses the units.")]
+_Trust = Annotated[bool, Option("--trust-remote-code", help="Let the dataset's models run their own code.")]
+
+
+def inspect(folder: flags.Folder, as_json: Annotated[bool, Option("--json", help="For programs.")] = False) -> None:
+    """Show the progress, columns, statistics and skips of a finished or running job."""
+    from wdsprep.audit import inspection
+
+    report = inspection.inspect(folder)
+    Console().say(json.dumps(report, indent=1) if as_json else "\n".join(inspection.describe_report(report)))
+
+
+def verify(
+    folder: flags.Folder,
+    deep: Annotated[bool, Option("--deep", help="Also encode a few samples again, in fp32, and compare.")] = False,
+    repair: Annotated[bool, Option("--repair", help="Delete bad shards, so that `encode` makes them again.")] = False,
+    sources: _Sources = None,
+    raw: flags.Raw = None,
+    seed: _Seed = 0,
+    device: flags.Device = "auto",
+    trusted: _Trust = False,
+) -> int:
+    """Check every shard: checksum, counts, shapes, finite values and unique keys."""
+    from wdsprep.audit import verification
+    from wdsprep.audit.state import State
+    from wdsprep.run.options import Options
+    from wdsprep.run.progress import counting
+
+    state, console, options = State.of(folder), Console(), Options(device=device, precision="fp32", raw=raw)
+    with counting(console, len(state.manifest["shards"]), "shards") as advance:
+        faults = verification.verify(state, advance)
+    for name, fault in sorted(faults.items()):
+        console.say(f"Bad: {name}: {fault}")
+    if deep:
+        more, count, worst = verification.verify_deeply(state, set(faults), sources or (), options, trusted, seed)
+        console.say(
+            "\n".join([*(f"Bad: {name}: {fault}" for name, fault in more.items()), ""])
+            + f"Encoded {count} samples again: the largest error is {worst:.2%}."
+        )
+        faults |= more
+    if faults and repair:
+        console.say(f"Units to do again: {verification.repair(state, faults)}. Run the `wdsprep encode` command again.")
+    elif faults:
+        console.say("To have the bad shards made again, add --repair, then run the `wdsprep encode` command again.")
+    else:
+        unfinished = "" if state.complete else " The job is not complete."
+        console.say(
+            f"Good: {state.manifest['samples']:,} samples in {len(state.manifest['shards']):,} shards.{unfinished}"
+        )
+    return 1 if faults or not state.complete else 0
+
+
+def preview(
+    folder: flags.Folder,
+    out: Annotated[str, Option(metavar="FILE", help="The picture to write: .png, .jpg or .webp.")],
+    count: Annotated[int, Option(metavar="N", min=1, max=96, help="How many samples.")] = 8,
+    sources: _Sources = None,
+    raw: flags.Raw = None,
+    seed: _Seed = 0,
+    device: flags.Device = "auto",
+    trusted: _Trust = False,
+) -> None:
+    """Draw source crops beside their decoded latents, with captions and PSNR."""
+    if not out.lower().endswith((".png", ".jpg", ".jpeg", ".webp")) or not os.path.isdir(os.path.dirname(out) or "."):
+        raise UsageError(f"--out {out}: name a .png, .jpg or .webp file in a folder that exists")
+    from wdsprep.audit import preview as sheets
+    from wdsprep.audit.state import State
+    from wdsprep.run.options import Options
+
+    state, console = State.of(folder), Console()
+    cards = sheets.make_cards(state, count, sources or (), Options(device=device, raw=raw), trusted, seed, console.warn)
+    sheets.draw_sheet(cards, sheets.title_of(state)).save(out, quality=90)
+    scores = sorted(card.psnr for card in cards if card.psnr is not None)
+    console.say(
+        f"Wrote {out}: {len(cards)} samples" + (f", PSNR {scores[0]:.1f} to {scores[-1]:.1f} dB." if scores else ".")
+    )

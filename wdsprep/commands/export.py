@@ -1,0 +1,40 @@
+"""`wdsprep export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from wdsprep.commands import flags
+from wdsprep.errors import UsageError
+
+_ZIPPABLE = ("features", "edm2", "repa")
+
+
+def export(
+    folder: flags.Folder,
+    format: Annotated[str, Option(metavar="NAME", help="npz, pt, npy, hdf5, features, edm2 or repa.")],
+    out: Annotated[str, Option(metavar="PATH", help="A folder or, for the last three formats, also a .zip.")],
+    encoder: Annotated[str | None, Option(metavar="NAME", help="The text or vision encoder, if several fit.")] = None,
+    safe: Annotated[bool, Option("--spreadsheet-safe", help="In metadata.csv, disarm cells such as =1+1.")] = False,
+) -> None:
+    """Write a dataset in the file layout of an older script."""
+    from wdsprep.export import find_format, target
+    from wdsprep.export.feed import Feed
+    from wdsprep.reader.files import DEFAULT_CACHE_BYTES, open_files
+    from wdsprep.reader.store import Store
+    from wdsprep.run.console import Console
+    from wdsprep.run.progress import counting
+
+    plan, as_zip = find_format(format), out.lower().endswith(".zip")
+    if "://" in out or (as_zip and format not in _ZIPPABLE):
+        raise UsageError(f"--out {out}: name a local folder; only {', '.join(_ZIPPABLE)} can also be a zip")
+    console, store = Console(), Store(open_files(folder, None, DEFAULT_CACHE_BYTES))
+    feed = Feed(store, format, console.warn, encoder, as_zip, safe)
+    planned, path = plan(feed), Path(out).expanduser()
+    with counting(console, store.manifest["samples"], "samples") as feed.advance:
+        if as_zip:
+            target.write_zip(planned, path, store.files.url)
+        else:
+            target.write_folder(planned, path, store.files.url, format)
+    console.say(f"Exported {store.manifest['samples']:,} samples to {out}.")

@@ -1,0 +1,112 @@
+"""Puts an export in place: whole or not at all, and never over anything that it did not write itself."""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from wdsprep.errors import UsageError
+from wdsprep.export.feed import Export
+from wdsprep.storage.addresses import fingerprint
+
+JOURNAL = ".wdsprep-export"  # lines of name, dataset and stamp: what exports have put in this folder
+
+
+def zip_mark(dataset: str) -> bytes:
+    """The zip's comment. Any program that rewrites the zip drops or moves it."""
+    return f"wdsprep export {fingerprint(dataset)}".encode()
+
+
+def _stamp(path: Path) -> str:
+    """Changes when anything under `path` does. Renaming leaves it alone."""
+    if path.is_dir() and not path.is_symlink():
+        return fingerprint(" ".join(f"{name} {_stamp(path / name)}" for name in sorted(os.listdir(path))))
+    return f"{path.lstat().st_size} {path.lstat().st_mtime_ns}"
+
+
+def _not_ours(path: Path) -> UsageError:
+    return UsageError(
+        f"{path} exists, and is not an unchanged export of this dataset; move it, or choose another --out"
+    )
+
+
+def _delete(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _staging(parent: Path, name: str) -> Iterator[Path]:
+    """A hidden folder beside the target. Its fixed name lets the next export clear up after a killed one."""
+    folder = parent / f".wdsprep-partial-{fingerprint(name)}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"another export of this dataset into {parent} is running") from None
+        except OSError:  # the file system has no locks
+            pass
+        try:
+            for leftover in ("new", "old"):
+                _delete(folder / leftover)
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    """One call for a tree of a million files, where each file's own would take hours."""
+    if path.is_dir():
+        return os.sync()
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def write_zip(export: Export, path: Path, dataset: str) -> None:
+    if os.path.lexists(path):
+        with open(path, "rb") as file:
+            file.seek(max(0, path.stat().st_size - len(zip_mark(dataset))))
+            if file.read() != zip_mark(dataset):
+                raise _not_ours(path)
+    with _staging(path.parent, path.name) as staging:
+        export.write(staging / "new")
+        _sync(staging / "new")
+        (staging / "new").replace(path)
+
+
+def _own_entries(export: Export, folder: Path, owner: str) -> list[str]:
+    """What earlier exports of this dataset left here, untouched since. Refuses if anything else is in the way."""
+    stamps: dict[str, set[str]] = {}
+    for line in (folder / JOURNAL).read_text().splitlines() if (folder / JOURNAL).exists() else ():
+        with contextlib.suppress(ValueError):  # a line that a kill cut short
+            name, dataset, stamp = json.loads(line)
+            if dataset == owner and "/" not in name and not name.startswith("."):
+                stamps.setdefault(name, set()).add(stamp)
+    own = [name for name in stamps if os.path.lexists(folder / name) and _stamp(folder / name) in stamps[name]]
+    if taken := next((name for name in export.names if os.path.lexists(folder / name) and name not in own), None):
+        raise _not_ours(folder / taken)
+    return own
+
+
+def write_folder(export: Export, folder: Path, dataset: str, format: str) -> None:
+    if folder.is_file():
+        raise UsageError(f"{folder} is a file; name a folder")
+    owner = f"{format} {fingerprint(dataset)}"
+    _own_entries(export, folder, owner)
+    with _staging(folder, owner) as staging:
+        (new := staging / "new").mkdir()
+        export.write(new)
+        for name in export.names[:1] if (new / export.names[0]).is_dir() else export.names:
+            _sync(new / name)
+        replaced = _own_entries(export, folder, owner)
+        with open(folder / JOURNAL, "a") as journal:
+            journal.write("".join(f"\n{json.dumps([name, owner, _stamp(new / name)])}" for name in export.names))
+        # All of the old goes before any of the new comes, so that the two are never mixed.
+        (old := staging / "old").mkdir()
+        for name in reversed(replaced):
+            (folder / name).rename(old / name)
+        for name in export.names:
+            (new / name).rename(folder / name)

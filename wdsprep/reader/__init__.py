@@ -1,0 +1,1 @@
+"""Reads a finished dataset for training. Nothing here imports a model library."""
