@@ -25,7 +25,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.dev
+bench: .venv/.bench
 	$(BIN)/python -m scripts.bench $(if $(value IMAGES),--images $(call quote,$(value IMAGES))) $(ARGS)
 
 $(SAMPLE): | .venv/.run
@@ -36,6 +36,10 @@ $(BIN)/python:
 
 .venv/.run: setup.cfg | $(BIN)/python
 	$(BIN)/pip install -e '.[sample,urls,hdf5]'
+	touch $@
+
+.venv/.bench: .venv/.dev
+	$(BIN)/pip install -e '.[bench]'
 	touch $@
 
 # img2dataset holds webdataset below 0.3, so the tests get 1.0 in a folder of its own.

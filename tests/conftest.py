@@ -82,6 +82,7 @@ def small(vae_path):
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
     monkeypatch.setattr(retry, "FIRST_PAUSE", 0.002)
+    monkeypatch.setattr("wdsprep.reader.files.PAUSES", (0, 0))
 
 
 @pytest.fixture

@@ -1,7 +1,11 @@
 """The three ways in which things go wrong: a whole call, one unit, one sample."""
 
+import errno
 import importlib
 from types import ModuleType
+
+# These speak of this machine and not of a source, and every further unit would meet them too.
+OUR_OWN_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EMFILE)
 
 
 class UsageError(Exception):

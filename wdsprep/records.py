@@ -90,13 +90,6 @@ class Batch:
     notes: dict[str, int]  # counts of what was kept but is worth knowing, such as cut captions
     progress: float
 
-    def pin_memory(self) -> "Batch":
-        """The DataLoader calls this in its pinning thread."""
-        import torch
-
-        self.tensors.update({name: torch.as_tensor(x).pin_memory() for name, x in self.tensors.items()})
-        return self
-
 
 @dataclass(frozen=True, slots=True)
 class End:

@@ -11,8 +11,8 @@ from scripts.bench.kit import Setup
 from wdsprep.processes import usable_cores
 from wdsprep.run.hardware import cpu_has_bf16
 
-ROWS = ("job", "workers", "text", "loader")
-SLOW_ROWS = ("join", "folder", "export")
+ROWS = ("job", "vae", "workers", "overhead", "text", "loader")
+SLOW_ROWS = ("join", "folder", "plan", "growth", "export")
 
 
 def _hardware(device: str) -> str:

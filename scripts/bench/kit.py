@@ -9,6 +9,7 @@ import os
 import re
 import statistics
 import tarfile
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -69,7 +70,7 @@ class Setup:
 
 
 def _own_process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), warnings.simplefilter, ("ignore",))
 
 
 def alone(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -101,7 +102,7 @@ def peak_memory(function: Callable[..., Any], *arguments: Any) -> tuple[Any, flo
 
 
 def line(what: str, value: str, beside: str = "") -> None:
-    print(f"  {what:<52}{value:>20}   {beside}".rstrip(), flush=True)
+    print(f"  {what:<62}{value:>20}   {beside}".rstrip(), flush=True)
 
 
 def verdict(ratio: float, target: float) -> str:

@@ -48,3 +48,12 @@ def test_a_failed_unit_holds_back_what_follows_it(source, encode):
     assert kit.captions(out) == kit.numbered(range(3))
     kit.write(source / "01.tar", whole)
     assert kit.captions(encode(source, {"limit": 20}, out)) == kit.numbered(range(20))
+
+
+def test_a_repaired_source_takes_its_place_before_the_limit(source, encode):
+    whole = (source / "00.tar").read_bytes()
+    kit.write(source / "00.tar", whole[:100])
+    out = encode(source, {"limit": 2}, accept_damaged=True)
+    assert kit.captions(out) == kit.numbered([3, 4])
+    kit.write(source / "00.tar", whole)
+    assert kit.captions(encode(source, {"limit": 2}, out)) == kit.numbered([0, 1])

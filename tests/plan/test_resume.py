@@ -78,3 +78,39 @@ def test_a_lost_shard_or_receipt_is_made_again(tmp_path, encode):
     encode(source, out=out, complete=False)
     assert not (out / "manifest.json").exists()
     assert kit.digests(encode(source, out=out)) == expected
+
+
+def test_a_renamed_folder_and_a_renewed_signature_are_not_new_data(tmp_path, site, encode):
+    url = site.add("blob", kit.tar_bytes(kit.pairs([5])))
+    out = encode([kit.write_files(tmp_path / "a", kit.pairs([0])), f"{url}?sig=1"])
+    renamed = shutil.move(tmp_path / "a", tmp_path / "b")
+    assert kit.captions(encode([renamed, f"{url}?sig=2"], out=out)) == kit.numbered([0, 5])
+
+
+def test_another_file_of_the_same_name_size_and_time_is_new_data(tmp_path, encode):
+    x, y = (kit.write_tar(tmp_path / name / "0.tar", {"a.jpg": kit.jpeg(0), "a.txt": name}) for name in "xy")
+    shutil.copystat(x, y)
+    assert kit.captions(encode(y, out=encode(x))) == ["x", "y"]
+
+
+def test_a_changed_command_for_the_same_tar_is_not_silent(tmp_path, encode, capfd):
+    source = kit.write_tars(tmp_path / "in", 1, 1)
+    out = encode(f"pipe:T=1 cat {source}/000.tar")
+    assert kit.captions(encode(f"pipe:T=2 cat {source}/000.tar", out=out)) == ["caption 0"]
+    assert "command has changed" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("blind_run", [0, 1])
+def test_a_server_that_once_cannot_describe_a_file_blocks_nothing(site, encode, monkeypatch, tmp_path, blind_run):
+    from wdsprep.errors import SourceError
+    from wdsprep.storage import http
+
+    def stat(url, real=http.stat):
+        if run == blind_run and url.endswith("1.tar"):
+            raise SourceError("no answer")
+        return real(url)
+
+    monkeypatch.setattr(http, "stat", stat)
+    urls = [site.add(f"{n}.tar", kit.tar_bytes(kit.pairs([n]))) for n in range(2)]
+    for run in range(3):
+        assert kit.captions(encode(urls, out=tmp_path / "out")) == kit.numbered([0, 1]), run

@@ -4,6 +4,7 @@ import shutil
 import kit
 import numpy as np
 import pytest
+import servers
 import torch
 
 import wdsprep
@@ -54,7 +55,9 @@ def test_a_remote_folder_goes_through_a_bounded_cache(rich, tmp_path, request, w
         url = request.getfixturevalue("bucket").url
         request.getfixturevalue("bucket").client.pipe({f"{url}/{name}": data for name, data in files.items()})
     else:
-        url, request.getfixturevalue("site").files = request.getfixturevalue("site").url, files
+        site = request.getfixturevalue("site")
+        url, site.files = site.url, files
+        site.faults["shard-000002.tar"] = [servers.status(503)] * 2
     cache = {"cache_dir": tmp_path / "cache", "cache_bytes": 450_000}
     assert sum(path.stat().st_size for path in rich.glob("*.tar")) > 600_000
     for remote, local in zip(wdsprep.Loader(url, 3, window=1, **cache), wdsprep.Loader(rich, 3, window=1), strict=True):

@@ -151,3 +151,18 @@ def test_cuda_matches_the_cpu(tmp_path, source, encode, vae_path, precision, com
     fields = [word for path, value in MEAN.items() for word in ("--set", f"{path}={value}")]
     kit.finish(kit.start(source, "--out", tmp_path / "gpu", "--batch-size", 4, *flags, *fields))
     assert kit.distance(latents(tmp_path / "gpu"), latents(encode(source, MEAN))) < bound
+
+
+def test_a_model_that_fits_only_in_half_precision_is_still_checked(source, encode, monkeypatch):
+    load, loads = VaeEncoder.load, []
+
+    def scarce(self, device, dtype):
+        loads.append(dtype)
+        if dtype == torch.float32 and len(loads) <= 3:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return load(self, device, dtype)
+
+    expected = kit.digests(encode(source, precision="bf16"))
+    monkeypatch.setattr(VaeEncoder, "load", scarce)
+    assert kit.digests(encode(source, precision="bf16")) == expected
+    assert loads == [torch.float32] * 4 + [torch.bfloat16]

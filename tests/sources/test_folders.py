@@ -136,3 +136,21 @@ def test_a_member_of_the_coco_zip_is_chosen(tmp_path, encode, coco):
     with pytest.raises(UsageError, match="captions_train.json, .*captions_val.json; .*source.member"):
         encode(source)
     assert len(kit.captions(encode(source, {"source.member": "captions_train.json"}))) == 5
+
+
+def test_a_missing_label_renumbers_nothing(offer, encode):
+    labels = ["0", "10", "NA", "2"]
+    table = "file_name,label\n" + "".join(f"{n}.jpg,{label}\n" for n, label in enumerate(labels))
+    out = encode(offer({f"{n}.jpg": IMAGE for n in range(4)} | {"metadata.csv": table}), NO_VAE)
+    assert [sample["cls"] for sample in kit.samples(out)] == [0, 10, -1, 2]
+
+
+def test_a_folder_inside_another_source_is_refused(tmp_path, encode):
+    folder = kit.write_files(tmp_path / "in", {"cat/a.jpg": IMAGE})
+    with pytest.raises(UsageError, match="count twice"):
+        encode([folder, folder / "cat"])
+
+
+def test_an_empty_first_caption_does_not_cost_the_others(tmp_path, encode, coco):
+    source = kit.write(tmp_path / "captions.json", coco.replace('"4a"', '""'))
+    assert kit.captions(encode(source, {"source.captions": "all", "filter.need_caption": True}))[0] == "4b"

@@ -78,3 +78,20 @@ def test_reads_what_the_csv_module_writes(captions, delimiter):
 def test_what_is_ambiguous_is_an_error(data, message):
     with pytest.raises(UsageError, match=message):
         read(data)
+
+
+def test_a_cut_compressed_table_is_never_taken_for_whole():
+    import zstandard
+
+    from wdsprep.errors import SourceError
+
+    text = ("url\n" + "".join(f"{B}?{n}\n" for n in range(40_000))).encode()
+    for pack in (zstandard.compress, gzip.compress):
+        assert len(read(data := pack(text[:99]) + pack(text[99:]))) == 40_000
+        with pytest.raises(SourceError, match="cut off"):
+            read(data[: len(data) // 2])
+
+
+def test_a_caption_that_looks_like_a_header_is_none():
+    data = io.BufferedReader(io.BytesIO(b"file_name\ttext\na.jpg\tforest, path, trees\n"))
+    assert read_table(data, "m.tsv", ["file_name", "path"], Limits()).columns == ["file_name", "text"]

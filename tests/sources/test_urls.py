@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -8,6 +9,7 @@ from collections import Counter
 import kit
 import pytest
 import servers
+from PIL import Image
 
 from wdsprep import UsageError
 
@@ -101,3 +103,14 @@ def test_without_the_extra_the_error_gives_the_install_command(site, tmp_path, e
     monkeypatch.setitem(sys.modules, "img2dataset", None)
     with pytest.raises(UsageError, match=r"pip install '.\[urls\]'"):
         encode(url_list(site, tmp_path / "a.csv", 1))
+
+
+def test_two_lists_that_look_alike_stay_two_and_resizing_keeps_rotation_and_depth(site, tmp_path, encode):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    images = {"x": kit.saved(kit.picture(0), exif=exif), "y": kit.saved(Image.new("I;16", (20, 20), 20000), "PNG")}
+    x, y = (kit.write(tmp_path / name / "urls.txt", site.add(name, data)) for name, data in images.items())
+    shutil.copystat(x, y)
+    rotated, deep = kit.samples(encode([x, y], {"source.download.resize_mode": "no", "image.keep": True}))
+    assert (rotated["json"]["width"], rotated["json"]["height"]) == (40, 48)
+    assert (deep["png"] == 78).all()

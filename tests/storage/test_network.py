@@ -154,3 +154,35 @@ def test_output_to_s3_under_torchrun(bucket, tmp_path, encode, small):
     bucket.client.get(f"{bucket.url}/out/", str(tmp_path / "copy"), recursive=True)
     assert kit.digests(tmp_path / "copy") == kit.digests(encode(source, fields | {"limit": 17}))
     assert kit.manifest(tmp_path / "copy")["samples"] == 17
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "pipe:rclone cat :s3,secret_access_key=SECRET:bucket/0.tar",
+        "pipe:curl user:SECRET@example.com/0.tar",
+        "pipe:curl -H 'Authorization: Bearer SECRET' 'https://example.com/0.tar?sig=SECRET'",
+        "abfs://container/0.tar?sig=SECRET",
+        "sftp://me:SECRET@example.com/0.tar",
+    ],
+)
+def test_a_sources_name_leaves_its_secret_out(source):
+    from wdsprep.storage.addresses import public_name
+
+    assert "SECRET" not in public_name(source)
+    assert public_name(source).endswith("/0.tar")
+
+
+def test_a_cached_model_needs_no_hub_to_resume(hub, encode, tmp_path, vae_path):
+    hub.commit({f"vae/{path.name}": path.read_bytes() for path in vae_path.iterdir()})
+    source = kit.write_tars(tmp_path / "in", 2, 1)
+    out = encode(source, {"vae.model": "own/name"}, part=(0, 2))
+    hub.every = servers.status(503)
+    assert len(kit.digests(encode(source, {"vae.model": "own/name"}, out))) == 2
+
+
+def test_a_stalled_listing_is_tried_again(hub, encode, monkeypatch):
+    monkeypatch.setenv("WDSPREP_NETWORK_TIMEOUT", "1")
+    commit = hub.commit({"0.tar": DATA})
+    hub.faults[f"api/datasets/own/name/tree/{commit}"] = [lambda request, _: request.server.closing.wait(30)]
+    assert len(kit.captions(encode("hf://datasets/own/name", NO_VAE))) == 12

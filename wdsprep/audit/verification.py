@@ -62,7 +62,8 @@ def _check_contents(stream: HashingReader, columns: Mapping[str, Any]) -> tuple[
 
 def _check_shard(state: State, shard: Mapping[str, Any], seen: set[str]) -> str | None:
     """The shard's fault, if it has one. `seen` holds the keys of the unit's earlier parts."""
-    folder, fault, keys, table = state.ledger.folder, None, list[str](), np.empty(0)
+    folder, fault, keys = state.ledger.folder, None, list[str]()
+    table: Any = None
     try:
         file = File.at(folder.location(shard["name"]))
     except FileNotFoundError:
@@ -79,7 +80,7 @@ def _check_shard(state: State, shard: Mapping[str, Any], seen: set[str]) -> str 
             return "its checksum is wrong" + (f" ({fault})" if fault else "")
     if fault:
         return fault
-    if len(keys) != shard["samples"] or Counter(bucket_name(row[:2]) for row in table.tolist()) != shard["buckets"]:
+    if len(keys) != shard["samples"] or Counter(bucket_name((row[0], row[1])) for row in table) != shard["buckets"]:
         return f"its {len(keys):,} samples are not those that the manifest counts"
     # Keys begin with their unit, so those that are unique in each unit are unique in the dataset.
     prefix, before = f"{layout.unit_of_shard(shard['name']):06d}_", len(seen)

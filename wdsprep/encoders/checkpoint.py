@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import posixpath
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -119,13 +120,18 @@ class Checkpoint:
         if self.is_local:
             path = Path(self.model, self.subfolder, name)
             return path if path.is_file() else None
-        from huggingface_hub import constants, errors, hf_hub_download
+        from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
         with loading(self.model):
+            # The client notes which files a commit lacks, but asks again all the same.
+            cached = try_to_load_from_cache(self.model, posixpath.join(self.subfolder, name), revision=self.revision)
+            known_absent = cached is not None and not isinstance(cached, str)
+            if known_absent and re.fullmatch("[0-9a-f]{40}", self.revision):
+                return None
             try:
                 found = hf_hub_download(self.model, name, subfolder=self.subfolder, revision=self.revision)
             except errors.LocalEntryNotFoundError as error:  # also how a mirror's plain 404 arrives
-                if constants.HF_HUB_OFFLINE or _status(error.__cause__) == 404:
+                if known_absent or constants.HF_HUB_OFFLINE or _status(error.__cause__) == 404:
                     return None
                 raise
             except errors.EntryNotFoundError:

@@ -11,7 +11,7 @@ import numpy as np
 import webdataset
 
 from wdsprep.encoders.base import Rows
-from wdsprep.errors import ReadAgain, Rejected, SourceError, describe
+from wdsprep.errors import OUR_OWN_FAULTS, ReadAgain, Rejected, SourceError, describe
 from wdsprep.format import layout
 from wdsprep.format.arrays import to_npy
 from wdsprep.images.resize import load_pixels
@@ -85,7 +85,7 @@ class _Pass:
                             deque(samples, 0)  # its checksum is tested at its end
                         return
             except (SourceError, OSError) as error:
-                if not self.work.context.accept_damaged:
+                if not self.work.context.accept_damaged or getattr(error, "errno", None) in OUR_OWN_FAULTS:
                     raise
                 self.damage = describe(error)
 

@@ -92,7 +92,6 @@ def run_workers(
     workers: int,
     handle: Callable[[Begin | Batch | End | None], bool],
     share: bool = True,
-    pin: bool = False,
 ) -> None:
     """Calls `handle` with each event until it returns False; with None after each second of silence."""
     others = set(multiprocessing.active_children())
@@ -105,7 +104,6 @@ def run_workers(
                 collate_fn=_unchanged,
                 num_workers=workers,
                 prefetch_factor=PREFETCH,
-                pin_memory=pin,
                 in_order=False,
                 timeout=1,
                 multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
@@ -136,6 +134,4 @@ def _next(events: Iterator[Begin | Batch | End]) -> Begin | Batch | End | None:
     except RuntimeError as error:
         if "DataLoader timed out" in str(error):
             return None
-        if "Pin memory thread" in str(error):
-            raise WorkerDied(describe(error)) from None
         raise

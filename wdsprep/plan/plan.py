@@ -1,8 +1,10 @@
 """The frozen plan: the recipe, the models' revisions, the columns and the numbered units."""
 
+import contextlib
 import dataclasses
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -118,26 +120,33 @@ def refusal(folder: Folder, what: str, changes: Sequence[tuple[str, Any, Any]]) 
     )
 
 
+def _fingerprint(unit: Unit) -> tuple[object, ...]:
+    """What a unit is known by under another name. A size and a time alone need the file's name too."""
+    telling = re.search("ETag|blob|digest|sha256|command", unit.identity)
+    return "" if telling else os.path.basename(unit.source), unit.span, unit.identity
+
+
+def _is_another_file(old: Unit, new: Unit) -> bool:
+    with contextlib.suppress(OSError):
+        return "modified" in old.identity and not os.path.samefile(old.source, new.source)
+    return False
+
+
 def _follow_moves(planned: Sequence[Unit], listed: Sequence[Unit], warn: Callable[[str], None]) -> list[Unit]:
-    """A file that is now reached by another path keeps its unit; it would be encoded twice otherwise."""
+    """A source that is now reached by another name keeps its units; it would be encoded twice otherwise."""
     known, named = {unit.source for unit in planned}, {unit.source for unit in listed}
-    gone = {(os.path.basename(u.source), u.span): u for u in planned if u.source not in named}
-    moved = {
-        (os.path.basename(u.source), u.span, u.identity): u.source
-        for u in planned
-        if u.source not in named and u.identity
-    }
-    units = []
-    for unit in listed:
-        if unit.source not in known:
-            key = os.path.basename(unit.source), unit.span
-            if source := moved.pop((*key, unit.identity), None):
-                unit = dataclasses.replace(unit, source=source)
-            elif twin := gone.get(key):
-                warn(f"{unit.source} is added as new data; if it is a copy of {twin.source}, it will count twice")
-                gone = {}
-        units.append(unit)
-    return units
+    unnamed = [unit for unit in planned if unit.source not in named]
+    by_content = {_fingerprint(unit): unit for unit in unnamed if unit.identity}
+    by_name = {os.path.basename(unit.source): unit.source for unit in unnamed}
+    moves: dict[str, str] = {}
+    for unit in (unit for unit in listed if unit.source not in known):
+        if (old := by_content.pop(_fingerprint(unit), None)) and not _is_another_file(old, unit):
+            moves[unit.source] = old.source
+    if moves:
+        warn("{} is taken for {}, which has the same content".format(*next(iter(moves.items()))))
+    if twin := next((x for x in named - known - moves.keys() if os.path.basename(x) in by_name), None):
+        warn(f"{twin} is added as new data; if it is a copy of {by_name[os.path.basename(twin)]}, it will count twice")
+    return [dataclasses.replace(unit, source=moves[unit.source]) if unit.source in moves else unit for unit in listed]
 
 
 def merge_units(
@@ -153,7 +162,12 @@ def merge_units(
             continue
         new = now.pop((old.source, old.span), None) or Unit(VOID, old.source, "no such slice", old.span)
         if old.index in finished and new.identity != old.identity:
-            changed.append((old, new.identity))
+            if new.identity.startswith("command"):
+                warn("a pipe: command has changed, and is taken to give the tar of the same name that it gave before")
+            if not new.identity or new.identity.startswith("command"):  # nothing says that the content changed
+                new = dataclasses.replace(new, identity=old.identity)
+            else:
+                changed.append((old, new.identity))
         units.append(dataclasses.replace(new, index=old.index))
     units += [dataclasses.replace(unit, index=index) for index, unit in enumerate(now.values(), len(units))]
     return units, changed

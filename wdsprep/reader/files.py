@@ -7,17 +7,34 @@ import os
 import re
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from wdsprep.errors import UsageError
 
+T = TypeVar("T")
+
+PAUSES = (0.5, 2, 8, 30)
 MAX_OPEN = 300  # well under the usual limit of 1,024 descriptors
 DEFAULT_CACHE_BYTES = 100 * 10**9
 
 
 def damaged(shard: str, fault: str) -> OSError:
     return OSError(f"{shard} {fault}; run `wdsprep verify` on its folder")
+
+
+def _persistently(attempt: Callable[[], T]) -> T:
+    """A week of training must not end on one bad answer."""
+    for pause in PAUSES:
+        try:
+            return attempt()
+        except Exception as error:
+            # Over HTTP, fsspec reports any failed request as a missing file, with the real fault as the cause.
+            if isinstance(error, FileNotFoundError) and isinstance(error.__cause__, FileNotFoundError | None):
+                raise
+            time.sleep(pause)
+    return attempt()
 
 
 class Files:
@@ -79,15 +96,25 @@ class CachedFiles(Files):
     def _remote(self, name: str) -> tuple[Any, str]:
         import fsspec
 
+        options: dict[str, Any] = {}
+        if self.root.startswith("http"):  # by default a body must arrive within five minutes, and proxies are ignored
+            from aiohttp import ClientTimeout
+
+            options["client_kwargs"] = {
+                "timeout": ClientTimeout(None, sock_connect=30, sock_read=60),
+                "trust_env": True,
+            }
         try:
-            return fsspec.core.url_to_fs(f"{self.root}/{name}", use_listings_cache=False)  # cached per process
+            return fsspec.core.url_to_fs(
+                f"{self.root}/{name}", use_listings_cache=False, **options
+            )  # cached per process
         except (ImportError, ValueError) as error:
             raise UsageError(f"cannot open {self.url}: {error}") from None
 
     def read(self, name: str) -> bytes | None:
         filesystem, path = self._remote(name)
         try:
-            return filesystem.cat_file(path)
+            return _persistently(lambda: filesystem.cat_file(path))
         except FileNotFoundError:
             return None
 
@@ -126,10 +153,14 @@ class CachedFiles(Files):
                 descriptor = os.open(partial, os.O_RDONLY)
                 partial.replace(path)
                 return descriptor
-            except FileNotFoundError:
-                raise damaged(shard["name"], "is missing") from None
             finally:
                 partial.unlink(missing_ok=True)
+
+    def _fetch(self, shard: dict[str, Any], path: Path) -> int:
+        try:
+            return _persistently(lambda: self._download(shard, path))
+        except FileNotFoundError:
+            raise damaged(shard["name"], "is missing") from None
 
     @contextlib.contextmanager
     def _locked(self, name: str) -> Any:
@@ -144,7 +175,7 @@ class CachedFiles(Files):
             try:
                 descriptor = os.open(path, os.O_RDONLY)
             except FileNotFoundError:
-                descriptor = self._download(shard, path)
+                descriptor = self._fetch(shard, path)
         os.utime(descriptor)
         return descriptor
 
@@ -160,7 +191,7 @@ class CachedFiles(Files):
         if stray and not self._path(shard).exists():
             filesystem, path = self._remote(shard["name"])
             start, stop = min(offset for offset, _ in spans), max(offset + size for offset, size in spans)
-            if len(data := filesystem.cat_file(path, start=start, end=stop)) == stop - start:
+            if len(data := _persistently(lambda: filesystem.cat_file(path, start=start, end=stop))) == stop - start:
                 return [data[offset - start : offset - start + size] for offset, size in spans]
         return super().pieces(shard, spans)
 

@@ -39,9 +39,14 @@ class Engine:
         self._copies = torch.cuda.Stream(self.device) if self._cuda else None
 
     def upload(self, tensors: Mapping[str, Any]) -> Tensors:
-        """On CUDA, the copy has its own stream and so overlaps the batch before."""
+        """On CUDA, the copy has its own stream and so overlaps the batch before.
+
+        Pinned here, because the DataLoader's pinning thread waits for ever for a worker that was killed.
+        """
+        inputs = {name: torch.as_tensor(x) for name, x in tensors.items()}
         with torch.cuda.stream(self._copies) if self._copies else contextlib.nullcontext():
-            inputs = {name: torch.as_tensor(x).to(self.device, non_blocking=self._cuda) for name, x in tensors.items()}
+            for name, x in inputs.items():
+                inputs[name] = (x.pin_memory() if self._cuda else x).to(self.device, non_blocking=self._cuda)
         if self._copies:
             compute = torch.cuda.current_stream(self.device)
             compute.wait_stream(self._copies)

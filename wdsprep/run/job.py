@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -121,7 +122,9 @@ class Job:
         return any(unit.index not in draft.finished for unit in self._share(draft))
 
     def _kept(self, draft: Draft) -> int:
-        return sum(receipt.written for receipt in self.ledger.receipts(sorted(draft.finished)) if receipt)
+        """Up to the first unit that is not finished."""
+        prefix = list(itertools.takewhile(draft.finished.__contains__, itertools.count()))
+        return sum(receipt.written for receipt in self.ledger.receipts(prefix) if receipt)
 
     def _start(self, plan: Plan, inheritance: Inheritance | None = None) -> Startup:
         from wdsprep.run.startup import Startup
@@ -144,13 +147,17 @@ class Job:
         def totals() -> Totals:
             return Totals.of(self.cluster.statuses())
 
-        def observe(now: Totals) -> None:
-            log(now, progress.rate)
+        def stop_if_broken(now: Totals) -> None:
             threshold = self.recipe.limits.skipped
             if not errors and is_hopeless(now.written + has_samples, now.skipped, now.units, threshold):
                 errors.append(explain_skips(now.written, now.skipped, now.examples, early=True))
                 self.cluster.stopping.set()
 
+        def observe(now: Totals) -> None:
+            log(now, progress.rate)
+            stop_if_broken(now)
+
+        rank.after_unit = lambda: stop_if_broken(totals())
         progress = Progress(len(schedule.share), finished, wanted)
         settings = self.recipe.model_dump(mode="json") | {"runtime": rank.runtime(), "ranks": self.cluster.world}
         with tracking(self.options.wandb, settings) as log, watching(self.console, progress, totals, observe):

@@ -58,8 +58,10 @@ def _merge(recipe: Recipe, stored: Plan | None, inputs: Inputs, ledger: Ledger) 
     units, changed = merge_units(stored.units, listing.units, finished, listing.warn)
     # A source that was accepted as damaged may be repaired later.
     redo = [u.index for u, _ in changed if (receipt := ledger.receipt(u.index)) is None or receipt.damage]
-    if changes := [(u.label, u.identity, now) for u, now in changed if u.index not in redo]:
+    if changes := [(u.label, u.identity, now) for u, now in changed if u.identity and u.index not in redo]:
         raise refusal(ledger.folder, "source", changes)
+    for unit in (unit for unit, _ in changed if unit.index not in redo):  # its server could not say, at the time
+        units[unit.index] = dataclasses.replace(units[unit.index], identity="")
     if finished and recipe.limit != stored.recipe.limit:
         last = ledger.receipt(max(finished))
         redo += [last.unit] if last and last.partial else []

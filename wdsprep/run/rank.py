@@ -36,6 +36,7 @@ class Rank:
         self.workers, self.warn = workers, warn
         self.tally = Tally()
         self.seconds: Counter[str] = Counter()  # what the device's process spent its time on, or waiting for
+        self.after_unit: Callable[[], None] = lambda: None
         self._flight: Flight | None = None
         self._mark: float | None = None
         cluster.status = self.status
@@ -58,8 +59,10 @@ class Rank:
             self._charge("device")
         if event and not is_work:
             writer.put(event)
+        if isinstance(event, End):
+            self.after_unit()
         self._charge("writer")
-        return not (self.cluster.stopping.is_set() or self.tally.disk_full)
+        return not (self.cluster.stopping.is_set() or self.tally.must_stop)
 
     def _charge(self, account: str) -> None:
         if self._mark is not None:
@@ -93,8 +96,7 @@ class Rank:
         if not share:
             self.warn("/dev/shm is small, so batches take a slower way; in Docker, raise it with --shm-size=8g")
         with self._writer(tasks) as writer:
-            pin = hardware.device.type == "cuda"
-            run_workers(claims, work, workers, lambda event: self._handle(writer, event), share, pin)
+            run_workers(claims, work, workers, lambda event: self._handle(writer, event), share)
 
     def run(self, tasks: Sequence[Task], dealt: int) -> dict[str, Any]:
         """Works until no task of the round is left to claim, and reports."""

@@ -1,5 +1,6 @@
 """One encoder on one device: its precision, compiling, and running out of memory."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,8 +14,12 @@ Tensors = Mapping[str, torch.Tensor]
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    words = ("out of memory", "can't allocate memory")
+    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "unable to find an engine")
     return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
+
+
+class TooLarge(UsageError):
+    pass
 
 
 class Runner:
@@ -25,7 +30,7 @@ class Runner:
         self.variant = ""  # "compiled" or "winograd": a faster form of the model in this precision
         self._fast: Any = None
         self._padded_to = 0
-        self._most = 2**31  # samples per call
+        self._most: dict[str, int] = defaultdict(lambda: 2**31)  # samples per call, by precision
 
     @property
     def wider(self) -> list[str]:
@@ -72,7 +77,7 @@ class Runner:
         if self.variant and precision == self.precision:
             try:
                 padded = tensors
-                if count < (size := min(self._padded_to, self._most)):  # a short batch would compile anew
+                if count < (size := min(self._padded_to, self._most[precision])):  # a short batch would compile anew
                     rows = torch.arange(size, device=self.hardware.device) % count
                     padded = {name: tensor[rows] for name, tensor in tensors.items()}
                 return {name: x[:count] for name, x in self.encoder.encode(self._fast, padded).items()}
@@ -85,26 +90,26 @@ class Runner:
     @torch.inference_mode()
     def run(self, tensors: Tensors, precision: str | None = None) -> dict[str, torch.Tensor]:
         """float32 outputs, on the device."""
-        total = len(next(iter(tensors.values())))
+        total, precision = len(next(iter(tensors.values()))), precision or self.precision
         fits_cache = None
         if self.encoder.convolutional:
             fits_cache = self.hardware.images_per_call(tensors["pixels"].shape[1] * tensors["pixels"].shape[2])
         pieces: list[dict[str, torch.Tensor]] = []
         done = 0
         while done < total:
-            count = min(total - done, self._most, fits_cache or total)
+            count = min(total - done, self._most[precision], fits_cache or total)
             try:
                 piece = {name: tensor[done : done + count] for name, tensor in tensors.items()}
-                pieces.append(self._call(piece, count, precision or self.precision))
+                pieces.append(self._call(piece, count, precision))
                 done += count
             except RuntimeError as error:
                 if not _is_out_of_memory(error):
                     raise
                 if count == 1:
-                    raise UsageError(
+                    raise TooLarge(
                         f"{self.hardware.device} runs out of memory on a single sample in {self.encoder.name}; "
                         "free the device, or choose a smaller size or model"
                     ) from None
-                self._most = (count + 1) // 2
-                self.warn(f"out of memory: {self.encoder.name} goes on in batches of {self._most}")
+                self._most[precision] = (count + 1) // 2
+                self.warn(f"out of memory: {self.encoder.name} goes on in batches of {self._most[precision]}")
         return {name: torch.cat([piece[name] for piece in pieces]).float() for name in pieces[0]}

@@ -1,5 +1,7 @@
 """Checks the fast path against fp32, tries compiling, and remembers the outcome for the next run."""
 
+import contextlib
+import dataclasses
 import re
 import time
 from collections.abc import Sequence
@@ -11,7 +13,7 @@ from wdsprep.format import layout
 from wdsprep.run.engine import Engine
 from wdsprep.run.hardware import Hardware
 from wdsprep.run.options import Options
-from wdsprep.run.runner import Runner, Tensors
+from wdsprep.run.runner import Runner, Tensors, TooLarge
 from wdsprep.storage import Folder
 
 _WORTH_COMPILING_SECONDS = 600  # of eager work per device: compiling takes a minute or two
@@ -46,6 +48,16 @@ def worst_error(outputs: Sequence[Tensors], references: Sequence[Tensors]) -> fl
         for name, exact in reference.items()
     ]
     return float(torch.cat(errors).nan_to_num(torch.inf, torch.inf).max())
+
+
+def _references(runner: Runner, probes: Sequence[Tensors]) -> list[Tensors]:
+    """On the device or, for a model that fits it only in half precision, on the CPU."""
+    with contextlib.suppress(TooLarge) if runner.precision != "fp32" else contextlib.nullcontext():
+        return [runner.run(tensors, "fp32") for tensors in probes]
+    runner.unload("fp32")
+    host = Runner(runner.encoder, dataclasses.replace(runner.hardware, device=torch.device("cpu")), runner.warn)
+    outputs = [host.run({name: x.cpu() for name, x in tensors.items()}, "fp32") for tensors in probes]
+    return [{name: x.to(runner.hardware.device) for name, x in output.items()} for output in outputs]
 
 
 def _check_precision(runner: Runner, probes: Sequence[Tensors], references: Sequence[Tensors]) -> None:
@@ -103,7 +115,7 @@ def tune(
         runner.precision = recorded if recorded in ladder else ladder[0] if probes else "fp32"
         references: list[Tensors] = []
         if runner.precision != "fp32" or runner.encoder.convolutional:
-            references = [runner.run(tensors, "fp32") for tensors in probes]
+            references = _references(runner, probes)
         if probes:
             _check_precision(runner, probes, references)
         if runner.encoder.convolutional:

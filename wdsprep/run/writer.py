@@ -1,7 +1,6 @@
 """Writes and commits in threads of its own, so that the device never waits for a disk."""
 
 import contextlib
-import errno
 import queue
 import threading
 from collections import Counter
@@ -11,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wdsprep.encoders.base import Arrays
-from wdsprep.errors import describe
+from wdsprep.errors import OUR_OWN_FAULTS, describe
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Begin, End, Task
@@ -31,7 +30,7 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
-    disk_full: bool = False
+    must_stop: bool = False
     unfinished: set[UnitOutput] = field(default_factory=set)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -84,7 +83,7 @@ class Writer:
             self._tally.unfinished.discard(output)
             if error:
                 self._tally.failures[output.task.unit.label] = message
-                self._tally.disk_full |= getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+                self._tally.must_stop |= getattr(error, "errno", None) in OUR_OWN_FAULTS
         if error:
             with contextlib.suppress(Exception):  # the disk may be the problem
                 self._ledger.record_failure(output.task.unit, message)
@@ -129,4 +128,8 @@ class Writer:
 
     def _run(self) -> None:
         while item := self._queue.get():
-            self._handle(*item)
+            try:
+                self._handle(*item)
+            except Exception as error:  # if this thread ended, the device would wait for it for ever
+                with self._tally.lock:
+                    self._tally.failures["the writer"], self._tally.must_stop = describe(error), True

@@ -19,6 +19,7 @@ from wdsprep.text import decode_text, parse_json, storable
 _TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
 _FILE_COLUMNS = ("file_name", "filename", "image_file_name", "file", "path", "image")
 _LABELS = "dataset.json"
+_NO_LABEL = ("", "na", "n/a", "#n/a", "nan", "null", "none")
 
 
 def _spelling(path: str) -> str:
@@ -54,13 +55,14 @@ class Catalog:
                     path = _spelling(posixpath.join(posixpath.dirname(name), str(row.get(key) or "")))
                     text = fields.first_text(row, caption, ()) if caption else None
                     rows.setdefault(path, [fields.as_json(row), text, row.get(label) if label else None])
-        values = {row[2] for row in rows.values() if isinstance(row[2], str | int | float) and row[2] != ""}
-        named = any(_whole_number(value) is None for value in values)
-        listing.classes += sorted(storable(str(value).strip()) for value in values) if named else []
-        for entry in rows.values():
-            value, entry[2] = entry[2], None
-            if isinstance(value, str | int | float) and value != "":
-                entry[2] = storable(str(value).strip()) if named else _whole_number(value)
+        texts = {path: storable(str(entry[2]).strip()) for path, entry in rows.items()}
+        values = {text for text in texts.values() if text.lower() not in _NO_LABEL}
+        names = sorted(text for text in values if _whole_number(text) is None)
+        if names and len(values) > 2 * len(names):  # ranking them all as names would renumber the rest
+            raise UsageError(f"{self.source}: its metadata table has the label {names[0]} among numbers; make it one")
+        listing.classes += sorted(values) if names else []
+        for path, text in texts.items():
+            rows[path][2] = None if text not in values else text if names else _whole_number(text)
         return rows
 
     def _listed_labels(self) -> dict[str, int]:
@@ -108,6 +110,8 @@ class Catalog:
         folders = sorted({name.partition("/")[0] if "/" in name else "" for name in images})
         by_folder = class_folders and not labelled and len(folders) > 1
         by_folder = by_folder and not any("cls" in group.sidecars for group in groups)
+        if by_folder and "" in folders:
+            listing.warn(f"{self.source} has images outside its class folders; they form class 0, with an empty name")
         listing.classes += map(storable, folders) if by_folder else []
         listing.labels |= labelled or by_folder or any("cls" in group.sidecars for group in groups)
         listing.captions |= not self.context.spec.caption and any(

@@ -112,8 +112,8 @@ def read(unit: Unit, context: Context) -> Iterator[Sample | Skip]:
         return [Sample(key, image, text, None, url, fields.as_json(meta), meta, progress) for text in texts or [""]]
 
     def load(number: int) -> bytes | None:
-        sample = samples(number, bytes)[0]
-        if not records[number][1] or (context.wanted and not context.wanted(sample)):
+        sample, *_ = candidates = samples(number, bytes)
+        if not records[number][1] or (context.wanted and not any(map(context.wanted, candidates))):
             return None
         return _read_local(folder, str(sample.fields.get("file_name")), context) if folder else download(sample.url)
 
@@ -124,5 +124,5 @@ def read(unit: Unit, context: Context) -> Iterator[Sample | Skip]:
         if (error := call.exception()) or call.result() is not None:
             outcomes.append(getattr(error, "reason", None))
         yield from samples(number, functools.partial(lambda done: done.result() or b"", call))
-    if not folder and is_outage(outcomes):
+    if not folder and is_outage(outcomes, len(outcomes) == sum(bool(captions) for _, captions in records)):
         raise SourceError("its downloads fail as in an outage")

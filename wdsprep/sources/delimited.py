@@ -40,16 +40,18 @@ def _width(cells: list[str]) -> int:
 
 
 def _by_header(lines: Sequence[str], keys: Collection[str]) -> _Layout | None:
-    """The line that names a key column. A title may do so too, so the widest such line wins."""
-    found = []
-    for number, line in enumerate(lines):
-        if "://" in line:
-            break
-        for delimiter in _DELIMITERS:
-            cells = _cells(line, delimiter)
-            if any(plain_name(cell) in keys for cell in cells):
-                found.append(_Layout(delimiter if len(cells) > 1 else None, cells, number + 1, line))
-    return max(found, key=lambda layout: _width(layout.columns), default=None)
+    """The first line that names a key column among others; failing that, alone."""
+    alone = None
+    for number, line in enumerate(itertools.takewhile(lambda line: "://" not in line, lines)):
+        splits = [(delimiter, _cells(line, delimiter)) for delimiter in _DELIMITERS]
+        splits = [split for split in splits if any(plain_name(cell) in keys for cell in split[1])]
+        if splits:
+            delimiter, cells = max(splits, key=lambda split: (_width(split[1]), len(split[1])))
+            layout = _Layout(delimiter if len(cells) > 1 else None, cells, number + 1, line)
+            if _width(cells) > 1:
+                return layout
+            alone = alone or layout
+    return alone
 
 
 def _by_urls(lines: Sequence[str], plain_text: bool) -> _Layout | None:

@@ -15,7 +15,7 @@ from wdsprep.limits import Limits
 from wdsprep.sources import patterns
 from wdsprep.sources.members import is_junk
 from wdsprep.sources.spec import Tree
-from wdsprep.storage.addresses import is_http, is_url, public_name, scrub
+from wdsprep.storage.addresses import fingerprint, is_http, is_url, public_name, scrub
 from wdsprep.storage.files import File
 from wdsprep.text import storable
 
@@ -75,7 +75,9 @@ class Finder:
 
     def _find(self, source: str) -> list[File | Tree]:
         if source.startswith("pipe:"):
-            return [File(command, storable(public_name(command))) for command in self._commands(source)]
+            return [
+                File(x, storable(public_name(x)), None, f"command {fingerprint(x)}") for x in self._commands(source)
+            ]
         address = _hub_address(source)
         return self._hub(*address) if address else list(self._local(source))
 

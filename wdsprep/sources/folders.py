@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from wdsprep.errors import Rejected
+from wdsprep.errors import Rejected, describe
 from wdsprep.records import Sample, Skip, Unit
 from wdsprep.sources import catalog, members
 from wdsprep.sources.packing import unpack
@@ -16,7 +16,7 @@ _REMOTE_THREADS = 16
 
 
 def add_units(tree: Tree, context: Context, listing: Listing) -> None:
-    def describe(name: str) -> tuple[Any, Any]:
+    def identify(name: str) -> tuple[Any, Any]:
         if file := tree.files[name]:
             return [name, file.size, file.version], [file.location, file.name]
         try:
@@ -26,7 +26,7 @@ def add_units(tree: Tree, context: Context, listing: Listing) -> None:
         return [name, status.st_size, status.st_mtime_ns], None
 
     contents = catalog.Catalog(tree.root.name, tree.files, lambda name: tree.file(name).open(), context)
-    contents.add_units("folder", describe, {"root": tree.root.location}, bool(context.spec.class_folders), listing)
+    contents.add_units("folder", identify, {"root": tree.root.location}, bool(context.spec.class_folders), listing)
 
 
 def read(unit: Unit, context: Context) -> Iterator[Sample | Skip]:
@@ -37,8 +37,13 @@ def read(unit: Unit, context: Context) -> Iterator[Sample | Skip]:
         if size is None:
             raise Rejected("broken_link", f"{name} points nowhere")
         members.check_size(name, size, context)
-        with File(remote[0], remote[1], size, version).open() if remote else open(f"{root}/{name}", "rb") as file:
-            return file.read(size) if size else b""
+        try:
+            with File(remote[0], remote[1], size, version).open() if remote else open(f"{root}/{name}", "rb") as file:
+                return file.read(size) if size else b""
+        except (PermissionError, FileNotFoundError) as error:
+            if context.accept_damaged:  # one file must not cost the rest of its unit
+                raise Rejected("damaged", describe(error)) from None
+            raise
 
     if root.startswith("/"):
         for number, row in enumerate(rows, 1):

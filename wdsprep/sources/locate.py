@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import PurePath
 
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.format import tar
@@ -133,6 +134,10 @@ def locate(sources: Sequence[str], context: Context, warn: Callable[[str], None]
     if repeated:
         more = f" (and {len(repeated) - 1} more)" if len(repeated) > 1 else ""
         warn(f"{repeated[0]}{more} is named twice and is read once")
+    roots = {key for key, (_, found) in unique.items() if isinstance(found, Tree)}
+    for key in roots:
+        if outer := next((parent for parent in map(str, PurePath(key).parents) if parent in roots), None):
+            raise UsageError(f"{key} lies inside {outer}, so its images would count twice; name only one of them")
     # URLs or commands that differ only in what their names leave out.
     names = Counter(found.name for _, found in unique.values() if isinstance(found, File))
     return [

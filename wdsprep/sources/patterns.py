@@ -16,7 +16,7 @@ from wdsprep.sources.members import is_junk
 from wdsprep.text import storable
 
 _INNERMOST = re.compile(r"\{([^{}]*)\}")
-_RANGE = re.compile(r"(-?\d{1,30})\.\.(-?\d{1,30})(?:\.\.-?(\d{1,30}))?")
+_RANGE = re.compile(r"(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\n?")
 
 
 def _expansions(pattern: str) -> int:
@@ -41,6 +41,8 @@ def _expansions(pattern: str) -> int:
 
 
 def check_expansion(pattern: str, limits: Limits, times: int = 1) -> None:
+    if len(pattern) > 4000 or pattern.count("{") > 100:
+        raise UsageError("a source is too long to be a brace pattern; list the shards in a text file")
     if (count := _expansions(pattern) * times) > limits.expansion:
         raise UsageError(exceeds(f"a brace pattern of {count:,} names", limits, "expansion"))
 

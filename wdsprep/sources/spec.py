@@ -45,6 +45,8 @@ class DownloadSpec(Spec):
         for name in needs_decoding if self.resize_mode is None else ():
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"{name} does nothing without resize_mode; set that too, to keep_ratio or 'no'")
+        if self.bbox_col and self.skip_reencode:
+            raise ValueError("with skip_reencode, img2dataset stores images unblurred; leave it out with bbox_col")
         if self.encode_format == "png" and self.encode_quality > 9:
             raise ValueError("for png, encode_quality is the compression level, 0 to 9")
         return self

@@ -41,6 +41,8 @@ def _name(info: zipfile.ZipInfo) -> str:
 def add_units(file: File, context: Context, listing: Listing) -> None:
     with open_zip(file) as archive:
         infos = {_name(info): info for info in archive.infolist()}
+        if twice := next((x for x in archive.infolist() if infos[_name(x)].CRC != x.CRC), None):
+            raise UsageError(f"{file.name} holds two different files named {twice.filename}; pack it again")
         infos = {name: info for name, info in infos.items() if name[-1:] not in "/" and not members.is_junk(name)}
         has_images = any(members.is_image(name, context.spec.image) for name in infos)
         only_annotations = not has_images and any(name.endswith(".json") for name in infos)

@@ -24,7 +24,7 @@ def fingerprint(text: str, length: int = 12) -> str:
 def scrub(url: str) -> str:
     """Without user, password and query: any parameter might be a signature."""
     url = re.sub(r"(?<=://)[^/]*@" if is_http(url) else r"(?<=://)[^/:]*:[^/]*@", "", url, count=1)
-    return re.split(r"[?#]", url, maxsplit=1)[0] if is_http(url) else url
+    return re.split(r"[?#]", url, maxsplit=1)[0] if is_http(url) else re.sub(r"\?[^/]*=.*", "", url)
 
 
 def scrub_text(text: str) -> str:
@@ -35,7 +35,7 @@ def public_name(location: str) -> str:
     """The same for a source whose signature or token has been renewed, wherever that can be told."""
     if location.startswith("pipe:"):
         words = [scrub(word) for word in re.split(r"[\s'\";|<>()]+", location[5:])]
-        tars = [word for word in words if _TAR_WORD.search(word)]
+        tars = [x if is_url(x) else re.split("[:@=]", x)[-1] for x in words if _TAR_WORD.search(x)]
         return f"pipe:{' '.join(tars) or fingerprint(location)}"
     name = scrub(location)
     query = urlsplit(location).query if is_http(location) else ""

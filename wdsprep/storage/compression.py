@@ -14,11 +14,34 @@ from wdsprep.errors import SourceError, describe
 from wdsprep.format import tar
 from wdsprep.limits import Limits, exceeds
 
+
+class _Zstandard(io.RawIOBase):
+    """zstandard's own reader takes a frame that is cut off for a whole one."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self._frame = io.BufferedReader(stream), zstandard.ZstdDecompressor().decompressobj()  # type: ignore[type-var]
+        self._ready = memoryview(b"")
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._ready:
+            # In small steps, since a kilobyte can hold 32 megabytes.
+            if not (data := (self._frame.eof and self._frame.unused_data) or self._stream.read1(1024)):
+                if self._frame.eof:
+                    return 0
+                raise EOFError("the last frame does not end")
+            if self._frame.eof:
+                self._frame = zstandard.ZstdDecompressor().decompressobj()
+            self._ready = memoryview(self._frame.decompress(data))
+        count = min(len(buffer), len(self._ready))
+        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        return count
+
+
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b\x08": gzip.open,
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ\x00": lzma.open,
-    b"\x28\xb5\x2f\xfd": lambda file: zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True),
+    b"\x28\xb5\x2f\xfd": _Zstandard,
 }
 
 

@@ -103,10 +103,13 @@ class Fetcher:
         raise Rejected(UNREACHABLE, message)
 
 
-def is_outage(reasons: list[str | None]) -> bool:
-    """Whether a unit's downloads, None for each success, speak of our network and not of dead links."""
+def is_outage(reasons: list[str | None], whole: bool) -> bool:
+    """Whether a unit's downloads, None for each success, speak of our network and not of dead links.
+
+    `whole` says that all its rows were tried. The few that a filter leaves may well all be dead.
+    """
     reasons = [reason for reason in reasons if reason not in ("bad_url", "opted_out")]
-    if all(reasons) and (reasons.count(UNREACHABLE) > 1 or reasons.count("download_failed") >= 20):
+    if all(reasons) and (len(reasons) >= 20 or (whole and reasons.count(UNREACHABLE) > 1)):
         return True
     return reasons[-_OUTAGE_RUN:].count(UNREACHABLE) == _OUTAGE_RUN
 

@@ -27,7 +27,8 @@ class Temporary:
         os.fsync(self.file.fileno())
 
     def discard(self) -> None:
-        self.path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self.path.unlink()
         with contextlib.suppress(OSError):  # closing flushes, and the disk may be full
             self.file.close()
 

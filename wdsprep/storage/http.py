@@ -6,6 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Mapping
+from typing import Any
 from urllib.parse import urlsplit
 
 import requests
@@ -74,6 +75,19 @@ def _get(url: str, span: str | None) -> requests.Response:
             raise Passing(str(Refused(response)), requested_pause(response.headers))
         raise Refused(response)
     return response
+
+
+def get_json(url: str) -> tuple[Any, str]:
+    """One page of an API's answer, and the next page's URL if there is one."""
+
+    def attempt() -> tuple[Any, str]:
+        with _get(url, None) as response:
+            try:
+                return response.json(), response.links.get("next", {}).get("url", "")
+            except requests.RequestException as error:
+                raise Passing(f"the answer is cut off, or no JSON ({type(error).__name__})") from None
+
+    return retrying(attempt)
 
 
 def _describe(response: requests.Response) -> tuple[int, int | None, str]:

@@ -7,7 +7,6 @@ from urllib.parse import quote, unquote
 from wdsprep.errors import SourceError, UsageError, describe
 from wdsprep.storage import http
 from wdsprep.storage.files import File
-from wdsprep.storage.retry import Passing, retrying
 
 _ADDRESS = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?")
 _RESOLVE = re.compile(r"/datasets/([\w.-]+/[\w.-]+)/(?:resolve|blob)/([^/]+)/([^?#]+).*")
@@ -39,37 +38,42 @@ def parse_address(source: str) -> tuple[str, str, str] | None:
 
 
 def _ask(repository: str, revision: str) -> tuple[str, list[Any]]:
-    from huggingface_hub import HfApi, errors
-
-    api = HfApi(endpoint=http.hub_endpoint())
+    """Through our own client: huggingface_hub's lists with no timeout, and does not retry the first page."""
+    api = f"{http.hub_endpoint()}/api/datasets/{repository}"
     try:
-        commit = api.dataset_info(repository, revision=revision, expand=["sha"]).sha or revision
-        return commit, list(api.list_repo_tree(repository, recursive=True, revision=commit, repo_type="dataset"))
-    except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        if http.is_passing(status):
-            raise Passing(f"the Hub answers {status}", http.requested_pause(error.response.headers)) from None
-        if isinstance(error, errors.RevisionNotFoundError):
+        commit = http.get_json(f"{api}/revision/{quote(revision, safe='')}?expand=sha")[0]["sha"]
+        entries, page = [], f"{api}/tree/{commit}?recursive=true"
+        while page:
+            listed, page = http.get_json(page)
+            entries += listed
+        return commit, entries
+    except http.Refused as refusal:
+        code = refusal.headers.get("X-Error-Code")
+        if code == "RevisionNotFound":
             raise UsageError(f"{repository} has no revision {revision}; check the part after the @") from None
-        raise access_error(repository, isinstance(error, errors.GatedRepoError)) from None
-    except errors.OfflineModeIsEnabled:
-        raise UsageError(f"cannot list {repository} while HF_HUB_OFFLINE is set") from None
-    except Exception as error:  # the client's transport has changed between versions, and its errors with it
-        raise Passing(f"cannot list {repository} on the Hub ({describe(error)})") from None
+        if refusal.status in (401, 403) or code == "RepoNotFound":
+            raise access_error(repository, code == "GatedRepo") from None
+        raise UsageError(f"cannot list {repository}: {refusal}; check the name and HF_ENDPOINT") from None
+    except (SourceError, KeyError, TypeError) as error:
+        raise SourceError(f"cannot list {repository} on the Hub: {describe(error)}") from None
 
 
 def list_dataset(repository: str, revision: str) -> dict[str, File]:
     """By path. Each location is pinned to the commit that `revision` is at now."""
-    commit, entries = retrying(lambda: _ask(repository, revision))
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        raise UsageError(f"cannot list {repository} while HF_HUB_OFFLINE is set")
+    commit, entries = _ask(repository, revision)
     return {
-        entry.path: File(
-            f"{http.hub_endpoint()}/datasets/{repository}/resolve/{commit}/{quote(entry.path)}",
-            f"hf://datasets/{repository}/{entry.path}",
-            entry.size,
-            f"blob {entry.blob_id}",
+        entry["path"]: File(
+            f"{http.hub_endpoint()}/datasets/{repository}/resolve/{commit}/{quote(entry['path'])}",
+            f"hf://datasets/{repository}/{entry['path']}",
+            entry["size"],
+            f"blob {entry['oid']}",
         )
         for entry in entries
-        if hasattr(entry, "blob_id")
+        if entry["type"] == "file"
     }
 
 

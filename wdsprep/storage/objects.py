@@ -1,6 +1,7 @@
 """Object stores, and whatever else fsspec speaks, as a source and as the output folder."""
 
 import contextlib
+import errno
 import functools
 import os
 import tempfile
@@ -99,6 +100,8 @@ class ObjectFolder(Folder):
         self._protocol = url.partition("://")[0]
         if self._protocol in ("http", "https", "hf"):
             raise UsageError(f"cannot write to {self.url}; name a local folder or an object store such as s3://")
+        if any(mark in self.url for mark in "*?["):  # fsspec would take it for a pattern when it deletes
+            raise UsageError(f"cannot write to {self.url}; choose a name without *, ? and [")
         self.spool = Path(tempfile.gettempdir(), f"wdsprep-{os.getuid()}-{fingerprint(self.url)}")
 
     @contextlib.contextmanager
@@ -145,11 +148,15 @@ class ObjectFolder(Folder):
         if self._protocol not in _WHOLE_OR_NOTHING:
             self.write(name, data)
             return True
-        try:
-            with self._at(name) as (filesystem, path):
-                filesystem.pipe_file(path, data, mode="create")  # a conditional write, where the store has them
-        except FileExistsError:
-            return False
+        with self._at(name) as (filesystem, path):
+            try:
+                filesystem.pipe_file(path, data, mode="create")
+            except OSError as error:
+                if self.exists(name):  # stores word a lost race in several ways
+                    return False
+                if error.errno != errno.ENOSYS:
+                    raise
+                filesystem.pipe_file(path, data)  # this one has no conditional writes
         return True
 
     def move(self, old: str, new: str) -> None:
@@ -159,7 +166,10 @@ class ObjectFolder(Folder):
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError), self._at(name) as (filesystem, path):
-            filesystem.rm(path, recursive=True)
+            if filesystem.info(path)["type"] == "file":
+                filesystem.rm_file(path)  # `rm` would hide a refusal
+            else:
+                filesystem.rm(path, recursive=True)
 
     def local_copy(self, name: str) -> Path:
         """For files that never change under one name."""

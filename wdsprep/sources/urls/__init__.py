@@ -5,7 +5,6 @@ import dataclasses
 import importlib.util
 import itertools
 import json
-import os
 from collections.abc import Iterator
 
 import pyarrow
@@ -54,8 +53,7 @@ def add_units(file: File, context: Context, listing: Listing) -> None:
         caption = table.column(spec.caption, fields.CAPTION_NAMES, "--caption-col" if spec.caption else None)
         if importlib.util.find_spec("img2dataset") is None:
             raise missing_extra("a URL list", "img2dataset", "urls")
-        # A server that tells neither size nor version leaves only the name to go by.
-        tag = fingerprint(f"{os.path.basename(file.name)} {file.identity if file.version else file.name}")
+        tag = fingerprint(f"{file.name} {file.identity}")
         rows = file if table.parquet else _as_parquet(table, tag, listing.rows, open_folder(context.raw))
     with rows.open() as handle:
         count = min(open_parquet(handle).metadata.num_rows, listing.rows or 2**62)
@@ -94,7 +92,7 @@ def _ensure(unit: Unit, samples: list[Sample], context: Context) -> Download:
         if whole := load_download(raw, name):
             return whole
         name += "-" + fingerprint(" ".join(sample.key for sample in wanted), 8)
-    return load_download(raw, name) or download(wanted, raw, name, context)
+    return load_download(raw, name) or download(wanted, len(wanted) == len(samples), raw, name, context)
 
 
 def fetch(unit: Unit, context: Context) -> Download:

@@ -64,13 +64,13 @@ def _run_img2dataset(samples: Sequence[Sample], spool: str, tar: str, context: C
     return json.loads(process.stdout)
 
 
-def download(samples: Sequence[Sample], raw: Folder, name: str, context: Context) -> Download:
+def download(samples: Sequence[Sample], whole: bool, raw: Folder, name: str, context: Context) -> Download:
     raw.sweep()
     spool, tar = raw.temporary(), raw.temporary()
     try:
         failures = _run_img2dataset(samples, str(spool.path), str(tar.path), context) if samples else {}
         reasons = [failures[sample.key][0] if sample.key in failures else None for sample in samples]
-        if is_outage(reasons) and not context.accept_damaged:
+        if is_outage(reasons, whole) and not context.accept_damaged:
             example = failures[samples[-1].key][1] if samples[-1].key in failures else ""
             raise SourceError(f"{len(failures)} of its {len(samples)} downloads failed, as in an outage ({example})")
         images = len(samples) - len(failures)

@@ -15,9 +15,13 @@ import tempfile
 from typing import Any, BinaryIO
 
 import pyarrow
+from PIL import Image
 
 from wdsprep.errors import Rejected
 from wdsprep.format import tar
+from wdsprep.images.decode import decode, read_header
+from wdsprep.images.spec import ImageSpec
+from wdsprep.limits import Limits
 from wdsprep.processes import die_with_parent
 from wdsprep.sources.spec import DownloadSpec
 from wdsprep.storage.fetch import Fetcher
@@ -59,6 +63,16 @@ def _fetch(fetcher: Fetcher, collector: _Collector, row: tuple[int, str], **_: A
         return row[0], None, rejected.reason
 
 
+def _resize(resizer: Any, stream: io.BytesIO, boxes: Any) -> Any:
+    """img2dataset drops an EXIF rotation without applying it, and turns a 16-bit PNG white."""
+    data = stream.getvalue()
+    with contextlib.suppress(Rejected):
+        header = read_header(data, Limits())
+        if (header.orientation != 1 and not boxes) or (data.startswith(b"\x89PNG") and data[24] == 16):
+            Image.fromarray(decode(data, header, ImageSpec())).save(stream := io.BytesIO(), "PNG", compress_level=0)
+    return resizer(stream, boxes)
+
+
 def _run(rows: list[Any], settings: DownloadSpec, collector: _Collector, max_bytes: int, folder: str) -> None:
     from img2dataset import blurrer, downloader, resizer
 
@@ -82,14 +96,15 @@ def _run(rows: list[Any], settings: DownloadSpec, collector: _Collector, max_byt
     table = pyarrow.table(columns)
     with pyarrow.ipc.new_file(f"{folder}/rows.feather", table.schema) as writer:
         writer.write_table(table)
+    resize = resizer.Resizer(
+        resize_mode=settings.resize_mode or "no",
+        disable_all_reencoding=settings.resize_mode is None,
+        blurrer=blurrer.BoundingBoxBlurrer() if settings.bbox_col else None,
+        **settings.model_dump(include=_RESIZER_OPTIONS, exclude_none=True),
+    )
     downloader.Downloader(
         sample_writer_class=lambda *_: collector,
-        resizer=resizer.Resizer(
-            resize_mode=settings.resize_mode or "no",
-            disable_all_reencoding=settings.resize_mode is None,
-            blurrer=blurrer.BoundingBoxBlurrer() if settings.bbox_col else None,
-            **settings.model_dump(include=_RESIZER_OPTIONS, exclude_none=True),
-        ),
+        resizer=functools.partial(_resize, resize) if settings.resize_mode else resize,
         thread_count=min(settings.thread_count, len(rows)),
         save_caption=False,
         extract_exif=settings.extract_exif,
