@@ -50,7 +50,13 @@ def test_errors_are_one_line_and_name_the_field(assignment, message):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("seed: 1\nseed: 2", "seed is given twice"), ("image:\n\tsize: 1", "line 2"), ("- a", "sections")],
+    [
+        ("seed: 1\nseed: 2", "seed is given twice"),
+        ("image:\n\tsize: 1", "line 2"),
+        ("- a", "sections"),
+        ("", "sections"),
+        ("vae:\nseed: 1", "vae: none"),
+    ],
 )
 def test_bad_files(tmp_path, text, message):
     with pytest.raises(UsageError, match=message):

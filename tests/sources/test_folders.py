@@ -43,6 +43,11 @@ def test_dataset_json_gives_the_labels(offer, encode, encoding):
     assert listed(out, "cls") == [("0/a", 7), ("1/b", 3), ("1/c", -1)]
 
 
+def test_a_label_for_an_image_that_is_not_there_is_pointed_out(offer, encode, capfd):
+    encode(offer({"a.jpg": IMAGE, "dataset.json": '{"labels": [["a.jpg", 1], ["typo.jpg", 2]]}'}), NO_VAE)
+    assert "such as typo.jpg" in capfd.readouterr().err
+
+
 def test_metadata_tables_give_captions_labels_and_fields(offer, encode):
     files = {
         "x/metadata.csv": "\ufefffile_name;Text;label;score\r\né.jpg;one;dog;9\r\ngone.jpg;two;cat;9\r\n",

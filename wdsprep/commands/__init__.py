@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
 
+import io
 import os
 import sys
 import time
@@ -67,4 +68,6 @@ def run(arguments: Sequence[str]) -> int:
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a caption must not end a report in an ASCII terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:] if arguments is None else arguments))

@@ -46,9 +46,11 @@ def _read(recipe: str | os.PathLike[str]) -> dict[str, Any]:
         raise UsageError(f"{recipe} is too large to be a recipe; name a YAML file")
     # Word processors and web pages leave no-break spaces, which YAML would make part of a key.
     fields = _parse_yaml(decode_text(path.read_bytes()).replace("\xa0", " "), str(recipe))
-    if not isinstance(fields, dict | None):
+    if not isinstance(fields, dict):
         raise UsageError(f"{recipe} must hold sections such as `image:` and `vae:`")
-    return fields or {}
+    if fields.get("vae", "") is None:
+        raise UsageError(f"{recipe} has an empty `vae:`; write `vae: none`, or leave the line out for the default")
+    return fields
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:

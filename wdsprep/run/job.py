@@ -1,4 +1,4 @@
-"""A job, as its leader runs it and as the other ranks follow.
+"""A job from its sources to its manifest.
 
 sources > plan > rounds of units > [each rank: workers > device > writer] > receipts > manifest
 """
@@ -8,10 +8,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import math
-import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from wdsprep.errors import AlreadyReported, SourceError, UsageError, describe
 from wdsprep.format import layout
@@ -21,20 +19,18 @@ from wdsprep.plan.plan import Plan
 from wdsprep.plan.schedule import LimitedSchedule, Schedule
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.derived import Inheritance
-from wdsprep.records import Task, Unit
+from wdsprep.records import Unit
 from wdsprep.run import summary
 from wdsprep.run.cluster import LeaderLost, Ranks, join_cluster
 from wdsprep.run.console import Console
 from wdsprep.run.options import Options, Result
 from wdsprep.run.planning import Draft, draft_plan, freeze
-from wdsprep.run.progress import Progress, Totals, watching
-from wdsprep.run.tracking import tracking
+from wdsprep.run.progress import Progress
 from wdsprep.sources.join import build_index
 from wdsprep.sources.spec import Context
 from wdsprep.storage import open_folder
 
-if TYPE_CHECKING:  # these import torch, which rerunning a finished job never needs
-    from wdsprep.run.rank import Rank
+if TYPE_CHECKING:  # it imports torch, which rerunning a finished job never needs
     from wdsprep.run.startup import Startup
 
 
@@ -48,8 +44,6 @@ class Job:
         raw = options.raw or self.ledger.folder.location(f"{layout.STATE}/raw")
         self.context = Context(recipe.source, recipe.limits, url, raw, options.accept_damaged)
         self.console = Console(options.quiet)
-        self.failures: dict[str, str] = {}
-        self.report: list[str] = []
         self._exits = contextlib.ExitStack()
 
     def run(self) -> Result:
@@ -57,7 +51,9 @@ class Job:
             self.cluster = join_cluster()
             with contextlib.closing(self.cluster), self._exits:
                 if isinstance(self.cluster, Ranks) and self.cluster.rank:
-                    return self._follow(self.cluster)
+                    from wdsprep.run.rounds import follow
+
+                    return follow(self.cluster, self._start, self.console.warn)
                 return self._lead_to_the_end()
         except LeaderLost as lost:
             self.console.warn(f"{lost}; run the same command again to go on")
@@ -82,26 +78,32 @@ class Job:
 
     def _lead(self) -> Result:
         draft = draft_plan(self.sources, self.recipe, self.context, self.ledger, self.console.warn)
-        if self._has_work(draft):
-            if self.recipe.join:
-                self.console.note(f"Indexing {draft.inputs.tables[0].name} for the join")
-                build_index(self.recipe.join, draft.inputs.tables, self.recipe.limits, self.ledger.folder)
-            startup = self._start(draft.plan, draft.inputs.inheritance)
-            pending = [u for u in self._share(draft) if u.index not in draft.finished and u.access is not None]
-            others = [] if draft.stored else [u for u in draft.plan.units if u.index % self._part[1] != self._part[0]]
-            probe = startup.probe(draft, pending + others)
-            if not draft.plan.columns:  # not one unit could be read
-                self.console.say("\n".join(summary.describe_failures(probe.failures, len(pending))))
-                return Result(complete=False, failures=probe.failures)
-            startup.load_models(pending)
+        if not self._has_work(draft):
             draft = freeze(draft, self.ledger)
-            startup.store_empty_caption()
-            schedule = self._work(draft, startup)
-        else:
-            draft = freeze(draft, self.ledger)
-            schedule = self._schedule(draft)
-            schedule.next_round()
-        return self._conclude(draft.plan, schedule)
+            (schedule := self._schedule(draft)).next_round()  # under a limit, this finds the prefix
+            return self._conclude(draft.plan, schedule, [], {})
+
+        from wdsprep.run.rounds import Rounds
+
+        if self.recipe.join:
+            self.console.note(f"Indexing {draft.inputs.tables[0].name} for the join")
+            build_index(self.recipe.join, draft.inputs.tables, self.recipe.limits, self.ledger.folder)
+        startup = self._start(draft.plan, draft.inputs.inheritance)
+        pending = [u for u in self._share(draft) if u.index not in draft.finished and u.access is not None]
+        others = [] if draft.stored else [u for u in draft.plan.units if u.index % self._part[1] != self._part[0]]
+        probe = startup.probe(draft, pending + others)
+        if not draft.plan.columns:  # not one unit could be read
+            self.console.say("\n".join(summary.describe_failures(probe.failures, len(pending))))
+            return Result(complete=False, failures=probe.failures)
+        startup.load_models(pending)
+        draft = freeze(draft, self.ledger)
+        startup.store_empty_caption()
+
+        schedule, rounds = self._schedule(draft), Rounds(draft.plan, startup)
+        finished = sum(unit.index in draft.finished for unit in schedule.share)
+        wanted = self.recipe.limit and self.recipe.limit - self._kept(draft)
+        report = rounds.run(schedule, Progress(len(schedule.share), finished, wanted))
+        return self._conclude(draft.plan, schedule, report, rounds.failures)
 
     @property
     def _part(self) -> tuple[int, int]:
@@ -132,58 +134,7 @@ class Job:
         startup = Startup(plan, self.ledger, self.context, self.options, self.cluster, self.console, inheritance)
         return self._exits.enter_context(contextlib.closing(startup))
 
-    def _work(self, draft: Draft, startup: Startup) -> Schedule:
-        from wdsprep.pipeline.probe import explain_skips, is_hopeless
-
-        schedule, rank, errors = self._schedule(draft), startup.rank(draft.plan), list[str]()
-        setup = {"plan": draft.plan.as_json(), "samples": startup.samples_as_json()} if self.cluster.world > 1 else {}
-        finished = sum(unit.index in draft.finished for unit in schedule.share)
-        wanted = self.recipe.limit and self.recipe.limit - self._kept(draft)
-        has_samples = any(layout.unit_of_shard(name) is not None for name in self.ledger.folder.names())
-        self.console.note(
-            f"Encoding {len(schedule.share) - finished:,} units on {self.cluster.world} x {rank.runtime()}"
-        )
-
-        def totals() -> Totals:
-            return Totals.of(self.cluster.statuses())
-
-        def stop_if_broken(now: Totals) -> None:
-            threshold = self.recipe.limits.skipped
-            if not errors and is_hopeless(now.written + has_samples, now.skipped, now.units, threshold):
-                errors.append(explain_skips(now.written, now.skipped, now.examples, early=True))
-                self.cluster.stopping.set()
-
-        def observe(now: Totals) -> None:
-            log(now, progress.rate)
-            stop_if_broken(now)
-
-        rank.after_unit = lambda: stop_if_broken(totals())
-        progress = Progress(len(schedule.share), finished, wanted)
-        settings = self.recipe.model_dump(mode="json") | {"runtime": rank.runtime(), "ranks": self.cluster.world}
-        with tracking(self.options.wandb, settings) as log, watching(self.console, progress, totals, observe):
-            began = time.monotonic()
-            while not errors and (tasks := schedule.next_round()):
-                errors += self._round(rank, tasks, setup)
-                setup = {}
-        if errors:
-            raise UsageError(errors[0])
-        self.report = summary.describe_run(totals(), self.cluster.world, rank.runtime(), time.monotonic() - began)
-        return schedule
-
-    def _round(self, rank: Rank, tasks: Sequence[Task], setup: dict[str, Any]) -> list[str]:
-        """Returns the errors that end the job."""
-        dealt = min(rank.workers, math.ceil(len(tasks) / self.cluster.world))
-        rows = [[task.unit.index, task.unit.access, task.cap, task.staged] for task in tasks]
-        self.cluster.send(setup | {"tasks": rows, "dealt": dealt})
-        own = rank.run(tasks, dealt)
-        if own["error"]:
-            self.cluster.stopping.set()
-        reports = {0: own} | self.cluster.collect()
-        for number, report in reports.items():
-            self.failures |= report["failures"] if report else {f"rank {number}": "it stopped answering"}
-        return [report["error"] for report in reports.values() if report and report["error"]]
-
-    def _conclude(self, plan: Plan, schedule: Schedule) -> Result:
+    def _conclude(self, plan: Plan, schedule: Schedule, report: list[str], failures: dict[str, str]) -> Result:
         needed = plan.units if self.options.part else schedule.needed
         if self.recipe.limit:
             for unit in self.ledger.finished() - {unit.index for unit in needed}:
@@ -195,43 +146,13 @@ class Job:
         final = not missing and manifest.finalize(plan, self.ledger, totals)
         mine = [unit for unit in missing if unit.index % self._part[1] == self._part[0]]
         complete = final or bool(self.options.part and not mine)
-        done = {plan.units[receipt.unit].label for receipt in receipts} if self.failures else set()
+        done = {plan.units[receipt.unit].label for receipt in receipts} if failures else set()
         result = Result(
             complete=complete,
             samples=totals["samples"],
             skipped=totals["skipped"],
-            failures={} if complete else {k: error for k, error in self.failures.items() if k not in done},
+            failures={} if complete else {k: error for k, error in failures.items() if k not in done},
             shards=f"{url}/{layout.shard_pattern([s['name'] for s in totals['shards']])}" if final else "",
         )
-        self.console.say("\n".join(self.report + summary.describe_dataset(totals, result, url, len(mine))))
+        self.console.say("\n".join(report + summary.describe_dataset(totals, result, url, len(mine))))
         return result
-
-    def _follow(self, cluster: Ranks) -> Result:
-        import wdsprep.run.startup  # noqa: F401  (slow, and the leader is still planning)
-
-        rank: Rank | None = None
-        report: dict[str, Any] = {}
-        while "tasks" in (order := cluster.receive()):
-            try:
-                if "plan" in order:
-                    plan = Plan.from_json(order["plan"])
-                    startup = self._start(plan)
-                    startup.adopt_samples(order["samples"])
-                    startup.load_models([plan.units[row[0]] for row in order["tasks"]])
-                    rank = startup.rank(plan)
-                tasks = [
-                    Task(dataclasses.replace(plan.units[index], access=access), cap, staged)
-                    for index, access, cap, staged in order["tasks"]
-                ]
-                report = rank.run(tasks, order["dealt"]) if rank else {"failures": {}, "error": None}
-            except UsageError as error:
-                report = {"failures": {}, "error": f"rank {cluster.rank}: {error}"}
-            except Exception as error:  # one bad device must not take the other ranks down
-                report = {"failures": {f"rank {cluster.rank}": describe(error)}, "error": None}
-            if problem := report["error"] or report["failures"].get(f"rank {cluster.rank}"):
-                self.console.warn(problem)
-            cluster.report(report)
-        cluster.report({})
-        if order.get("usage"):
-            raise AlreadyReported(order["error"])
-        return Result(**order.get("result", {"complete": False}))

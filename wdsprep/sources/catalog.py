@@ -105,6 +105,8 @@ class Catalog:
                     f"{self.source}: {what} names none of its images ({next(iter(listed))} against "
                     f"{next(iter(images), 'none')}); write the paths relative to the file that lists them"
                 )
+        if stray := [path for path in labels if path not in spelled]:
+            listing.warn(f"{self.source}/{_LABELS} labels {len(stray):,} images that are not there, such as {stray[0]}")
         absent = [path for path in rows if path not in spelled]
         labelled = bool(labels) or any(row[2] is not None for row in rows.values())
         folders = sorted({name.partition("/")[0] if "/" in name else "" for name in images})

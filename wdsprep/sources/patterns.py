@@ -28,7 +28,7 @@ def _expansions(pattern: str) -> int:
     def count(match: re.Match[str]) -> str:
         if numbers := _RANGE.fullmatch(match[1]):
             total = abs(int(numbers[2]) - int(numbers[1])) // max(1, int(numbers[3] or 1)) + 1
-        elif letters := re.fullmatch(r"([A-Za-z])\.\.([A-Za-z]).*", match[1]):
+        elif letters := re.fullmatch(r"([A-Za-z])\.\.([A-Za-z])(\.\.-?\d+)?\n?", match[1]):
             total = abs(ord(letters[2]) - ord(letters[1])) + 1
         else:
             total = sum(map(product, match[1].split(",")))

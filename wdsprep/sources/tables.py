@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -113,7 +114,11 @@ def read_table(handle: BinaryIO, name: str, keys: Collection[str], limits: Limit
     encoding, errors = sniff_encoding(head)
     lines = _lines(io.TextIOWrapper(plain, encoding, errors, newline=""), name, limits)
     start = head.decode(encoding, "ignore").lstrip()
-    if start.startswith("{") or (start.startswith("[") and start[1:].lstrip().startswith("{")):
+    if (
+        re.search(r"\.jsonl?(\.\w+)?$", name)
+        or start.startswith("{")
+        or (start.startswith("[") and start[1:].lstrip().startswith("{"))
+    ):
         rows = _json_rows(lines, name, limits, start.startswith("["))
         first = list(itertools.islice(rows, 1000))
         return Table(name, list({key: None for row in first for key in row}), itertools.chain(first, rows))

@@ -1,0 +1,87 @@
+"""A tar that is read once, from front to back. It raises ReadAgain if its samples are scattered."""
+
+import io
+from collections.abc import Iterator
+
+from wdsprep.errors import ReadAgain, Rejected, SourceError
+from wdsprep.format import tar
+from wdsprep.records import Sample, Skip
+from wdsprep.sources import members
+from wdsprep.sources.spec import Context
+from wdsprep.sources.tar_index import cut_off
+from wdsprep.storage.compression import Decompressed
+
+_MAX_FAMILY = 256
+
+
+class _Forward:
+    """Reading at offsets, on a stream."""
+
+    def __init__(self, stream: io.RawIOBase) -> None:
+        self._stream, self._position = io.BufferedReader(stream, 2**16), 0
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        while self._position < offset:
+            skipped = len(self._stream.read(min(offset - self._position, 2**20)))
+            if not skipped:
+                return b""
+            self._position += skipped
+        data = self._stream.read(size)
+        self._position += len(data)
+        return data
+
+
+class _Family:
+    """The adjacent members of a stream that may belong together, held in memory."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.bytes = name, 0
+        self.names: list[str] = []
+        self.contents: list[bytes | Rejected] = []
+
+    def add(self, name: str, entry: tar.Entry, stream: _Forward, context: Context) -> None:
+        self.names.append(name)
+        self.contents.append(Rejected("damaged", f"the source ends inside {name}"))
+        try:
+            members.check_size(name, entry.size, context)
+        except Rejected as rejected:
+            self.contents[-1] = rejected
+            return
+        self.bytes += entry.size
+        if len(self.names) > _MAX_FAMILY or self.bytes > 2 * context.limits.member_bytes:
+            raise ReadAgain
+        if len(data := stream.read_at(entry.offset, entry.size)) == entry.size:
+            self.contents[-1] = data
+
+    def read(self, position: int) -> bytes:
+        content = self.contents[position]
+        if isinstance(content, Rejected):
+            raise content
+        return content
+
+
+def read_stream(plain: Decompressed, size: int | None, context: Context) -> Iterator[Sample | Skip]:
+    stream, current, seen = _Forward(plain), _Family(""), set[int]()
+    previous: members.Group | None = None
+    damage = None
+    try:
+        for entry in tar.entries(stream.read_at):
+            if members.is_junk(entry.name):
+                continue
+            name = members.tidy(entry.name)
+            family = members.family(name)
+            if entry.link or (family != current.name and hash(family) in seen):
+                raise ReadAgain
+            if family != current.name:
+                seen.add(hash(family))
+                for previous in members.pair(current.names, context.spec.image):
+                    yield members.to_sample(previous, current.read, context, plain.consumed / size if size else 0)
+                current = _Family(family)
+            current.add(name, entry, stream, context)
+    except SourceError as error:
+        damage = error
+    for group in members.pair(current.names, context.spec.image):
+        whole = not damage or (previous is not None and group.sidecars.keys() >= previous.sidecars.keys())
+        yield members.to_sample(group if whole else cut_off(group), current.read, context, 1.0)
+    if damage:
+        raise damage
