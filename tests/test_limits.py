@@ -89,7 +89,10 @@ def test_a_decompression_bomb_fails_its_unit(tmp_path, encode):
     assert "limits.decompressed_bytes" in failures[str(source)]
 
 
-@pytest.mark.parametrize("source", ["{0..99999999999}.tar", "{1..9999}{1..9999}.tar", "{a..a{1..9999}{1..9999}}", "pipe:cat {0..99999999999}.tar"])
+@pytest.mark.parametrize(
+    "source",
+    ["{0..99999999999}.tar", "{1..9999}{1..9999}.tar", "{a..a{1..9999}{1..9999}}", "pipe:cat {0..99999999999}.tar"],
+)
 def test_a_brace_bomb_is_refused(encode, source):
     assert "limits.expansion" in capped(lambda: encode(source))
 

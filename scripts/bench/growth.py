@@ -1,8 +1,10 @@
 """Memory and time per sample as units and datasets grow, with a very small VAE."""
 
 import io
+import tempfile
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from scripts.bench.kit import Setup, alone, ceiling, line, peak_memory
@@ -30,10 +32,12 @@ def run(setup: Setup) -> None:
     Image.open(io.BytesIO(setup.photos[0])).convert("RGB").resize((24, 20)).save(photo := io.BytesIO(), "JPEG")
     cases = {"5,000 to 50,000 samples a unit": [(1, 5000), (1, 50_000)], "100 to 1,000 units": [(100, 50), (1000, 50)]}
     for name, shapes in cases.items():
-        results = []
-        for units, size in shapes:
-            tars = setup.tars(f"growth-{units}-{size}", units, size, [photo.getvalue()])
-            results.append(peak_memory(_milliseconds, tars, vae, setup.scratch / f"grown-{units}-{size}"))
+        sources = [setup.tars(f"growth-{units}-{size}", units, size, [photo.getvalue()]) for units, size in shapes]
+        rounds = [
+            [peak_memory(_milliseconds, tars, vae, Path(tempfile.mkdtemp(dir=setup.scratch))) for tars in sources]
+            for _ in range(setup.rounds)
+        ]
+        results = np.median(rounds, 0).tolist()
         for (small, large), unit, bound in zip(
             zip(*results, strict=True), ("ms a sample", "MB"), (10, 20), strict=True
         ):

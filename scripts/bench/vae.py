@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -51,7 +51,7 @@ def _ours(model: str) -> Encode:
 
 @functools.cache
 def _openvino(model: str) -> Encode:
-    os.environ["CI"] = "true"  # under which its converter sends no usage statistics
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing it would report to its makers
     import openvino
 
     graph = openvino.convert_model(_Encoder(model), example_input=torch.zeros(1, 3, 256, 256), input=[1, 3, 256, 256])

@@ -6,7 +6,6 @@ import json
 import platform
 from collections import Counter
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,8 @@ _LIBRARIES = (
 
 
 def _versions() -> dict[str, str]:
+    from importlib import metadata
+
     versions = {"wdsprep": wdsprep.__version__, "python": platform.python_version()}
     for name in _LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):

@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from fsspec.utils import glob_translate
-
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.format import layout
 from wdsprep.limits import Limits
@@ -26,6 +24,8 @@ def _match(pattern: str, listed: Mapping[str, File], base: str) -> Iterator[File
         yield listed[pattern]
         return
     if glob.has_magic(pattern):
+        from fsspec.utils import glob_translate
+
         expression = re.compile(glob_translate(pattern))
         if matches := sorted(path for path in listed if expression.match(path)):
             yield from (listed[path] for path in matches)
