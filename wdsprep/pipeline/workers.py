@@ -1,6 +1,7 @@
 """The DataLoader whose workers claim units and run them through the pipeline."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import shutil
@@ -94,23 +95,22 @@ def run_workers(
     share: bool = True,
 ) -> None:
     """Calls `handle` with each event until it returns False; with None after each second of silence."""
-    others = set(multiprocessing.active_children())
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This DataLoader will create|.*use of fork")
-        events = iter(
-            DataLoader(
-                _Units(claims, work, share),
-                batch_size=None,
-                collate_fn=_unchanged,
-                num_workers=workers,
-                prefetch_factor=PREFETCH,
-                in_order=False,
-                timeout=1,
-                multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
-            )
-        )
-    processes = set(multiprocessing.active_children()) - others
+    loader = functools.partial(
+        DataLoader,
+        _Units(claims, work, share),
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        prefetch_factor=PREFETCH,
+        in_order=False,
+        timeout=1,
+        multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
+    )
+    others, events = set(multiprocessing.active_children()), None
     try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create|.*use of fork")
+            events = iter(loader())
         while handle(_next(events)):
             pass
     except StopIteration:
@@ -121,9 +121,10 @@ def run_workers(
         raise
     finally:
         with contextlib.suppress(RuntimeError):
-            for process in processes:
+            for process in set(multiprocessing.active_children()) - others:
                 process.terminate()  # torch would wait five seconds for each busy worker
-            events._shutdown_workers()  # type: ignore[attr-defined]
+            if events is not None:
+                events._shutdown_workers()  # type: ignore[attr-defined]
 
 
 def _next(events: Iterator[Begin | Batch | End]) -> Begin | Batch | End | None:
