@@ -1,5 +1,6 @@
 """Past a limit, the refusal is cheap: these run with little memory to spare."""
 
+import ctypes
 import gzip
 import json
 import multiprocessing
@@ -27,6 +28,13 @@ def capped(job):
 
     def run():
         cap = psutil.Process().memory_info().data + SPARE
+        # Use up the freed heap that malloc kept from earlier tests: it would come on top of SPARE.
+        resource.setrlimit(resource.RLIMIT_DATA, (cap - SPARE + 2**24, cap))
+        malloc = ctypes.CDLL(None).malloc
+        malloc.restype = ctypes.c_void_p
+        for _ in range(1000):
+            if not malloc(ctypes.c_size_t(2**26)):
+                break
         resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
         with pytest.raises(MemoryError):
             bytearray(HUGE)
