@@ -49,10 +49,11 @@ def test_help_loads_nothing_heavy():
     assert not loaded_after(code) & {"torch", "numpy", "wdsprep.recipe"}
 
 
-def test_a_finished_job_reruns_without_torch(tmp_path, encode, small):
+def test_a_finished_job_reruns_without_heavy_imports(tmp_path, encode, small):
     out = encode(kit.write_tars(tmp_path / "in", 1, 2))
     arguments = [str(x) for x in ("encode", tmp_path / "in", "--out", out, *small)]
-    assert "torch" not in loaded_after(f"from wdsprep.commands import run; assert run({arguments}) == 0")
+    loaded = loaded_after(f"from wdsprep.commands import run; assert run({arguments}) == 0")
+    assert not loaded & {"torch", "numpy", "PIL"}
 
 
 def test_every_public_name_is_documented():

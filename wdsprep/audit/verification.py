@@ -10,7 +10,7 @@ import numpy as np
 from wdsprep.audit.state import State
 from wdsprep.errors import SourceError, UsageError, describe
 from wdsprep.format import layout, tar
-from wdsprep.format.arrays import from_npy, to_npy
+from wdsprep.format.arrays import as_members, from_npy, to_npy
 from wdsprep.format.shard import bucket_name
 from wdsprep.processes import usable_cores
 from wdsprep.reader.members import decode_column, decode_columns
@@ -142,7 +142,7 @@ def verify_deeply(
         rows = find_rows(state, [key for batch in batches for key in batch.keys])
         for batch in batches:
             arrays, _ = startup.engine.land(startup.engine.launch(batch))
-            made = batch.members | {f"{name}.npy": list(map(to_npy, column)) for name, column in arrays.items()}
+            made = batch.members | as_members(arrays)
             for at, key in enumerate(batch.keys):
                 if key not in rows:
                     faults[layout.shard_name(batch.unit, 0)] = f"it lacks {key}, which its source gives"

@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
 
+import gc
 import io
 import os
 import sys
@@ -70,4 +71,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         die_with_parent()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a caption must not end a report in an ASCII terminal
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:] if arguments is None else arguments))
+    # Most of a short run is imports. These spare it a scan of every installed package for pydantic's plug-ins,
+    # and the collector's passes over what the imports make, on the way in and again on the way out.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    gc.set_threshold(100_000)
+    status = run(sys.argv[1:] if arguments is None else arguments)
+    gc.freeze()
+    sys.exit(status)

@@ -40,6 +40,7 @@ def verify(
     from wdsprep.audit.state import State
     from wdsprep.run.options import Options
     from wdsprep.run.progress import counting
+    from wdsprep.run.summary import describe_size
 
     state, console, options = State.of(folder), Console(), Options(device=device, precision="fp32", raw=raw)
     with counting(console, len(state.manifest["shards"]), "shards") as advance:
@@ -59,9 +60,7 @@ def verify(
         console.say("To have the bad shards made again, add --repair, then run the `wdsprep encode` command again.")
     else:
         unfinished = "" if state.complete else " The job is not complete."
-        console.say(
-            f"Good: {state.manifest['samples']:,} samples in {len(state.manifest['shards']):,} shards.{unfinished}"
-        )
+        console.say(f"Good: {describe_size(state.manifest)}.{unfinished}")
     return 1 if faults or not state.complete else 0
 
 

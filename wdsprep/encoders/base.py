@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
-import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from wdsprep.records import Column, Size
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ Outputs = Annotated[
     BeforeValidator(lambda value: value.replace(" ", "").split(",") if isinstance(value, str) else value),
     AfterValidator(lambda value: tuple(dict.fromkeys(value))),
 ]
-Arrays = dict[str, Sequence[np.ndarray] | np.ndarray]  # by column name, one array per sample
+Arrays = dict[str, "Sequence[np.ndarray] | np.ndarray"]  # by column name, one array per sample
 
 
 @dataclass(frozen=True, slots=True)

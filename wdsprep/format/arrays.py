@@ -3,6 +3,7 @@
 import functools
 import io
 import math
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.lib import format as npy
@@ -17,6 +18,11 @@ def npy_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
 
 def to_npy(array: np.ndarray) -> bytes:
     return npy_header(array.dtype, array.shape) + array.tobytes()
+
+
+def as_members(arrays: Mapping[str, Iterable[np.ndarray]]) -> dict[str, list[bytes]]:
+    """A batch's columns, as each sample's bytes under the member's name."""
+    return {f"{name}.npy": list(map(to_npy, column)) for name, column in arrays.items()}
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,7 +13,7 @@ import webdataset
 from wdsprep.encoders.base import Rows
 from wdsprep.errors import OUR_OWN_FAULTS, ReadAgain, Rejected, SourceError, describe
 from wdsprep.format import layout
-from wdsprep.format.arrays import to_npy
+from wdsprep.format.arrays import as_members
 from wdsprep.images.resize import load_pixels
 from wdsprep.pipeline.selection import Chosen, reading_context, select
 from wdsprep.pipeline.work import Work, encode_image, image_member, json_member
@@ -165,7 +165,7 @@ class _Pass:
         for encoder in work.encoders:
             prepared = encoder.prepare(rows)
             batch.tensors.update(prepared.tensors)
-            members |= {f"{name}.npy": list(map(to_npy, arrays)) for name, arrays in prepared.arrays.items()}
+            members |= as_members(prepared.arrays)
             notes.update(prepared.notes)
         keys = [layout.sample_key(unit.index, item.position) for item in items]
         return dataclasses.replace(batch, size=rows.size, keys=keys, notes=dict(+notes))

@@ -3,12 +3,11 @@
 import contextlib
 import hashlib
 import json
+import math
 import platform
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 import wdsprep
 from wdsprep.format import layout
@@ -39,9 +38,10 @@ def _latent_statistics(receipts: Sequence[Receipt]) -> dict[str, list[float]] | 
     if not sums:
         return None
     count = sum(part.count for part in sums)
-    mean = np.sum([part.total for part in sums], 0) / count
-    variance = np.sum([part.squares for part in sums], 0) / count - mean**2
-    return {"mean": mean.tolist(), "std": np.sqrt(np.maximum(variance, 0)).tolist()}
+    means = [math.fsum(channel) / count for channel in zip(*(part.total for part in sums), strict=True)]
+    squares = [math.fsum(channel) / count for channel in zip(*(part.squares for part in sums), strict=True)]
+    deviations = [math.sqrt(max(square - mean**2, 0)) for square, mean in zip(squares, means, strict=True)]
+    return {"mean": means, "std": deviations}
 
 
 def _total(counts: Sequence[dict[str, int]]) -> dict[str, int]:
@@ -94,11 +94,8 @@ def audit(plan: Plan, ledger: Ledger, units: Sequence[Unit]) -> tuple[list[Recei
     """The receipts that hold, and the units that lack one. A receipt that does not hold is revoked."""
     finished = ledger.finished()
     present = [unit for unit in units if unit.index in finished]
-    found, sizes, digest = (
-        ledger.receipts([u.index for u in present]),
-        ledger.folder.sizes(),
-        plan.recipe.digest(),
-    )
+    found = ledger.receipts([unit.index for unit in present])
+    sizes, digest = ledger.folder.sizes(), plan.recipe.digest()
     receipts = []
     for unit, receipt in zip(present, found, strict=True):
         if (

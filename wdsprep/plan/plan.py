@@ -35,6 +35,10 @@ class Plan:
         return {name: model["revision"] for name, model in self.models.items()}
 
     @property
+    def class_numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.classes)}
+
+    @property
     def copied_members(self) -> list[str]:
         if not any(unit.kind == "prepared" for unit in self.units[:1]):
             return []

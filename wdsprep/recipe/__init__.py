@@ -76,9 +76,8 @@ class Recipe(Spec):
 
     def digest(self) -> str:
         """Leaves defaults out, so that it stays the same when a later version adds a field."""
-        return hashlib.sha256(json.dumps(self._meaning(exclude_defaults=True), sort_keys=True).encode()).hexdigest()[
-            :16
-        ]
+        text = json.dumps(self._meaning(exclude_defaults=True), sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def changes_from(self, stored: "Recipe") -> list[tuple[str, Any, Any]]:
         """Path, stored value and new value of each change that a started dataset cannot take."""

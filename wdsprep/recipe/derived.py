@@ -6,8 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from wdsprep.errors import UsageError
 from wdsprep.format import layout
 from wdsprep.recipe import Recipe
@@ -28,7 +26,9 @@ class Inheritance:
     pins: dict[str, str]  # of those that run again, on new captions
     columns: list[Column]
 
-    def empty_caption(self) -> dict[str, np.ndarray]:
+    def empty_caption(self) -> dict[str, Any]:
+        import numpy as np
+
         names = [column.name for column in self.columns if "text" in column.info]
         if not names:
             return {}

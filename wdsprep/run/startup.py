@@ -58,17 +58,19 @@ class Startup:
         self.tuning = load_tuning(ledger.folder, self._tuning_name) or Tuning(batch_size=default)
         if options.batch_size:
             self.tuning = self.tuning.model_copy(update={"batch_size": options.batch_size})
-        classes = {name: number for number, name in enumerate(plan.classes)}
-        # Beside a model on the CPU, the time that the fast resize saves is nothing.
-        exact = self.hardware.device.type == "cpu" and bool(self.engine.runners)
+        spec = plan.recipe.join
         self.work = Work(
-            plan.recipe, self.encoders, context, self.tuning.batch_size, classes=classes, exact_resize=exact
+            plan.recipe,
+            self.encoders,
+            context,
+            self.tuning.batch_size,
+            classes=plan.class_numbers,
+            copied=[column.member for column in inheritance.columns] if inheritance else plan.copied_members,
+            join=Join(spec, ledger.folder.local_copy(index_name(spec, plan.join))) if spec else None,
+            # Beside a model on the CPU, the time that the fast resize saves is nothing.
+            exact_resize=self.hardware.device.type == "cpu" and bool(self.engine.runners),
         )
-        copied = [column.member for column in inheritance.columns] if inheritance else plan.copied_members
-        self.work = dataclasses.replace(self.work, copied=copied)
-        if spec := plan.recipe.join:
-            index = ledger.folder.local_copy(index_name(spec, plan.join))
-            self.work = dataclasses.replace(self.work, join=Join(spec, index))
+        self.workers = options.workers or self.hardware.workers(bool(self.engine.runners))
         self.samples: list[Mapping[str, Any]] = []  # a few real inputs, to check the models on
 
     def probe(self, draft: Draft, units: Sequence[Unit]) -> Probe:
@@ -82,11 +84,8 @@ class Startup:
         if not probe.batches:
             raise UsageError(explain_skips(0, probe.skipped, probe.examples, probe.units < len(units)))
         recipe, source = draft.plan.recipe, draft.plan.recipe.source
-        captions, labels = (
-            probe.seen.captions or draft.inputs.listing.captions,
-            probe.seen.labels or draft.inputs.listing.labels,
-        )
-        captions = captions or bool(recipe.join and recipe.join.caption)
+        captions = probe.seen.captions or draft.inputs.listing.captions or bool(recipe.join and recipe.join.caption)
+        labels = probe.seen.labels or draft.inputs.listing.labels
         needed = source.caption or any(not encoder.needs_pixels for encoder in self.encoders)
         if needed and not captions and not source.store_captions:
             raise UsageError(
@@ -130,8 +129,9 @@ class Startup:
         self.ledger.folder.create(layout.EMPTY_CAPTION, buffer.getvalue())
 
     def work_for(self, plan: Plan) -> Work:
-        classes = {name: number for number, name in enumerate(plan.classes)}
-        return dataclasses.replace(self.work, captions=plan.stores("txt"), labels=plan.stores("cls"), classes=classes)
+        return dataclasses.replace(
+            self.work, captions=plan.stores("txt"), labels=plan.stores("cls"), classes=plan.class_numbers
+        )
 
     def rank(self, plan: Plan) -> Rank:
         """Once the plan is frozen."""
@@ -140,8 +140,7 @@ class Startup:
             folder.sweep()
             if load_tuning(folder, self._tuning_name) != self.tuning:
                 folder.write(self._tuning_name, self.tuning.model_dump_json().encode())
-        workers = self.options.workers or self.hardware.workers(bool(self.engine.runners))
-        return Rank(self.cluster, plan, self.ledger, self.work_for(plan), self.engine, workers, self.console.warn)
+        return Rank(self.cluster, plan, self.ledger, self.work_for(plan), self.engine, self.workers, self.console.warn)
 
     def close(self) -> None:
         torch.set_num_threads(self._threads_before)

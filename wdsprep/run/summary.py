@@ -5,7 +5,7 @@ from typing import Any
 
 from wdsprep.run.options import Result
 from wdsprep.run.progress import Totals
-from wdsprep.text import human_bytes, human_time
+from wdsprep.text import counted, human_bytes, human_time
 
 _PACE = {
     "device": "The device set the pace",
@@ -36,6 +36,10 @@ def describe_column(name: str, dtype: str, shape: Sequence[int | None]) -> str:
     return f"  {name:<22}{dtype:<9}{' x '.join('?' if side is None else str(side) for side in shape)}".rstrip()
 
 
+def describe_size(summary: Mapping[str, Any]) -> str:
+    return f"{counted(summary['samples'], 'sample')} in {counted(len(summary['shards']), 'shard')}"
+
+
 def describe_notes(summary: Mapping[str, Any]) -> list[str]:
     lines = [_note(name, count) for name, count in summary["notes"].items()]
     return lines + [f"Accepted as damaged: {x['source']}: {x['error']}" for x in summary["damaged"][:10]]
@@ -56,8 +60,7 @@ def describe_run(totals: Totals, world: int, runtime: str, elapsed: float) -> li
 def describe_dataset(summary: Mapping[str, Any], result: Result, url: str, missing: int) -> list[str]:
     size = human_bytes(sum(shard["bytes"] for shard in summary["shards"]))
     state = "Complete" if result.shards else "This part is complete" if result.complete else "Incomplete"
-    count = len(summary["shards"])
-    lines = [f"{state}: {result.samples:,} samples in {count:,} shard{'s' * (count != 1)} ({size})."]
+    lines = [f"{state}: {describe_size(summary)} ({size})."]
     if result.skipped:
         lines.append(f"Skipped: {describe_counts(result.skipped)}. Each is listed in {url}/.wdsprep/skipped.")
     if summary["recipe"]["join"] and summary["read"]:

@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from wdsprep.errors import SourceError
-from wdsprep.format.arrays import to_npy
+from wdsprep.format.arrays import as_members
 from wdsprep.format.shard import stored_size
 from wdsprep.pipeline.probe import probe_units
 from wdsprep.plan.ledger import Ledger
@@ -45,10 +45,9 @@ def _measure(startup: Startup, units: list[Unit], members: list[str]) -> tuple[f
     size, start = 0, time.perf_counter()
     for batch in probe.batches:
         arrays, _ = startup.engine.land(startup.engine.launch(batch))
-        columns = batch.members | {f"{name}.npy": list(map(to_npy, column)) for name, column in arrays.items()}
+        columns = batch.members | as_members(arrays)
         size += sum(stored_size(columns[member]) for member in members)
-    workers = startup.options.workers or startup.hardware.workers(bool(startup.engine.runners))
-    seconds = max(time.perf_counter() - start, reading / workers)
+    seconds = max(time.perf_counter() - start, reading / startup.workers)
     last = probe.batches[-1]
     seen = sum(
         unit.estimate * (1 if unit.index < last.unit else last.progress or 1)

@@ -7,7 +7,7 @@ import numpy as np
 
 from wdsprep.encoders.base import Arrays
 from wdsprep.format import layout, tar
-from wdsprep.format.arrays import to_npy
+from wdsprep.format.arrays import as_members, to_npy
 from wdsprep.format.shard import ShardWriter, stored_size
 from wdsprep.plan.plan import Plan
 from wdsprep.reader.members import decode_columns
@@ -66,7 +66,7 @@ class UnitOutput:
         self.progress = batch.progress
         if not batch.keys:
             return
-        members = batch.members | {f"{name}.npy": list(map(to_npy, column)) for name, column in arrays.items()}
+        members = batch.members | as_members(arrays)
         for key, *sample in zip(batch.keys, *(members[suffix] for suffix in self._suffixes), strict=True):
             shard = self._shard_for(stored_size(sample))
             shard.add(key, batch.size, sample)

@@ -50,13 +50,8 @@ class Writer:
     def __init__(
         self, plan: Plan, ledger: Ledger, tasks: Mapping[int, Task], tally: Tally, runtime: Callable[[], str]
     ) -> None:
-        self._plan, self._ledger, self._tasks, self._tally, self._runtime = (
-            plan,
-            ledger,
-            tasks,
-            tally,
-            runtime,
-        )
+        self._plan, self._ledger, self._tasks = plan, ledger, tasks
+        self._tally, self._runtime = tally, runtime
         self._open: dict[int, UnitOutput] = {}
         self._queue: queue.Queue[tuple[Begin | Batch | End, Arrays] | None] = queue.Queue(_QUEUED_BATCHES)
         self._commits, self._slots = ThreadPoolExecutor(2), threading.Semaphore(_PENDING_COMMITS)

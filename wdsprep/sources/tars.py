@@ -5,8 +5,6 @@ import tempfile
 from array import array
 from collections.abc import Iterator
 
-import numpy as np
-
 from wdsprep.errors import SourceError
 from wdsprep.format import tar
 from wdsprep.records import Sample, Skip, Unit
@@ -35,6 +33,8 @@ def _slices(file: File) -> list[tuple[int, int] | None]:
                     families.append(hash(members.family(members.tidy(entry.name))))
         except SourceError:
             return [None]
+    import numpy as np
+
     _, number = np.unique(families, return_inverse=True)
     positions, last = np.arange(len(number)), np.zeros(len(number), np.int64)
     np.maximum.at(last, number, positions)
