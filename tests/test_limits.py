@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import resource
 import struct
+import tarfile
 import zlib
 
 import kit
@@ -88,7 +89,9 @@ def test_each_limit_skips_only_its_sample(tmp_path, encode, kind):
 
 
 def test_a_decompression_bomb_fails_its_unit(tmp_path, encode):
-    source = kit.write(tmp_path / "a.tar.gz", zeros_gzipped(HUGE))
+    member = tarfile.TarInfo("a.jpg")
+    member.size = HUGE
+    source = kit.write(tmp_path / "a.tar.gz", gzip.compress(member.tobuf()) + zeros_gzipped(HUGE))
     failures = capped(
         lambda: (
             (encode(source, NO_VAE | {"limits.decompressed_bytes": 2**24}, complete=False), encode.result)[1].failures

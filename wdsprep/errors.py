@@ -20,6 +20,22 @@ class SourceError(Exception):
     """A unit's source cannot be read to its end. The unit fails, and the job goes on."""
 
 
+class Passing(SourceError):
+    """A fault that another try may not meet."""
+
+    def __init__(self, message: str, pause: float = 0) -> None:
+        super().__init__(message)
+        self.pause = pause  # what the server asked for
+
+
+class NotDamage(SourceError):
+    """The source itself may be sound, so `--accept-damaged` never gives it up for this."""
+
+
+class Corrupt(SourceError):
+    """What was read so far may be wrong, and nobody can tell which part."""
+
+
 class Rejected(Exception):
     """One sample cannot be used. It is counted under `reason` and skipped."""
 

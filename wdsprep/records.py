@@ -53,6 +53,7 @@ class Sample:
     fields: Mapping[str, Any] = field(default_factory=dict)  # the same, parsed
     progress: float = 0.0  # how much of the unit has been read
     others: Collection[str] = ()  # the suffixes of the files beside the image, for error messages
+    numbered: bool = False  # the key is only a row's number
     # From a prepared dataset, in place of an image: members to copy, and the original and the output size.
     copied: Mapping[str, bytes] | None = None
     sizes: tuple[Size, Size] = ((0, 0), (0, 0))
@@ -70,6 +71,7 @@ class Task:
     unit: Unit
     cap: int | None = None  # stop after this many kept samples
     staged: bool = False  # whether it may turn out to lie past the limit
+    failed_before: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -127,20 +127,20 @@ def coco(site):
 
 def test_coco_order_shuffle_and_all_captions(tmp_path, encode, site, coco):
     source, order = kit.write(tmp_path / "captions.json", coco.encode("utf-8-sig")), [4, 2, 0, 1, 3]
-    assert kit.captions(encode(source, {"source.captions": "all"})) == [f"{n}{x}" for n in order for x in "ab"]
+    assert kit.captions(encode(source, {"source.coco.captions": "all"})) == [f"{n}{x}" for n in order for x in "ab"]
     assert encode.result.skipped == {"no_caption": 1}
     random.Random(3).shuffle(order)
     del site.files["2.jpg"]
-    assert kit.captions(encode(source, {"source.shuffle": 3})) == [f"{n}a" for n in order if n != 2]
+    assert kit.captions(encode(source, {"source.coco.shuffle": 3})) == [f"{n}a" for n in order if n != 2]
     assert encode.result.skipped == {"download_failed": 1, "no_caption": 1}
 
 
 def test_a_member_of_the_coco_zip_is_chosen(tmp_path, encode, coco):
     files = {"annotations/captions_train.json": coco, "annotations/captions_val.json": "{}"}
     source = kit.write(tmp_path / "a.zip", kit.zip_bytes(files))
-    with pytest.raises(UsageError, match="captions_train.json, .*captions_val.json; .*source.member"):
+    with pytest.raises(UsageError, match="captions_train.json, .*captions_val.json; .*source.coco.member"):
         encode(source)
-    assert len(kit.captions(encode(source, {"source.member": "captions_train.json"}))) == 5
+    assert len(kit.captions(encode(source, {"source.coco.member": "captions_train.json"}))) == 5
 
 
 def test_a_missing_label_renumbers_nothing(offer, encode):
@@ -158,4 +158,61 @@ def test_a_folder_inside_another_source_is_refused(tmp_path, encode):
 
 def test_an_empty_first_caption_does_not_cost_the_others(tmp_path, encode, coco):
     source = kit.write(tmp_path / "captions.json", coco.replace('"4a"', '""'))
-    assert kit.captions(encode(source, {"source.captions": "all", "filter.need_caption": True}))[0] == "4b"
+    assert kit.captions(encode(source, {"source.coco.captions": "all", "filter.need_caption": True}))[0] == "4b"
+
+
+@pytest.mark.parametrize("other", ["data/train.parquet", "more.zip", "more.tar"])
+def test_a_stray_image_hides_no_archive(tmp_path, encode, other):
+    with pytest.raises(UsageError, match=f"--kind {other.rpartition('.')[2]} or --kind folder"):
+        encode(kit.write_files(tmp_path / "in", {"teaser.jpg": IMAGE, other: b""}))
+
+
+def test_files_that_are_not_read_are_pointed_out(offer, encode, capfd):
+    encode(offer({"a.jpg": IMAGE, "b.cr2": b"raw", "c.cr2": b"raw", "README.md": "about"}), NO_VAE)
+    assert "also holds 2 .cr2, which" in capfd.readouterr().err
+
+
+def test_a_file_edited_during_the_job_is_not_cut_to_its_old_size(tmp_path, encode, monkeypatch):
+    from wdsprep.run.startup import Startup
+
+    folder = kit.write_files(tmp_path / "in", {"a.jpg": IMAGE, "a.txt": "old"})
+    with monkeypatch.context() as patch:
+        patch.setattr(Startup, "store_empty_caption", lambda _: kit.write(folder / "a.txt", "a new caption"))
+        out = encode(folder, NO_VAE, complete=False, accept_damaged=True)
+    assert kit.captions(encode(folder, NO_VAE, out)) == ["a new caption"]
+
+
+def test_none_is_a_class_among_names_and_a_second_row_is_pointed_out(offer, encode, capfd):
+    table = "file_name,label\n0.jpg,mild\n1.jpg,none\n2.jpg,\n0.jpg,none\n"
+    out = encode(offer({f"{n}.jpg": IMAGE for n in range(3)} | {"metadata.csv": table}), NO_VAE)
+    assert [sample["cls"] for sample in kit.samples(out)] == [0, 1, -1]
+    assert "several rows for 0.jpg" in capfd.readouterr().err
+
+
+def test_captions_that_start_late_or_lie_deep_in_a_table(offer, encode):
+    rows = [{"file_name": f"gone{n}.jpg"} for n in range(1000)]
+    rows += [{"file_name": "a.jpg", "text": "late", "llm": {"short": "deep"}, "score": float("nan")}]
+    source = offer({"a.jpg": IMAGE, "metadata.jsonl": "\n".join(map(json.dumps, rows))})
+    fields = NO_VAE | {"limits.skipped": 1, "filter.where": "score == null"}
+    assert kit.captions(encode(source, fields)) == ["late"]
+    (sample,) = kit.samples(encode(source, fields | {"source.caption": "llm.short"}))
+    assert (sample["txt"], json.loads(sample["json"]["meta"])["score"]) == ("deep", None)
+
+
+def test_classes_of_several_folders_are_ranked_together(tmp_path, encode):
+    first = kit.write_files(tmp_path / "a", {"cat/1.jpg": IMAGE, "dog/1.jpg": IMAGE})
+    second = kit.write_files(tmp_path / "b", {"ant/1.jpg": IMAGE, "dog/1.jpg": IMAGE})
+    assert [sample["cls"] for sample in kit.samples(encode([first, second], NO_VAE))] == [1, 2, 0, 2]
+
+
+def test_embedded_images_win_over_a_url_column(tmp_path, encode, site):
+    columns = {"photo": [{"bytes": IMAGE, "path": "a.jpg"}], "url": [f"{site.url}/gone.jpg"]}
+    assert len(kit.samples(encode(kit.write(tmp_path / "a.parquet", kit.parquet_bytes(columns)), NO_VAE))) == 1
+    assert site.log == []
+
+
+def test_the_coco_zip_finds_the_images_beside_it(tmp_path, encode, site, coco):
+    source = kit.write(tmp_path / "annotations.zip", kit.zip_bytes({"annotations/captions_val2017.json": coco}))
+    kit.write_files(tmp_path / "val2017", {f"{n}.jpg": IMAGE for n in range(6)})
+    assert len(kit.captions(encode(source, NO_VAE))) == 5
+    assert site.log == []

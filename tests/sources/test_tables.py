@@ -95,3 +95,12 @@ def test_a_cut_compressed_table_is_never_taken_for_whole():
 def test_a_caption_that_looks_like_a_header_is_none():
     data = io.BufferedReader(io.BytesIO(b"file_name\ttext\na.jpg\tforest, path, trees\n"))
     assert read_table(data, "m.tsv", ["file_name", "path"], Limits()).columns == ["file_name", "text"]
+
+
+def test_a_bare_quote_swallows_no_row():
+    rows = read(f'url\tcaption\tsize\n{A}\t"open\n{B}\tclosed"\t5\n', "t.tsv")
+    assert rows == [(A, '"open'), (B, 'closed"')]
+
+
+def test_one_word_captions_in_a_csv_without_a_header():
+    assert read(f"{B},cat\n{B},dog\n") == [(B, "cat"), (B, "dog")]

@@ -176,3 +176,36 @@ def test_nothing_to_read_is_an_early_error_that_says_what_is_there(tmp_path, enc
     with pytest.raises(UsageError, match="nothing matches.*holds a.tar"):
         encode(f"{tmp_path}/in/*.tgz", out=tmp_path / "out")
     assert not os.path.exists(tmp_path / "out")
+
+
+@both_ways
+def test_an_unfinished_download_that_ends_in_zeros_is_not_whole(tmp_path, encode, mode):
+    import gzip
+
+    whole = kit.tar_bytes(kit.pairs(range(4)))
+    data = whole[: whole.index(b"caption 2") + 4].ljust(2**21, b"\0")
+    source = kit.write(tmp_path / "a.tar", gzip.compress(data) if mode == "w:gz" else data)
+    encode(source, NO_VAE, complete=False)
+    assert "only zeros" in encode.result.failures[str(source)]
+    assert kit.captions(encode(source, NO_VAE, accept_damaged=True)) == kit.numbered([0, 1])
+
+
+def test_bytes_that_fail_their_checksum_are_never_accepted(tmp_path, encode):
+    import gzip
+
+    folder = kit.write_tars(tmp_path / "in", 1, 2)
+    packed = gzip.compress(kit.tar_bytes(kit.pairs(range(2, 12))), 0)
+    kit.write(folder / "001.tar", packed.replace(b"caption 3", b"captiom 3"))
+    out = encode(folder, NO_VAE, accept_damaged=True, batch_size=2)
+    assert kit.captions(out) == kit.numbered([0, 1])
+    assert [entry["samples_kept"] for entry in kit.manifest(out)["damaged"]] == [0]
+
+
+def test_a_label_is_taken_from_the_named_field(tmp_path, encode):
+    files = {f"{n}.jpg": kit.jpeg(n) for n in range(3)} | {"0.cls": "9"}
+    files |= {f"{n}.json": json.dumps({"tags": {"kind": kind}}) for n, kind in enumerate([4, "cat", None])}
+    source = kit.write_tar(tmp_path / "a.tar", files)
+    assert [sample["cls"] for sample in kit.samples(encode(source, NO_VAE | {"source.label": "tags.kind"}))] == [4, -1]
+    assert encode.result.skipped == {"bad_label": 1}
+    with pytest.raises(UsageError, match="no label in tags.knid"):
+        encode(source, NO_VAE | {"source.label": "tags.knid"})

@@ -114,3 +114,22 @@ def test_two_lists_that_look_alike_stay_two_and_resizing_keeps_rotation_and_dept
     rotated, deep = kit.samples(encode([x, y], {"source.download.resize_mode": "no", "image.keep": True}))
     assert (rotated["json"]["width"], rotated["json"]["height"]) == (40, 48)
     assert (deep["png"] == 78).all()
+
+
+def test_a_lists_own_key_label_and_nested_caption(site, tmp_path, encode):
+    rows = [
+        {"url": site.add(f"{n}.jpg", kit.jpeg(n)), "key": f"{2 - n:09d}", "kind": n + 5, "llm": {"short": f"text {n}"}}
+        for n in range(3)
+    ]
+    source = kit.write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, rows)))
+    fields = {"join.table": kit.write(tmp_path / "keep.jsonl", '{"key": "000000000"}'), "join.on": "key"}
+    out = encode(source, fields | {"vae": "none", "source.label": "kind", "source.caption": "llm.short"})
+    assert [(sample["txt"], sample["cls"]) for sample in kit.samples(out)] == [("text 2", 7)]
+
+
+def test_an_accepted_outage_is_fetched_again_by_the_next_job(site, tmp_path, cli, encode):
+    source, raw = url_list(site, tmp_path / "a.csv", 3), tmp_path / "raw"
+    site.every = servers.status(503)
+    cli("download", source, "--out", raw, "--accept-damaged", "--set", "source.download.retries=0", status=2)
+    site.every = None
+    assert len(kit.samples(encode(source, {"vae": "none"}, raw=raw))) == 3

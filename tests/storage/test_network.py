@@ -186,3 +186,21 @@ def test_a_stalled_listing_is_tried_again(hub, encode, monkeypatch):
     commit = hub.commit({"0.tar": DATA})
     hub.faults[f"api/datasets/own/name/tree/{commit}"] = [lambda request, _: request.server.closing.wait(30)]
     assert len(kit.captions(encode("hf://datasets/own/name", NO_VAE))) == 12
+
+
+def test_a_passing_fault_is_accepted_only_when_it_stays(site, encode):
+    urls = [site.add(f"{n}.tar", kit.tar_bytes(kit.pairs([n]))) for n in range(3)]
+    site.faults["1.tar"], site.faults["2.tar"] = [servers.status(503)] * 99, [servers.status(503)] * 99
+    out = encode(urls, {"vae": "none"}, complete=False, accept_damaged=True)
+    site.faults["1.tar"].clear()
+    assert kit.captions(encode(urls, {"vae": "none"}, out, accept_damaged=True)) == kit.numbered([0, 1])
+    assert [entry["source"] for entry in kit.manifest(out)["damaged"]] == urls[2:]
+
+
+def test_a_remote_zip_is_not_asked_for_each_sample(site, encode):
+    files = {
+        name: data + b" " * 70_000 if name.endswith("jpg") else data for name, data in kit.pairs(range(30)).items()
+    }
+    url = site.add("a.zip", kit.zip_bytes(files, 0))
+    assert kit.captions(encode(url, {"vae": "none"})) == kit.numbered(range(30))
+    assert len(site.log) < 15

@@ -33,8 +33,8 @@ def download(
 
     short = {"source.kind": "urls", "source.url": url_col, "source.caption": caption_col, "source.rows": rows}
     resolved, console = load_recipe(recipe, flags.recipe_changes(short, assignments)), Console()
-    context, listing = Context(resolved.source, resolved.limits, "", out, accept_damaged), Listing(console.warn)
-    list_units(lists, context, listing)
+    context = Context(resolved.source, resolved.limits, "", out, accept_damaged, failed_before=True)
+    list_units(lists, context, listing := Listing(console.warn))
     index, count = flags.parse_part(part) or (0, 1)
     units = listing.units[index::count][int(os.environ.get("RANK", 0)) :: int(os.environ.get("WORLD_SIZE", 1))]
     images, skipped, failures = 0, Counter[str](), {}

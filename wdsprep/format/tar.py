@@ -15,10 +15,15 @@ END = bytes(2 * BLOCK)
 
 _ZEROS = bytes(BLOCK)
 _MAX_EXTENDED_HEADER = 2**20
+_MAX_PADDING = 2**20 + len(END)  # as `tar -b 2048` writes it
 _MODE_AND_OWNER = b"0000444\x000000000\x000000000\x00"
 _TIME = b"00000000000\x00"
 _REST = (b"0" + bytes(100) + b"ustar\x0000").ljust(BLOCK - 156, b"\0")
 _FIXED_SUM = sum(_MODE_AND_OWNER + _TIME + b" " * 8 + _REST)
+
+
+class Zeroed(SourceError):
+    """A download that reserved its space and never finished. The zeros may begin inside the last member."""
 
 
 def header(name: bytes, size: int) -> bytes:
@@ -83,20 +88,22 @@ def entries(read_at: Callable[[int, int], bytes], start: int = 0, stop: int | No
 
     Reads on after an end marker, since `cat a.tar b.tar` holds the samples of both.
     """
-    at, ended = start, False
+    at, ended, zeros = start, False, 0
     extended: dict[bytes, bytes] = {}
     while stop is None or at < stop:
         block = read_at(at, BLOCK)
         if not block.strip(b"\0") and (len(block) == BLOCK or ended):
             if len(block) < BLOCK:
                 return
-            at, ended = at + BLOCK, not extended
+            at, ended, zeros = at + BLOCK, not extended, zeros + BLOCK
+            if zeros > _MAX_PADDING:
+                raise Zeroed(f"the tar holds only zeros from byte {at - zeros:,}, like an unfinished download")
             continue
         if len(block) < BLOCK:
             raise SourceError(f"the tar is cut off before byte {at + BLOCK:,}")
         if not is_header(block):
             raise SourceError(f"the tar is damaged at byte {at:,}" if at else "it is not a tar archive")
-        start, ended, kind = start if extended else at, False, block[156:157]
+        start, ended, zeros, kind = start if extended else at, False, 0, block[156:157]
         try:
             size = _number(block[124:136])
             if kind in b"xLK":

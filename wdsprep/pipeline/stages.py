@@ -11,7 +11,7 @@ import numpy as np
 import webdataset
 
 from wdsprep.encoders.base import Rows
-from wdsprep.errors import OUR_OWN_FAULTS, ReadAgain, Rejected, SourceError, describe
+from wdsprep.errors import Corrupt, ReadAgain, Rejected, SourceError, describe
 from wdsprep.format import layout
 from wdsprep.format.arrays import as_members
 from wdsprep.images.resize import load_pixels
@@ -85,7 +85,7 @@ class _Pass:
                             deque(samples, 0)  # its checksum is tested at its end
                         return
             except (SourceError, OSError) as error:
-                if not self.work.context.accept_damaged or getattr(error, "errno", None) in OUR_OWN_FAULTS:
+                if isinstance(error, Corrupt) or not self.work.context.accepts(error):
                     raise
                 self.damage = describe(error)
 
@@ -175,17 +175,20 @@ def run_unit(
     task: Task, work: Work, seen: Sightings | None = None, thorough: bool = True
 ) -> Generator[Begin | Batch | End, None, None]:
     """Begin, batches, End. A second Begin voids what came before it. No fault of the unit's escapes."""
-    index = task.unit.index
+    index, context = task.unit.index, dataclasses.replace(work.context, failed_before=task.failed_before)
     while True:
         yield Begin(index)
-        stages = _Pass(task, work, seen or Sightings(), thorough)
+        stages = _Pass(task, dataclasses.replace(work, context=context), seen or Sightings(), thorough)
         try:
             yield from webdataset.DataPipeline(stages.select, stages.bucket, stages.collate)
         except ReadAgain:
-            work = dataclasses.replace(work, context=dataclasses.replace(work.context, random_access=True))
+            context = dataclasses.replace(context, random_access=True)
             continue
         except Exception as error:
-            yield End(index, error=describe(error))
+            if isinstance(error, Corrupt) and context.accepts(error):
+                yield from (Begin(index), End(index, damage=describe(error)))
+            else:
+                yield End(index, error=describe(error))
         else:
             yield End(index, stages.read, stages.full, stages.damage)
         return

@@ -86,6 +86,9 @@ class Ledger:
         record = {"unit": unit.index, "source": unit.label, "error": error}
         self.folder.write(layout.failure_name(unit.index), json.dumps(record).encode())
 
+    def failed(self) -> set[int]:
+        return self._numbers(layout.FAILURES)
+
     def failures(self, finished: set[int]) -> list[dict[str, str]]:
-        units = sorted(self._numbers(layout.FAILURES) - finished)
+        units = sorted(self.failed() - finished)
         return [json.loads(data) for unit in units if (data := self.folder.read(layout.failure_name(unit)))]

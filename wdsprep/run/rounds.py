@@ -31,7 +31,7 @@ class Rounds:
         self.failures: dict[str, str] = {}
         self._errors: list[str] = []  # any of these ends the job
         self._has_samples = any(layout.unit_of_shard(name) is not None for name in startup.ledger.folder.names())
-        self._first = True
+        self._first, self._failed_before = True, startup.ledger.failed()
 
     def _totals(self) -> Totals:
         return Totals.of(self.cluster.statuses())
@@ -42,10 +42,11 @@ class Rounds:
             self.cluster.stopping.set()
 
     def _play(self, tasks: Sequence[Task]) -> None:
+        tasks = [dataclasses.replace(t, failed_before=t.unit.index in self._failed_before) for t in tasks]
         dealt = min(self.rank.workers, math.ceil(len(tasks) / self.cluster.world))
         if self.cluster.world > 1:
             setup = {"plan": self.plan.as_json(), "samples": self.startup.samples_as_json()} if self._first else {}
-            rows = [[task.unit.index, task.unit.access, task.cap, task.staged] for task in tasks]
+            rows = [[task.unit.index, task.unit.access, task.cap, task.staged, task.failed_before] for task in tasks]
             self.cluster.send(setup | {"tasks": rows, "dealt": dealt})
         self._first, own = False, self.rank.run(tasks, dealt)
         if own["error"]:
@@ -86,8 +87,8 @@ def follow(cluster: Ranks, start: Callable[[Plan], Startup], warn: Callable[[str
                 startup.load_models([plan.units[row[0]] for row in order["tasks"]])
                 rank = startup.rank(plan)
             tasks = [
-                Task(dataclasses.replace(plan.units[index], access=access), cap, staged)
-                for index, access, cap, staged in order["tasks"]
+                Task(dataclasses.replace(plan.units[index], access=access), *rest)
+                for index, access, *rest in order["tasks"]
             ]
             report = rank.run(tasks, order["dealt"]) if rank else report
         except UsageError as error:

@@ -93,6 +93,8 @@ class Startup:
                 f"the first samples have {', '.join(probe.seen.names) or 'only an image'}. "
                 "Say where they are with --caption-col, or add them with --join"
             )
+        if source.label and not labels and not source.store_labels:
+            raise UsageError(f"the first samples have no label in {source.label}; check source.label")
         captions = captions if source.store_captions is None else source.store_captions
         labels = labels if source.store_labels is None else source.store_labels
         columns = all_columns(

@@ -40,7 +40,7 @@ def list_units(sources: Sequence[str], context: Context, listing: Listing) -> No
 
     def list_one(item: tuple[str, File | Tree]) -> Listing:
         kind, found = item
-        own = dataclasses.replace(listing, units=[], classes=[])
+        own = dataclasses.replace(listing, units=[], classes=[], numbered=False)
         try:
             _module(kind).add_units(found, context, own)
         except SourceError as error:  # its units cannot be numbered, so the job cannot start
@@ -53,11 +53,12 @@ def list_units(sources: Sequence[str], context: Context, listing: Listing) -> No
     with ThreadPoolExecutor(8) as pool:
         for own in pool.map(list_one, items) if slow else map(list_one, items):
             listing.units += own.units
-            listing.classes += own.classes
+            listing.classes += own.classes if own.numbered else sorted(own.classes)
+            listing.numbered |= own.numbered
             listing.captions, listing.labels = listing.captions or own.captions, listing.labels or own.labels
             if (rows := own.rows) is not None:
                 listing.rows = rows
-    listing.classes = list(dict.fromkeys(listing.classes))
+    listing.classes = list(dict.fromkeys(listing.classes)) if listing.numbered else sorted(set(listing.classes))
     if not listing.units:
         raise UsageError("the sources hold no samples")
     if context.spec.rows and not any(unit.kind == "urls" for unit in listing.units):

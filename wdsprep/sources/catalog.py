@@ -4,22 +4,44 @@ import dataclasses
 import json
 import posixpath
 import unicodedata
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, BinaryIO
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
 from wdsprep.errors import UsageError
-from wdsprep.limits import exceeds
 from wdsprep.records import Sample, Skip
-from wdsprep.sources import fields, members
+from wdsprep.sources import fields, members, patterns
 from wdsprep.sources.packing import packed_units
 from wdsprep.sources.spec import Context, Listing
 from wdsprep.sources.tables import read_table
+from wdsprep.storage.compression import read_whole
 from wdsprep.text import decode_text, parse_json, storable
 
 _TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
 _FILE_COLUMNS = ("file_name", "filename", "image_file_name", "file", "path", "image")
 _LABELS = "dataset.json"
-_NO_LABEL = ("", "na", "n/a", "#n/a", "nan", "null", "none")
+_NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none")
+_ABOUT_THE_DATA = (".md", ".json", ".yaml", ".yml", ".py", ".sh", ".txt", ".caption", ".parquet")
+
+
+class Entry(NamedTuple):
+    """All that identifies one sample's content."""
+
+    key: str
+    problem: Sequence[str] | None
+    files: Sequence[Any] = ()  # the image, then its sidecars
+    suffixes: Sequence[str] = ()  # of the sidecars
+    meta: str | None = None
+    caption: str | None = None
+    label: int | str | None = None
+
+
+@dataclasses.dataclass(slots=True)
+class _Row:
+    """Of a metadata table."""
+
+    meta: str | None = None
+    caption: str | None = None
+    label: Any = None
 
 
 def _spelling(path: str) -> str:
@@ -27,11 +49,8 @@ def _spelling(path: str) -> str:
     return unicodedata.normalize("NFC", posixpath.normpath(path.strip().replace("\\", "/")))
 
 
-def _whole_number(value: Any) -> int | None:
-    try:
-        return int(float(value)) if float(value).is_integer() else None
-    except (TypeError, ValueError, OverflowError):
-        return None
+def _top_folder(name: str) -> str:
+    return storable(name.partition("/")[0]) if "/" in name else ""
 
 
 @dataclasses.dataclass
@@ -41,40 +60,62 @@ class Catalog:
     open: Callable[[str], BinaryIO]
     context: Context
 
-    def _metadata(self, listing: Listing) -> dict[str, list[Any]]:
-        """By image: its row as JSON text, its caption and its label."""
-        spec, rows = self.context.spec, dict[str, list[Any]]()
+    def _metadata(self, listing: Listing) -> dict[str, _Row]:
+        spec, rows, repeated = self.context.spec, dict[str, _Row](), []
         for name in sorted(name for name in self.names if name.rpartition("/")[2].lower() in _TABLES):
             with self.open(name) as handle:
                 table = read_table(handle, f"{self.source}/{name}", _FILE_COLUMNS, self.context.limits)
                 key = table.column(None, _FILE_COLUMNS, "the header file_name") or ""
-                caption = table.column(spec.caption, fields.CAPTION_NAMES)
-                label = table.column(spec.label, ["label"])
-                listing.captions |= caption is not None
+                caption = table.column(spec.caption, fields.CAPTION_NAMES) or spec.caption
+                label = table.column(spec.label, ["label"]) or spec.label or "label"
+                listing.captions |= caption in table.columns
                 for row in table.rows():
                     path = _spelling(posixpath.join(posixpath.dirname(name), str(row.get(key) or "")))
-                    text = fields.first_text(row, caption, ()) if caption else None
-                    rows.setdefault(path, [fields.as_json(row), text, row.get(label) if label else None])
-        texts = {path: storable(str(entry[2]).strip()) for path, entry in rows.items()}
-        values = {text for text in texts.values() if text.lower() not in _NO_LABEL}
-        names = sorted(text for text in values if _whole_number(text) is None)
-        if names and len(values) > 2 * len(names):  # ranking them all as names would renumber the rest
-            raise UsageError(f"{self.source}: its metadata table has the label {names[0]} among numbers; make it one")
-        listing.classes += sorted(values) if names else []
-        for path, text in texts.items():
-            rows[path][2] = None if text not in values else text if names else _whole_number(text)
+                    text = fields.first_text(row, caption, fields.CAPTION_NAMES)
+                    listing.captions |= text is not None
+                    new = _Row(fields.as_json(row), text, fields.first_text(row, label, ()))
+                    repeated += [path] if rows.setdefault(path, new).meta != new.meta else []
+        if repeated:
+            listing.warn(f"{self.source}: its metadata table has several rows for {repeated[0]}; the first counts")
+        self._settle_labels(rows.values(), listing)
         return rows
 
+    def _settle_labels(self, rows: Collection[_Row], listing: Listing) -> None:
+        """They are all numbers, or all names of classes. `none` is a gap among numbers, and a class among names."""
+        for row in rows:
+            row.label = storable((row.label or "").strip()) or None
+        values = {row.label for row in rows} - {None}
+        present = {text for text in values if text.lower() not in _NO_NUMBER}
+        names = sorted(text for text in present if fields.whole_number(text) is None)
+        if names and len(present) > 2 * len(names):  # ranking them all as names would renumber the rest
+            raise UsageError(f"{self.source}: its metadata table has the label {names[0]} among numbers; make it one")
+        if names:
+            listing.classes += values
+        for row in () if names else rows:
+            row.label = fields.whole_number(row.label)
+
+    def _groups(self, names: Sequence[str], listing: Listing) -> list[members.Group]:
+        """Images, and captions that lack one. Any other file is no sample."""
+        groups, unused = [], []
+        for group in members.pair(names, self.context.spec.image):
+            name = names[group.first].rpartition("/")[2].lower()
+            if not group.problem or name.endswith((".txt", ".caption")) or group.sidecars:
+                groups.append(group)
+            elif "." in name and name not in _TABLES and not name.endswith(_ABOUT_THE_DATA):
+                unused.append(name)
+        if unused and not self.context.spec.image:
+            listing.warn(f"{self.source} also holds {patterns.summarize(unused)}, which are not read as images")
+        return groups
+
     def _listed_labels(self) -> dict[str, int]:
-        if _LABELS not in self.names:
+        if _LABELS not in self.names or self.context.spec.label:
             return {}
         where, limits = f"{self.source}/{_LABELS}", self.context.limits
         with self.open(_LABELS) as handle:
-            if len(data := handle.read(limits.member_bytes + 1)) > limits.member_bytes:
-                raise UsageError(exceeds(where, limits, "member_bytes"))
+            data = read_whole(handle, where, limits)
         try:
             pairs = parse_json(decode_text(data), limits.json_depth)["labels"] or []
-            labels = {_spelling(path): _whole_number(label) for path, label in pairs}
+            labels = {_spelling(path): fields.whole_number(label) for path, label in pairs}
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise UsageError(f'{where} must hold {{"labels": [[path, number], ...]}} or null ({error!r})') from None
         if bad := next((path for path, label in labels.items() if label is None), None):
@@ -91,11 +132,7 @@ class Catalog:
     ) -> None:
         """`describe(name)` gives what identifies a file's content, and what else is needed to read it."""
         names = sorted(self.names)
-        groups = [
-            group
-            for group in members.pair(names, self.context.spec.image)
-            if not group.problem or names[group.first].lower().endswith((".txt", ".caption")) or group.sidecars
-        ]
+        groups = self._groups(names, listing)
         images = [names[group.first] for group in groups if not group.problem]
         rows, labels = self._metadata(listing), self._listed_labels()
         spelled = set(map(_spelling, images)) if rows or labels else set()
@@ -108,31 +145,31 @@ class Catalog:
         if stray := [path for path in labels if path not in spelled]:
             listing.warn(f"{self.source}/{_LABELS} labels {len(stray):,} images that are not there, such as {stray[0]}")
         absent = [path for path in rows if path not in spelled]
-        labelled = bool(labels) or any(row[2] is not None for row in rows.values())
-        folders = sorted({name.partition("/")[0] if "/" in name else "" for name in images})
-        by_folder = class_folders and not labelled and len(folders) > 1
+        labelled = bool(labels) or any(row.label is not None for row in rows.values())
+        folders = sorted(set(map(_top_folder, images)))
+        by_folder = class_folders and not labelled and not self.context.spec.label and len(folders) > 1
         by_folder = by_folder and not any("cls" in group.sidecars for group in groups)
         if by_folder and "" in folders:
             listing.warn(f"{self.source} has images outside its class folders; they form class 0, with an empty name")
-        listing.classes += map(storable, folders) if by_folder else []
-        listing.labels |= labelled or by_folder or any("cls" in group.sidecars for group in groups)
+        listing.classes += folders if by_folder else []
+        listing.labels |= labelled or by_folder or any((self.context.spec.label or "cls") in g.sidecars for g in groups)
         listing.captions |= not self.context.spec.caption and any(
             suffix in group.sidecars for group in groups for suffix in members.CAPTION_SUFFIXES
         )
 
         def row(number: int) -> tuple[Any, Any]:
             if number >= len(groups):
-                return [absent[number - len(groups)], ["no_image", "only the metadata table names it"]], []
+                return Entry(absent[number - len(groups)], ["no_image", "only the metadata table names it"]), []
             group = groups[number]
             if group.problem:
-                return [group.key, group.problem], []
+                return Entry(group.key, group.problem), []
             name = names[group.first]
             path = _spelling(name) if spelled else name
-            meta, caption, label = rows.get(path) or (None, None, None)
-            label = storable(name.partition("/")[0] if "/" in name else "") if by_folder else labels.get(path, label)
+            told = rows.get(path) or _Row()
+            label = _top_folder(name) if by_folder else labels.get(path, told.label)
             used = {s: at for s, at in group.sidecars.items() if not members.is_image(names[at])}
             files = [describe(names[at]) for at in (group.first, *used.values())]
-            content = [group.key, None, [file for file, _ in files], list(used), meta, caption, label]
+            content = Entry(group.key, None, [file for file, _ in files], list(used), told.meta, told.caption, label)
             return content, [extra for _, extra in files]
 
         listing.units += packed_units(kind, self.source, len(groups) + len(absent), row, self.context.spec, access)
@@ -140,10 +177,9 @@ class Catalog:
 
 def to_sample(row: Any, read: Callable[[Any, Any], bytes], context: Context, progress: float) -> Sample | Skip:
     """`read` takes the two halves of what `describe` gave for a file."""
-    (key, problem, *rest), extras = row
+    (key, problem, files, suffixes, meta, caption, label), extras = Entry(*row[0]), row[1]
     if problem:
         return Skip(key, *problem)
-    files, suffixes, meta, caption, label = rest
     group = members.Group(key, 0, {suffix: at for at, suffix in enumerate(suffixes, 1)})
     sample = members.to_sample(group, lambda at: read(files[at], extras[at]), context, progress)
     if isinstance(sample, Skip) or (meta is None and label is None):

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from wdsprep.errors import UsageError
+from wdsprep.sources.members import is_image
 from wdsprep.storage.addresses import is_http
 
 _DELIMITERS = "\t,;|"
@@ -68,8 +69,9 @@ def _by_urls(lines: Sequence[str], plain_text: bool) -> _Layout | None:
             continue
         if above and len(header := _cells(above[-1], delimiter)) == len(cells):
             return _Layout(delimiter, header, number, above[-1])
-        # URLs hold commas too. Only a space after the URL shows that a caption follows.
-        if delimiter == "\t" or not urls[0] or (not plain_text and any(" " in row.strip() for row in rows)):
+        # URLs hold commas too. Only a space, or an image's suffix before the comma, shows that a caption follows.
+        captioned = any(" " in row.strip() for row in rows) or all(is_image(row.split(delimiter)[0]) for row in rows)
+        if delimiter == "\t" or not urls[0] or (not plain_text and captioned):
             other = "caption" if _width(cells) == 2 else None
             names = [(other if cell else None) or f"column{n + 1}" for n, cell in enumerate(cells)]
             names[urls.index(True)] = "url"
@@ -90,6 +92,9 @@ def _tab_rows(lines: Iterator[str], width: int, all_quoted: bool) -> Iterator[tu
         match = _QUOTED.fullmatch(cell)
         return match[1].replace('""', '"') if match and (all_quoted or re.search('[",;]', match[1])) else cell
 
+    def is_row(line: str) -> bool:
+        return line.count("\t") == width - 1 and any(map(is_http, line.split("\t")))
+
     waiting, number = deque[str](), 0
     while (line := waiting.popleft() if waiting else next(lines, None)) is not None:
         number, cells = number + 1, line.rstrip("\r\n").split("\t")
@@ -98,7 +103,8 @@ def _tab_rows(lines: Iterator[str], width: int, all_quoted: bool) -> Iterator[tu
             if len(cells) != width or (waiting and waiting[0].count("\t") != width - 1):
                 reader = csv.reader([line, *waiting], delimiter="\t", strict=True)
                 try:
-                    if len(joined := next(reader)) == width:
+                    joined, swallowed = next(reader), itertools.islice(waiting, reader.line_num - 1)
+                    if len(joined) == width and not ("://" in line and any(map(is_row, swallowed))):
                         yield number, joined
                         number += len([waiting.popleft() for _ in range(reader.line_num - 1)])
                         continue

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from wdsprep.errors import Rejected
+
 CAPTION_NAMES = ("caption", "text", "txt", "captions", "prompt")
 URL_NAMES = ("url", "image_url", "img_url", "link")
 
@@ -31,6 +33,24 @@ def first_text(fields: Mapping[str, Any], chosen: str | None, usual: Iterable[st
     return None
 
 
+def whole_number(value: Any) -> int | None:
+    try:
+        return int(float(value)) if float(value).is_integer() else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def as_label(text: str | None) -> int | None:
+    if text is None or not text.strip():
+        return None
+    if (number := whole_number(text)) is None:
+        raise Rejected("bad_label", f"{text.strip()[:40]!r} is not a whole number")
+    return number
+
+
 def as_json(fields: Mapping[str, Any]) -> str:
-    """A table row as JSON text. Dates and decimals become strings, bytes hexadecimal."""
-    return json.dumps(fields, ensure_ascii=False, default=lambda x: x.hex() if isinstance(x, bytes) else str(x))
+    """A table row as JSON text. Dates and decimals become strings, bytes hexadecimal, and NaN null."""
+    text = json.dumps(fields, ensure_ascii=False, default=lambda x: x.hex() if isinstance(x, bytes) else str(x))
+    if "NaN" in text or "Infinity" in text:
+        return json.dumps(json.loads(text, parse_constant=lambda _: None), ensure_ascii=False)
+    return text

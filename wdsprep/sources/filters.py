@@ -41,7 +41,7 @@ class Condition(NamedTuple):
         """A missing or incomparable value fails every comparison but those with null."""
         actual = lookup(fields, self.field)
         if self.value is None:
-            return (actual is None or actual == "") == (self.operator == "==")
+            return (actual is None or actual == "" or actual != actual) == (self.operator == "==")
         if isinstance(self.value, bool) and isinstance(actual, str):
             actual = {"true": True, "false": False, "1": True, "0": False}.get(actual.strip().lower())
         elif isinstance(self.value, str):

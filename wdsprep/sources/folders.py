@@ -5,12 +5,13 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from wdsprep.errors import Rejected, describe
+from wdsprep.errors import NotDamage, Rejected, describe
 from wdsprep.records import Sample, Skip, Unit
 from wdsprep.sources import catalog, members
 from wdsprep.sources.packing import unpack
 from wdsprep.sources.spec import Context, Listing, Tree
 from wdsprep.storage.files import File
+from wdsprep.storage.prefetch import ahead
 
 _REMOTE_THREADS = 16
 
@@ -39,7 +40,10 @@ def read(unit: Unit, context: Context) -> Iterator[Sample | Skip]:
         members.check_size(name, size, context)
         try:
             with File(remote[0], remote[1], size, version).open() if remote else open(f"{root}/{name}", "rb") as file:
-                return file.read(size) if size else b""
+                data = file.read(size) if size else b""
+                if not remote and ((now := os.fstat(file.fileno())).st_size, now.st_mtime_ns) != (size, version):
+                    raise NotDamage(f"{name} changed while the job was running")
+                return data
         except (PermissionError, FileNotFoundError) as error:
             if context.accept_damaged:  # one file must not cost the rest of its unit
                 raise Rejected("damaged", describe(error)) from None
@@ -49,7 +53,6 @@ def read(unit: Unit, context: Context) -> Iterator[Sample | Skip]:
         for number, row in enumerate(rows, 1):
             yield catalog.to_sample(row, read_file, context, number / len(rows))
         return
-    from wdsprep.storage.fetch import ahead
 
     def fetch_sample(number: int) -> Sample | Skip:
         sample = catalog.to_sample(rows[number], read_file, context, (number + 1) / len(rows))

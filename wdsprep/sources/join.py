@@ -135,10 +135,11 @@ class Join:
 
     def apply(self, sample: Sample) -> Sample:
         """The sample with the table's caption. Of rows with the same key, the first counts."""
-        own = {"url": sample.url, "key": sample.key}.get(self.spec.on)
+        own = {"url": sample.url, "key": "" if sample.numbered else sample.key}.get(self.spec.on)
         value = _text(own or fields.lookup(sample.fields, self.spec.on))
         if not value:
-            raise Rejected("not_in_join", f"it has no {self.spec.on}, only {', '.join(['key', *sample.fields][:20])}")
+            names = [*sample.fields] if sample.numbered else ["key", *sample.fields]
+            raise Rejected("not_in_join", f"it has no {self.spec.on}, only {', '.join(names[:20])}")
         query = "SELECT caption FROM rows WHERE key = ? ORDER BY rowid LIMIT 1"
         row = self._database().execute(query, (value.strip(),)).fetchone()
         if not row and self.spec.on == "key" and sample.copied is not None:  # it has had two keys

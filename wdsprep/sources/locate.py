@@ -5,7 +5,7 @@ import io
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import PurePath
 
 from wdsprep.errors import SourceError, UsageError
@@ -14,7 +14,7 @@ from wdsprep.sources import members, patterns
 from wdsprep.sources.finder import Finder
 from wdsprep.sources.spec import Context, Tree
 from wdsprep.storage.addresses import fingerprint, is_url, scrub
-from wdsprep.storage.compression import Decompressed
+from wdsprep.storage.compression import Decompressed, read_whole
 from wdsprep.storage.files import File
 from wdsprep.text import decode_text
 
@@ -26,6 +26,7 @@ _SUFFIXES = {
     "zip": (".zip",),
     "urls": tuple(f".{text}{packed}" for text in ("csv", "tsv", "jsonl") for packed in ("", ".gz", ".zst")),
 }
+_PLURALS = {"tar": "tars", "parquet": "parquet files", "zip": "zips", "folder": "loose images"}
 _SPLIT = re.compile(r"(?<![a-z])(train|val|validation|test)(?![a-z])")
 
 
@@ -61,6 +62,15 @@ def _kind_of_file(file: File, context: Context) -> str:
     return "shards" if is_shard else "urls"
 
 
+def _archives(named: Mapping[str, list[str]], loose: Collection[str]) -> list[str]:
+    """The kinds that hold samples. img2dataset's parquet files and a metadata table only describe others."""
+    tables = [] if named["tar"] else named["parquet"]
+    if tables and loose:
+        folders = {name.rpartition("/")[0] for name in loose}
+        tables = [x for x in tables if x.rpartition(".")[0] not in folders and PurePath(x).stem.lower() != "metadata"]
+    return [kind for kind, names in (("tar", named["tar"]), ("parquet", tables), ("zip", named["zip"])) if names]
+
+
 def _contents(tree: Tree, context: Context, warn: Callable[[str], None]) -> Iterator[Found]:
     """A folder is one source if it holds images, and else stands for its archives or tables."""
     if context.prepared:
@@ -68,11 +78,11 @@ def _contents(tree: Tree, context: Context, warn: Callable[[str], None]) -> Iter
         return
     images = sum(members.is_image(name, context.spec.image) for name in tree.files)
     named = {kind: sorted(x for x in tree.files if x.lower().endswith(ends)) for kind, ends in _SUFFIXES.items()}
-    # img2dataset leaves a parquet file beside each tar, and image folders have their metadata tables.
-    packed = next((kind for kind in ("tar", "parquet", "zip") if named[kind] and (kind == "tar" or not images)), None)
-    kind = context.spec.kind or packed or ("folder" if images else "urls")
-    if not context.spec.kind and packed and images:
-        raise UsageError(f"{tree.root.name} holds both tars and loose images; choose with --kind tar or --kind folder")
+    archives = _archives(named, tree.files if images else ())
+    kind = context.spec.kind or (archives[0] if archives else "folder" if images else "urls")
+    if not context.spec.kind and len(choices := [*archives, *(["folder"] if images else [])]) > 1:
+        what = " and ".join(_PLURALS[choice] for choice in choices)
+        raise UsageError(f"{tree.root.name} holds {what}; choose with {' or '.join(f'--kind {x}' for x in choices)}")
     if kind == "folder" and images:
         yield kind, tree
         return
@@ -87,9 +97,7 @@ def _contents(tree: Tree, context: Context, warn: Callable[[str], None]) -> Iter
 
 def _listed_shards(file: File, context: Context) -> Iterator[str]:
     with file.open() as handle:
-        data = io.BufferedReader(Decompressed(handle, context.limits)).read(context.limits.member_bytes + 1)
-    if len(data) > context.limits.member_bytes:
-        raise UsageError(f"{file.name} is too large for a list of shards; raise limits.member_bytes")
+        data = read_whole(handle, file.name, context.limits)
     for entry in _entries(decode_text(data)):
         if entry.startswith("pipe:"):
             raise UsageError(f"{file.name} lists a pipe: source; only the command line may name a command to run")

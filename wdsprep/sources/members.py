@@ -137,14 +137,11 @@ def _metadata(group: Group, read: Callable[[int], bytes], context: Context) -> t
     return text, parsed if isinstance(parsed, dict) else {}
 
 
-def _label(group: Group, read: Callable[[int], bytes]) -> int | None:
-    if "cls" not in group.sidecars:
-        return None
-    text = decode_text(read(group.sidecars["cls"])).strip()
-    try:
-        return int(text)
-    except ValueError:
-        raise Rejected("bad_label", f"{text[:40]!r} is not a whole number") from None
+def _label(group: Group, read: Callable[[int], bytes], parsed: dict[str, Any], chosen: str | None) -> int | None:
+    suffix = (chosen or "cls").lower().lstrip(".")
+    if suffix in group.sidecars:
+        return fields.as_label(decode_text(read(group.sidecars[suffix])))
+    return fields.as_label(fields.first_text(parsed, chosen, ()))
 
 
 def to_sample(group: Group, read: Callable[[int], bytes], context: Context, progress: float) -> Sample | Skip:
@@ -161,7 +158,7 @@ def to_sample(group: Group, read: Callable[[int], bytes], context: Context, prog
             caption = fields.first_text(parsed, spec.caption, fields.CAPTION_NAMES)
         url = fields.first_text(parsed, spec.url, fields.URL_NAMES) or ""
         image = functools.partial(read, group.first)
-        label = _label(group, read)
+        label = _label(group, read, parsed, spec.label)
         return Sample(group.key, image, caption, label, url, meta, parsed, progress, group.sidecars)
     except Rejected as rejected:
         return Skip(group.key, rejected.reason, rejected.detail)

@@ -53,6 +53,8 @@ def add_units(file: File, context: Context, listing: Listing) -> None:
     table = Table(file.name, schema.names)
     embedded = Table(file.name, [field.name for field in schema if _holds_files(field.type)])
     image = embedded.column(spec.image, _IMAGE_NAMES, "--set source.image=COLUMN" if spec.image else None)
+    if not image and len(structs := [x for x in embedded.columns if not _is_bytes(schema.field(x).type)]) == 1:
+        image = structs[0]
     if not image and not spec.kind and (spec.url or table.column(None, fields.URL_NAMES) or not embedded.columns):
         return urls.add_units(file, context, listing)
     if not image and len(embedded.columns) != 1:
@@ -61,6 +63,7 @@ def add_units(file: File, context: Context, listing: Listing) -> None:
     if label and not pyarrow.types.is_integer(schema.field(label).type):
         if spec.label:
             raise UsageError(f"{file.name}: the labels in {label} must be whole numbers")
+        listing.warn(f"the column {label} holds no whole numbers, so it is kept only as metadata")
         label = None
     access = {
         "file": file.as_json(),
@@ -70,7 +73,8 @@ def add_units(file: File, context: Context, listing: Listing) -> None:
         "url": table.column(spec.url, fields.URL_NAMES),
         "label": label,
     }
-    listing.classes += _class_names(schema, label)
+    listing.classes = _class_names(schema, label)
+    listing.numbered = bool(listing.classes)
     listing.captions |= access["caption"] in table.columns
     listing.labels |= label is not None
     for span in _spans(parquet, spec.unit_size or _UNIT_ROWS):
@@ -92,7 +96,8 @@ def read(unit: Unit, context: Context) -> Iterator[Sample | Skip]:
         ):
             cell = row.pop(access["image"])
             data, path = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
-            key = fields.first_text(row, None, ("__key__", "key", "id")) or path or str(number)
+            key = fields.first_text(row, None, ("__key__", "key", "id")) or path
+            numbered, key = not key, key or str(number)
             if data is None:
                 yield Skip(key, "no_image", "the row holds no image bytes")
                 continue
@@ -108,4 +113,5 @@ def read(unit: Unit, context: Context) -> Iterator[Sample | Skip]:
                 fields.as_json(row),
                 row,
                 (number + 1 - start) / (stop - start),
+                numbered=numbered,
             )

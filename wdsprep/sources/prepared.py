@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from wdsprep.errors import SourceError, UsageError
+from wdsprep.errors import NotDamage, SourceError, UsageError
 from wdsprep.format import layout, tar
 from wdsprep.records import Sample, Skip, Unit
 from wdsprep.sources.spec import Context, Listing, Tree
@@ -42,7 +42,7 @@ def add_units(tree: Tree, context: Context, listing: Listing) -> None:
     with tree.file(layout.MANIFEST).open() as file:
         manifest = json.load(file)
     members = [column["member"] for column in manifest["columns"].values()]
-    listing.classes += manifest["classes"]
+    listing.classes, listing.numbered = manifest["classes"], True
     listing.captions, listing.labels = "txt" in members, "cls" in members
     for shard in manifest["shards"]:
         if shard["name"] not in tree.files:
@@ -95,5 +95,4 @@ def read(unit: Unit, context: Context) -> Iterator[Sample | Skip]:
                 members = {}
         checksum = stream.finish()
     if checksum != access["sha256"]:
-        # Not a SourceError, which --accept-damaged would accept: nobody can tell which samples are whole.
-        raise ValueError("it does not have its checksum; run `wdsprep verify --repair` on its dataset")
+        raise NotDamage("it does not have its checksum; run `wdsprep verify --repair` on its dataset")

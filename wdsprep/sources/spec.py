@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from wdsprep.errors import OUR_OWN_FAULTS, NotDamage, Passing
 from wdsprep.limits import Limits
 from wdsprep.records import Sample, Spec, Unit
 from wdsprep.storage.files import File
@@ -55,6 +56,13 @@ class DownloadSpec(Spec):
 PACING = {"thread_count", "timeout", "retries"}  # download options that a later run may change
 
 
+class CocoSpec(Spec):
+    member: str | None = None
+    folder: Annotated[str, AfterValidator(lambda path: os.path.abspath(os.path.expanduser(path)))] | None = None
+    captions: Literal["first", "all"] = "first"
+    shuffle: NonNegativeInt | None = None
+
+
 class SourceSpec(Spec):
     kind: Literal["tar", "shards", "folder", "zip", "parquet", "urls", "coco"] | None = None
     image: str | None = None
@@ -68,10 +76,7 @@ class SourceSpec(Spec):
     unit_size: PositiveInt | None = None
     rows: PositiveInt | None = None
     download: DownloadSpec = DownloadSpec()
-    member: str | None = None
-    images: Annotated[str, AfterValidator(lambda path: os.path.abspath(os.path.expanduser(path)))] | None = None
-    captions: Literal["first", "all"] = "first"
-    shuffle: NonNegativeInt | None = None
+    coco: CocoSpec = CocoSpec()
 
     def spans(self, count: int) -> list[tuple[int, int]]:
         """`count` samples, cut into units: enough to keep many workers busy, and no more."""
@@ -86,9 +91,16 @@ class Context:
     out: str = ""
     raw: str = ""
     accept_damaged: bool = False
+    failed_before: bool = False  # the unit has, in an earlier run
     prepared: bool = False  # the sources are datasets of wdsprep's own
     random_access: bool = False  # set when a unit is read again after `ReadAgain`
     wanted: Callable[[Sample], bool] | None = None  # lets a source spare the download of a sample to be skipped
+
+    def accepts(self, error: Exception) -> bool:
+        """Whether the rest of a unit is given up for this. One bad hour of a network or a disk is not enough."""
+        if isinstance(error, NotDamage) or getattr(error, "errno", None) in OUR_OWN_FAULTS:
+            return False
+        return self.accept_damaged and (self.failed_before or not isinstance(error, Passing | OSError))
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,5 +124,6 @@ class Listing:
     rows: int | None = None  # how many more rows of URL lists are wanted
     units: list[Unit] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
+    numbered: bool = False  # whether a source gives its classes an order; else they are sorted
     captions: bool = False  # known to be there, without reading a sample
     labels: bool = False

@@ -38,6 +38,12 @@ class Table:
             )
         return None
 
+    def field(self, chosen: str | None, flag: str) -> str | None:
+        """The chosen column, or a dotted path into one."""
+        if chosen and not self.column(chosen) and chosen.partition(".")[0] in self.columns:
+            return chosen
+        return self.column(chosen, (), flag) if chosen else None
+
     def rows(self, only: Sequence[str] | None = None) -> Iterator[Row]:
         """`only` spares reading the other columns, where the format allows."""
         return self._rows or parquet_rows(self.parquet, 0, self.parquet.metadata.num_rows, only, 10_000)

@@ -14,9 +14,11 @@ from wdsprep.records import Sample, Skip
 from wdsprep.sources import members
 from wdsprep.sources.spec import Context
 
+_NOWHERE = 2**62
+
 
 def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
-    return os.pread(file.fileno(), size, offset) if offset < 2**62 else b""
+    return os.pread(file.fileno(), size, offset) if offset < _NOWHERE else b""
 
 
 def cut_off(group: members.Group) -> members.Group:
@@ -40,9 +42,11 @@ class _Index:
                         links[len(self.names)] = posixpath.normpath(posixpath.join(base, entry.link))
                     self.names.append(members.tidy(entry.name))
                     self.offsets.append(-1 if entry.link else entry.offset)
-                    self.sizes.append(min(entry.size, 2**62))
+                    self.sizes.append(min(entry.size, _NOWHERE))
         except SourceError as error:
             self.damage = error
+            if isinstance(error, tar.Zeroed) and self.names:
+                self.offsets[-1] = _NOWHERE
         positions = {name: at for at, name in enumerate(self.names) if at not in links} if links else {}
         for at, target in links.items():
             if (real := positions.get(members.tidy(target))) is not None:

@@ -10,25 +10,9 @@ from wdsprep.sources import members
 from wdsprep.sources.spec import Context
 from wdsprep.sources.tar_index import cut_off
 from wdsprep.storage.compression import Decompressed
+from wdsprep.storage.streams import ForwardReader
 
 _MAX_FAMILY = 256
-
-
-class _Forward:
-    """Reading at offsets, on a stream."""
-
-    def __init__(self, stream: io.RawIOBase) -> None:
-        self._stream, self._position = io.BufferedReader(stream, 2**16), 0
-
-    def read_at(self, offset: int, size: int) -> bytes:
-        while self._position < offset:
-            skipped = len(self._stream.read(min(offset - self._position, 2**20)))
-            if not skipped:
-                return b""
-            self._position += skipped
-        data = self._stream.read(size)
-        self._position += len(data)
-        return data
 
 
 class _Family:
@@ -39,7 +23,7 @@ class _Family:
         self.names: list[str] = []
         self.contents: list[bytes | Rejected] = []
 
-    def add(self, name: str, entry: tar.Entry, stream: _Forward, context: Context) -> None:
+    def add(self, name: str, entry: tar.Entry, stream: ForwardReader, context: Context) -> None:
         self.names.append(name)
         self.contents.append(Rejected("damaged", f"the source ends inside {name}"))
         try:
@@ -61,7 +45,7 @@ class _Family:
 
 
 def read_stream(plain: Decompressed, size: int | None, context: Context) -> Iterator[Sample | Skip]:
-    stream, current, seen = _Forward(plain), _Family(""), set[int]()
+    stream, current, seen = ForwardReader(io.BufferedReader(plain, 2**16)), _Family(""), set[int]()
     previous: members.Group | None = None
     damage = None
     try:
@@ -80,6 +64,8 @@ def read_stream(plain: Decompressed, size: int | None, context: Context) -> Iter
             current.add(name, entry, stream, context)
     except SourceError as error:
         damage = error
+        if isinstance(error, tar.Zeroed) and current.names:
+            current.contents[-1] = Rejected("damaged", f"the source ends inside {current.names[-1]}")
     for group in members.pair(current.names, context.spec.image):
         whole = not damage or (previous is not None and group.sidecars.keys() >= previous.sidecars.keys())
         yield members.to_sample(group if whole else cut_off(group), current.read, context, 1.0)

@@ -5,7 +5,7 @@ import tempfile
 from array import array
 from collections.abc import Iterator
 
-from wdsprep.errors import SourceError
+from wdsprep.errors import Corrupt, SourceError
 from wdsprep.format import tar
 from wdsprep.records import Sample, Skip, Unit
 from wdsprep.sources import members
@@ -66,7 +66,7 @@ def _read_spooled(plain: Decompressed, context: Context) -> Iterator[Sample | Sk
             while chunk := plain.read(2**20):
                 spool.write(chunk)
         except SourceError as error:
-            if not context.accept_damaged:
+            if isinstance(error, Corrupt) or not context.accepts(error):
                 raise
             damage = error
         spool.flush()

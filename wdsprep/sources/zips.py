@@ -2,32 +2,18 @@
 
 import contextlib
 import io
-import lzma
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from wdsprep.errors import Rejected, UsageError, describe
 from wdsprep.records import Sample, Skip, Unit
-from wdsprep.sources import catalog, members, patterns
+from wdsprep.sources import catalog, coco, members, patterns
 from wdsprep.sources.packing import unpack
 from wdsprep.sources.spec import Context, Listing
+from wdsprep.storage.archives import ZIP_DAMAGE, open_zip
 from wdsprep.storage.files import File
-
-_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, struct.error, NotImplementedError)
-
-
-@contextlib.contextmanager
-def open_zip(file: File) -> Iterator[zipfile.ZipFile]:
-    try:
-        with file.open() as handle, zipfile.ZipFile(handle) as archive:
-            if any(info.flag_bits & 1 for info in archive.infolist()):
-                raise UsageError(f"{file.name} is encrypted; unpack it first")
-            yield archive
-    except _DAMAGE as error:
-        raise UsageError(f"{file.name} is cut off or damaged ({describe(error)}); fetch it again") from None
 
 
 def _name(info: zipfile.ZipInfo) -> str:
@@ -45,10 +31,9 @@ def add_units(file: File, context: Context, listing: Listing) -> None:
             raise UsageError(f"{file.name} holds two different files named {twice.filename}; pack it again")
         infos = {name: info for name, info in infos.items() if name[-1:] not in "/" and not members.is_junk(name)}
         has_images = any(members.is_image(name, context.spec.image) for name in infos)
-        only_annotations = not has_images and any(name.endswith(".json") for name in infos)
-        if not context.spec.kind and (context.spec.member or only_annotations):
-            from wdsprep.sources import coco
-
+        member = context.spec.coco.member
+        named = any(member in (name, name.rpartition("/")[2]) for name in infos) if member else False
+        if not context.spec.kind and (named or (not has_images and any(name.endswith(".json") for name in infos))):
             return coco.add_units(file, context, listing)
         if not has_images:
             raise UsageError(f"{file.name} holds no images; found {patterns.summarize(infos)}")
@@ -75,18 +60,25 @@ def _read_member(handle: BinaryIO, content: Any, place: Any) -> bytes:
         handle.seek(offset + 30 + sum(struct.unpack("<26xHH", handle.read(30))))
         member = zipfile.ZipExtFile(handle, "r", info)
         data = member.read(info.file_size + 1)  # reaching the end makes it check the CRC
-    except _DAMAGE as error:
+    except ZIP_DAMAGE as error:
         raise Rejected("damaged", f"{name}: {describe(error)}") from None
     return data
 
 
 def read(unit: Unit, context: Context) -> Iterator[Sample | Skip]:
-    rows = unpack(unit)
-    with File(**(unit.access or {})["file"]).open() as handle:
+    rows, file = unpack(unit), File(**(unit.access or {})["file"])
+    with file.open() as handle:
+        fetched: dict[int, bytes] = {}
 
         def read_member(content: Any, place: Any) -> bytes:
             members.check_size(content[0], content[1], context)
-            return _read_member(handle, content, place)
+            return fetched[place[0]] if place[0] in fetched else _read_member(handle, content, place)
 
         for number, row in enumerate(rows, 1):
+            entry, places = catalog.Entry(*row[0]), row[1]
+            fetched.clear()
+            # In the zip's own order: each step back in a remote file is a new request.
+            for place, content in () if file.is_local else sorted(zip(places, entry.files, strict=True)):
+                with contextlib.suppress(Rejected):
+                    fetched[place[0]] = read_member(content, place)
             yield catalog.to_sample(row, read_member, context, number / len(rows))

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import zstandard
 
-from wdsprep.errors import SourceError, describe
+from wdsprep.errors import Corrupt, Passing, SourceError, UsageError, describe
 from wdsprep.format import tar
 from wdsprep.limits import Limits, exceeds
 
@@ -91,10 +91,21 @@ class Decompressed(io.RawIOBase):
         try:
             # One step at a time, so that all that precedes a cut is still delivered.
             count = getattr(self._plain, "readinto1", self._plain.readinto)(buffer)
-        except (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
-            what = "the compressed data is cut off or damaged" if self._compressed else "reading failed"
-            raise SourceError(f"{what} ({describe(error)})") from None
+        except EOFError as error:
+            raise SourceError(f"the compressed data is cut off ({describe(error)})") from None
+        except (OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+            if self._compressed and not getattr(error, "errno", None):
+                raise Corrupt(f"the compressed data is damaged ({describe(error)})") from None
+            raise Passing(f"reading failed ({describe(error)})") from None
         self._count += count
         if self._compressed and self._count > self._limits.decompressed_bytes:
             raise SourceError(exceeds("its decompressed size", self._limits, "decompressed_bytes"))
         return count
+
+
+def read_whole(stream: BinaryIO, name: str, limits: Limits) -> bytes:
+    """The plain content of a file that must fit into memory."""
+    data = io.BufferedReader(Decompressed(stream, limits)).read(limits.member_bytes + 1)
+    if len(data) > limits.member_bytes:
+        raise UsageError(exceeds(name, limits, "member_bytes"))
+    return data

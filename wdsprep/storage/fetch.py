@@ -6,20 +6,16 @@ import threading
 import time
 import urllib.error
 import urllib.request
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
-from wdsprep.errors import Rejected
+from wdsprep.errors import Passing, Rejected
 from wdsprep.storage import retry
 from wdsprep.storage.addresses import is_http
 from wdsprep.storage.http import is_passing, requested_pause
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 UNREACHABLE = "download_unreachable"  # may pass, unlike `download_failed`
 _DEADLINE_IN_TIMEOUTS = 6
@@ -63,7 +59,7 @@ class Fetcher:
                 if len(data) > self.max_bytes:
                     raise Rejected("too_large", f"the download exceeds limits.member_bytes ({self.max_bytes:,})")
             if response.length or time.monotonic() >= deadline:
-                raise retry.Passing("the download was cut off or too slow")
+                raise Passing("the download was cut off or too slow")
             return bytes(data)
 
     def _attempt(self, url: str) -> bytes:
@@ -82,12 +78,12 @@ class Fetcher:
         except urllib.error.HTTPError as error:
             error.close()
             if is_passing(error.code):
-                raise retry.Passing(f"HTTP {error.code}", requested_pause(error.headers)) from None  # type: ignore[arg-type]
+                raise Passing(f"HTTP {error.code}", requested_pause(error.headers)) from None  # type: ignore[arg-type]
             raise Rejected("download_failed", f"HTTP {error.code}") from None
         except (ValueError, http.client.InvalidURL):
             raise Rejected("bad_url", "the URL is malformed") from None
         except (OSError, http.client.HTTPException) as error:
-            raise retry.Passing(str(getattr(error, "reason", error)) or "timed out") from None
+            raise Passing(str(getattr(error, "reason", error)) or "timed out") from None
 
     def __call__(self, url: str) -> bytes:
         """Raises Rejected."""
@@ -96,7 +92,7 @@ class Fetcher:
         for number in range(self.tries):
             try:
                 return self._attempt(url)
-            except retry.Passing as fault:
+            except Passing as fault:
                 message = str(fault)
                 if number + 1 < self.tries:
                     time.sleep(min(fault.pause, _LONGEST_PAUSE) + retry.FIRST_PAUSE * 2**number)
@@ -112,16 +108,3 @@ def is_outage(reasons: list[str | None], whole: bool) -> bool:
     if all(reasons) and (len(reasons) >= 20 or (whole and reasons.count(UNREACHABLE) > 1)):
         return True
     return reasons[-_OUTAGE_RUN:].count(UNREACHABLE) == _OUTAGE_RUN
-
-
-def ahead(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[tuple[T, Future[R]]]:
-    """Each item with its call, in order, while the next calls are already running."""
-    pool, window = ThreadPoolExecutor(threads), deque[tuple[T, Future[R]]]()
-    try:
-        for item in items:
-            window.append((item, pool.submit(function, item)))
-            if len(window) > 2 * threads:
-                yield window.popleft()
-        yield from window
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

@@ -6,7 +6,7 @@ import os
 from dataclasses import asdict, dataclass
 from typing import Any, BinaryIO
 
-from wdsprep.errors import SourceError
+from wdsprep.errors import NotDamage
 from wdsprep.storage.addresses import is_http, is_url, public_name
 from wdsprep.storage.streams import CommandOutput, ReadAhead, Resuming
 from wdsprep.text import storable
@@ -56,11 +56,11 @@ class File:
         if self.location.startswith("pipe:"):
             return CommandOutput(self.location.removeprefix("pipe:"))
         if is_http(self.location):
-            from wdsprep.storage.http import Download
+            from wdsprep.storage.http import HttpDownload
 
             # A Hub file is pinned by its commit, and its ETag is the CDN's own.
             expected = {"size": self.size, "version": "" if self.name.startswith("hf://") else self.version}
-            return Resuming(functools.partial(Download, self.location, expected=expected), self.size)
+            return Resuming(functools.partial(HttpDownload, self.location, expected=expected), self.size)
         from wdsprep.storage.objects import ObjectDownload
 
         return Resuming(functools.partial(ObjectDownload, self.location, version=self.version), self.size)
@@ -70,7 +70,7 @@ class File:
         if not self.is_local:
             return io.BufferedReader(ReadAhead(self._remote()) if ahead else self._remote(), 2**16)
         if File.local(self.location).identity != self.identity:
-            raise SourceError("it changed while the job was running")
+            raise NotDamage("it changed while the job was running")
         return open(self.location, "rb")
 
     def head(self) -> bytes:

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 import requests
 import urllib3
 
-from wdsprep.errors import SourceError
-from wdsprep.storage.retry import Passing, network_timeout, retrying
+from wdsprep.errors import NotDamage, Passing, SourceError
+from wdsprep.storage.retry import network_timeout, retrying
 
 _local = threading.local()
 
@@ -116,7 +116,7 @@ def stat(url: str) -> tuple[int | None, str]:
         raise
 
 
-class Download:
+class HttpDownload:
     """One response. It always starts from the original URL, since a redirect's target may work only once."""
 
     def __init__(self, url: str, offset: int, expected: dict[str, int | str | None]) -> None:
@@ -126,7 +126,7 @@ class Download:
             self.position, size, version = _describe(self._response)
             for name, value in (("size", size), ("version", version)):
                 if value and (known := expected.get(name) or value) != value:
-                    raise SourceError(f"it changed while the job was running ({known}, now {value})")
+                    raise NotDamage(f"it changed while the job was running ({known}, now {value})")
                 expected[name] = expected.get(name) or value
             if self.position > offset:
                 raise SourceError("the server answers with another range than the one asked for")

@@ -12,11 +12,10 @@ from typing import Any
 
 import fsspec
 
-from wdsprep.errors import SourceError, UsageError, describe, missing_extra
+from wdsprep.errors import NotDamage, Passing, SourceError, UsageError, describe, missing_extra
 from wdsprep.format import layout
 from wdsprep.storage.addresses import fingerprint, scrub, scrub_text
 from wdsprep.storage.folder import Folder, Temporary
-from wdsprep.storage.retry import Passing
 
 _EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gs"), "gcs": ("gcsfs", "gs")}
 _WHOLE_OR_NOTHING = ("s3", "s3a", "gs", "gcs", "az", "abfs", "oss")  # an upload appears only when complete
@@ -70,7 +69,7 @@ class ObjectDownload:
             self._file.seek(offset)
         self._url, self.position = url, offset
         if version and now != version:
-            raise SourceError(f"it changed while the job was running ({version}, now {now})")
+            raise NotDamage(f"it changed while the job was running ({version}, now {now})")
 
     @contextlib.contextmanager
     def _reading(self, url: str) -> Iterator[None]:

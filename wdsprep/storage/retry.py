@@ -6,21 +6,13 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from wdsprep.errors import SourceError
+from wdsprep.errors import Passing
 
 T = TypeVar("T")
 
 TRIES = 7
 FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 900
-
-
-class Passing(SourceError):
-    """A fault that another try may not meet."""
-
-    def __init__(self, message: str, pause: float = 0) -> None:
-        super().__init__(message)
-        self.pause = pause  # what the server asked for
 
 
 def network_timeout() -> float:

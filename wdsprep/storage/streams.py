@@ -10,8 +10,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, BinaryIO, Protocol
 
-from wdsprep.errors import SourceError
-from wdsprep.storage.retry import Passing, retrying
+from wdsprep.errors import Passing, SourceError
+from wdsprep.storage.retry import retrying
 
 _SKIP_BY_READING = 2**20
 _CHUNK = 2**20
@@ -155,15 +155,14 @@ class CommandOutput(io.RawIOBase):
         super().close()
 
 
-class HashingReader:
-    """Reads forward at offsets, and hashes every byte that it passes."""
+class ForwardReader:
+    """Reading at offsets that only grow, on a stream."""
 
     def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self._position, self._digest = stream, 0, hashlib.sha256()
+        self._stream, self._position = stream, 0
 
     def _take(self, size: int) -> bytes:
         data = self._stream.read(size)
-        self._digest.update(data)
         self._position += len(data)
         return data
 
@@ -171,6 +170,18 @@ class HashingReader:
         while self._position < offset and self._take(min(offset - self._position, _CHUNK)):
             pass
         return self._take(size)
+
+
+class HashingReader(ForwardReader):
+    """Hashes every byte that it passes."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        super().__init__(stream)
+        self._digest = hashlib.sha256()
+
+    def _take(self, size: int) -> bytes:
+        self._digest.update(data := super()._take(size))
+        return data
 
     def finish(self) -> str:
         """The SHA-256 of the whole stream."""

@@ -3,9 +3,7 @@
 #   clip_hidden  float16  40x512
 #   clip_pooled  float16  512
 source:
-  member: annotations/captions_train2014.json
-  captions: first
-  shuffle: 0
+  coco: {member: annotations/captions_train2014.json, captions: first, shuffle: 0}
   strip: false
   download: {retries: 2}
 limit: 85000

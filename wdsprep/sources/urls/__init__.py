@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import pyarrow
 import pyarrow.parquet
 
-from wdsprep.errors import SourceError, missing_extra
+from wdsprep.errors import NotDamage, Rejected, missing_extra
 from wdsprep.format import layout
 from wdsprep.records import Sample, Skip, Unit
 from wdsprep.sources import VOID, fields, read_unit
@@ -50,7 +50,8 @@ def add_units(file: File, context: Context, listing: Listing) -> None:
     with file.open() as handle:
         table = read_table(handle, file.name, [spec.url] if spec.url else fields.URL_NAMES, context.limits)
         url = _url_column(table, spec.url)
-        caption = table.column(spec.caption, fields.CAPTION_NAMES, "--caption-col" if spec.caption else None)
+        caption = table.field(spec.caption, "--caption-col") or table.column(None, fields.CAPTION_NAMES)
+        label = table.field(spec.label, "--set source.label=COLUMN")
         if importlib.util.find_spec("img2dataset") is None:
             raise missing_extra("a URL list", "img2dataset", "urls")
         tag = fingerprint(f"{file.name} {file.identity}")
@@ -63,9 +64,11 @@ def add_units(file: File, context: Context, listing: Listing) -> None:
         "as_json": not table.parquet,
         "url": url,
         "caption": caption,
+        "label": label,
         "name": fingerprint(f"{tag} {url} {caption} {settings}", 8),
     }
     listing.captions |= caption is not None
+    listing.labels |= label is not None
     listing.rows = listing.rows and listing.rows - count
     listing.units += [Unit("urls", file.name, file.identity, s, s[1] - s[0], access=access) for s in spec.spans(count)]
 
@@ -78,9 +81,11 @@ def _listed(unit: Unit) -> list[Sample]:
         for number, row in enumerate(parquet_rows(open_parquet(handle), start, stop, None, 10_000), start):
             row = json.loads(row["row"]) if access["as_json"] else row
             url = (fields.first_text(row, access["url"], ()) or "").strip()
-            caption = (fields.first_text(row, access["caption"], ()) or "") if access["caption"] else None
+            caption = fields.first_text(row, access["caption"], fields.CAPTION_NAMES)
+            caption = caption or "" if access["caption"] else caption
             progress = (number + 1 - start) / (stop - start)
-            samples.append(Sample(f"{number:09d}", bytes, caption, None, url, fields.as_json(row), row, progress))
+            key, meta = f"{number:09d}", fields.as_json(row)
+            samples.append(Sample(key, bytes, caption, None, url, meta, row, progress, numbered=True))
     return samples
 
 
@@ -99,6 +104,14 @@ def fetch(unit: Unit, context: Context) -> Download:
     return _ensure(unit, _listed(unit), context)
 
 
+def _completed(sample: Sample, stored: Sample, column: str | None) -> Sample | Skip:
+    try:
+        label = fields.as_label(fields.first_text(sample.fields, column, ()))
+    except Rejected as rejected:
+        return Skip(sample.key, rejected.reason, rejected.detail)
+    return dataclasses.replace(sample, image=stored.image, label=label)
+
+
 def read(unit: Unit, context: Context) -> Iterator[Sample | Skip]:
     samples = _listed(unit)
     done = _ensure(unit, samples, context)
@@ -109,7 +122,7 @@ def read(unit: Unit, context: Context) -> Iterator[Sample | Skip]:
         image = next(stored, None)
         for sample in samples:  # both are in the order of the rows
             if image and image.key == sample.key:
-                yield image if isinstance(image, Skip) else dataclasses.replace(sample, image=image.image)
+                yield image if isinstance(image, Skip) else _completed(sample, image, (unit.access or {})["label"])
                 image = next(stored, None)
             elif context.wanted and not context.wanted(sample):
                 yield sample  # the pipeline will skip it, and say why
@@ -118,4 +131,4 @@ def read(unit: Unit, context: Context) -> Iterator[Sample | Skip]:
                     sample.key, failure[0], f"{failure[1]} ({sample.url})" if is_http(sample.url) else failure[1]
                 )
             else:
-                raise SourceError(f"{done.tar} lacks row {sample.key}; delete it to download it again")
+                raise NotDamage(f"{done.tar} lacks row {sample.key}; delete it to download it again")

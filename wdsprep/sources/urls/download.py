@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wdsprep.errors import SourceError
+from wdsprep.errors import NotDamage, Passing
 from wdsprep.records import Sample
 from wdsprep.sources.spec import Context
 from wdsprep.storage import Folder
@@ -26,9 +26,11 @@ class Download:
 
 
 def load_download(raw: Folder, name: str) -> Download | None:
-    """As with a shard, only the receipt makes it done."""
+    """As with a shard, only the receipt makes it done. What an outage left is fetched again."""
     with contextlib.suppress(ValueError, KeyError):
         receipt = json.loads(raw.read(f"{name}.json") or b"")
+        if receipt["outage"]:
+            return None
         if not receipt["images"]:
             return Download(None, 0, receipt["failures"])
         if raw.exists(f"{name}.tar"):
@@ -57,10 +59,10 @@ def _run_img2dataset(samples: Sequence[Sample], spool: str, tar: str, context: C
             timeout=_START_SECONDS + slowest * math.ceil(len(samples) / settings.thread_count),
         )
     except subprocess.TimeoutExpired:
-        raise SourceError("the download passed its deadline") from None
+        raise NotDamage("the download passed its deadline") from None
     if process.returncode:
         last = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise SourceError(f"img2dataset failed with status {process.returncode}: {last}")
+        raise NotDamage(f"img2dataset failed with status {process.returncode}: {last}")
     return json.loads(process.stdout)
 
 
@@ -70,17 +72,20 @@ def download(samples: Sequence[Sample], whole: bool, raw: Folder, name: str, con
     try:
         failures = _run_img2dataset(samples, str(spool.path), str(tar.path), context) if samples else {}
         reasons = [failures[sample.key][0] if sample.key in failures else None for sample in samples]
-        if is_outage(reasons, whole) and not context.accept_damaged:
+        if outage := is_outage(reasons, whole):
             example = failures[samples[-1].key][1] if samples[-1].key in failures else ""
-            raise SourceError(f"{len(failures)} of its {len(samples)} downloads failed, as in an outage ({example})")
+            error = Passing(f"{len(failures)} of its {len(samples)} downloads failed, as in an outage ({example})")
+            if not context.accepts(error):
+                raise error
         images = len(samples) - len(failures)
         tar.sync()
         with raw.lock():
             if not load_download(raw, name):
                 if images:
                     raw.publish(tar, f"{name}.tar")
-                raw.write(f"{name}.json", json.dumps({"images": images, "failures": failures}).encode())
+                receipt = {"images": images, "failures": failures, "outage": outage}
+                raw.write(f"{name}.json", json.dumps(receipt).encode())
     finally:
         spool.discard()
         tar.discard()
-    return load_download(raw, name) or Download(None, images, failures)
+    return load_download(raw, name) or Download(raw.location(f"{name}.tar") if images else None, images, failures)
