@@ -27,3 +27,8 @@ def usable_cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
     return cores
+
+
+def unchanged(item: object) -> object:
+    """A DataLoader's `collate_fn` that, unlike a lambda, reaches a spawned worker."""
+    return item

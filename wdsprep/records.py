@@ -130,6 +130,21 @@ class Sums(BaseModel, frozen=True):
     squares: list[float] = []
 
 
+class Runtime(BaseModel, frozen=True):
+    """All besides the recipe and the libraries that a unit's bytes depend on."""
+
+    device: str
+    precisions: dict[str, str]  # by encoder
+    forms: dict[str, str]  # "compiled", "fused", "winograd", or "" for the library's own
+    batch_size: int
+    threads: int
+
+    def __str__(self) -> str:
+        models = [f"{name} {precision} {self.forms[name]}".strip() for name, precision in self.precisions.items()]
+        threads = [f"{self.threads} threads"] if self.device == "cpu" else []
+        return ", ".join([self.device, *models, f"batch {self.batch_size}", *threads])
+
+
 class Receipt(BaseModel, frozen=True):
     unit: int
     identity: str
@@ -142,4 +157,4 @@ class Receipt(BaseModel, frozen=True):
     sums: Sums
     partial: bool  # the limit ended it
     damage: str  # why it could not be read to its end
-    runtime: str  # device, precision, batch size and threads
+    runtime: Runtime

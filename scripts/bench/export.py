@@ -10,15 +10,16 @@ import numpy as np
 from scripts.bench.kit import Setup, ceiling, line, peak_memory
 
 
-def _write(path: Path, samples: int, moments: bool) -> None:
+def _write(path: Path, samples: int, kind: str) -> None:
     from scripts.bench.synthetic import make_plan, write_dataset
     from wdsprep.recipe import Recipe
     from wdsprep.records import Column
 
-    vae = {"latent": "moments", "input_range": "unit"} if moments else {}
+    moments, input_range = kind != "plain", "unit" if kind == "edm2" else "signed"
+    vae = {"latent": "moments", "input_range": input_range} if moments else {}
     recipe = Recipe.model_validate({"vae": vae, "text": {"t": "synthetic"}, "vision": {"v": "synthetic"}})
-    info = {"input_range": "unit", "normalization": {"shift": [0, 0], "scale": [1, 1]}}
-    columns = [Column("latent.npy", "float16", (4, 8, 8), info)]
+    info = {"input_range": input_range, "normalization": {"shift": [0, 0], "scale": [1, 1]}}
+    columns = [Column("latent.npy", "float16", (4, 8, 8), info), *[Column("png", "image")] * (kind == "repa")]
     shapes = {} if moments else {"t_tokens": (8,), "t_hidden": (8, 8), "t_pooled": (8,), "v_patches": (8, 8)}
     columns += [Column(f"{name}.npy", "int32" if "tokens" in name else "float16", x) for name, x in shapes.items()]
     path.mkdir()
@@ -37,12 +38,12 @@ def _export(*arguments: str) -> None:
 def run(setup: Setup) -> None:
     sizes, out = (50_000, 500_000), setup.scratch / "exported"
     for samples in sizes:
-        _write(setup.scratch / f"plain-{samples}", samples, False)
-        _write(setup.scratch / f"moments-{samples}", samples, True)
-    for name in ("npz", "pt", "npy", "hdf5", "features", "features.zip", "edm2.zip"):
+        for kind in ("plain", "edm2", "repa"):
+            _write(setup.scratch / f"{kind}-{samples}", samples, kind)
+    for name in ("npz", "pt", "npy", "hdf5", "features", "features.zip", "edm2.zip", "repa.zip"):
         format, peaks = name.removesuffix(".zip"), []
         for samples in sizes:
-            dataset = setup.scratch / f"{'moments' if format == 'edm2' else 'plain'}-{samples}"
+            dataset = setup.scratch / f"{format if format in ('edm2', 'repa') else 'plain'}-{samples}"
             peaks.append(peak_memory(_export, str(dataset), "--format", format, "--out", str(out / name))[1])
             shutil.rmtree(out)
         growth = 100 * (peaks[1] / peaks[0] - 1)

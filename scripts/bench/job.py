@@ -1,7 +1,6 @@
 """The whole job against a plain diffusers loop, at 256 px."""
 
 import functools
-import io
 import subprocess
 import sys
 import tempfile
@@ -13,24 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 import webdataset
-from PIL import Image, ImageCms, ImageOps
 
 import wdsprep
-from scripts.bench.kit import Setup, alone, line, race, verdict
+from scripts.bench import error
+from scripts.bench.kit import Setup, alone, line, plain_pixels, race, verdict
 from wdsprep.processes import usable_cores
 from wdsprep.run.hardware import DTYPES, cpu_has_bf16
 
 BATCH = 16
-
-
-def plain_pixels(data: bytes, to_srgb: bool = False) -> torch.Tensor:
-    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
-    if to_srgb and (profile := image.info.get("icc_profile")):
-        image = ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB")) or image
-    side = min(image.size)
-    left, top = (image.width - side) // 2, (image.height - side) // 2
-    image = image.crop((left, top, left + side, top + side)).resize((256, 256), Image.Resampling.BICUBIC)
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1).float() / 127.5 - 1
 
 
 @functools.cache
@@ -80,19 +69,11 @@ def _busy(model: str, tars: list[str], scratch: Path) -> float:
     return float(np.mean(readings))
 
 
-def _errors(model: str, device: str, tars: list[str], scratch: Path) -> list[float]:
-    out = tempfile.mkdtemp(dir=scratch)
-    result = wdsprep.prepare(tars, out, set={"vae.model": model, "vae.latent": "mean"}, device=device, quiet=True)
-    from diffusers import AutoencoderKL
-
-    vae, errors = AutoencoderKL.from_pretrained(model).to(device), []
-    stored = webdataset.WebDataset(result.shards, shardshuffle=False).decode()
-    for source, sample in zip(webdataset.WebDataset(tars, shardshuffle=False), stored, strict=True):
-        with torch.inference_mode():
-            exact = vae.encode(plain_pixels(source["jpg"], True)[None].to(device)).latent_dist.mean[0].cpu()
-        exact = exact.numpy() * vae.config.scaling_factor
-        errors.append(float(np.linalg.norm(sample["latent.npy"] - exact) / np.linalg.norm(exact)))
-    return errors
+def _error(setup: Setup) -> None:
+    photos = setup.photos[:8]
+    exact = error.plain_means(setup, [plain_pixels(photo, True) for photo in photos])
+    ours = error.means(setup, setup.tars("few", 1, len(photos)))
+    error.report(f"error against Pillow and diffusers in fp32, {len(photos)} photos", ours, exact)
 
 
 def run(setup: Setup) -> None:
@@ -100,7 +81,7 @@ def run(setup: Setup) -> None:
         targets, tars = {"fp16": 2.5}, setup.tars("job", 64, 512)
     else:
         targets = {"fp32": 4, "bf16": 1.8} if cpu_has_bf16() else {"fp32": 1.4}
-        tars = setup.tars("job", 3, 8 * max(1, usable_cores() // 4))
+        tars = setup.tars("job", 5, 8 * max(1, usable_cores() // 4))
     contenders = {p: functools.partial(plain_loop, setup.vae, setup.device, p, tars[:2]) for p in targets}
     contenders["ours"] = functools.partial(whole_job, setup.vae, setup.device, tars, setup.scratch)
     rates = race(contenders, setup.rounds)
@@ -111,9 +92,4 @@ def run(setup: Setup) -> None:
     if setup.device != "cpu":
         busy = alone(_busy, setup.vae, tars, setup.scratch)
         line("device busy", f"{busy:.0f}%", f"target 95% {'met' if busy >= 95 else 'MISSED'}")
-    errors = alone(_errors, setup.vae, setup.device, setup.tars("error", 1, 8), setup.scratch)
-    line(
-        "error against Pillow and diffusers in fp32",
-        f"{np.median(errors):.2%} median",
-        f"{max(errors):.2%} worst",
-    )
+    alone(_error, setup)

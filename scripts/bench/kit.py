@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import functools
+import io
 import itertools
 import multiprocessing
 import os
@@ -16,8 +17,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import webdataset
+from PIL import Image, ImageCms, ImageOps
 
 from scripts.make_sample import write_sample
 
@@ -57,16 +60,31 @@ class Setup:
         ).save_pretrained(self.scratch / "vae")
         return str(self.scratch / "vae")
 
-    def tars(self, name: str, count: int, size: int, photos: Iterable[bytes] | None = None) -> list[str]:
+    def tars(
+        self, name: str, count: int, size: int, photos: Iterable[bytes] = (), captions: Iterable[str] = ("a photo",)
+    ) -> list[str]:
         """`count` tars of `size` captioned samples, going round the photos."""
-        source, paths = itertools.cycle(photos or self.photos), []
+        source, texts, paths = itertools.cycle(photos or self.photos), itertools.cycle(captions), []
         for number in range(count):
             paths.append(str(self.scratch / f"{name}-{number:05d}.tar"))
             with open(paths[-1], "wb") as file, webdataset.TarWriter(file, mtime=0) as writer:
                 for key in range(number * size, (number + 1) * size):
                     meta = {"url": f"https://example.com/photos/{key:09d}.jpg"}
-                    writer.write({"__key__": f"{key:09d}", "jpg": next(source), "txt": "a photo", "json": meta})
+                    writer.write({"__key__": f"{key:09d}", "jpg": next(source), "txt": next(texts), "json": meta})
         return paths
+
+
+def plain_pixels(data: bytes, to_srgb: bool = False) -> Any:
+    """The usual way to a [3, 256, 256] tensor in [-1, 1]."""
+    import torch  # not for the rows that measure memory
+
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
+    if to_srgb and (profile := image.info.get("icc_profile")):
+        image = ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB")) or image
+    side = min(image.size)
+    left, top = (image.width - side) // 2, (image.height - side) // 2
+    image = image.crop((left, top, left + side, top + side)).resize((256, 256), Image.Resampling.BICUBIC)
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1).float() / 127.5 - 1
 
 
 def _own_process() -> ProcessPoolExecutor:

@@ -36,7 +36,7 @@ def _milliseconds(tars: list[str], vae: Path, scratch: Path) -> float:
             Runner, "run", lambda _, tensors, precision=None: {"latent": latents[: len(tensors["pixels"])]}
         ),
         mock.patch.object(Runner, "net"),
-        mock.patch.object(Runner, "use_winograd"),
+        mock.patch.object(Runner, "use_cpu_form"),
         mock.patch.object(Rank, "run", timed),
     ):
         options: Any = {"device": "cpu", "precision": "fp32", "batch_size": 32, "workers": 1, "threads": 1}

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import wdsprep
 from scripts.bench.kit import Setup, ceiling, line
+from scripts.bench.synthetic import RUNTIME
 from wdsprep.format import layout
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
@@ -45,7 +46,7 @@ def _pretend(units: list[Unit], out: Path) -> None:
             sums=sums,
             partial=False,
             damage="",
-            runtime="synthetic",
+            runtime=RUNTIME,
         )
         (out / shard.name).touch()
         (out / layout.receipt_name(unit.index)).write_text(receipt.model_dump_json())

@@ -8,17 +8,20 @@ import numpy as np
 
 from wdsprep.encoders.base import Arrays
 from wdsprep.format import layout
+from wdsprep.pipeline.work import encode_image
 from wdsprep.plan import manifest
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan, save_plan
 from wdsprep.recipe import Recipe
-from wdsprep.records import Batch, Column, End, Task, Unit
+from wdsprep.records import Batch, Column, End, Runtime, Task, Unit
 from wdsprep.run.unit_output import UnitOutput
 from wdsprep.storage import open_folder
 
 _RECORD = {"source": "synthetic", "source_key": "0", "url": "https://example.com/photos/0.jpg", "width": 640}
 _RECORD |= {"height": 480, "crop": [80, 0, 560, 480], "crop_top_left": [0, 43], "size": [256, 256], "meta": "{}"}
+RUNTIME = Runtime(device="synthetic", precisions={}, forms={}, batch_size=32, threads=1)
 _PLAIN = {
+    "png": encode_image(np.zeros((8, 8, 3), np.uint8), "png"),
     "json": json.dumps(_RECORD).encode(),
     "txt": b"A caption of about the length that real ones have.",
     "cls": b"7",
@@ -49,6 +52,6 @@ def write_dataset(path: Path, plan: Plan, samples_per_unit: int) -> None:
         output = UnitOutput(Task(unit), plan, ledger.folder)
         for batch, arrays in batches(plan, unit.index, samples_per_unit, 256):
             output.add(batch, arrays)
-        ledger.commit(output.seal(End(unit.index, samples_per_unit), "synthetic"), output.files)
+        ledger.commit(output.seal(End(unit.index, samples_per_unit), RUNTIME), output.files)
         output.discard()
     manifest.finalize(plan, ledger, manifest.summarize(plan, manifest.audit(plan, ledger, plan.units)[0]))

@@ -18,7 +18,7 @@ from wdsprep.run.options import Options
 MODEL, BATCH = "google-t5/t5-small", 32
 
 
-def _captions(setup: Setup) -> list[str]:
+def captions(setup: Setup) -> list[str]:
     """COCO's, if the images are its."""
     for path in setup.images.parent.glob("annotations/captions*.json") if setup.images else ():
         return [entry["caption"] for entry in json.loads(path.read_text())["annotations"]][:256]
@@ -31,7 +31,7 @@ def _random_t5(setup: Setup) -> str:
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="?"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    words.train_from_iterator(_captions(setup), tokenizers.trainers.WordLevelTrainer(special_tokens=["_", "?"]))
+    words.train_from_iterator(captions(setup), tokenizers.trainers.WordLevelTrainer(special_tokens=["_", "?"]))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_").save_pretrained(setup.scratch / "t5")
     transformers.T5EncoderModel(transformers.T5Config()).save_pretrained(setup.scratch / "t5")
     return str(setup.scratch / "t5")
@@ -80,7 +80,7 @@ def _rate(make: Any, model: str, device: str, captions: list[str]) -> float:
 
 
 def run(setup: Setup) -> None:
-    arguments = _random_t5(setup) if setup.random_weights else MODEL, setup.device, _captions(setup)
+    arguments = _random_t5(setup) if setup.random_weights else MODEL, setup.device, captions(setup)
     rates = race({x.__name__: functools.partial(_rate, x, *arguments) for x in (_plain, _ours)}, setup.rounds)
     line(f"transformers, t5-small in fp32, batches of {BATCH}", f"{rates['_plain']:.0f} captions/s")
     line("wdsprep, the same", f"{rates['_ours']:.0f} captions/s", verdict(rates["_ours"] / rates["_plain"], 8))

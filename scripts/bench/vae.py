@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from scripts.bench.job import plain_pixels, whole_job
-from scripts.bench.kit import Setup, alone, line, race, verdict
+from scripts.bench.job import whole_job
+from scripts.bench.kit import Setup, alone, line, plain_pixels, race, verdict
 from wdsprep.recipe import Recipe
 from wdsprep.run.cluster import Cluster
 from wdsprep.run.engine import Engine
@@ -19,7 +19,7 @@ from wdsprep.run.hardware import DTYPES, Hardware
 from wdsprep.run.options import Options
 from wdsprep.run.tuning import Tuning, tune
 
-IMAGES = 6
+IMAGES = 12
 Encode = Callable[[torch.Tensor], Any]  # takes [1, 3, 256, 256] in [-1, 1], and gives the posterior's mean
 
 
@@ -89,7 +89,7 @@ def _error(make: Callable[[str], Encode], model: str, photo: bytes) -> float:
 def run(setup: Setup) -> None:
     makers = [_ours, _floor, *([_openvino] if importlib.util.find_spec("openvino") else [])]
     contenders: dict[str, Any] = {x.__name__: functools.partial(_rate, x, setup.vae, setup.photos[0]) for x in makers}
-    contenders["job"] = functools.partial(whole_job, setup.vae, "cpu", setup.tars("vae", 2, 8), setup.scratch)
+    contenders["job"] = functools.partial(whole_job, setup.vae, "cpu", setup.tars("vae", 5, 8), setup.scratch)
     rates, precision = race(contenders, setup.rounds), _hardware().precisions[0]
     errors = {x.__name__: alone(_error, x, setup.vae, setup.photos[0]) for x in makers if x is not _floor}
     line(f"wdsprep, {precision}, error {errors['_ours']:.1e}", f"{rates['_ours']:.2f} images/s")

@@ -12,8 +12,7 @@ import torch
 import webdataset
 from PIL import Image
 
-from scripts.bench.job import plain_pixels
-from scripts.bench.kit import Setup, line, race, verdict
+from scripts.bench.kit import Setup, line, plain_pixels, race, verdict
 from wdsprep.encoders.base import Encoder
 from wdsprep.pipeline.stages import run_unit
 from wdsprep.pipeline.work import Work

@@ -1,7 +1,9 @@
 import hashlib
+import io
 import json
 import re
 import shutil
+from pathlib import Path
 
 import kit
 import numpy as np
@@ -53,6 +55,37 @@ def test_verify_finds_a_flipped_byte_and_a_missing_shard_and_repair_redoes_just_
 def test_verify_looks_past_the_checksum(source, encode, cli, change, message):
     rewrite(out := encode(source), "shard-000001.tar", change, True)
     assert re.search(f"Bad: shard-000001.tar: .*{message}", cli("verify", out, status=1).out)
+
+
+def test_repair_deletes_no_shard_for_bad_offsets_or_a_read_error(source, encode, cli, monkeypatch):
+    out = encode(source)
+    offsets, shards = next((out / ".wdsprep/offsets").iterdir()), kit.digests(out)
+    right = offsets.read_bytes()
+    kit.write(offsets, right[:128] + b"\1" + right[129:])
+    assert "does not match its shard" in cli("verify", out, "--repair", status=1).out
+    assert offsets.read_bytes() == right
+    cli("verify", out)
+
+    class Failing(io.BytesIO):
+        def read(self, size):
+            if self.tell() > 2000:
+                self.read = lambda size: b""
+                raise OSError(5, "Input/output error")
+            return super().read(size)
+
+    monkeypatch.setattr(
+        "wdsprep.storage.files.File.open", lambda file, ahead: Failing(Path(file.location).read_bytes())
+    )
+    assert "Input/output error" in cli("verify", out, "--repair", status=1).err
+    assert kit.digests(out) == shards
+
+
+def test_the_seed_chooses_the_preview_of_kept_images(source, encode, cli, tmp_path):
+    out, sheets = encode(source, {"image.keep": True}), set()
+    for seed in range(6):
+        cli("preview", out, "--out", tmp_path / "sheet.png", "--count", 1, "--seed", seed)
+        sheets.add((tmp_path / "sheet.png").read_bytes())
+    assert len(sheets) == 3
 
 
 def test_only_deep_sees_a_latent_that_belongs_to_another_image(source, encode, cli, tmp_path):

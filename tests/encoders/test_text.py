@@ -145,3 +145,11 @@ def test_real_weights(run, real, name, kind, masked):
     assert masked or kit.distance(kit.stack(out, "t_pooled"), result.pooler_output) < 1e-4
     default = kit.stack(run({"model": name, "max_length": 64, "store": "float16"}, precision="auto"), "t_hidden")
     assert np.median([kit.distance(*pair) for pair in zip(default, expected, strict=True)]) < 0.03
+
+
+def test_a_named_pipeline_gives_the_tokenizer_with_the_encoders_number(tmp_path, run):
+    for name, pad in (("tokenizer", "<|endoftext|>"), ("tokenizer_2", "!")):
+        models.save(tmp_path / "pipeline" / name, models.clip_tokenizer(pad))
+    models.save(tmp_path / "tuned/text_encoder_2", models.clip_text())
+    spec = {"model": tmp_path / "tuned", "subfolder": "text_encoder_2", "tokenizer": f"{tmp_path}/pipeline"}
+    assert kit.manifest(run(spec))["columns"]["t_tokens"]["pad_id"] == 0

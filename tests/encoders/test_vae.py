@@ -3,9 +3,12 @@ import json
 
 import diffusers
 import kit
+import models
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -53,11 +56,71 @@ def test_winograd_matches_diffusers(tmp_path, encode, size):
     vae.save_pretrained(tmp_path / "vae")
     fields = EXACT | {"vae.model": tmp_path / "vae", "vae.latent": "mean", "image.size": size}
     out = encode(kit.write_tars(tmp_path / "in", 1, 3), fields)
-    assert "winograd" in kit.manifest(out)["runtimes"][0]
+    assert kit.manifest(out)["runtimes"][0]["forms"] == {"latent": "winograd"}
     for sample in kit.samples(out):
         with torch.no_grad():
             expected = vae.encode(kit.signed(sample["png"])).latent_dist.mean[0] * 0.18215
         assert kit.distance(sample["latent"], expected) < 2e-5
+
+
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bf16 on this processor")
+class TestFusedBf16:
+    @given(
+        st.sampled_from(["Direct", "RowPairs"]),
+        st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 5)),
+        st.integers(0, 9),
+        st.booleans(),
+    )
+    def test_a_layer_matches_conv2d_at_any_size(self, monkeypatch, form, shape, strip_bits, with_residual):
+        from wdsprep.encoders.vae import onednn
+
+        monkeypatch.setattr(onednn, "_STRIP_VALUES", 2**strip_bits)
+        torch.manual_seed(0)
+        conv = torch.nn.Conv2d(16, 24, 3, padding=1).requires_grad_(False)
+        x, residual = torch.randn(*shape, 16).bfloat16(), torch.randn(*shape, 24).bfloat16() / 8
+        expected = conv(torch.nn.functional.silu(x.float()).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        expected += residual * with_residual
+        actual = getattr(onednn, form)(conv)(x, residual if with_residual else None)
+        assert kit.distance(actual.float(), expected) < 0.01
+
+    @pytest.mark.parametrize("winograd", [True, False])
+    @pytest.mark.parametrize(("size", "attention"), [("72x64", True), ("10x6", True), ("20x44", False)])
+    def test_the_whole_encoder_matches_diffusers(self, tmp_path, encode, monkeypatch, size, attention, winograd):
+        monkeypatch.setattr("wdsprep.encoders.vae.fused._WINOGRAD_FROM", 64)
+        monkeypatch.setattr("wdsprep.encoders.vae.fused.multiplications_are_dear", lambda: winograd)
+        vae = models.shaken(kit.small_vae((64, 96), mid_block_add_attention=attention))
+        vae.save_pretrained(tmp_path / "vae")
+        fields = EXACT | {"vae.model": tmp_path / "vae", "vae.latent": "mean", "image.size": size}
+        out = encode(kit.write_tars(tmp_path / "in", 1, 3), fields, precision="bf16")
+        assert kit.manifest(out)["runtimes"][0]["forms"] == {"latent": "fused"}
+        pixels = torch.cat([kit.signed(sample["png"]) for sample in kit.samples(out)])
+        with torch.no_grad():
+            exact = vae.encode(pixels).latent_dist.mean
+        assert kit.distance(kit.stack(out) / 0.18215, exact) < 0.02
+
+    @torch.no_grad()
+    def test_the_real_vae_is_closer_to_fp32_than_diffusers_in_bf16(self, tmp_path, encode, real):
+        import skimage.data
+
+        model, photos = real("stabilityai/sd-vae-ft-mse"), ("astronaut", "coffee", "chelsea")
+        files = {f"{n}.jpg": kit.saved(Image.fromarray(getattr(skimage.data, n)())) for n in photos}
+        fields = EXACT | {"vae.model": model, "vae.latent": "mean", "vae.normalize": False, "image.size": 96}
+        out = encode(kit.write_tar(tmp_path / "a.tar", files), fields, precision="bf16")
+        pixels = torch.cat([kit.signed(sample["png"]) for sample in kit.samples(out)])
+        vae = diffusers.AutoencoderKL.from_pretrained(model)
+        exact = vae.encode(pixels).latent_dist.mean
+        plain = vae.bfloat16().encode(pixels.bfloat16()).latent_dist.mean.float()
+        assert kit.distance(kit.stack(out), exact) < min(0.015, kit.distance(plain, exact))
+
+
+def test_a_fast_form_that_fails_gives_way_to_the_plain_one(tmp_path, encode, monkeypatch, capfd):
+    def fail(*_):
+        raise RuntimeError("no such operator")
+
+    monkeypatch.setattr("wdsprep.encoders.vae.onednn.Convolution.__call__", fail)
+    out = encode(kit.write_tars(tmp_path / "in", 1, 1), precision="bf16")
+    assert "fast form failed" in capfd.readouterr().err
+    assert kit.manifest(out)["runtimes"][0]["forms"] == {"latent": ""}
 
 
 def test_only_the_encoder_half_goes_to_the_device(vae_path):

@@ -74,6 +74,14 @@ def mae_tokens(model, x, before_norm=False):
 
 
 @torch.no_grad()
+def test_shrinking_to_half_or_less_is_antialiased(tmp_path, run):
+    model = build("Dinov2Model", 14)
+    out = run({"model": models.save(tmp_path / "m", model), "size": 14}, "64x64")
+    x = interpolate(prepared(kit.stack(out, "png"), IMAGENET), (14, 14), mode="bicubic", antialias=True)
+    assert kit.distance(kit.stack(out, "v_patches"), model(x).last_hidden_state[:, 1:]) < 1e-4
+
+
+@torch.no_grad()
 def test_mae_is_neither_masked_nor_shuffled(tmp_path, run):
     model = build("ViTMAEModel", 8)
     spec = {"model": models.save(tmp_path / "m", model)}

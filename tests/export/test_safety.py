@@ -1,3 +1,5 @@
+import zipfile
+
 import kit
 import numpy as np
 import pytest
@@ -45,8 +47,20 @@ def test_only_its_own_unchanged_files_are_replaced(tmp_path, source, encode, cli
     moments = encode(source, {"vae.latent": "moments", "vae.input_range": "unit"})
     for _ in range(2):
         cli("export", moments, "--format", "edm2", "--out", tmp_path / "ours.zip")
+    with zipfile.ZipFile(tmp_path / "ours.zip", "a") as archive:
+        archive.writestr("notes.txt", "mine")
+    cli("export", moments, "--format", "edm2", "--out", tmp_path / "ours.zip", status=2)
+    assert zipfile.ZipFile(tmp_path / "ours.zip").read("notes.txt") == b"mine"
     cli("export", moments, "--format", "edm2", "--out", kit.write(tmp_path / "theirs.zip", "mine"), status=2)
     assert (tmp_path / "theirs.zip").read_text() == "mine"
+
+
+def test_choices_that_do_not_fit_the_format_are_pointed_out(tmp_path, source, encode, cli):
+    out = encode(source, {"vae.input_range": "unit"})
+    assert "vae.input_range" in cli("export", out, "--format", "pt", "--out", tmp_path / "x").err
+    assert "cannot be a zip" in cli("export", out, "--format", "pt", "--out", tmp_path / "x.zip", status=2).err
+    flags = "--format", "features", "--encoder", "latent", "--out", tmp_path / "y"
+    assert "the vision encoders are none" in cli("export", out, *flags, status=2).err
 
 
 def test_a_failure_halfway_leaves_nothing(tmp_path, source, encode, cli, monkeypatch):

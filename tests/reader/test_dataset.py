@@ -71,3 +71,19 @@ def test_a_corrupt_download_is_never_used(rich, site, tmp_path):
     site.files = {path.name: path.read_bytes().replace(b"id 1", b"id 7") for path in rich.iterdir() if path.is_file()}
     with pytest.raises(OSError, match="shard-000000.tar does not have its checksum"):
         wdsprep.Dataset(site.url, cache_dir=tmp_path)[0]
+
+
+def test_a_refusal_is_not_tried_again(site):
+    site.every = servers.status(403)
+    with pytest.raises(PermissionError, match="credentials"):
+        wdsprep.Dataset(site.url)
+    assert len(site.log) == 1
+
+
+def test_decoding_ignores_the_trainers_autocast_and_warns_of_nan(rich):
+    latent = wdsprep.Dataset(rich)[0]["latent"]
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = wdsprep.decode_latents(latent, rich)
+    assert torch.equal(inside, wdsprep.decode_latents(latent, rich))
+    with pytest.warns(UserWarning, match="not finite"):
+        wdsprep.decode_latents(latent * torch.nan, rich)

@@ -156,3 +156,21 @@ def test_the_example_trains_under_torchrun(rich, tmp_path):
     output = subprocess.check_output([*command, "--checkpoint", checkpoint], text=True, timeout=200)
     assert "epoch 1 step 9 loss" in output
     assert torch.load(checkpoint)["loader"]["step"] == 2
+
+
+def test_taking_exactly_an_epoch_leaves_no_empty_one(rich):
+    loader, reference = wdsprep.Loader(rich, 4), wdsprep.Loader(rich, 4)
+    for _ in range(3):
+        same(list(itertools.islice(loader, len(loader))), list(reference))
+    assert loader.columns == wdsprep.Dataset(rich).columns
+    assert set(loader.empty_caption()) == {"t_tokens", "t_hidden"}
+
+
+def test_the_tables_of_a_window_are_read_once_however_large(rich, monkeypatch):
+    from wdsprep.reader import store
+
+    loaded, real = Counter(), store.Store._load_table
+    monkeypatch.setattr(store, "_MAX_TABLE_BYTES", 1)
+    monkeypatch.setattr(store.Store, "_load_table", lambda self, x: loaded.update([x["name"]]) or real(self, x))
+    list(wdsprep.Loader(rich, 4))
+    assert set(loaded.values()) == {1}

@@ -25,7 +25,7 @@ def latents(out):
 
 def runtime(out):
     (only,) = kit.manifest(out)["runtimes"]
-    return only
+    return only["precisions"]["latent"]
 
 
 def tamper(monkeypatch, change):
@@ -101,7 +101,8 @@ def test_the_choice_is_recorded_and_reused_on_resume(source, encode, monkeypatch
     kit.write(record, json.dumps(json.loads(record.read_text()) | {"variants": {"latent": "compiled"}}))
     encode(source, out=out)
     assert compiled == [{"dynamic": False}]
-    assert "cpu, latent fp32 compiled, batch 5, 1 threads" in kit.manifest(out)["runtimes"]
+    reused = {"precisions": {"latent": "fp32"}, "forms": {"latent": "compiled"}, "batch_size": 5, "threads": 1}
+    assert {"device": "cpu", **reused} in kit.manifest(out)["runtimes"]
 
 
 @pytest.mark.parametrize(
@@ -155,6 +156,7 @@ def test_cuda_matches_the_cpu(tmp_path, source, encode, vae_path, precision, com
 
 def test_a_model_that_fits_only_in_half_precision_is_still_checked(source, encode, monkeypatch):
     load, loads = VaeEncoder.load, []
+    monkeypatch.setattr("wdsprep.run.runner.Runner.use_cpu_form", lambda _: None)  # the CPU stands in for a GPU
 
     def scarce(self, device, dtype):
         loads.append(dtype)

@@ -91,3 +91,13 @@ def test_what_needs_the_images_is_refused_and_damage_is_not_copied(tmp_path, set
     kit.write(shard, shard.read_bytes().replace(b"old 8", b"odd 8"))
     assert "checksum" in cli("encode", old, "--out", tmp_path / "new", "--limit", 2, "--accept-damaged", status=1).out
     assert kit.digests(tmp_path / "new") == {}
+
+
+def test_a_manifest_is_no_consent_to_run_a_models_code(tmp_path, encode):
+    t5 = models.save(tmp_path / "t5", models.t5(), models.t5_tokenizer())
+    text = {"model": str(t5), "max_length": 8, "trust_remote_code": True}
+    old = encode(kit.write_tars(tmp_path / "in", 1, 2), {"vae": "none", "text.t": text})
+    changes = {"text.t.max_length": 12}
+    with pytest.raises(wdsprep.UsageError, match="--set text.t.trust_remote_code=true"):
+        wdsprep.prepare(old, tmp_path / "new", set=changes)
+    assert wdsprep.prepare(old, tmp_path / "new", set=changes | {"text.t.trust_remote_code": True}).samples == 2

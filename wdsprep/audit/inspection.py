@@ -37,7 +37,7 @@ def inspect(location: str) -> dict[str, Any]:
         "bytes": size,
         "bytes_per_sample": round(size / manifest["samples"]) if manifest["samples"] else None,
         "skipped_examples": _examples(state),
-    } | {name: value for name, value in manifest.items() if name not in ("shards", "plan")}
+    } | {name: value for name, value in manifest.items() if name != "shards"}
 
 
 def _numbers(values: list[float]) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import textwrap
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -15,7 +16,6 @@ from wdsprep.audit.replay import choose_units, find_rows, replay
 from wdsprep.audit.state import State
 from wdsprep.encoders.vae.decode import decode_latents
 from wdsprep.errors import SourceError, UsageError, describe
-from wdsprep.reader.members import decode_columns, with_ranges
 from wdsprep.run.cluster import Cluster
 from wdsprep.run.hardware import Hardware
 from wdsprep.run.options import Options
@@ -108,21 +108,19 @@ def make_cards(
     except (UsageError, SourceError, OSError) as error:
         warn(f"showing the latents alone: {describe(error)}")
     places = list(find_rows(state, list(crops)).values())
-    places = places or [
-        (n, row) for n, shard in enumerate(store.shards[:count]) for row in range(min(count, shard["samples"]))
-    ]
-    names = with_ranges(
-        [name for name in ("latent", "txt", "cls", kept) if name and name in store.columns], store.columns
-    )
+    if not places:
+        shards = random.Random(seed).sample(range(len(store.shards)), min(count, len(store.shards)))
+        rows = (range(min(count, store.shards[shard]["samples"])) for shard in shards)
+        places = sorted(((n, row) for n, some in zip(shards, rows, strict=True) for row in some), key=lambda x: x[::-1])
+    names = [name for name in ("latent", "txt", "cls", kept) if name and name in store.columns]
     device, cards = Hardware.detect(options, Cluster()).device, []
-    for shard, row in places[:count]:
-        key, members = store.read(shard, row, names)
-        sample = decode_columns({name: [x] for name, x in zip(names, members, strict=True)}, store.columns)
-        decoded = decode_latents(torch.from_numpy(sample["latent"][0]).to(device), manifest, trust_remote_code=trusted)
-        label = int(sample["cls"][0]) if "cls" in sample else -1
+    for shard, row in sorted(places[:count]):
+        key, sample = store.sample(shard, row, names)
+        decoded = decode_latents(torch.from_numpy(sample["latent"]).to(device), manifest, trust_remote_code=trusted)
+        label = int(sample.get("cls", -1))
         named = manifest["classes"][label] if 0 <= label < len(manifest["classes"]) else f"class {label}" * (label >= 0)
-        source = sample[kept][0].transpose(1, 2, 0) if kept else crops.get(key)
-        cards.append(Card(key, sample.get("txt", [""])[0] or named, source, decoded.permute(1, 2, 0).cpu().numpy()))
+        source = sample[kept].transpose(1, 2, 0) if kept else crops.get(key)
+        cards.append(Card(key, sample.get("txt") or named, source, decoded.permute(1, 2, 0).cpu().numpy()))
     return cards
 
 

@@ -50,7 +50,7 @@ def replay(
         raise UsageError(f"{folder.url} has no {layout.STATE} folder, which says where its samples came from")
     if not sources and any(source.startswith("pipe:") for source in plan.sources):
         raise UsageError("a pipe: source is not stored; name it again with --source")
-    if not trusted and '"trust_remote_code":true' in plan.recipe.model_dump_json():
+    if not trusted and plan.recipe.with_own_code:
         raise UsageError("a model of this dataset brings its own code; if you trust it, add --trust-remote-code")
     with tempfile.TemporaryDirectory(prefix="wdsprep-") as scratch:
         kept = folder.location(f"{layout.STATE}/raw")
@@ -67,11 +67,11 @@ def replay(
             for index in units:
                 receipt = state.ledger.receipt(index)
                 # With the resize that the unit was made with, since even a rounding moves a latent.
-                exact = bool(receipt and receipt.runtime.startswith("cpu") and startup.engine.runners)
+                exact = bool(receipt and receipt.runtime.device == "cpu" and startup.engine.runners)
                 work = dataclasses.replace(startup.work_for(plan), exact_resize=exact)
                 before = len(probe.batches)
                 probe.look(draft.plan.units[index], work, True, min(each, receipt.written) if receipt else each, True)
                 if len(probe.batches) == before:
-                    label = plan.units[index].label
-                    raise SourceError(f"{label} cannot be read again; say where it is with --source")
+                    fix = "name it, or a copy that kept its name and time, with --source"
+                    raise SourceError(f"{plan.units[index].label} cannot be read again; {fix}")
             yield startup, probe.batches

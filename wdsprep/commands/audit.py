@@ -48,7 +48,9 @@ def verify(
     for name, fault in sorted(faults.items()):
         console.say(f"Bad: {name}: {fault}")
     if deep:
-        more, count, worst = verification.verify_deeply(state, set(faults), sources or (), options, trusted, seed)
+        from wdsprep.audit.recomputation import verify_deeply
+
+        more, count, worst = verify_deeply(state, set(faults), sources or (), options, trusted, seed)
         console.say(
             "\n".join([*(f"Bad: {name}: {fault}" for name, fault in more.items()), ""])
             + f"Encoded {count} samples again: the largest error is {worst:.2%}."

@@ -8,8 +8,6 @@ from typer import Option
 from wdsprep.commands import flags
 from wdsprep.errors import UsageError
 
-_ZIPPABLE = ("features", "edm2", "repa")
-
 
 def export(
     folder: flags.Folder,
@@ -26,15 +24,13 @@ def export(
     from wdsprep.run.console import Console
     from wdsprep.run.progress import counting
 
-    plan, as_zip = find_format(format), out.lower().endswith(".zip")
-    if "://" in out or (as_zip and format not in _ZIPPABLE):
-        raise UsageError(f"--out {out}: name a local folder; only {', '.join(_ZIPPABLE)} can also be a zip")
+    plan = find_format(format)
+    if "://" in out:
+        raise UsageError(f"--out {out}: name a local folder or zip")
     console, store = Console(), Store(open_files(folder, None, DEFAULT_CACHE_BYTES))
-    feed = Feed(store, format, console.warn, encoder, as_zip, safe)
+    feed = Feed(store, format, console.warn, encoder, safe)
     planned, path = plan(feed), Path(out).expanduser()
     with counting(console, store.manifest["samples"], "samples") as feed.advance:
-        if as_zip:
-            target.write_zip(planned, path, store.files.url)
-        else:
-            target.write_folder(planned, path, store.files.url, format)
+        write = target.write_zip if out.lower().endswith(".zip") else target.write_folder
+        write(planned, path, store.files.url, format)
     console.say(f"Exported {store.manifest['samples']:,} samples to {out}.")

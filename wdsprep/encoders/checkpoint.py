@@ -110,7 +110,7 @@ class Checkpoint:
                     return cls(model, folder, _hash_files(files))
                 return cls(model, folder, path.parts[path.parts.index("snapshots") + 1])
         where = f"{model}/{subfolder}" if subfolder else model
-        raise UsageError(f"{where} has no {markers[0]}; check the model's name and subfolder")
+        raise UsageError(f"found no {markers[0]} at {where}; check the model's name and subfolder")
 
     @property
     def is_local(self) -> bool:

@@ -62,10 +62,13 @@ def input_of(module: torch.nn.Module | None) -> Iterator[list[torch.Tensor]]:
             hook.remove()
 
 
-def narrow_products(model: torch.nn.Module, dtype: torch.dtype) -> None:
+def narrow_products(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """For use under autocast, which leaves the residual stream in fp32 and so halves the error."""
     for module in model.modules():
-        if isinstance(module, torch.nn.Linear | torch.nn.Conv2d):
+        if isinstance(module, torch.nn.Conv2d) and dtype == torch.bfloat16:
+            # The patch embedding: with pixels in bf16, the worst image's error doubles.
+            module.forward = torch.autocast(device.type, enabled=False)(module.forward)  # type: ignore[method-assign]
+        elif isinstance(module, torch.nn.Linear | torch.nn.Conv2d):
             module.to(dtype)
 
 

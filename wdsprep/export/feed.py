@@ -17,7 +17,8 @@ _PIECE_BYTES = 4 * 2**20
 @dataclass(frozen=True)
 class Export:
     names: list[str]  # the files and folders that it makes at the top, in the order in which to publish them
-    write: Callable[[Path], None]  # into an empty folder or, if `as_zip` was asked for, to that file
+    write: Callable[[Path], None]  # into an empty folder
+    write_zip: Callable[[Path, Callable[[int], bytes]], None] | None = None  # to a file, with its comment
 
 
 @dataclass
@@ -26,7 +27,6 @@ class Feed:
     format: str
     warn: Callable[[str], None]
     encoder: str | None = None  # the user's choice, where several would do
-    as_zip: bool = False
     spreadsheet_safe: bool = False
     advance: Callable[[int], None] = lambda count: None
 
@@ -67,11 +67,16 @@ class Feed:
         if scaled not in (None, vae["normalize"]):
             expected = "scaled" if scaled else "unscaled"
             self.warn(f"code that reads {self.format} expects {expected} latents, and these are not (vae.normalize)")
+        if scaled is not None and vae["input_range"] != "signed":
+            self.warn(f"code that reads {self.format} expects a VAE that was fed [-1, 1] (vae.input_range)")
         return "latent"
 
     def encoder_with(self, section: str, *outputs: str) -> str:
         """The name of the text or vision encoder that has these outputs."""
-        names = [self.encoder] if self.encoder else list(self.manifest["recipe"][section])
+        names = list(self.manifest["recipe"][section])
+        if self.encoder and self.encoder not in names:
+            raise UsageError(f"--encoder {self.encoder}: the {section} encoders are {', '.join(names) or 'none'}")
+        names = [self.encoder] if self.encoder else names
         fitting = [name for name in names if all(f"{name}_{output}" in self.store.columns for output in outputs)]
         if len(fitting) > 1:
             raise UsageError(f"{' and '.join(fitting)} would both do; choose one with --encoder")
@@ -79,6 +84,11 @@ class Feed:
         for output in outputs:
             self.need(f"{name}_{output}", f"{section}.{name}.outputs={','.join(outputs)}")
         return name
+
+    def members(self, name: str) -> Iterator[bytes]:
+        """One column, as it is stored."""
+        for number, shard in enumerate(self.store.shards):
+            yield from (self.store.read(number, row, [name])[1][0] for row in range(shard["samples"]))
 
     def pieces(
         self, names: Sequence[str], shards: Sequence[int] | None = None, counted: bool = True

@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +20,12 @@ def _harmless(text: str) -> str:
 def _settings(manifest: dict[str, Any]) -> dict[str, Any]:
     recipe, sources = manifest["recipe"], list(dict.fromkeys(shard["source"] for shard in manifest["shards"]))
     width, height = map(int, next(iter(manifest["buckets"])).split("x"))
-    batch = re.search(r"batch (\d+)", " ".join(manifest["runtimes"]))
     return {
         "data_link": sources[0] if len(sources) == 1 else sources,
         "caption_col": recipe["source"]["caption"] or "caption",
         "url_col": recipe["source"]["url"] or "url",
         "image_size": width if width == height else [width, height],
-        "batch_size": batch and int(batch[1]),
+        "batch_size": manifest["runtimes"][0]["batch_size"],
         "number_sample_per_shard": recipe["source"]["unit_size"] or max(s["samples"] for s in manifest["shards"]),
         "samples": manifest["samples"],
         "models": manifest["models"],

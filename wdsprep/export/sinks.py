@@ -25,8 +25,11 @@ def folder_sink(root: Path) -> Iterator[Put]:
 
 
 @contextlib.contextmanager
-def zip_sink(path: Path, comment: bytes) -> Iterator[Put]:
-    """`zipfile` keeps an object per member until the end. Here the directory waits on the disk."""
+def zip_sink(path: Path, comment: Callable[[int], bytes]) -> Iterator[Put]:
+    """`zipfile` keeps an object per member until the end. Here the directory waits on the disk.
+
+    `comment` takes the size of all that precedes it.
+    """
     count = 0
     with open(path, "wb") as file, tempfile.TemporaryFile(dir=path.parent) as directory:
 
@@ -52,6 +55,5 @@ def zip_sink(path: Path, comment: bytes) -> Iterator[Put]:
         shutil.copyfileobj(directory, file)
         file.write(b"PK\6\6" + struct.pack("<Q2H2I4Q", 44, 45, 45, 0, 0, count, count, size, start))
         file.write(b"PK\6\7" + struct.pack("<IQI", 0, start + size, 1))
-        file.write(
-            b"PK\5\6" + struct.pack("<4H2IH", 0, 0, 0xFFFF, 0xFFFF, _SEE_EXTRA, _SEE_EXTRA, len(comment)) + comment
-        )
+        file.write(b"PK\5\6" + struct.pack("<4H2I", 0, 0, 0xFFFF, 0xFFFF, _SEE_EXTRA, _SEE_EXTRA))
+        file.write(struct.pack("<H", len(text := comment(file.tell() + 2))) + text)

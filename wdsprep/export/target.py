@@ -15,11 +15,6 @@ from wdsprep.storage.addresses import fingerprint
 JOURNAL = ".wdsprep-export"  # lines of name, dataset and stamp: what exports have put in this folder
 
 
-def zip_mark(dataset: str) -> bytes:
-    """The zip's comment. Any program that rewrites the zip drops or moves it."""
-    return f"wdsprep export {fingerprint(dataset)}".encode()
-
-
 def _stamp(path: Path) -> str:
     """Changes when anything under `path` does. Renaming leaves it alone."""
     if path.is_dir() and not path.is_symlink():
@@ -65,14 +60,20 @@ def _sync(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def write_zip(export: Export, path: Path, dataset: str) -> None:
+def write_zip(export: Export, path: Path, dataset: str, format: str) -> None:
+    def mark(size: int) -> bytes:
+        """The zip's comment. A program that changes the zip drops it, or leaves it at another place."""
+        return f"wdsprep export {fingerprint(f'{format} {dataset} {size}')}".encode()
+
+    if not export.write_zip:
+        raise UsageError(f"the format {format} cannot be a zip; name a folder")
     if os.path.lexists(path):
         with open(path, "rb") as file:
-            file.seek(max(0, path.stat().st_size - len(zip_mark(dataset))))
-            if file.read() != zip_mark(dataset):
+            size = file.seek(max(0, path.stat().st_size - len(mark(0))))
+            if file.read() != mark(size):
                 raise _not_ours(path)
     with _staging(path.parent, path.name) as staging:
-        export.write(staging / "new")
+        export.write_zip(staging / "new", mark)
         _sync(staging / "new")
         (staging / "new").replace(path)
 

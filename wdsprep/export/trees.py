@@ -9,9 +9,7 @@ import numpy as np
 
 from wdsprep.export.feed import Export, Feed
 from wdsprep.export.sinks import Put, folder_sink, zip_sink
-from wdsprep.export.target import zip_mark
 from wdsprep.format.arrays import to_npy
-from wdsprep.pipeline.work import encode_image
 
 _MOMENTS = "img-mean-std-{}.npy"
 
@@ -39,11 +37,15 @@ def _tree(feed: Feed, put: Put, prefix: str, pattern: str, files: Iterator[bytes
 
 def _export(feed: Feed, fill: Callable[[Put], None], names: list[str] | None = None) -> Export:
     def write(path: Path) -> None:
-        with zip_sink(path, zip_mark(feed.store.files.url)) if feed.as_zip else folder_sink(path) as put:
+        with folder_sink(path) as put:
+            fill(put)
+
+    def write_zip(path: Path, comment: Callable[[int], bytes]) -> None:
+        with zip_sink(path, comment) as put:
             fill(put)
 
     folders = [f"{number:05d}" for number in range(math.ceil(feed.manifest["samples"] / 1000))]
-    return Export(names or [*folders, "dataset.json"], write)
+    return Export(names or [*folders, "dataset.json"], write, write_zip)
 
 
 def features(feed: Feed) -> Export:
@@ -71,9 +73,7 @@ def edm2(feed: Feed) -> Export:
 
 
 def repa(feed: Feed) -> Export:
-    files, kept = _moments(feed, "signed"), feed.need("png", "image.keep=png")
-    pieces = feed.pieces([kept], counted=False)
-    images = (encode_image(x.transpose(1, 2, 0), "png") for piece in pieces for x in piece[kept])
+    files, images = _moments(feed, "signed"), feed.members(feed.need("png", "image.keep=png"))
 
     def fill(put: Put) -> None:
         for index, (moments, image) in enumerate(zip(files, images, strict=True)):

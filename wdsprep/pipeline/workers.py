@@ -20,7 +20,7 @@ from wdsprep.images.decode import pillow_settings
 from wdsprep.pipeline.selection import reading_context
 from wdsprep.pipeline.stages import run_unit
 from wdsprep.pipeline.work import Work
-from wdsprep.processes import die_with_parent
+from wdsprep.processes import die_with_parent, unchanged
 from wdsprep.records import Batch, Begin, End, Task
 from wdsprep.sources import fetcher
 
@@ -83,10 +83,6 @@ def _move_to_shared_memory(tensors: dict[str, Any]) -> None:
                 tensors[name] = torch.from_numpy(array).share_memory_()
 
 
-def _unchanged(event: Any) -> Any:
-    return event
-
-
 def run_workers(
     claims: Iterable[Task],
     work: Work,
@@ -99,7 +95,7 @@ def run_workers(
         DataLoader,
         _Units(claims, work, share),
         batch_size=None,
-        collate_fn=_unchanged,
+        collate_fn=unchanged,
         num_workers=workers,
         prefetch_factor=PREFETCH,
         in_order=False,

@@ -59,6 +59,7 @@ def summarize(plan: Plan, receipts: Sequence[Receipt]) -> dict[str, Any]:
         for r in receipts
         for s in r.shards
     ]
+    runtimes = {str(receipt.runtime): receipt.runtime for receipt in receipts if receipt.written}
     return {
         "format_version": layout.FORMAT_VERSION,
         "samples": sum(receipt.written for receipt in receipts),
@@ -84,8 +85,7 @@ def summarize(plan: Plan, receipts: Sequence[Receipt]) -> dict[str, Any]:
         "classes": plan.classes,
         "buckets": _total([shard.buckets for receipt in receipts for shard in receipt.shards]),
         "latent_statistics": _latent_statistics(receipts),
-        "runtimes": sorted({receipt.runtime for receipt in receipts if receipt.written}),
-        "plan": plan.generation,
+        "runtimes": [runtimes[name].model_dump() for name in sorted(runtimes)],
         "shards": shards,
     }
 

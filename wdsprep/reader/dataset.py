@@ -12,11 +12,10 @@ import torch
 
 from wdsprep.errors import UsageError
 from wdsprep.reader.files import DEFAULT_CACHE_BYTES, open_files
-from wdsprep.reader.members import decode_columns, with_ranges
 from wdsprep.reader.store import Store
 
 
-def choose_columns(store: Store, chosen: Sequence[str] | None) -> list[str]:
+def _choose_columns(store: Store, chosen: Sequence[str] | None) -> list[str]:
     offered = [name for name in store.columns if not (name.startswith("latent") and name.endswith("_range"))]
     chosen = [chosen] if isinstance(chosen, str) else chosen
     if unknown := [name for name in chosen or () if name not in offered and name != "key"]:
@@ -28,7 +27,20 @@ def as_tensor(value: Any) -> Any:
     return torch.as_tensor(value) if isinstance(value, np.ndarray | np.generic) else value
 
 
-class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
+class Opened:
+    """What Dataset and Loader share."""
+
+    def __init__(self, store: Store, columns: Sequence[str] | None) -> None:
+        self._store = store
+        self.manifest: dict[str, Any] = store.manifest
+        self.columns = _choose_columns(store, columns)
+
+    def empty_caption(self) -> dict[str, torch.Tensor]:
+        """Each text column's value for the caption "", for classifier-free guidance."""
+        return {name: torch.from_numpy(array) for name, array in self._store.empty_caption().items()}
+
+
+class Dataset(Opened, torch.utils.data.Dataset[dict[str, Any]]):
     """The samples in `path`, in stored order, as dicts named after the members: `latent`, `txt`, ...
 
     Arrays and labels are tensors, `txt` is a str, `json` a dict, and `key` the sample's KEY. `columns`
@@ -43,10 +55,7 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
-        self._store = Store(open_files(path, cache_dir, cache_bytes))
-        self.manifest: dict[str, Any] = self._store.manifest
-        self.columns = choose_columns(self._store, columns)
-        self._names = with_ranges(self.columns, self._store.columns)
+        super().__init__(Store(open_files(path, cache_dir, cache_bytes)), columns)
         self._starts = list(itertools.accumulate((shard["samples"] for shard in self._store.shards), initial=0))
 
     def __len__(self) -> int:
@@ -56,10 +65,5 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         if not -len(self) <= (index := operator.index(index)) < len(self):
             raise IndexError(f"no sample {index} among {len(self)}")
         shard = bisect.bisect_right(self._starts, index := index % len(self)) - 1
-        key, members = self._store.read(shard, index - self._starts[shard], self._names)
-        values = decode_columns({name: [x] for name, x in zip(self._names, members, strict=True)}, self._store.columns)
-        return {"key": key, **{name: as_tensor(column[0]) for name, column in values.items()}}
-
-    def empty_caption(self) -> dict[str, torch.Tensor]:
-        """Each text column's value for the caption "", for classifier-free guidance."""
-        return {name: torch.from_numpy(array) for name, array in self._store.empty_caption().items()}
+        key, values = self._store.sample(shard, index - self._starts[shard], self.columns)
+        return {"key": key, **{name: as_tensor(value) for name, value in values.items()}}

@@ -33,6 +33,8 @@ def _persistently(attempt: Callable[[], T]) -> T:
             # Over HTTP, fsspec reports any failed request as a missing file, with the real fault as the cause.
             if isinstance(error, FileNotFoundError) and isinstance(error.__cause__, FileNotFoundError | None):
                 raise
+            if isinstance(error, PermissionError) or getattr(error.__cause__ or error, "status", None) in (401, 403):
+                raise PermissionError("the server refuses access to the dataset; check your credentials") from None
             time.sleep(pause)
     return attempt()
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from wdsprep.errors import UsageError
+from wdsprep.processes import unchanged
 from wdsprep.reader.batches import Choices, Collator
-from wdsprep.reader.dataset import as_tensor, choose_columns
+from wdsprep.reader.dataset import Opened, as_tensor
 from wdsprep.reader.files import DEFAULT_CACHE_BYTES, CachedFiles, open_files
 from wdsprep.reader.order import MAX_WINDOW_SHARDS, Order
 from wdsprep.reader.store import Store
@@ -51,11 +52,7 @@ class _Epoch(torch.utils.data.Dataset[dict[str, Any]]):
         return {name: as_tensor(value) for name, value in batch.items()}
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-class Loader:
+class Loader(Opened):
     """Iterate over it once per epoch. `batch_size` is per rank.
 
     Every rank gets `len(loader)` full batches, and no sample comes twice in an epoch; `leftovers` samples
@@ -88,12 +85,11 @@ class Loader:
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
-        store = Store(open_files(path, cache_dir, cache_bytes))
+        super().__init__(store := Store(open_files(path, cache_dir, cache_bytes)), columns)
         self._rank, world_size = _place(rank, world_size)
         if batch_size < 1 or seed < 0 or not 0 <= self._rank < world_size or (window is not None and window < 1):
             raise UsageError("batch_size and window must be positive, seed not negative, and rank below world_size")
-        self.manifest: dict[str, Any] = store.manifest
-        self._collator = Collator(store, choose_columns(store, columns), Choices(draw, flip, caption_dropout, pad))
+        self._collator = Collator(store, self.columns, Choices(draw, flip, caption_dropout, pad))
         self._workers, self._pin_memory = workers, pin_memory
         self._settings: dict[str, Any] = {
             "dataset": hashlib.sha256("".join(shard["sha256"] for shard in store.shards).encode()).hexdigest()[:16],
@@ -110,32 +106,41 @@ class Loader:
                 f"{batch_size}; lower batch_size"
             )
         self.leftovers: int = store.manifest["samples"] - self._steps * world_size * batch_size
-        self.epoch = self._step = 0
+        self._go_to(0, 0)
+
+    def _go_to(self, epoch: int, step: int) -> None:
+        self._epoch, self._step, self._used_up = epoch, step, False
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
 
     def __len__(self) -> int:
         return self._steps
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """The rest of the current epoch. When that is used up, `epoch` moves on."""
-        first = self._rank * self._steps
+        if self._used_up:  # the caller took the last batch, and did not ask for another
+            self._go_to(self._epoch + 1, 0)
+        self._store.in_use, first = self._settings["window"] + 1, self._rank * self._steps
         batches = torch.utils.data.DataLoader(
             _Epoch(self._collator, self._settings, self.epoch),
             batch_size=None,
             sampler=range(first + self._step, first + self._steps),
-            collate_fn=_unchanged,
+            collate_fn=unchanged,
             num_workers=self._workers,
             pin_memory=self._pin_memory,
             generator=torch.Generator(),  # or each epoch would take a number from the trainer's own stream
         )
         for batch in batches:
             self._step += 1
+            self._used_up = self._step == self._steps
             yield batch
-        self.epoch, self._step = self.epoch + 1, 0
+        self._go_to(self._epoch + 1, 0)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. Naming the current one keeps the place in it."""
-        if epoch != self.epoch:
-            self.epoch, self._step = epoch, 0
+        self._go_to(epoch, self._step if epoch == self._epoch else 0)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, and the same on every rank."""
@@ -149,4 +154,4 @@ class Loader:
                     "go back to it, or start a new epoch with set_epoch instead"
                 )
         self._settings["window"] = state["window"]  # its default depends on the cache, which may differ here
-        self.epoch, self._step = state["epoch"], state["step"]
+        self._go_to(state["epoch"], state["step"])

@@ -50,3 +50,8 @@ def decode_columns(members: Mapping[str, Sequence[bytes]], columns: Mapping[str,
     for name in [name for name in values if f"{name}_range" in values]:
         values[name] = dequantize(values[name], values.pop(f"{name}_range"))
     return values
+
+
+def decode_sample(members: Mapping[str, bytes], columns: Mapping[str, Any]) -> dict[str, Any]:
+    values = decode_columns({name: [member] for name, member in members.items()}, columns)
+    return {name: column[0] for name, column in values.items()}

@@ -14,6 +14,7 @@ from wdsprep.errors import SourceError, UsageError
 from wdsprep.format import layout, tar
 from wdsprep.format.arrays import from_npy
 from wdsprep.reader.files import MAX_OPEN, Files, damaged
+from wdsprep.reader.members import decode_sample, with_ranges
 
 _KEY_BYTES = 24
 _MAX_TABLE_BYTES = 256 * 2**20
@@ -35,17 +36,31 @@ def read_manifest(files: Files) -> dict[str, Any]:
     return manifest
 
 
-def scan_offsets(read_at: Callable[[int, int], bytes], members: Sequence[str]) -> tuple[list[str], np.ndarray]:
-    """A shard's keys and its table of offsets, from the tar alone. Raises SourceError or ValueError."""
-    keys, rows, entries = [], [], tar.entries(read_at)
-    while sample := [entry for _, entry in zip(members, entries, strict=False)]:
-        key = sample[0].name.partition(".")[0]
-        if [entry.name for entry in sample] != [f"{key}.{member}" for member in members]:
-            raise ValueError(f"{key} does not have the members {', '.join(members)}")
-        record = sample[members.index("json")]
-        keys.append(key)
-        rows.append([*json.loads(read_at(record.offset, record.size))["size"], *(x for e in sample for x in e[1:3])])
-    return keys, np.array(rows, np.int64).reshape(len(rows), 2 + 2 * len(members))
+def scan_offsets(
+    read_at: Callable[[int, int], bytes],
+    members: Sequence[str],
+    check: Callable[[str, list[bytes]], None] | None = None,
+) -> np.ndarray:
+    """A shard's table of offsets, from the tar alone. Raises SourceError or ValueError.
+
+    `check` is given each sample's key and members. Without it, only the JSON members are read.
+    """
+    rows, entries = list[list[int]](), tar.entries(read_at)
+    while True:
+        key, places, contents = "", list[int](), []
+        for member, entry in zip(members, entries, strict=False):
+            key = key or entry.name.partition(".")[0]
+            if entry.name != f"{key}.{member}":
+                raise ValueError(f"{entry.name} stands where {key}.{member} should")
+            contents.append(read_at(entry.offset, entry.size) if check or member == "json" else b"")
+            places += entry.offset, entry.size
+        if not contents:
+            return np.array(rows, np.int64).reshape(len(rows), 2 + 2 * len(members))
+        if len(contents) < len(members):
+            raise ValueError(f"{key} lacks members")
+        if check:
+            check(key, contents)
+        rows.append([*json.loads(contents[members.index("json")])["size"], *places])
 
 
 class Store:
@@ -55,6 +70,7 @@ class Store:
         self.columns: dict[str, dict[str, Any]] = self.manifest["columns"]
         self._places = {name: 2 + 2 * number for number, name in enumerate(self.columns)}
         self._tables: OrderedDict[int, np.ndarray] = OrderedDict()
+        self.in_use = 1  # how many shards are read in turns; their tables stay, however large
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_tables": OrderedDict()}
@@ -71,7 +87,7 @@ class Store:
             pass
         descriptor, members = self.files.descriptor(shard), [column["member"] for column in self.columns.values()]
         try:
-            _, table = scan_offsets(lambda offset, size: os.pread(descriptor, size, offset), members)
+            table = scan_offsets(lambda offset, size: os.pread(descriptor, size, offset), members)
         except (SourceError, ValueError, KeyError) as error:
             raise damaged(shard["name"], f"cannot be read ({error})") from None
         if len(table) != shard["samples"]:
@@ -83,9 +99,10 @@ class Store:
         if shard not in self._tables:
             self._tables[shard] = self._load_table(self.shards[shard])
             while len(self._tables) > MAX_OPEN or (
-                len(self._tables) > 1 and sum(table.nbytes for table in self._tables.values()) > _MAX_TABLE_BYTES
+                len(self._tables) > self.in_use and sum(x.nbytes for x in self._tables.values()) > _MAX_TABLE_BYTES
             ):
                 self._tables.popitem(last=False)
+        self._tables.move_to_end(shard)
         return self._tables[shard]
 
     def forget(self) -> None:
@@ -97,6 +114,11 @@ class Store:
         spans = [(numbers[at], numbers[at + 1]) for at in map(self._places.__getitem__, names)]
         head, *members = self.files.pieces(self.shards[shard], [(numbers[2] - tar.BLOCK, _KEY_BYTES), *spans], stray)
         return head.partition(b".")[0].decode("ascii", "replace"), members
+
+    def sample(self, shard: int, row: int, names: Sequence[str]) -> tuple[str, dict[str, Any]]:
+        """The same, decoded."""
+        key, members = self.read(shard, row, names := with_ranges(names, self.columns))
+        return key, decode_sample(dict(zip(names, members, strict=True)), self.columns)
 
     def empty_caption(self) -> dict[str, np.ndarray]:
         if not (entry := self.manifest.get("empty_caption")):

@@ -62,6 +62,12 @@ class Recipe(Spec):
             raise ValueError(f"{shared.pop()} names both a text and a vision encoder; rename one")
         return self
 
+    @property
+    def with_own_code(self) -> list[str]:
+        """The sections whose model may run code of its own."""
+        specs = {"vae": self.vae} | {f"text.{name}": spec for name, spec in self.text.items()}
+        return [section for section, spec in specs.items() if spec and spec.trust_remote_code]
+
     def bind(self, pins: Mapping[str, str] | None = None, without: Collection[str] = ()) -> list[Encoder]:
         """The encoders, with their configs read. `pins` holds the revisions that an earlier run used."""
         specs: dict[str, Any] = {**({"latent": self.vae} if self.vae else {}), **self.text, **self.vision}

@@ -59,12 +59,17 @@ def resolve_recipe(
 ) -> Recipe:
     """With a prepared dataset as the source and no recipe named, the changes apply to that dataset's."""
     changes = list(changes)
-    if recipe is None and (found := _prepared(sources, open_folder(out).url, dict(changes).get("source.kind"))):
-        stored = found[0]["recipe"]
-        recipe = {name: stored[name] for name in (*_FROM_PIXELS, "text")} | {
-            "source": {"strip": stored["source"]["strip"]}
-        }
-    return load_recipe(recipe, changes)
+    if recipe is not None or not (found := _prepared(sources, open_folder(out).url, dict(changes).get("source.kind"))):
+        return load_recipe(recipe, changes)
+    stored = found[0]["recipe"]
+    base = {name: stored[name] for name in (*_FROM_PIXELS, "text")} | {"source": {"strip": stored["source"]["strip"]}}
+    resolved = load_recipe(base, changes)
+    for section in resolved.with_own_code:  # a manifest is no consent; a VAE never runs here
+        if section != "vae" and f"{section}.trust_remote_code" not in dict(changes):
+            raise UsageError(
+                f"{section} brings its own code; if you trust it, add --set {section}.trust_remote_code=true"
+            )
+    return resolved
 
 
 def inherit(sources: Sequence[str], out: str, recipe: Recipe) -> Inheritance | None:

@@ -13,7 +13,7 @@ from wdsprep.pipeline.work import Work
 from wdsprep.pipeline.workers import PREFETCH, WorkerDied, fits_shared_memory, run_workers
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
-from wdsprep.records import Batch, Begin, End, Task
+from wdsprep.records import Batch, Begin, End, Runtime, Task
 from wdsprep.run.cluster import Cluster
 from wdsprep.run.engine import Engine, Flight
 from wdsprep.run.writer import Tally, Writer
@@ -112,11 +112,15 @@ class Rank:
                 break
         return {"failures": self.tally.failures, "error": error}
 
-    def runtime(self) -> str:
-        hardware = self.engine.hardware
-        models = [f"{r.encoder.name} {r.precision} {r.variant}".strip() for r in self.engine.runners]
-        threads = [f"{hardware.threads} threads"] if hardware.device.type == "cpu" else []
-        return ", ".join([hardware.name, *models, f"batch {self.work.batch_size}", *threads])
+    def runtime(self) -> Runtime:
+        hardware, runners = self.engine.hardware, self.engine.runners
+        return Runtime(
+            device=hardware.name,
+            precisions={runner.encoder.name: runner.precision for runner in runners},
+            forms={runner.encoder.name: runner.variant for runner in runners},
+            batch_size=self.work.batch_size,
+            threads=hardware.threads,
+        )
 
     def status(self) -> dict[str, Any]:
         return self.tally.snapshot() | {"seconds": dict(self.seconds), "time": time.monotonic()}

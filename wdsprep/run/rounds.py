@@ -57,7 +57,7 @@ class Rounds:
 
     def run(self, schedule: Schedule, progress: Progress) -> list[str]:
         """Returns the lines that describe the run."""
-        console, world, runtime = self.startup.console, self.cluster.world, self.rank.runtime()
+        console, world, runtime = self.startup.console, self.cluster.world, str(self.rank.runtime())
         console.note(f"Units to encode: {progress.units - progress.finished:,}, on {world} x {runtime}")
         settings = self.plan.recipe.model_dump(mode="json") | {"runtime": runtime, "ranks": world}
 
@@ -71,7 +71,7 @@ class Rounds:
                 self._play(tasks)
         if self._errors:
             raise UsageError(self._errors[0])
-        return describe_run(self._totals(), world, self.rank.runtime(), time.monotonic() - began)
+        return describe_run(self._totals(), world, str(self.rank.runtime()), time.monotonic() - began)
 
 
 def follow(cluster: Ranks, start: Callable[[Plan], Startup], warn: Callable[[str], None]) -> Result:

@@ -27,7 +27,7 @@ class Runner:
         self.encoder, self.hardware, self.warn = encoder, hardware, warn
         self.precision = hardware.precisions[0]
         self._nets: dict[str, Any] = {}
-        self.variant = ""  # "compiled" or "winograd": a faster form of the model in this precision
+        self.variant = ""  # "compiled", "winograd" or "fused": a faster form of the model in this precision
         self._fast: Any = None
         self._padded_to = 0
         self._most: dict[str, int] = defaultdict(lambda: 2**31)  # samples per call, by precision
@@ -60,17 +60,22 @@ class Runner:
             self.variant = "compiled"
             self._fast = torch.compile(self._load(self.precision, True), dynamic=not one_size)
         except Exception as error:
-            self._give_up_compiling(error)
+            self._give_up(error)
 
-    def use_winograd(self) -> None:
-        if (net := self._load(self.precision, True)).use_winograd():
-            self.variant, self._fast = "winograd", net
+    def use_cpu_form(self) -> None:
+        net = self._load("fp32", True)
+        try:
+            self.variant = net.use_cpu_form(DTYPES[self.precision])
+            self._fast = net if self.variant else None
+        except (AttributeError, RuntimeError) as error:  # it calls operators that torch may change
+            self._give_up(error)
 
     def run_eagerly(self) -> None:
         self.variant, self._fast = "", None
 
-    def _give_up_compiling(self, error: Exception) -> None:
-        self.warn(f"torch.compile failed, so {self.encoder.name} runs eagerly ({describe(error)[:200]})")
+    def _give_up(self, error: Exception) -> None:
+        what = "torch.compile" if self.variant == "compiled" else "its fast form"
+        self.warn(f"{what} failed, so {self.encoder.name} runs eagerly ({describe(error)[:200]})")
         self.run_eagerly()
 
     def _call(self, tensors: Tensors, count: int, precision: str) -> dict[str, torch.Tensor]:
@@ -82,9 +87,9 @@ class Runner:
                     padded = {name: tensor[rows] for name, tensor in tensors.items()}
                 return {name: x[:count] for name, x in self.encoder.encode(self._fast, padded).items()}
             except Exception as error:
-                if _is_out_of_memory(error) or self.variant != "compiled":
+                if _is_out_of_memory(error):
                     raise
-                self._give_up_compiling(error)
+                self._give_up(error)
         return self.encoder.encode(self.net(precision), tensors)
 
     @torch.inference_mode()

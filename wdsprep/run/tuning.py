@@ -60,17 +60,22 @@ def _references(runner: Runner, probes: Sequence[Tensors]) -> list[Tensors]:
     return [{name: x.to(runner.hardware.device) for name, x in output.items()} for output in outputs]
 
 
-def _check_precision(runner: Runner, probes: Sequence[Tensors], references: Sequence[Tensors]) -> None:
-    """Widens the runner until it is close to fp32."""
+def _check_precision(runner: Runner, probes: Sequence[Tensors], references: Sequence[Tensors], cpu_form: bool) -> None:
+    """Widens the runner until it is close to fp32. The CPU's own form is the more exact one, so it is what counts."""
     if runner.precision != "fp32":
         runner.unload("fp32")  # a large text model does not fit twice
-    while runner.precision != "fp32":
+    while True:
+        if cpu_form:
+            runner.use_cpu_form()
+        if runner.precision == "fp32" or not probes:
+            return
         error = worst_error([runner.run(tensors) for tensors in probes], references)
         if error <= runner.encoder.tolerance:
-            break
+            return
         fault = "is not finite" if error == torch.inf else f"is {error:.1%} away from fp32"
         runner.warn(f"{runner.encoder.name} {fault} in {runner.precision}, so it runs in {runner.wider[0]}")
         runner.unload(runner.precision)
+        runner.run_eagerly()
         runner.precision = runner.wider[0]
 
 
@@ -93,18 +98,6 @@ def _try_compiling(runner: Runner, probe: Tensors, batch_size: int, one_size: bo
             runner.run_eagerly()
 
 
-def _choose_variant(
-    runner: Runner, probes: Sequence[Tensors], start: Tuning, compile: str, one_size: bool, samples: int
-) -> None:
-    recorded, device = start.variants.get(runner.encoder.name), runner.hardware.device.type
-    if recorded == "compiled" or compile == "on":
-        runner.compile(start.batch_size, one_size)
-    elif recorded == "winograd" or (recorded is None and (device, runner.precision) == ("cpu", "fp32")):
-        runner.use_winograd()
-    elif recorded is None and compile == "auto" and probes and device == "cuda":
-        _try_compiling(runner, probes[0], start.batch_size, one_size, samples)
-
-
 def tune(
     engine: Engine, probes: Sequence[Tensors], start: Tuning, compile: str, one_size: bool, samples: int
 ) -> Tuning:
@@ -116,11 +109,14 @@ def tune(
         references: list[Tensors] = []
         if runner.precision != "fp32" or runner.encoder.convolutional:
             references = _references(runner, probes)
-        if probes:
-            _check_precision(runner, probes, references)
-        if runner.encoder.convolutional:
-            _choose_variant(runner, probes, start, compile, one_size, samples)
-        if runner.variant and probes:
+        variant, device = start.variants.get(name), engine.hardware.device.type
+        fast, compiled = runner.encoder.convolutional, variant == "compiled" or compile == "on"
+        _check_precision(runner, probes, references, fast and device == "cpu" and not compiled and variant != "")
+        if fast and compiled:
+            runner.compile(start.batch_size, one_size)
+        elif fast and variant is None and compile == "auto" and probes and device == "cuda":
+            _try_compiling(runner, probes[0], start.batch_size, one_size, samples)
+        if runner.variant not in ("", "fused") and probes:
             error = worst_error([runner.run(tensors) for tensors in probes], references)
             if error > (_FP32_TOLERANCE if runner.precision == "fp32" else runner.encoder.tolerance):
                 runner.warn(f"the {runner.variant} form of {name} is {error:.2%} away from fp32, and is not used")

@@ -11,7 +11,7 @@ from wdsprep.format.arrays import as_members, to_npy
 from wdsprep.format.shard import ShardWriter, stored_size
 from wdsprep.plan.plan import Plan
 from wdsprep.reader.members import decode_columns
-from wdsprep.records import Batch, End, Receipt, Shard, Sums, Task
+from wdsprep.records import Batch, End, Receipt, Runtime, Shard, Sums, Task
 from wdsprep.storage import Folder
 from wdsprep.storage.folder import Temporary
 from wdsprep.text import storable
@@ -77,7 +77,7 @@ class UnitOutput:
                 {name: column for name in ("latent", "latent_range") if (column := members.get(f"{name}.npy"))}
             )
 
-    def seal(self, end: End, runtime: str) -> Receipt:
+    def seal(self, end: End, runtime: Runtime) -> Receipt:
         """Brings every file to the disk. After this, only renames are left."""
         if end.read != self.written + self.skipped.total():
             raise RuntimeError(f"read {end.read} samples, but wrote {self.written} and skipped {self.skipped}")

@@ -13,7 +13,7 @@ from wdsprep.encoders.base import Arrays
 from wdsprep.errors import OUR_OWN_FAULTS, describe
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
-from wdsprep.records import Batch, Begin, End, Task
+from wdsprep.records import Batch, Begin, End, Runtime, Task
 from wdsprep.run.unit_output import UnitOutput
 from wdsprep.text import storable
 
@@ -48,7 +48,7 @@ class Tally:
 
 class Writer:
     def __init__(
-        self, plan: Plan, ledger: Ledger, tasks: Mapping[int, Task], tally: Tally, runtime: Callable[[], str]
+        self, plan: Plan, ledger: Ledger, tasks: Mapping[int, Task], tally: Tally, runtime: Callable[[], Runtime]
     ) -> None:
         self._plan, self._ledger, self._tasks = plan, ledger, tasks
         self._tally, self._runtime = tally, runtime

@@ -63,6 +63,8 @@ class TextEncoder(Encoder):
             problem = "projected", "has no projection"
         elif self.masked and is_open_clip:
             problem = "attention_mask", "takes no mask"
+        elif self.spec.tokenizer and is_open_clip:
+            problem = "tokenizer", "has a tokenizer of its own"
         elif self.padding != "computed" and not ignores_padding:
             problem = "padding", "runs with no attention mask, so its padding is part of the encoding"
         if problem:

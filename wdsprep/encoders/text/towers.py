@@ -62,13 +62,14 @@ class Tower(ABC):
 
 def _find_tokenizer(spec: TextSpec, revision: str | None) -> Checkpoint:
     """Beside the weights or, in a diffusers pipeline, in the `tokenizer_N` that goes with `text_encoder_N`."""
-    if spec.tokenizer:
-        return Checkpoint.find(spec.tokenizer, None, revision, ("", "tokenizer"), _VOCABULARIES)
     model, inner = spec.model, spec.subfolder
     if (match := re.fullmatch(r"(.*/.+)/(text_encoder(?:_\d+)?)", model)) and not any(
         os.path.exists(f"{model}/{name}") for name in _VOCABULARIES
     ):
         model, inner = match[1], match[2]
+    if spec.tokenizer:
+        numbered = inner.replace("text_encoder", "tokenizer") if inner and "text_encoder" in inner else "tokenizer"
+        return Checkpoint.find(spec.tokenizer, None, revision, ("", numbered), _VOCABULARIES)
     usual = (inner.replace("text_encoder", "tokenizer"), inner, "") if inner else ("", "tokenizer")
     return Checkpoint.find(model, None, revision, usual, _VOCABULARIES)
 

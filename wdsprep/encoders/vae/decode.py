@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -51,11 +52,13 @@ def decode_latents(
         raise UsageError(f"{model['model']} brings its own code; if you trust it, pass trust_remote_code=True")
     vae = _model(model["model"], model["subfolder"], model["revision"], trust_remote_code, latents.device)
     images = []
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast(latents.device.type, enabled=False):  # SDXL's VAE overflows in fp16
         for latent in latents.reshape(-1, *latents.shape[-3:]).split(1):
             raw = pixel_shuffle(latent[:, : len(shift)].float() / scale + shift, column["patch"])
             x = vae.decode(raw[:, :, None] if column["time_axis"] else raw, return_dict=False)[0]
             x = x[:, :, 0] if column["time_axis"] else x
             x = (x + 1) / 2 if column["input_range"] == "signed" else x
-            images.append((x.clamp(0, 1) * 255).round().to(torch.uint8))
+            if not x.isfinite().all():
+                warnings.warn("a latent decodes to values that are not finite; they are shown as black", stacklevel=2)
+            images.append((x.nan_to_num(0, 0, 0).clamp(0, 1) * 255).round().to(torch.uint8))
     return torch.cat(images) if latents.ndim == 4 else images[0][0]

@@ -12,6 +12,7 @@ from wdsprep.encoders.base import Arrays, Encoder, Prepared, Rows, with_flips
 from wdsprep.encoders.checkpoint import Checkpoint, check_complete, loading
 from wdsprep.encoders.vae import VaeSpec
 from wdsprep.encoders.vae.families import FAMILIES, Family, normalization
+from wdsprep.encoders.vae.fused import FusedEncoder, can_fuse
 from wdsprep.encoders.vae.winograd import replace_blocks
 from wdsprep.errors import UsageError
 from wdsprep.format.arrays import quantize
@@ -59,7 +60,7 @@ class _Net(torch.nn.Module):
     def __init__(self, vae: Any, encoder: "VaeEncoder", dtype: torch.dtype) -> None:
         super().__init__()
         self.vae, self.family, self.spec, self.dtype = vae, encoder.family, encoder.spec, dtype
-        self.memory_format = torch.contiguous_format
+        self.input_dtype, self.memory_format = dtype, torch.contiguous_format
         for name, values in (("shift", encoder.shift), ("scale", encoder.scale)):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32)[:, None, None])
 
@@ -70,13 +71,21 @@ class _Net(torch.nn.Module):
                 if isinstance(module, torch.nn.Conv2d):
                     module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
 
-    def use_winograd(self) -> bool:
-        return not self.spec.trust_remote_code and replace_blocks(self.vae) > 0
+    def use_cpu_form(self, dtype: torch.dtype) -> str:
+        """Rebuilds the fp32 model to run fast in `dtype`. Returns the form's name, or "" if it has none."""
+        if self.spec.trust_remote_code:
+            return ""
+        if dtype == torch.float32:
+            return "winograd" if replace_blocks(self.vae) else ""
+        if not can_fuse(self.vae.encoder):
+            return ""
+        self.vae.encoder, self.dtype = FusedEncoder(self.vae.encoder), dtype
+        return "fused"
 
     def forward(self, pixels: torch.Tensor, noise: torch.Tensor | None) -> torch.Tensor:
         x = pixels.permute(0, 3, 1, 2).float()
         x = x / 127.5 - 1 if self.spec.input_range == "signed" else x / 255
-        x = x.to(self.dtype, memory_format=self.memory_format)
+        x = x.to(self.input_dtype, memory_format=self.memory_format)
         raw = _raw_latents(self.vae, x, self.family.time_axis).float().contiguous()
         if self.family.patch > 1:
             raw = pixel_unshuffle(raw, self.family.patch)

@@ -89,17 +89,19 @@ class _Block(torch.nn.Module):
         return results[0] if len(results) == 1 else torch.cat(results)
 
 
+def is_plain_block(block: Any) -> bool:
+    return (
+        type(block).__name__ == "ResnetBlock2D"
+        and isinstance(block.nonlinearity, torch.nn.SiLU)
+        and not (block.up or block.down or block.time_emb_proj or block.output_scale_factor != 1)
+    )
+
+
 def replace_blocks(model: torch.nn.Module) -> int:
     """Swaps in the fast form of each of diffusers' plain residual blocks, and returns how many."""
     count = 0
     for blocks in [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]:
         for number, block in enumerate(list[Any](blocks)):
-            if (
-                type(block).__name__ == "ResnetBlock2D"
-                and isinstance(block.nonlinearity, torch.nn.SiLU)
-                and not (block.up or block.down or block.time_emb_proj or block.output_scale_factor != 1)
-                and suits(block.conv1)
-                and suits(block.conv2)
-            ):
+            if is_plain_block(block) and suits(block.conv1) and suits(block.conv2):
                 blocks[number], count = _Block(block), count + 1
     return count

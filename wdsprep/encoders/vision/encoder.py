@@ -32,7 +32,6 @@ class _Net(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, family: Family, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.dtype = model, dtype
-        layers.narrow_products(model, dtype)
         self.register_buffer("mean", torch.tensor(family.mean)[:, None, None])
         self.register_buffer("std", torch.tensor(family.std)[:, None, None])
 
@@ -57,6 +56,7 @@ class VisionEncoder(Encoder):
         for field, problem in (
             ("class_token", self.class_token and not backbone.has_class_token and "has no class token"),
             ("projected", self.projected and not backbone.projection and "has no projection"),
+            ("timm_arguments", spec.timm_arguments and library is not from_timm.TimmBackbone and "is no timm model"),
             ("size", any(side % backbone.patch for side in spec.size or ()) and f"has patches of {backbone.patch} px"),
         ):
             if problem:
@@ -77,6 +77,7 @@ class VisionEncoder(Encoder):
             "mean": self.family.mean,
             "std": self.family.std,
             "input_size": next(iter(inputs)) if len(inputs) == 1 else None,
+            "input_scale": None if fixed else self.family.scale,
             "positions": self.spec.positions,
         }
         kinds: dict[str, tuple[tuple[int | None, ...], dict[str, Any]]] = {
@@ -104,13 +105,14 @@ class VisionEncoder(Encoder):
         return Prepared({f"{self.name}/pixels": resized.permute(0, 2, 3, 1).contiguous().numpy()})
 
     def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
-        return _Net(self.backbone.load(self.projected), self.family, dtype).to(device)
+        layers.narrow_products(model := self.backbone.load(self.projected), device, dtype)
+        return _Net(model, self.family, dtype).to(device)
 
     def _features(self, net: Any, pixels: torch.Tensor) -> dict[str, Any]:
         x = pixels.permute(0, 3, 1, 2).float() / 255
         size = self.input_size((x.shape[3], x.shape[2]))[::-1]
         if size != x.shape[2:]:
-            x = interpolate(x, size, mode="bicubic")
+            x = interpolate(x, size, mode="bicubic", antialias=2 * size[0] <= x.shape[2] or 2 * size[1] <= x.shape[3])
         with layers.autocast(x.device, net.dtype):
             features = self.backbone.run(net.model, (x - net.mean) / net.std, self.projected)
         tokens = features.after_norm if self.final_norm else features.before_norm
