@@ -4,7 +4,7 @@ import contextlib
 import io
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -109,24 +109,28 @@ def _decode_jpeg(data: bytes, header: Header, shrink: float) -> np.ndarray | Non
         return None
 
 
-def decode(data: bytes, header: Header, spec: ImageSpec, shrink: float = 1.0) -> np.ndarray:
-    """Upright sRGB, uint8 [H, W, 3]. A JPEG may come out as small as `shrink` times its size."""
-    profile = header.profile if spec.color == "srgb" else None
+def decode(
+    data: bytes, header: Header, spec: ImageSpec, region: Sequence[int] | None = None, shrink: float = 1.0
+) -> np.ndarray:
+    """Upright sRGB, uint8 [H, W, 3], of the whole or a box. A JPEG may come out as small as `shrink` times its size."""
+    profile, transform = header.profile if spec.color == "srgb" else None, None
     try:
         pixels = _decode_jpeg(data, header, shrink) if header.jpeg else None
         if pixels is not None and header.mode != "CMYK":
             transform = srgb_transform(profile, header.mode) if profile else None
-            if not transform and header.orientation == 1:
-                return pixels
-            image = Image.fromarray(pixels[..., 0] if transform and header.mode == "L" else pixels)
-            image = transform.apply(image) if transform else image
         else:
-            image = to_srgb(_open(data), data, profile, spec.background)
+            pixels = np.array(to_srgb(_open(data), data, profile, spec.background))
         if header.orientation != 1:
-            image = image.transpose(_UPRIGHT[header.orientation])
-        if shrink >= 1 and image.size != header.size:
-            raise Rejected("unreadable_image", f"its header says {header.size}, its pixels {image.size}")
-        return np.array(image)
+            pixels = np.array(Image.fromarray(pixels).transpose(_UPRIGHT[header.orientation]))
+        if shrink >= 1 and pixels.shape[1::-1] != header.size:
+            raise Rejected("unreadable_image", f"its header says {header.size}, its pixels {pixels.shape[1::-1]}")
+        if region:
+            x, y = pixels.shape[1] / header.size[0], pixels.shape[0] / header.size[1]  # below 1 only in a draft
+            left, top, right, bottom = region
+            pixels = pixels[round(top * y) : round(bottom * y), round(left * x) : round(right * x)]
+        if transform:  # last, since it costs three times as much a pixel as decoding
+            pixels = np.array(transform.apply(Image.fromarray(pixels[..., 0] if header.mode == "L" else pixels)))
+        return pixels
     except (Rejected, MemoryError):
         raise
     except Exception as error:

@@ -41,8 +41,5 @@ def _apply(pixels: np.ndarray, crop: Crop, resample: str, exact: bool) -> np.nda
 
 def load_pixels(data: bytes, header: Header, crop: Crop, spec: ImageSpec, exact: bool = False) -> np.ndarray:
     """uint8 [H, W, 3] of the crop's size. `exact` gives Pillow's very pixels; torch rounds a few the other way."""
-    pixels = decode(data, header, spec, max(crop.scale) if spec.draft and not crop.halvings else 1.0)
-    x, y = pixels.shape[1] / header.size[0], pixels.shape[0] / header.size[1]  # below 1 only in a draft
-    left, top, right, bottom = crop.region
-    region = pixels[round(top * y) : round(bottom * y), round(left * x) : round(right * x)]
-    return _apply(region, crop, spec.resample, exact)
+    shrink = max(crop.scale) if spec.draft and not crop.halvings else 1.0
+    return _apply(decode(data, header, spec, crop.region, shrink), crop, spec.resample, exact)
