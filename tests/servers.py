@@ -112,6 +112,15 @@ class Hub(Site):
             request.serve(self.cdn.files.pop(path)) if path in self.cdn.files else request.reply(403)
         )
 
+    def client_settings(self, scratch):
+        """For `huggingface_hub.constants`."""
+        return {
+            "ENDPOINT": self.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": self.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": f"{scratch}/hub-cache",
+            "HF_TOKEN_PATH": f"{scratch}/token",
+        }
+
     def commit(self, files):
         self.head = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
         self.commits[self.head] = files

@@ -1,0 +1,115 @@
+"""Records what a release promises: `PYTHONPATH=tests python tests/releases/record.py`.
+
+It writes VERSION.json, the public surface, and VERSION.tar.xz, a finished and an unfinished dataset with their
+sources and models. The tests hold every later version to all such files, so never change one that was released.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import json
+import os
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+
+import kit
+import models
+import servers
+import typer
+from huggingface_hub import constants
+
+import wdsprep
+from wdsprep.recipe.loading import BUILT_IN, load_recipe
+
+HERE = Path(__file__).parent
+SOURCES = ("a.tar", "folder", "b.zip", "c.parquet", "coco/annotations/captions.json")
+RECIPE = {
+    "image": {"size": 8, "buckets": ["8x8", "16x4"], "flip": True, "keep": True},
+    "vae": {"model": "own/name", "latent": "sample", "store": "uint8"},
+    "text": {"t": {"model": "own/name", "max_length": 8, "padding": "trim"}},
+}
+OPTIONS = {"device": "cpu", "precision": "fp32", "threads": 1, "quiet": True}
+READING = {"batch_size": 2, "flip": True, "caption_dropout": 0.5, "seed": 3}
+
+
+def _fields(prefix, tree):
+    for name, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from _fields(f"{prefix}{name}.", value)
+        else:
+            yield f"{prefix}{name} = {json.dumps(value)}"
+
+
+def surface():
+    """A line for each thing that a program may rely on, with its default."""
+    from wdsprep.commands import app
+
+    lines = []
+    for name in wdsprep.__all__:
+        item = getattr(wdsprep, name)
+        members = [(f"{name}.{x}", getattr(item, x)) for x in dir(item) if isinstance(item, type) and x[0] != "_"]
+        for label, member in [(name, item), *members]:
+            if isinstance(member, property) or getattr(member, "__module__", "").startswith("wdsprep"):
+                lines.append(label)
+                with contextlib.suppress(TypeError, ValueError):
+                    for place, p in enumerate(inspect.signature(member).parameters.values()):
+                        default = "" if p.default is p.empty else f"={p.default!r}"
+                        lines.append(f"{label}({'' if p.kind == p.KEYWORD_ONLY else f'{place}: '}{p.name}{default})")
+    lines += [f"Result.{field.name}" for field in dataclasses.fields(wdsprep.Result)]
+    for name, command in typer.main.get_command(app).commands.items():
+        lines += [f"wdsprep {name} {flag} = {p.default!r}" for p in command.params for flag in p.opts if flag[0] == "-"]
+    everything = load_recipe({"join": {"table": "/t"}, "text": {"t": "m"}, "vision": {"v": "m"}})
+    lines += _fields("recipe ", everything.model_dump(mode="json"))
+    return lines + [f"built-in {name}: {load_recipe(name).digest()}" for name in BUILT_IN]
+
+
+def serve_models(hub, root):
+    folder = root / "models"
+    hub.commit({str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()})
+
+
+def plain(batches):
+    return [[batch["key"], batch["flipped"].tolist(), batch["txt"]] for batch in batches]
+
+
+def _write_inputs(root):
+    kit.small_vae((4, 4)).save_pretrained(root / "models/vae")
+    models.save(root / "models/text_encoder", models.t5(8))
+    models.save(root / "models/tokenizer", models.t5_tokenizer())
+    wide = {"wide.jpg": kit.jpeg(9, (64, 16)), "wide.txt": "wide", "broken.jpg": b""}
+    kit.write_tar(root / SOURCES[0], kit.pairs(range(3)) | wide)
+    kit.write_files(root / SOURCES[1], {f"{'ab'[int(name[4]) % 2]}/{name}": x for name, x in kit.pairs([3, 4]).items()})
+    kit.write(root / SOURCES[2], kit.zip_bytes(kit.pairs([5, 6])))
+    kit.write(root / SOURCES[3], kit.parquet_bytes({"image": [kit.jpeg(7)], "text": ["seven"]}))
+    coco = {"images": [{"id": 8, "file_name": "8.jpg"}], "annotations": [{"image_id": 8, "caption": "eight"}]}
+    kit.write_files(root, {SOURCES[4]: json.dumps(coco), "coco/images/8.jpg": kit.jpeg(8)})
+    for path in root.rglob("*"):
+        os.utime(path, (1e9, 1e9))
+
+
+def _anonymous(member):
+    return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
+
+
+def main():
+    root = Path(tempfile.gettempdir(), "release")
+    root.mkdir()
+    with contextlib.closing(servers.Hub()) as hub, contextlib.ExitStack() as stack:
+        stack.callback(shutil.rmtree, root)
+        vars(constants).update(hub.client_settings(stack.enter_context(tempfile.TemporaryDirectory())))
+        _write_inputs(root)
+        serve_models(hub, root)
+        for name, part in (("finished", None), ("even", (0, 2)), ("odd", (1, 2))):
+            wdsprep.prepare([root / source for source in SOURCES], root / name, recipe=RECIPE, part=part, **OPTIONS)
+        loader = wdsprep.Loader(root / "finished", **READING)
+        next(iter(loader))
+        kit.write(root / "loader.json", json.dumps({"state": loader.state_dict(), "rest": plain(loader)}))
+        with tarfile.open(HERE / f"{wdsprep.__version__}.tar.xz", "w:xz") as tar:
+            tar.add(root, ".", filter=_anonymous)
+    kit.write(HERE / f"{wdsprep.__version__}.json", json.dumps(surface(), indent=0) + "\n")
+
+
+if __name__ == "__main__":
+    main()
