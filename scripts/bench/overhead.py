@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
+import webdataset
 from PIL import Image
 
 import wdsprep
@@ -44,6 +46,16 @@ def _milliseconds(tars: list[str], vae: Path, scratch: Path) -> float:
     return 1000 * sum(spent) / result.samples
 
 
+def _stock_milliseconds(samples: int = 6400) -> float:
+    """Only writing the same three members."""
+    sample = {"latent.npy": np.zeros((4, 32, 32), np.float16), "txt": "a photo", "json": b" " * 300}
+    with tempfile.TemporaryFile() as file, webdataset.TarWriter(file, mtime=0) as writer:
+        start = time.process_time()
+        for key in range(samples):
+            writer.write({"__key__": f"{key:015d}", **sample})
+        return 1000 * (time.process_time() - start) / samples
+
+
 def _seconds(*arguments: Any) -> float:
     start = time.perf_counter()
     subprocess.run([sys.executable, "-m", "wdsprep", *map(str, arguments)], check=True, capture_output=True)
@@ -55,8 +67,10 @@ def run(setup: Setup) -> None:
     tars, vae = setup.tars("overhead", 2, 3200, [photo.getvalue()]), setup.scratch / "config-only"
     vae.mkdir()
     (vae / "config.json").write_text(json.dumps({"_class_name": "AutoencoderKL", "block_out_channels": [8] * 4}))
-    cost = race({"ours": functools.partial(_milliseconds, tars, vae, setup.scratch)}, setup.rounds)["ours"]
+    ours = functools.partial(_milliseconds, tars, vae, setup.scratch)
+    cost, stock = race({"ours": ours, "stock": _stock_milliseconds}, setup.rounds).values()
     line("receive, store, hash and commit", f"{cost:.3f} ms of CPU", ceiling(cost, 0.2, " ms"))
+    line("webdataset's TarWriter, only writing", f"{stock:.3f} ms of CPU")
     job = "encode", tars[0], "--out", setup.scratch / "finished", "--vae", "none", "--limit", 8
     _seconds(*job)
     for name, arguments in (("--help", ["--help"]), ("rerunning a finished job", job)):

@@ -1,7 +1,7 @@
 """diffusers' plain VAE encoder, rebuilt for bf16 on a CPU.
 
 The first and the last layers stay in fp32. They cost next to nothing, and rounding the pixels and the first
-filters would make half of the whole error. Between them, tensors are bf16 [B, H, W, C].
+filters would add much of the whole error. Between them, tensors are bf16 [B, H, W, C].
 """
 
 import functools
