@@ -20,7 +20,11 @@ class SourceError(Exception):
     """A unit's source cannot be read to its end. The unit fails, and the job goes on."""
 
 
-class Passing(SourceError):
+class Unreachable(SourceError):
+    """The way to a source has failed, which says nothing about its content."""
+
+
+class Passing(Unreachable):
     """A fault that another try may not meet."""
 
     def __init__(self, message: str, pause: float = 0) -> None:

@@ -123,6 +123,21 @@ def test_a_fast_form_that_fails_gives_way_to_the_plain_one(tmp_path, encode, mon
     assert kit.manifest(out)["runtimes"][0]["forms"] == {"latent": ""}
 
 
+def test_a_fast_form_that_fails_after_its_check_gives_way_to_fp32(tmp_path, encode, monkeypatch):
+    def fused(self, x):
+        calls.append(len(x))
+        if len(calls) > 1:
+            raise RuntimeError("no such primitive")
+        return vae.encoder(x)
+
+    calls, vae, source = [], kit.small_vae(), kit.write_tars(tmp_path / "in", 1, 2)
+    monkeypatch.setattr(
+        "wdsprep.encoders.vae.fused.FusedEncoder.__init__", lambda self, _: torch.nn.Module.__init__(self)
+    )
+    monkeypatch.setattr("wdsprep.encoders.vae.fused.FusedEncoder.forward", fused)
+    assert kit.digests(encode(source, precision="bf16")) == kit.digests(encode(source))
+
+
 def test_only_the_encoder_half_goes_to_the_device(vae_path):
     from wdsprep.recipe import Recipe
 

@@ -167,6 +167,13 @@ def test_a_stray_image_hides_no_archive(tmp_path, encode, other):
         encode(kit.write_files(tmp_path / "in", {"teaser.jpg": IMAGE, other: b""}))
 
 
+def test_tars_hide_no_parquet_file_but_their_own(tmp_path, encode):
+    folder = kit.write_files(kit.write_tars(tmp_path / "in", 1, 2), {"000.parquet": b""})
+    assert len(kit.samples(encode(folder, NO_VAE))) == 2
+    with pytest.raises(UsageError, match="--kind tar or --kind parquet"):
+        encode(kit.write_files(folder, {"more.parquet": b""}))
+
+
 def test_files_that_are_not_read_are_pointed_out(offer, encode, capfd):
     encode(offer({"a.jpg": IMAGE, "b.cr2": b"raw", "c.cr2": b"raw", "README.md": "about"}), NO_VAE)
     assert "also holds 2 .cr2, which" in capfd.readouterr().err
@@ -183,7 +190,7 @@ def test_a_file_edited_during_the_job_is_not_cut_to_its_old_size(tmp_path, encod
 
 
 def test_none_is_a_class_among_names_and_a_second_row_is_pointed_out(offer, encode, capfd):
-    table = "file_name,label\n0.jpg,mild\n1.jpg,none\n2.jpg,\n0.jpg,none\n"
+    table = "file_name,label\n0.jpg,mild\n1.jpg,none\n2.jpg,NA\n0.jpg,none\n"
     out = encode(offer({f"{n}.jpg": IMAGE for n in range(3)} | {"metadata.csv": table}), NO_VAE)
     assert [sample["cls"] for sample in kit.samples(out)] == [0, 1, -1]
     assert "several rows for 0.jpg" in capfd.readouterr().err

@@ -190,20 +190,22 @@ def test_an_unfinished_download_that_ends_in_zeros_is_not_whole(tmp_path, encode
     assert kit.captions(encode(source, NO_VAE, accept_damaged=True)) == kit.numbered([0, 1])
 
 
-def test_bytes_that_fail_their_checksum_are_never_accepted(tmp_path, encode):
+@pytest.mark.parametrize("header", [b"00008.txt", b"00008.tXt"])
+def test_bytes_that_fail_their_checksum_are_never_accepted(tmp_path, encode, header):
     import gzip
 
     folder = kit.write_tars(tmp_path / "in", 1, 2)
     packed = gzip.compress(kit.tar_bytes(kit.pairs(range(2, 12))), 0)
-    kit.write(folder / "001.tar", packed.replace(b"caption 3", b"captiom 3"))
+    kit.write(folder / "001.tar", packed.replace(b"caption 3", b"captiom 3").replace(b"00008.txt", header))
+    kit.write(folder / "002.tar", gzip.compress(kit.tar_bytes(kit.pairs([20, 21]))) + b"\n")
     out = encode(folder, NO_VAE, accept_damaged=True, batch_size=2)
-    assert kit.captions(out) == kit.numbered([0, 1])
-    assert [entry["samples_kept"] for entry in kit.manifest(out)["damaged"]] == [0]
+    assert kit.captions(out) == kit.numbered([0, 1, 20, 21])
+    assert [entry["samples_kept"] for entry in kit.manifest(out)["damaged"]] == [0, 2]
 
 
 def test_a_label_is_taken_from_the_named_field(tmp_path, encode):
     files = {f"{n}.jpg": kit.jpeg(n) for n in range(3)} | {"0.cls": "9"}
-    files |= {f"{n}.json": json.dumps({"tags": {"kind": kind}}) for n, kind in enumerate([4, "cat", None])}
+    files |= {f"{n}.json": json.dumps({"tags": {"kind": kind}}) for n, kind in enumerate([4, [3, 7], None])}
     source = kit.write_tar(tmp_path / "a.tar", files)
     assert [sample["cls"] for sample in kit.samples(encode(source, NO_VAE | {"source.label": "tags.kind"}))] == [4, -1]
     assert encode.result.skipped == {"bad_label": 1}

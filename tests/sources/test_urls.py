@@ -127,9 +127,11 @@ def test_a_lists_own_key_label_and_nested_caption(site, tmp_path, encode):
     assert [(sample["txt"], sample["cls"]) for sample in kit.samples(out)] == [("text 2", 7)]
 
 
-def test_an_accepted_outage_is_fetched_again_by_the_next_job(site, tmp_path, cli, encode):
+def test_an_accepted_outage_is_fetched_again_unless_it_is_accepted_again(site, tmp_path, cli, encode):
     source, raw = url_list(site, tmp_path / "a.csv", 3), tmp_path / "raw"
     site.every = servers.status(503)
     cli("download", source, "--out", raw, "--accept-damaged", "--set", "source.download.retries=0", status=2)
     site.every = None
+    with pytest.raises(UsageError, match="download_unreachable"):
+        encode(source, {"vae": "none"}, raw=raw, accept_damaged=True)
     assert len(kit.samples(encode(source, {"vae": "none"}, raw=raw))) == 3

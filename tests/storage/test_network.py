@@ -188,9 +188,10 @@ def test_a_stalled_listing_is_tried_again(hub, encode, monkeypatch):
     assert len(kit.captions(encode("hf://datasets/own/name", NO_VAE))) == 12
 
 
-def test_a_passing_fault_is_accepted_only_when_it_stays(site, encode):
+@pytest.mark.parametrize("status", [503, 403])
+def test_a_passing_fault_is_accepted_only_when_it_stays(site, encode, status):
     urls = [site.add(f"{n}.tar", kit.tar_bytes(kit.pairs([n]))) for n in range(3)]
-    site.faults["1.tar"], site.faults["2.tar"] = [servers.status(503)] * 99, [servers.status(503)] * 99
+    site.faults["1.tar"], site.faults["2.tar"] = [servers.status(status)] * 99, [servers.status(status)] * 99
     out = encode(urls, {"vae": "none"}, complete=False, accept_damaged=True)
     site.faults["1.tar"].clear()
     assert kit.captions(encode(urls, {"vae": "none"}, out, accept_damaged=True)) == kit.numbered([0, 1])

@@ -58,9 +58,9 @@ class Probe:
 
     def look(self, unit: Unit, work: Work, thorough: bool, samples: int = SAMPLES, patient: bool = False) -> None:
         batches, before = list[Batch](), self.skipped
-        work = dataclasses.replace(work, batch_size=min(samples, work.batch_size))
-        task = Task(unit, samples, failed_before=True)  # a look gives up nothing for good
-        with pillow_settings(), contextlib.closing(run_unit(task, work, self.seen, thorough)) as events:
+        context = dataclasses.replace(work.context, looking=True)
+        work = dataclasses.replace(work, context=context, batch_size=min(samples, work.batch_size))
+        with pillow_settings(), contextlib.closing(run_unit(Task(unit, samples), work, self.seen, thorough)) as events:
             for event in events:
                 if isinstance(event, Begin):
                     batches, self.skipped = [], before.copy()

@@ -29,6 +29,7 @@ class Runner:
         self._nets: dict[str, Any] = {}
         self.variant = ""  # "compiled", "winograd" or "fused": a faster form of the model in this precision
         self._fast: Any = None
+        self.checked = False  # whether the tuning is over
         self._padded_to = 0
         self._most: dict[str, int] = defaultdict(lambda: 2**31)  # samples per call, by precision
 
@@ -75,7 +76,7 @@ class Runner:
 
     def _give_up(self, error: Exception) -> None:
         what = "torch.compile" if self.variant == "compiled" else "its fast form"
-        self.warn(f"{what} failed, so {self.encoder.name} runs eagerly ({describe(error)[:200]})")
+        self.warn(f"{what} failed, so {self.encoder.name} runs eagerly in {self.precision} ({describe(error)[:200]})")
         self.run_eagerly()
 
     def _call(self, tensors: Tensors, count: int, precision: str) -> dict[str, torch.Tensor]:
@@ -89,6 +90,8 @@ class Runner:
             except Exception as error:
                 if _is_out_of_memory(error):
                     raise
+                if self.checked and self.variant == "fused":  # the library's form has not been held against fp32
+                    self.precision = precision = "fp32"
                 self._give_up(error)
         return self.encoder.encode(self.net(precision), tensors)
 

@@ -121,6 +121,7 @@ def tune(
             if error > (_FP32_TOLERANCE if runner.precision == "fp32" else runner.encoder.tolerance):
                 runner.warn(f"the {runner.variant} form of {name} is {error:.2%} away from fp32, and is not used")
                 runner.run_eagerly()
+        runner.checked = True
         if runner.variant:
             runner.unload(runner.precision)
         else:

@@ -19,7 +19,7 @@ from wdsprep.text import decode_text, parse_json, storable
 _TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
 _FILE_COLUMNS = ("file_name", "filename", "image_file_name", "file", "path", "image")
 _LABELS = "dataset.json"
-_NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none")
+_GAPS = ("", "na", "n/a", "#n/a", "nan", "null")
 _ABOUT_THE_DATA = (".md", ".json", ".yaml", ".yml", ".py", ".sh", ".txt", ".caption", ".parquet")
 
 
@@ -73,7 +73,7 @@ class Catalog:
                     path = _spelling(posixpath.join(posixpath.dirname(name), str(row.get(key) or "")))
                     text = fields.first_text(row, caption, fields.CAPTION_NAMES)
                     listing.captions |= text is not None
-                    new = _Row(fields.as_json(row), text, fields.first_text(row, label, ()))
+                    new = _Row(fields.as_json(row), text, fields.lookup(row, label))
                     repeated += [path] if rows.setdefault(path, new).meta != new.meta else []
         if repeated:
             listing.warn(f"{self.source}: its metadata table has several rows for {repeated[0]}; the first counts")
@@ -83,9 +83,10 @@ class Catalog:
     def _settle_labels(self, rows: Collection[_Row], listing: Listing) -> None:
         """They are all numbers, or all names of classes. `none` is a gap among numbers, and a class among names."""
         for row in rows:
-            row.label = storable((row.label or "").strip()) or None
+            text = "" if row.label is None else storable(str(row.label).strip())
+            row.label = None if text.lower() in _GAPS else text
         values = {row.label for row in rows} - {None}
-        present = {text for text in values if text.lower() not in _NO_NUMBER}
+        present = {text for text in values if text.lower() != "none"}
         names = sorted(text for text in present if fields.whole_number(text) is None)
         if names and len(present) > 2 * len(names):  # ranking them all as names would renumber the rest
             raise UsageError(f"{self.source}: its metadata table has the label {names[0]} among numbers; make it one")
@@ -181,15 +182,14 @@ def to_sample(row: Any, read: Callable[[Any, Any], bytes], context: Context, pro
     if problem:
         return Skip(key, *problem)
     group = members.Group(key, 0, {suffix: at for at, suffix in enumerate(suffixes, 1)})
-    sample = members.to_sample(group, lambda at: read(files[at], extras[at]), context, progress)
-    if isinstance(sample, Skip) or (meta is None and label is None):
+    sample = members.to_sample(group, lambda at: read(files[at], extras[at]), context, progress, label)
+    if isinstance(sample, Skip) or meta is None:
         return sample
-    merged = {**sample.fields, **json.loads(meta or "{}")}
+    merged = {**sample.fields, **json.loads(meta)}
     return dataclasses.replace(
         sample,
         caption=caption or sample.caption or caption,
-        label=sample.label if label is None else label,
         url=sample.url or fields.first_text(merged, context.spec.url, fields.URL_NAMES) or "",
-        meta=fields.as_json(merged) if meta else sample.meta,
+        meta=fields.as_json(merged),
         fields=merged,
     )

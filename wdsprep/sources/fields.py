@@ -1,6 +1,7 @@
 """Captions, URLs and labels among a sample's metadata."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -34,17 +35,16 @@ def first_text(fields: Mapping[str, Any], chosen: str | None, usual: Iterable[st
 
 
 def whole_number(value: Any) -> int | None:
-    try:
-        return int(float(value)) if float(value).is_integer() else None
-    except (TypeError, ValueError, OverflowError):
-        return None
+    """Also `3.0`, which pandas writes once a column has a gap."""
+    match = re.fullmatch(r"\s*([-+]?[0-9]{1,18})(\.0*)?\s*", str(value))
+    return int(match[1]) if match else None
 
 
-def as_label(text: str | None) -> int | None:
-    if text is None or not text.strip():
+def as_label(value: Any) -> int | None:
+    if value is None or value != value or not str(value).strip():
         return None
-    if (number := whole_number(text)) is None:
-        raise Rejected("bad_label", f"{text.strip()[:40]!r} is not a whole number")
+    if (number := whole_number(value)) is None:
+        raise Rejected("bad_label", f"{str(value).strip()[:40]!r} is not a whole number")
     return number
 
 

@@ -64,10 +64,12 @@ def _kind_of_file(file: File, context: Context) -> str:
 
 def _archives(named: Mapping[str, list[str]], loose: Collection[str]) -> list[str]:
     """The kinds that hold samples. img2dataset's parquet files and a metadata table only describe others."""
-    tables = [] if named["tar"] else named["parquet"]
-    if tables and loose:
-        folders = {name.rpartition("/")[0] for name in loose}
-        tables = [x for x in tables if x.rpartition(".")[0] not in folders and PurePath(x).stem.lower() != "metadata"]
+    described = {name.rpartition("/")[0] for name in loose} | {name.rpartition(".tar")[0] for name in named["tar"]}
+    tables = [
+        name
+        for name in named["parquet"]
+        if not described or (name.rpartition(".")[0] not in described and PurePath(name).stem.lower() != "metadata")
+    ]
     return [kind for kind, names in (("tar", named["tar"]), ("parquet", tables), ("zip", named["zip"])) if names]
 
 

@@ -141,11 +141,13 @@ def _label(group: Group, read: Callable[[int], bytes], parsed: dict[str, Any], c
     suffix = (chosen or "cls").lower().lstrip(".")
     if suffix in group.sidecars:
         return fields.as_label(decode_text(read(group.sidecars[suffix])))
-    return fields.as_label(fields.first_text(parsed, chosen, ()))
+    return fields.as_label(fields.lookup(parsed, chosen)) if chosen else None
 
 
-def to_sample(group: Group, read: Callable[[int], bytes], context: Context, progress: float) -> Sample | Skip:
-    """`read` takes one of the group's positions."""
+def to_sample(
+    group: Group, read: Callable[[int], bytes], context: Context, progress: float, label: int | str | None = None
+) -> Sample | Skip:
+    """`read` takes one of the group's positions. A `label` that is given stands before the files' own."""
     if group.problem:
         return Skip(group.key, *group.problem)
     spec = context.spec
@@ -158,7 +160,7 @@ def to_sample(group: Group, read: Callable[[int], bytes], context: Context, prog
             caption = fields.first_text(parsed, spec.caption, fields.CAPTION_NAMES)
         url = fields.first_text(parsed, spec.url, fields.URL_NAMES) or ""
         image = functools.partial(read, group.first)
-        label = _label(group, read, parsed, spec.label)
+        label = _label(group, read, parsed, spec.label) if label is None else label
         return Sample(group.key, image, caption, label, url, meta, parsed, progress, group.sidecars)
     except Rejected as rejected:
         return Skip(group.key, rejected.reason, rejected.detail)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from wdsprep.errors import OUR_OWN_FAULTS, NotDamage, Passing
+from wdsprep.errors import OUR_OWN_FAULTS, NotDamage, Unreachable
 from wdsprep.limits import Limits
 from wdsprep.records import Sample, Spec, Unit
 from wdsprep.storage.files import File
@@ -92,6 +92,7 @@ class Context:
     raw: str = ""
     accept_damaged: bool = False
     failed_before: bool = False  # the unit has, in an earlier run
+    looking: bool = False  # only at a few samples, so nothing is given up for good
     prepared: bool = False  # the sources are datasets of wdsprep's own
     random_access: bool = False  # set when a unit is read again after `ReadAgain`
     wanted: Callable[[Sample], bool] | None = None  # lets a source spare the download of a sample to be skipped
@@ -100,7 +101,8 @@ class Context:
         """Whether the rest of a unit is given up for this. One bad hour of a network or a disk is not enough."""
         if isinstance(error, NotDamage) or getattr(error, "errno", None) in OUR_OWN_FAULTS:
             return False
-        return self.accept_damaged and (self.failed_before or not isinstance(error, Passing | OSError))
+        may_pass = isinstance(error, Unreachable | OSError)
+        return self.accept_damaged and (self.failed_before or self.looking or not may_pass)
 
 
 @dataclass(frozen=True, slots=True)

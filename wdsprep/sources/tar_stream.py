@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 
-from wdsprep.errors import ReadAgain, Rejected, SourceError
+from wdsprep.errors import Corrupt, ReadAgain, Rejected, SourceError
 from wdsprep.format import tar
 from wdsprep.records import Sample, Skip
 from wdsprep.sources import members
@@ -64,6 +64,8 @@ def read_stream(plain: Decompressed, size: int | None, context: Context) -> Iter
             current.add(name, entry, stream, context)
     except SourceError as error:
         damage = error
+        if context.accepts(error) and not isinstance(error, Corrupt):
+            plain.check_rest()
         if isinstance(error, tar.Zeroed) and current.names:
             current.contents[-1] = Rejected("damaged", f"the source ends inside {current.names[-1]}")
     for group in members.pair(current.names, context.spec.image):

@@ -84,6 +84,15 @@ class Decompressed(io.RawIOBase):
         """Bytes taken from the stream."""
         return self._raw.position
 
+    def check_rest(self) -> None:
+        """Raises Corrupt if a checksum further on shows that what was read may be wrong."""
+        try:
+            while self._compressed and self.read(2**20):
+                pass
+        except SourceError as error:
+            if isinstance(error, Corrupt):
+                raise
+
     def readable(self) -> bool:
         return True
 
@@ -94,6 +103,8 @@ class Decompressed(io.RawIOBase):
         except EOFError as error:
             raise SourceError(f"the compressed data is cut off ({describe(error)})") from None
         except (OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+            if str(error).startswith("Not a gzipped file"):  # all before it has passed its checksum
+                raise SourceError("stray bytes follow the compressed data") from None
             if self._compressed and not getattr(error, "errno", None):
                 raise Corrupt(f"the compressed data is damaged ({describe(error)})") from None
             raise Passing(f"reading failed ({describe(error)})") from None

@@ -12,13 +12,13 @@ from urllib.parse import urlsplit
 import requests
 import urllib3
 
-from wdsprep.errors import NotDamage, Passing, SourceError
+from wdsprep.errors import NotDamage, Passing, SourceError, Unreachable
 from wdsprep.storage.retry import network_timeout, retrying
 
 _local = threading.local()
 
 
-class Refused(SourceError):
+class Refused(Unreachable):
     """An answer that another try would not change."""
 
     def __init__(self, response: requests.Response) -> None:

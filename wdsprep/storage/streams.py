@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, BinaryIO, Protocol
 
-from wdsprep.errors import Passing, SourceError
+from wdsprep.errors import Passing, SourceError, Unreachable
 from wdsprep.storage.retry import retrying
 
 _SKIP_BY_READING = 2**20
@@ -145,7 +145,7 @@ class CommandOutput(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = self._process.stdout.readinto(buffer)  # type: ignore[union-attr]
         if not count and (status := self._process.wait()):
-            raise SourceError(f"its command exited with status {status}; run it by hand to see why")
+            raise Unreachable(f"its command exited with status {status}; run it by hand to see why")
         return count
 
     def close(self) -> None:

@@ -94,10 +94,10 @@ def _ensure(unit: Unit, samples: list[Sample], context: Context) -> Download:
     raw, name = open_folder(context.raw), f"{(unit.access or {})['name']}-{start:09d}-{stop:09d}"
     wanted = [sample for sample in samples if not context.wanted or context.wanted(sample)]
     if len(wanted) < len(samples):  # a download of all rows serves any selection, but not the other way round
-        if whole := load_download(raw, name):
+        if whole := load_download(raw, name, context):
             return whole
         name += "-" + fingerprint(" ".join(sample.key for sample in wanted), 8)
-    return load_download(raw, name) or download(wanted, len(wanted) == len(samples), raw, name, context)
+    return load_download(raw, name, context) or download(wanted, len(wanted) == len(samples), raw, name, context)
 
 
 def fetch(unit: Unit, context: Context) -> Download:
@@ -106,7 +106,7 @@ def fetch(unit: Unit, context: Context) -> Download:
 
 def _completed(sample: Sample, stored: Sample, column: str | None) -> Sample | Skip:
     try:
-        label = fields.as_label(fields.first_text(sample.fields, column, ()))
+        label = fields.as_label(fields.lookup(sample.fields, column) if column else None)
     except Rejected as rejected:
         return Skip(sample.key, rejected.reason, rejected.detail)
     return dataclasses.replace(sample, image=stored.image, label=label)

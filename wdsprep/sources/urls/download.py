@@ -25,11 +25,11 @@ class Download:
     failures: dict[str, list[str]]  # by key: reason and detail
 
 
-def load_download(raw: Folder, name: str) -> Download | None:
-    """As with a shard, only the receipt makes it done. What an outage left is fetched again."""
+def load_download(raw: Folder, name: str, context: Context) -> Download | None:
+    """As with a shard, only the receipt makes it done. What an outage left needs --accept-damaged each time."""
     with contextlib.suppress(ValueError, KeyError):
         receipt = json.loads(raw.read(f"{name}.json") or b"")
-        if receipt["outage"]:
+        if receipt["outage"] and not context.accept_damaged:
             return None
         if not receipt["images"]:
             return Download(None, 0, receipt["failures"])
@@ -80,12 +80,15 @@ def download(samples: Sequence[Sample], whole: bool, raw: Folder, name: str, con
         images = len(samples) - len(failures)
         tar.sync()
         with raw.lock():
-            if not load_download(raw, name):
+            if not load_download(raw, name, context):
                 if images:
                     raw.publish(tar, f"{name}.tar")
                 receipt = {"images": images, "failures": failures, "outage": outage}
-                raw.write(f"{name}.json", json.dumps(receipt).encode())
+                if not (outage and context.looking):
+                    raw.write(f"{name}.json", json.dumps(receipt).encode())
     finally:
         spool.discard()
         tar.discard()
-    return load_download(raw, name) or Download(raw.location(f"{name}.tar") if images else None, images, failures)
+    return load_download(raw, name, context) or Download(
+        raw.location(f"{name}.tar") if images else None, images, failures
+    )
