@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -24,7 +25,8 @@ from wdsprep.processes import die_with_parent, unchanged
 from wdsprep.records import Batch, Begin, End, Task
 from wdsprep.sources import fetcher
 
-PREFETCH = 4
+_PREFETCH = 4
+HELD_BATCHES = _PREFETCH + 3  # those on their way, and those on the device
 _SHARE_FROM_BYTES = 2**17  # a smaller array passes through the pipe faster than through shared memory
 
 
@@ -46,6 +48,8 @@ class _Units(IterableDataset[Begin | Batch | End]):
     def __iter__(self) -> Iterator[Begin | Batch | End]:
         die_with_parent(self.parent)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report
+        # Whoever lets go of shared memory last pays for freeing it, and the device's process has the least time.
+        sent = deque[dict[str, Any]](maxlen=HELD_BATCHES)
         with pillow_settings():
             claims = iter(self.claims)
             task = next(claims, None)
@@ -57,6 +61,7 @@ class _Units(IterableDataset[Begin | Batch | End]):
                             fetching = self._fetch(following)
                         if self.share:
                             _move_to_shared_memory(event.tensors)
+                            sent.append(event.tensors)
                     yield event
                 if fetching:
                     fetching.join()
@@ -97,7 +102,7 @@ def run_workers(
         batch_size=None,
         collate_fn=unchanged,
         num_workers=workers,
-        prefetch_factor=PREFETCH,
+        prefetch_factor=_PREFETCH,
         in_order=False,
         timeout=1,
         multiprocessing_context="fork" if sys.platform == "linux" else "spawn",

@@ -10,7 +10,7 @@ from typing import Any
 
 from wdsprep.errors import UsageError
 from wdsprep.pipeline.work import Work
-from wdsprep.pipeline.workers import PREFETCH, WorkerDied, fits_shared_memory, run_workers
+from wdsprep.pipeline.workers import HELD_BATCHES, WorkerDied, fits_shared_memory, run_workers
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Begin, End, Runtime, Task
@@ -92,7 +92,7 @@ class Rank:
         # With fewer units than workers, the spare cores decode each unit's batches together.
         work = dataclasses.replace(self.work, decode_threads=self.workers // workers)
         batch_bytes = 4 * self.work.batch_size * math.prod(self.plan.recipe.image.size)
-        share = fits_shared_memory(batch_bytes * (PREFETCH + 2) * workers * hardware.ranks_here)
+        share = fits_shared_memory(batch_bytes * (HELD_BATCHES + 1) * workers * hardware.ranks_here)
         if not share:
             self.warn("/dev/shm is small, so batches take a slower way; in Docker, raise it with --shm-size=8g")
         with self._writer(tasks) as writer:
