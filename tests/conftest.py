@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import subprocess
 import sys
@@ -20,6 +21,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the tests run in two processes
+gc.set_threshold(100_000)  # as the command does; a pass over the model libraries' objects takes a second
 
 
 @pytest.fixture(scope="session")
