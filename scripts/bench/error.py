@@ -53,16 +53,16 @@ def _compare(setup: Setup) -> None:
     report("latents by default, against Pillow and diffusers", means(setup, tars), exact)
     report("with --precision fp32", means(setup, tars, "fp32"), exact)
     report("with --precision fp32 and vae.store=uint8", means(setup, tars, "fp32", "uint8"), exact)
-    if setup.device != "cpu" or cpu_has_bf16():
-        narrow = "bf16" if setup.device == "cpu" else "fp16"
+    narrow = "bf16" if setup.device == "cpu" else "fp16"
+    if setup.device != "cpu" or cpu_has_bf16():  # emulated convolutions would take hours
         report(f"diffusers itself in {narrow}", plain_means(setup, pixels, narrow), exact)
     fast = [x.transpose(2, 0, 1) / np.float32(127.5) - 1 for batch in batches(tars[0]) for x in batch.tensors["pixels"]]
     report("diffusers in fp32 on the fast resize that feeds a GPU", plain_means(setup, fast), exact)
     for section, column, models in (("vision", "x_patches", _VISION), ("text", "x_hidden", _TEXT)):
         for model in () if setup.random_weights else models:
             fields = {"vae": "none", f"{section}.x": model}
-            ours, exact = (stored(setup, tars, column, fields, precision) for precision in ("auto", "fp32"))
-            report(f"{model}, {section}, against fp32", ours, exact)
+            ours, exact = (stored(setup, tars, column, fields, precision) for precision in (narrow, "fp32"))
+            report(f"{model}, {section}, {narrow} against fp32", ours, exact)
 
 
 def run(setup: Setup) -> None:
