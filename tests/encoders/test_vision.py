@@ -9,6 +9,7 @@ from PIL import Image
 from torch.nn.functional import interpolate
 
 from wdsprep import UsageError
+from wdsprep.run import hardware
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 OPENAI = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -62,6 +63,16 @@ def test_transformers_families(tmp_path, run, kind, config, patch, size, prefix,
         tokens = model(prepared(pixels, IMAGENET, size), **call).last_hidden_state
         assert kit.distance(kit.stack(out, f"v_patches{flip}"), tokens[:, prefix:]) < 1e-5
         assert kit.distance(kit.stack(out, f"v_pooled{flip}"), tokens[:, 0] if prefix else tokens.mean(1)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "asked", "expected"),
+    [("ViTModel", "auto", "bf16"), ("SiglipVisionModel", "auto", "fp32"), ("SiglipVisionModel", "bf16", "bf16")],
+)
+def test_siglip_runs_in_bf16_only_when_asked(tmp_path, run, monkeypatch, kind, asked, expected):
+    monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: True)
+    out = run({"model": models.save(tmp_path / "m", build(kind, 8))}, precision=asked)
+    assert [runtime["precisions"] for runtime in kit.manifest(out)["runtimes"]] == [{"v": expected}]
 
 
 def mae_tokens(model, x, before_norm=False):
@@ -169,6 +180,6 @@ def test_real_weights(run, real, name):
     out = run({"model": real(name)}, 224 if siglip else 256, images)
     expected = reference(kit.stack(out, "png"))
     assert kit.distance(kit.stack(out, "v_patches"), expected) < 1e-4
-    out = run({"model": name, "store": "float16"}, 256, images, precision="auto")
+    out = run({"model": name, "store": "float16"}, 256, images, precision="bf16" if siglip else "auto")
     expected = reference(kit.stack(out, "png")) if siglip else expected
     assert np.median([kit.distance(*pair) for pair in zip(kit.stack(out, "v_patches"), expected, strict=True)]) < 0.03

@@ -54,6 +54,7 @@ class Encoder(ABC):
     convolutional = False  # gains from channels-last, from compiling, and on a CPU from small batches
     multiple = 1  # both sides of an image must divide by it
     tolerance = 0.05  # of a narrow precision, as the relative L2 distance to fp32
+    shunned: tuple[str, ...] = ()  # precisions that miss the tolerance on too few samples for the first check to see
 
     @abstractmethod
     def columns(self) -> list[Column]: ...

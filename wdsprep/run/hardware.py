@@ -65,6 +65,7 @@ class Hardware:
     cores: int  # this rank's share
     threads: int
     ranks_here: int = 1
+    asked: str = "auto"  # the precision
 
     @classmethod
     def detect(cls, options: Options, cluster: Cluster) -> "Hardware":
@@ -80,6 +81,7 @@ class Hardware:
             cores,
             options.threads or (threads if device.type == "cpu" else 1),
             cluster.local_world,
+            options.precision,
         )
 
     def activate(self) -> None:

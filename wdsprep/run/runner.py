@@ -25,7 +25,8 @@ class TooLarge(UsageError):
 class Runner:
     def __init__(self, encoder: Encoder, hardware: Hardware, warn: Callable[[str], None]) -> None:
         self.encoder, self.hardware, self.warn = encoder, hardware, warn
-        self.precision = hardware.precisions[0]
+        self.ladder = [name for name in hardware.precisions if name == hardware.asked or name not in encoder.shunned]
+        self.precision = self.ladder[0]
         self._nets: dict[str, Any] = {}
         self.variant = ""  # "compiled", "winograd" or "fused": a faster form of the model in this precision
         self._fast: Any = None
@@ -35,7 +36,7 @@ class Runner:
 
     @property
     def wider(self) -> list[str]:
-        return self.hardware.precisions[self.hardware.precisions.index(self.precision) + 1 :]
+        return self.ladder[self.ladder.index(self.precision) + 1 :]
 
     def _load(self, precision: str, channels_last: bool) -> Any:
         net: Any = self.encoder.load(self.hardware.device, DTYPES[precision])

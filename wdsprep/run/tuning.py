@@ -103,7 +103,7 @@ def tune(
 ) -> Tuning:
     """Loads the models. What `start` records is checked but not tried again. `samples` is per device."""
     for runner in engine.runners:
-        name, ladder = runner.encoder.name, engine.hardware.precisions
+        name, ladder = runner.encoder.name, runner.ladder
         recorded = start.precisions.get(name)
         runner.precision = recorded if recorded in ladder else ladder[0] if probes else "fp32"
         references: list[Tensors] = []

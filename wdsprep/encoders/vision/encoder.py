@@ -49,6 +49,8 @@ class VisionEncoder(Encoder):
         self.family = FAMILIES[known or ("dinov2" if backbone.patch == 14 else "dino")]
         if backbone.colors and not spec.family:
             self.family = dataclasses.replace(self.family, mean=backbone.colors[0], std=backbone.colors[1])
+        if "siglip" in (known, backbone.family):
+            self.shunned = ("bf16",)  # a few tokens of some photos swing widely, and move the whole by up to 10%
         choices: dict[Any, bool] = {None: backbone.final_norm, "repa": self.family.repa_final_norm}
         self.final_norm = choices.get(spec.final_norm, spec.final_norm is True)
         self.class_token = self.family.repa_class_token if spec.class_token == "repa" else spec.class_token is True
