@@ -143,8 +143,9 @@ def test_a_member_of_the_coco_zip_is_chosen(tmp_path, encode, coco):
     assert len(kit.captions(encode(source, {"source.coco.member": "captions_train.json"}))) == 5
 
 
-def test_a_missing_label_renumbers_nothing(offer, encode):
-    labels = ["0", "10", "NA", "2"]
+@pytest.mark.parametrize("spelling", ["{}", "{:.1f}", "{:.1E}", "{:.18e}"])
+def test_a_missing_label_renumbers_nothing(offer, encode, spelling):
+    labels = [spelling.format(0), spelling.format(10), "NA", spelling.format(2)]
     table = "file_name,label\n" + "".join(f"{n}.jpg,{label}\n" for n, label in enumerate(labels))
     out = encode(offer({f"{n}.jpg": IMAGE for n in range(4)} | {"metadata.csv": table}), NO_VAE)
     assert [sample["cls"] for sample in kit.samples(out)] == [0, 10, -1, 2]

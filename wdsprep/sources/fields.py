@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from typing import Any
 
 from wdsprep.errors import Rejected
@@ -35,9 +36,11 @@ def first_text(fields: Mapping[str, Any], chosen: str | None, usual: Iterable[st
 
 
 def whole_number(value: Any) -> int | None:
-    """Also `3.0`, which pandas writes once a column has a gap."""
-    match = re.fullmatch(r"\s*([-+]?[0-9]{1,18})(\.0*)?\s*", str(value))
-    return int(match[1]) if match else None
+    """Also `3.0`, which pandas writes once a column has a gap, and numpy's `3.0e+00`."""
+    if not re.fullmatch(r"\s*[-+]?[0-9]{1,18}(\.[0-9]*)?([eE][-+][0-9]{1,2})?\s*", str(value)):
+        return None
+    number = Decimal(str(value))
+    return int(number) if number == int(number) and abs(number) < 10**18 else None
 
 
 def as_label(value: Any) -> int | None:
