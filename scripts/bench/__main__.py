@@ -9,7 +9,7 @@ import torch
 
 from scripts.bench.kit import Setup
 from wdsprep.processes import usable_cores
-from wdsprep.run.hardware import cpu_has_bf16
+from wdsprep.run.device.hardware import cpu_has_bf16
 
 ROWS = ("job", "vae", "workers", "overhead", "text", "loader")
 SLOW_ROWS = ("error", "join", "folder", "plan", "growth", "export")

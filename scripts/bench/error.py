@@ -11,7 +11,7 @@ import wdsprep
 from scripts.bench.kit import Setup, alone, line, plain_pixels
 from scripts.bench.text import captions
 from scripts.bench.workers import batches
-from wdsprep.run.hardware import DTYPES, cpu_has_bf16
+from wdsprep.run.device.hardware import DTYPES, cpu_has_bf16
 
 _VISION = ("facebook/dinov2-base", "facebook/vit-mae-base", "google/siglip-base-patch16-224")
 _TEXT = ("google-t5/t5-small", "google/siglip-base-patch16-224")

@@ -17,7 +17,7 @@ import wdsprep
 from scripts.bench import error
 from scripts.bench.kit import Setup, alone, line, plain_pixels, race, verdict
 from wdsprep.processes import usable_cores
-from wdsprep.run.hardware import DTYPES, cpu_has_bf16
+from wdsprep.run.device.hardware import DTYPES, cpu_has_bf16
 
 BATCH = 16
 

@@ -23,8 +23,8 @@ from scripts.bench.kit import Setup, ceiling, line, race
 
 def _milliseconds(tars: list[str], vae: Path, scratch: Path) -> float:
     """A real job in a GPU's batches of 32, whose model returns ready-made latents. Workers are not counted."""
+    from wdsprep.run.device.runner import Runner
     from wdsprep.run.rank import Rank
-    from wdsprep.run.runner import Runner
 
     latents, real, spent = torch.randn(32, 4, 32, 32), Rank.run, []
 

@@ -14,7 +14,7 @@ from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan, save_plan
 from wdsprep.recipe import Recipe
 from wdsprep.records import Batch, Column, End, Runtime, Task, Unit
-from wdsprep.run.unit_output import UnitOutput
+from wdsprep.run.writing.unit_output import UnitOutput
 from wdsprep.storage import open_folder
 
 _RECORD = {"source": "synthetic", "source_key": "0", "url": "https://example.com/photos/0.jpg", "width": 640}

@@ -11,8 +11,8 @@ from scripts.bench.kit import Setup, line, race, verdict
 from scripts.make_sample import PHOTOS
 from wdsprep.encoders.base import Rows
 from wdsprep.recipe import Recipe
-from wdsprep.run.cluster import Cluster
-from wdsprep.run.hardware import Hardware
+from wdsprep.run.coordination.cluster import Cluster
+from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.options import Options
 
 MODEL, BATCH = "google-t5/t5-small", 32
@@ -54,7 +54,7 @@ def _plain(model: str, device: str) -> Any:
 @functools.cache
 def _ours(model: str, device: str) -> Any:
     from wdsprep.records import Batch
-    from wdsprep.run.engine import Engine
+    from wdsprep.run.device.engine import Engine
 
     text = {"t5": {"model": model, "max_length": 256, "outputs": ["hidden"]}}
     (encoder,) = Recipe.model_validate({"vae": None, "text": text}).bind()

@@ -13,11 +13,11 @@ import torch
 from scripts.bench.job import whole_job
 from scripts.bench.kit import Setup, alone, line, plain_pixels, race, verdict
 from wdsprep.recipe import Recipe
-from wdsprep.run.cluster import Cluster
-from wdsprep.run.engine import Engine
-from wdsprep.run.hardware import DTYPES, Hardware
+from wdsprep.run.coordination.cluster import Cluster
+from wdsprep.run.device.engine import Engine
+from wdsprep.run.device.hardware import DTYPES, Hardware
+from wdsprep.run.device.tuning import Tuning, tune
 from wdsprep.run.options import Options
-from wdsprep.run.tuning import Tuning, tune
 
 IMAGES = 12
 Encode = Callable[[torch.Tensor], Any]  # takes [1, 3, 256, 256] in [-1, 1], and gives the posterior's mean

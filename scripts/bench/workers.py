@@ -18,7 +18,7 @@ from wdsprep.pipeline.stages import run_unit
 from wdsprep.pipeline.work import Work
 from wdsprep.recipe import Recipe
 from wdsprep.records import Batch, Column, Task, Unit
-from wdsprep.run.hardware import keep_large_blocks
+from wdsprep.run.device.hardware import keep_large_blocks
 from wdsprep.sources.join import Join
 from wdsprep.sources.spec import Context
 from wdsprep.storage.files import File

@@ -8,7 +8,7 @@ import zipfile
 import kit
 import pytest
 
-from wdsprep.run import progress
+from wdsprep.run.reporting import progress
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ class TestFusedBf16:
         st.booleans(),
     )
     def test_a_layer_matches_conv2d_at_any_size(self, monkeypatch, form, shape, strip_bits, with_residual):
-        from wdsprep.encoders.vae import onednn
+        from wdsprep.encoders.vae.cpu import onednn
 
         monkeypatch.setattr(onednn, "_STRIP_VALUES", 2**strip_bits)
         torch.manual_seed(0)
@@ -86,8 +86,8 @@ class TestFusedBf16:
     @pytest.mark.parametrize("winograd", [True, False])
     @pytest.mark.parametrize(("size", "attention"), [("72x64", True), ("10x6", True), ("20x44", False)])
     def test_the_whole_encoder_matches_diffusers(self, tmp_path, encode, monkeypatch, size, attention, winograd):
-        monkeypatch.setattr("wdsprep.encoders.vae.fused._WINOGRAD_FROM", 64)
-        monkeypatch.setattr("wdsprep.encoders.vae.fused.multiplications_are_dear", lambda: winograd)
+        monkeypatch.setattr("wdsprep.encoders.vae.cpu.fused._WINOGRAD_FROM", 64)
+        monkeypatch.setattr("wdsprep.encoders.vae.cpu.fused.multiplications_are_dear", lambda: winograd)
         vae = models.shaken(kit.small_vae((64, 96), mid_block_add_attention=attention))
         vae.save_pretrained(tmp_path / "vae")
         fields = EXACT | {"vae.model": tmp_path / "vae", "vae.latent": "mean", "image.size": size}
@@ -117,7 +117,7 @@ def test_a_fast_form_that_fails_gives_way_to_the_plain_one(tmp_path, encode, mon
     def fail(*_):
         raise RuntimeError("no such operator")
 
-    monkeypatch.setattr("wdsprep.encoders.vae.onednn.Convolution.__call__", fail)
+    monkeypatch.setattr("wdsprep.encoders.vae.cpu.onednn.Convolution.__call__", fail)
     out = encode(kit.write_tars(tmp_path / "in", 1, 1), precision="bf16")
     assert "fast form failed" in capfd.readouterr().err
     assert kit.manifest(out)["runtimes"][0]["forms"] == {"latent": ""}
@@ -132,9 +132,9 @@ def test_a_fast_form_that_fails_after_its_check_gives_way_to_fp32(tmp_path, enco
 
     calls, vae, source = [], kit.small_vae(), kit.write_tars(tmp_path / "in", 1, 2)
     monkeypatch.setattr(
-        "wdsprep.encoders.vae.fused.FusedEncoder.__init__", lambda self, _: torch.nn.Module.__init__(self)
+        "wdsprep.encoders.vae.cpu.fused.FusedEncoder.__init__", lambda self, _: torch.nn.Module.__init__(self)
     )
-    monkeypatch.setattr("wdsprep.encoders.vae.fused.FusedEncoder.forward", fused)
+    monkeypatch.setattr("wdsprep.encoders.vae.cpu.fused.FusedEncoder.forward", fused)
     assert kit.digests(encode(source, precision="bf16")) == kit.digests(encode(source))
 
 

@@ -198,7 +198,7 @@ def test_ctrl_c_says_how_to_go_on(tmp_path, site):
 
 
 def test_a_disk_that_turns_read_only_ends_the_run(tmp_path, encode, monkeypatch):
-    from wdsprep.run.unit_output import UnitOutput
+    from wdsprep.run.writing.unit_output import UnitOutput
 
     def refuse(*_, **__):
         monkeypatch.setattr(os, "unlink", refuse)

@@ -9,7 +9,7 @@ import torch
 
 from wdsprep import UsageError
 from wdsprep.encoders.vae.encoder import VaeEncoder
-from wdsprep.run import hardware, tuning
+from wdsprep.run.device import hardware, tuning
 
 MEAN = {"vae.latent": "mean", "vae.store": "float32"}
 
@@ -110,7 +110,7 @@ def test_the_choice_is_recorded_and_reused_on_resume(source, encode, monkeypatch
 )
 def test_compiling_is_kept_only_for_a_large_job_that_gains(vae_path, monkeypatch, seconds, samples, variant):
     from wdsprep.recipe import Recipe
-    from wdsprep.run.runner import Runner
+    from wdsprep.run.device.runner import Runner
 
     monkeypatch.setattr(torch, "compile", lambda net, **options: net)
     monkeypatch.setattr(tuning, "seconds_per_batch", lambda *_, times=iter(seconds): next(times))  # noqa: B008
@@ -121,7 +121,7 @@ def test_compiling_is_kept_only_for_a_large_job_that_gains(vae_path, monkeypatch
 
 
 def test_torchruns_thread_count_is_overridden_but_a_users_is_not(monkeypatch):
-    from wdsprep.run.cluster import Cluster
+    from wdsprep.run.coordination.cluster import Cluster
     from wdsprep.run.options import Options
 
     monkeypatch.setattr(hardware, "usable_cores", lambda: 16)
@@ -156,7 +156,7 @@ def test_cuda_matches_the_cpu(tmp_path, source, encode, vae_path, precision, com
 
 def test_a_model_that_fits_only_in_half_precision_is_still_checked(source, encode, monkeypatch):
     load, loads = VaeEncoder.load, []
-    monkeypatch.setattr("wdsprep.run.runner.Runner.use_cpu_form", lambda _: None)  # the CPU stands in for a GPU
+    monkeypatch.setattr("wdsprep.run.device.runner.Runner.use_cpu_form", lambda _: None)  # the CPU stands in for a GPU
 
     def scarce(self, device, dtype):
         loads.append(dtype)

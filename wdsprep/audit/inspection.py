@@ -5,7 +5,7 @@ from typing import Any
 
 from wdsprep.audit.state import State
 from wdsprep.format import layout
-from wdsprep.run.summary import describe_column, describe_notes
+from wdsprep.run.reporting.summary import describe_column, describe_notes
 from wdsprep.text import human_bytes
 
 _EXAMPLES = 3

@@ -16,8 +16,8 @@ from wdsprep.audit.replay import choose_units, find_rows, replay
 from wdsprep.audit.state import State
 from wdsprep.encoders.vae.decode import decode_latents
 from wdsprep.errors import SourceError, UsageError, describe
-from wdsprep.run.cluster import Cluster
-from wdsprep.run.hardware import Hardware
+from wdsprep.run.coordination.cluster import Cluster
+from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.options import Options
 
 _TILE, _GAP, _MARGIN, _HEAD, _FOOT = 256, 4, 24, 64, 60

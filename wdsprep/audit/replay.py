@@ -12,10 +12,10 @@ from wdsprep.format import layout
 from wdsprep.pipeline.probe import Probe
 from wdsprep.plan.ledger import Ledger
 from wdsprep.records import Batch
-from wdsprep.run.cluster import Cluster
-from wdsprep.run.console import Console
+from wdsprep.run.coordination.cluster import Cluster
 from wdsprep.run.options import Options
 from wdsprep.run.planning import draft_plan
+from wdsprep.run.reporting.console import Console
 from wdsprep.run.startup import Startup
 from wdsprep.sources.join import build_index
 from wdsprep.sources.spec import Context

@@ -14,7 +14,7 @@ import wdsprep
 from wdsprep.commands import audit, download, encode, export, recipes
 from wdsprep.errors import AlreadyReported, SourceError, UsageError, describe
 from wdsprep.processes import die_with_parent
-from wdsprep.run.console import Console
+from wdsprep.run.reporting.console import Console
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (

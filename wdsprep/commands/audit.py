@@ -8,7 +8,7 @@ from typer import Option
 
 from wdsprep.commands import flags
 from wdsprep.errors import UsageError
-from wdsprep.run.console import Console
+from wdsprep.run.reporting.console import Console
 
 _Sources = Annotated[
     list[str] | None, Option("--source", metavar="SOURCE", help="Where the sources are now. Repeatable.")
@@ -39,8 +39,8 @@ def verify(
     from wdsprep.audit import verification
     from wdsprep.audit.state import State
     from wdsprep.run.options import Options
-    from wdsprep.run.progress import counting
-    from wdsprep.run.summary import describe_size
+    from wdsprep.run.reporting.progress import counting
+    from wdsprep.run.reporting.summary import describe_size
 
     state, console, options = State.of(folder), Console(), Options(device=device, precision="fp32", raw=raw)
     with counting(console, len(state.manifest["shards"]), "shards") as advance:

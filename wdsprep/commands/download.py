@@ -26,8 +26,8 @@ def download(
     """Download the images of URL lists as tars, without encoding them. Run it again to resume."""
     from wdsprep.processes import usable_cores
     from wdsprep.recipe.loading import load_recipe
-    from wdsprep.run.console import Console
-    from wdsprep.run.summary import describe_counts, describe_failures
+    from wdsprep.run.reporting.console import Console
+    from wdsprep.run.reporting.summary import describe_counts, describe_failures
     from wdsprep.sources import list_units, urls
     from wdsprep.sources.spec import Context, Listing
 

@@ -53,9 +53,9 @@ def encode(
 ) -> int:
     """Encode images and captions into shards. Run it again to resume."""
     from wdsprep.recipe.derived import resolve_recipe
-    from wdsprep.run.console import Console
     from wdsprep.run.job import Job
     from wdsprep.run.options import Options
+    from wdsprep.run.reporting.console import Console
 
     short: dict[str, Any] = {
         "image.size": size,

@@ -21,8 +21,8 @@ def export(
     from wdsprep.export.feed import Feed
     from wdsprep.reader.files import DEFAULT_CACHE_BYTES, open_files
     from wdsprep.reader.store import Store
-    from wdsprep.run.console import Console
-    from wdsprep.run.progress import counting
+    from wdsprep.run.reporting.console import Console
+    from wdsprep.run.reporting.progress import counting
 
     plan = find_format(format)
     if "://" in out:

@@ -20,12 +20,12 @@ from wdsprep.plan.schedule import LimitedSchedule, Schedule
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.derived import Inheritance
 from wdsprep.records import Unit
-from wdsprep.run import summary
-from wdsprep.run.cluster import LeaderLost, Ranks, join_cluster
-from wdsprep.run.console import Console
+from wdsprep.run.coordination.cluster import LeaderLost, Ranks, join_cluster
 from wdsprep.run.options import Options, Result
 from wdsprep.run.planning import Draft, draft_plan, freeze
-from wdsprep.run.progress import Progress
+from wdsprep.run.reporting import summary
+from wdsprep.run.reporting.console import Console
+from wdsprep.run.reporting.progress import Progress
 from wdsprep.sources.join import build_index
 from wdsprep.sources.spec import Context
 from wdsprep.storage import open_folder
@@ -51,7 +51,7 @@ class Job:
             self.cluster = join_cluster()
             with contextlib.closing(self.cluster), self._exits:
                 if isinstance(self.cluster, Ranks) and self.cluster.rank:
-                    from wdsprep.run.rounds import follow
+                    from wdsprep.run.coordination.rounds import follow
 
                     return follow(self.cluster, self._start, self.console.warn)
                 return self._lead_to_the_end()
@@ -83,7 +83,7 @@ class Job:
             (schedule := self._schedule(draft)).next_round()  # under a limit, this finds the prefix
             return self._conclude(draft.plan, schedule, [], {})
 
-        from wdsprep.run.rounds import Rounds
+        from wdsprep.run.coordination.rounds import Rounds
 
         if self.recipe.join:
             self.console.note(f"Indexing {draft.inputs.tables[0].name} for the join")

@@ -14,9 +14,9 @@ from wdsprep.pipeline.workers import HELD_BATCHES, WorkerDied, fits_shared_memor
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Begin, End, Runtime, Task
-from wdsprep.run.cluster import Cluster
-from wdsprep.run.engine import Engine, Flight
-from wdsprep.run.writer import Tally, Writer
+from wdsprep.run.coordination.cluster import Cluster
+from wdsprep.run.device.engine import Engine, Flight
+from wdsprep.run.writing.writer import Tally, Writer
 
 _WORKER_RESTARTS = 3
 

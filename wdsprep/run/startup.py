@@ -20,14 +20,14 @@ from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
 from wdsprep.recipe.derived import Inheritance
 from wdsprep.records import Batch, Unit
-from wdsprep.run.cluster import Cluster
-from wdsprep.run.console import Console
-from wdsprep.run.engine import Engine
-from wdsprep.run.hardware import Hardware
+from wdsprep.run.coordination.cluster import Cluster
+from wdsprep.run.device.engine import Engine
+from wdsprep.run.device.hardware import Hardware
+from wdsprep.run.device.tuning import Tuning, load_tuning, tune, tuning_name
 from wdsprep.run.options import Options
 from wdsprep.run.planning import Draft, check_models
 from wdsprep.run.rank import Rank
-from wdsprep.run.tuning import Tuning, load_tuning, tune, tuning_name
+from wdsprep.run.reporting.console import Console
 from wdsprep.sources.join import Join, index_name
 from wdsprep.sources.spec import Context
 

@@ -15,11 +15,11 @@ from wdsprep.format.shard import stored_size
 from wdsprep.pipeline.probe import probe_units
 from wdsprep.plan.ledger import Ledger
 from wdsprep.records import Unit
-from wdsprep.run.cluster import Cluster
+from wdsprep.run.coordination.cluster import Cluster
 from wdsprep.run.job import Job
 from wdsprep.run.planning import draft_plan
+from wdsprep.run.reporting.summary import describe_column, describe_counts
 from wdsprep.run.startup import Startup
-from wdsprep.run.summary import describe_column, describe_counts
 from wdsprep.sources.join import build_index
 from wdsprep.storage import LocalFolder
 from wdsprep.text import human_bytes, human_time

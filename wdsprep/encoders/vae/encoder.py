@@ -11,9 +11,9 @@ from torch.nn.functional import pixel_unshuffle
 from wdsprep.encoders.base import Arrays, Encoder, Prepared, Rows, with_flips
 from wdsprep.encoders.checkpoint import Checkpoint, check_complete, loading
 from wdsprep.encoders.vae import VaeSpec
+from wdsprep.encoders.vae.cpu.fused import FusedEncoder, can_fuse
+from wdsprep.encoders.vae.cpu.winograd import replace_blocks
 from wdsprep.encoders.vae.families import FAMILIES, Family, normalization
-from wdsprep.encoders.vae.fused import FusedEncoder, can_fuse
-from wdsprep.encoders.vae.winograd import replace_blocks
 from wdsprep.errors import UsageError
 from wdsprep.format.arrays import quantize
 from wdsprep.images.spec import ImageSpec

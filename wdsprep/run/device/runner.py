@@ -8,7 +8,7 @@ import torch
 
 from wdsprep.encoders.base import Encoder
 from wdsprep.errors import UsageError, describe
-from wdsprep.run.hardware import DTYPES, Hardware
+from wdsprep.run.device.hardware import DTYPES, Hardware
 
 Tensors = Mapping[str, torch.Tensor]
 

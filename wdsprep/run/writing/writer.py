@@ -14,7 +14,7 @@ from wdsprep.errors import OUR_OWN_FAULTS, describe
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Begin, End, Runtime, Task
-from wdsprep.run.unit_output import UnitOutput
+from wdsprep.run.writing.unit_output import UnitOutput
 from wdsprep.text import storable
 
 _QUEUED_BATCHES = 8

@@ -12,13 +12,13 @@ from wdsprep.pipeline.probe import explain_skips, is_hopeless
 from wdsprep.plan.plan import Plan
 from wdsprep.plan.schedule import Schedule
 from wdsprep.records import Task
-from wdsprep.run.cluster import Ranks
+from wdsprep.run.coordination.cluster import Ranks
 from wdsprep.run.options import Result
-from wdsprep.run.progress import Progress, Totals, watching
 from wdsprep.run.rank import Rank
+from wdsprep.run.reporting.progress import Progress, Totals, watching
+from wdsprep.run.reporting.summary import describe_run
+from wdsprep.run.reporting.tracking import tracking
 from wdsprep.run.startup import Startup
-from wdsprep.run.summary import describe_run
-from wdsprep.run.tracking import tracking
 
 
 class Rounds:

@@ -11,8 +11,8 @@ import torch
 from wdsprep.encoders.base import Arrays, Encoder
 from wdsprep.errors import UsageError
 from wdsprep.records import Batch
-from wdsprep.run.hardware import Hardware
-from wdsprep.run.runner import Runner, Tensors
+from wdsprep.run.device.hardware import Hardware
+from wdsprep.run.device.runner import Runner, Tensors
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from wdsprep.run.console import Console
+from wdsprep.run.reporting.console import Console
 from wdsprep.text import human_time
 
 _PLAIN_LINE_SECONDS = 10

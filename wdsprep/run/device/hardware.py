@@ -10,7 +10,7 @@ import torch
 
 from wdsprep.errors import UsageError
 from wdsprep.processes import usable_cores
-from wdsprep.run.cluster import Cluster
+from wdsprep.run.coordination.cluster import Cluster
 from wdsprep.run.options import Options
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}  # narrowest range first

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from wdsprep.run.options import Result
-from wdsprep.run.progress import Totals
+from wdsprep.run.reporting.progress import Totals
 from wdsprep.text import counted, human_bytes, human_time
 
 _PACE = {

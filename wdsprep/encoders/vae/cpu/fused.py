@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from wdsprep.encoders.vae.onednn import Convolution, Direct, RowPairs
-from wdsprep.encoders.vae.winograd import is_plain_block
+from wdsprep.encoders.vae.cpu.onednn import Convolution, Direct, RowPairs
+from wdsprep.encoders.vae.cpu.winograd import is_plain_block
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 _WINOGRAD_FROM = 256  # channels; with fewer it adds error and saves no time

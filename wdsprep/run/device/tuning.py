@@ -10,10 +10,10 @@ import torch
 from pydantic import BaseModel, ValidationError
 
 from wdsprep.format import layout
-from wdsprep.run.engine import Engine
-from wdsprep.run.hardware import Hardware
+from wdsprep.run.device.engine import Engine
+from wdsprep.run.device.hardware import Hardware
+from wdsprep.run.device.runner import Runner, Tensors, TooLarge
 from wdsprep.run.options import Options
-from wdsprep.run.runner import Runner, Tensors, TooLarge
 from wdsprep.storage import Folder
 
 _WORTH_COMPILING_SECONDS = 600  # of eager work per device: compiling takes a minute or two

@@ -1,0 +1,1 @@
+"""How the ranks of a job find their devices, share the units and talk to each other."""

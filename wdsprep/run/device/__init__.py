@@ -1,0 +1,1 @@
+"""The models on one device: choosing their form and precision, and running batches through them."""

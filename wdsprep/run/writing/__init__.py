@@ -1,0 +1,1 @@
+"""From finished batches to committed shards."""
