@@ -8,17 +8,24 @@ SAMPLE := sample/photos.tar
 quote = '$(subst ','\'',$(1))'
 SOURCES = $(if $(value SHARDS),$(call quote,$(value SHARDS)),$(SAMPLE))
 # One process per GPU unless NPROC says otherwise.
-COUNT = $(or $(NPROC),$(shell $(BIN)/python -c 'import torch; print(max(1, torch.cuda.device_count()))'))
+COUNT = $(or $(NPROC),$(shell $(BIN)/python -W ignore -c 'import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 1)'))
 LAUNCH = $(if $(filter 1,$(1)),$(BIN)/python,$(BIN)/torchrun --standalone --nproc_per_node=$(1))
+FLAGS = --out $(call quote,$(value OUT)) $(if $(value RECIPE),--recipe $(call quote,$(value RECIPE))) $(ARGS)
+# If the default VAE cannot be had, the built-in sample gets a stand-in. A user's own shards never do.
+STAND_IN = $(if $(value SHARDS),,$$($(BIN)/python -m scripts.stand_in $(FLAGS)))
+PHOTOS = $(if $(value IMAGES),--images $(call quote,$(value IMAGES)))
 
-.PHONY: encode test lint bench
+.PHONY: encode test test-slow lint bench gpu-report
 unexport SHARDS OUT RECIPE IMAGES
 
 encode: .venv/.run $(if $(value SHARDS),,$(SAMPLE))
-	$(call LAUNCH,$(COUNT)) -m wdsprep.encode $(SOURCES) --out $(call quote,$(value OUT)) $(if $(value RECIPE),--recipe $(call quote,$(value RECIPE))) $(ARGS)
+	$(call LAUNCH,$(COUNT)) -m wdsprep.encode $(SOURCES) $(FLAGS) $(STAND_IN)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 -m 'not slow' $(ARGS)
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -26,7 +33,11 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 bench: .venv/.bench
-	$(BIN)/python -m scripts.bench $(if $(value IMAGES),--images $(call quote,$(value IMAGES))) $(ARGS)
+	$(BIN)/python -m scripts.bench $(PHOTOS) $(ARGS)
+
+# This installs nothing, so that it runs with no network: in .venv if `make test` has made one, else in $(PYTHON).
+gpu-report:
+	$(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON)) -m scripts.gpu_report $(PHOTOS) $(ARGS)
 
 $(SAMPLE): | .venv/.run
 	$(BIN)/python scripts/make_sample.py $@

@@ -1,9 +1,13 @@
 import contextlib
+import functools
 import gc
 import itertools
+import json
+import os
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 from types import SimpleNamespace
 
 import kit
@@ -20,6 +24,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
 torch.set_num_threads(1)  # the tests run in two processes
 gc.set_threshold(100_000)  # as the command does; a pass over the model libraries' objects takes a second
 
@@ -33,14 +39,21 @@ def vae_path(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real():
-    """Gives back a Hub model's name, or skips the test where the Hub cannot be reached."""
+    """Gives back a Hub model's name, or skips the test if the model cannot be had."""
     from huggingface_hub import hf_hub_download
 
-    def check(name):
+    @functools.cache
+    def can_be_had(name):
         try:
-            hf_hub_download(name, "config.json")
-        except OSError as error:
-            pytest.skip(f"{name} cannot be downloaded: {error}")
+            config = json.loads(Path(hf_hub_download(name, "config.json")).read_text())
+            hf_hub_download(name, f"{'diffusion_pytorch_' * ('_class_name' in config)}model.safetensors")
+        except Exception:  # the Hub's client has many ways to say that there is no network
+            return False
+        return True
+
+    def check(name):
+        if not can_be_had(name):
+            pytest.skip(f"{os.environ['PYTEST_CURRENT_TEST'].split(' (')[0]} needs {name}, which cannot be downloaded")
         return name
 
     return check
@@ -99,7 +112,9 @@ def hub(monkeypatch, tmp_path):
         for name, value in server.client_settings(tmp_path).items():
             monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
         monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.delenv("HF_TOKEN", raising=False)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)  # this Hub is on loopback
+        for name in ("HF_TOKEN", "HF_HUB_OFFLINE"):
+            monkeypatch.delenv(name, raising=False)
         yield server
 
 

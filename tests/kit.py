@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -106,6 +107,12 @@ def digests(out):
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in Path(out).glob("shard-*.tar")}
 
 
+def runtime(out):
+    """The VAE's form and precision, which must be the same for all units."""
+    (only,) = manifest(out)["runtimes"]
+    return only["forms"]["latent"], only["precisions"]["latent"]
+
+
 def receipt_times(out):
     return {path.name: path.stat().st_mtime_ns for path in Path(out).glob(".wdsprep/receipts/*")}
 
@@ -139,13 +146,18 @@ def small_vae(widths=(8, 8, 8, 8), **config):
     torch.manual_seed(0)
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * len(widths)}
     blocks["up_block_types"] = ["UpDecoderBlock2D"] * len(widths)
-    return diffusers.AutoencoderKL(block_out_channels=widths, norm_num_groups=4, **blocks, **config).eval()
+    return diffusers.AutoencoderKL(block_out_channels=widths, **blocks, **{"norm_num_groups": 4} | config).eval()
 
 
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def _heed_ctrl_c():
+    """A shell starts a background job with SIGINT ignored, and its children would inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def start(*arguments, launcher=(), **environment):
@@ -157,6 +169,7 @@ def start(*arguments, launcher=(), **environment):
         stderr=subprocess.STDOUT,
         text=True,
         env=os.environ | environment,
+        preexec_fn=_heed_ctrl_c,
     )
 
 

@@ -74,3 +74,87 @@ def open_clip_folder(path, **config):
     save_file(model.state_dict(), path / "open_clip_model.safetensors")
     (path / "open_clip_config.json").write_text(json.dumps({"model_cfg": OPEN_CLIP | config}))
     return model
+
+
+def decoder(kind):
+    """Gemma 2's window is shorter than the captions, so a mask that forgot it would show."""
+    torch.manual_seed(0)
+    config = TINY | {"vocab_size": 48, "num_key_value_heads": 1, "head_dim": 8}
+    window = {"sliding_window": 3} if kind == "Gemma2" else {}
+    return shaken(getattr(tf, f"{kind}Model")(getattr(tf, f"{kind}Config")(**config, **window)))
+
+
+def _timm_vit(path):
+    import timm
+
+    arguments = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2}
+    torch.save(timm.create_model("vit_tiny_patch16_224", **arguments).state_dict(), path.with_suffix(".pth"))
+    return {"model": f"timm:vit_tiny_patch16_224/{path}.pth", "family": "dino", "timm_arguments": arguments}
+
+
+def _open_clip(path):
+    open_clip_folder(path)
+    return f"open_clip:{path}"
+
+
+def _vision(kind, config, patch):
+    def build(path):
+        return str(save(path, getattr(tf, kind)(getattr(tf, config)(**TINY, image_size=4 * patch, patch_size=patch))))
+
+    return "vision.v", build
+
+
+def _text(model, tokenizer=t5_tokenizer, **settings):
+    return "text.t", lambda path: {"model": str(save(path, model(), tokenizer())), "max_length": 12, **settings}
+
+
+def _vae(kind, **config):
+    def build(path):
+        import diffusers
+
+        return str(save(path, getattr(diffusers, kind)(**config)))
+
+    return "vae", build
+
+
+_KL = {"block_out_channels": (8, 8), "norm_num_groups": 4}
+_KL |= {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+_VIDEO = {"base_dim": 4, "z_dim": 4, "dim_mult": [1] * 4, "num_res_blocks": 1}
+_VIDEO |= {"latents_mean": [0.0] * 4, "latents_std": [1.0] * 4}
+_DC = {
+    f"{half}_{name}": value
+    for half in ("encoder", "decoder")
+    for name, value in (("block_out_channels", (8, 16)), ("layers_per_block", (1, 1)), ("qkv_multiscales", ((), ())))
+}
+# A recipe's field, and a function that saves a model at a path and gives the field's value.
+EVERY_KIND = {
+    "kl": _vae("AutoencoderKL", **_KL),
+    "flux2": _vae("AutoencoderKLFlux2", **_KL, latent_channels=2),
+    "tiny": _vae("AutoencoderTiny", encoder_block_out_channels=(8,) * 4, decoder_block_out_channels=(8,) * 4),
+    "dc": _vae("AutoencoderDC", **_DC, latent_channels=4),
+    "qwen-image": _vae("AutoencoderKLQwenImage", **_VIDEO),
+    "wan": _vae("AutoencoderKLWan", **_VIDEO),
+    "clip text": _text(clip_text, clip_tokenizer),
+    "masked clip text": _text(clip_text, clip_tokenizer, attention_mask=True),
+    "siglip text": _text(lambda: tf.SiglipTextModel(tf.SiglipTextConfig(**TINY, vocab_size=48))),
+    "t5 text": _text(t5),
+    "qwen3 text": _text(lambda: decoder("Qwen3")),
+    "unmasked qwen3 text": _text(lambda: decoder("Qwen3"), attention_mask=False),
+    "gemma2 text": _text(lambda: decoder("Gemma2"), padding="computed"),
+    "open_clip text": ("text.t", _open_clip),
+    "dinov2": _vision("Dinov2Model", "Dinov2Config", 14),
+    "dinov2 with registers": _vision("Dinov2WithRegistersModel", "Dinov2WithRegistersConfig", 14),
+    "dino": _vision("ViTModel", "ViTConfig", 8),
+    "mae": _vision("ViTMAEModel", "ViTMAEConfig", 8),
+    "ijepa": _vision("IJepaModel", "IJepaConfig", 14),
+    "clip": _vision("CLIPVisionModel", "CLIPVisionConfig", 7),
+    "siglip": _vision("SiglipVisionModel", "SiglipVisionConfig", 4),
+    "timm": ("vision.v", _timm_vit),
+    "open_clip": ("vision.v", _open_clip),
+}
+
+
+def fields_for(kind, path):
+    """For a recipe with that one encoder."""
+    field, build = EVERY_KIND[kind]
+    return {"vae": "none", "image.size": 32, "image.flip": True} | {field: build(path)}

@@ -5,7 +5,13 @@ import math
 import os
 import threading
 import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def die_with_parent(parent: int | None = None) -> None:
@@ -32,3 +38,26 @@ def usable_cores() -> int:
 def unchanged(item: object) -> object:
     """A DataLoader's `collate_fn` that, unlike a lambda, reaches a spawned worker."""
     return item
+
+
+class ResizablePool:
+    """A pool of threads whose size may change from one call to the next."""
+
+    def __init__(self) -> None:
+        self._pool: ThreadPoolExecutor | None = None
+        self._threads = 1
+
+    def map(self, function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
+        if threads != self._threads:
+            self.close()
+            self._pool, self._threads = ThreadPoolExecutor(threads) if threads > 1 else None, threads
+        return list(self._pool.map(function, items) if self._pool else map(function, items))
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown()
+
+
+def is_worker_death(error: BaseException) -> bool:
+    """torch reports a DataLoader worker's death from a signal handler, so this error can be raised anywhere."""
+    return isinstance(error, RuntimeError) and "DataLoader worker" in str(error)

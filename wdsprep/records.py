@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, field_validator
 
 Size = tuple[int, int]
 
@@ -102,6 +102,13 @@ class End:
     error: str = ""
 
 
+Event = Begin | Batch | End  # what a worker sends
+
+
+def has_samples(event: Event) -> bool:
+    return isinstance(event, Batch) and bool(event.keys)
+
+
 @dataclass(frozen=True, slots=True)
 class Column:
     member: str  # the suffix after KEY
@@ -135,12 +142,18 @@ class Runtime(BaseModel, frozen=True):
 
     device: str
     precisions: dict[str, str]  # by encoder
-    forms: dict[str, str]  # "compiled", "fused", "winograd", or "" for the library's own
+    forms: dict[str, str]
     batch_size: int
     threads: int
 
+    @field_validator("forms")
+    @classmethod
+    def _name_the_library(cls, forms: dict[str, str]) -> dict[str, str]:
+        """The first release wrote "" for the library's form."""
+        return {encoder: form or "library" for encoder, form in forms.items()}
+
     def __str__(self) -> str:
-        models = [f"{name} {precision} {self.forms[name]}".strip() for name, precision in self.precisions.items()]
+        models = [f"{name} {precision} {self.forms[name]}" for name, precision in self.precisions.items()]
         threads = [f"{self.threads} threads"] if self.device == "cpu" else []
         return ", ".join([self.device, *models, f"batch {self.batch_size}", *threads])
 

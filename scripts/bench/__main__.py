@@ -12,7 +12,10 @@ from wdsprep.processes import usable_cores
 from wdsprep.run.device.hardware import cpu_has_bf16
 
 ROWS = ("job", "vae", "workers", "overhead", "text", "loader")
-SLOW_ROWS = ("error", "join", "folder", "plan", "growth", "export")
+SLOW_ROWS = (
+    *("traffic", "kernels", "pacing", "writer", "still", "release"),
+    *("error", "join", "folder", "plan", "growth", "export"),
+)
 
 
 def _hardware(device: str) -> str:

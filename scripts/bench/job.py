@@ -1,8 +1,6 @@
-"""The whole job against a plain diffusers loop, at 256 px."""
+"""The whole job on the CPU against a plain diffusers loop, at 256 px."""
 
 import functools
-import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -49,24 +47,7 @@ def whole_job(model: str, device: str, tars: list[str], scratch: Path) -> float:
     out = Path(tempfile.mkdtemp(dir=scratch))
     result = wdsprep.prepare(tars, out, set={"vae.model": model}, device=device, quiet=True)
     times = sorted(path.stat().st_mtime for path in (out / ".wdsprep/receipts").iterdir())
-    # On a GPU many units run at once and end in waves, so the clock starts with the tuning record.
-    if device != "cpu":
-        return result.samples / (times[-1] - next((out / ".wdsprep/tuning").iterdir()).stat().st_mtime)
     return result.samples * (len(times) - 1) / len(times) / (times[-1] - times[0])
-
-
-def _busy(model: str, tars: list[str], scratch: Path) -> float:
-    """The driver's own utilisation figure, in percent, from the models being ready to the job's end."""
-    out, readings = Path(tempfile.mkdtemp(dir=scratch)), []
-    query = ["nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "wdsprep.encode", *tars, "--out", out, "--vae", model, "--quiet"]
-    ) as job:
-        while job.poll() is None and not (out / "manifest.json").exists():
-            if (out / ".wdsprep/tuning").exists():
-                readings.append(max(map(float, subprocess.check_output(query, text=True).split())))
-            time.sleep(0.2)
-    return float(np.mean(readings))
 
 
 def _error(setup: Setup) -> None:
@@ -78,10 +59,10 @@ def _error(setup: Setup) -> None:
 
 def run(setup: Setup) -> None:
     if setup.device != "cpu":
-        targets, tars = {"fp16": 2.5}, setup.tars("job", 64, 512)
-    else:
-        targets = {"fp32": 4, "bf16": 1.8} if cpu_has_bf16() else {"fp32": 1.4}
-        tars = setup.tars("job", 5, 8 * max(1, usable_cores() // 4))
+        line("on a GPU, `make gpu-report` times the job in each form", "")
+        return
+    targets = {"fp32": 4, "bf16": 1.8} if cpu_has_bf16() else {"fp32": 1.4}
+    tars = setup.tars("job", 5, 8 * max(1, usable_cores() // 4))
     contenders = {p: functools.partial(plain_loop, setup.vae, setup.device, p, tars[:2]) for p in targets}
     contenders["ours"] = functools.partial(whole_job, setup.vae, setup.device, tars, setup.scratch)
     rates = race(contenders, setup.rounds)
@@ -89,7 +70,4 @@ def run(setup: Setup) -> None:
     for precision, target in targets.items():
         ratio = rates["ours"] / rates[precision]
         line(f"plain diffusers loop, {precision}", f"{rates[precision]:.2f} images/s", verdict(ratio, target))
-    if setup.device != "cpu":
-        busy = alone(_busy, setup.vae, tars, setup.scratch)
-        line("device busy", f"{busy:.0f}%", f"target 95% {'met' if busy >= 95 else 'MISSED'}")
     alone(_error, setup)

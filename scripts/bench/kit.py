@@ -23,6 +23,7 @@ import webdataset
 from PIL import Image, ImageCms, ImageOps
 
 from scripts.make_sample import write_sample
+from scripts.stand_in import sd_architecture
 
 VAE = "stabilityai/sd-vae-ft-mse"
 
@@ -50,14 +51,7 @@ class Setup:
     def vae(self) -> str:
         if not self.random_weights:
             return VAE
-        import diffusers
-
-        diffusers.AutoencoderKL(
-            block_out_channels=(128, 256, 512, 512),
-            down_block_types=("DownEncoderBlock2D",) * 4,
-            up_block_types=("UpDecoderBlock2D",) * 4,
-            layers_per_block=2,
-        ).save_pretrained(self.scratch / "vae")
+        sd_architecture().save_pretrained(self.scratch / "vae")
         return str(self.scratch / "vae")
 
     def tars(

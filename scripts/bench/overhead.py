@@ -23,7 +23,8 @@ from scripts.bench.kit import Setup, ceiling, line, race
 
 def _milliseconds(tars: list[str], vae: Path, scratch: Path) -> float:
     """A real job in a GPU's batches of 32, whose model returns ready-made latents. Workers are not counted."""
-    from wdsprep.run.device.runner import Runner
+    from wdsprep.encoders.vae.encoder import VaeEncoder
+    from wdsprep.run.device.model import Model
     from wdsprep.run.rank import Rank
 
     latents, real, spent = torch.randn(32, 4, 32, 32), Rank.run, []
@@ -34,11 +35,8 @@ def _milliseconds(tars: list[str], vae: Path, scratch: Path) -> float:
         return report
 
     with (
-        mock.patch.object(
-            Runner, "run", lambda _, tensors, precision=None: {"latent": latents[: len(tensors["pixels"])]}
-        ),
-        mock.patch.object(Runner, "net"),
-        mock.patch.object(Runner, "use_cpu_form"),
+        mock.patch.object(Model, "run", lambda _, tensors: {"latent": latents[: len(tensors["pixels"])]}),
+        mock.patch.object(VaeEncoder, "load"),
         mock.patch.object(Rank, "run", timed),
     ):
         options: Any = {"device": "cpu", "precision": "fp32", "batch_size": 32, "workers": 1, "threads": 1}

@@ -22,7 +22,7 @@ UNITS = 100_000
 def _timed_start(what: str, pattern: str, out: Path) -> Plan:
     recipe, ledger, start = Recipe(), Ledger(open_folder(str(out))), time.perf_counter()
     draft = freeze(draft_plan([pattern], recipe, Context(recipe.source, recipe.limits), ledger, print), ledger)
-    tasks, seconds = Schedule(draft.plan, ledger, draft.finished, (0, 1)).next_round(), time.perf_counter() - start
+    tasks, seconds = Schedule(draft.plan, draft.finished, (0, 1)).next_round(), time.perf_counter() - start
     line(f"{what}, with {len(tasks):,} to do", f"{seconds:.1f} s", ceiling(seconds, 60, " s"))
     return draft.plan
 

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
+from scripts.bench.engine import ready_engine
 from scripts.bench.kit import Setup, line, race, verdict
 from scripts.make_sample import PHOTOS
 from wdsprep.encoders.base import Rows
 from wdsprep.recipe import Recipe
-from wdsprep.run.coordination.cluster import Cluster
-from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.options import Options
 
 MODEL, BATCH = "google-t5/t5-small", 32
@@ -54,17 +53,15 @@ def _plain(model: str, device: str) -> Any:
 @functools.cache
 def _ours(model: str, device: str) -> Any:
     from wdsprep.records import Batch
-    from wdsprep.run.device.engine import Engine
 
     text = {"t5": {"model": model, "max_length": 256, "outputs": ["hidden"]}}
     (encoder,) = Recipe.model_validate({"vae": None, "text": text}).bind()
-    hardware = Hardware.detect(Options(device=device, precision="fp32"), Cluster())
-    hardware.activate()
-    engine = Engine([encoder], hardware, print)
+    probe = encoder.prepare(Rows((0, 0), ["a photo"], [])).tensors
+    engine = ready_engine(encoder, Options(device=device, precision="fp32"), BATCH, probe)
 
     def encode(captions: list[str]) -> Any:
         tensors = encoder.prepare(Rows((0, 0), captions, [])).tensors
-        return engine.land(engine.launch(Batch(0, (0, 0), captions, {}, tensors, [], {}, 0)))
+        return engine.encode(Batch(0, (0, 0), captions, {}, tensors, [], {}, 0))
 
     return encode
 

@@ -10,13 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from scripts.bench.engine import ready_engine
 from scripts.bench.job import whole_job
 from scripts.bench.kit import Setup, alone, line, plain_pixels, race, verdict
 from wdsprep.recipe import Recipe
-from wdsprep.run.coordination.cluster import Cluster
-from wdsprep.run.device.engine import Engine
 from wdsprep.run.device.hardware import DTYPES, Hardware
-from wdsprep.run.device.tuning import Tuning, tune
 from wdsprep.run.options import Options
 
 IMAGES = 12
@@ -24,7 +22,7 @@ Encode = Callable[[torch.Tensor], Any]  # takes [1, 3, 256, 256] in [-1, 1], and
 
 
 def _hardware() -> Hardware:
-    hardware = Hardware.detect(Options(device="cpu"), Cluster())
+    hardware = Hardware.detect(Options(device="cpu"))
     hardware.activate()
     return hardware
 
@@ -44,8 +42,8 @@ class _Encoder(torch.nn.Module):
 @functools.cache
 def _ours(model: str) -> Encode:
     recipe = Recipe.model_validate({"vae": {"model": model, "latent": "mean", "normalize": False}})
-    engine = Engine(recipe.bind(), hardware := _hardware(), print)
-    tune(engine, [], Tuning(batch_size=1, precisions={"latent": hardware.precisions[0]}), "off", True, 0)
+    probe = {"pixels": np.random.default_rng(0).integers(0, 256, (1, 64, 64, 3), np.uint8)}
+    engine = ready_engine(recipe.bind()[0], Options(device="cpu"), 1, probe)
     return lambda x: engine.runners[0].run({"pixels": ((x + 1) * 127.5).round().byte().permute(0, 2, 3, 1)})["latent"]
 
 

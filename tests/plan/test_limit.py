@@ -2,6 +2,8 @@ import kit
 import pytest
 
 from wdsprep import UsageError
+from wdsprep.plan.schedule import LimitedSchedule
+from wdsprep.run import job
 
 SIZES = [3, 3, 0, 9, 2, 3, 3, 3, 3, 3, 3, 3]
 
@@ -57,3 +59,51 @@ def test_a_repaired_source_takes_its_place_before_the_limit(source, encode):
     assert kit.captions(out) == kit.numbered([3, 4])
     kit.write(source / "00.tar", whole)
     assert kit.captions(encode(source, {"limit": 2}, out)) == kit.numbered([0, 1])
+
+
+@pytest.fixture
+def rounds_for(monkeypatch):
+    """Lays out the rounds for that many ranks, and gives the list that each round's width is added to."""
+
+    def use(world):
+        widths = []
+
+        class Wide(LimitedSchedule):
+            def __init__(self, plan, ledger, finished, _):
+                super().__init__(plan, ledger, finished, world)
+
+            def next_round(self):
+                tasks = super().next_round()
+                widths.extend([len(tasks)] * bool(tasks))
+                return tasks
+
+        monkeypatch.setattr(job, "LimitedSchedule", Wide)
+        return widths
+
+    return use
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(40, [8, 8]), (38, [8, 8]), (3, [8]), (14, [8, 1])])
+def test_rounds_are_as_wide_as_the_world(tmp_path, encode, rounds_for, limit, expected):
+    widths, source = rounds_for(8), kit.write_tars(tmp_path / "in", 20, 4)
+    out = encode(source, {"limit": limit, "vae": "none"})
+    assert (widths, kit.captions(out)) == (expected, kit.numbered(range(limit)))
+    assert not (out / ".wdsprep/staged").exists()
+
+
+@pytest.mark.parametrize("limit", [3, 6, 9, 15, 16, 23, 30, 38])
+def test_the_bytes_do_not_depend_on_how_the_rounds_fell(source, encode, rounds_for, limit):
+    fields = {"limit": limit, "vae": "none", "image.keep": True}
+    alone = encode(source, fields)
+    for world in (2, 8):
+        rounds_for(world)
+        out = encode(source, fields)
+        assert (kit.digests(out), kit.skips(out)) == (kit.digests(alone), kit.skips(alone))
+
+
+def test_url_lists_are_not_downloaded_far_past_the_limit(tmp_path, site, encode, rounds_for):
+    urls = [site.add(f"{number}.jpg", kit.jpeg(number)) for number in range(12)]
+    lists = [kit.write(tmp_path / f"{n}.txt", "\n".join(urls[n : n + 4])) for n in (0, 4, 8)]
+    widths = rounds_for(8)
+    encode(lists, {"limit": 2, "vae": "none"})
+    assert (widths, len(site.hits(".jpg"))) == ([1], 4)

@@ -6,13 +6,13 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import kit
 import pytest
 
 import wdsprep
 from wdsprep.pipeline import stages, workers
-from wdsprep.run import rank
 from wdsprep.storage.folder import Temporary
 
 FORK = multiprocessing.get_context("fork")
@@ -138,9 +138,10 @@ def test_too_little_shared_memory(tmp_path, encode, monkeypatch, capfd, when):
     monkeypatch.setattr(workers, "_SHARE_FROM_BYTES", 1)
     expected = kit.digests(encode(source))
     monkeypatch.setattr(torch.Tensor, "share_memory_", refuse)
-    monkeypatch.setattr(rank, "fits_shared_memory", lambda _: when == "found out later")
+    if when == "known at the start":
+        monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
     assert kit.digests(encode(source)) == expected
-    assert ("--shm-size" in capfd.readouterr().err) == (when == "known at the start")
+    assert ("--shm-size=1g" in capfd.readouterr().err) == (when == "known at the start")
 
 
 def test_a_dead_node_does_not_hang_the_leader(tmp_path, site):

@@ -16,7 +16,6 @@ from wdsprep.audit.replay import choose_units, find_rows, replay
 from wdsprep.audit.state import State
 from wdsprep.encoders.vae.decode import decode_latents
 from wdsprep.errors import SourceError, UsageError, describe
-from wdsprep.run.coordination.cluster import Cluster
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.options import Options
 
@@ -113,7 +112,7 @@ def make_cards(
         rows = (range(min(count, store.shards[shard]["samples"])) for shard in shards)
         places = sorted(((n, row) for n, some in zip(shards, rows, strict=True) for row in some), key=lambda x: x[::-1])
     names = [name for name in ("latent", "txt", "cls", kept) if name and name in store.columns]
-    device, cards = Hardware.detect(options, Cluster()).device, []
+    device, cards = Hardware.detect(options).device, []
     for shard, row in sorted(places[:count]):
         key, sample = store.sample(shard, row, names)
         decoded = decode_latents(torch.from_numpy(sample["latent"]).to(device), manifest, trust_remote_code=trusted)

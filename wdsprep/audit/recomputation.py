@@ -31,10 +31,10 @@ def verify_deeply(
     columns, faults, count, worst = state.manifest["columns"], {}, 0, 0.0
     names = [name for name, column in columns.items() if column["dtype"] not in ("json", "image")]
     with replay(state, units, _SAMPLES, sources, options, trusted) as (startup, batches):
+        startup.load_models(startup.make_check([]))
         rows = find_rows(state, [key for batch in batches for key in batch.keys])
         for batch in batches:
-            arrays, _ = startup.engine.land(startup.engine.launch(batch))
-            made = batch.members | as_members(arrays)
+            made = batch.members | as_members(startup.engine.encode(batch))
             for at, key in enumerate(batch.keys):
                 if key not in rows:
                     faults[layout.shard_name(batch.unit, 0)] = f"it lacks {key}, which its source gives"

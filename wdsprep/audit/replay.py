@@ -9,10 +9,9 @@ from collections.abc import Iterator, Sequence
 from wdsprep.audit.state import State
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.format import layout
-from wdsprep.pipeline.probe import Probe
+from wdsprep.pipeline.probe import Findings
 from wdsprep.plan.ledger import Ledger
 from wdsprep.records import Batch
-from wdsprep.run.coordination.cluster import Cluster
 from wdsprep.run.options import Options
 from wdsprep.run.planning import draft_plan
 from wdsprep.run.reporting.console import Console
@@ -62,8 +61,8 @@ def replay(
         draft = draft_plan(sources or plan.sources, plan.recipe, context, state.ledger, lambda _: None)
         if plan.recipe.join:
             build_index(plan.recipe.join, draft.inputs.tables, plan.recipe.limits, ledger.folder)
-        with contextlib.closing(Startup(draft.plan, ledger, context, options, Cluster(), Console())) as startup:
-            probe = Probe()
+        with contextlib.closing(Startup(draft.plan, ledger, context, options, Console())) as startup:
+            probe = Findings()
             for index in units:
                 receipt = state.ledger.receipt(index)
                 # With the resize that the unit was made with, since even a rounding moves a latent.

@@ -42,7 +42,8 @@ def verify(
     from wdsprep.run.reporting.progress import counting
     from wdsprep.run.reporting.summary import describe_size
 
-    state, console, options = State.of(folder), Console(), Options(device=device, precision="fp32", raw=raw)
+    state, console = State.of(folder), Console()
+    options = Options(device=device, precision="fp32", form="library", raw=raw)
     with counting(console, len(state.manifest["shards"]), "shards") as advance:
         faults = verification.verify(state, advance)
     for name, fault in sorted(faults.items()):

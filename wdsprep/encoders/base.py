@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from wdsprep.encoders.forms import LIBRARY, Form
 from wdsprep.records import Column, Size
 
 if TYPE_CHECKING:
@@ -51,7 +52,10 @@ class Encoder(ABC):
     model: dict[str, Any]  # for the manifest
     has_weights = True
     needs_pixels = True
-    convolutional = False  # gains from channels-last, from compiling, and on a CPU from small batches
+    forms: Sequence[Form] = (LIBRARY,)  # the likeliest to be fastest comes first
+    convolutional = False  # its cost goes by the image's area
+    tokens = 1  # otherwise it goes by this, the length of one sample's sequence
+    finish_needs: tuple[str, ...] = ()  # the prepared tensors that `finish` reads
     multiple = 1  # both sides of an image must divide by it
     tolerance = 0.05  # of a narrow precision, as the relative L2 distance to fp32
     shunned: tuple[str, ...] = ()  # precisions that miss the tolerance on too few samples for the first check to see
@@ -64,14 +68,15 @@ class Encoder(ABC):
         return Prepared()
 
     @abstractmethod
-    def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module: ...
+    def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+        """The model in its library's form."""
 
     @abstractmethod
     def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Runs on the device. `tensors` holds `pixels` and all that `prepare` made."""
 
     def finish(self, outputs: dict[str, np.ndarray], tensors: Mapping[str, Any]) -> Arrays:
-        """Runs on the host, after the outputs were cast for storage and found finite."""
+        """Runs in a thread of the writer, after the outputs were cast for storage and found finite."""
         return dict(outputs)
 
 

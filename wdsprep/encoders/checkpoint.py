@@ -33,16 +33,65 @@ def _absolute(model: str) -> str:
 ModelName = Annotated[str, StringConstraints(min_length=1), AfterValidator(_absolute)]
 
 
+# The SHA-256 of each local file that was hashed, by its path, size and times. Rank 0 sends its own to the others.
+file_digests: dict[str, str] = {}
+
+
+def _file_digest(path: Path) -> bytes:
+    status = path.stat()
+    version = f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    if version not in file_digests:
+        with open(path, "rb") as file:
+            file_digests[version] = hashlib.file_digest(file, "sha256").hexdigest()
+    return bytes.fromhex(file_digests[version])
+
+
 def _hash_files(paths: Sequence[Path]) -> str:
     total = hashlib.sha256()
     for path in paths:
-        with open(path, "rb") as file:
-            total.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
+        total.update(os.fsencode(path.name) + _file_digest(path))
     return f"sha256:{total.hexdigest()}"
 
 
 def _status(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
+
+
+class ModelUnavailable(UsageError):
+    """A model on the Hub cannot be had from here."""
+
+    def __init__(self, model: str, cause: str) -> None:
+        super().__init__(
+            f"cannot get the model {model}: {cause}. You can name a local copy (--vae FOLDER, --text NAME=FOLDER or "
+            "--vision NAME=FOLDER), run `hf auth login` if the model is gated or private, or set HF_ENDPOINT to a "
+            "mirror of the Hub"
+        )
+
+
+_OFFLINE = "HF_HUB_OFFLINE is set, and the model is not whole in the cache"
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _why_unavailable(model: str, error: Exception) -> str | None:
+    """None if the error does not come from the way to the Hub."""
+    from huggingface_hub import constants, errors
+
+    from wdsprep.storage.hub import access_error
+
+    causes = list(_causes(error))
+    for cause in causes:
+        if _status(cause) in (401, 403):
+            return str(access_error(model, isinstance(cause, errors.GatedRepoError)))
+    if not any(isinstance(cause, errors.LocalEntryNotFoundError | errors.HfHubHTTPError) for cause in causes):
+        return None
+    if constants.HF_HUB_OFFLINE:
+        return _OFFLINE
+    return f"{constants.ENDPOINT} does not deliver it ({describe(causes[-1])[:150]})"
 
 
 @contextlib.contextmanager
@@ -55,15 +104,8 @@ def loading(model: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
-        cause: BaseException | None = error
-        while cause and _status(cause) not in (401, 403):
-            cause = cause.__cause__
-        if cause:
-            from huggingface_hub.errors import GatedRepoError
-
-            from wdsprep.storage.hub import access_error
-
-            raise access_error(model, isinstance(cause, GatedRepoError)) from error
+        if cause := _why_unavailable(model, error):
+            raise ModelUnavailable(model, cause) from error
         raise UsageError(f"cannot load the model {model}: {describe(error)}") from error
 
 
@@ -110,7 +152,14 @@ class Checkpoint:
                     return cls(model, folder, _hash_files(files))
                 return cls(model, folder, path.parts[path.parts.index("snapshots") + 1])
         where = f"{model}/{subfolder}" if subfolder else model
-        raise UsageError(f"found no {markers[0]} at {where}; check the model's name and subfolder")
+        if os.path.isdir(model):
+            raise UsageError(f"found no {markers[0]} at {where}; check the model's name and subfolder")
+        from huggingface_hub import constants
+
+        if constants.HF_HUB_OFFLINE:
+            raise ModelUnavailable(model, _OFFLINE)
+        absent = f"found no {markers[0]} at {where} on {constants.ENDPOINT}"
+        raise ModelUnavailable(model, f"{absent}, so the name or subfolder is wrong, or it is not served there")
 
     @property
     def is_local(self) -> bool:

@@ -74,3 +74,33 @@ def narrow_products(model: torch.nn.Module, device: torch.device, dtype: torch.d
 
 def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+def reading_makes_the_host_wait(device: torch.device) -> bool:
+    """Whether looking at a tensor's values means waiting for all the work that is queued on the device."""
+    return device.type != "cpu"
+
+
+@contextlib.contextmanager
+def masks_without_waiting(device: torch.device) -> Iterator[None]:
+    """Has transformers build its attention mask without first testing whether the mask is all ones.
+
+    The model still builds the mask itself, so a sliding window or a mix of layer types stays as it is.
+    """
+    if not reading_makes_the_host_wait(device):
+        yield
+        return
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as builders
+
+    usual = builders["sdpa"]
+
+    def always_build(*arguments: Any, **options: Any) -> Any:
+        if options.get("attention_mask") is not None:
+            options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return usual(*arguments, **options)
+
+    builders["sdpa"] = always_build
+    try:
+        yield
+    finally:
+        builders["sdpa"] = usual

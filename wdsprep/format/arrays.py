@@ -4,9 +4,12 @@ import functools
 import io
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib import format as npy
+
+_VIEW_FROM_BYTES = 2**16  # smaller members are cheaper to copy together than to write one by one
 
 
 @functools.lru_cache(maxsize=4096)
@@ -23,6 +26,26 @@ def to_npy(array: np.ndarray) -> bytes:
 def as_members(arrays: Mapping[str, Iterable[np.ndarray]]) -> dict[str, list[bytes]]:
     """A batch's columns, as each sample's bytes under the member's name."""
     return {f"{name}.npy": list(map(to_npy, column)) for name, column in arrays.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayView:
+    """A large array's member, which is written and hashed from the array's own memory."""
+
+    header: bytes
+    data: memoryview
+
+    def __len__(self) -> int:
+        return len(self.header) + len(self.data)
+
+
+Member = bytes | ArrayView
+
+
+def as_member(array: np.ndarray) -> Member:
+    if array.nbytes < _VIEW_FROM_BYTES:
+        return to_npy(array)
+    return ArrayView(npy_header(array.dtype, array.shape), np.ascontiguousarray(array).data.cast("B"))
 
 
 @functools.lru_cache(maxsize=4096)

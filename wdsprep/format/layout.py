@@ -16,6 +16,9 @@ PLANS = f"{STATE}/plans"
 RECEIPTS = f"{STATE}/receipts"
 FAILURES = f"{STATE}/failures"
 STAGED = f"{STATE}/staged"  # laid out like the output folder itself
+OFFSETS = f"{STATE}/offsets"
+SKIPPED = f"{STATE}/skipped"
+TUNING = f"{STATE}/tuning"
 TEMPORARY = f"{STATE}/tmp"
 
 _SHARD = re.compile(r"shard-(\d{6,})(_\d{3,})?\.tar")
@@ -52,11 +55,11 @@ def failure_name(unit: int) -> str:
 
 
 def skips_name(unit: int) -> str:
-    return f"{STATE}/skipped/{unit:06d}.jsonl"
+    return f"{SKIPPED}/{unit:06d}.jsonl"
 
 
 def offsets_name(shard: str) -> str:
-    return f"{STATE}/offsets/{shard.removesuffix('.tar')}.npy"
+    return f"{OFFSETS}/{shard.removesuffix('.tar')}.npy"
 
 
 def shard_pattern(names: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from wdsprep.format import tar
+from wdsprep.format.arrays import ArrayView, Member
 from wdsprep.records import Shard, Size
 
 
@@ -16,7 +17,7 @@ def bucket_name(size: Size) -> str:
     return f"{size[0]}x{size[1]}"
 
 
-def stored_size(members: Sequence[bytes]) -> int:
+def stored_size(members: Sequence[Member]) -> int:
     return sum(tar.BLOCK + len(data) + -len(data) % tar.BLOCK for data in members)
 
 
@@ -30,28 +31,41 @@ class ShardWriter:
         self._hash = hashlib.sha256()
         self._rows = array("q")
         self._buckets: Counter[Size] = Counter()
-        self._unwritten: list[bytes] = []
+        self._blocks: list[bytes | memoryview] = []  # not yet written
+        self._small: list[bytes] = []  # what comes after them, to be joined into one
 
-    def add(self, key: str, size: Size, members: Sequence[bytes]) -> None:
+    def _end_block(self) -> None:
+        self._blocks.append(b"".join(self._small))
+        self._small.clear()
+
+    def add(self, key: str, size: Size, members: Sequence[Member]) -> None:
         stem = key.encode()
         self._rows.extend(size)
         self._buckets[size] += 1
-        for suffix, data in zip(self._suffixes, members, strict=True):
-            padding = tar.padding(len(data))
-            self._unwritten += (tar.header(stem + suffix, len(data)), data, padding)
-            self._rows.extend((self.size + tar.BLOCK, len(data)))
-            self.size += tar.BLOCK + len(data) + len(padding)
+        for suffix, member in zip(self._suffixes, members, strict=True):
+            length = len(member)
+            header, padding = tar.header(stem + suffix, length), tar.padding(length)
+            if isinstance(member, ArrayView):
+                self._small += (header, member.header)
+                self._end_block()
+                self._blocks.append(member.data)
+                self._small.append(padding)
+            else:
+                self._small += (header, member, padding)
+            self._rows.extend((self.size + tar.BLOCK, length))
+            self.size += tar.BLOCK + length + len(padding)
 
     def flush(self) -> None:
-        """One large write and one large hash: both let go of the GIL."""
-        data = b"".join(self._unwritten)
-        self._unwritten.clear()
-        self._hash.update(data)
-        self._file.write(data)
+        """Hashes and writes in large blocks. Both let go of the GIL, so several shards can grow at once."""
+        self._end_block()
+        blocks, self._blocks = self._blocks, []
+        for block in blocks:
+            self._hash.update(block)
+            self._file.write(block)
 
     def finish(self) -> tuple[Shard, np.ndarray]:
         """The shard's record, and a row per sample: width, height, then each member's offset and size."""
-        self._unwritten.append(tar.END)
+        self._small.append(tar.END)
         self.flush()
         shard = Shard(
             name=self.name,

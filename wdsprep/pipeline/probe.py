@@ -47,7 +47,7 @@ def explain_skips(kept: int, skipped: Mapping[str, int], examples: Mapping[str, 
 
 
 @dataclass
-class Probe:
+class Findings:
     batches: list[Batch] = field(default_factory=list)
     seen: Sightings = field(default_factory=Sightings)
     skipped: Counter[str] = field(default_factory=Counter)
@@ -87,7 +87,7 @@ def _may_be_scattered(unit: Unit, skipped: Counter[str]) -> bool:
     return unit.kind == "tar" and skipped.most_common(1)[0][0] in ("no_image", "no_caption")
 
 
-def _candidates(units: Sequence[Unit], probe: Probe) -> Iterator[Unit]:
+def _candidates(units: Sequence[Unit], probe: Findings) -> Iterator[Unit]:
     """In order, but in growing strides once many have failed: with the network down, each takes long."""
     position = 0
     while position < len(units):
@@ -95,9 +95,9 @@ def _candidates(units: Sequence[Unit], probe: Probe) -> Iterator[Unit]:
         position += 2 ** max(0, len(probe.failures) - 8)
 
 
-def probe_units(units: Sequence[Unit], work: Work, thorough: bool, samples: int = SAMPLES) -> Probe:
+def probe_units(units: Sequence[Unit], work: Work, thorough: bool, samples: int = SAMPLES) -> Findings:
     """Reads until a unit yields samples. `thorough` also makes sure whether the data has captions."""
-    probe = Probe()
+    probe = Findings()
     for unit in _candidates(units, probe):
         probe.look(unit, work, thorough, samples)
         if probe.batches or probe.hopeless:
@@ -105,5 +105,5 @@ def probe_units(units: Sequence[Unit], work: Work, thorough: bool, samples: int 
     if thorough and probe.batches and not probe.seen.captions and not work.recipe.limit:
         for unit in {units[len(units) // 2], units[-1]} - {units[0]}:
             if unit.kind == "tar":
-                Probe(seen=probe.seen).look(unit, work, False)
+                Findings(seen=probe.seen).look(unit, work, False)
     return probe

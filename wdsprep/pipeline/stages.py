@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator
 
 import numpy as np
 import webdataset
@@ -17,6 +15,7 @@ from wdsprep.format.arrays import as_members
 from wdsprep.images.resize import load_pixels
 from wdsprep.pipeline.selection import Chosen, reading_context, select
 from wdsprep.pipeline.work import Work, encode_image, image_member, json_member
+from wdsprep.processes import ResizablePool
 from wdsprep.records import Batch, Begin, End, Sample, Size, Skip, Task
 from wdsprep.sources import read_unit
 
@@ -123,15 +122,15 @@ class _Pass:
         if item.sample.copied is not None:
             return np.empty(0)
         try:
-            return load_pixels(item.data, item.header, item.crop, self.work.recipe.image, self.work.exact_resize)
+            pixels = load_pixels(item.data, item.header, item.crop, self.work.recipe.image, self.work.exact_resize)
         except Rejected as rejected:
             return Skip(item.sample.key, rejected.reason, rejected.detail)
+        return pixels if self.work.uses_pixels else np.empty(0)  # otherwise decoding only proves the image sound
 
     def collate(self, groups: Iterable[list[Chosen]]) -> Iterator[Batch]:
-        with ThreadPoolExecutor(self.work.decode_threads) as pool:
-            each: Callable[..., Iterator[Any]] = pool.map if self.work.decode_threads > 1 else map
+        with contextlib.closing(ResizablePool()) as pool:
             for group in groups:
-                decoded = list(zip(group, each(self._decode, group), strict=True))
+                decoded = list(zip(group, pool.map(self._decode, group, self.work.decode_threads()), strict=True))
                 skips, self.skips = self.skips + [x for _, x in decoded if isinstance(x, Skip)], []
                 kept = [(item, x) for item, x in decoded if not isinstance(x, Skip)]
                 self.kept += len(kept)

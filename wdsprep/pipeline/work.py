@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -17,6 +17,10 @@ from wdsprep.sources.spec import Context
 from wdsprep.text import storable
 
 
+def _one() -> int:
+    return 1
+
+
 @dataclass(frozen=True)
 class Work:
     recipe: Recipe
@@ -28,8 +32,12 @@ class Work:
     classes: Mapping[str, int] = field(default_factory=dict)
     copied: Sequence[str] = ()  # the members that are taken from a prepared dataset
     join: Join | None = None
-    decode_threads: int = 1
+    decode_threads: Callable[[], int] = _one  # asked before each batch
     exact_resize: bool = False
+
+    @property
+    def uses_pixels(self) -> bool:
+        return bool(self.recipe.image.keep) or any(encoder.needs_pixels for encoder in self.encoders)
 
 
 def image_member(recipe: Recipe) -> str | None:

@@ -1,71 +1,95 @@
-"""The DataLoader whose workers claim units and run them through the pipeline."""
+"""A DataLoader worker: it runs the units that it is given through the pipeline, as far ahead as it is allowed."""
 
 import contextlib
-import functools
-import multiprocessing
+import dataclasses
 import os
-import shutil
 import signal
-import sys
 import threading
-import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
-from wdsprep.errors import describe
 from wdsprep.images.decode import pillow_settings
 from wdsprep.pipeline.selection import reading_context
 from wdsprep.pipeline.stages import run_unit
 from wdsprep.pipeline.work import Work
-from wdsprep.processes import die_with_parent, unchanged
-from wdsprep.records import Batch, Begin, End, Task
+from wdsprep.processes import die_with_parent
+from wdsprep.records import Batch, Event, Task
 from wdsprep.sources import fetcher
 
-_PREFETCH = 4
-HELD_BATCHES = _PREFETCH + 3  # those on their way, and those on the device
 _SHARE_FROM_BYTES = 2**17  # a smaller array passes through the pipe faster than through shared memory
 
 
-class WorkerDied(Exception):
-    pass
+@dataclass(frozen=True, slots=True)
+class Instruction:
+    """From the device's process to one worker. Workers never wait for each other, only for these."""
+
+    threads: int  # to decode with from now on
+    task: int | None = None  # the number of a task to do next
+    batches: int = 0  # how many more it may send
 
 
-def fits_shared_memory(needed: int) -> bool:
-    try:
-        return shutil.disk_usage("/dev/shm").free > needed
-    except OSError:
-        return sys.platform != "linux"
+class _Inbox:
+    def __init__(self, connection: Connection, batches: int) -> None:
+        self._connection = connection
+        self.tasks: deque[int] = deque()
+        self.batches, self.threads = batches, 1
+
+    def _read(self) -> None:
+        instruction: Instruction = self._connection.recv()
+        self.threads = instruction.threads
+        self.batches += instruction.batches
+        if instruction.task is not None:
+            self.tasks.append(instruction.task)
+
+    def next_task(self) -> int:
+        while not self.tasks:
+            self._read()
+        return self.tasks.popleft()
+
+    def wait_for_leave_to_send(self) -> None:
+        while not self.batches or self._connection.poll():
+            self._read()
+        self.batches -= 1
 
 
-class _Units(IterableDataset[Begin | Batch | End]):
-    def __init__(self, claims: Iterable[Task], work: Work, share: bool) -> None:
-        self.claims, self.work, self.share, self.parent = claims, work, share, os.getpid()
+class Workers(IterableDataset[Event]):
+    """Never ends by itself. `ahead` is how many batches a worker may have waiting for the device."""
 
-    def __iter__(self) -> Iterator[Begin | Batch | End]:
+    def __init__(
+        self, connections: Sequence[Connection], tasks: Sequence[Task], work: Work, ahead: int, share: bool
+    ) -> None:
+        self.connections, self.tasks, self.work, self.ahead, self.share = connections, tasks, work, ahead, share
+        self.parent = os.getpid()
+
+    def __iter__(self) -> Iterator[Event]:
         die_with_parent(self.parent)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report
+        own = get_worker_info()
+        assert own, "this only runs in a worker"
+        inbox = _Inbox(self.connections[own.id], self.ahead)
+        work = dataclasses.replace(self.work, decode_threads=lambda: inbox.threads)
         # Whoever lets go of shared memory last pays for freeing it, and the device's process has the least time.
-        sent = deque[dict[str, Any]](maxlen=HELD_BATCHES)
+        sent = deque[dict[str, Any]](maxlen=self.ahead + 1)
         with pillow_settings():
-            claims = iter(self.claims)
-            task = next(claims, None)
-            while task:
-                following, fetching = None, None
-                for event in run_unit(task, self.work):
+            while True:
+                fetching = None
+                for event in run_unit(self.tasks[inbox.next_task()], work):
                     if isinstance(event, Batch):
-                        if not following and fetcher(task.unit) and (following := next(claims, None)):
-                            fetching = self._fetch(following)
+                        inbox.wait_for_leave_to_send()
+                        if inbox.tasks and not fetching:
+                            fetching = self._fetch(self.tasks[inbox.tasks[0]])
                         if self.share:
-                            _move_to_shared_memory(event.tensors)
                             sent.append(event.tensors)
+                            _move_to_shared_memory(event.tensors)
                     yield event
                 if fetching:
                     fetching.join()
-                task = following or next(claims, None)
 
     def _fetch(self, task: Task) -> threading.Thread:
         """Downloads the next unit while this one is encoded."""
@@ -86,54 +110,3 @@ def _move_to_shared_memory(tensors: dict[str, Any]) -> None:
         if array.nbytes >= _SHARE_FROM_BYTES:
             with contextlib.suppress(RuntimeError):
                 tensors[name] = torch.from_numpy(array).share_memory_()
-
-
-def run_workers(
-    claims: Iterable[Task],
-    work: Work,
-    workers: int,
-    handle: Callable[[Begin | Batch | End | None], bool],
-    share: bool = True,
-) -> None:
-    """Calls `handle` with each event until it returns False; with None after each second of silence."""
-    loader = functools.partial(
-        DataLoader,
-        _Units(claims, work, share),
-        batch_size=None,
-        collate_fn=unchanged,
-        num_workers=workers,
-        prefetch_factor=_PREFETCH,
-        in_order=False,
-        timeout=1,
-        multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
-    )
-    others, events = set(multiprocessing.active_children()), None
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This DataLoader will create|.*use of fork")
-            events = iter(loader())
-        while handle(_next(events)):
-            pass
-    except StopIteration:
-        pass
-    except RuntimeError as error:
-        if "DataLoader worker" in str(error):  # torch raises this from a signal handler, so anywhere
-            raise WorkerDied(describe(error)) from None
-        raise
-    finally:
-        with contextlib.suppress(RuntimeError):
-            for process in set(multiprocessing.active_children()) - others:
-                process.terminate()  # torch would wait five seconds for each busy worker
-            if events is not None:
-                events._shutdown_workers()  # type: ignore[attr-defined]
-
-
-def _next(events: Iterator[Begin | Batch | End]) -> Begin | Batch | End | None:
-    try:
-        return next(events)
-    except (OSError, EOFError) as error:  # it died while its batch was on the way
-        raise WorkerDied(describe(error)) from None
-    except RuntimeError as error:
-        if "DataLoader timed out" in str(error):
-            return None
-        raise

@@ -21,6 +21,11 @@ _LIBRARIES = (
     *("torch", "diffusers", "transformers", "open_clip_torch", "timm"),
     *("webdataset", "pillow", "simplejpeg", "numpy"),
 )
+DEMONSTRATION = (
+    "These latents are only a demonstration. They come from a stand-in VAE with random weights, so do not train on "
+    "them. For real ones, run `make encode` again when the model can be had, or add ARGS='--vae FOLDER'. That run "
+    "replaces this output."
+)
 
 
 def _versions() -> dict[str, str]:
@@ -86,6 +91,7 @@ def summarize(plan: Plan, receipts: Sequence[Receipt]) -> dict[str, Any]:
         "buckets": _total([shard.buckets for receipt in receipts for shard in receipt.shards]),
         "latent_statistics": _latent_statistics(receipts),
         "runtimes": [runtimes[name].model_dump() for name in sorted(runtimes)],
+        **({"demonstration": DEMONSTRATION} if plan.is_demonstration else {}),
         "shards": shards,
     }
 
@@ -139,6 +145,7 @@ def finalize(plan: Plan, ledger: Ledger, summary: dict[str, Any]) -> bool:
         folder.write(layout.WIDS_INDEX, json.dumps(index).encode())
         folder.write(layout.MANIFEST, json.dumps(manifest, indent=1).encode())
     folder.remove(layout.FAILURES)
+    folder.remove(layout.STAGED)  # units that turned out to lie past a limit
     folder.remove(INDEXES)
     folder.sweep(idle=True)
     return True

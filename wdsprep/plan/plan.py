@@ -35,6 +35,11 @@ class Plan:
         return {name: model["revision"] for name, model in self.models.items()}
 
     @property
+    def is_demonstration(self) -> bool:
+        """Whether its latents come from the stand-in that `make encode` falls back on."""
+        return any(model.get("stand_in") for model in self.models.values())
+
+    @property
     def class_numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.classes)}
 
@@ -106,6 +111,16 @@ def load_plan(folder: Folder) -> Plan | None:
 def save_plan(folder: Folder, plan: Plan) -> bool:
     """False if another job saved this generation first."""
     return folder.create(plan_name(plan.generation), json.dumps(plan.as_json()).encode())
+
+
+def remove_demonstration(folder: Folder) -> None:
+    """Empties a folder that holds a demonstration. The plan goes last, so that a kill leaves a demonstration."""
+    with folder.lock():
+        if not ((plan := load_plan(folder)) and plan.is_demonstration):  # another job has replaced it
+            return
+        state = layout.RECEIPTS, layout.STAGED, layout.FAILURES, layout.OFFSETS, layout.SKIPPED, layout.TUNING
+        for name in (*layout.SUMMARY_FILES, *state, *filter(layout.is_output_name, folder.names()), layout.PLANS):
+            folder.remove(name)
 
 
 def check_unused(folder: Folder) -> None:

@@ -1,10 +1,12 @@
 """Which units to run next: all pending ones at once or, under a limit, a few at a time."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Sequence
 
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Receipt, Task, Unit
+from wdsprep.sources import fetcher
 
 
 def describes(receipt: Receipt, unit: Unit, digest: str) -> bool:
@@ -14,7 +16,7 @@ def describes(receipt: Receipt, unit: Unit, digest: str) -> bool:
 class Schedule:
     """Without a limit there is one round: this job's share of the pending units."""
 
-    def __init__(self, plan: Plan, ledger: Ledger, finished: Collection[int], part: tuple[int, int]) -> None:
+    def __init__(self, plan: Plan, finished: Collection[int], part: tuple[int, int]) -> None:
         self.share = [unit for unit in plan.units if unit.index % part[1] == part[0]]
         self._pending = [unit for unit in self.share if unit.index not in finished]
 
@@ -31,32 +33,51 @@ class Schedule:
 class LimitedSchedule(Schedule):
     """Grows a prefix of finished units until it holds exactly `limit` samples.
 
-    Only a round's first unit knows how many samples are still wanted. The others are staged, and
-    promoted once the prefix reaches them. The one that straddles the limit is encoded again with its
-    exact share, which gives the same bytes however the rounds fell; cutting it short would not.
+    Only a round's first unit knows how many samples are still wanted. The others are staged, and promoted once
+    the prefix reaches them. The unit in which the limit is likely to fall is given its likely share. If that guess
+    is wrong, it is encoded again with its exact share, which gives the same bytes however the rounds fell; cutting
+    it short would not.
     """
 
-    def __init__(self, plan: Plan, ledger: Ledger, finished: Collection[int], part: tuple[int, int]) -> None:
+    def __init__(self, plan: Plan, ledger: Ledger, finished: Collection[int], world: int) -> None:
         self.share, self._ledger, self._digest = plan.units, ledger, plan.recipe.digest()
-        self._wanted = plan.recipe.limit or 0
-        self._prefix = self._largest = 0
+        self._limit = self._wanted = plan.recipe.limit or 0
+        self._world, self._prefix = world, 0
         self._finished = set(finished)
         self._tried: set[int] = set()
+
+    def _fits(self, receipt: Receipt, staged: bool) -> bool:
+        """Whether the unit holds what it would if it were encoded now, knowing how many samples are wanted."""
+        if receipt.written == self._wanted:
+            return receipt.partial or not staged
+        return receipt.written < self._wanted and not receipt.partial
 
     def _extend(self, unit: Unit) -> bool:
         for staged in (False, True):
             receipt = self._ledger.receipt(unit.index, staged)
-            if receipt and describes(receipt, unit, self._digest):
-                exact = not staged and receipt.written == self._wanted
-                if exact or (receipt.written < self._wanted and not receipt.partial):
-                    if staged:
-                        self._ledger.promote(receipt)
-                    self._wanted -= receipt.written
-                    self._largest = max(self._largest, receipt.written)
-                    return True
+            if receipt and describes(receipt, unit, self._digest) and self._fits(receipt, staged):
+                if staged:
+                    self._ledger.promote(receipt)
+                self._wanted -= receipt.written
+                return True
             if receipt or (not staged and unit.index in self._finished):
                 self._ledger.revoke(unit.index, staged)
         return False
+
+    def _caps(self, units: Sequence[Unit]) -> list[int]:
+        """For each unit of the next round, the number of kept samples at which it stops."""
+        kept = self._limit - self._wanted
+        widest = max(self._world, 8 * self._prefix)  # a guess from a few units must not commit to thousands
+        if not kept:  # there is nothing to guess from
+            count = _units_to_fill(self._wanted, units[:widest])
+            return [self._wanted] * count
+        typical = math.ceil(kept / self._prefix)
+        whole_units, likely_share = divmod(self._wanted - 1, typical)
+        if not whole_units:
+            return [self._wanted]
+        caps = [self._wanted] * min(whole_units, widest) + [likely_share + 1]
+        spares = [self._wanted] * (self._world - len(caps))  # they cost no time on ranks that would be idle
+        return (caps + spares)[:widest]
 
     def next_round(self) -> list[Task]:
         while self._wanted and self._prefix < len(self.share) and self._extend(self.share[self._prefix]):
@@ -64,15 +85,21 @@ class LimitedSchedule(Schedule):
         if not self._wanted or self._prefix == len(self.share) or self._prefix in self._tried:
             return []
         self._tried.add(self._prefix)
-        # As many as would still fit if each were as large as the largest so far.
-        count = min(self._wanted // max(self._largest, 1), 8 * self._prefix)
-        first, *ahead = self.share[self._prefix : self._prefix + max(count, 1)]
+        units = self.share[self._prefix :]
+        ahead = zip(units[1:], self._caps(units)[1:], strict=False)
         done = self._finished | self._ledger.finished(staged=True)
-        return [
-            Task(first, self._wanted),
-            *(Task(u, self._wanted, True) for u in ahead if u.index not in done),
-        ]
+        return [Task(units[0], self._wanted), *(Task(u, cap, staged=True) for u, cap in ahead if u.index not in done)]
 
     @property
     def needed(self) -> list[Unit]:
         return self.share if self._wanted else self.share[: self._prefix]
+
+
+def _units_to_fill(wanted: int, units: Sequence[Unit]) -> int:
+    """All of them, unless they are downloaded whole: then only as many as hold twice the wanted number of rows."""
+    rows = 0
+    for count, unit in enumerate(units, 1):
+        rows += unit.estimate if fetcher(unit) else 0
+        if rows >= 2 * wanted:
+            return count
+    return len(units)

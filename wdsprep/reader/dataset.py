@@ -4,6 +4,7 @@ import bisect
 import itertools
 import operator
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +35,8 @@ class Opened:
         self._store = store
         self.manifest: dict[str, Any] = store.manifest
         self.columns = _choose_columns(store, columns)
+        if "demonstration" in self.manifest:
+            warnings.warn(f"{store.files.url}: {self.manifest['demonstration']}", stacklevel=3)
 
     def empty_caption(self) -> dict[str, torch.Tensor]:
         """Each text column's value for the caption "", for classifier-free guidance."""

@@ -6,7 +6,6 @@ sources > plan > rounds of units > [each rank: workers > device > writer] > rece
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -21,6 +20,7 @@ from wdsprep.recipe import Recipe
 from wdsprep.recipe.derived import Inheritance
 from wdsprep.records import Unit
 from wdsprep.run.coordination.cluster import LeaderLost, Ranks, join_cluster
+from wdsprep.run.coordination.messages import Finish, Placement, Report
 from wdsprep.run.options import Options, Result
 from wdsprep.run.planning import Draft, draft_plan, freeze
 from wdsprep.run.reporting import summary
@@ -51,13 +51,17 @@ class Job:
             self.cluster = join_cluster()
             with contextlib.closing(self.cluster), self._exits:
                 if isinstance(self.cluster, Ranks) and self.cluster.rank:
-                    from wdsprep.run.coordination.rounds import follow
+                    from wdsprep.run.coordination.follower import Follower
 
-                    return follow(self.cluster, self._start, self.console.warn)
+                    return Follower(self.cluster, self.recipe, self.options, self.console, self._start).follow()
                 return self._lead_to_the_end()
         except LeaderLost as lost:
             self.console.warn(f"{lost}; run the same command again to go on")
             return Result(complete=False)
+
+    def _finish(self, order: Finish) -> None:
+        self.cluster.send(order)
+        self.cluster.collect(Report)
 
     def _lead_to_the_end(self) -> Result:
         """torchrun kills all ranks when one fails, so none learns the outcome before it is printed."""
@@ -67,13 +71,12 @@ class Job:
             if self.cluster.world == 1 and not isinstance(error, SourceError):
                 raise
             self.console.error(describe(error))
-            self.cluster.send({"error": describe(error), "usage": isinstance(error, UsageError)})
-            self.cluster.collect()
             if isinstance(error, UsageError):
+                self._finish(Finish(usage_error=describe(error)))
                 raise AlreadyReported(str(error)) from error
+            self._finish(Finish())
             return Result(complete=False, failures={"planning": describe(error)})
-        self.cluster.send({"result": dataclasses.asdict(result)})
-        self.cluster.collect()
+        self._finish(Finish(result=result))
         return result
 
     def _lead(self) -> Result:
@@ -83,38 +86,41 @@ class Job:
             (schedule := self._schedule(draft)).next_round()  # under a limit, this finds the prefix
             return self._conclude(draft.plan, schedule, [], {})
 
-        from wdsprep.run.coordination.rounds import Rounds
+        from wdsprep.run.coordination.leader import Leader
 
+        leader = Leader(self.cluster, self.options, self.console)
+        placement = leader.place_ranks(self.recipe)
         if self.recipe.join:
             self.console.note(f"Indexing {draft.inputs.tables[0].name} for the join")
             build_index(self.recipe.join, draft.inputs.tables, self.recipe.limits, self.ledger.folder)
-        startup = self._start(draft.plan, draft.inputs.inheritance)
+        startup = self._start(draft.plan, placement, draft.stored is None, draft.inputs.inheritance)
         pending = [u for u in self._share(draft) if u.index not in draft.finished and u.access is not None]
         others = [] if draft.stored else [u for u in draft.plan.units if u.index % self._part[1] != self._part[0]]
         probe = startup.probe(draft, pending + others)
         if not draft.plan.columns:  # not one unit could be read
             self.console.say("\n".join(summary.describe_failures(probe.failures, len(pending))))
             return Result(complete=False, failures=probe.failures)
-        startup.load_models(pending)
+        leader.load_models(startup, draft.plan, pending)
         draft = freeze(draft, self.ledger)
         startup.store_empty_caption()
 
-        schedule, rounds = self._schedule(draft), Rounds(draft.plan, startup)
+        schedule = self._schedule(draft)
         finished = sum(unit.index in draft.finished for unit in schedule.share)
         wanted = self.recipe.limit and self.recipe.limit - self._kept(draft)
-        report = rounds.run(schedule, Progress(len(schedule.share), finished, wanted))
-        return self._conclude(draft.plan, schedule, report, rounds.failures)
+        report = leader.run_rounds(startup, draft.plan, schedule, Progress(len(schedule.share), finished, wanted))
+        return self._conclude(draft.plan, schedule, report, leader.failures)
 
     @property
     def _part(self) -> tuple[int, int]:
         return self.options.part or (0, 1)
 
     def _share(self, draft: Draft) -> list[Unit]:
-        return Schedule(draft.plan, self.ledger, (), self._part).share
+        return Schedule(draft.plan, (), self._part).share
 
     def _schedule(self, draft: Draft) -> Schedule:
-        kind = LimitedSchedule if self.recipe.limit else Schedule
-        return kind(draft.plan, self.ledger, draft.finished, self._part)
+        if self.recipe.limit:
+            return LimitedSchedule(draft.plan, self.ledger, draft.finished, self.cluster.world)
+        return Schedule(draft.plan, draft.finished, self._part)
 
     def _has_work(self, draft: Draft) -> bool:
         if not draft.stored:
@@ -128,10 +134,10 @@ class Job:
         prefix = list(itertools.takewhile(draft.finished.__contains__, itertools.count()))
         return sum(receipt.written for receipt in self.ledger.receipts(prefix) if receipt)
 
-    def _start(self, plan: Plan, inheritance: Inheritance | None = None) -> Startup:
+    def _start(self, plan: Plan, placement: Placement, is_new: bool, inheritance: Inheritance | None = None) -> Startup:
         from wdsprep.run.startup import Startup
 
-        startup = Startup(plan, self.ledger, self.context, self.options, self.cluster, self.console, inheritance)
+        startup = Startup(plan, self.ledger, self.context, self.options, self.console, placement, is_new, inheritance)
         return self._exits.enter_context(contextlib.closing(startup))
 
     def _conclude(self, plan: Plan, schedule: Schedule, report: list[str], failures: dict[str, str]) -> Result:

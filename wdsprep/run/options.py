@@ -5,6 +5,12 @@ from dataclasses import dataclass, field
 
 from wdsprep.errors import UsageError
 
+_CHOICES = {
+    "precision": ("auto", "fp32", "bf16", "fp16"),
+    "form": ("auto", "library", "triton", "compiled"),
+    "compile": ("auto", "on", "off"),
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -13,6 +19,7 @@ class Options:
     batch_size: int | None = None
     workers: int | None = None
     threads: int | None = None
+    form: str = "auto"
     compile: str = "auto"
     part: tuple[int, int] | None = None
     accept_damaged: bool = False
@@ -21,9 +28,11 @@ class Options:
     quiet: bool = False
 
     def __post_init__(self) -> None:
-        for name, choices in (("precision", "auto fp32 bf16 fp16"), ("compile", "auto on off")):
-            if getattr(self, name) not in choices.split():
-                raise UsageError(f"--{name} {getattr(self, name)}: choose one of {choices.replace(' ', ', ')}")
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise UsageError(f"--{name} {getattr(self, name)}: choose one of {', '.join(choices)}")
+        if "auto" not in (self.form, self.compile) and (self.form == "compiled") != (self.compile == "on"):
+            raise UsageError(f"--form {self.form} does not go with --compile {self.compile}; leave --compile out")
         for name in ("batch_size", "workers", "threads"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise UsageError(f"--{name.replace('_', '-')} {value}: give a number from 1 up")

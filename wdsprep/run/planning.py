@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from wdsprep.errors import UsageError
 from wdsprep.plan.ledger import Ledger
-from wdsprep.plan.plan import Plan, check_unused, load_plan, merge_units, refusal, save_plan
+from wdsprep.plan.plan import Plan, check_unused, load_plan, merge_units, refusal, remove_demonstration, save_plan
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.derived import Inheritance, inherit
 from wdsprep.sources import join, list_units
@@ -71,11 +71,14 @@ def _merge(recipe: Recipe, stored: Plan | None, inputs: Inputs, ledger: Ledger) 
     return Draft(plan, stored, inputs, finished - set(redo), redo)
 
 
-def _stored_plan(recipe: Recipe, ledger: Ledger) -> Plan | None:
-    stored = load_plan(ledger.folder)
+def _is_to_be_replaced(stored: Plan | None, recipe: Recipe) -> bool:
+    """A demonstration never stands in the way of a run with another recipe."""
+    return bool(stored and stored.is_demonstration and recipe.changes_from(stored.recipe))
+
+
+def _check_recipe(stored: Plan | None, recipe: Recipe, ledger: Ledger) -> None:
     if stored and (changes := recipe.changes_from(stored.recipe)):
         raise refusal(ledger.folder, "recipe", changes)
-    return stored
 
 
 def draft_plan(
@@ -85,7 +88,10 @@ def draft_plan(
     if not sources:
         raise UsageError("name at least one source")
     check_unused(ledger.folder)
-    stored = _stored_plan(recipe, ledger)
+    stored = load_plan(ledger.folder)
+    if _is_to_be_replaced(stored, recipe):  # `freeze` does that, once this run is known to have its models
+        stored = None
+    _check_recipe(stored, recipe, ledger)
     listing = Listing(warn, stored.by_source() if stored else {})
     inheritance = inherit(sources, context.out, recipe)
     list_units(sources, dataclasses.replace(context, prepared=inheritance is not None), listing)
@@ -105,6 +111,8 @@ def check_models(ledger: Ledger, stored: Plan, pins: dict[str, str]) -> None:
 
 def freeze(draft: Draft, ledger: Ledger) -> Draft:
     """Saves the plan if it has changed. If another job saves first, this one joins that plan."""
+    if draft.stored is None and _is_to_be_replaced(load_plan(ledger.folder), draft.plan.recipe):
+        remove_demonstration(ledger.folder)
     while draft.stored is None or draft.plan.as_json() != draft.stored.as_json():
         if draft.stored:
             ledger.retract_manifest()
@@ -115,7 +123,8 @@ def freeze(draft: Draft, ledger: Ledger) -> Draft:
             if draft.stored:
                 ledger.retract_manifest()  # a job on the old plan may have finished in between
             break
-        pins = draft.plan.pins
-        draft = _merge(draft.plan.recipe, _stored_plan(draft.plan.recipe, ledger), draft.inputs, ledger)
+        pins, stored = draft.plan.pins, load_plan(ledger.folder)
+        _check_recipe(stored, draft.plan.recipe, ledger)
+        draft = _merge(draft.plan.recipe, stored, draft.inputs, ledger)
         check_models(ledger, draft.plan, pins)
     return dataclasses.replace(draft, stored=draft.plan, redo=[])

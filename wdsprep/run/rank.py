@@ -1,24 +1,46 @@
 """One process of a job: workers > device > writer."""
 
 import contextlib
-import dataclasses
+import gc
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from wdsprep.errors import UsageError
+from wdsprep.pipeline.feed import Feed, WorkerDied, batches_in_shared_memory
 from wdsprep.pipeline.work import Work
-from wdsprep.pipeline.workers import HELD_BATCHES, WorkerDied, fits_shared_memory, run_workers
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
-from wdsprep.records import Batch, Begin, End, Runtime, Task
+from wdsprep.records import Batch, End, Event, Runtime, Task, has_samples
+from wdsprep.run.coordination.claims import Claims
 from wdsprep.run.coordination.cluster import Cluster
+from wdsprep.run.coordination.messages import Report, Status
 from wdsprep.run.device.engine import Engine, Flight
 from wdsprep.run.writing.writer import Tally, Writer
 
 _WORKER_RESTARTS = 3
+
+
+class Stopwatch:
+    """Splits the time of the device's process among what it waits for."""
+
+    def __init__(self) -> None:
+        self.seconds: Counter[str] = Counter()
+        self._mark: float | None = None
+
+    def start(self) -> None:
+        self._mark = self._mark or time.perf_counter()
+
+    def charge(self, account: str) -> None:
+        """The time since the last charge."""
+        if self._mark:
+            now = time.perf_counter()
+            self.seconds[account] += now - self._mark  # type: ignore[assignment]
+            self._mark = now
+
+    def stop(self) -> None:
+        self._mark = None
 
 
 class Rank:
@@ -34,93 +56,110 @@ class Rank:
     ) -> None:
         self.cluster, self.plan, self.ledger, self.work, self.engine = cluster, plan, ledger, work, engine
         self.workers, self.warn = workers, warn
-        self.tally = Tally()
-        self.seconds: Counter[str] = Counter()  # what the device's process spent its time on, or waiting for
+        self.tally, self.clock = Tally(), Stopwatch()
         self.after_unit: Callable[[], None] = lambda: None
-        self._flight: Flight | None = None
-        self._mark: float | None = None
+        self._flight: Flight | None = None  # the batch that is on the device
+        self._behind: list[Event] = []  # what came after it, and must reach the writer after it
         cluster.status = self.status
 
-    def _handle(self, writer: Writer, event: Begin | Batch | End | None) -> bool:
-        """The run loop's body. Returns whether to go on."""
-        is_work = isinstance(event, Batch) and bool(event.keys)
-        if is_work and self._mark is None:
-            self._mark = time.perf_counter()  # starting the workers says nothing about the pace
-        self._charge("workers")
-        before, self._flight = self._flight, None
-        if isinstance(event, Batch) and is_work:
-            self._flight = self.engine.launch(event)
-        if before:
-            arrays, notes = self.engine.land(before)
-            before.batch.notes.update(notes)
-            self._charge("device")
-            writer.put(dataclasses.replace(before.batch, tensors={}), arrays)
-        else:
-            self._charge("device")
-        if event and not is_work:
-            writer.put(event)
-        if isinstance(event, End):
-            self.after_unit()
-        self._charge("writer")
-        return not (self.cluster.stopping.is_set() or self.tally.must_stop)
+    def _loop(self, feed: Feed, writer: Writer) -> None:
+        """The run loop. It waits for the device once a batch, and only when the next batch is already queued."""
+        while not (feed.is_over or self._must_stop):
+            event = feed.next_event(prefer=writer.has_room)
+            self.clock.charge("workers")
+            if isinstance(event, Batch) and has_samples(event):
+                self.clock.start()  # starting the workers says nothing about the pace
+                flight = self.engine.launch(event)
+                feed.release(event)
+                self._land(writer)
+                self._flight = flight
+            elif event:
+                self._behind.append(event)
+            if not self._flight or self._flight.has_arrived():
+                self._land(writer)
+        if not self._must_stop:
+            self._land(writer)
 
-    def _charge(self, account: str) -> None:
-        if self._mark is not None:
-            now = time.perf_counter()
-            self.seconds[account] += now - self._mark  # type: ignore[assignment]
-            self._mark = now
+    def _land(self, writer: Writer) -> None:
+        """Hands the batch on the device to the writer, and then the events behind it."""
+        flight, self._flight = self._flight, None
+        landed = self.engine.land(flight) if flight else None
+        self.clock.charge("device")
+        if landed:
+            writer.put(landed.batch, landed.arrays)
+        behind, self._behind = self._behind, []
+        for event in behind:
+            writer.put(event)
+            if isinstance(event, End):
+                self.after_unit()
+        self.clock.charge("writer")
+
+    @property
+    def _must_stop(self) -> bool:
+        return self.cluster.stopping.is_set() or self.tally.must_stop
 
     @contextlib.contextmanager
     def _writer(self, tasks: Sequence[Task]) -> Iterator[Writer]:
-        writer = Writer(self.plan, self.ledger, {t.unit.index: t for t in tasks}, self.tally, self.runtime)
+        writer = Writer(self.plan, self.ledger, {task.unit.index: task for task in tasks}, self.tally, self.runtime)
         reason = None
         try:
             yield writer
         except WorkerDied as death:
             reason = f"a worker died ({death}); if memory ran out, lower --workers"
+            self._land(writer)  # it may be the end of a sound unit
             raise
         finally:
-            self._flight = None
-            self._charge("workers")
+            self._flight, self._behind = None, []
+            self.clock.charge("workers")
             writer.close(reason)
-            self._charge("writer")
-            self._mark = None
+            self.clock.charge("writer")
+            self.clock.stop()
 
-    def _drain(self, claims: Iterable[Task], tasks: Sequence[Task]) -> None:
-        hardware = self.engine.hardware
+    def _may_share_memory(self, workers: int) -> bool:
+        placement = self.engine.hardware.placement
+        if placement.shared_memory is None or not any(encoder.needs_pixels for encoder in self.work.encoders):
+            return True
+        batch_bytes = 4 * self.work.batch_size * math.prod(self.plan.recipe.image.size)  # pixels and noise
+        needed = batch_bytes * batches_in_shared_memory(workers) * placement.ranks_on_host
+        if needed > placement.shared_memory:
+            self.warn(
+                f"/dev/shm has {placement.shared_memory // 2**20:,} MiB free, so batches take a slower way; "
+                f"in Docker, raise it with --shm-size={math.ceil(1.1 * needed / 2**30)}g"
+            )
+        return needed <= placement.shared_memory
+
+    def _drain(self, claims: Claims, tasks: Sequence[Task]) -> None:
+        """Starts the workers and the writer, and runs the loop."""
         workers = min(self.workers, math.ceil(len(tasks) / self.cluster.world))
-        # With fewer units than workers, the spare cores decode each unit's batches together.
-        work = dataclasses.replace(self.work, decode_threads=self.workers // workers)
-        batch_bytes = 4 * self.work.batch_size * math.prod(self.plan.recipe.image.size)
-        share = fits_shared_memory(batch_bytes * (HELD_BATCHES + 1) * workers * hardware.ranks_here)
-        if not share:
-            self.warn("/dev/shm is small, so batches take a slower way; in Docker, raise it with --shm-size=8g")
-        with self._writer(tasks) as writer:
-            run_workers(claims, work, workers, lambda event: self._handle(writer, event), share)
+        if not self.engine.hardware.is_cpu:
+            gc.collect()  # a forked worker that collected a device's tensor would crash
+        feed = Feed(claims, tasks, self.work, workers, self.workers, self._may_share_memory(workers))
+        with self._writer(tasks) as writer, feed.running():
+            self._loop(feed, writer)
 
-    def run(self, tasks: Sequence[Task], dealt: int) -> dict[str, Any]:
+    def run(self, tasks: Sequence[Task]) -> Report:
         """Works until no task of the round is left to claim, and reports."""
-        error = None
-        with self.cluster.claims(tasks, dealt) as claims:
-            for _ in range(1 + _WORKER_RESTARTS):
-                try:
+        claims, error = self.cluster.claims(len(tasks)), None
+        for _ in range(1 + _WORKER_RESTARTS):
+            try:
+                if not claims.exhausted:
                     self._drain(claims, tasks)
-                except WorkerDied:
-                    continue
-                except UsageError as problem:
-                    error = str(problem)
-                break
-        return {"failures": self.tally.failures, "error": error}
+            except WorkerDied:
+                continue
+            except UsageError as problem:
+                error = str(problem)
+            break
+        return Report(failures=self.tally.failures, error=error)
 
     def runtime(self) -> Runtime:
-        hardware, runners = self.engine.hardware, self.engine.runners
+        choices = {runner.encoder.name: runner.choice for runner in self.engine.runners}
         return Runtime(
-            device=hardware.name,
-            precisions={runner.encoder.name: runner.precision for runner in runners},
-            forms={runner.encoder.name: runner.variant for runner in runners},
+            device=self.engine.hardware.name,
+            precisions={name: choice.precision for name, choice in choices.items()},
+            forms={name: choice.form or "" for name, choice in choices.items()},
             batch_size=self.work.batch_size,
-            threads=hardware.threads,
+            threads=self.engine.hardware.threads,
         )
 
-    def status(self) -> dict[str, Any]:
-        return self.tally.snapshot() | {"seconds": dict(self.seconds), "time": time.monotonic()}
+    def status(self) -> Status:
+        return self.tally.status(dict(self.clock.seconds))

@@ -36,6 +36,7 @@ class TextEncoder(Encoder):
             *(["pooled"] if traits.pooled else []),
         )
         self.length = _or(spec.max_length, traits.length)
+        self.tokens, self.finish_needs = self.length, (f"{name}/mask",)
         self.pad_id = _or(spec.pad_id, self.tower.pad_id)
         self.masked = _or(spec.attention_mask, traits.masked)
         self.layer = spec.layer % (traits.depth + 1)  # 0 is the embeddings

@@ -144,7 +144,9 @@ class TransformersTower(Tower):
         if norm is None and final_norm != last:
             raise UsageError(f"{self.spec.model} has no final norm that wdsprep knows; leave final_norm unset")
         options = {} if self.family in _ENCODERS else {"use_cache": False}
-        with layers.input_of(norm) as before_norm:
+        if mask is None and self.family not in _ENCODERS and layers.reading_makes_the_host_wait(ids.device):
+            mask = torch.ones_like(ids)  # given none, a decoder looks for packed sequences in its positions
+        with layers.input_of(norm) as before_norm, layers.masks_without_waiting(ids.device):
             result = net(input_ids=ids, attention_mask=mask, output_hidden_states=not last, **options)
         if last:
             hidden = result.last_hidden_state if final_norm else before_norm[0]

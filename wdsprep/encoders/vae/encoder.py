@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import pixel_unshuffle
 
 from wdsprep.encoders.base import Arrays, Encoder, Prepared, Rows, with_flips
 from wdsprep.encoders.checkpoint import Checkpoint, check_complete, loading
 from wdsprep.encoders.vae import VaeSpec
-from wdsprep.encoders.vae.cpu.fused import FusedEncoder, can_fuse
-from wdsprep.encoders.vae.cpu.winograd import replace_blocks
 from wdsprep.encoders.vae.families import FAMILIES, Family, normalization
+from wdsprep.encoders.vae.forms import FORMS
+from wdsprep.encoders.vae.net import DiffusersEncoder, LatentNet
 from wdsprep.errors import UsageError
 from wdsprep.format.arrays import quantize
 from wdsprep.images.spec import ImageSpec
 from wdsprep.records import Column
+
+STAND_IN_KEY = "_wdsprep_stand_in"  # in the config of a model with random weights, which `make encode` falls back on
 
 
 def load_vae(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype = torch.float32) -> Any:
@@ -46,68 +47,20 @@ def load_vae(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype
     return vae.eval().requires_grad_(False)
 
 
-def _raw_latents(vae: Any, x: torch.Tensor, time_axis: bool) -> torch.Tensor:
-    """[B, C, h, w] or, from a posterior, the means and then the log variances as [B, 2C, h, w]."""
-    result = vae.encode(x[:, :, None] if time_axis else x, return_dict=False)[0]
-    raw = getattr(result, "parameters", result)
-    return raw[:, :, 0] if time_axis else raw
-
-
-class _Net(torch.nn.Module):
-    shift: torch.Tensor
-    scale: torch.Tensor
-
-    def __init__(self, vae: Any, encoder: "VaeEncoder", dtype: torch.dtype) -> None:
-        super().__init__()
-        self.vae, self.family, self.spec, self.dtype = vae, encoder.family, encoder.spec, dtype
-        self.input_dtype, self.memory_format = dtype, torch.contiguous_format
-        for name, values in (("shift", encoder.shift), ("scale", encoder.scale)):
-            self.register_buffer(name, torch.tensor(values, dtype=torch.float32)[:, None, None])
-
-    def use_channels_last(self) -> None:
-        if not self.family.time_axis:
-            self.memory_format = torch.channels_last
-            for module in self.vae.modules():
-                if isinstance(module, torch.nn.Conv2d):
-                    module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
-
-    def use_cpu_form(self, dtype: torch.dtype) -> str:
-        """Rebuilds the fp32 model to run fast in `dtype`. Returns the form's name, or "" if it has none."""
-        if self.spec.trust_remote_code:
-            return ""
-        if dtype == torch.float32:
-            return "winograd" if replace_blocks(self.vae) else ""
-        if not can_fuse(self.vae.encoder):
-            return ""
-        self.vae.encoder, self.dtype = FusedEncoder(self.vae.encoder), dtype
-        return "fused"
-
-    def forward(self, pixels: torch.Tensor, noise: torch.Tensor | None) -> torch.Tensor:
-        x = pixels.permute(0, 3, 1, 2).float()
-        x = x / 127.5 - 1 if self.spec.input_range == "signed" else x / 255
-        x = x.to(self.input_dtype, memory_format=self.memory_format)
-        raw = _raw_latents(self.vae, x, self.family.time_axis).float().contiguous()
-        if self.family.patch > 1:
-            raw = pixel_unshuffle(raw, self.family.patch)
-        if not self.family.posterior:
-            return (raw - self.shift) * self.scale
-        mean, log_variance = raw.chunk(2, 1)
-        std = torch.exp(0.5 * log_variance.clamp(-30, 20))
-        if self.spec.latent == "moments":
-            return torch.cat([(mean - self.shift) * self.scale, std * self.scale.abs()], 1)
-        return ((mean if noise is None else mean + std * noise) - self.shift) * self.scale
-
-
 class VaeEncoder(Encoder):
     name, section = "latent", "vae"
     convolutional = True
+    forms = FORMS
 
     def __init__(self, spec: VaeSpec, image: ImageSpec, pinned: str | None) -> None:
         self.spec, self.image = spec, image
         self.checkpoint = Checkpoint.find(spec.model, spec.subfolder, pinned or spec.revision, ("", "vae"))
-        config = self.checkpoint.json()
-        self.family = self._family(config)
-        self.model = self.checkpoint.record() | {"class": config.get("_class_name")}
+        self.config = self.checkpoint.json()
+        self.family = self._family(self.config)
+        self.model = self.checkpoint.record() | {"class": self.config.get("_class_name")}
+        if self.config.get(STAND_IN_KEY):
+            self.model["stand_in"] = True
+        self.takes_signed_pixels = spec.input_range == "signed"
         self.multiple = self.family.stride
         shift, scale = (self.family.shift, self.family.scale) if spec.normalize else (0.0, 1.0)
         with loading(spec.model):
@@ -139,7 +92,8 @@ class VaeEncoder(Encoder):
             # Old configs leave out what was then no setting, sd-vae-ft-mse its scaling factor for one.
             parameters = inspect.signature(getattr(diffusers, name).__init__).parameters
             defaults = {key: parameter.default for key, parameter in parameters.items()}
-            return FAMILIES[name](defaults | config, self.checkpoint)
+            self.config = defaults | config
+            return FAMILIES[name](self.config, self.checkpoint)
 
     def _measured_family(self, config: dict[str, Any]) -> Family:
         """Remote code is known only by what it does."""
@@ -183,13 +137,20 @@ class VaeEncoder(Encoder):
         }
         return Prepared(noise)
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+    def load_encoder_half(self, dtype: torch.dtype) -> Any:
+        """diffusers' model without its decoder, on the CPU."""
         vae = load_vae(self.checkpoint, self.spec.trust_remote_code, dtype)
         if not self.family.time_axis and not self.spec.trust_remote_code:
             vae.decoder = None
         elif self.family.time_axis:  # these count the decoder's layers on every call
             vae.decoder = torch.nn.Identity()
-        return _Net(vae, self, dtype).to(device)
+        return vae
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+        # On a GPU, channels-last would slow torch's own GroupNorm down.
+        channels_last = device.type == "cpu" and not self.family.time_axis
+        raw = DiffusersEncoder(self.load_encoder_half(dtype), self, dtype, channels_last)
+        return LatentNet(raw, self, dtype).to(device)
 
     def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         views = with_flips(self.image.flip, self.name, tensors["pixels"])

@@ -1,6 +1,7 @@
 """The VAE's own crop to patch tokens and a pooled feature."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -63,6 +64,7 @@ class VisionEncoder(Encoder):
         ):
             if problem:
                 raise UsageError(f"{spec.model} {problem}; change {self.section}.{field}")
+        self.tokens = math.prod(side // backbone.patch for side in self.input_size(image.size))
 
     def input_size(self, crop: Size) -> Size:
         scale, patch = self.family.scale, self.backbone.patch

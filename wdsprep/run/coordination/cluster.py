@@ -1,7 +1,6 @@
 """The ranks of a job. They talk through torchrun's own store: no NCCL, and no collective to time out.
 
-Rank 0 leads: it sends orders, the others answer each with a report, and every rank's heartbeat carries
-its progress.
+Rank 0 leads. It sends the orders of `messages.py`, and every rank's heartbeat carries its progress.
 """
 
 from __future__ import annotations
@@ -9,25 +8,33 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import tempfile
 import threading
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from wdsprep.errors import UsageError, describe
-from wdsprep.records import Task
+from wdsprep.run.coordination.claims import Claims, SharedClaims
+from wdsprep.run.coordination.messages import Message, Order, Report, Seat, Status, parse_order
 
 _BEAT_SECONDS = 0.5
 _CHUNK = 4 * 2**20  # the store refuses a value over 8 MiB
 
 
+Reply = TypeVar("Reply", Seat, Report)
+
+
 class LeaderLost(Exception):
     pass
+
+
+class _Beat(Message, frozen=True):
+    count: int
+    stop: bool
+    status: Status
 
 
 def _patience() -> float:
@@ -42,71 +49,28 @@ def _connect(host: bool = False) -> Any:
     return TCPStore(address, port, is_master=host, timeout=timedelta(seconds=_patience()), wait_for_workers=False)
 
 
-@dataclass(frozen=True)
-class _FileClaims:
-    """One rank's workers count by appending to a file, which leaves no lock for a killed worker to hold."""
-
-    tasks: Sequence[Task]
-    path: str
-
-    def __iter__(self) -> Iterator[Task]:
-        with open(self.path, "ab", buffering=0) as counter:
-            while counter.write(b".") and (number := counter.tell() - 1) < len(self.tasks):
-                yield self.tasks[number]
-
-
-@dataclass(frozen=True)
-class _StoreClaims:
-    """The first `dealt` tasks of each rank are its own, so that all get some. The rest go to who asks."""
-
-    tasks: Sequence[Task]
-    prefix: str
-    rank: int
-    world: int
-    dealt: int
-
-    def __iter__(self) -> Iterator[Task]:
-        store = _connect()  # a connection inherited through fork would hand out the same number twice
-        while True:
-            turn = store.add(f"{self.prefix}/{self.rank}", 1) - 1
-            if turn < self.dealt:
-                number = turn * self.world + self.rank
-            else:
-                number = self.dealt * self.world + store.add(f"{self.prefix}/shared", 1) - 1
-            if number >= len(self.tasks):
-                return
-            yield self.tasks[number]
-
-
 class Cluster:
     """A job of one process."""
 
-    rank = local_rank = 0
-    world = local_world = 1
+    rank, world = 0, 1
 
     def __init__(self) -> None:
-        self.status: Callable[[], dict[str, Any]] = dict  # this rank's progress
+        self.status: Callable[[], Status] = Status  # this rank's progress
         self.stopping = threading.Event()  # set on the leader, it reaches every rank
 
-    def send(self, order: dict[str, Any]) -> None:
+    def send(self, order: Order) -> None:
         """From the leader to all."""
 
-    def collect(self) -> dict[int, dict[str, Any] | None]:
-        """The other ranks' reports on the last order; None for a rank that died."""
+    def collect(self, kind: type[Reply]) -> dict[int, Reply | None]:
+        """The other ranks' replies to the last order; None for a rank that died."""
         return {}
 
-    def statuses(self) -> list[dict[str, Any]]:
+    def statuses(self) -> list[Status]:
         return [self.status()]
 
-    @contextlib.contextmanager
-    def claims(self, tasks: Sequence[Task], dealt: int) -> Iterator[_FileClaims | _StoreClaims]:
-        with tempfile.TemporaryFile() as counter:
-            # Reopened by each worker; nameless on Linux, so that a kill leaves nothing behind.
-            if os.path.exists(path := f"/proc/{os.getpid()}/fd/{counter.fileno()}"):
-                yield _FileClaims(tasks, path)
-                return
-        with tempfile.NamedTemporaryFile(prefix="wdsprep-") as named:
-            yield _FileClaims(tasks, named.name)
+    def claims(self, count: int) -> Claims:
+        """For the tasks of the last order."""
+        return Claims(count)
 
     def close(self) -> None:
         pass
@@ -118,11 +82,9 @@ class Ranks(Cluster):
     def __init__(self) -> None:
         super().__init__()
         self.rank, self.world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        self.local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._orders = 0
-        self._heard: dict[int, tuple[float, dict[str, Any]]] = {}  # when a rank last changed its heartbeat
-        self._final: dict[int, dict[str, Any]] = {}
+        self._heard: dict[int, tuple[float, _Beat]] = {}  # when a rank last changed its heartbeat
+        self._reported: dict[int, Status] = {}
         self._closed = threading.Event()
         self._started = time.monotonic()
         hosts = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
@@ -150,10 +112,10 @@ class Ranks(Cluster):
     def _listen(self, store: Any, rank: int) -> None:
         key = f"{self._prefix}/beat/{rank}"
         if rank in self._heard or store.check([key]):
-            beat = json.loads(store.get(key))
+            beat = _Beat.model_validate(json.loads(store.get(key)))
             if rank not in self._heard or beat != self._heard[rank][1]:
                 self._heard[rank] = time.monotonic(), beat
-            if rank == 0 and beat["stop"]:
+            if rank == 0 and beat.stop:
                 self.stopping.set()
         elif self.rank == 0 and store.check([hello := f"wdsprep/hello/{rank}"]):
             store.set(f"wdsprep/welcome/{store.get(hello).decode()}", self._prefix)
@@ -163,8 +125,8 @@ class Ranks(Cluster):
             store, count = _connect(), 0
             while not self._closed.is_set():
                 count += 1
-                beat = {"count": count, "stop": self.stopping.is_set(), "status": self.status()}
-                store.set(f"{self._prefix}/beat/{self.rank}", json.dumps(beat))
+                beat = _Beat(count=count, stop=self.stopping.is_set(), status=self.status())
+                store.set(f"{self._prefix}/beat/{self.rank}", json.dumps(beat.model_dump()))
                 for rank in [0] if self.rank else range(1, self.world):
                     self._listen(store, rank)
                 if self.rank and self._silent(0):
@@ -175,8 +137,9 @@ class Ranks(Cluster):
     def _silent(self, rank: int) -> bool:
         return time.monotonic() - self._heard.get(rank, (self._started,))[0] > _patience()
 
-    def _put(self, key: str, value: dict[str, Any]) -> None:
-        data = zlib.compress(json.dumps(value).encode(), 1)
+    def _put(self, key: str, message: Message) -> None:
+        # Not pydantic's own JSON, which refuses a file name that is not UTF-8.
+        data = zlib.compress(json.dumps(message.model_dump()).encode(), 1)
         chunks = [data[start : start + _CHUNK] for start in range(0, len(data), _CHUNK)]
         with self._talking():
             for number, chunk in enumerate(chunks):
@@ -193,34 +156,36 @@ class Ranks(Cluster):
             chunks = [self._store.get(f"{key}/{number}") for number in range(int(self._store.get(key)))]
         return json.loads(zlib.decompress(b"".join(chunks)))
 
-    def send(self, order: dict[str, Any]) -> None:
+    def send(self, order: Order) -> None:
         self._orders += 1
         self._put(f"order/{self._orders}", order)
 
-    def receive(self) -> dict[str, Any]:
+    def receive(self) -> Order:
         self._orders += 1
         if (order := self._take(f"order/{self._orders}", 0)) is None:
             raise LeaderLost("rank 0 has stopped answering")
-        return order
+        return parse_order(order)
 
-    def report(self, report: dict[str, Any]) -> None:
-        self._put(f"report/{self._orders}/{self.rank}", report | {"status": self.status()})
+    def reply(self, message: Seat | Report) -> None:
+        self._put(f"reply/{self._orders}/{self.rank}", message)
 
-    def collect(self) -> dict[int, dict[str, Any] | None]:
-        reports = {rank: self._take(f"report/{self._orders}/{rank}", rank) for rank in range(1, self.world)}
-        for rank, report in reports.items():  # a report is fresher than the last heartbeat
-            if report and rank in self._heard:
-                self._final[rank] = report["status"]
-        return reports
+    def collect(self, kind: type[Reply]) -> dict[int, Reply | None]:
+        replies: dict[int, Reply | None] = {}
+        for rank in range(1, self.world):
+            data = self._take(f"reply/{self._orders}/{rank}", rank)
+            reply = replies[rank] = None if data is None else kind.model_validate(data)
+            if isinstance(reply, Report):  # it is fresher than the last heartbeat
+                self._reported[rank] = reply.status
+        return replies
 
-    def statuses(self) -> list[dict[str, Any]]:
-        beats = {rank: beat["status"] for rank, (_, beat) in list(self._heard.items())}
-        newest = [max(s, self._final.get(r, {}), key=lambda x: x.get("time", 0)) for r, s in beats.items()]
-        return [self.status(), *newest]
+    def statuses(self) -> list[Status]:
+        statuses = [self.status()]
+        for rank, (_, beat) in list(self._heard.items()):
+            statuses.append(max(beat.status, self._reported.get(rank, beat.status), key=lambda status: status.time))
+        return statuses
 
-    @contextlib.contextmanager
-    def claims(self, tasks: Sequence[Task], dealt: int) -> Iterator[_FileClaims | _StoreClaims]:
-        yield _StoreClaims(tasks, f"{self._prefix}/claims/{self._orders}", self.rank, self.world, dealt)
+    def claims(self, count: int) -> Claims:
+        return SharedClaims(count, self._store, f"{self._prefix}/claims/{self._orders}", self.rank, self.world)
 
     def close(self) -> None:
         self._closed.set()

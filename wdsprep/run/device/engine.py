@@ -1,6 +1,7 @@
 """All encoders on one device. A batch is launched while the one before it is still on its way back."""
 
-import contextlib
+import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,92 +10,112 @@ from typing import Any
 import torch
 
 from wdsprep.encoders.base import Arrays, Encoder
-from wdsprep.errors import UsageError
 from wdsprep.records import Batch
 from wdsprep.run.device.hardware import Hardware
-from wdsprep.run.device.runner import Runner, Tensors
+from wdsprep.run.device.model import Tensors
+from wdsprep.run.device.runner import Runner, finite_rows
+
+
+@dataclass(frozen=True, slots=True)
+class _Returning:
+    """One encoder's outputs, in host memory that the device may still be writing."""
+
+    runner: Runner
+    outputs: Tensors
+    finite: torch.Tensor  # for each sample
 
 
 @dataclass(frozen=True, slots=True)
 class Flight:
-    """A launched batch. Its outputs may be read once `done` has passed."""
+    """A launched batch."""
+
+    batch: Batch  # with only those tensors that the encoders' `finish` needs
+    inputs: Tensors  # on the device
+    returning: Sequence[_Returning]
+    done: Any  # a CUDA event; None where launching already waits for the outputs
+
+    def has_arrived(self) -> bool:
+        """Never waits."""
+        return self.done is None or self.done.query()
+
+
+@dataclass(frozen=True, slots=True)
+class Landed:
+    """A batch whose outputs are on the host, and finite."""
 
     batch: Batch
-    inputs: Tensors
-    outputs: Sequence[tuple[Tensors, torch.Tensor]]  # per runner, on the host, with whether all are finite
-    done: Any
+    arrays: Callable[[], Arrays]  # pads and quantises them, which is work for the writer's threads
 
 
-def _all_finite(tensors: Tensors) -> torch.Tensor:
-    # NaN and infinity both survive a maximum, which is cheaper than a mask of every value.
-    return torch.stack([tensor.abs().amax().float() for tensor in tensors.values()]).isfinite().all()
+def _finish(outputs: Sequence[tuple[Encoder, Tensors]], tensors: Mapping[str, Any]) -> Arrays:
+    arrays: Arrays = {}
+    for encoder, columns in outputs:
+        arrays |= encoder.finish({name: tensor.numpy() for name, tensor in columns.items()}, tensors)
+    return arrays
 
 
 class Engine:
-    def __init__(self, encoders: Sequence[Encoder], hardware: Hardware, warn: Callable[[str], None]) -> None:
-        self.hardware, self.device = hardware, hardware.device
-        self.runners = [Runner(encoder, hardware, warn) for encoder in encoders if encoder.has_weights]
-        self._halves = {c.name for encoder in encoders for c in encoder.columns() if c.dtype == "float16"}
-        self._cuda = self.device.type == "cuda"
-        self._copies = torch.cuda.Stream(self.device) if self._cuda else None
+    def __init__(self, runners: Sequence[Runner], hardware: Hardware) -> None:
+        self.runners, self.hardware, self.device = runners, hardware, hardware.device
+        self._is_cuda = self.device.type == "cuda"
+        self._copy_stream = torch.cuda.Stream(self.device) if self._is_cuda else None
 
-    def upload(self, tensors: Mapping[str, Any]) -> Tensors:
+    def _upload(self, arrays: Mapping[str, Any]) -> Tensors:
         """On CUDA, the copy has its own stream and so overlaps the batch before.
 
         Pinned here, because the DataLoader's pinning thread waits for ever for a worker that was killed.
         """
-        inputs = {name: torch.as_tensor(x) for name, x in tensors.items()}
-        with torch.cuda.stream(self._copies) if self._copies else contextlib.nullcontext():
-            for name, x in inputs.items():
-                inputs[name] = (x.pin_memory() if self._cuda else x).to(self.device, non_blocking=self._cuda)
-        if self._copies:
-            compute = torch.cuda.current_stream(self.device)
-            compute.wait_stream(self._copies)
-            for tensor in inputs.values():
-                tensor.record_stream(compute)
-        return inputs
+        tensors = {name: torch.as_tensor(array) for name, array in arrays.items()}
+        if not self._copy_stream:
+            return {name: tensor.to(self.device) for name, tensor in tensors.items()}
+        with torch.cuda.stream(self._copy_stream):
+            tensors = {name: x.pin_memory().to(self.device, non_blocking=True) for name, x in tensors.items()}
+        compute_stream = torch.cuda.current_stream(self.device)
+        compute_stream.wait_stream(self._copy_stream)
+        for tensor in tensors.values():
+            tensor.record_stream(compute_stream)
+        return tensors
 
-    def _runners_for(self, inputs: Tensors) -> list[Runner]:
-        """The empty caption comes with no pixels."""
-        return [runner for runner in self.runners if "pixels" in inputs or not runner.encoder.needs_pixels]
+    def _to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to("cpu", non_blocking=self._is_cuda)
 
-    def _for_storage(self, outputs: Tensors) -> Tensors:
-        return {name: x.half() if name in self._halves else x for name, x in outputs.items()}
-
+    @torch.inference_mode()
     def launch(self, batch: Batch) -> Flight:
-        inputs, outputs = self.upload(batch.tensors), []
-        for runner in self._runners_for(inputs):
-            stored = self._for_storage(runner.run(inputs))
-            on_host = {name: tensor.to("cpu", non_blocking=self._cuda) for name, tensor in stored.items()}
-            outputs.append((on_host, _all_finite(stored).to("cpu", non_blocking=self._cuda)))
-        done = torch.cuda.Event(blocking=True) if self._cuda else None
-        if done:
+        """Queues all of a batch's work. On CUDA, nothing here waits for the device."""
+        inputs, returning = self._upload(batch.tensors), []
+        for runner in self.runners:
+            if runner.encoder.needs_pixels and "pixels" not in inputs:  # the empty caption comes with none
+                continue
+            stored = runner.for_storage(runner.run(inputs))
+            outputs = {name: self._to_host(tensor) for name, tensor in stored.items()}
+            returning.append(_Returning(runner, outputs, self._to_host(finite_rows(stored))))
+        done = None
+        if self._is_cuda:
+            done = torch.cuda.Event(blocking=True)
             done.record()
-        return Flight(batch, inputs, outputs, done)
+        kept = {name: batch.tensors[name] for part in returning for name in part.runner.encoder.finish_needs}
+        return Flight(dataclasses.replace(batch, tensors=kept), inputs, returning, done)
 
-    def _widened(self, runner: Runner, inputs: Tensors) -> Tensors:
-        name = runner.encoder.name
-        for precision in runner.wider or ["fp32"]:
-            outputs = runner.run(inputs, precision)
-            if _all_finite(stored := self._for_storage(outputs)):
-                return {column: tensor.cpu() for column, tensor in stored.items()}
-        if _all_finite(outputs):
-            raise UsageError(
-                f"{name} has values too large for float16; "
-                f"encode into a new folder with --set {runner.encoder.section}.store=float32"
-            )
-        raise UsageError(f"{name} is not finite even in fp32; check the weights of {runner.encoder.model['model']}")
-
-    def land(self, flight: Flight) -> tuple[Arrays, Counter[str]]:
-        """The batch's finite arrays, and notes on them."""
-        if flight.done:
+    @torch.inference_mode()
+    def land(self, flight: Flight) -> Landed:
+        """Waits for a batch's outputs, and redoes the samples whose outputs are not finite."""
+        if not flight.has_arrived():
             flight.done.synchronize()
-        arrays: Arrays = {}
-        notes: Counter[str] = Counter()
-        for runner, (outputs, finite) in zip(self._runners_for(flight.inputs), flight.outputs, strict=True):
-            if not finite:
-                outputs = self._widened(runner, flight.inputs)
-                notes[f"{runner.encoder.name}_widened"] += len(flight.batch.keys)
-            host = {name: tensor.numpy() for name, tensor in outputs.items()}
-            arrays |= runner.encoder.finish(host, flight.batch.tensors)
-        return arrays, notes
+        notes = Counter(flight.batch.notes)
+        for part in flight.returning:
+            if not part.finite.all():
+                notes[f"{part.runner.encoder.name}_widened"] += self._redo(part, flight.inputs)
+        outputs = [(part.runner.encoder, part.outputs) for part in flight.returning]
+        batch = dataclasses.replace(flight.batch, tensors={}, notes=notes)
+        return Landed(batch, functools.partial(_finish, outputs, flight.batch.tensors))
+
+    def _redo(self, part: _Returning, inputs: Tensors) -> int:
+        rows = (~part.finite).nonzero()[:, 0]
+        again = part.runner.redo({name: tensor[rows.to(self.device)] for name, tensor in inputs.items()})
+        for name, tensor in again.items():
+            part.outputs[name][rows] = tensor.cpu()
+        return len(rows)
+
+    def encode(self, batch: Batch) -> Arrays:
+        """One batch from start to end, with nothing overlapped."""
+        return self.land(self.launch(batch)).arrays()

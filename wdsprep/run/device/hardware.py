@@ -1,20 +1,24 @@
-"""The fast defaults for a device."""
+"""One rank's device and cores, and the fast defaults for them."""
 
 import contextlib
 import ctypes
 import os
 import platform
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
+from wdsprep.encoders.base import Encoder
 from wdsprep.errors import UsageError
-from wdsprep.processes import usable_cores
-from wdsprep.run.coordination.cluster import Cluster
+from wdsprep.run.coordination.messages import Placement
+from wdsprep.run.device.placement import describe_seat, place_ranks
 from wdsprep.run.options import Options
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}  # narrowest range first
 BASE_AREA = 256 * 256
+_LARGE_CARD_BYTES = 32 * 10**9
+_MOST_BYTES_PER_BATCH = 32 * 2**20  # every worker holds a few batches
 
 
 def cpu_has_bf16() -> bool:
@@ -33,28 +37,29 @@ def keep_large_blocks() -> None:
         libc.mallopt(trim_threshold, 2**31 - 1)
 
 
-def _device(name: str, local_rank: int) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    device = torch.device(f"cuda:{local_rank}" if name == "cuda" else name)
-    if device.type == "cuda" and device.index >= (count := torch.cuda.device_count()):
-        fix = "start at most that many processes per node" if count else "use --device cpu"
-        raise UsageError(f"there is no {device}: torch sees {count} CUDA devices; {fix}")
-    if device.type == "mps" and not torch.backends.mps.is_available():
-        raise UsageError("there is no mps device; use --device cpu")
-    return device
+def _fast_precisions(device: torch.device) -> list[str]:
+    if device.type == "cpu":
+        return ["bf16"] if cpu_has_bf16() else []
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8:
+        return ["fp16", "bf16"]
+    return ["fp16"]
 
 
 def _precisions(device: torch.device, asked: str) -> list[str]:
-    if device.type == "cpu":
-        if asked == "fp16":
-            raise UsageError("fp16 on a CPU is hundreds of times slower than fp32; use --precision auto")
-        fast = ["bf16"] if cpu_has_bf16() else []
-    else:
-        native_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-        fast = ["fp16", "bf16"] if native_bf16 else ["fp16"]
-    ladder = [name for name in DTYPES if name in (*fast, asked, "fp32")]
+    if device.type == "cpu" and asked == "fp16":
+        raise UsageError("fp16 on a CPU is hundreds of times slower than fp32; use --precision auto")
+    ladder = [name for name in DTYPES if name in (*_fast_precisions(device), asked, "fp32")]
     return ladder if asked == "auto" else ladder[ladder.index(asked) :]
+
+
+def _threads(device: torch.device, placement: Placement) -> int:
+    if device.type != "cpu":
+        return 1
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    set_by_torchrun = chosen == "1" and placement.ranks_on_host > 1
+    if chosen.isdigit() and int(chosen) and not set_by_torchrun:
+        return int(chosen)
+    return placement.cores
 
 
 @dataclass(frozen=True)
@@ -62,27 +67,26 @@ class Hardware:
     device: torch.device
     name: str
     precisions: list[str]  # the first choice, then those to widen to
-    cores: int  # this rank's share
     threads: int
-    ranks_here: int = 1
+    placement: Placement
     asked: str = "auto"  # the precision
+    memory: int = 0  # of a CUDA device, in bytes
 
     @classmethod
-    def detect(cls, options: Options, cluster: Cluster) -> "Hardware":
-        device = _device(options.device, cluster.local_rank)
-        cores = max(1, usable_cores() // cluster.local_world)
-        chosen = os.environ.get("OMP_NUM_THREADS", "")
-        by_torchrun = chosen == "1" and cluster.local_world > 1
-        threads = int(chosen) if chosen.isdigit() and int(chosen) and not by_torchrun else cores
-        return cls(
-            device,
-            torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-            _precisions(device, options.precision),
-            cores,
-            options.threads or (threads if device.type == "cpu" else 1),
-            cluster.local_world,
-            options.precision,
-        )
+    def detect(cls, options: Options, placement: Placement | None = None) -> "Hardware":
+        """Without a placement, the process is taken to be alone."""
+        placement = placement or place_ranks([describe_seat(options.device)], options.device, print)[0]
+        device = torch.device(placement.device)
+        name, memory = device.type, 0
+        if device.type == "cuda":
+            card = torch.cuda.get_device_properties(device)
+            name, memory = card.name, card.total_memory
+        threads = options.threads or _threads(device, placement)
+        return cls(device, name, _precisions(device, options.precision), threads, placement, options.precision, memory)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
 
     def activate(self) -> None:
         torch.set_num_threads(self.threads)
@@ -90,15 +94,29 @@ class Hardware:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.backends.cudnn.allow_tf32 = False  # fp32 is the reference, so it must be fp32
+            # cuDNN's attention makes a plan for each new length of caption, which takes longer than a batch.
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
-    def batch_size(self, area: int) -> int:
-        return 8 if self.device.type == "cpu" else max(4, min(64, 32 * BASE_AREA // area))
+    def free_cached_memory(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def batch_size(self, encoders: Sequence[Encoder], area: int, sample_bytes: int) -> int:
+        """As many samples as keep the costliest model busy. `sample_bytes` is what a worker holds for each."""
+        if self.is_cpu:
+            return 8
+        by_area = min(64, 32 * BASE_AREA // area)
+        tokens_per_batch = 2**15 if self.memory >= _LARGE_CARD_BYTES else 2**14
+        sizes = [by_area if e.convolutional else tokens_per_batch // e.tokens for e in encoders if e.has_weights]
+        return max(4, min(256, _MOST_BYTES_PER_BATCH // max(sample_bytes, 1), *(sizes or [by_area])))
 
     def workers(self, has_weights: bool) -> int:
-        if self.device.type == "cpu" and has_weights:  # the model is a hundred times slower than decoding
-            return max(1, self.cores // 16)
-        return max(1, min(16, self.cores - (self.device.type != "cpu")))
+        cores = self.placement.cores
+        if self.is_cpu and has_weights:  # the model is a hundred times slower than decoding
+            return max(1, cores // 16)
+        cores_for_launching = 0 if self.is_cpu else 1
+        return max(1, min(16, cores - cores_for_launching))
 
-    def images_per_call(self, area: int) -> int | None:
+    def images_per_call(self, area: int) -> int:
         """On a CPU a convolutional model runs fastest when one call's activations stay near the cache."""
-        return max(1, BASE_AREA * max(1, self.threads // 8) // area) if self.device.type == "cpu" else None
+        return max(1, BASE_AREA * max(1, self.threads // 8) // area)

@@ -1,124 +1,132 @@
-"""One encoder on one device: its precision, compiling, and running out of memory."""
+"""One encoder through a whole run: its checked model, and what happens when that fails or overflows."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import Any
+import gc
+from collections.abc import Callable
 
 import torch
 
-from wdsprep.encoders.base import Encoder
+from wdsprep.encoders.forms import LIBRARY
 from wdsprep.errors import UsageError, describe
-from wdsprep.run.device.hardware import DTYPES, Hardware
+from wdsprep.processes import is_worker_death
+from wdsprep.run.device.chooser import Chooser
+from wdsprep.run.device.model import Model, Tensors, TooLarge
+from wdsprep.run.device.reference import HostModel, describe_error, error_against, not_finite_error, tolerance
+from wdsprep.run.device.tuning import Choice
 
-Tensors = Mapping[str, torch.Tensor]
+# The narrow precision is given up once it has overflowed in this many batches, and in this share of all batches.
+_OVERFLOWS_TO_GIVE_UP = 3
+_SHARE_TO_GIVE_UP = 0.05
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "unable to find an engine")
-    return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
-
-
-class TooLarge(UsageError):
-    pass
+def finite_rows(tensors: Tensors) -> torch.Tensor:
+    """For each sample, whether all its values are finite."""
+    # NaN and infinity both survive a maximum, which is cheaper than a mask of every value.
+    return torch.stack([x.abs().flatten(1).amax(1).float() for x in tensors.values()]).isfinite().all(0)
 
 
 class Runner:
-    def __init__(self, encoder: Encoder, hardware: Hardware, warn: Callable[[str], None]) -> None:
-        self.encoder, self.hardware, self.warn = encoder, hardware, warn
-        self.ladder = [name for name in hardware.precisions if name == hardware.asked or name not in encoder.shunned]
-        self.precision = self.ladder[0]
-        self._nets: dict[str, Any] = {}
-        self.variant = ""  # "compiled", "winograd" or "fused": a faster form of the model in this precision
-        self._fast: Any = None
-        self.checked = False  # whether the tuning is over
-        self._padded_to = 0
-        self._most: dict[str, int] = defaultdict(lambda: 2**31)  # samples per call, by precision
+    def __init__(self, chooser: Chooser, warn: Callable[[str], None]) -> None:
+        self.chooser, self.encoder, self.warn = chooser, chooser.encoder, warn
+        self._halves = {column.name for column in self.encoder.columns() if column.dtype == "float16"}
+        self._model: Model | None = None
+        self._spares: dict[str, Model] = {}  # by precision, for the samples that overflow
+        self._batches = self._overflows = 0
+        self.choice = Choice(precision=chooser.first_precision)  # other threads read it, also while models change
 
     @property
-    def wider(self) -> list[str]:
-        return self.ladder[self.ladder.index(self.precision) + 1 :]
+    def model(self) -> Model:
+        assert self._model, "`load` comes first"
+        return self._model
 
-    def _load(self, precision: str, channels_last: bool) -> Any:
-        net: Any = self.encoder.load(self.hardware.device, DTYPES[precision])
-        if channels_last and self.encoder.convolutional:
-            net.use_channels_last()
-        return net
+    def _unload(self) -> None:
+        """Before the next model is loaded: a large one does not fit twice."""
+        if self._model:
+            self._model, self._spares = None, {}
+            gc.collect()
 
-    def net(self, precision: str) -> Any:
-        if precision not in self._nets:
-            # On a GPU, channels-last slows GroupNorm down unless the compiler fuses it.
-            self._nets[precision] = self._load(precision, self.hardware.device.type == "cpu")
-        return self._nets[precision]
+    def _use(self, model: Model) -> None:
+        self._model, self.chooser.call_size = model, model.call_size
+        self.choice = Choice(
+            precision=model.precision,
+            form=model.form.name,
+            raced=sorted(self.chooser.raced),
+            call_size=model.call_size if model.call_size < self.chooser.batch_size else None,
+        )
 
-    def unload(self, precision: str) -> None:
-        self._nets.pop(precision, None)
-        if self.hardware.device.type == "cuda":
-            torch.cuda.empty_cache()
+    def load(self, samples: int = 0, precision: str | None = None) -> None:
+        """Loads and checks the model. `samples` is how many this device is likely to encode."""
+        self._unload()
+        self._use(self.chooser.choose(precision or self.chooser.first_precision, samples))
 
-    def compile(self, batch_size: int, one_size: bool) -> None:
-        """Takes effect at the next call. One size gets one static graph, buckets one dynamic graph."""
-        self._padded_to = batch_size if one_size and self.hardware.device.type != "cpu" else 0
-        try:
-            self.variant = "compiled"
-            self._fast = torch.compile(self._load(self.precision, True), dynamic=not one_size)
-        except Exception as error:
-            self._give_up(error)
-
-    def use_cpu_form(self) -> None:
-        net = self._load("fp32", True)
-        try:
-            self.variant = net.use_cpu_form(DTYPES[self.precision])
-            self._fast = net if self.variant else None
-        except (AttributeError, RuntimeError) as error:  # it calls operators that torch may change
-            self._give_up(error)
-
-    def run_eagerly(self) -> None:
-        self.variant, self._fast = "", None
-
-    def _give_up(self, error: Exception) -> None:
-        what = "torch.compile" if self.variant == "compiled" else "its fast form"
-        self.warn(f"{what} failed, so {self.encoder.name} runs eagerly in {self.precision} ({describe(error)[:200]})")
-        self.run_eagerly()
-
-    def _call(self, tensors: Tensors, count: int, precision: str) -> dict[str, torch.Tensor]:
-        if self.variant and precision == self.precision:
+    def run(self, tensors: Tensors) -> dict[str, torch.Tensor]:
+        """float32 outputs, on the device. A fast form that fails gives way to the next one that passes the check."""
+        self._batches += 1
+        while True:
             try:
-                padded = tensors
-                if count < (size := min(self._padded_to, self._most[precision])):  # a short batch would compile anew
-                    rows = torch.arange(size, device=self.hardware.device) % count
-                    padded = {name: tensor[rows] for name, tensor in tensors.items()}
-                return {name: x[:count] for name, x in self.encoder.encode(self._fast, padded).items()}
+                return self._run_checked(tensors)
             except Exception as error:
-                if _is_out_of_memory(error):
+                if self.choice.form == LIBRARY.name or isinstance(error, UsageError) or is_worker_death(error):
                     raise
-                if self.checked and self.variant == "fused":  # the library's form has not been held against fp32
-                    self.precision = precision = "fp32"
-                self._give_up(error)
-        return self.encoder.encode(self.net(precision), tensors)
+                self.chooser.report_broken(self.model.form.name, describe(error)[:300])
+            self.load(precision=self.choice.precision)
 
-    @torch.inference_mode()
-    def run(self, tensors: Tensors, precision: str | None = None) -> dict[str, torch.Tensor]:
-        """float32 outputs, on the device."""
-        total, precision = len(next(iter(tensors.values()))), precision or self.precision
-        fits_cache = None
-        if self.encoder.convolutional:
-            fits_cache = self.hardware.images_per_call(tensors["pixels"].shape[1] * tensors["pixels"].shape[2])
-        pieces: list[dict[str, torch.Tensor]] = []
-        done = 0
-        while done < total:
-            count = min(total - done, self._most[precision], fits_cache or total)
+    def _run_checked(self, tensors: Tensors) -> dict[str, torch.Tensor]:
+        model, chooser = self.model, self.chooser
+        outputs = model.run(tensors)
+        if model.call_size != chooser.call_size:  # memory ran out, and a smaller batch may mean a new graph
+            self._use(model)
+            if model.form is not LIBRARY:
+                error = error_against(model, chooser.probes, chooser.references)
+                if error > tolerance(model):
+                    raise RuntimeError(f"in batches of {model.call_size} it {describe_error(error)}")
+        return outputs
+
+    def for_storage(self, outputs: Tensors) -> dict[str, torch.Tensor]:
+        return {name: x.half() if name in self._halves else x for name, x in outputs.items()}
+
+    def redo(self, tensors: Tensors) -> Tensors:
+        """Encodes samples whose outputs were not finite again, in a wider type. The outputs are ready to store."""
+        self._overflows += 1
+        overflows_often = self._overflows >= max(_OVERFLOWS_TO_GIVE_UP, _SHARE_TO_GIVE_UP * self._batches)
+        ladder = self.chooser.ladder
+        for precision in ladder[ladder.index(self.choice.precision) + 1 :] or ["fp32"]:
+            outputs = self._wider_model(precision, stay=overflows_often).run(tensors)
+            overflows_often = False
+            stored = self.for_storage(outputs)
+            if finite_rows(stored).all():
+                return stored
+        if finite_rows(outputs).all():
+            raise UsageError(
+                f"{self.encoder.name} has values too large for float16; "
+                f"encode into a new folder with --set {self.encoder.section}.store=float32"
+            )
+        raise not_finite_error(self.encoder)
+
+    def _wider_model(self, precision: str, stay: bool) -> Model:
+        """A checked model in `precision` or wider. It replaces the usual one if asked to, or if both do not fit."""
+        ladder = self.chooser.ladder
+        if ladder.index(self.choice.precision) >= ladder.index(precision):
+            return self.model
+        if precision not in self._spares and not stay:
             try:
-                piece = {name: tensor[done : done + count] for name, tensor in tensors.items()}
-                pieces.append(self._call(piece, count, precision))
-                done += count
-            except RuntimeError as error:
-                if not _is_out_of_memory(error):
-                    raise
-                if count == 1:
-                    raise TooLarge(
-                        f"{self.hardware.device} runs out of memory on a single sample in {self.encoder.name}; "
-                        "free the device, or choose a smaller size or model"
-                    ) from None
-                self._most[precision] = (count + 1) // 2
-                self.warn(f"out of memory: {self.encoder.name} goes on in batches of {self._most[precision]}")
-        return {name: torch.cat([piece[name] for piece in pieces]).float() for name in pieces[0]}
+                self._spares[precision] = self.chooser.choose(precision)
+            except TooLarge:
+                stay = True
+        if stay and not isinstance(self._spares.get(precision), HostModel):
+            return self._stay_in(precision)
+        return self._spares[precision]
+
+    def _stay_in(self, precision: str) -> Model:
+        name, narrow = self.encoder.name, self.choice.precision
+        self._batches = self._overflows = 0
+        try:
+            self.load(precision=precision)
+        except TooLarge:
+            pass  # loading goes on below, where the error no longer holds on to the device's memory
+        else:
+            self.warn(f"{name} overflows in {narrow}, so it goes on in {self.choice.precision}")
+            return self.model
+        self.warn(f"{name} does not fit the device in {precision}, so the samples that overflow are redone on the CPU")
+        self.load(precision=narrow)
+        self._spares[precision] = HostModel(self.encoder, self.chooser.hardware)
+        return self._spares[precision]

@@ -7,8 +7,8 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from wdsprep.run.coordination.messages import Status
 from wdsprep.run.reporting.console import Console
 from wdsprep.text import human_time
 
@@ -27,18 +27,19 @@ class Totals:
     failed: int
     progress: float  # in units
     seconds: Counter[str]
+    writer_seconds: Counter[str]
 
     @classmethod
-    def of(cls, statuses: Sequence[dict[str, Any]]) -> "Totals":
-        statuses = [status for status in statuses if status]
+    def of(cls, statuses: Sequence[Status]) -> "Totals":
         return cls(
-            written=sum(status["written"] for status in statuses),
-            skipped=sum((Counter(status["skipped"]) for status in statuses), Counter()),
-            examples={key: text for status in statuses for key, text in status["examples"].items()},
-            units=sum(status["units"] for status in statuses),
-            failed=sum(status["failed"] for status in statuses),
-            progress=sum(status["progress"] for status in statuses),
-            seconds=sum((Counter(status["seconds"]) for status in statuses), Counter()),
+            written=sum(status.written for status in statuses),
+            skipped=sum((Counter(status.skipped) for status in statuses), Counter()),
+            examples={key: text for status in statuses for key, text in status.examples.items()},
+            units=sum(status.units for status in statuses),
+            failed=sum(status.failed for status in statuses),
+            progress=sum(status.progress for status in statuses),
+            seconds=sum((Counter(status.seconds) for status in statuses), Counter()),
+            writer_seconds=sum((Counter(status.writer_seconds) for status in statuses), Counter()),
         )
 
 

@@ -12,6 +12,7 @@ _PACE = {
     "workers": "The workers set the pace: more --workers, more units or a faster source would help",
     "writer": "The writer set the pace: a faster disk would help",
 }
+_WRITER_LACKS_CORES = "The writer set the pace, by hashing and not by waiting for the disk: more cores would help"
 _NOTES = {
     "unstored_captions": "had a caption that is not stored, because the first samples had none; "
     "to keep them, encode into a new folder with --set source.store_captions=true",
@@ -42,6 +43,7 @@ def describe_size(summary: Mapping[str, Any]) -> str:
 
 def describe_notes(summary: Mapping[str, Any]) -> list[str]:
     lines = [_note(name, count) for name, count in summary["notes"].items()]
+    lines += [summary["demonstration"]] if "demonstration" in summary else []
     return lines + [f"Accepted as damaged: {x['source']}: {x['error']}" for x in summary["damaged"][:10]]
 
 
@@ -50,10 +52,14 @@ def describe_run(totals: Totals, world: int, runtime: str, elapsed: float) -> li
     if not (busy and totals.written):
         return []
     shares = ", ".join(f"{name} {totals.seconds[name] / busy:.0%}" for name in _PACE)
+    slowest = max(_PACE, key=totals.seconds.__getitem__)
+    pace = _PACE[slowest]
+    if slowest == "writer" and totals.writer_seconds["cpu"] > totals.writer_seconds["disk"]:
+        pace = _WRITER_LACKS_CORES
     return [
         f"This run: {totals.written:,} samples in {human_time(elapsed)}, "
         f"{totals.written * world / busy:,.1f} images/s once started, on {world} x {runtime}.",
-        f"{_PACE[max(_PACE, key=totals.seconds.__getitem__)]} ({shares}).",
+        f"{pace} ({shares}).",
     ]
 
 

@@ -2,12 +2,13 @@
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
 from wdsprep.encoders.base import Arrays
 from wdsprep.format import layout, tar
-from wdsprep.format.arrays import as_members, to_npy
+from wdsprep.format.arrays import Member, as_member, dequantize, to_npy
 from wdsprep.format.shard import ShardWriter, stored_size
 from wdsprep.plan.plan import Plan
 from wdsprep.reader.members import decode_columns
@@ -15,6 +16,16 @@ from wdsprep.records import Batch, End, Receipt, Runtime, Shard, Sums, Task
 from wdsprep.storage import Folder
 from wdsprep.storage.folder import Temporary
 from wdsprep.text import storable
+
+
+def _latents(batch: Batch, arrays: Arrays) -> np.ndarray:
+    """As a reader will get them, whether they were computed or copied."""
+    if "latent_range" in arrays:
+        return dequantize(np.asarray(arrays["latent"]), np.asarray(arrays["latent_range"]))
+    if "latent" in arrays:
+        return np.asarray(arrays["latent"])
+    copied = {name: column for name in ("latent", "latent_range") if (column := batch.members.get(f"{name}.npy"))}
+    return decode_columns(copied, {name: {"dtype": "array"} for name in copied})["latent"]
 
 
 class UnitOutput:
@@ -49,10 +60,9 @@ class UnitOutput:
             self._shard = ShardWriter(name, self._open(name).file, self._suffixes)
         return self._shard
 
-    def _measure(self, members: dict[str, list[bytes]]) -> None:
+    def _measure(self, latents: np.ndarray) -> None:
         import torch  # its float16 conversion is ten times as fast as numpy's
 
-        latents = decode_columns(members, {name: {"dtype": "array"} for name in members})["latent"]
         values = torch.from_numpy(latents).float().numpy().astype(np.float64).reshape(*latents.shape[:2], -1)
         self._values += values.shape[0] * values.shape[2]
         self._sums = self._sums + [values.sum((0, 2)), np.einsum("bcn,bcn->c", values, values)]
@@ -66,16 +76,15 @@ class UnitOutput:
         self.progress = batch.progress
         if not batch.keys:
             return
-        members = batch.members | as_members(arrays)
+        members: dict[str, Sequence[Member]] = dict(batch.members)
+        members |= {f"{name}.npy": list(map(as_member, column)) for name, column in arrays.items()}
         for key, *sample in zip(batch.keys, *(members[suffix] for suffix in self._suffixes), strict=True):
             shard = self._shard_for(stored_size(sample))
             shard.add(key, batch.size, sample)
         shard.flush()
         self.written += len(batch.keys)
         if "latent.npy" in members:
-            self._measure(
-                {name: column for name in ("latent", "latent_range") if (column := members.get(f"{name}.npy"))}
-            )
+            self._measure(_latents(batch, arrays))
 
     def seal(self, end: End, runtime: Runtime) -> Receipt:
         """Brings every file to the disk. After this, only renames are left."""

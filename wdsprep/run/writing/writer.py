@@ -1,23 +1,27 @@
-"""Writes and commits in threads of its own, so that the device never waits for a disk."""
+"""Hashes, writes and commits in threads of its own, so that the device never waits for a disk.
+
+Each open unit has one thread. That keeps its batches in order, while several units use several cores.
+"""
 
 import contextlib
-import queue
 import threading
+import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
 
 from wdsprep.encoders.base import Arrays
 from wdsprep.errors import OUR_OWN_FAULTS, describe
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
-from wdsprep.records import Batch, Begin, End, Runtime, Task
+from wdsprep.records import Batch, Begin, End, Event, Runtime, Task
+from wdsprep.run.coordination.messages import Status
 from wdsprep.run.writing.unit_output import UnitOutput
 from wdsprep.text import storable
 
-_QUEUED_BATCHES = 8
+_QUEUED_BATCHES = 16
+_QUEUED_BATCHES_PER_UNIT = 2  # with more, the device had better work on another unit
 _PENDING_COMMITS = 8
 
 
@@ -30,20 +34,35 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    writer_seconds: dict[str, float] = field(default_factory=lambda: {"cpu": 0.0, "disk": 0.0})
     must_stop: bool = False
     unfinished: set[UnitOutput] = field(default_factory=set)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def snapshot(self) -> dict[str, Any]:
+    def status(self, seconds: dict[str, float]) -> Status:
         with self.lock:
-            return {
-                "written": self.written + sum(output.written for output in self.unfinished),
-                "skipped": dict(sum((Counter(dict(x.skipped)) for x in self.unfinished), self.skipped)),
-                "examples": dict(self.examples),
-                "units": self.units,
-                "failed": len(self.failures),
-                "progress": self.units + sum(output.progress for output in self.unfinished),
-            }
+            return Status(
+                written=self.written + sum(output.written for output in self.unfinished),
+                skipped=sum((Counter(dict(output.skipped)) for output in self.unfinished), self.skipped),
+                examples=dict(self.examples),
+                units=self.units,
+                failed=len(self.failures),
+                progress=self.units + sum(output.progress for output in self.unfinished),
+                seconds=seconds,
+                writer_seconds=self.writer_seconds,
+                time=time.monotonic(),
+            )
+
+
+@dataclass(eq=False)
+class _Lane:
+    """An open unit and its thread."""
+
+    output: UnitOutput
+    thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "writer"))
+    batches_put: int = 0
+    batches_done: int = 0
+    is_dropped: bool = False
 
 
 class Writer:
@@ -52,26 +71,99 @@ class Writer:
     ) -> None:
         self._plan, self._ledger, self._tasks = plan, ledger, tasks
         self._tally, self._runtime = tally, runtime
-        self._open: dict[int, UnitOutput] = {}
-        self._queue: queue.Queue[tuple[Begin | Batch | End, Arrays] | None] = queue.Queue(_QUEUED_BATCHES)
-        self._commits, self._slots = ThreadPoolExecutor(2), threading.Semaphore(_PENDING_COMMITS)
-        self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
+        self._open: dict[int, _Lane] = {}  # by unit
+        self._ending: set[_Lane] = set()  # until their commit or their drop is over
+        self._batch_slots = threading.Semaphore(_QUEUED_BATCHES)
+        self._commit_slots = threading.Semaphore(_PENDING_COMMITS)
 
-    def put(self, event: Begin | Batch | End, arrays: Arrays | None = None) -> None:
-        if not self._thread.ident:  # not before the workers have been forked
-            self._thread.start()
-        self._queue.put((event, arrays or {}))
+    def has_room(self, unit: int) -> bool:
+        """Whether this unit's thread keeps up."""
+        lane = self._open.get(unit)
+        return not lane or lane.batches_put - lane.batches_done < _QUEUED_BATCHES_PER_UNIT
+
+    def put(self, event: Event, arrays: Callable[[], Arrays] = dict) -> None:
+        """Waits only if too much is queued. `arrays` gives a batch's computed columns."""
+        if isinstance(event, Begin):
+            if event.unit in self._open:
+                self._end(event.unit, None)
+            output = UnitOutput(self._tasks[event.unit], self._plan, self._ledger.folder)
+            self._open[event.unit] = _Lane(output)
+            with self._tally.lock:
+                self._tally.unfinished.add(output)
+        elif isinstance(event, Batch):
+            for skip in event.skips:
+                self._tally.examples.setdefault(skip.reason, f"{skip.key}: {skip.detail}".rstrip(": ")[:300])
+            lane = self._open[event.unit]
+            self._batch_slots.acquire()
+            lane.batches_put += 1
+            lane.thread.submit(self._add, lane, event, arrays)
+        else:
+            self._end(event.unit, event)
 
     def close(self, reason: str | None) -> None:
         """Waits for the commits. Units that have not ended are dropped; with a `reason`, they fail."""
-        if self._thread.ident:
-            self._queue.put(None)
-            self._thread.join()
-        self._commits.shutdown()
-        for output in self._open.values():
-            self._drop(output, reason)
+        for unit in list(self._open):
+            self._end(unit, End(unit, error=reason) if reason else None)
+        for lane in list(self._ending):
+            lane.thread.shutdown()
 
-    def _drop(self, output: UnitOutput, error: Exception | str | None = None) -> None:
+    def _end(self, unit: int, end: End | None) -> None:
+        """Without an `end`, the unit is dropped and nobody is to blame."""
+        self._commit_slots.acquire()
+        lane = self._open.pop(unit)
+        self._ending.add(lane)
+        lane.thread.submit(self._conclude, lane, end, self._runtime())
+        lane.thread.shutdown(wait=False)
+
+    # What follows runs in a lane's thread.
+
+    @contextlib.contextmanager
+    def _working_on(self, lane: _Lane) -> Iterator[None]:
+        """Times the work, and fails the unit if the work raises."""
+        start, start_on_cpu = time.perf_counter(), time.thread_time()
+        try:
+            yield
+        except Exception as error:
+            self._drop(lane, error)
+        on_cpu = time.thread_time() - start_on_cpu
+        with self._tally.lock:
+            self._tally.writer_seconds["cpu"] += on_cpu
+            self._tally.writer_seconds["disk"] += max(0.0, time.perf_counter() - start - on_cpu)
+
+    def _add(self, lane: _Lane, batch: Batch, arrays: Callable[[], Arrays]) -> None:
+        try:
+            if not lane.is_dropped:
+                with self._working_on(lane):
+                    lane.output.add(batch, arrays())
+        finally:
+            lane.batches_done += 1
+            self._batch_slots.release()
+
+    def _conclude(self, lane: _Lane, end: End | None, runtime: Runtime) -> None:
+        try:
+            if lane.is_dropped:
+                return
+            with self._working_on(lane):
+                if end and not end.error:
+                    self._commit(lane.output, end, runtime)
+                else:
+                    self._drop(lane, end.error if end else None)
+        finally:
+            self._ending.discard(lane)
+            self._commit_slots.release()
+
+    def _commit(self, output: UnitOutput, end: End, runtime: Runtime) -> None:
+        self._ledger.commit(output.seal(end, runtime), output.files, output.task.staged)
+        output.discard()
+        with self._tally.lock:
+            self._tally.unfinished.discard(output)
+            self._tally.failures.pop(output.task.unit.label, None)
+            self._tally.written += output.written
+            self._tally.skipped += output.skipped
+            self._tally.units += 1
+
+    def _drop(self, lane: _Lane, error: Exception | str | None) -> None:
+        lane.is_dropped, output = True, lane.output
         output.discard()
         message = storable(describe(error) if isinstance(error, Exception) else error or "")
         with self._tally.lock:
@@ -82,49 +174,3 @@ class Writer:
         if error:
             with contextlib.suppress(Exception):  # the disk may be the problem
                 self._ledger.record_failure(output.task.unit, message)
-
-    def _commit(self, output: UnitOutput, end: End) -> None:
-        try:
-            self._ledger.commit(output.seal(end, self._runtime()), output.files, output.task.staged)
-        except Exception as error:
-            self._drop(output, error)
-        else:
-            output.discard()
-            with self._tally.lock:
-                self._tally.unfinished.discard(output)
-                self._tally.failures.pop(output.task.unit.label, None)
-                self._tally.written += output.written
-                self._tally.skipped += output.skipped
-                self._tally.units += 1
-        finally:
-            self._slots.release()
-
-    def _handle(self, event: Begin | Batch | End, arrays: Arrays) -> None:
-        if isinstance(event, Begin):
-            if event.unit in self._open:
-                self._drop(self._open[event.unit])
-            output = self._open[event.unit] = UnitOutput(self._tasks[event.unit], self._plan, self._ledger.folder)
-            with self._tally.lock:
-                self._tally.unfinished.add(output)
-        elif event.unit not in self._open:  # it has failed already
-            return
-        elif isinstance(event, Batch):
-            for skip in event.skips:
-                self._tally.examples.setdefault(skip.reason, f"{skip.key}: {skip.detail}".rstrip(": ")[:300])
-            try:
-                self._open[event.unit].add(event, arrays)
-            except Exception as error:
-                self._drop(self._open.pop(event.unit), error)
-        elif event.error:
-            self._drop(self._open.pop(event.unit), event.error)
-        else:
-            self._slots.acquire()
-            self._commits.submit(self._commit, self._open.pop(event.unit), event)
-
-    def _run(self) -> None:
-        while item := self._queue.get():
-            try:
-                self._handle(*item)
-            except Exception as error:  # if this thread ended, the device would wait for it for ever
-                with self._tally.lock:
-                    self._tally.failures["the writer"], self._tally.must_stop = describe(error), True

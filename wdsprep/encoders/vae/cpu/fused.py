@@ -13,7 +13,6 @@ import torch
 from torch.nn import functional
 
 from wdsprep.encoders.vae.cpu.onednn import Convolution, Direct, RowPairs
-from wdsprep.encoders.vae.cpu.winograd import is_plain_block
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 _WINOGRAD_FROM = 256  # channels; with fewer it adds error and saves no time
@@ -68,15 +67,6 @@ def _attention(block: Any) -> Layer:
         return out(torch.stack(list(map(attend, *inputs))).view(x.shape), x)
 
     return forward
-
-
-def can_fuse(encoder: Any) -> bool:
-    return (
-        type(encoder).__name__ == "Encoder"
-        and all(type(level).__name__ == "DownEncoderBlock2D" for level in encoder.down_blocks)
-        and all(is_plain_block(x) for level in (*encoder.down_blocks, encoder.mid_block) for x in level.resnets)
-        and all(block is None or block.heads == 1 for block in encoder.mid_block.attentions)
-    )
 
 
 class FusedEncoder(torch.nn.Module):

@@ -11,6 +11,7 @@ import torch
 
 # Points close to 1 in size keep the transforms' entries, and so the rounding error, small.
 _POINTS = np.array([0, 2 / 3, -2 / 3, 3 / 2, -3 / 2])
+MIN_CHANNELS = 64  # with fewer, the transforms cost more than they save
 _TILES_AT_ONCE = 192  # per two threads: enough rows for an efficient product, few enough to stay in the cache
 
 
@@ -29,9 +30,8 @@ _BACK = _both_axes(_evaluation(4).T).float().contiguous()  # [16, 36]
 
 
 def suits(conv: torch.nn.Conv2d) -> bool:
-    """With few channels, the transforms cost more than they save."""
     plain = (conv.kernel_size, conv.stride, conv.padding, conv.dilation) == ((3, 3), (1, 1), (1, 1), (1, 1))
-    return plain and conv.groups == 1 and min(conv.in_channels, conv.out_channels) >= 64
+    return plain and conv.groups == 1 and min(conv.in_channels, conv.out_channels) >= MIN_CHANNELS
 
 
 def transform_weights(weight: torch.Tensor) -> torch.Tensor:
@@ -97,11 +97,9 @@ def is_plain_block(block: Any) -> bool:
     )
 
 
-def replace_blocks(model: torch.nn.Module) -> int:
-    """Swaps in the fast form of each of diffusers' plain residual blocks, and returns how many."""
-    count = 0
+def replace_blocks(model: torch.nn.Module) -> None:
+    """Swaps in the fast form of each of diffusers' plain residual blocks."""
     for blocks in [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]:
         for number, block in enumerate(list[Any](blocks)):
             if is_plain_block(block) and suits(block.conv1) and suits(block.conv2):
-                blocks[number], count = _Block(block), count + 1
-    return count
+                blocks[number] = _Block(block)

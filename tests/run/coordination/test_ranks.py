@@ -1,7 +1,10 @@
 """Real processes under a real torchrun."""
 
+import os
 import re
 import signal
+import subprocess
+import sys
 
 import kit
 import psutil
@@ -54,3 +57,46 @@ def test_an_error_is_printed_once(tmp_path):
     output = kit.finish(kit.start(tmp_path / "none.tar", "--out", tmp_path / "out", launcher=kit.ranks(2)), status=1)
     assert output.count("error: nothing matches") == 1
     assert re.search(r"exitcode\s*: 2", output)
+
+
+SPY = """
+import hashlib, os, pathlib, time
+from wdsprep.encoders.vae.encoder import VaeEncoder
+
+folder, rank = pathlib.Path({folder!r}), os.environ["RANK"]
+load, file_digest = VaeEncoder.load, hashlib.file_digest
+
+def note(what):
+    with open(folder / f"rank-{{rank}}", "a") as file:
+        print(what, file=file)
+
+def load_with_the_other(self, device, dtype):
+    note(dtype)
+    deadline = time.monotonic() + 100
+    while not all((other := folder / f"rank-{{n}}").exists() and "torch" in other.read_text() for n in "01"):
+        assert time.monotonic() < deadline, "the other rank does not load meanwhile"
+        time.sleep(0.05)
+    return load(self, device, dtype)
+
+VaeEncoder.load = load_with_the_other
+hashlib.file_digest = lambda *arguments: note("hash") or file_digest(*arguments)
+
+import wdsprep
+fields = {{"vae.model": {vae!r}, "image.size": 32}}
+result = wdsprep.prepare({source!r}, folder / "out", set=fields, device="cpu", precision="bf16", form="library")
+assert result.complete
+"""
+
+
+def test_ranks_load_at_the_same_time_and_only_the_first_hashes_and_runs_fp32(tmp_path, source, vae_path):
+    script = kit.write(tmp_path / "spy.py", SPY.format(folder=str(tmp_path), vae=str(vae_path), source=str(source)))
+    # As under srun: no LOCAL_RANK, and no store but rank 0's.
+    launcher = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(kit.free_port()), "WORLD_SIZE": "2"}
+    ranks = [
+        subprocess.Popen([sys.executable, script], env=os.environ | launcher | {"RANK": rank}, stdout=subprocess.PIPE)
+        for rank in "01"
+    ]
+    list(map(kit.finish, ranks))
+    assert (tmp_path / "rank-0").read_text().split() == ["hash", "hash", "torch.float32", "torch.bfloat16"]
+    assert (tmp_path / "rank-1").read_text().split() == ["torch.bfloat16"]
+    assert kit.runtime(tmp_path / "out") == ("library", "bf16")

@@ -113,36 +113,11 @@ class TestFusedBf16:
         assert kit.distance(kit.stack(out), exact) < min(0.015, kit.distance(plain, exact))
 
 
-def test_a_fast_form_that_fails_gives_way_to_the_plain_one(tmp_path, encode, monkeypatch, capfd):
-    def fail(*_):
-        raise RuntimeError("no such operator")
-
-    monkeypatch.setattr("wdsprep.encoders.vae.cpu.onednn.Convolution.__call__", fail)
-    out = encode(kit.write_tars(tmp_path / "in", 1, 1), precision="bf16")
-    assert "fast form failed" in capfd.readouterr().err
-    assert kit.manifest(out)["runtimes"][0]["forms"] == {"latent": ""}
-
-
-def test_a_fast_form_that_fails_after_its_check_gives_way_to_fp32(tmp_path, encode, monkeypatch):
-    def fused(self, x):
-        calls.append(len(x))
-        if len(calls) > 1:
-            raise RuntimeError("no such primitive")
-        return vae.encoder(x)
-
-    calls, vae, source = [], kit.small_vae(), kit.write_tars(tmp_path / "in", 1, 2)
-    monkeypatch.setattr(
-        "wdsprep.encoders.vae.cpu.fused.FusedEncoder.__init__", lambda self, _: torch.nn.Module.__init__(self)
-    )
-    monkeypatch.setattr("wdsprep.encoders.vae.cpu.fused.FusedEncoder.forward", fused)
-    assert kit.digests(encode(source, precision="bf16")) == kit.digests(encode(source))
-
-
 def test_only_the_encoder_half_goes_to_the_device(vae_path):
     from wdsprep.recipe import Recipe
 
     net = Recipe(vae={"model": str(vae_path)}).bind()[0].load(torch.device("cpu"), torch.float32)
-    assert {name.split(".")[1] for name, _ in net.named_parameters()} & {"encoder", "decoder"} == {"encoder"}
+    assert {name.split(".")[2] for name, _ in net.named_parameters()} & {"encoder", "decoder"} == {"encoder"}
 
 
 def test_unusable_models_are_refused_before_anything_is_written(tmp_path, encode):

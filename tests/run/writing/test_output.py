@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import kit
@@ -9,6 +10,10 @@ import numpy as np
 import pytest
 
 from wdsprep import UsageError
+from wdsprep.format.shard import ShardWriter
+from wdsprep.run.coordination.messages import Status
+from wdsprep.run.reporting.progress import Totals
+from wdsprep.run.reporting.summary import describe_run
 
 
 @pytest.fixture
@@ -97,3 +102,34 @@ def test_the_users_own_files_are_safe(tmp_path, encode):
     with pytest.raises(UsageError, match="already holds a manifest.json"):
         encode(source / "000.tar", out=theirs.parent)
     assert [path.read_text() for path in theirs.parent.iterdir()] == ["mine"]
+
+
+def test_wide_columns_are_written_from_the_arrays_own_memory_with_the_same_bytes(tmp_path, encode, monkeypatch):
+    source = kit.write_tars(tmp_path / "in", 2, 5)
+    fields = {"image.flip": True, "vae.store": "uint8", "shard_bytes": 20_000}
+    copied = encode(source, fields)
+    monkeypatch.setattr("wdsprep.format.arrays._VIEW_FROM_BYTES", 0)
+    viewed = encode(source, fields)
+    assert (kit.digests(viewed), kit.manifest(viewed)) == (kit.digests(copied), kit.manifest(copied))
+    assert kit.everything_in(viewed / ".wdsprep/offsets") == kit.everything_in(copied / ".wdsprep/offsets")
+
+
+def test_two_units_are_written_at_the_same_time(tmp_path, encode, monkeypatch):
+    both, flush, met = threading.Barrier(2), ShardWriter.flush, set()
+
+    def flush_with_the_other(self):
+        if self.name not in met:
+            met.add(self.name)
+            both.wait(60)
+        flush(self)
+
+    monkeypatch.setattr(ShardWriter, "flush", flush_with_the_other)
+    assert kit.captions(encode(kit.write_tars(tmp_path / "in", 2, 6), workers=2, batch_size=1)) == kit.numbered(
+        range(12)
+    )
+
+
+@pytest.mark.parametrize(("cpu", "disk", "advice"), [(9, 1, "more cores"), (1, 9, "a faster disk")])
+def test_the_summary_blames_the_disk_only_if_the_writer_waited_for_it(cpu, disk, advice):
+    status = Status(written=1, seconds={"writer": 9, "device": 1}, writer_seconds={"cpu": cpu, "disk": disk})
+    assert advice in describe_run(Totals.of([status]), 1, "cpu", 10)[1]

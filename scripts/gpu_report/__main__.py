@@ -1,0 +1,124 @@
+import argparse
+import dataclasses
+import functools
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scripts.gpu_report import contenders, inputs, table
+from scripts.gpu_report.inputs import Setting
+from scripts.gpu_report.parts import Part, gpu_tests
+from wdsprep.processes import usable_cores
+
+_TOTAL_SECONDS = 450
+_PREPARATION_SECONDS = 170
+_PART_SECONDS = 75
+_CONTENDERS: dict[str, Callable[[Setting], dict[str, Any]]] = {  # the most telling first, in case time runs out
+    "triton": functools.partial(contenders.whole_job, form="triton"),
+    "plain": functools.partial(contenders.plain_loop, compiled=False),
+    "library": functools.partial(contenders.whole_job, form="library"),
+    "compiled": functools.partial(contenders.whole_job, form="compiled"),
+    "plain compiled": functools.partial(contenders.plain_loop, compiled=True),
+}
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="make gpu-report ARGS=")
+    parser.add_argument("--images", type=Path, help="a folder of JPEG photos; default: made-up ones")
+    parser.add_argument("--cases", nargs="+", choices=[case.name for case in inputs.CASES], help="default: all")
+    parser.add_argument("--json", type=Path, default=Path("gpu-report.json"), help="where to save the figures")
+    parser.add_argument("--small", action="store_true", help="a tiny model on the CPU, to test the report itself")
+    arguments = parser.parse_args()
+    if not (arguments.small or torch.cuda.is_available()):
+        parser.error("torch sees no CUDA device; to try the report without one, add --small")
+    arguments.photos = []
+    if arguments.images:
+        found = sorted(path for path in arguments.images.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+        arguments.photos = [path.read_bytes() for path in found[:512]]
+        if not found:
+            parser.error(f"{arguments.images} holds no JPEG")
+    return arguments
+
+
+def _test_and_compile(settings: Sequence[Setting], small: bool, deadline: float) -> dict[str, Any]:
+    """Runs the GPU tests. Spare cores meanwhile fill torch.compile's cache, since nothing is timed yet."""
+    parts = [Part(functools.partial(gpu_tests, ["-k", "attention"] if small else []))]
+    for name in ("compiled", "plain compiled"):
+        for setting in settings:
+            if len(parts) < usable_cores() // 2:
+                parts.append(Part(functools.partial(_CONTENDERS[name], dataclasses.replace(setting, seconds=0))))
+    for part in parts:
+        part.go()
+    results = [part.result(deadline - time.monotonic()) for part in parts]
+    return results[0]
+
+
+def _one_at_a_time(functions: Sequence[Callable[[], dict[str, Any]]], deadline: float, each: float) -> list[Any]:
+    """The next part does its imports while this one runs."""
+    results, upcoming = [], Part(functions[0])
+    for following in [*functions[1:], None]:
+        part = upcoming
+        if time.monotonic() < deadline:
+            part.go()
+        if following:
+            upcoming = Part(following)
+        results.append(part.result(min(each, deadline - time.monotonic())))
+        print(f"{len(results)} of {len(functions)} parts are over", file=sys.stderr, flush=True)
+    return results
+
+
+def _report(arguments: argparse.Namespace, scratch: Path, start: float) -> dict[str, Any]:
+    small = arguments.small
+    device, seconds, patience = ("cpu", 0.2, 4) if small else ("cuda", 6.0, 1)  # a CPU compiles slowly
+    vae, model = inputs.find_vae(scratch, small)
+    settings = []
+    for case in inputs.SMALL_CASES if small else inputs.CASES:
+        if not arguments.cases or case.name in arguments.cases:
+            tars = inputs.write_tars(case, arguments.photos or inputs.made_up_photos(case.photo_side), scratch)
+            settings.append(Setting(case, vae, tars, device, seconds, scratch))
+    tests = _test_and_compile(settings, small, start + patience * _PREPARATION_SECONDS)
+
+    runs = [(setting, name) for setting in settings for name in _CONTENDERS]
+    shapes = [(1, 16, 8)] if small else [(32, 1024, 512), (4, 16384, 512)]
+    functions = [functools.partial(_CONTENDERS[name], setting) for setting, name in runs]
+    functions.append(functools.partial(contenders.attention_kernels, device, shapes))
+    *results, attention = _one_at_a_time(functions, start + patience * _TOTAL_SECONDS, patience * _PART_SECONDS)
+    cases: dict[str, dict[str, Any]] = {setting.case.name: {} for setting in settings}
+    for (setting, name), figures in zip(runs, results, strict=True):
+        cases[setting.case.name][name] = figures
+    for figures in cases.values():
+        table.add_ratios(figures)
+    return {
+        "hardware": f"{device if small else torch.cuda.get_device_name()}, {usable_cores()} cores, "
+        f"torch {torch.__version__}",
+        "model": model,
+        "photos": f"{len(arguments.photos)} photos" if arguments.photos else "made-up photos",
+        "tests": tests,
+        "cases": cases,
+        "attention": attention,
+        "seconds": time.monotonic() - start,
+    }
+
+
+def main() -> None:
+    start, arguments = time.monotonic(), _parse()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    if arguments.small:
+        os.environ["TRITON_INTERPRET"] = "1"
+    with tempfile.TemporaryDirectory(prefix="wdsprep-report-", ignore_cleanup_errors=True) as scratch:
+        report = _report(arguments, Path(scratch), start)
+    arguments.json.write_text(json.dumps(report, indent=1))
+    print(f"{table.describe(report)}\n\nSaved {arguments.json} after {report['seconds']:.0f} s.")
+    parts = [report["tests"], report["attention"], *(x for case in report["cases"].values() for x in case.values())]
+    sys.exit(any("failed" in part for part in parts))
+
+
+if __name__ == "__main__":
+    main()

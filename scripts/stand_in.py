@@ -1,0 +1,89 @@
+"""Decides whether `make encode` needs a stand-in for the default VAE, and makes one if so.
+
+It takes the flags that `wdsprep encode` will get, and prints the further flag that names the stand-in, or nothing.
+Only the built-in sample is ever encoded this way.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from wdsprep.commands.flags import recipe_changes
+from wdsprep.encoders.checkpoint import ModelUnavailable
+from wdsprep.encoders.vae import VaeSpec
+from wdsprep.errors import UsageError
+from wdsprep.plan.plan import load_plan
+from wdsprep.recipe.loading import load_recipe
+from wdsprep.storage import open_folder
+
+FOLDER = Path("sample/stand-in-vae")
+
+
+def sd_architecture() -> Any:
+    """SD's VAE with seeded random weights."""
+    import diffusers
+    import torch
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        vae = diffusers.AutoencoderKL(
+            block_out_channels=(128, 256, 512, 512),
+            down_block_types=("DownEncoderBlock2D",) * 4,
+            up_block_types=("UpDecoderBlock2D",) * 4,
+            layers_per_block=2,
+        )
+    return vae.eval().requires_grad_(False)
+
+
+def write_stand_in(folder: Path) -> None:
+    """Its config marks it, so that every dataset that is made with it says so."""
+    from wdsprep.encoders.vae.encoder import STAND_IN_KEY
+
+    if folder.exists():
+        return
+    partial = folder.with_suffix(".partial")
+    sd_architecture().save_pretrained(partial)
+    config = json.loads((partial / "config.json").read_text())
+    (partial / "config.json").write_text(json.dumps(config | {STAND_IN_KEY: True}, indent=2))
+    partial.rename(folder)
+
+
+def _why_a_stand_in_is_needed(arguments: list[str]) -> str | None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for name in ("--out", "--recipe", "--vae"):
+        parser.add_argument(name)
+    parser.add_argument("--set", action="append")
+    flags, _ = parser.parse_known_args(arguments)
+
+    stored = load_plan(open_folder(flags.out))
+    if stored and not stored.is_demonstration:  # real latents are never replaced
+        return None
+    named_vae = {"vae" if flags.vae == "none" else "vae.model": flags.vae}
+    recipe = load_recipe(flags.recipe, recipe_changes(named_vae, flags.set))
+    if not recipe.vae or recipe.vae.model != VaeSpec().model:
+        return None
+    import torch
+
+    try:
+        recipe.vae.bind("latent", recipe.image).load(torch.device("cpu"), torch.float32)
+    except ModelUnavailable as error:
+        return str(error)
+    return None
+
+
+def main(arguments: list[str]) -> None:
+    try:
+        reason = _why_a_stand_in_is_needed(arguments)
+    except (UsageError, OSError, argparse.ArgumentError):
+        return  # the command itself meets the same fault, and reports it
+    if reason:
+        print(f"warning: {reason}.", file=sys.stderr)
+        print("As a demonstration, the sample is encoded by a stand-in with random weights.", file=sys.stderr)
+        write_stand_in(FOLDER)
+        print(f"--set vae.model={FOLDER}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

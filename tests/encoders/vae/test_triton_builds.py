@@ -1,0 +1,46 @@
+"""What the Triton form would ask of a GPU, found out without one."""
+
+import json
+import os
+import subprocess
+import sys
+
+import kit
+import pytest
+
+pytest.importorskip("triton")
+
+
+def with_the_real_compiler(code):
+    """This process may hold Triton's interpreter instead."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = f"import json, torch\nfrom scripts.bench import kernels\nprint(json.dumps({code}))"
+    return json.loads(subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=kit.ROOT))
+
+
+def test_one_image_moves_under_900_megabytes_with_no_pass_for_layout_or_padding():
+    from scripts.bench import traffic
+
+    by_operator = traffic.triton_form()
+    assert sum(by_operator.values()) <= 900 < sum(traffic.library_form().values())
+    kernels = {"add_and_measure", "add_and_pad", "normalize", "softmax"}
+    assert {name for name, megabytes in by_operator.items() if megabytes > 5} == {"convolution", "bmm", *kernels}
+    assert not {"clone", "copy_", "constant_pad_nd"} & by_operator.keys()
+
+
+def test_no_bucket_or_batch_size_compiles_a_kernel_anew():
+    others = [(1, 8, 8), (3, 72, 40), (17, 832, 1216), (64, 1024, 1024)]
+    first, all_shapes = with_the_real_compiler(
+        f"[sorted(kernels.variants(torch.float16, x)) for x in ([(32, 256, 256)], {others})]"
+    )
+    assert first == all_shapes != []
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_for_four_generations_with_no_spill_and_only_wide_loads():
+    from wdsprep.encoders.vae.gpu import kernels
+
+    builds = with_the_real_compiler("[vars(build) for build in kernels.compile_all()]")
+    names = {name for name, value in vars(kernels).items() if hasattr(value, "arg_names") and name[0] != "_"}
+    assert {(x["kernel"], x["architecture"]) for x in builds} == {(x, sm) for x in names for sm in (75, 80, 90, 100)}
+    assert [x for x in builds if x["spilled_bytes"] or x["narrow_loads"] or x["atomics"] or not x["wide_loads"]] == []

@@ -1,0 +1,60 @@
+"""Whole jobs on a real CUDA device, against the same jobs on the CPU."""
+
+import kit
+import models
+import pytest
+import torch
+
+from wdsprep.run.device.engine import Engine
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+
+
+def worst_distance(out, exact):
+    names = [name for name, column in kit.manifest(exact)["columns"].items() if column["dtype"].startswith("float")]
+    return max(kit.distance(kit.stack(out, name), kit.stack(exact, name)) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("form", "precision", "bound"),
+    [
+        ("library", "fp32", 1e-4),
+        ("triton", "fp32", 1e-4),
+        ("library", "auto", 0.015),
+        ("triton", "auto", 0.015),
+        ("compiled", "auto", 0.015),
+    ],
+)
+def test_each_form_matches_the_cpu_and_repeats_its_bytes(source, encode, form, precision, bound):
+    fields, options = {"vae.store": "float32"}, {"device": "cuda", "form": form, "precision": precision}
+    source = kit.write_files(
+        source.parent / "exact", {f"{n}.png": kit.saved(kit.picture(n, (32, 32)), "PNG") for n in range(9)}
+    )
+    out = encode(source, fields, batch_size=4, **options)
+    assert kit.runtime(out) == (form, precision.replace("auto", "fp16"))
+    assert worst_distance(out, encode(source, fields)) < bound
+    assert kit.digests(encode(source, fields, batch_size=4, **options)) == kit.digests(out)
+
+
+def test_the_default_is_the_triton_form(tmp_path, source, vae_path):
+    kit.finish(kit.start(source, "--out", tmp_path / "out", "--vae", vae_path, "--size", 32))
+    assert kit.runtime(tmp_path / "out") == ("triton", "fp16")
+
+
+@pytest.mark.parametrize("kind", models.EVERY_KIND)
+def test_each_encoder_matches_the_cpu_and_never_waits_while_it_is_launched(tmp_path, encode, monkeypatch, kind):
+    launch = Engine.launch
+
+    def strictly(engine, batch):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return launch(engine, batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    files = {f"{n}.png": kit.saved(kit.picture(n, (32, 32)), "PNG") for n in range(6)}
+    source = kit.write_tar(tmp_path / "a.tar", files | {f"{n}.txt": "a dog " * n for n in range(6)})
+    fields = models.fields_for(kind, tmp_path / "model")
+    exact = encode(source, fields)
+    monkeypatch.setattr(Engine, "launch", strictly)
+    assert worst_distance(encode(source, fields, device="cuda", precision="auto", batch_size=4), exact) < 0.02

@@ -1,0 +1,113 @@
+"""`make encode` when the default VAE cannot be had. The Hub is a server on loopback, or a closed port."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import kit
+import models
+import pytest
+
+import wdsprep
+from scripts import stand_in
+from wdsprep import UsageError
+from wdsprep.encoders.vae import VaeSpec
+
+FIXES = "--vae FOLDER.*hf auth login.*mirror"
+
+
+@pytest.fixture
+def source(tmp_path):
+    return kit.write_tars(tmp_path / "in", 2, 2)
+
+
+@pytest.fixture
+def demonstration(tmp_path, source, encode, monkeypatch):
+    monkeypatch.setattr(stand_in, "sd_architecture", kit.small_vae)
+    stand_in.write_stand_in(tmp_path / "stand-in")
+    return encode(source, {"vae.model": tmp_path / "stand-in"})
+
+
+def serve_vae(hub, vae_path, without=""):
+    hub.commit({path.name: path.read_bytes() for path in vae_path.iterdir() if path.suffix != without})
+
+
+def test_make_encode_demonstrates_offline_and_never_stands_in_for_the_users_shards(tmp_path, source, vae_path, cli):
+    if not os.path.exists(f"{sys.prefix}/.run"):
+        pytest.skip("needs the .venv that `make test` sets up")
+    clone = tmp_path / "clone"
+    shutil.copytree(kit.ROOT / "scripts", clone / "scripts")
+    shutil.copy(kit.ROOT / "Makefile", clone)
+    (clone / ".venv").symlink_to(sys.prefix)
+    os.utime(kit.write(clone / "setup.cfg", ""), (0, 0))  # so nothing is installed
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty"), "MAKEFLAGS": ""}
+
+    def make(*settings, flags=""):
+        command = ["make", "encode", "NPROC=1", f"ARGS=--size 32 --device cpu {flags}", *settings]
+        return subprocess.run(command, cwd=clone, env=environment, capture_output=True, text=True)
+
+    first, out = make(), clone / "latents"
+    assert first.returncode == 0, first.stderr
+    assert "HF_HUB_OFFLINE is set" in first.stderr
+    assert "only a demonstration" in first.stdout
+    assert "--vae FOLDER" in kit.manifest(out)["demonstration"]
+    assert kit.stack(out).shape == (8, 4, 4, 4)
+    assert "Good: 8 samples" in cli("verify", out).out
+
+    before, own = kit.digests(out), make(f"SHARDS={source}")
+    assert own.returncode
+    assert "hf auth login" in own.stderr
+    assert kit.digests(out) == before
+
+    assert make(flags=f"--vae {vae_path}").returncode == 0
+    assert "demonstration" not in kit.manifest(out)
+    real = kit.digests(out)
+    assert real != before
+    assert make().returncode  # another recipe, and real latents are never replaced
+    assert kit.digests(out) == real
+
+
+@pytest.mark.parametrize("fault", ["none", "offline", "refused", "no weights", "no network"])
+def test_the_stand_in_is_named_only_when_the_default_model_cannot_be_had(
+    tmp_path, source, encode, hub, vae_path, monkeypatch, capfd, fault
+):
+    serve_vae(hub, vae_path, without=".safetensors" if fault == "no weights" else "")
+    hub.gated = fault == "refused"
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", fault == "offline")
+    if fault == "no network":
+        closed = f"http://127.0.0.1:{kit.free_port()}"
+        for name, value in hub.client_settings(tmp_path).items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value.replace(hub.url, closed))
+        monkeypatch.setattr("huggingface_hub.utils._http.time", type("NoPause", (), {"sleep": lambda _: None}))
+    monkeypatch.setattr(stand_in, "VaeSpec", lambda: VaeSpec(model="own/name"))
+    monkeypatch.setattr(stand_in, "write_stand_in", lambda folder: None)
+    stand_in.main(["--out", str(tmp_path / "out"), "--vae", "own/name", "--size", "32"])
+    assert capfd.readouterr().out == ("" if fault == "none" else f"--set vae.model={stand_in.FOLDER}\n")
+    stand_in.main(["--out", str(tmp_path / "out"), "--vae", "some/other"])
+    assert capfd.readouterr().out == ""
+    if fault != "none":
+        with pytest.raises(UsageError, match=FIXES):
+            encode(source, {"vae.model": "own/name"}, tmp_path / "out")
+        assert not (tmp_path / "out").exists()
+
+
+def test_a_demonstration_says_what_it_is_wherever_it_is_read(demonstration, cli, encode):
+    assert kit.manifest(demonstration)["models"]["latent"]["stand_in"]
+    assert "only a demonstration" in cli("inspect", demonstration).out
+    assert "demonstration" in json.loads(cli("inspect", demonstration, "--json").out)
+    with pytest.warns(UserWarning, match="do not train"):
+        wdsprep.Loader(demonstration, 2)
+    assert "demonstration" in kit.manifest(encode(demonstration, recipe=None))
+
+
+def test_a_real_run_replaces_a_demonstration_and_keeps_the_users_files(tmp_path, demonstration, encode):
+    kit.write(demonstration / "notes.txt", "mine")
+    other = kit.write_tar(tmp_path / "other.tar", kit.pairs([7]))
+    fields = {"text.t": str(models.save(tmp_path / "t5", models.t5(), models.t5_tokenizer()))}
+    fresh = encode(other, fields)
+    encode(other, fields, demonstration)
+    assert (kit.digests(demonstration), kit.manifest(demonstration)) == (kit.digests(fresh), kit.manifest(fresh))
+    names = [{str(path.relative_to(out)) for path in out.rglob("*")} for out in (demonstration, fresh)]
+    assert names[0] == names[1] | {"notes.txt"}

@@ -1,0 +1,59 @@
+import functools
+import json
+import os
+import subprocess
+import sys
+import time
+
+import kit
+import pytest
+
+from scripts.gpu_report import table
+from scripts.gpu_report.meters import BusyMeter
+from scripts.gpu_report.parts import Part
+
+FORMS = ("triton", "library", "compiled")
+
+
+@pytest.mark.parametrize(
+    ("cases", "compiles"),
+    [(["buckets"], False), pytest.param(["256", "1024"], True, marks=pytest.mark.slow)],
+    ids=["traced only", "compiled"],
+)
+def test_the_small_report_runs_every_part(tmp_path, cases, compiles):
+    command = [sys.executable, "-m", "scripts.gpu_report", "--small", "--json", tmp_path / "r.json", "--cases", *cases]
+    environment = os.environ | {"TORCH_COMPILE_DISABLE": str(int(not compiles))}
+    run = subprocess.run(command, cwd=kit.ROOT, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert "passed" in report["tests"]["passed"]
+    assert list(report["cases"]) == cases
+    for results in report["cases"].values():
+        assert set(results) == {*FORMS, *table.BASELINES}
+        assert all(form in results[form]["runtime"] for form in FORMS)
+        for figures in results.values():
+            assert figures["ratios"]["plain"] == figures["images_per_second"] / results["plain"]["images_per_second"]
+            assert figures["error"] < 0.05
+            assert len(figures["kernels"]) == 10
+    assert all(words in run.stdout for words in ("images/s", "vs compiled", "costliest kernels", "two products"))
+
+
+def test_a_part_that_raises_dies_or_hangs_is_reported_and_costs_no_other():
+    raises, dies, hangs = (Part(functools.partial(*x)) for x in ((int, "x"), (os._exit, 7), (time.sleep, 600)))
+    for part in (raises, dies, hangs):
+        part.go()
+    results = {"triton": raises.result(100), "plain": dies.result(100), "compiled": hangs.result(0.1)}
+    results["library"] = {"images_per_second": 1234.5, "busy_percent": 97.2, "peak_megabytes": 2100.0}
+    table.add_ratios(results)
+    report = dict.fromkeys(("hardware", "model", "photos"), "") | {"cases": {"256": results}}
+    text = table.describe(report | {"tests": results["plain"], "attention": results["compiled"]})
+    assert all(x in text for x in ("ValueError", "died with status 7", "out of time", "1,234.5", "97%", "2,100 MB"))
+
+
+def test_the_busy_meter_asks_for_its_own_card(tmp_path, monkeypatch):
+    script = '#!/bin/sh\n[ "$1" = --id=GPU-abc ] && printf "90\\n[N/A]\\n100\\n"\n'
+    kit.write(tmp_path / "nvidia-smi", script).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    meter = BusyMeter("abc")
+    meter._thread.join(60)
+    assert meter.stop(0, time.perf_counter()) == 95

@@ -1,0 +1,146 @@
+"""The VAE's forms. A new one is a `Form` and an entry in `FORMS`."""
+
+import importlib.util
+import os
+import shutil
+from typing import TYPE_CHECKING
+
+import torch
+
+from wdsprep.encoders.forms import LIBRARY, Form
+from wdsprep.encoders.vae.compiled import CompiledNet
+from wdsprep.encoders.vae.cpu import winograd
+from wdsprep.encoders.vae.cpu.fused import FusedEncoder
+from wdsprep.encoders.vae.net import DiffusersEncoder, LatentNet
+from wdsprep.encoders.vae.still import use_2d_convolutions
+
+if TYPE_CHECKING:
+    from wdsprep.encoders.vae.encoder import VaeEncoder
+
+_KL_CLASSES = ("AutoencoderKL", "AutoencoderKLFlux2")
+
+
+def _why_not_kl(encoder: "VaeEncoder") -> str | None:
+    """None for the architecture of SD's VAE, at any width and depth."""
+    config = encoder.config
+    if encoder.spec.trust_remote_code:
+        return "it does not serve a model that may bring its own code"
+    if config["_class_name"] not in _KL_CLASSES:
+        return f"it serves {' and '.join(_KL_CLASSES)}, and {encoder.spec.model} is an {config['_class_name']}"
+    if config["act_fn"] not in ("silu", "swish") or set(config["down_block_types"]) != {"DownEncoderBlock2D"}:
+        return f"it serves only DownEncoderBlock2D with SiLU, and {encoder.spec.model} has other blocks"
+    return None
+
+
+def _missing_for_gpu_kernels() -> str | None:
+    if not importlib.util.find_spec("triton"):
+        return "Triton is not installed; it comes with torch's CUDA builds for Linux"
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return "Triton needs a C compiler; install gcc, or name a compiler in CC"
+    return None
+
+
+def _is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+class Triton(Form):
+    """Channels-last throughout, with fused kernels between the convolutions."""
+
+    name = "triton"
+    automatic_on = ("cuda",)
+
+    def unsuited(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> str | None:
+        if device.type != "cuda" and not (device.type == "cpu" and _is_interpreted()):
+            return "it needs a CUDA device or, to try it slowly on a CPU, TRITON_INTERPRET=1"
+        return _why_not_kl(encoder)
+
+    def missing(self, device: torch.device) -> str | None:
+        if _is_interpreted() and importlib.util.find_spec("triton"):
+            return None
+        return _missing_for_gpu_kernels()
+
+    def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+        from wdsprep.encoders.vae.gpu.encoder import TritonEncoder
+
+        raw = TritonEncoder(encoder.load_encoder_half(torch.float32), dtype, encoder.takes_signed_pixels)
+        return LatentNet(raw, encoder, dtype).to(device)
+
+
+class Fused(Form):
+    """bf16 on a CPU, through oneDNN's packed convolutions."""
+
+    name = "fused"
+    automatic_on = ("cpu",)
+
+    def unsuited(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> str | None:
+        if (device.type, dtype) != ("cpu", torch.bfloat16):
+            return "it runs in bf16 on a CPU"
+        return _why_not_kl(encoder)
+
+    def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+        raw = DiffusersEncoder(encoder.load_encoder_half(torch.float32), encoder, torch.float32, channels_last=True)
+        raw.vae.encoder = FusedEncoder(raw.vae.encoder)
+        return LatentNet(raw, encoder, dtype)
+
+
+class Winograd(Form):
+    """fp32 on a CPU, with a quarter of the multiplications in the 3x3 convolutions."""
+
+    name = "winograd"
+    automatic_on = ("cpu",)
+
+    def unsuited(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> str | None:
+        if (device.type, dtype) != ("cpu", torch.float32):
+            return "it runs in fp32 on a CPU"
+        if reason := _why_not_kl(encoder):
+            return reason
+        if encoder.config["block_out_channels"][-1] < winograd.MIN_CHANNELS:
+            return "the model is too narrow to gain from it"
+        return None
+
+    def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+        net = encoder.load(device, dtype)
+        winograd.replace_blocks(net)
+        return net
+
+
+class Still(Form):
+    """A video VAE with 2-D convolutions."""
+
+    name = "2d"
+
+    def unsuited(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> str | None:
+        return None if encoder.family.time_axis else "the model has no 3-D convolutions"
+
+    def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+        return _channels_last(encoder, dtype).to(device)
+
+
+class Compiled(Form):
+    name = "compiled"
+    automatic_on = ("cuda",)
+    slow_to_build = True
+
+    def missing(self, device: torch.device) -> str | None:
+        return _missing_for_gpu_kernels() if device.type == "cuda" else None
+
+    def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+        return CompiledNet(_channels_last(encoder, dtype).to(device), one_size=len(encoder.image.sizes) == 1)
+
+    def padded_size(self, encoder: "VaeEncoder", count: int, most: int) -> int:
+        if len(encoder.image.sizes) == 1:
+            return most
+        return min(max(count, 2), most)
+
+
+def _channels_last(encoder: "VaeEncoder", dtype: torch.dtype) -> torch.nn.Module:
+    vae = encoder.load_encoder_half(dtype)
+    if encoder.family.time_axis:
+        use_2d_convolutions(vae)
+    return LatentNet(DiffusersEncoder(vae, encoder, dtype, channels_last=True), encoder, dtype)
+
+
+# A job that is too short for a race takes the first of these that passes the check.
+FORMS = (Triton(), Fused(), Winograd(), Still(), LIBRARY, Compiled())

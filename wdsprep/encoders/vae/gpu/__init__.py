@@ -1,0 +1,1 @@
+"""The VAE rebuilt for a GPU, with Triton kernels between the convolutions."""

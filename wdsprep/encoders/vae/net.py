@@ -1,0 +1,65 @@
+"""The VAE on a device: a form's way from pixels to raw latents, then the steps that all forms share."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn.functional import pixel_unshuffle
+
+if TYPE_CHECKING:
+    from wdsprep.encoders.vae.encoder import VaeEncoder
+
+
+class DiffusersEncoder(torch.nn.Module):
+    """Calls a diffusers model on uint8 [B, H, W, 3].
+
+    Gives [B, C, h, w] or, from a posterior, the means and then the log variances as [B, 2C, h, w].
+    """
+
+    def __init__(self, vae: Any, encoder: "VaeEncoder", dtype: torch.dtype, channels_last: bool) -> None:
+        super().__init__()
+        self.vae, self.dtype = vae, dtype
+        self.signed, self.time_axis = encoder.takes_signed_pixels, encoder.family.time_axis
+        self.memory_format = torch.contiguous_format
+        if channels_last:
+            self.memory_format = torch.channels_last
+            for module in vae.modules():
+                if isinstance(module, torch.nn.Conv2d):
+                    module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        x = pixels.permute(0, 3, 1, 2).float()
+        x = x / 127.5 - 1 if self.signed else x / 255
+        x = x.to(self.dtype, memory_format=self.memory_format)
+        if self.time_axis:
+            return self._encode(x[:, :, None])[:, :, 0]
+        return self._encode(x)
+
+    def _encode(self, x: torch.Tensor) -> torch.Tensor:
+        result = self.vae.encode(x, return_dict=False)[0]
+        return getattr(result, "parameters", result)
+
+
+class LatentNet(torch.nn.Module):
+    """Patches, samples and normalises what `raw` gives, in fp32. `dtype` is the precision of `raw`."""
+
+    shift: torch.Tensor
+    scale: torch.Tensor
+
+    def __init__(self, raw: torch.nn.Module, encoder: "VaeEncoder", dtype: torch.dtype) -> None:
+        super().__init__()
+        self.raw, self.family, self.content, self.dtype = raw, encoder.family, encoder.spec.latent, dtype
+        for name, values in (("shift", encoder.shift), ("scale", encoder.scale)):
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32)[:, None, None])
+
+    def forward(self, pixels: torch.Tensor, noise: torch.Tensor | None) -> torch.Tensor:
+        raw = self.raw(pixels).float().contiguous()
+        if self.family.patch > 1:
+            raw = pixel_unshuffle(raw, self.family.patch)
+        if not self.family.posterior:
+            return (raw - self.shift) * self.scale
+        mean, log_variance = raw.chunk(2, 1)
+        std = torch.exp(0.5 * log_variance.clamp(-30, 20))
+        if self.content == "moments":
+            return torch.cat([(mean - self.shift) * self.scale, std * self.scale.abs()], 1)
+        latents = mean if noise is None else mean + std * noise
+        return (latents - self.shift) * self.scale

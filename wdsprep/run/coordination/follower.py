@@ -1,0 +1,102 @@
+"""The side of every rank but the first: it does what rank 0 orders."""
+
+import dataclasses
+from collections.abc import Callable
+
+from wdsprep.encoders import checkpoint
+from wdsprep.errors import AlreadyReported, UsageError, describe
+from wdsprep.plan.plan import Plan
+from wdsprep.recipe import Recipe
+from wdsprep.records import Task
+from wdsprep.run.coordination.cluster import LeaderLost, Ranks
+from wdsprep.run.coordination.messages import Check, Finish, Introduce, Load, Placement, Report, Round, Seat
+from wdsprep.run.device.placement import describe_seat, device_for
+from wdsprep.run.options import Options, Result
+from wdsprep.run.rank import Rank
+from wdsprep.run.reporting.console import Console
+from wdsprep.run.startup import Startup
+
+
+def _import_model_libraries(recipe: Recipe) -> None:
+    """This takes seconds, which rank 0 is spending on the same imports and on its look at the data."""
+    if recipe.vae:
+        from diffusers import AutoencoderKL  # noqa: F401
+    if recipe.text or recipe.vision:
+        from transformers import PreTrainedModel  # noqa: F401
+
+
+class Follower:
+    _startup: Startup
+    _rank: Rank
+
+    def __init__(
+        self,
+        cluster: Ranks,
+        recipe: Recipe,
+        options: Options,
+        console: Console,
+        start: Callable[[Plan, Placement, bool], Startup],
+    ) -> None:
+        self.cluster, self.recipe, self.options, self.console, self.start = cluster, recipe, options, console, start
+        self._name = f"rank {cluster.rank}"
+        self._fault: Report | None = None  # after a fault, this is the reply to every round
+
+    def follow(self) -> Result:
+        while not isinstance(order := self.cluster.receive(), Finish):
+            report = self._fault or self._try(order)
+            if isinstance(order, Round):
+                self.cluster.reply(report.model_copy(update={"status": self.cluster.status()}))
+        self.cluster.reply(Report(status=self.cluster.status()))
+        if order.usage_error:
+            raise AlreadyReported(order.usage_error)
+        return order.result
+
+    def _try(self, order: Introduce | Load | Check | Round) -> Report:
+        try:
+            return self._carry_out(order) or Report()
+        except LeaderLost:
+            raise
+        except UsageError as error:
+            self._fault = Report(error=f"{self._name}: {error}")
+        except Exception as error:  # one bad device must not take the other ranks down
+            self._fault = Report(failures={self._name: describe(error)})
+        self.console.warn(self._fault.error or f"{self._name}: {self._fault.failures[self._name]}")
+        return self._fault
+
+    def _carry_out(self, order: Introduce | Load | Check | Round) -> Report | None:
+        match order:
+            case Introduce():
+                self.cluster.reply(self._seat())
+                _import_model_libraries(self.recipe)
+            case Load():
+                checkpoint.file_digests.update(order.file_digests)
+                plan, placement = Plan.from_json(order.plan), order.placements[self.cluster.rank]
+                self._startup = self.start(plan, placement, order.is_new)
+                self._startup.preload_models()
+            case Check():
+                self._startup.load_models(order)
+            case Round():
+                return self._play(order)
+        return None
+
+    def _seat(self) -> Seat:
+        try:
+            return describe_seat(device_for(self.recipe, self.options))
+        except Exception as error:  # rank 0 waits for this reply
+            return Seat(error=describe(error))
+
+    def _play(self, order: Round) -> Report:
+        if order.begun:
+            if order.begun.tuning_name == self._startup.tuning_name:
+                self._startup.adopt(order.begun.tuning)
+            self._rank = self._startup.rank(Plan.from_json(order.begun.plan), self.cluster)
+            self._rank.after_unit = self._startup.save_tuning
+        units = self._rank.plan.units
+        tasks = [
+            Task(dataclasses.replace(units[task.unit], access=task.access), task.cap, task.staged, task.failed_before)
+            for task in order.tasks
+        ]
+        report = self._rank.run(tasks)
+        if report.error:
+            self.console.warn(report.error)
+        return report

@@ -1,0 +1,135 @@
+"""What the ranks say to each other. Rank 0 sends orders, in this sequence, and some get a reply.
+
+    Introduce    ->  Seat       which cards and cores do you see?
+    Load                        here is your device: load the models
+    Check                       here are a few samples and their fp32 outputs: check and race your models
+    Round ...    ->  Report     encode these units
+    Finish       ->  Report     this is how the job ended
+
+Messages travel as JSON. Anyone who can reach the store's port can write to it, so nothing is unpickled.
+"""
+
+import base64
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, TypeAdapter
+
+from wdsprep.run.device.tuning import Tuning
+from wdsprep.run.options import Result
+
+
+def _array_as_text(array: Any) -> str:
+    from wdsprep.format.arrays import to_npy  # rerunning a finished job loads no numpy
+
+    return base64.b64encode(to_npy(array)).decode()
+
+
+def _array_from_text(value: Any) -> Any:
+    from wdsprep.format.arrays import from_npy
+
+    return from_npy(base64.b64decode(value)).copy() if isinstance(value, str) else value
+
+
+Array = Annotated[Any, PlainValidator(_array_from_text), PlainSerializer(_array_as_text)]
+
+
+class Message(BaseModel, frozen=True, defer_build=True):
+    pass
+
+
+class Seat(Message, frozen=True):
+    """What one rank can see of its machine."""
+
+    host: str = ""
+    cards: list[str] = []  # the UUIDs of its CUDA devices
+    has_mps: bool = False
+    affinity: list[int] = []  # the cores that it may run on
+    cores: int = 1  # fewer than those, under a container's quota
+    shared_memory: int | None = None  # free bytes, before any rank has started its workers
+    error: str | None = None
+
+
+class Placement(Message, frozen=True):
+    """One rank's share of its machine."""
+
+    device: str
+    cores: int
+    ranks_on_host: int = 1
+    is_first_on_host: bool = True
+    shared_memory: int | None = None  # of the whole machine
+
+
+class Status(Message, frozen=True):
+    """One rank's counts for this run. Every heartbeat carries them."""
+
+    written: int = 0
+    skipped: dict[str, int] = {}
+    examples: dict[str, str] = {}  # a skipped sample for each reason
+    units: int = 0
+    failed: int = 0
+    progress: float = 0  # in units
+    seconds: dict[str, float] = {}  # what the device's process spent its time on, or waiting for
+    writer_seconds: dict[str, float] = {}  # what the writer's threads spent theirs on: `cpu` or `disk`
+    time: float = 0  # on the rank's own clock
+
+
+class Report(Message, frozen=True):
+    failures: dict[str, str] = {}  # by source
+    error: str | None = None  # ends the job
+    status: Status = Status()
+
+
+class Introduce(Message, frozen=True):
+    order: Literal["introduce"] = "introduce"
+
+
+class Load(Message, frozen=True):
+    order: Literal["load"] = "load"
+    plan: dict[str, Any]  # with its models and columns, but only its first unit
+    is_new: bool  # so nothing in the output folder applies to it
+    placements: list[Placement]
+    file_digests: dict[str, str]  # of local models' files, so that a shared disk is hashed once
+
+
+class Check(Message, frozen=True):
+    order: Literal["check"] = "check"
+    probes: list[dict[str, Array]]
+    references: dict[str, list[dict[str, Array]]]  # by encoder, one for each probe
+    samples: int  # how many each device is likely to encode
+
+
+class Assignment(Message, frozen=True):
+    """A task, less what the plan says about its unit."""
+
+    unit: int
+    access: dict[str, Any] | None
+    cap: int | None
+    staged: bool
+    failed_before: bool
+
+
+class Begun(Message, frozen=True):
+    """What was settled while the other ranks loaded their models."""
+
+    plan: dict[str, Any]
+    tuning_name: str
+    tuning: Tuning
+
+
+class Round(Message, frozen=True):
+    order: Literal["round"] = "round"
+    tasks: list[Assignment]
+    begun: Begun | None = None  # in the first round
+
+
+class Finish(Message, frozen=True):
+    order: Literal["finish"] = "finish"
+    result: Result = Result(complete=False)
+    usage_error: str | None = None
+
+
+Order = Introduce | Load | Check | Round | Finish
+
+
+def parse_order(data: Any) -> Order:
+    return TypeAdapter[Order](Annotated[Order, Field(discriminator="order")]).validate_python(data)

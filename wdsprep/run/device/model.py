@@ -1,0 +1,87 @@
+"""An encoder's weights on a device, in one form and one precision."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+
+from wdsprep.encoders.base import Encoder
+from wdsprep.encoders.forms import Form
+from wdsprep.errors import UsageError
+from wdsprep.run.device.hardware import DTYPES, Hardware
+
+Tensors = Mapping[str, torch.Tensor]  # each with the batch axis first
+
+
+class TooLarge(UsageError):
+    """The device cannot hold the model, or a single sample in it."""
+
+    def __init__(self, device: torch.device, what: str) -> None:
+        super().__init__(f"{device} runs out of memory on {what}; free the device, or choose a smaller size or model")
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "unable to find an engine")
+    return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
+
+
+def count_samples(tensors: Tensors) -> int:
+    return len(next(iter(tensors.values())))
+
+
+def repeated(tensors: Tensors, size: int) -> Tensors:
+    """The same samples, round and round, until there are `size` of them."""
+    return {name: x[torch.arange(size, device=x.device) % len(x)] for name, x in tensors.items()}
+
+
+class Model:
+    def __init__(
+        self,
+        encoder: Encoder,
+        form: Form,
+        precision: str,
+        hardware: Hardware,
+        call_size: int,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.encoder, self.form, self.precision, self.hardware = encoder, form, precision, hardware
+        self.call_size = call_size  # the most samples in one call; it is halved when memory runs out
+        self.warn = warn
+        try:
+            self.net = form.build(encoder, hardware.device, DTYPES[precision])
+        except RuntimeError as error:
+            if not _is_out_of_memory(error):
+                raise
+            raise TooLarge(hardware.device, f"the weights of {encoder.name} in {precision}") from None
+
+    def _most_per_call(self, tensors: Tensors) -> int:
+        if self.encoder.convolutional and self.hardware.is_cpu:
+            _, height, width, _ = tensors["pixels"].shape
+            return min(self.call_size, self.hardware.images_per_call(height * width))
+        return self.call_size
+
+    def _halve(self, size_that_failed: int) -> None:
+        if size_that_failed == 1:
+            raise TooLarge(self.hardware.device, f"a single sample in {self.encoder.name}") from None
+        self.call_size = (size_that_failed + 1) // 2
+        self.warn(f"out of memory: {self.encoder.name} goes on in batches of {self.call_size}")
+
+    @torch.inference_mode()
+    def run(self, tensors: Tensors) -> dict[str, torch.Tensor]:
+        """Encodes a batch in as many calls as it takes. The outputs are float32, on the device."""
+        total, done = count_samples(tensors), 0
+        pieces = []
+        while done < total:
+            most = self._most_per_call(tensors)
+            count = min(total - done, most)
+            size = self.form.padded_size(self.encoder, count, most)
+            piece: Tensors = {name: tensor[done : done + count] for name, tensor in tensors.items()}
+            try:
+                outputs = self.encoder.encode(self.net, piece if size == count else repeated(piece, size))
+            except RuntimeError as error:
+                if not _is_out_of_memory(error):
+                    raise
+                self._halve(size)
+                continue
+            pieces.append({name: tensor[:count] for name, tensor in outputs.items()})
+            done += count
+        return {name: torch.cat([piece[name] for piece in pieces]).float() for name in pieces[0]}
