@@ -21,11 +21,13 @@ from wdsprep.images.decode import decode, pillow_settings, read_header
 from wdsprep.images.spec import ImageSpec
 from wdsprep.limits import Limits
 from wdsprep.recipe.loading import BUILT_IN, load_recipe, parse_assignment
-from wdsprep.records import Sample, Unit
-from wdsprep.sources import patterns, tars
-from wdsprep.sources.filters import parse_condition
-from wdsprep.sources.spec import Context, SourceSpec
-from wdsprep.sources.tables import read_table
+from wdsprep.records import MAIN, Sample, Unit
+from wdsprep.sources import read_unit
+from wdsprep.sources.base import Context, Damage
+from wdsprep.sources.finding import patterns
+from wdsprep.sources.selection.filters import parse_condition
+from wdsprep.sources.spec import SourceSpec
+from wdsprep.sources.tables.table import read_table
 from wdsprep.storage.files import File
 
 LIMITS = Limits(member_bytes=2**20, pixels=2**20, expansion=1000)
@@ -68,12 +70,12 @@ def _tar(data: bytes, path: Path) -> None:
         block[148:156] = b"%06o\0 " % (sum(block[:148]) + 256 + sum(block[156:]))
     for content in (b"".join(blocks), gzip.compress(b"".join(blocks), 1)):
         path.write_bytes(content)
-        unit = Unit("tar", "", "", access=File.local(str(path)).as_json())
+        unit = Unit("tar", "", access=File.local(str(path)))
         with contextlib.suppress(SourceError, ReadAgain):
-            for sample in tars.read(unit, Context(SourceSpec(), LIMITS, accept_damaged=True)):
+            for sample in read_unit(unit, Context(SourceSpec(), LIMITS, damage=Damage.ACCEPTED_IF_LASTING)):
                 with contextlib.suppress(Rejected):
                     if isinstance(sample, Sample):
-                        sample.image()
+                        sample.images[MAIN]()
 
 
 def _table(data: bytes, path: Path) -> None:

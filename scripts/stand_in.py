@@ -12,10 +12,11 @@ from typing import Any
 
 from wdsprep.commands.flags import recipe_changes
 from wdsprep.encoders.checkpoint import ModelUnavailable
-from wdsprep.encoders.vae import VaeSpec
+from wdsprep.encoders.vae import DEFAULT_MODEL
 from wdsprep.errors import UsageError
 from wdsprep.plan.plan import load_plan
 from wdsprep.recipe.loading import load_recipe
+from wdsprep.records import MAIN
 from wdsprep.storage import open_folder
 
 FOLDER = Path("sample/stand-in-vae")
@@ -62,12 +63,12 @@ def _why_a_stand_in_is_needed(arguments: list[str]) -> str | None:
         return None
     named_vae = {"vae" if flags.vae == "none" else "vae.model": flags.vae}
     recipe = load_recipe(flags.recipe, recipe_changes(named_vae, flags.set))
-    if not recipe.vae or recipe.vae.model != VaeSpec().model:
+    if not recipe.vae or recipe.vae.use or recipe.vae.model != DEFAULT_MODEL:
         return None
     import torch
 
     try:
-        recipe.vae.bind("latent", recipe.image).load(torch.device("cpu"), torch.float32)
+        recipe.vae.bind("latent", recipe.all_views()[MAIN]).load(torch.device("cpu"), torch.float32)
     except ModelUnavailable as error:
         return str(error)
     return None

@@ -97,7 +97,6 @@ def small(vae_path):
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
     monkeypatch.setattr(retry, "FIRST_PAUSE", 0.002)
-    monkeypatch.setattr("wdsprep.reader.files.PAUSES", (0, 0))
 
 
 @pytest.fixture

@@ -117,6 +117,34 @@ def _vae(kind, **config):
     return "vae", build
 
 
+_PLUGINS = """
+import torch
+
+class Codes(torch.nn.Conv2d):
+    def __init__(self):
+        super().__init__(3, 4, 8, 8)
+
+    def forward(self, x):
+        y = super().forward(x)
+        return {"features": y, "best": y.mean((2, 3)).argmax(1)}
+
+class Vae(torch.nn.Conv2d):
+    def __init__(self):
+        super().__init__(3, 4, 8, 8)
+
+    def encode(self, x):
+        return self(x), self(x).exp()
+"""
+
+
+def _plugin(name):
+    def build(path):
+        path.with_suffix(".py").write_text(_PLUGINS)
+        return {"use": f"{path}.py:{name}"}
+
+    return build
+
+
 _KL = {"block_out_channels": (8, 8), "norm_num_groups": 4}
 _KL |= {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
 _VIDEO = {"base_dim": 4, "z_dim": 4, "dim_mult": [1] * 4, "num_res_blocks": 1}
@@ -149,6 +177,8 @@ EVERY_KIND = {
     "ijepa": _vision("IJepaModel", "IJepaConfig", 14),
     "clip": _vision("CLIPVisionModel", "CLIPVisionConfig", 7),
     "siglip": _vision("SiglipVisionModel", "SiglipVisionConfig", 4),
+    "plug-in": ("custom.c", _plugin("Codes")),
+    "plug-in vae": ("vae", _plugin("Vae")),
     "timm": ("vision.v", _timm_vit),
     "open_clip": ("vision.v", _open_clip),
 }

@@ -7,9 +7,9 @@ import kit
 import wdsprep
 
 LAYERS = [
-    {"errors", "records", "limits", "text", "processes", "format"},
-    {"reader"},
+    {"errors", "records", "limits", "text", "processes", "plugins", "format"},
     {"images", "storage"},
+    {"reader"},
     {"sources", "encoders"},
     {"recipe"},
     {"plan", "pipeline"},

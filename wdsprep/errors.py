@@ -24,7 +24,7 @@ class Unreachable(SourceError):
     """The way to a source has failed, which says nothing about its content."""
 
 
-class Passing(Unreachable):
+class TransientError(Unreachable):
     """A fault that another try may not meet."""
 
     def __init__(self, message: str, pause: float = 0) -> None:

@@ -1,23 +1,18 @@
-"""The records that cross wdsprep's layers.
+"""The records that cross wdsprep's layers. docs/architecture.md has the glossary.
 
-source   what the user names: a tar, a folder, a table
-unit     the piece of a source that one worker reads, and that is committed whole or not at all
-sample   one image with its caption, label and metadata
-batch    samples of one unit and one size, on their way from a worker to the device
-member   one file of a sample in a shard, KEY.latent.npy for one
-column   the same member of every sample
-receipt  the proof that a unit is done, and the account of its samples
-
-Pixels are uint8 [B, H, W, 3] until they reach the device. Sizes are (width, height).
+Pixels are uint8 until they reach the device, with the axes batch, height, width and channel. Sizes are
+(width, height).
 """
 
-from collections.abc import Callable, Collection, Mapping
+import enum
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
 Size = tuple[int, int]
+MAIN = "image"  # the name of a sample's main image, and of the view that the recipe's `image` section makes of it
 
 
 class Spec(BaseModel):
@@ -26,37 +21,84 @@ class Spec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
+class Basis(enum.StrEnum):
+    """What a version rests on."""
+
+    ETAG = "etag"
+    DIGEST = "digest"  # a hash of the content or of its listing, such as a blob of a Hub commit
+    LOCAL_TIME = "local time"  # a local file's size and modification time
+    COMMAND = "command"  # the text of a pipe: command, which says nothing of what it prints
+    OTHER = "other"  # whatever else a server states, such as a size and a date
+
+
+@dataclass(frozen=True, slots=True)
+class Version:
+    """Changes when a source's content does. It is false if the source cannot tell."""
+
+    text: str = ""  # as receipts store it and errors show it
+    basis: Basis = field(default=Basis.OTHER, compare=False)
+
+    def __bool__(self) -> bool:
+        return bool(self.text)
+
+    @property
+    def is_unique(self) -> bool:
+        """Whether two sources with this version are the same, whatever their names."""
+        return self.basis in (Basis.ETAG, Basis.DIGEST, Basis.COMMAND)
+
+
 @dataclass(frozen=True, slots=True)
 class Unit:
+    """The piece of a source that one worker reads, and that is committed whole or not at all."""
+
     kind: str
     source: str  # free of credentials: it is stored and shown
-    identity: str  # changes when the content does; empty if the source cannot tell
+    version: Version = Version()
     span: tuple[int, int] | None = None  # the slice of the source, in its own measure
     estimate: int = 0  # a guess at the number of samples
     index: int = -1
-    # How to open it, as JSON. This may hold credentials, so it is never stored.
-    access: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    # How to open it, of its Source's `access_type`. This may hold credentials, so it is never stored.
+    access: Any = field(default=None, compare=False, repr=False)
 
     @property
     def label(self) -> str:
-        return f"{self.source}[{self.span[0]}:{self.span[1]}]" if self.span else self.source
+        if self.span:
+            return f"{self.source}[{self.span[0]}:{self.span[1]}]"
+        return self.source
 
 
 @dataclass(frozen=True, slots=True)
+class Stored:
+    """What an earlier run made of a sample."""
+
+    members: Mapping[str, bytes]
+    original_size: Size
+    size: Size  # its bucket
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Sample:
     key: str
-    image: Callable[[], bytes]  # called only if the sample passes the filters that need no image
-    caption: str | None = None
+    # By name. Each gives a file's bytes, and is called only if the sample passes the filters that need no image.
+    images: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)
+    captions: Sequence[str] = ()
     label: int | str | None = None  # a number, or the name of a class
     url: str = ""
     meta: str = "{}"  # the source's own metadata, as JSON text
     fields: Mapping[str, Any] = field(default_factory=dict)  # the same, parsed
+    stored: Stored | None = None
     progress: float = 0.0  # how much of the unit has been read
     others: Collection[str] = ()  # the suffixes of the files beside the image, for error messages
     numbered: bool = False  # the key is only a row's number
-    # From a prepared dataset, in place of an image: members to copy, and the original and the output size.
-    copied: Mapping[str, bytes] | None = None
-    sizes: tuple[Size, Size] = ((0, 0), (0, 0))
+    earlier_keys: Sequence[str] = ()  # what it was called before, which a join also looks for
+
+    def caption(self, number: int = 0) -> str:
+        """Empty if the sample has no such caption."""
+        return self.captions[number] if number < len(self.captions) else ""
+
+
+def as_captions(text: str | None) -> tuple[str, ...]:
+    return () if text is None else (text,)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,14 +125,16 @@ class Begin:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
+    """Samples of one unit and one size, on their way from a worker to the device."""
+
     unit: int
-    size: Size
-    keys: list[str]  # may be empty: then it only carries skips
-    members: dict[str, list[bytes]]  # those that the worker could finish itself
-    tensors: dict[str, Any]  # the device's inputs, each with the batch axis first
-    skips: list[Skip]
-    notes: dict[str, int]  # counts of what was kept but is worth knowing, such as cut captions
-    progress: float
+    size: Size = (0, 0)  # of the main view
+    keys: list[str] = field(default_factory=list)  # may be empty: then it only carries skips
+    members: dict[str, list[bytes]] = field(default_factory=dict)  # those that the worker could finish itself
+    tensors: dict[str, Any] = field(default_factory=dict)  # the device's inputs, each with the batch axis first
+    skips: list[Skip] = field(default_factory=list)
+    notes: dict[str, int] = field(default_factory=dict)  # counts that are worth knowing, such as of cut captions
+    progress: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +144,7 @@ class End:
     partial: bool = False
     damage: str = ""
     error: str = ""
+    ends_job: bool = False  # the error is in the user's own code, so every other unit would meet it too
 
 
 Event = Begin | Batch | End  # what a worker sends
@@ -107,18 +152,6 @@ Event = Begin | Batch | End  # what a worker sends
 
 def has_samples(event: Event) -> bool:
     return isinstance(event, Batch) and bool(event.keys)
-
-
-@dataclass(frozen=True, slots=True)
-class Column:
-    member: str  # the suffix after KEY
-    dtype: str
-    shape: tuple[int | None, ...] = ()  # None where samples differ
-    info: Mapping[str, Any] = field(default_factory=dict)  # what a reader needs to interpret it
-
-    @property
-    def name(self) -> str:
-        return self.member.removesuffix(".npy")
 
 
 class Shard(BaseModel, frozen=True):
@@ -153,14 +186,18 @@ class Runtime(BaseModel, frozen=True):
         return {encoder: form or "library" for encoder, form in forms.items()}
 
     def __str__(self) -> str:
-        models = [f"{name} {precision} {self.forms[name]}" for name, precision in self.precisions.items()]
-        threads = [f"{self.threads} threads"] if self.device == "cpu" else []
-        return ", ".join([self.device, *models, f"batch {self.batch_size}", *threads])
+        parts = [self.device, *(f"{name} {x} {self.forms[name]}" for name, x in self.precisions.items())]
+        parts.append(f"batch {self.batch_size}")
+        if self.device == "cpu":
+            parts.append(f"{self.threads} threads")
+        return ", ".join(parts)
 
 
 class Receipt(BaseModel, frozen=True):
+    """The proof that a unit is done, and the account of its samples."""
+
     unit: int
-    identity: str
+    identity: str  # the text of the unit's version
     recipe: str  # a digest
     read: int
     written: int

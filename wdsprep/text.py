@@ -1,40 +1,30 @@
 """Text and JSON as people's editors save them, and names that are safe to store."""
 
-import codecs
+import functools
+import io
 import json
 import re
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _STRINGS_AND_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 
 
-def _as_windows(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    bad = error.object[error.start : error.end]
-    return "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in bad), error.end
-
-
-codecs.register_error("wdsprep.cp1252", _as_windows)
-
-
-def sniff_encoding(head: bytes) -> tuple[str, str]:
-    """The codec and the error handler for text that starts with `head`."""
-    name = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8")
-    if name == "utf-8" and head.count(0) * 3 > len(head):  # UTF-16 with no mark
-        name = "utf-16-le" if head[1::2].count(0) >= head[::2].count(0) else "utf-16-be"
-    return name, "wdsprep.cp1252" if name.startswith("utf-8") else "replace"
-
-
 def decode_text(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32. Bytes that are not UTF-8 are read as Windows-1252."""
-    return data.decode(*sniff_encoding(data[:1024]))
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, or else Windows-1252.
+
+    The order is fixed. A statistical detector would take some short UTF-8 captions for another encoding.
+    """
+    from bs4.dammit import UnicodeDammit  # a finished job's rerun decodes nothing, and this takes a while to import
+
+    return UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252", "latin-1"]).unicode_markup or ""
+
+
+def decode_lines(stream: BinaryIO, head: bytes, longest: int) -> Iterator[str]:
+    """The same for a stream that starts with `head`, line by line, since a table may be larger than memory."""
+    text = io.TextIOWrapper(stream, json.detect_encoding(head), "surrogateescape", newline="")
+    for line in iter(functools.partial(text.readline, longest), ""):
+        yield line if line.isascii() else decode_text(line.encode("utf-8", "surrogateescape"))
 
 
 def storable(text: str) -> str:
@@ -81,3 +71,10 @@ def human_time(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def first_few(names: Sequence[str], most: int = 5) -> str:
+    """As in "a, b, c, d, e and 7 more"."""
+    if len(names) > most:
+        return f"{', '.join(names[:most])} and {len(names) - most} more"
+    return ", ".join(names) or "nothing"

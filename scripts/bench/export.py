@@ -1,6 +1,7 @@
 """Peak anonymous memory of each export, at 50,000 and at 500,000 small synthetic samples."""
 
 import contextlib
+import functools
 import io
 import shutil
 from pathlib import Path
@@ -12,16 +13,29 @@ from scripts.bench.kit import Setup, ceiling, line, peak_memory
 
 def _write(path: Path, samples: int, kind: str) -> None:
     from scripts.bench.synthetic import make_plan, write_dataset
+    from wdsprep.format.columns import Column, Role
     from wdsprep.recipe import Recipe
-    from wdsprep.records import Column
+    from wdsprep.records import MAIN
 
     moments, input_range = kind != "plain", "unit" if kind == "edm2" else "signed"
     vae = {"latent": "moments", "input_range": input_range} if moments else {}
     recipe = Recipe.model_validate({"vae": vae, "text": {"t": "synthetic"}, "vision": {"v": "synthetic"}})
-    info = {"input_range": input_range, "normalization": {"shift": [0, 0], "scale": [1, 1]}}
-    columns = [Column("latent.npy", "float16", (4, 8, 8), info), *[Column("png", "image")] * (kind == "repa")]
-    shapes = {} if moments else {"t_tokens": (8,), "t_hidden": (8, 8), "t_pooled": (8,), "v_patches": (8, 8)}
-    columns += [Column(f"{name}.npy", "int32" if "tokens" in name else "float16", x) for name, x in shapes.items()]
+    info = {
+        "content": vae.get("latent", "sample"),
+        "input_range": input_range,
+        "normalization": {"shift": [0, 0], "scale": [1, 1]},
+    }
+    columns = [Column.array("latent", Role.LATENT, "float16", (4, 8, 8), encoder="latent", view=MAIN, settings=info)]
+    if kind == "repa":
+        columns.append(Column("png", Role.IMAGE, "image", view=MAIN))
+    if not moments:
+        text = functools.partial(Column.array, encoder="t", caption=0)
+        columns += [
+            text("t_tokens", Role.TOKENS, "int32", (8,)),
+            text("t_hidden", Role.HIDDEN, "float16", (8, 8)),
+            text("t_pooled", Role.POOLED, "float16", (8,)),
+            Column.array("v_patches", Role.PATCHES, "float16", (8, 8), encoder="v", view=MAIN),
+        ]
     path.mkdir()
     np.savez(path / "empty-caption.npz", t_hidden=np.zeros((8, 8), "f2"), t_pooled=np.zeros(8, "f2"))
     write_dataset(path, make_plan(samples // 10_000, columns, recipe, labels=True), 10_000)

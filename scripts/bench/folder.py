@@ -9,8 +9,8 @@ from scripts.bench.kit import Setup, ceiling, line, peak_memory
 def _plan(folder: Path, out: Path) -> tuple[float, int]:
     from wdsprep.plan.ledger import Ledger
     from wdsprep.recipe import Recipe
-    from wdsprep.run.planning import draft_plan, freeze
-    from wdsprep.sources.spec import Context
+    from wdsprep.run.drafting import draft_plan, freeze
+    from wdsprep.sources.base import Context
     from wdsprep.storage import open_folder
 
     recipe, ledger, start = Recipe(), Ledger(open_folder(str(out))), time.perf_counter()

@@ -33,7 +33,7 @@ def _first_part(tars: list[str], out: Path, table: Path) -> float:
 
 def _milliseconds(tar: str, index: Path | None) -> float:
     from scripts.bench.workers import run_worker
-    from wdsprep.sources.join import Join, JoinSpec
+    from wdsprep.sources.selection.join import Join, JoinSpec
 
     return 1000 / run_worker(tar, Join(JoinSpec(table="unused", caption=("text",)), index) if index else None)
 

@@ -10,8 +10,8 @@ import webdataset
 import wdsprep
 from scripts.bench.kit import Setup, line, race, verdict
 from scripts.bench.synthetic import make_plan, write_dataset
+from wdsprep.format.columns import Column, Role
 from wdsprep.recipe import Recipe
-from wdsprep.records import Column
 
 BATCH = 64
 
@@ -34,7 +34,9 @@ def _ours(path: Path) -> float:
 
 def run(setup: Setup) -> None:
     write_dataset(
-        path := setup.scratch / "latents", make_plan(8, [Column("latent.npy", "float16", (4, 32, 32))], Recipe()), 4000
+        path := setup.scratch / "latents",
+        make_plan(8, [Column.array("latent", Role.LATENT, "float16", (4, 32, 32), view="image")], Recipe()),
+        4000,
     )
     rates = race({x.__name__: functools.partial(x, path) for x in (_stock, _ours)}, setup.rounds)
     line(f"stock webdataset, batches of {BATCH}", f"{rates['_stock']:,.0f} samples/s")

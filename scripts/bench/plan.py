@@ -12,8 +12,8 @@ from wdsprep.plan.plan import Plan
 from wdsprep.plan.schedule import Schedule
 from wdsprep.recipe import Recipe
 from wdsprep.records import Receipt, Shard, Sums, Unit
-from wdsprep.run.planning import draft_plan, freeze
-from wdsprep.sources.spec import Context
+from wdsprep.run.drafting import draft_plan, freeze
+from wdsprep.sources.base import Context
 from wdsprep.storage import open_folder
 
 UNITS = 100_000
@@ -22,7 +22,7 @@ UNITS = 100_000
 def _timed_start(what: str, pattern: str, out: Path) -> Plan:
     recipe, ledger, start = Recipe(), Ledger(open_folder(str(out))), time.perf_counter()
     draft = freeze(draft_plan([pattern], recipe, Context(recipe.source, recipe.limits), ledger, print), ledger)
-    tasks, seconds = Schedule(draft.plan, draft.finished, (0, 1)).next_round(), time.perf_counter() - start
+    tasks, seconds = Schedule(draft.plan.units, draft.finished).next_round(), time.perf_counter() - start
     line(f"{what}, with {len(tasks):,} to do", f"{seconds:.1f} s", ceiling(seconds, 60, " s"))
     return draft.plan
 
@@ -36,7 +36,7 @@ def _pretend(units: list[Unit], out: Path) -> None:
         )
         receipt = Receipt(
             unit=unit.index,
-            identity=unit.identity,
+            identity=unit.version.text,
             recipe=digest,
             read=10_001,
             written=10_000,

@@ -8,12 +8,13 @@ import numpy as np
 
 from wdsprep.encoders.base import Arrays
 from wdsprep.format import layout
-from wdsprep.pipeline.work import encode_image
-from wdsprep.plan import manifest
+from wdsprep.format.columns import CAPTION, LABEL, RECORD, Column
+from wdsprep.pipeline.stages.prepare import encode_image
+from wdsprep.plan import completion
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan, save_plan
 from wdsprep.recipe import Recipe
-from wdsprep.records import Batch, Column, End, Runtime, Task, Unit
+from wdsprep.records import Batch, End, Runtime, Task, Unit
 from wdsprep.run.writing.unit_output import UnitOutput
 from wdsprep.storage import open_folder
 
@@ -29,8 +30,8 @@ _PLAIN = {
 
 
 def make_plan(units: int, arrays: list[Column], recipe: Recipe, labels: bool = False) -> Plan:
-    columns = [*arrays, Column("txt", "text"), *[Column("cls", "int")] * labels, Column("json", "json")]
-    return Plan(recipe, {}, columns, [], [Unit("tar", f"{n:05d}.tar", "", index=n) for n in range(units)])
+    columns = [*arrays, CAPTION, *[LABEL] * labels, RECORD]
+    return Plan(recipe, {}, columns, [], [Unit("tar", f"{n:05d}.tar", index=n) for n in range(units)])
 
 
 def batches(plan: Plan, unit: int, samples: int, size: int = 32) -> Iterator[tuple[Batch, Arrays]]:
@@ -54,4 +55,4 @@ def write_dataset(path: Path, plan: Plan, samples_per_unit: int) -> None:
             output.add(batch, arrays)
         ledger.commit(output.seal(End(unit.index, samples_per_unit), RUNTIME), output.files)
         output.discard()
-    manifest.finalize(plan, ledger, manifest.summarize(plan, manifest.audit(plan, ledger, plan.units)[0]))
+    completion.finalize(plan, ledger, completion.summarize(plan, completion.audit(plan, ledger, plan.units)[0]))

@@ -1,6 +1,5 @@
 """One worker alone, on one core, against stock webdataset with torchvision's transforms."""
 
-import dataclasses
 import functools
 import io
 import time
@@ -14,13 +13,14 @@ from PIL import Image
 
 from scripts.bench.kit import Setup, line, plain_pixels, race, verdict
 from wdsprep.encoders.base import Encoder
-from wdsprep.pipeline.stages import run_unit
+from wdsprep.format.columns import CAPTION, RECORD, Column
+from wdsprep.pipeline.unit import run_unit
 from wdsprep.pipeline.work import Work
 from wdsprep.recipe import Recipe
-from wdsprep.records import Batch, Column, Task, Unit
+from wdsprep.records import MAIN, Batch, Task, Unit
 from wdsprep.run.device.hardware import keep_large_blocks
-from wdsprep.sources.join import Join
-from wdsprep.sources.spec import Context
+from wdsprep.sources.base import Context
+from wdsprep.sources.selection.join import Join
 from wdsprep.storage.files import File
 
 
@@ -39,10 +39,10 @@ class _WantsPixels(Encoder):
 
 def batches(tar: str, join: Join | None = None, color: str = "srgb") -> Iterator[Batch]:
     recipe = Recipe.model_validate({"image": {"color": color}})
-    work = Work(recipe, [_WantsPixels()], Context(recipe.source, recipe.limits), 32, labels=False)
-    events = run_unit(
-        Task(Unit("tar", tar, "", None, 0, 0, File.local(tar).as_json())), dataclasses.replace(work, join=join)
-    )
+    encoder = _WantsPixels()
+    encoder.view = recipe.all_views()[MAIN]
+    work = Work(recipe, [encoder], [CAPTION, RECORD], Context(recipe.source, recipe.limits), 32, join=join)
+    events = run_unit(Task(Unit("tar", tar, index=0, access=File.local(tar))), work)
     return (event for event in events if isinstance(event, Batch))
 
 

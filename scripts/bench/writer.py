@@ -7,15 +7,16 @@ import time
 
 from scripts.bench.kit import Setup, line, race, verdict
 from scripts.bench.synthetic import RUNTIME, batches, make_plan
+from wdsprep.format.columns import Column, Role
 from wdsprep.plan.ledger import Ledger
 from wdsprep.recipe import Recipe
-from wdsprep.records import Begin, Column, End, Task
+from wdsprep.records import Begin, End, Task
 from wdsprep.run.device.hardware import keep_large_blocks
 from wdsprep.run.writing.writer import Tally, Writer
 from wdsprep.storage import open_folder
 
 UNITS, SAMPLES = 4, 512
-_COLUMNS = [Column(f"dino_patches{flip}.npy", "float16", (256, 768)) for flip in ("", "_flip")]
+_COLUMNS = [Column.array(f"dino_patches{flip}", Role.PATCHES, "float16", (256, 768)) for flip in ("", "_flip")]
 
 
 def _rate(cores: int) -> float:
@@ -29,7 +30,7 @@ def _rate(cores: int) -> float:
         writer, start = Writer(plan, Ledger(open_folder(out)), tasks, tally, lambda: RUNTIME), time.perf_counter()
         for unit in waiting:
             writer.put(Begin(unit))
-        while waiting:  # as the feed does it: the oldest unit whose thread keeps up
+        while waiting:  # as the dispatcher does it: the oldest unit whose thread keeps up
             unit = next(filter(writer.has_room, waiting), next(iter(waiting)))
             batch, arrays = waiting[unit].pop(0)
             writer.put(batch, arrays.copy)

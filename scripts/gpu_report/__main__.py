@@ -20,6 +20,8 @@ from wdsprep.processes import usable_cores
 _TOTAL_SECONDS = 450
 _PREPARATION_SECONDS = 170
 _PART_SECONDS = 75
+_TEST_GROUPS = {"kernels": ["tests/encoders"], "jobs": ["tests", "--ignore=tests/encoders"]}
+_SMALL_TEST_GROUPS = {"kernels": ["tests/encoders/vae", "-k", "attention"]}
 _CONTENDERS: dict[str, Callable[[Setting], dict[str, Any]]] = {  # the most telling first, in case time runs out
     "triton": functools.partial(contenders.whole_job, form="triton"),
     "plain": functools.partial(contenders.plain_loop, compiled=False),
@@ -48,8 +50,12 @@ def _parse() -> argparse.Namespace:
 
 
 def _test_and_compile(settings: Sequence[Setting], small: bool, deadline: float) -> dict[str, Any]:
-    """Runs the GPU tests. Spare cores meanwhile fill torch.compile's cache, since nothing is timed yet."""
-    parts = [Part(functools.partial(gpu_tests, ["-k", "attention"] if small else []))]
+    """Runs the groups of GPU tests side by side. Nothing is timed yet, so spare cores fill torch.compile's cache."""
+    groups = _SMALL_TEST_GROUPS if small else _TEST_GROUPS
+    logs = {name: settings[0].scratch / f"{name}.log" for name in groups}
+    for log in logs.values():
+        log.touch()
+    parts = [Part(functools.partial(gpu_tests, selection, logs[name])) for name, selection in groups.items()]
     for name in ("compiled", "plain compiled"):
         for setting in settings:
             if len(parts) < usable_cores() // 2:
@@ -57,7 +63,7 @@ def _test_and_compile(settings: Sequence[Setting], small: bool, deadline: float)
     for part in parts:
         part.go()
     results = [part.result(deadline - time.monotonic()) for part in parts]
-    return results[0]
+    return {name: result | {"output": logs[name].read_text()} for name, result in zip(groups, results, strict=False)}
 
 
 def _one_at_a_time(functions: Sequence[Callable[[], dict[str, Any]]], deadline: float, each: float) -> list[Any]:
@@ -85,11 +91,11 @@ def _report(arguments: argparse.Namespace, scratch: Path, start: float) -> dict[
             settings.append(Setting(case, vae, tars, device, seconds, scratch))
     tests = _test_and_compile(settings, small, start + patience * _PREPARATION_SECONDS)
 
-    runs = [(setting, name) for setting in settings for name in _CONTENDERS]
+    runs = [(setting, name) for name in _CONTENDERS for setting in settings]
     shapes = [(1, 16, 8)] if small else [(32, 1024, 512), (4, 16384, 512)]
-    functions = [functools.partial(_CONTENDERS[name], setting) for setting, name in runs]
-    functions.append(functools.partial(contenders.attention_kernels, device, shapes))
-    *results, attention = _one_at_a_time(functions, start + patience * _TOTAL_SECONDS, patience * _PART_SECONDS)
+    functions = [functools.partial(contenders.attention_kernels, device, shapes)]
+    functions += [functools.partial(_CONTENDERS[name], setting) for setting, name in runs]
+    attention, *results = _one_at_a_time(functions, start + patience * _TOTAL_SECONDS, patience * _PART_SECONDS)
     cases: dict[str, dict[str, Any]] = {setting.case.name: {} for setting in settings}
     for (setting, name), figures in zip(runs, results, strict=True):
         cases[setting.case.name][name] = figures
@@ -116,7 +122,8 @@ def main() -> None:
         report = _report(arguments, Path(scratch), start)
     arguments.json.write_text(json.dumps(report, indent=1))
     print(f"{table.describe(report)}\n\nSaved {arguments.json} after {report['seconds']:.0f} s.")
-    parts = [report["tests"], report["attention"], *(x for case in report["cases"].values() for x in case.values())]
+    parts = [report["attention"], *report["tests"].values()]
+    parts += [figures for case in report["cases"].values() for figures in case.values()]
     sys.exit(any("failed" in part for part in parts))
 
 

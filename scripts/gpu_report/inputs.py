@@ -13,7 +13,7 @@ import webdataset
 from PIL import Image
 
 from scripts.stand_in import sd_architecture
-from wdsprep.encoders.vae import VaeSpec
+from wdsprep.encoders.vae import DEFAULT_MODEL
 
 _ASPECTS = (4 / 3, 3 / 4, 3 / 2, 1, 16 / 9, 2 / 3)
 
@@ -61,9 +61,9 @@ def find_vae(scratch: Path, small: bool) -> tuple[str, str]:
         blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
         diffusers.AutoencoderKL(block_out_channels=(8, 8), norm_num_groups=2, **blocks).save_pretrained(scratch / "vae")
         return str(scratch / "vae"), "a very small VAE with random weights"
-    weights = try_to_load_from_cache(VaeSpec().model, "diffusion_pytorch_model.safetensors")
+    weights = try_to_load_from_cache(DEFAULT_MODEL, "diffusion_pytorch_model.safetensors")
     if isinstance(weights, str) and Path(weights).with_name("config.json").exists():
-        return str(Path(weights).parent), VaeSpec().model
+        return str(Path(weights).parent), DEFAULT_MODEL
     sd_architecture().save_pretrained(scratch / "vae")
     return str(scratch / "vae"), "SD's architecture with random weights"
 

@@ -65,8 +65,12 @@ class Part:
         self._process.join()
 
 
-def gpu_tests(selection: Sequence[str]) -> dict[str, Any]:
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider", *selection]
-    run = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    last_line = run.stdout.strip().rpartition("\n")[2]
-    return {"failed" if run.returncode else "passed": last_line, "output": run.stdout[-8000:]}
+def gpu_tests(selection: Sequence[str], log: Path) -> dict[str, Any]:
+    """Writes to `log` as it goes, so that tests that run out of time still leave their results so far."""
+    command = [sys.executable, "-u", "-m", "pytest", "-v", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider"]
+    with log.open("w") as output:
+        run = subprocess.run([*command, *selection], cwd=ROOT, stdout=output, stderr=subprocess.STDOUT)
+    last_line = log.read_text().strip().rpartition("\n")[2].strip("= ")
+    if run.returncode:
+        return {"failed": last_line}
+    return {"passed": last_line}

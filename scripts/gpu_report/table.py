@@ -53,9 +53,9 @@ def describe(report: dict[str, Any]) -> str:
     else:
         for shape, times in report["attention"].items():
             lines.append(f"Attention alone, {shape}: " + ", ".join(f"{name} {x:.2f} ms" for name, x in times.items()))
-    tests = report["tests"]
     lines += ["", f"{report['hardware']}; {report['model']}; {report['photos']}."]
-    lines.append(f"GPU tests: {tests['passed']}" if "passed" in tests else f"GPU tests: FAILED: {tests['failed']}")
+    for group, tests in report["tests"].items():
+        lines.append(f"GPU tests of the {group}: " + tests.get("passed", f"FAILED: {tests.get('failed')}"))
     header = ["images/s", "vs plain", "vs compiled", "busy", "peak memory", "error"]
     for case, results in report["cases"].items():
         lines += ["", _row(case, header), *(_contender(name, figures) for name, figures in results.items())]

@@ -107,3 +107,11 @@ def test_url_lists_are_not_downloaded_far_past_the_limit(tmp_path, site, encode,
     widths = rounds_for(8)
     encode(lists, {"limit": 2, "vae": "none"})
     assert (widths, len(site.hits(".jpg"))) == ([1], 4)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_broken_unit_past_the_limit_does_not_stop_the_job(tmp_path, encode, rounds_for, world):
+    rounds_for(world)
+    kit.write_tar(tmp_path / "in/0.tar", kit.pairs(range(20)))
+    kit.write_tar(tmp_path / "in/1.tar", {f"{number}.jpg": b"junk" for number in range(1500)})
+    assert kit.captions(encode(tmp_path / "in", {"limit": 10, "vae": "none"})) == kit.numbered(range(10))

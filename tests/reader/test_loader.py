@@ -27,7 +27,7 @@ def same(first, second):
 
 @given(st.lists(counts, min_size=1, max_size=12), st.integers(1, 9), st.integers(1, 5), st.none() | st.integers(0, 9))
 def test_an_epoch_holds_every_full_batch_and_no_sample_twice(shards, batch_size, window, seed):
-    order = Order([{"buckets": x} for x in shards], batch_size, window, None if seed is None else (seed, 0))
+    order = Order(shards, batch_size, window, None if seed is None else (seed, 0))
     batches = [order.batch(number) for number in range(len(order))]
     picks = [(bucket, pick.shard, pick.nth) for bucket, batch in batches for pick in batch]
     assert all(len(batch) == batch_size for _, batch in batches)
@@ -171,6 +171,6 @@ def test_the_tables_of_a_window_are_read_once_however_large(rich, monkeypatch):
 
     loaded, real = Counter(), store.Store._load_table
     monkeypatch.setattr(store, "_MAX_TABLE_BYTES", 1)
-    monkeypatch.setattr(store.Store, "_load_table", lambda self, x: loaded.update([x["name"]]) or real(self, x))
+    monkeypatch.setattr(store.Store, "_load_table", lambda self, x: loaded.update([x.name]) or real(self, x))
     list(wdsprep.Loader(rich, 4))
     assert set(loaded.values()) == {1}

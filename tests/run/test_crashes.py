@@ -12,7 +12,8 @@ import kit
 import pytest
 
 import wdsprep
-from wdsprep.pipeline import stages, workers
+from wdsprep.pipeline import workers
+from wdsprep.pipeline.stages import decode
 from wdsprep.storage.folder import Temporary
 
 FORK = multiprocessing.get_context("fork")
@@ -97,7 +98,7 @@ def test_of_two_jobs_with_different_recipes_one_is_refused(tmp_path, encode, mon
 
 
 def test_a_dead_worker_fails_its_unit_and_the_rank_goes_on(tmp_path, encode, monkeypatch):
-    source, real, parent = kit.write_tars(tmp_path / "in", 4, 2), stages.load_pixels, os.getpid()
+    source, real, parent = kit.write_tars(tmp_path / "in", 4, 2), decode.load_pixels, os.getpid()
 
     def crash(data, *arguments):
         if data == kit.jpeg(3) and os.getpid() != parent:
@@ -106,7 +107,7 @@ def test_a_dead_worker_fails_its_unit_and_the_rank_goes_on(tmp_path, encode, mon
         return real(data, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(stages, "load_pixels", crash)
+        patch.setattr(decode, "load_pixels", crash)
         out = encode(source, out=tmp_path / "out", complete=False, workers=1)
     assert kit.captions(out) == kit.numbered([0, 1, 4, 5, 6, 7])
     assert kit.digests(encode(source, out=out)) == kit.digests(encode(source))
@@ -218,6 +219,6 @@ def test_accepting_damage_does_not_accept_our_own_full_disk(tmp_path, encode, mo
     source = kit.write_tars(tmp_path / "in", 1, 1)
     kit.write_tar(source / "scattered.tar", sorted(kit.pairs([1, 2]).items(), key=lambda item: item[0][-3:]), "w:gz")
     with monkeypatch.context() as patch:
-        patch.setattr("wdsprep.sources.tars._read_spooled", full)
+        patch.setattr("wdsprep.sources.tars.source._read_spooled", full)
         out = encode(source, NO_VAE, complete=False, accept_damaged=True)
     assert kit.captions(encode(source, NO_VAE, out)) == kit.numbered(range(3))

@@ -13,7 +13,6 @@ import pytest
 import wdsprep
 from scripts import stand_in
 from wdsprep import UsageError
-from wdsprep.encoders.vae import VaeSpec
 
 FIXES = "--vae FOLDER.*hf auth login.*mirror"
 
@@ -81,7 +80,7 @@ def test_the_stand_in_is_named_only_when_the_default_model_cannot_be_had(
         for name, value in hub.client_settings(tmp_path).items():
             monkeypatch.setattr(f"huggingface_hub.constants.{name}", value.replace(hub.url, closed))
         monkeypatch.setattr("huggingface_hub.utils._http.time", type("NoPause", (), {"sleep": lambda _: None}))
-    monkeypatch.setattr(stand_in, "VaeSpec", lambda: VaeSpec(model="own/name"))
+    monkeypatch.setattr(stand_in, "DEFAULT_MODEL", "own/name")
     monkeypatch.setattr(stand_in, "write_stand_in", lambda folder: None)
     stand_in.main(["--out", str(tmp_path / "out"), "--vae", "own/name", "--size", "32"])
     assert capfd.readouterr().out == ("" if fault == "none" else f"--set vae.model={stand_in.FOLDER}\n")

@@ -26,7 +26,8 @@ def test_the_small_report_runs_every_part(tmp_path, cases, compiles):
     run = subprocess.run(command, cwd=kit.ROOT, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     report = json.loads((tmp_path / "r.json").read_text())
-    assert "passed" in report["tests"]["passed"]
+    assert "passed" in report["tests"]["kernels"]["passed"]
+    assert "PASSED" in report["tests"]["kernels"]["output"]
     assert list(report["cases"]) == cases
     for results in report["cases"].values():
         assert set(results) == {*FORMS, *table.BASELINES}
@@ -46,7 +47,7 @@ def test_a_part_that_raises_dies_or_hangs_is_reported_and_costs_no_other():
     results["library"] = {"images_per_second": 1234.5, "busy_percent": 97.2, "peak_megabytes": 2100.0}
     table.add_ratios(results)
     report = dict.fromkeys(("hardware", "model", "photos"), "") | {"cases": {"256": results}}
-    text = table.describe(report | {"tests": results["plain"], "attention": results["compiled"]})
+    text = table.describe(report | {"tests": {"jobs": results["plain"]}, "attention": results["compiled"]})
     assert all(x in text for x in ("ValueError", "died with status 7", "out of time", "1,234.5", "97%", "2,100 MB"))
 
 

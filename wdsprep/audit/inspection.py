@@ -1,19 +1,22 @@
 """A report on a finished or running job."""
 
 import json
+from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 from wdsprep.audit.state import State
 from wdsprep.format import layout
+from wdsprep.format.manifest import Manifest
 from wdsprep.run.reporting.summary import describe_column, describe_notes
-from wdsprep.text import human_bytes
+from wdsprep.text import first_few, human_bytes
 
 _EXAMPLES = 3
 
 
 def _examples(state: State) -> dict[str, list[dict[str, str]]]:
     """Reads only the lists that, by their receipts, have a reason that still lacks examples."""
-    wanted = {reason: min(count, _EXAMPLES) for reason, count in state.manifest["skipped"].items()}
+    wanted = {reason: min(count, _EXAMPLES) for reason, count in state.manifest.skipped.items()}
     found: dict[str, list[dict[str, str]]] = {reason: [] for reason in wanted}
     for unit in sorted(state.finished):
         if not (lacking := {reason for reason in wanted if len(found[reason]) < wanted[reason]}):
@@ -26,45 +29,66 @@ def _examples(state: State) -> dict[str, list[dict[str, str]]]:
     return found
 
 
-def inspect(location: str) -> dict[str, Any]:
-    state = State.of(location)
-    manifest, size = state.manifest, sum(shard["bytes"] for shard in state.manifest["shards"])
-    return {
-        "complete": state.complete,
-        "units": {"planned": len(state.plan.units), "finished": len(state.finished)} if state.plan else None,
-        "failures": [] if state.complete else state.ledger.failures(state.finished),
-        "shards": len(manifest["shards"]),
-        "bytes": size,
-        "bytes_per_sample": round(size / manifest["samples"]) if manifest["samples"] else None,
-        "skipped_examples": _examples(state),
-    } | {name: value for name, value in manifest.items() if name != "shards"}
+@dataclass(frozen=True)
+class Inspection:
+    manifest: Manifest
+    complete: bool
+    units: tuple[int, int] | None  # finished and planned; None for a copy that left .wdsprep behind
+    failures: list[dict[str, str]]
+    examples: dict[str, list[dict[str, str]]]  # of skipped samples, by reason
+
+    @classmethod
+    def of(cls, location: str) -> "Inspection":
+        state, units, failures = State.of(location), None, []
+        if state.plan:
+            units = len(state.finished), len(state.plan.units)
+        if not state.complete:
+            failures = state.ledger.failures(state.finished)
+        return cls(state.manifest, state.complete, units, failures, _examples(state))
+
+    @property
+    def bytes_per_sample(self) -> int | None:
+        return round(self.manifest.total_bytes / self.manifest.samples) if self.manifest.samples else None
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "complete": self.complete,
+            "units": self.units and {"planned": self.units[1], "finished": self.units[0]},
+            "failures": self.failures,
+            "shards": len(self.manifest.shards),
+            "bytes": self.manifest.total_bytes,
+            "bytes_per_sample": self.bytes_per_sample,
+            "skipped_examples": self.examples,
+        } | {name: value for name, value in self.manifest.as_json().items() if name != "shards"}
+
+    def _totals(self) -> list[str]:
+        manifest = self.manifest
+        state = f"{'Complete' if self.complete else 'Incomplete'}: {manifest.samples:,} samples"
+        if self.units:
+            state += f", {self.units[0]:,} of {self.units[1]:,} units"
+        size = f"Shards: {len(manifest.shards):,}, {human_bytes(manifest.total_bytes)}"
+        if self.bytes_per_sample:
+            size += f", {human_bytes(self.bytes_per_sample)} a sample"
+        return [f"{state}.", f"{size}."]
+
+    def lines(self) -> list[str]:
+        manifest = self.manifest
+        lines = [*self._totals(), "Columns:", *map(describe_column, manifest.columns.values())]
+        lines += [f"Model {name}: {x['model']} at {x['revision'][:19]}" for name, x in manifest.models.items()]
+        if manifest.buckets:
+            buckets = [f"{name} ({count:,})" for name, count in Counter(manifest.buckets).most_common()]
+            lines.append(f"Buckets: {first_few(buckets, 12)}")
+        if manifest.latent_statistics:
+            lines.append("Latents, per channel:")
+            lines += [f"  {name:<5}{_numbers(values)}" for name, values in manifest.latent_statistics]
+        if manifest.classes:
+            lines.append(f"Classes: {len(manifest.classes):,}")
+        for reason, count in Counter(manifest.skipped).most_common():
+            lines.append(f"Skipped as {reason}: {count:,}")
+            lines += [f"  {x['key']} in {x['source']}: {x['detail']}".rstrip(": ") for x in self.examples[reason]]
+        lines += [f"Failed: {failure['source']}: {failure['error']}" for failure in self.failures[:10]]
+        return lines + describe_notes(manifest)
 
 
 def _numbers(values: list[float]) -> str:
     return " ".join(f"{value:7.3f}" for value in values[:8]) + (" ..." if len(values) > 8 else "")
-
-
-def describe_report(report: dict[str, Any]) -> list[str]:
-    units = f", {report['units']['finished']:,} of {report['units']['planned']:,} units" if report["units"] else ""
-    each = f", {human_bytes(report['bytes_per_sample'])} a sample" if report["samples"] else ""
-    lines = [
-        f"{'Complete' if report['complete'] else 'Incomplete'}: {report['samples']:,} samples{units}.",
-        f"Shards: {report['shards']:,}, {human_bytes(report['bytes'])}{each}.",
-        "Columns:",
-        *(describe_column(name, column["dtype"], column["shape"]) for name, column in report["columns"].items()),
-    ]
-    lines += [f"Model {name}: {model['model']} at {model['revision'][:19]}" for name, model in report["models"].items()]
-    buckets = sorted(report["buckets"].items(), key=lambda item: -item[1])
-    if buckets:
-        more = f", and {len(buckets) - 12} more" if len(buckets) > 12 else ""
-        lines.append("Buckets: " + ", ".join(f"{name} ({count:,})" for name, count in buckets[:12]) + more)
-    if statistics := report["latent_statistics"]:
-        lines += ["Latents, per channel:", *(f"  {name:<5}{_numbers(values)}" for name, values in statistics.items())]
-    lines += [f"Classes: {len(report['classes']):,}"] if report["classes"] else []
-    for reason, count in sorted(report["skipped"].items(), key=lambda item: -item[1]):
-        lines.append(f"Skipped as {reason}: {count:,}")
-        lines += [
-            f"  {x['key']} in {x['source']}: {x['detail']}".rstrip(": ") for x in report["skipped_examples"][reason]
-        ]
-    lines += [f"Failed: {failure['source']}: {failure['error']}" for failure in report["failures"][:10]]
-    return lines + describe_notes(report)

@@ -5,8 +5,9 @@ import os
 import random
 import textwrap
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +17,12 @@ from wdsprep.audit.replay import choose_units, find_rows, replay
 from wdsprep.audit.state import State
 from wdsprep.encoders.vae.decode import decode_latents
 from wdsprep.errors import SourceError, UsageError, describe
+from wdsprep.format.columns import CAPTION, LABEL, Role, with_role
+from wdsprep.reader.store import Store
+from wdsprep.records import MAIN
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.options import Options
+from wdsprep.run.reporting.summary import describe_shape
 
 _TILE, _GAP, _MARGIN, _HEAD, _FOOT = 256, 4, 24, 64, 60
 _PAPER, _INK, _FAINT, _EMPTY = "#ffffff", "#1b1f24", "#6a737d", "#f0f2f4"
@@ -85,6 +90,31 @@ def draw_sheet(cards: Sequence[Card], title: str) -> Image.Image:
     return sheet
 
 
+def _source_crops(
+    state: State, count: int, sources: Sequence[str], options: Options, trusted: bool, seed: int
+) -> dict[str, np.ndarray]:
+    """By key. A dataset that was made from a prepared one has none."""
+    units = choose_units(state, seed)[:count]
+    with replay(state, units, math.ceil(count / len(units)), sources, options, trusted) as (setup, batches):
+        tensor = setup.work.recipe.all_views()[MAIN].tensor
+        return {key: x for batch in batches for key, x in zip(batch.keys, batch.tensors.get(tensor, ()), strict=False)}
+
+
+def _any_places(store: Store, count: int, seed: int) -> list[tuple[int, int]]:
+    """The shard and row of the first samples of a few shards, taking turns."""
+    shards = random.Random(seed).sample(range(len(store.shards)), min(count, len(store.shards)))
+    places = [(shard, row) for shard in shards for row in range(min(count, store.shards[shard].samples))]
+    return sorted(places, key=lambda place: place[::-1])
+
+
+def _caption(sample: Mapping[str, Any], classes: Sequence[str]) -> str:
+    """Or else the sample's class."""
+    caption, label = sample.get(CAPTION.name, ""), int(sample.get(LABEL.name, -1))
+    if caption or label < 0:
+        return caption
+    return classes[label] if label < len(classes) else f"class {label}"
+
+
 def make_cards(
     state: State,
     count: int,
@@ -94,36 +124,32 @@ def make_cards(
     seed: int,
     warn: Callable[[str], None],
 ) -> list[Card]:
-    store, manifest = state.store, state.manifest
-    if "latent" not in store.columns or not store.shards:
+    store, manifest, latent = state.store, state.manifest, state.manifest.latent
+    if not latent or not store.shards:
         raise UsageError(f"{store.files.url} holds no latents to preview")
-    kept = next((name for name in ("png", "jpg") if name in store.columns), None)
+    kept = [column.name for column in with_role(store.columns.values(), Role.IMAGE) if column.view == latent.view]
     crops: dict[str, np.ndarray] = {}
     try:
-        units = choose_units(state, seed)[:count]
         if not kept:
-            with replay(state, units, math.ceil(count / len(units)), sources, options, trusted) as (_, batches):
-                crops = {k: x for b in batches for k, x in zip(b.keys, b.tensors.get("pixels", ()), strict=False)}
+            crops = _source_crops(state, count, sources, options, trusted, seed)
     except (UsageError, SourceError, OSError) as error:
         warn(f"showing the latents alone: {describe(error)}")
-    places = list(find_rows(state, list(crops)).values())
-    if not places:
-        shards = random.Random(seed).sample(range(len(store.shards)), min(count, len(store.shards)))
-        rows = (range(min(count, store.shards[shard]["samples"])) for shard in shards)
-        places = sorted(((n, row) for n, some in zip(shards, rows, strict=True) for row in some), key=lambda x: x[::-1])
-    names = [name for name in ("latent", "txt", "cls", kept) if name and name in store.columns]
-    device, cards = Hardware.detect(options).device, []
+    places = list(find_rows(state, list(crops)).values()) or _any_places(store, count, seed)
+
+    names = [latent.name, *kept, *(name for name in (CAPTION.name, LABEL.name) if name in store.columns)]
+    device, document, cards = Hardware.detect(options).device, manifest.as_json(), []
     for shard, row in sorted(places[:count]):
         key, sample = store.sample(shard, row, names)
-        decoded = decode_latents(torch.from_numpy(sample["latent"]).to(device), manifest, trust_remote_code=trusted)
-        label = int(sample.get("cls", -1))
-        named = manifest["classes"][label] if 0 <= label < len(manifest["classes"]) else f"class {label}" * (label >= 0)
-        source = sample[kept].transpose(1, 2, 0) if kept else crops.get(key)
-        cards.append(Card(key, sample.get("txt") or named, source, decoded.permute(1, 2, 0).cpu().numpy()))
+        decoded = decode_latents(torch.from_numpy(sample[latent.name]).to(device), document, trust_remote_code=trusted)
+        source = sample[kept[0]].transpose(1, 2, 0) if kept else crops.get(key)
+        cards.append(Card(key, _caption(sample, manifest.classes), source, decoded.permute(1, 2, 0).cpu().numpy()))
     return cards
 
 
 def title_of(state: State) -> str:
-    column, model = state.manifest["columns"]["latent"], state.manifest["models"]["latent"]["model"]
-    shape = " x ".join("?" if side is None else str(side) for side in column["shape"])
-    return f"{os.path.basename(model) if model.startswith('/') else model}: {shape}, {column['dtype']}"
+    latent = state.manifest.latent
+    assert latent and latent.encoder
+    model = state.manifest.models[latent.encoder]["model"]
+    if model.startswith("/"):
+        model = os.path.basename(model)
+    return f"{model}: {describe_shape(latent.shape)}, {latent.dtype}"

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from wdsprep.audit.replay import choose_units, find_rows, replay
 from wdsprep.audit.state import State
+from wdsprep.encoders.distance import distances
 from wdsprep.format import layout
 from wdsprep.format.arrays import as_members
+from wdsprep.format.columns import Column, Role
 from wdsprep.reader.members import decode_sample
 from wdsprep.run.options import Options
 
@@ -16,11 +19,14 @@ _TOLERANCE = 0.06  # above what a run accepts from a narrow precision, and far b
 _SAMPLES = 2  # per unit
 
 
-def _difference(name: str, stored: Any, fresh: Any) -> tuple[float, str | None]:
-    if isinstance(fresh, np.ndarray) and fresh.dtype.kind == "f" and fresh.shape == stored.shape:
-        error = float(np.linalg.norm(stored.astype(float) - fresh) / (np.linalg.norm(fresh.astype(float)) + 1e-12))
+def _difference(name: str, column: Column, stored: Any, fresh: Any) -> tuple[float, str | None]:
+    """The error, and the fault if it is one. A plug-in's codes may differ in a few places, as floats do."""
+    if column.is_array and fresh.shape == stored.shape and (fresh.dtype.kind == "f" or column.role is Role.OUTPUT):
+        error = float(distances(torch.tensor(stored)[None], torch.tensor(fresh)[None]))
         return error, None if error <= _TOLERANCE else f"{name} is {error:.0%} away from its source's"
-    return 0.0, None if np.array_equal(stored, fresh) else f"{name} is not its source's"
+    if np.array_equal(stored, fresh):
+        return 0.0, None
+    return 0.0, f"{name} is not its source's"
 
 
 def verify_deeply(
@@ -28,23 +34,23 @@ def verify_deeply(
 ) -> tuple[dict[str, str], int, float]:
     """Faults by shard, the number of samples compared, and the largest relative error."""
     units = [unit for unit in choose_units(state, seed) if unit not in map(layout.unit_of_shard, bad)]
-    columns, faults, count, worst = state.manifest["columns"], {}, 0, 0.0
-    names = [name for name, column in columns.items() if column["dtype"] not in ("json", "image")]
-    with replay(state, units, _SAMPLES, sources, options, trusted) as (startup, batches):
-        startup.load_models(startup.make_check([]))
+    columns, faults, count, worst = state.manifest.columns, {}, 0, 0.0
+    names = [name for name, column in columns.items() if column.role not in (Role.RECORD, Role.IMAGE)]
+    with replay(state, units, _SAMPLES, sources, options, trusted) as (setup, batches):
+        setup.models.load(setup.models.make_check())
         rows = find_rows(state, [key for batch in batches for key in batch.keys])
         for batch in batches:
-            made = batch.members | as_members(startup.engine.encode(batch))
+            made = batch.members | as_members(setup.models.engine.encode(batch))
             for at, key in enumerate(batch.keys):
                 if key not in rows:
                     faults[layout.shard_name(batch.unit, 0)] = f"it lacks {key}, which its source gives"
                     continue
                 count += 1
                 _, stored = state.store.sample(*rows[key], names)
-                fresh = decode_sample({name: made[columns[name]["member"]][at] for name in names}, columns)
+                fresh = decode_sample({name: made[columns[name].member][at] for name in names}, columns)
                 for name in stored:
-                    error, fault = _difference(f"{key}'s {name}", stored[name], fresh[name])
+                    error, fault = _difference(f"{key}'s {name}", columns[name], stored[name], fresh[name])
                     worst = max(worst, error)
                     if fault:
-                        faults.setdefault(state.store.shards[rows[key][0]]["name"], fault)
+                        faults.setdefault(state.store.shards[rows[key][0]].name, fault)
     return faults, count, worst

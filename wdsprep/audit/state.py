@@ -1,11 +1,11 @@
 """What a folder holds, whether its job is finished or not."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from wdsprep.format import layout
+from wdsprep.format.manifest import Manifest
+from wdsprep.plan.completion import summarize
 from wdsprep.plan.ledger import Ledger
-from wdsprep.plan.manifest import summarize
 from wdsprep.plan.plan import Plan, load_plan
 from wdsprep.reader.files import DEFAULT_CACHE_BYTES, open_files
 from wdsprep.reader.store import Store, read_manifest
@@ -21,7 +21,7 @@ class State:
     store: Store  # of an unfinished job: the units that are done
 
     @property
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Manifest:
         return self.store.manifest
 
     @classmethod

@@ -14,15 +14,17 @@ _Sources = Annotated[
     list[str] | None, Option("--source", metavar="SOURCE", help="Where the sources are now. Repeatable.")
 ]
 _Seed = Annotated[int, Option(metavar="N", help="Chooses the units.")]
-_Trust = Annotated[bool, Option("--trust-remote-code", help="Let the dataset's models run their own code.")]
+_Trust = Annotated[
+    bool, Option("--trust-remote-code", help="Let the dataset's models and plug-ins run their own code.")
+]
 
 
 def inspect(folder: flags.Folder, as_json: Annotated[bool, Option("--json", help="For programs.")] = False) -> None:
     """Show the progress, columns, statistics and skips of a finished or running job."""
-    from wdsprep.audit import inspection
+    from wdsprep.audit.inspection import Inspection
 
-    report = inspection.inspect(folder)
-    Console().say(json.dumps(report, indent=1) if as_json else "\n".join(inspection.describe_report(report)))
+    report = Inspection.of(folder)
+    Console().say(json.dumps(report.as_json(), indent=1) if as_json else "\n".join(report.lines()))
 
 
 def verify(
@@ -44,7 +46,7 @@ def verify(
 
     state, console = State.of(folder), Console()
     options = Options(device=device, precision="fp32", form="library", raw=raw)
-    with counting(console, len(state.manifest["shards"]), "shards") as advance:
+    with counting(console, len(state.manifest.shards), "shards") as advance:
         faults = verification.verify(state, advance)
     for name, fault in sorted(faults.items()):
         console.say(f"Bad: {name}: {fault}")

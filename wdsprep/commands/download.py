@@ -28,19 +28,20 @@ def download(
     from wdsprep.recipe.loading import load_recipe
     from wdsprep.run.reporting.console import Console
     from wdsprep.run.reporting.summary import describe_counts, describe_failures
-    from wdsprep.sources import list_units, urls
-    from wdsprep.sources.spec import Context, Listing
+    from wdsprep.sources import fetch_unit, list_units
+    from wdsprep.sources.base import Context, Damage, Listing
 
     short = {"source.kind": "urls", "source.url": url_col, "source.caption": caption_col, "source.rows": rows}
     resolved, console = load_recipe(recipe, flags.recipe_changes(short, assignments)), Console()
-    context = Context(resolved.source, resolved.limits, "", out, accept_damaged, failed_before=True)
-    list_units(lists, context, listing := Listing(console.warn))
+    damage = Damage.ACCEPTED if accept_damaged else Damage.REFUSED
+    context, listing = Context(resolved.source, resolved.limits, raw=out, damage=damage), Listing(console.warn)
+    list_units(lists, context, listing)
     index, count = flags.parse_part(part) or (0, 1)
     units = listing.units[index::count][int(os.environ.get("RANK", 0)) :: int(os.environ.get("WORLD_SIZE", 1))]
     images, skipped, failures = 0, Counter[str](), {}
     pool = ThreadPoolExecutor(workers or usable_cores())
     try:
-        calls = {pool.submit(urls.fetch, unit, context): unit for unit in units}
+        calls = {pool.submit(fetch_unit, unit, context): unit for unit in units}
         for number, call in enumerate(as_completed(calls), 1):
             try:
                 images += call.result().images

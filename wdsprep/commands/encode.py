@@ -30,7 +30,7 @@ def encode(
     vae: Annotated[str | None, Option(metavar="MODEL|none", help="A Hub name or a folder.")] = None,
     text: Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A text encoder. Repeatable.")] = None,
     vision: Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A vision encoder. Repeatable.")] = None,
-    kind: Annotated[str | None, Option(metavar="NAME", help="tar, shards, folder, zip, parquet, urls or coco.")] = None,
+    kind: Annotated[str | None, Option(metavar="NAME", help="Such as tar, folder, parquet or urls.")] = None,
     url_col: flags.UrlColumn = None,
     caption_col: flags.CaptionColumn = None,
     rows: flags.Rows = None,

@@ -7,12 +7,13 @@ from typer import Option
 
 from wdsprep.commands import flags
 from wdsprep.errors import UsageError
+from wdsprep.export import FORMATS
 
 
 def export(
     folder: flags.Folder,
-    format: Annotated[str, Option(metavar="NAME", help="npz, pt, npy, hdf5, features, edm2 or repa.")],
-    out: Annotated[str, Option(metavar="PATH", help="A folder or, for the last three formats, also a .zip.")],
+    format: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(FORMATS)}.")],
+    out: Annotated[str, Option(metavar="PATH", help="A folder or, for features, edm2 and repa, also a .zip.")],
     encoder: Annotated[str | None, Option(metavar="NAME", help="The text or vision encoder, if several fit.")] = None,
     safe: Annotated[bool, Option("--spreadsheet-safe", help="In metadata.csv, disarm cells such as =1+1.")] = False,
 ) -> None:
@@ -30,7 +31,7 @@ def export(
     console, store = Console(), Store(open_files(folder, None, DEFAULT_CACHE_BYTES))
     feed = Feed(store, format, console.warn, encoder, safe)
     planned, path = plan(feed), Path(out).expanduser()
-    with counting(console, store.manifest["samples"], "samples") as feed.advance:
+    with counting(console, store.manifest.samples, "samples") as feed.advance:
         write = target.write_zip if out.lower().endswith(".zip") else target.write_folder
         write(planned, path, store.files.url, format)
-    console.say(f"Exported {store.manifest['samples']:,} samples to {out}.")
+    console.say(f"Exported {store.manifest.samples:,} samples to {out}.")

@@ -1,1 +1,11 @@
-"""The models. Importing a spec costs nothing; a model's library is imported when the spec is bound."""
+"""Models behind one interface, `base.Encoder`.
+
+A new kind is a file with an `EncoderSpec` and an `Encoder` in it, and a line here.
+"""
+
+# The recipe's sections that hold encoders by name, each with the MODULE:CLASS of its entries.
+SECTIONS = {
+    "text": "wdsprep.encoders.text:TextSpec",
+    "vision": "wdsprep.encoders.vision:VisionSpec",
+    "custom": "wdsprep.encoders.custom:CustomSpec",
+}

@@ -1,4 +1,4 @@
-"""What the pipeline and the device ask of an encoder."""
+"""What the recipe, the workers and the device ask of an encoder."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from wdsprep.encoders.forms import LIBRARY, Form
-from wdsprep.records import Column, Size
+from wdsprep.format.columns import Column, Role
+from wdsprep.format.manifest import ModelRecord
+from wdsprep.images.spec import View
+from wdsprep.records import Size, Spec
 
 if TYPE_CHECKING:
     import numpy as np
@@ -25,23 +28,49 @@ Outputs = Annotated[
     AfterValidator(lambda value: tuple(dict.fromkeys(value))),
 ]
 Arrays = dict[str, "Sequence[np.ndarray] | np.ndarray"]  # by column name, one array per sample
+ON_HOST = "/host"  # a prepared tensor whose name ends so is never sent to the device
 
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """A batch as an encoder's `prepare` sees it."""
+    """A batch as one encoder's `prepare` sees it: the pixels of its view, or its caption."""
 
     size: Size
     captions: list[str]
     seeds: list[tuple[int, ...]]  # one per sample, the same in every run
     images: Sequence[np.ndarray] = ()
+    names: Sequence[str] = ()  # for errors
 
 
 @dataclass(slots=True)
-class Prepared:
+class Inputs:
+    """What `prepare` makes of a batch."""
+
     tensors: dict[str, np.ndarray] = field(default_factory=dict)  # for the device, named NAME/...
     arrays: Arrays = field(default_factory=dict)  # columns that need no model
     notes: dict[str, int] = field(default_factory=dict)
+
+
+class EncoderSpec(Spec):
+    """An encoder's entry in a recipe. Its module must import no model library."""
+
+    @abstractmethod
+    def bind(self, name: str, view: View, pinned: str | None = None) -> Encoder:
+        """`pinned` is the model's revision in an earlier run."""
+
+    @property
+    def reads_pixels(self) -> bool:
+        """Otherwise it reads a caption."""
+        return True
+
+    @property
+    def plugin(self) -> str | None:
+        """Its `use`, if it is the user's own code."""
+        return None
+
+    @property
+    def trusts_remote_code(self) -> bool:
+        return getattr(self, "trust_remote_code", False)
 
 
 class Encoder(ABC):
@@ -49,23 +78,39 @@ class Encoder(ABC):
 
     name: str
     section: str  # its path in the recipe
-    model: dict[str, Any]  # for the manifest
+    model: ModelRecord
+    view: View | None = None  # whose pixels it reads; with None, it reads a caption
+    caption = 0  # and then, which one
     has_weights = True
-    needs_pixels = True
     forms: Sequence[Form] = (LIBRARY,)  # the likeliest to be fastest comes first
+    takes_form_flag = False  # `--form` speaks of it
     convolutional = False  # its cost goes by the image's area
     tokens = 1  # otherwise it goes by this, the length of one sample's sequence
     finish_needs: tuple[str, ...] = ()  # the prepared tensors that `finish` reads
     multiple = 1  # both sides of an image must divide by it
     tolerance = 0.05  # of a narrow precision, as the relative L2 distance to fp32
-    shunned: tuple[str, ...] = ()  # precisions that miss the tolerance on too few samples for the first check to see
+    unsafe_precisions: tuple[str, ...] = ()  # they miss the tolerance on too few samples for the first check to see
+
+    def examine(self, device: torch.device) -> None:  # noqa: B027
+        """Called once, before all that follows. A model that no config describes is run here, to learn its shapes."""
 
     @abstractmethod
     def columns(self) -> list[Column]: ...
 
-    def prepare(self, rows: Rows) -> Prepared:
+    def column(self, name: str, role: Role, dtype: str, shape: tuple[int | None, ...], **more: Any) -> Column:
+        """A column of this encoder's, made from its input."""
+        source: dict[str, Any] = {"view": self.view.name} if self.view else {"caption": self.caption}
+        return Column.array(name, role, dtype, shape, encoder=self.name, **source, **more)
+
+    def with_mirrors(self, columns: Sequence[Column]) -> list[Column]:
+        """Each column, followed by its mirror image's if the view is flipped."""
+        if not (self.view and self.view.spec.flip):
+            return list(columns)
+        return [each for column in columns for each in (column, column.mirrored())]
+
+    def prepare(self, rows: Rows) -> Inputs:
         """Runs in a worker."""
-        return Prepared()
+        return Inputs()
 
     @abstractmethod
     def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
@@ -73,12 +118,21 @@ class Encoder(ABC):
 
     @abstractmethod
     def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Runs on the device. `tensors` holds `pixels` and all that `prepare` made."""
+        """Runs on the device, and gives a tensor for each column. `tensors` holds its view's and `prepare`'s."""
 
     def finish(self, outputs: dict[str, np.ndarray], tensors: Mapping[str, Any]) -> Arrays:
         """Runs in a thread of the writer, after the outputs were cast for storage and found finite."""
         return dict(outputs)
 
 
-def with_flips(flip: bool, name: str, pixels: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
-    return [(name, pixels), *([(f"{name}_flip", pixels.flip(2))] if flip else [])]
+def flips(view: View, pixels: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+    """The pixels and, if the view asks for it, their mirror image; each with the suffix of its columns' names."""
+    if view.spec.flip:
+        return [("", pixels), ("_flip", pixels.flip(View.AXES.index("width")))]
+    return [("", pixels)]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "unable to find an engine")
+    is_torchs = type(error).__name__ == "OutOfMemoryError"
+    return is_torchs or (isinstance(error, RuntimeError) and any(word in str(error) for word in words))

@@ -15,6 +15,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, StringConstraints
 
 from wdsprep.errors import UsageError, describe
+from wdsprep.processes import is_worker_death
 from wdsprep.text import decode_text
 
 _MODEL_FILES = (".safetensors", ".bin", ".pt", ".pth", ".json", ".txt", ".model", ".py")
@@ -104,6 +105,8 @@ def loading(model: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
+        if is_worker_death(error):
+            raise
         if cause := _why_unavailable(model, error):
             raise ModelUnavailable(model, cause) from error
         raise UsageError(f"cannot load the model {model}: {describe(error)}") from error

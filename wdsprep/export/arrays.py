@@ -12,6 +12,7 @@ import numpy as np
 
 from wdsprep.export.feed import Export, Feed, as_half
 from wdsprep.format.arrays import npy_header
+from wdsprep.format.columns import CAPTION, Role
 
 _PT_SAMPLES = 10_000
 
@@ -26,7 +27,7 @@ def _numbered_sources(feed: Feed) -> dict[str, list[int]]:
     """File names, with the shards of each. A source's own number is kept, so that ranges can share a folder."""
     sources: dict[str, list[int]] = {}
     for number, shard in enumerate(feed.store.shards):
-        sources.setdefault(shard["source"], []).append(number)
+        sources.setdefault(shard.source, []).append(number)
     digits = [re.findall(r"\d+", os.path.basename(source).partition(".tar")[0]) for source in sources]
     numbers = [int(found[-1]) for found in digits if found]
     if len(set(numbers)) < len(sources):
@@ -36,12 +37,12 @@ def _numbered_sources(feed: Feed) -> dict[str, list[int]]:
 
 
 def npz(feed: Feed) -> Export:
-    columns = {"latents": feed.latent(scaled=True), "tokens": f"{feed.encoder_with('text', 'tokens')}_tokens"}
+    columns = {"latents": feed.latent(scaled=True), "tokens": feed.outputs("text", Role.TOKENS)[0]}
     files = _numbered_sources(feed)
 
     def write(folder: Path) -> None:
         for name, shards in files.items():
-            total = sum(feed.store.shards[shard]["samples"] for shard in shards)
+            total = sum(feed.store.shards[shard].samples for shard in shards)
             with zipfile.ZipFile(folder / name, "w") as archive:
                 for key, column in columns.items():
                     with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
@@ -53,15 +54,14 @@ def npz(feed: Feed) -> Export:
     return Export(list(files), write)
 
 
-def _samples(feed: Feed) -> Iterator[tuple[np.ndarray, str]]:
-    for piece in feed.pieces(["latent", "txt"]):
-        yield from zip(as_half(piece["latent"]), piece["txt"], strict=True)
+def _samples(feed: Feed, latent: str, caption: str) -> Iterator[tuple[np.ndarray, str]]:
+    for piece in feed.pieces([latent, caption]):
+        yield from zip(as_half(piece[latent]), piece[caption], strict=True)
 
 
 def pt(feed: Feed) -> Export:
-    feed.latent(scaled=True)
-    feed.need("txt", "source.store_captions=true")
-    total = feed.manifest["samples"]
+    columns = feed.latent(scaled=True), feed.need(CAPTION.name, "source.store_captions=true")
+    total = feed.manifest.samples
     counts = {
         f"shard_{start // _PT_SAMPLES:05d}.pt": min(_PT_SAMPLES, total - start)
         for start in range(0, total, _PT_SAMPLES)
@@ -70,7 +70,7 @@ def pt(feed: Feed) -> Export:
     def write(folder: Path) -> None:
         import torch
 
-        samples = _samples(feed)
+        samples = _samples(feed, *columns)
         for name, count in counts.items():
             latents: Any = None
             captions = []
@@ -85,9 +85,9 @@ def pt(feed: Feed) -> Export:
 
 
 def npy(feed: Feed) -> Export:
-    latent, text = feed.latent(scaled=True), feed.encoder_with("text", "hidden", "pooled")
-    columns = {"latents.npy": latent, "text_seq.npy": f"{text}_hidden", "text_pool.npy": f"{text}_pooled"}
-    empty = {"null_seq.npy": f"{text}_hidden", "null_pool.npy": f"{text}_pooled"}
+    latent, (hidden, pooled) = feed.latent(scaled=True), feed.outputs("text", Role.HIDDEN, Role.POOLED)
+    columns = {"latents.npy": latent, "text_seq.npy": hidden, "text_pool.npy": pooled}
+    empty = {"null_seq.npy": hidden, "null_pool.npy": pooled}
 
     def write(folder: Path) -> None:
         for name, column in empty.items():
@@ -96,6 +96,6 @@ def npy(feed: Feed) -> Export:
             files = {column: stack.enter_context(open(folder / name, "wb")) for name, column in columns.items()}
             for number, piece in enumerate(feed.pieces(list(files))):
                 for column, file in files.items():
-                    _append(file, as_half(piece[column]), feed.manifest["samples"], not number)
+                    _append(file, as_half(piece[column]), feed.manifest.samples, not number)
 
     return Export([*empty, *columns], write)

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from wdsprep.errors import UsageError
+from wdsprep.format.columns import Column, Role
+from wdsprep.format.manifest import Manifest
 from wdsprep.reader.members import decode_columns, with_ranges
 from wdsprep.reader.store import Store
 
@@ -31,64 +33,74 @@ class Feed:
     advance: Callable[[int], None] = lambda count: None
 
     @property
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Manifest:
         return self.store.manifest
 
     def refuse(self, problem: str, change: str) -> UsageError:
         return UsageError(f"the format {self.format} needs {problem}; encode with {change}")
 
     def need(self, name: str, change: str) -> str:
+        """Refuses a dataset that lacks this plain column."""
         if name not in self.store.columns:
             raise self.refuse(f"the column {name}, which the dataset lacks", change)
-        if self.store.columns[name].get("padding") == "trim" and None in self.store.columns[name]["shape"]:
-            raise self.refuse(f"one shape in {name}", f"text.{self.store.columns[name]['text']}.padding=zeros")
         return name
 
     def one_size(self) -> None:
-        if len(sizes := list(self.manifest["buckets"])) > 1:
-            image = self.manifest["recipe"]["image"]
-            change = (
-                "image.buckets=false"
-                if image["buckets"]
-                else "image.as_is=[]"
-                if image["as_is"]
-                else "image.crop=center"
-            )
-            raise self.refuse(f"one shape, and the dataset mixes {sizes[0]} with {sizes[1]}", change)
+        sizes, image = list(self.manifest.buckets), self.manifest.recipe["image"]
+        if len(sizes) == 1:
+            return
+        change = "image.crop=center"
+        if image["buckets"]:
+            change = "image.buckets=false"
+        elif image["as_is"]:
+            change = "image.as_is=[]"
+        raise self.refuse(f"one shape, and the dataset mixes {sizes[0]} with {sizes[1]}", change)
 
     def latent(self, moments: bool = False, scaled: bool | None = None) -> str:
-        self.need("latent", "vae.model=MODEL")
+        """The name of the latent column. `scaled` is what code that reads the format expects."""
+        column, vae = self.manifest.latent, self.manifest.recipe["vae"]
+        if not column:
+            raise self.refuse("the column latent, which the dataset lacks", "vae.model=MODEL")
         self.one_size()
-        vae = self.manifest["recipe"]["vae"]
-        if (vae["latent"] == "moments") != moments:
-            raise self.refuse(
-                "moments" if moments else "one latent a sample", f"vae.latent={'moments' if moments else 'sample'}"
-            )
+        has_moments = column.settings["content"] == "moments"
+        if moments and not has_moments:
+            raise self.refuse("moments", "vae.latent=moments")
+        if has_moments and not moments:
+            raise self.refuse("one latent a sample", "vae.latent=sample")
         if scaled not in (None, vae["normalize"]):
             expected = "scaled" if scaled else "unscaled"
             self.warn(f"code that reads {self.format} expects {expected} latents, and these are not (vae.normalize)")
-        if scaled is not None and vae["input_range"] != "signed":
+        if scaled is not None and column.settings["input_range"] != "signed":
             self.warn(f"code that reads {self.format} expects a VAE that was fed [-1, 1] (vae.input_range)")
-        return "latent"
+        return column.name
 
-    def encoder_with(self, section: str, *outputs: str) -> str:
-        """The name of the text or vision encoder that has these outputs."""
-        names = list(self.manifest["recipe"][section])
-        if self.encoder and self.encoder not in names:
-            raise UsageError(f"--encoder {self.encoder}: the {section} encoders are {', '.join(names) or 'none'}")
-        names = [self.encoder] if self.encoder else names
-        fitting = [name for name in names if all(f"{name}_{output}" in self.store.columns for output in outputs)]
+    def _by_role(self, encoder: str) -> dict[Role, Column]:
+        return {x.role: x for x in self.store.columns.values() if x.encoder == encoder and not x.mirrors}
+
+    def outputs(self, section: str, *roles: Role) -> list[str]:
+        """The names of the columns with these roles, of the one text or vision encoder that has them all."""
+        encoders = list(self.manifest.recipe[section])
+        if self.encoder and self.encoder not in encoders:
+            raise UsageError(f"--encoder {self.encoder}: the {section} encoders are {', '.join(encoders) or 'none'}")
+        if self.encoder:
+            encoders = [self.encoder]
+        fitting = [name for name in encoders if self._by_role(name).keys() >= set(roles)]
         if len(fitting) > 1:
             raise UsageError(f"{' and '.join(fitting)} would both do; choose one with --encoder")
-        name = (fitting or names or ["NAME"])[0]
-        for output in outputs:
-            self.need(f"{name}_{output}", f"{section}.{name}.outputs={','.join(outputs)}")
-        return name
+        encoder = (fitting or encoders or ["NAME"])[0]
+        columns = self._by_role(encoder)
+        for role in roles:
+            if role not in columns:
+                change = f"{section}.{encoder}.outputs={','.join(roles)}"
+                raise self.refuse(f"the column {encoder}_{role}, which the dataset lacks", change)
+            if columns[role].settings.get("padding") == "trim" and None in columns[role].shape:
+                raise self.refuse(f"one shape in {columns[role].name}", f"text.{encoder}.padding=zeros")
+        return [columns[role].name for role in roles]
 
     def members(self, name: str) -> Iterator[bytes]:
         """One column, as it is stored."""
         for number, shard in enumerate(self.store.shards):
-            yield from (self.store.read(number, row, [name])[1][0] for row in range(shard["samples"]))
+            yield from (self.store.read(number, row, [name])[1][0] for row in range(shard.samples))
 
     def pieces(
         self, names: Sequence[str], shards: Sequence[int] | None = None, counted: bool = True
@@ -96,8 +108,8 @@ class Feed:
         """Consecutive samples, decoded and stacked."""
         store, names = self.store, with_ranges(names, self.store.columns)
         for number in range(len(store.shards)) if shards is None else shards:
-            count = store.shards[number]["samples"]
-            step = max(1, _PIECE_BYTES * count // store.shards[number]["bytes"])
+            count = store.shards[number].samples
+            step = max(1, _PIECE_BYTES * count // store.shards[number].bytes)
             for start in range(0, count, step):
                 rows = [store.read(number, row, names)[1] for row in range(start, min(start + step, count))]
                 yield decode_columns(dict(zip(names, zip(*rows, strict=True), strict=True)), store.columns)

@@ -8,6 +8,8 @@ from typing import Any
 
 from wdsprep.errors import require
 from wdsprep.export.feed import Export, Feed, as_half
+from wdsprep.format.columns import Role
+from wdsprep.format.manifest import Manifest
 
 _CHUNK_BYTES = 2**19
 
@@ -17,18 +19,18 @@ def _harmless(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
 
 
-def _settings(manifest: dict[str, Any]) -> dict[str, Any]:
-    recipe, sources = manifest["recipe"], list(dict.fromkeys(shard["source"] for shard in manifest["shards"]))
-    width, height = map(int, next(iter(manifest["buckets"])).split("x"))
+def _settings(manifest: Manifest) -> dict[str, Any]:
+    recipe, sources = manifest.recipe, list(dict.fromkeys(shard.source for shard in manifest.shards))
+    width, height = map(int, next(iter(manifest.buckets)).split("x"))
     return {
         "data_link": sources[0] if len(sources) == 1 else sources,
         "caption_col": recipe["source"]["caption"] or "caption",
         "url_col": recipe["source"]["url"] or "url",
         "image_size": width if width == height else [width, height],
-        "batch_size": manifest["runtimes"][0]["batch_size"],
-        "number_sample_per_shard": recipe["source"]["unit_size"] or max(s["samples"] for s in manifest["shards"]),
-        "samples": manifest["samples"],
-        "models": manifest["models"],
+        "batch_size": manifest.runtimes[0].batch_size,
+        "number_sample_per_shard": recipe["source"]["unit_size"] or max(s.samples for s in manifest.shards),
+        "samples": manifest.samples,
+        "models": manifest.models,
         "recipe": recipe,
     }
 
@@ -36,7 +38,7 @@ def _settings(manifest: dict[str, Any]) -> dict[str, Any]:
 def hdf5(feed: Feed) -> Export:
     columns = {
         "image_latents": feed.latent(scaled=False),
-        "text_encodings": f"{feed.encoder_with('text', 'pooled')}_pooled",
+        "text_encodings": feed.outputs("text", Role.POOLED)[0],
     }
     feed.need("txt", "source.store_captions=true")
     h5py = require("h5py", "the format hdf5", "hdf5")
@@ -54,7 +56,7 @@ def hdf5(feed: Feed) -> Export:
                     values = as_half(piece[column])
                     if not done:
                         shape, rows = values.shape[1:], max(1, _CHUNK_BYTES // values[0].nbytes)
-                        total = feed.manifest["samples"]
+                        total = feed.manifest.samples
                         files[name].create_dataset(
                             name, (total, *shape), values.dtype, maxshape=(None, *shape), chunks=(rows, *shape)
                         )

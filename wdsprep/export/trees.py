@@ -10,6 +10,7 @@ import numpy as np
 from wdsprep.export.feed import Export, Feed
 from wdsprep.export.sinks import Put, folder_sink, zip_sink
 from wdsprep.format.arrays import to_npy
+from wdsprep.format.columns import Role
 
 _MOMENTS = "img-mean-std-{}.npy"
 
@@ -19,7 +20,7 @@ def _name(pattern: str, index: int) -> str:
 
 
 def _labels(feed: Feed, pattern: str) -> Iterator[bytes]:
-    if "cls" not in feed.store.columns or feed.manifest["notes"].get("missing_labels"):
+    if "cls" not in feed.store.columns or feed.manifest.notes.get("missing_labels"):
         yield b'{"labels": null}'
         return
     labels = (label for piece in feed.pieces(["cls"], counted=False) for label in piece["cls"].tolist())
@@ -44,13 +45,13 @@ def _export(feed: Feed, fill: Callable[[Put], None], names: list[str] | None = N
         with zip_sink(path, comment) as put:
             fill(put)
 
-    folders = [f"{number:05d}" for number in range(math.ceil(feed.manifest["samples"] / 1000))]
+    folders = [f"{number:05d}" for number in range(math.ceil(feed.manifest.samples / 1000))]
     return Export(names or [*folders, "dataset.json"], write, write_zip)
 
 
 def features(feed: Feed) -> Export:
-    column = f"{feed.encoder_with('vision', 'patches')}_patches"
-    if None in feed.store.columns[column]["shape"]:
+    (column,) = feed.outputs("vision", Role.PATCHES)
+    if None in feed.store.columns[column].shape:
         feed.one_size()
     files = (to_npy(x[None].astype(np.float32)) for piece in feed.pieces([column]) for x in piece[column])
     return _export(feed, lambda put: _tree(feed, put, "", "img-feature-{}.npy", files))
@@ -59,12 +60,13 @@ def features(feed: Feed) -> Export:
 def _moments(feed: Feed, input_range: str) -> Iterator[bytes]:
     """Checks at once, and reads later. The trainers scale for themselves, so any scaling is undone."""
     column = feed.store.columns[feed.latent(moments=True)]
-    if column["input_range"] != input_range:
+    if column.settings["input_range"] != input_range:
         pixels = "[0, 1]" if input_range == "unit" else "[-1, 1]"
         raise feed.refuse(f"a VAE that was fed {pixels}", f"vae.input_range={input_range}")
-    shift, scale = (np.array(column["normalization"][name], np.float32)[:, None, None] for name in ("shift", "scale"))
+    normalization = column.settings["normalization"]
+    shift, scale = (np.array(normalization[name], np.float32)[:, None, None] for name in ("shift", "scale"))
     shift, scale = np.concatenate([shift, 0 * shift]), np.concatenate([scale, np.abs(scale)])
-    return (to_npy(x / scale + shift) for piece in feed.pieces(["latent"]) for x in piece["latent"])
+    return (to_npy(x / scale + shift) for piece in feed.pieces([column.name]) for x in piece[column.name])
 
 
 def edm2(feed: Feed) -> Export:

@@ -18,6 +18,7 @@ FAILURES = f"{STATE}/failures"
 STAGED = f"{STATE}/staged"  # laid out like the output folder itself
 OFFSETS = f"{STATE}/offsets"
 SKIPPED = f"{STATE}/skipped"
+RAW = f"{STATE}/raw"
 TUNING = f"{STATE}/tuning"
 TEMPORARY = f"{STATE}/tmp"
 

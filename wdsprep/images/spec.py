@@ -1,13 +1,14 @@
-"""The recipe's `image` section, and the choice of an output size."""
+"""The recipe's `image` section, the choice of an output size, and views."""
 
 import functools
 import math
 import re
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from wdsprep.records import Size, Spec
+from wdsprep.records import MAIN, Size, Spec
 
 
 def _parse_size(value: Any) -> Any:
@@ -82,6 +83,22 @@ class ImageSpec(Spec):
                 abs(math.log(size[0] * size[1] / (source[0] * source[1]))),
             ),
         )
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """How one of a sample's images becomes pixels."""
+
+    AXES: ClassVar = "batch", "height", "width", "channel"  # of a batch's pixels
+
+    name: str
+    image: str  # which of the sample's images
+    spec: ImageSpec
+
+    @property
+    def tensor(self) -> str:
+        """The name of its pixels among a batch's tensors."""
+        return "pixels" if self.name == MAIN else f"{self.name}/pixels"
 
 
 @functools.cache

@@ -1,20 +1,17 @@
-"""All that a worker needs to know, and the members that it writes itself."""
+"""All that a worker needs to know."""
 
-import io
-import json
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-
-import numpy as np
-from PIL import Image
+from dataclasses import dataclass, field
 
 from wdsprep.encoders.base import Encoder
-from wdsprep.images.geometry import Crop
+from wdsprep.format.columns import Column, Role
+from wdsprep.images.spec import View
+from wdsprep.plugins import Plugin
 from wdsprep.recipe import Recipe
-from wdsprep.records import Column, Sample, Size
-from wdsprep.sources.join import Join
-from wdsprep.sources.spec import Context
-from wdsprep.text import storable
+from wdsprep.records import Sample, Unit
+from wdsprep.sources.base import Context
+from wdsprep.sources.selection.join import Join
 
 
 def _one() -> int:
@@ -25,56 +22,39 @@ def _one() -> int:
 class Work:
     recipe: Recipe
     encoders: Sequence[Encoder]
+    columns: Sequence[Column]
     context: Context
     batch_size: int
-    captions: bool = True  # whether the dataset stores them
-    labels: bool = True
     classes: Mapping[str, int] = field(default_factory=dict)
-    copied: Sequence[str] = ()  # the members that are taken from a prepared dataset
     join: Join | None = None
+    filters: Sequence[Plugin] = ()
     decode_threads: Callable[[], int] = _one  # asked before each batch
     exact_resize: bool = False
 
-    @property
-    def uses_pixels(self) -> bool:
-        return bool(self.recipe.image.keep) or any(encoder.needs_pixels for encoder in self.encoders)
+    @functools.cached_property
+    def views(self) -> list[View]:
+        """Those that a computed column is made from. If all such columns are copied, no image is read."""
+        needed = {column.view for column in self.columns if not column.copied}
+        return [view for name, view in self.recipe.all_views().items() if name in needed]
+
+    @functools.cached_property
+    def used_views(self) -> set[str]:
+        """Those whose pixels are encoded or stored."""
+        stored = {view.name for view in self.views if view.spec.keep}
+        return stored | {encoder.view.name for encoder in self.encoders if encoder.view}
+
+    def stores(self, role: Role) -> bool:
+        return any(column.role is role for column in self.columns)
+
+    def seed(self, unit: Unit, position: int) -> tuple[int, int, int]:
+        """Of one sample's random crop and noise."""
+        return self.recipe.seed, unit.index, position
+
+    def label_of(self, sample: Sample) -> int | None:
+        if isinstance(sample.label, str):
+            return self.classes[sample.label]
+        return sample.label
 
 
-def image_member(recipe: Recipe) -> str | None:
-    keep = recipe.image.keep
-    return "png" if keep is True else keep or None
-
-
-def all_columns(
-    recipe: Recipe, encoders: Sequence[Encoder], copied: Sequence[Column] | None, captions: bool, labels: bool
-) -> list[Column]:
-    columns = list(copied or ())
-    columns += [replace(c, info={"encoder": encoder.name, **c.info}) for encoder in encoders for c in encoder.columns()]
-    columns += [Column(member, "image")] if copied is None and (member := image_member(recipe)) else []
-    columns += [Column("txt", "text")] if captions else []
-    columns += [Column("cls", "int")] if labels else []
-    return [*columns, Column("json", "json")]
-
-
-def json_member(source: str, sample: Sample, original: Size, crop: Crop) -> bytes:
-    record = {
-        "source": source,
-        "source_key": storable(sample.key),
-        "url": storable(sample.url),
-        "width": original[0],
-        "height": original[1],
-        "crop": crop.source_box,
-        "crop_top_left": crop.top_left,
-        "size": crop.size,
-        "meta": storable(sample.meta),
-    }
-    return json.dumps(record).encode()
-
-
-def encode_image(pixels: np.ndarray, member: str) -> bytes:
-    buffer = io.BytesIO()
-    if member == "png":
-        Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)
-    else:
-        Image.fromarray(pixels).save(buffer, "JPEG", quality=95, subsampling=0)
-    return buffer.getvalue()
+def describe_sample(sample: Sample, unit: Unit) -> str:
+    return f"the sample {sample.key} of {unit.source}"

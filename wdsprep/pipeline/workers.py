@@ -15,12 +15,12 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from wdsprep.images.decode import pillow_settings
-from wdsprep.pipeline.selection import reading_context
-from wdsprep.pipeline.stages import run_unit
+from wdsprep.pipeline.stages.select import reading_context
+from wdsprep.pipeline.unit import run_unit
 from wdsprep.pipeline.work import Work
 from wdsprep.processes import die_with_parent
 from wdsprep.records import Batch, Event, Task
-from wdsprep.sources import fetcher
+from wdsprep.sources import fetch_unit
 
 _SHARE_FROM_BYTES = 2**17  # a smaller array passes through the pipe faster than through shared memory
 
@@ -96,8 +96,7 @@ class Workers(IterableDataset[Event]):
 
         def attempt() -> None:
             with contextlib.suppress(Exception):  # reading the unit tries again, and reports
-                if fetch := fetcher(task.unit):
-                    fetch(task.unit, reading_context(self.work))
+                fetch_unit(task.unit, reading_context(self.work))
 
         thread = threading.Thread(target=attempt, name="fetch", daemon=True)
         thread.start()

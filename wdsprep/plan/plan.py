@@ -1,33 +1,32 @@
 """The frozen plan: the recipe, the models' revisions, the columns and the numbered units."""
 
-import contextlib
 import dataclasses
 import json
-import os
-import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from wdsprep.errors import UsageError
 from wdsprep.format import layout
+from wdsprep.format.columns import Column
+from wdsprep.format.manifest import ModelRecord
+from wdsprep.plan.upgrade import upgraded
 from wdsprep.recipe import Recipe
-from wdsprep.records import Column, Unit
-from wdsprep.sources import VOID
+from wdsprep.records import Basis, Unit, Version
+from wdsprep.sources.kinds import VOID
 from wdsprep.storage import Folder
 
 
 @dataclass(frozen=True)
 class Plan:
     recipe: Recipe
-    models: dict[str, dict[str, Any]]
-    columns: list[Column]
+    models: dict[str, ModelRecord]
+    columns: list[Column]  # each is marked as copied or else computed
     classes: list[str]
     units: list[Unit]
-    join: str = ""  # the identity of the joined table
+    join: str = ""  # the version of the joined table
     sources: Sequence[str] = ()  # as they were named, less their credentials
-    copied: Sequence[str] = ()  # the encoders whose columns come from a prepared dataset
     generation: int = 0  # counts up when a later run changes the plan
 
     @property
@@ -44,13 +43,19 @@ class Plan:
         return {name: number for number, name in enumerate(self.classes)}
 
     @property
-    def copied_members(self) -> list[str]:
-        if not any(unit.kind == "prepared" for unit in self.units[:1]):
-            return []
-        return [c.member for c in self.columns if c.info.get("encoder") in self.copied or c.dtype == "image"]
+    def copied_columns(self) -> list[Column]:
+        return [column for column in self.columns if column.copied]
 
-    def stores(self, member: str) -> bool:
-        return any(column.member == member for column in self.columns)
+    @property
+    def copied_encoders(self) -> set[str]:
+        return {column.encoder for column in self.copied_columns if column.encoder}
+
+    @property
+    def copied_models(self) -> dict[str, ModelRecord] | None:
+        """None unless the dataset is made from a prepared one."""
+        if not self.copied_columns:
+            return None
+        return {name: self.models[name] for name in self.copied_encoders}
 
     def by_source(self) -> dict[str, list[Unit]]:
         sources = defaultdict(list)
@@ -65,32 +70,36 @@ class Plan:
             "generation": self.generation,
             "recipe": self.recipe.model_dump(mode="json"),
             "models": self.models,
-            "columns": [dataclasses.asdict(column) for column in self.columns],
+            "columns": [column.as_json() | {"copied": column.copied} for column in self.columns],
             "classes": self.classes,
             "join": self.join,
             "sources": list(self.sources),
-            "copied": list(self.copied),
-            "units": [[u.kind, u.source, u.identity, u.span, u.estimate] for u in self.units],
+            "units": [[u.kind, u.source, u.version.text, u.span, u.estimate, u.version.basis] for u in self.units],
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Plan":
         if data["format_version"] > layout.FORMAT_VERSION:
             raise UsageError("a newer wdsprep started this dataset; upgrade to go on with it")
+        data = upgraded(data)
         return cls(
-            Recipe.model_validate(data["recipe"]),
-            data["models"],
-            [Column(c["member"], c["dtype"], tuple(c["shape"]), c["info"]) for c in data["columns"]],
-            data["classes"],
-            [
-                Unit(kind, source, identity, span and tuple(span), estimate, index)
-                for index, (kind, source, identity, span, estimate) in enumerate(data["units"])
+            recipe=Recipe.model_validate(data["recipe"]),
+            models=data["models"],
+            columns=list(map(_column, data["columns"])),
+            classes=data["classes"],
+            units=[
+                Unit(kind, source, Version(version, Basis(basis)), span and tuple(span), estimate, index)
+                for index, (kind, source, version, span, estimate, basis) in enumerate(data["units"])
             ],
-            data["join"],
-            data["sources"],
-            data["copied"],
-            data["generation"],
+            join=data["join"],
+            sources=data["sources"],
+            generation=data["generation"],
         )
+
+
+def _column(entry: dict[str, Any]) -> Column:
+    stated = {name: value for name, value in entry.items() if name != "copied"}
+    return dataclasses.replace(Column.from_json(stated), copied=entry["copied"])
 
 
 def plan_name(generation: int) -> str:
@@ -137,56 +146,3 @@ def refusal(folder: Folder, what: str, changes: Sequence[tuple[str, Any, Any]]) 
         f"{folder.url} was started with another {what} ({pairs}{more}). "
         f"Go back to the stored {what}, or choose another --out"
     )
-
-
-def _fingerprint(unit: Unit) -> tuple[object, ...]:
-    """What a unit is known by under another name. A size and a time alone need the file's name too."""
-    telling = re.search("ETag|blob|digest|sha256|command", unit.identity)
-    return "" if telling else os.path.basename(unit.source), unit.span, unit.identity
-
-
-def _is_another_file(old: Unit, new: Unit) -> bool:
-    with contextlib.suppress(OSError):
-        return "modified" in old.identity and not os.path.samefile(old.source, new.source)
-    return False
-
-
-def _follow_moves(planned: Sequence[Unit], listed: Sequence[Unit], warn: Callable[[str], None]) -> list[Unit]:
-    """A source that is now reached by another name keeps its units; it would be encoded twice otherwise."""
-    known, named = {unit.source for unit in planned}, {unit.source for unit in listed}
-    unnamed = [unit for unit in planned if unit.source not in named]
-    by_content = {_fingerprint(unit): unit for unit in unnamed if unit.identity}
-    by_name = {os.path.basename(unit.source): unit.source for unit in unnamed}
-    moves: dict[str, str] = {}
-    for unit in (unit for unit in listed if unit.source not in known):
-        if (old := by_content.pop(_fingerprint(unit), None)) and not _is_another_file(old, unit):
-            moves[unit.source] = old.source
-    if moves:
-        warn("{} is taken for {}, which has the same content".format(*next(iter(moves.items()))))
-    if twin := next((x for x in named - known - moves.keys() if os.path.basename(x) in by_name), None):
-        warn(f"{twin} is added as new data; if it is a copy of {by_name[os.path.basename(twin)]}, it will count twice")
-    return [dataclasses.replace(unit, source=moves[unit.source]) if unit.source in moves else unit for unit in listed]
-
-
-def merge_units(
-    planned: Sequence[Unit], listed: Sequence[Unit], finished: Collection[int], warn: Callable[[str], None]
-) -> tuple[list[Unit], list[tuple[Unit, str]]]:
-    """The planned units, brought up to date, then the new ones; and the finished units that have changed."""
-    now = {(unit.source, unit.span): unit for unit in _follow_moves(planned, listed, warn)}
-    named = {source for source, _ in now}
-    units, changed = [], []
-    for old in planned:
-        if old.kind == VOID or old.source not in named:
-            units.append(old)
-            continue
-        new = now.pop((old.source, old.span), None) or Unit(VOID, old.source, "no such slice", old.span)
-        if old.index in finished and new.identity != old.identity:
-            if new.identity.startswith("command"):
-                warn("a pipe: command has changed, and is taken to give the tar of the same name that it gave before")
-            if not new.identity or new.identity.startswith("command"):  # nothing says that the content changed
-                new = dataclasses.replace(new, identity=old.identity)
-            else:
-                changed.append((old, new.identity))
-        units.append(dataclasses.replace(new, index=old.index))
-    units += [dataclasses.replace(unit, index=index) for index, unit in enumerate(now.values(), len(units))]
-    return units, changed

@@ -6,18 +6,18 @@ from collections.abc import Collection, Sequence
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Receipt, Task, Unit
-from wdsprep.sources import fetcher
+from wdsprep.sources import is_downloaded
 
 
 def describes(receipt: Receipt, unit: Unit, digest: str) -> bool:
-    return (receipt.unit, receipt.identity, receipt.recipe) == (unit.index, unit.identity, digest)
+    return (receipt.unit, receipt.identity, receipt.recipe) == (unit.index, unit.version.text, digest)
 
 
 class Schedule:
     """Without a limit there is one round: this job's share of the pending units."""
 
-    def __init__(self, plan: Plan, finished: Collection[int], part: tuple[int, int]) -> None:
-        self.share = [unit for unit in plan.units if unit.index % part[1] == part[0]]
+    def __init__(self, share: list[Unit], finished: Collection[int]) -> None:
+        self.share = share
         self._pending = [unit for unit in self.share if unit.index not in finished]
 
     def next_round(self) -> list[Task]:
@@ -99,7 +99,8 @@ def _units_to_fill(wanted: int, units: Sequence[Unit]) -> int:
     """All of them, unless they are downloaded whole: then only as many as hold twice the wanted number of rows."""
     rows = 0
     for count, unit in enumerate(units, 1):
-        rows += unit.estimate if fetcher(unit) else 0
+        if is_downloaded(unit):
+            rows += unit.estimate
         if rows >= 2 * wanted:
             return count
     return len(units)

@@ -9,6 +9,7 @@ import numpy as np
 
 from wdsprep.errors import UsageError
 from wdsprep.format.arrays import to_npy
+from wdsprep.format.columns import Column, Role, main_latent, with_role
 from wdsprep.reader.files import MAX_OPEN
 from wdsprep.reader.members import decode_columns, with_ranges
 from wdsprep.reader.order import Pick
@@ -30,27 +31,32 @@ def _mirror_record(record: dict[str, Any]) -> None:
     record["crop_top_left"][1] = round(record["crop"][0] * record["size"][0] / max(1, right - left))
 
 
+def _is_trimmed(column: Column) -> bool:
+    return column.settings.get("padding") == "trim" and "token" in column.axes
+
+
 class Collator:
     def __init__(self, store: Store, names: list[str], choices: Choices) -> None:
-        self.store, self.choices, columns = store, choices, store.columns
-        self._check(names)
-        names = [name for name in names if not (choices.flip and name.endswith("_flip"))]
-        self._names = with_ranges(names, columns)
-        flipped = {
-            name: name.replace("latent", "latent_flip", 1) if name.startswith("latent") else "" for name in self._names
-        }
-        self._mirrored = [next((x for x in (f"{n}_flip", flipped[n]) if x in columns), n) for n in self._names]
-        self._empty = {"txt": b""} if choices.caption_dropout else {}
+        self.store, self.choices = store, choices
+        self._columns = [store.columns[name] for name in names]
+        self._check()
+        if choices.flip:  # each is then drawn in place of the column that it mirrors
+            self._columns = [column for column in self._columns if not column.mirrors]
+        self._names = with_ranges([column.name for column in self._columns], store.columns)
+        mirror_of = {column.mirrors: name for name, column in store.columns.items()}
+        self._mirrored = [mirror_of.get(name, name) for name in self._names]
+        self._empty: dict[str, bytes] = {}  # the members of a sample whose caption is dropped
         if choices.caption_dropout:
+            self._empty = {column.name: b"" for column in with_role(self._columns, Role.CAPTION)}
             self._empty |= {name: to_npy(array) for name, array in store.empty_caption().items()}
 
-    def _check(self, names: list[str]) -> None:
-        columns, choices, url = self.store.columns, self.choices, self.store.files.url
-        if choices.draw and not ("latent" in names and columns["latent"]["content"] == "moments"):
+    def _check(self) -> None:
+        choices, url, latent = self.choices, self.store.files.url, main_latent(self._columns)
+        if choices.draw and not (latent and latent.settings["content"] == "moments"):
             raise UsageError(f"draw=True needs the column latent, encoded with vae.latent=moments; {url} was not")
-        if choices.flip and not self.store.manifest["recipe"]["image"]["flip"]:
+        if choices.flip and not self.store.manifest.recipe["image"]["flip"]:
             raise UsageError(f"flip=True needs a dataset that was encoded with image.flip=true; {url} was not")
-        if choices.caption_dropout and not any(name == "txt" or "text" in columns[name] for name in names):
+        if choices.caption_dropout and all(column.caption is None for column in self._columns):
             raise UsageError("caption_dropout needs a caption or a text encoding among the columns")
         if not 0 <= choices.caption_dropout <= 1 or choices.pad not in ("max_length", "longest"):
             raise UsageError('caption_dropout must lie between 0 and 1, and pad be "max_length" or "longest"')
@@ -60,7 +66,7 @@ class Collator:
         @functools.lru_cache(MAX_OPEN)
         def by_bucket(shard: int) -> dict[str, np.ndarray]:
             sizes = self.store.table(shard)[:, :2]
-            names = self.store.shards[shard]["buckets"]
+            names = self.store.shards[shard].buckets
             return {name: np.flatnonzero((sizes == [int(x) for x in name.split("x")]).all(1)) for name in names}
 
         return by_bucket
@@ -68,39 +74,50 @@ class Collator:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_rows"}
 
-    def _pad(self, batch: dict[str, Any]) -> None:
-        for name in [name for name in batch if self.store.columns.get(name, {}).get("padding") == "trim"]:
-            column, rows = self.store.columns[name], batch[name]
-            if column["shape"][0] is None:
-                lengths = np.array([len(row) for row in rows])
-                length = column["max_length"] if self.choices.pad == "max_length" else lengths.max()
-                mask = np.arange(length) < lengths[:, None]
-                filler = column["pad_id"] if name.endswith("_tokens") else 0
-                batch[name] = np.full((*mask.shape, *column["shape"][1:]), filler, column["dtype"])
-                batch[name][mask] = np.concatenate(list(rows))
-                batch.setdefault(f"{column['text']}_mask", mask.astype(np.uint8))
-
-    def __call__(self, bucket: str, picks: Sequence[Pick], seed: Sequence[int]) -> dict[str, Any]:
-        store, choices, random = self.store, self.choices, np.random.default_rng(seed)
-        flips, drops = random.random((2, len(picks))) < [[0.5 * choices.flip], [choices.caption_dropout]]
-        samples = []
-        for (shard, nth, stray), flip in zip(picks, flips.tolist(), strict=True):
-            row = self._rows(shard)[bucket][nth] if len(store.shards[shard]["buckets"]) > 1 else nth
+    def _read(self, bucket: str, picks: Sequence[Pick], flips: np.ndarray, drops: np.ndarray) -> dict[str, Any]:
+        store, samples = self.store, []
+        for (shard, row, stray), flip in zip(picks, flips.tolist(), strict=True):
+            if len(store.shards[shard].buckets) > 1:
+                row = self._rows(shard)[bucket][row]
             samples.append(store.read(shard, row, self._mirrored if flip else self._names, stray))
         members = {name: [sample[at] for _, sample in samples] for at, name in enumerate(self._names)}
         for name in self._empty.keys() & members.keys():
-            members[name] = [self._empty[name] if drop else x for x, drop in zip(members[name], drops, strict=True)]
-        batch = {"key": [key for key, _ in samples], **decode_columns(members, store.columns)}
-        self._pad(batch)
+            for at in np.flatnonzero(drops):
+                members[name][at] = self._empty[name]
+        return {"key": [key for key, _ in samples], **decode_columns(members, store.columns)}
+
+    def _pad(self, batch: dict[str, Any], column: Column) -> None:
+        rows = batch[column.name]
+        lengths = np.array([len(row) for row in rows])
+        length = column.settings["max_length"] if self.choices.pad == "max_length" else lengths.max()
+        mask = np.arange(length) < lengths[:, None]
+        filler = column.settings["pad_id"] if column.role is Role.TOKENS else 0
+        batch[column.name] = np.full((*mask.shape, *rows[0].shape[1:]), filler, column.dtype)
+        batch[column.name][mask] = np.concatenate(list(rows))
+        batch.setdefault(f"{column.encoder}_mask", mask.astype(np.uint8))
+
+    def _flip_the_rest(self, batch: dict[str, Any], flips: np.ndarray) -> None:
+        """What has no stored mirror image."""
+        for column in with_role(self._columns, Role.IMAGE):
+            batch[column.name][flips] = batch[column.name][flips][..., ::-1]
+        for column in with_role(self._columns, Role.RECORD):
+            for at in np.flatnonzero(flips):
+                _mirror_record(batch[column.name][at])
+
+    def __call__(self, bucket: str, picks: Sequence[Pick], seed: Sequence[int]) -> dict[str, Any]:
+        choices, random = self.choices, np.random.default_rng(seed)
+        flips, drops = random.random((2, len(picks))) < [[0.5 * choices.flip], [choices.caption_dropout]]
+        batch = self._read(bucket, picks, flips, drops)
+        for column in filter(_is_trimmed, self._columns):
+            self._pad(batch, column)
         if choices.flip:
             batch["flipped"] = flips
-            for name in batch.keys() & {"png", "jpg"}:
-                batch[name][flips] = batch[name][flips][..., ::-1]
-            for at in np.flatnonzero(flips) if "json" in batch else ():
-                _mirror_record(batch["json"][at])
+            self._flip_the_rest(batch, flips)
         if choices.caption_dropout:
             batch["dropped"] = drops
-        for name in [name for name in ("latent", "latent_flip") if choices.draw and name in batch]:
-            mean, std = np.split(batch[name].astype(np.float32), 2, 1)
-            batch[name] = mean + std * random.standard_normal(mean.shape, np.float32)
+        if choices.draw:  # in the manifest's order, so that the draws do not depend on the order of `columns`
+            for column in with_role(self.store.columns.values(), Role.LATENT):
+                if column.name in batch:
+                    mean, std = np.split(batch[column.name].astype(np.float32), 2, 1 + column.axes.index("channel"))
+                    batch[column.name] = mean + std * random.standard_normal(mean.shape, np.float32)
         return batch

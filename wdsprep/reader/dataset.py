@@ -12,12 +12,14 @@ import numpy as np
 import torch
 
 from wdsprep.errors import UsageError
-from wdsprep.reader.files import DEFAULT_CACHE_BYTES, open_files
-from wdsprep.reader.store import Store
+from wdsprep.format.columns import Role
+from wdsprep.format.manifest import Manifest
+from wdsprep.reader.files import DEFAULT_CACHE_BYTES, Files, open_files
+from wdsprep.reader.store import Store, read_document
 
 
 def _choose_columns(store: Store, chosen: Sequence[str] | None) -> list[str]:
-    offered = [name for name in store.columns if not (name.startswith("latent") and name.endswith("_range"))]
+    offered = [name for name, column in store.columns.items() if column.role is not Role.RANGE]
     chosen = [chosen] if isinstance(chosen, str) else chosen
     if unknown := [name for name in chosen or () if name not in offered and name != "key"]:
         raise UsageError(f"{store.files.url} has no column {unknown[0]}; it has {', '.join(offered)}")
@@ -31,12 +33,12 @@ def as_tensor(value: Any) -> Any:
 class Opened:
     """What Dataset and Loader share."""
 
-    def __init__(self, store: Store, columns: Sequence[str] | None) -> None:
-        self._store = store
-        self.manifest: dict[str, Any] = store.manifest
-        self.columns = _choose_columns(store, columns)
-        if "demonstration" in self.manifest:
-            warnings.warn(f"{store.files.url}: {self.manifest['demonstration']}", stacklevel=3)
+    def __init__(self, files: Files, columns: Sequence[str] | None) -> None:
+        self.manifest: dict[str, Any] = read_document(files)
+        self._store = Store(files, Manifest.from_json(self.manifest, files.url))
+        self.columns = _choose_columns(self._store, columns)
+        if demonstration := self._store.manifest.demonstration:
+            warnings.warn(f"{files.url}: {demonstration}", stacklevel=3)
 
     def empty_caption(self) -> dict[str, torch.Tensor]:
         """Each text column's value for the caption "", for classifier-free guidance."""
@@ -58,8 +60,8 @@ class Dataset(Opened, torch.utils.data.Dataset[dict[str, Any]]):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
-        super().__init__(Store(open_files(path, cache_dir, cache_bytes)), columns)
-        self._starts = list(itertools.accumulate((shard["samples"] for shard in self._store.shards), initial=0))
+        super().__init__(open_files(path, cache_dir, cache_bytes), columns)
+        self._starts = list(itertools.accumulate((shard.samples for shard in self._store.shards), initial=0))
 
     def __len__(self) -> int:
         return self._starts[-1]

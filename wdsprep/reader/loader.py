@@ -11,7 +11,7 @@ from wdsprep.errors import UsageError
 from wdsprep.processes import unchanged
 from wdsprep.reader.batches import Choices, Collator
 from wdsprep.reader.dataset import Opened, as_tensor
-from wdsprep.reader.files import DEFAULT_CACHE_BYTES, CachedFiles, open_files
+from wdsprep.reader.files import DEFAULT_CACHE_BYTES, open_files
 from wdsprep.reader.order import MAX_WINDOW_SHARDS, Order
 from wdsprep.reader.store import Store
 
@@ -30,10 +30,10 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 
 def _default_window(store: Store, world_size: int) -> int:
-    window = min(MAX_WINDOW_SHARDS, _WINDOW_SAMPLES // max(shard["samples"] for shard in store.shards))
-    if isinstance(store.files, CachedFiles):  # each rank of a node needs room for its window, and for the next
-        largest = max(shard["bytes"] for shard in store.shards)
-        window = min(window, store.files.most_bytes // (2 * min(world_size, _RANKS_PER_CACHE) * largest))
+    window = min(MAX_WINDOW_SHARDS, _WINDOW_SAMPLES // max(shard.samples for shard in store.shards))
+    if store.files.cache_bytes is not None:  # each rank of a node needs room for its window, and for the next
+        largest = max(shard.bytes for shard in store.shards)
+        window = min(window, store.files.cache_bytes // (2 * min(world_size, _RANKS_PER_CACHE) * largest))
     return max(1, window)
 
 
@@ -47,7 +47,8 @@ class _Epoch(torch.utils.data.Dataset[dict[str, Any]]):
     def __getitem__(self, number: int) -> dict[str, Any]:
         if self._order is None:
             settings, seed = self._settings, self._seed if self._settings["shuffle"] else None
-            self._order = Order(self._collator.store.shards, settings["batch_size"], settings["window"], seed)
+            counts = [shard.buckets for shard in self._collator.store.shards]
+            self._order = Order(counts, settings["batch_size"], settings["window"], seed)
         batch = self._collator(*self._order.batch(number), (*self._seed, 3, number))
         return {name: as_tensor(value) for name, value in batch.items()}
 
@@ -85,27 +86,28 @@ class Loader(Opened):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
-        super().__init__(store := Store(open_files(path, cache_dir, cache_bytes)), columns)
+        super().__init__(open_files(path, cache_dir, cache_bytes), columns)
+        store = self._store
         self._rank, world_size = _place(rank, world_size)
         if batch_size < 1 or seed < 0 or not 0 <= self._rank < world_size or (window is not None and window < 1):
             raise UsageError("batch_size and window must be positive, seed not negative, and rank below world_size")
         self._collator = Collator(store, self.columns, Choices(draw, flip, caption_dropout, pad))
         self._workers, self._pin_memory = workers, pin_memory
         self._settings: dict[str, Any] = {
-            "dataset": hashlib.sha256("".join(shard["sha256"] for shard in store.shards).encode()).hexdigest()[:16],
+            "dataset": hashlib.sha256("".join(shard.sha256 for shard in store.shards).encode()).hexdigest()[:16],
             "batch_size": batch_size,
             "world_size": world_size,
             "shuffle": shuffle,
             "seed": seed,
             "window": window or _default_window(store, world_size),
         }
-        self._steps = sum(count // batch_size for count in store.manifest["buckets"].values()) // world_size
+        self._steps = sum(count // batch_size for count in store.manifest.buckets.values()) // world_size
         if not self._steps:
             raise UsageError(
                 f"{store.files.url} has too few samples of one size to give {world_size} ranks a batch of "
                 f"{batch_size}; lower batch_size"
             )
-        self.leftovers: int = store.manifest["samples"] - self._steps * world_size * batch_size
+        self.leftovers: int = store.manifest.samples - self._steps * world_size * batch_size
         self._go_to(0, 0)
 
     def _go_to(self, epoch: int, step: int) -> None:

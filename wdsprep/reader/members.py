@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from wdsprep.format.arrays import dequantize, from_npy, npy_data_start, parse_npy_header
+from wdsprep.format.columns import Column
 
 
 def _arrays(members: Sequence[bytes]) -> np.ndarray | list[np.ndarray]:
@@ -39,19 +40,22 @@ def decode_column(dtype: str, members: Sequence[bytes]) -> Any:
     return _images(members) if dtype == "image" else _arrays(members)
 
 
-def with_ranges(names: Sequence[str], columns: Mapping[str, Any]) -> list[str]:
+def with_ranges(names: Sequence[str], columns: Mapping[str, Column]) -> list[str]:
     """The columns to read so that `names` can be decoded."""
-    return list(dict.fromkeys([*names, *(f"{name}_range" for name in names if f"{name}_range" in columns)]))
+    ranges = [name for name, column in columns.items() if column.range_of in names]
+    return list(dict.fromkeys([*names, *ranges]))
 
 
-def decode_columns(members: Mapping[str, Sequence[bytes]], columns: Mapping[str, Any]) -> dict[str, Any]:
+def decode_columns(members: Mapping[str, Sequence[bytes]], columns: Mapping[str, Column]) -> dict[str, Any]:
     """Latents stored as uint8 come back as float32, and their ranges are used up."""
-    values = {name: decode_column(columns[name]["dtype"], column) for name, column in members.items()}
-    for name in [name for name in values if f"{name}_range" in values]:
-        values[name] = dequantize(values[name], values.pop(f"{name}_range"))
+    values = {name: decode_column(columns[name].dtype, column) for name, column in members.items()}
+    for name in members:
+        codes = columns[name].range_of
+        if codes and codes in values:
+            values[codes] = dequantize(values[codes], values.pop(name))
     return values
 
 
-def decode_sample(members: Mapping[str, bytes], columns: Mapping[str, Any]) -> dict[str, Any]:
+def decode_sample(members: Mapping[str, bytes], columns: Mapping[str, Column]) -> dict[str, Any]:
     values = decode_columns({name: [member] for name, member in members.items()}, columns)
     return {name: column[0] for name, column in values.items()}

@@ -8,7 +8,7 @@ so it touches few windows. Memory holds one window, and a few numbers per shard.
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,10 +23,10 @@ class Pick(NamedTuple):
 
 class Order:
     def __init__(
-        self, shards: Sequence[Mapping[str, Any]], batch_size: int, window: int, seed: Sequence[int] | None
+        self, shards: Sequence[Mapping[str, int]], batch_size: int, window: int, seed: Sequence[int] | None
     ) -> None:
-        """`window` counts shards. With no seed, nothing is shuffled."""
-        self.buckets = sorted({bucket for shard in shards for bucket in shard["buckets"]})
+        """`shards` holds each one's samples by bucket, and `window` counts shards. Only a seed shuffles."""
+        self.buckets = sorted({bucket for shard in shards for bucket in shard})
         self._shards, self._batch_size, self._seed = shards, batch_size, seed
         order = self._permutation(len(shards), 0)
         self._windows = [order[start : start + window] for start in range(0, len(shards), window)]
@@ -46,7 +46,7 @@ class Order:
         return np.argsort(np.random.PCG64([*self._seed, *stream]).random_raw(count), kind="stable")
 
     def _counts(self, members: np.ndarray) -> np.ndarray:
-        return np.array([[self._shards[shard]["buckets"].get(name, 0) for name in self.buckets] for shard in members])
+        return np.array([[self._shards[shard].get(name, 0) for name in self.buckets] for shard in members])
 
     def _list_batches(self, window: int) -> np.ndarray:
         """Rows of bucket, and number among the bucket's batches."""
@@ -57,7 +57,7 @@ class Order:
         return rows.T[self._permutation(rows.shape[1], 1, window)]
 
     def _list_samples(self, window: int, bucket: int) -> tuple[np.ndarray, np.ndarray]:
-        counts = [self._shards[shard]["buckets"].get(self.buckets[bucket], 0) for shard in self._windows[window]]
+        counts = [self._shards[shard].get(self.buckets[bucket], 0) for shard in self._windows[window]]
         return self._permutation(sum(counts), 2, window, bucket), np.cumsum([0, *counts])
 
     def batch(self, number: int) -> tuple[str, list[Pick]]:

@@ -13,6 +13,7 @@ import numpy as np
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.format import layout, tar
 from wdsprep.format.arrays import from_npy
+from wdsprep.format.manifest import Manifest, ShardEntry, damaged_manifest
 from wdsprep.reader.files import MAX_OPEN, Files, damaged
 from wdsprep.reader.members import decode_sample, with_ranges
 
@@ -20,20 +21,21 @@ _KEY_BYTES = 24
 _MAX_TABLE_BYTES = 256 * 2**20
 
 
-def read_manifest(files: Files) -> dict[str, Any]:
-    if (data := files.read(layout.MANIFEST)) is None:
-        if files.read(f"{layout.PLANS}/000000.json"):
-            raise UsageError(f"{files.url} is not complete; run its `wdsprep encode` command again")
+def read_document(files: Files) -> dict[str, Any]:
+    """The manifest as the JSON that is stored."""
+    data = files.read(layout.MANIFEST)
+    if data is None and files.read(f"{layout.PLANS}/000000.json"):
+        raise UsageError(f"{files.url} is not complete; run its `wdsprep encode` command again")
+    if data is None:
         raise UsageError(f"{files.url} has no {layout.MANIFEST}; name the --out folder of `wdsprep encode`")
     try:
-        manifest = json.loads(data)
-        if manifest["format_version"] > layout.FORMAT_VERSION:
-            raise UsageError(f"a newer wdsprep wrote {files.url}; upgrade to read it")
-        if any(layout.unit_of_shard(shard["name"]) is None for shard in manifest["shards"]):
-            raise ValueError("a shard's name")
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise UsageError(f"{files.url}/{layout.MANIFEST} is damaged, or not wdsprep's ({error!r})") from None
-    return manifest
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise damaged_manifest(files.url, error) from None
+
+
+def read_manifest(files: Files) -> Manifest:
+    return Manifest.from_json(read_document(files), files.url)
 
 
 def scan_offsets(
@@ -64,10 +66,9 @@ def scan_offsets(
 
 
 class Store:
-    def __init__(self, files: Files, manifest: dict[str, Any] | None = None) -> None:
+    def __init__(self, files: Files, manifest: Manifest | None = None) -> None:
         self.files, self.manifest = files, manifest or read_manifest(files)
-        self.shards: list[dict[str, Any]] = self.manifest["shards"]
-        self.columns: dict[str, dict[str, Any]] = self.manifest["columns"]
+        self.shards, self.columns = self.manifest.shards, self.manifest.columns
         self._places = {name: 2 + 2 * number for number, name in enumerate(self.columns)}
         self._tables: OrderedDict[int, np.ndarray] = OrderedDict()
         self.in_use = 1  # how many shards are read in turns; their tables stay, however large
@@ -75,23 +76,23 @@ class Store:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_tables": OrderedDict()}
 
-    def _load_table(self, shard: dict[str, Any]) -> np.ndarray:
+    def _load_table(self, shard: ShardEntry) -> np.ndarray:
         try:
-            table = from_npy(self.files.read(layout.offsets_name(shard["name"])) or b"")
+            table = from_npy(self.files.read(layout.offsets_name(shard.name)) or b"")
             end = int(table[-1, -2] + table[-1, -1])
-            if table.shape == (shard["samples"], 2 + 2 * len(self.columns)) and (
-                end + -end % tar.BLOCK + len(tar.END) == shard["bytes"]
+            if table.shape == (shard.samples, 2 + 2 * len(self.columns)) and (
+                end + -end % tar.BLOCK + len(tar.END) == shard.bytes
             ):
                 return table
         except (ValueError, IndexError):
             pass
-        descriptor, members = self.files.descriptor(shard), [column["member"] for column in self.columns.values()]
+        descriptor, members = self.files.descriptor(shard), [column.member for column in self.columns.values()]
         try:
             table = scan_offsets(lambda offset, size: os.pread(descriptor, size, offset), members)
         except (SourceError, ValueError, KeyError) as error:
-            raise damaged(shard["name"], f"cannot be read ({error})") from None
-        if len(table) != shard["samples"]:
-            raise damaged(shard["name"], f"has {len(table)} samples and should have {shard['samples']}")
+            raise damaged(shard.name, f"cannot be read ({error})") from None
+        if len(table) != shard.samples:
+            raise damaged(shard.name, f"has {len(table)} samples and should have {shard.samples}")
         return table
 
     def table(self, shard: int) -> np.ndarray:
@@ -121,10 +122,10 @@ class Store:
         return key, decode_sample(dict(zip(names, members, strict=True)), self.columns)
 
     def empty_caption(self) -> dict[str, np.ndarray]:
-        if not (entry := self.manifest.get("empty_caption")):
+        if not self.manifest.empty_caption:
             return {}
         data = self.files.read(layout.EMPTY_CAPTION) or b""
-        if hashlib.sha256(data).hexdigest() != entry["sha256"]:
+        if hashlib.sha256(data).hexdigest() != self.manifest.empty_caption.sha256:
             raise damaged(layout.EMPTY_CAPTION, "is missing or changed")
         with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
             return dict(arrays)

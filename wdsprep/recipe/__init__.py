@@ -1,22 +1,22 @@
 """A recipe holds everything that decides what the output means."""
 
 import hashlib
+import importlib
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, create_model, model_validator
 
-from wdsprep.encoders.base import Encoder
-from wdsprep.encoders.text import TextSpec
+from wdsprep.encoders import SECTIONS
+from wdsprep.encoders.base import Encoder, EncoderSpec
 from wdsprep.encoders.vae import VaeSpec
-from wdsprep.encoders.vision import VisionSpec
-from wdsprep.images.spec import ImageSpec
+from wdsprep.images.spec import ImageSpec, View
 from wdsprep.limits import Limits
-from wdsprep.records import Spec
-from wdsprep.sources.filters import FilterSpec
-from wdsprep.sources.join import JoinSpec
+from wdsprep.records import MAIN, Spec
+from wdsprep.sources.selection.filters import FilterSpec
+from wdsprep.sources.selection.join import JoinSpec
 from wdsprep.sources.spec import PACING, SourceSpec
 
 
@@ -28,9 +28,9 @@ def _model_shorthand(value: Any) -> Any:
 
 def _without_removed(entries: Any) -> Any:
     """`--text t5=none` takes an encoder out of a recipe."""
-    if not isinstance(entries, dict):
-        return {} if entries in (None, "none") else entries
-    return {name: entry for name, entry in entries.items() if entry not in (None, "none")}
+    if isinstance(entries, dict):
+        return {name: entry for name, entry in entries.items() if entry not in (None, "none")}
+    return {} if entries in (None, "none") else entries
 
 
 def _member_name(name: str) -> str:
@@ -39,18 +39,38 @@ def _member_name(name: str) -> str:
     return name
 
 
-_Shorthand, _Entries = BeforeValidator(_model_shorthand), BeforeValidator(_without_removed)
-_Name = Annotated[str, AfterValidator(_member_name)]
+def _section(spec: str) -> Any:
+    """The type and the default of a section that holds encoders by name."""
+    module, name = spec.split(":")
+    entry: Any = Annotated[getattr(importlib.import_module(module), name), BeforeValidator(_model_shorthand)]
+    entries: Any = dict[Annotated[str, AfterValidator(_member_name)], entry]
+    return Annotated[entries, BeforeValidator(_without_removed)], {}
 
 
-class Recipe(Spec):
+class _Start(Spec):
     source: SourceSpec = SourceSpec()
     join: JoinSpec | None = None
     filter: FilterSpec = FilterSpec()
     image: ImageSpec = ImageSpec()
-    vae: Annotated[VaeSpec | None, _Shorthand] = VaeSpec()
-    text: Annotated[dict[_Name, Annotated[TextSpec, _Shorthand]], _Entries] = {}
-    vision: Annotated[dict[_Name, Annotated[VisionSpec, _Shorthand]], _Entries] = {}
+    vae: Annotated[VaeSpec | None, BeforeValidator(_model_shorthand)] = VaeSpec()
+
+
+if TYPE_CHECKING:
+    _WithSections = _Start
+else:
+    _WithSections = create_model("Sections", __base__=_Start, **{name: _section(x) for name, x in SECTIONS.items()})
+
+
+class Entry(NamedTuple):
+    """One encoder of a recipe."""
+
+    name: str
+    path: str  # in the recipe, such as `vae` or `text.t5`
+    spec: EncoderSpec
+    view: str = MAIN  # which it sees, if it reads pixels
+
+
+class Recipe(_WithSections):
     seed: int = Field(default=0, ge=0, lt=2**32)
     limit: PositiveInt | None = None
     shard_bytes: PositiveInt = 2_000_000_000
@@ -58,22 +78,36 @@ class Recipe(Spec):
 
     @model_validator(mode="after")
     def _distinct_names(self) -> "Recipe":
-        if shared := self.text.keys() & self.vision.keys():
-            raise ValueError(f"{shared.pop()} names both a text and a vision encoder; rename one")
+        paths: dict[str, str] = {}
+        for entry in self.encoder_entries():
+            if paths.setdefault(entry.name, entry.path) != entry.path:
+                raise ValueError(f"{entry.name} names both {paths[entry.name]} and {entry.path}; rename one")
         return self
 
+    def all_views(self) -> dict[str, View]:
+        """Each way in which one of a sample's images becomes pixels. The main view comes first."""
+        return {MAIN: View(MAIN, MAIN, self.image)}
+
+    def encoder_entries(self) -> list[Entry]:
+        entries = [Entry("latent", "vae", self.vae)] if self.vae else []
+        for section in SECTIONS:
+            entries += [Entry(name, f"{section}.{name}", spec) for name, spec in getattr(self, section).items()]
+        return entries
+
+    def plugins(self, without: Collection[str] = ()) -> dict[str, str]:
+        """Each `use`, by the name that it has among a plan's models."""
+        uses = {x.name: x.spec.plugin for x in self.encoder_entries() if x.spec.plugin and x.name not in without}
+        return uses | {f"filter.{number}": use for number, use in enumerate(self.filter.use)}
+
     @property
-    def with_own_code(self) -> list[str]:
-        """The sections whose model may run code of its own."""
-        specs = {"vae": self.vae} | {f"text.{name}": spec for name, spec in self.text.items()}
-        return [section for section, spec in specs.items() if spec and spec.trust_remote_code]
+    def has_own_code(self) -> bool:
+        """Whether running it would run a plug-in, or a model's own code."""
+        return bool(self.plugins()) or any(entry.spec.trusts_remote_code for entry in self.encoder_entries())
 
     def bind(self, pins: Mapping[str, str] | None = None, without: Collection[str] = ()) -> list[Encoder]:
         """The encoders, with their configs read. `pins` holds the revisions that an earlier run used."""
-        specs: dict[str, Any] = {**({"latent": self.vae} if self.vae else {}), **self.text, **self.vision}
-        return [
-            spec.bind(name, self.image, (pins or {}).get(name)) for name, spec in specs.items() if name not in without
-        ]
+        views, entries = self.all_views(), [entry for entry in self.encoder_entries() if entry.name not in without]
+        return [entry.spec.bind(entry.name, views[entry.view], (pins or {}).get(entry.name)) for entry in entries]
 
     def _meaning(self, **options: Any) -> dict[str, Any]:
         """All but the fields that a later run may change."""
@@ -87,15 +121,15 @@ class Recipe(Spec):
 
     def changes_from(self, stored: "Recipe") -> list[tuple[str, Any, Any]]:
         """Path, stored value and new value of each change that a started dataset cannot take."""
-        changes = list(_differences("", stored._meaning(), self._meaning()))
+        changes = list(_differences((), stored._meaning(), self._meaning()))
         if self.limit is not None and (stored.limit is None or self.limit < stored.limit):
             changes.append(("limit", stored.limit, self.limit))
         return changes
 
 
-def _differences(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+def _differences(path: tuple[str, ...], old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in {**old, **new}:
-            yield from _differences(f"{path}.{key}" if path else key, old.get(key), new.get(key))
+            yield from _differences((*path, key), old.get(key), new.get(key))
     elif old != new:
-        yield path, old, new
+        yield ".".join(path), old, new

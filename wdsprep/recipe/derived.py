@@ -1,54 +1,86 @@
 """The recipe of a dataset that is made from a prepared one, and what is copied instead of computed."""
 
+import dataclasses
 import io
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from wdsprep.encoders import SECTIONS
 from wdsprep.errors import UsageError
 from wdsprep.format import layout
-from wdsprep.recipe import Recipe
+from wdsprep.format.columns import Column, Role
+from wdsprep.format.manifest import Manifest, ModelRecord
+from wdsprep.recipe import Entry, Recipe
 from wdsprep.recipe.loading import load_recipe
-from wdsprep.records import Column
 from wdsprep.sources.prepared import manifest_of, read_file
 from wdsprep.storage import open_folder
 
-_FROM_PIXELS = ("image", "vae", "vision", "seed")
-_ALWAYS_WRITTEN = ("txt", "cls", "json")
 _MOST_TO_ASK = 64  # more sources than these are shards from a shell's glob, and asking each would take long
 
 
 @dataclass(frozen=True)
 class Inheritance:
     folder: str
-    models: dict[str, dict[str, Any]]  # of the encoders whose columns are copied
+    models: dict[str, ModelRecord]  # of the encoders whose columns are copied
     pins: dict[str, str]  # of those that run again, on new captions
-    columns: list[Column]
+    columns: list[Column]  # all marked as copied
 
     def empty_caption(self) -> dict[str, Any]:
         import numpy as np
 
-        names = [column.name for column in self.columns if "text" in column.info]
+        names = [column.name for column in self.columns if column.caption is not None]
         if not names:
             return {}
-        if not (data := read_file(self.folder, layout.EMPTY_CAPTION)):
+        data = read_file(self.folder, layout.EMPTY_CAPTION)
+        if not data:
             raise UsageError(f"the source lacks its {layout.EMPTY_CAPTION}; run `wdsprep verify` on it")
         with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
             return {name: arrays[name] for name in names}
 
 
-def _prepared(sources: Sequence[str], out: str, kind: str | None) -> list[dict[str, Any]]:
-    manifests = [manifest_of(source) for source in sources] if len(sources) <= _MOST_TO_ASK and not kind else []
-    found = [manifest for manifest in manifests if manifest]
-    if any(manifest and open_folder(x).url == out for x, manifest in zip(sources, manifests, strict=False)):
-        return []  # the output lies among its own sources
-    if found and len(found) < len(manifests):
+def _meaning(manifest: Manifest) -> object:
+    encoders = {column.encoder for column in manifest.columns.values()}
+    return manifest.columns, {name: model for name, model in manifest.models.items() if name in encoders}
+
+
+def _prepared_manifest(sources: Sequence[str], out: str, kind: str | None) -> Manifest | None:
+    """The first one's, if the sources are prepared datasets."""
+    if kind or len(sources) > _MOST_TO_ASK:
+        return None
+    found = {source: manifest for source in sources if (manifest := manifest_of(source))}
+    output_is_among_sources = any(open_folder(source).url == out for source in found)
+    if not found or output_is_among_sources:
+        return None
+    if len(found) < len(set(sources)):
         raise UsageError("a prepared dataset cannot be mixed with other sources; encode those first, then name both")
-    for other in found[1:]:
-        if (other["columns"], other["models"]) != (found[0]["columns"], found[0]["models"]):
-            raise UsageError("the prepared datasets have different columns or models, so they cannot be one dataset")
-    return found
+    first, *others = found.values()
+    if any(_meaning(other) != _meaning(first) for other in others):
+        raise UsageError("the prepared datasets have different columns or models, so they cannot be one dataset")
+    return first
+
+
+def _unchanged(recipe: Recipe, old: Recipe) -> list[Entry]:
+    return [entry for entry in recipe.encoder_entries() if entry in old.encoder_entries()]
+
+
+def _copied(recipe: Recipe, old: Recipe) -> list[str]:
+    """The encoders that need not run again, since neither they nor their input have changed."""
+    has_new_captions = bool(recipe.join and recipe.join.caption) or recipe.source.strip > old.source.strip
+    return [entry.name for entry in _unchanged(recipe, old) if entry.spec.reads_pixels or not has_new_captions]
+
+
+def _check_consent(recipe: Recipe, old: Recipe, changed_paths: Collection[str]) -> None:
+    """A manifest is no consent to run code. Whatever would run must be named or trusted in this very call."""
+    copied = _copied(recipe, old)
+    for name, path, spec, _ in recipe.encoder_entries():
+        if spec.reads_pixels or path in changed_paths:  # the former never run on a prepared dataset
+            continue
+        if spec.trusts_remote_code and f"{path}.trust_remote_code" not in changed_paths:
+            raise UsageError(f"{path} brings its own code; if you trust it, add --set {path}.trust_remote_code=true")
+        if spec.plugin and name not in copied and f"{path}.use" not in changed_paths:
+            raise UsageError(f"{path} would run a plug-in; if you trust it, add --set {path}.use={spec.plugin}")
 
 
 def resolve_recipe(
@@ -59,48 +91,50 @@ def resolve_recipe(
 ) -> Recipe:
     """With a prepared dataset as the source and no recipe named, the changes apply to that dataset's."""
     changes = list(changes)
-    if recipe is not None or not (found := _prepared(sources, open_folder(out).url, dict(changes).get("source.kind"))):
+    manifest = None
+    if recipe is None:
+        manifest = _prepared_manifest(sources, open_folder(out).url, dict(changes).get("source.kind"))
+    if not manifest:
         return load_recipe(recipe, changes)
-    stored = found[0]["recipe"]
-    base = {name: stored[name] for name in (*_FROM_PIXELS, "text")} | {"source": {"strip": stored["source"]["strip"]}}
+    stored = manifest.recipe
+    base = {name: stored[name] for name in ("image", "vae", "seed", *SECTIONS) if name in stored}
+    base["source"] = {"strip": stored["source"]["strip"]}
     resolved = load_recipe(base, changes)
-    for section in resolved.with_own_code:  # a manifest is no consent; a VAE never runs here
-        if section != "vae" and f"{section}.trust_remote_code" not in dict(changes):
-            raise UsageError(
-                f"{section} brings its own code; if you trust it, add --set {section}.trust_remote_code=true"
-            )
+    _check_consent(resolved, load_recipe(base), dict(changes))
     return resolved
 
 
-def inherit(sources: Sequence[str], out: str, recipe: Recipe) -> Inheritance | None:
-    if not (found := _prepared(sources, out, recipe.source.kind)):
-        return None
-    manifest, old = found[0], Recipe.model_validate(found[0]["recipe"])
-    same_pixels = {
-        "image": recipe.image == old.image,
-        "vae": recipe.vae in (old.vae, None),
-        "seed": recipe.seed == old.seed,
-    }
-    same_pixels["vision"] = all(old.vision.get(name) == spec for name, spec in recipe.vision.items())
-    if changed := next((name for name, same in same_pixels.items() if not same), None):
+def _check_same_pixels(recipe: Recipe, old: Recipe) -> None:
+    unchanged = _unchanged(recipe, old)
+    changed = [name for name in ("image", "seed") if getattr(recipe, name) != getattr(old, name)]
+    changed += [
+        x.path.partition(".")[0] for x in recipe.encoder_entries() if x.spec.reads_pixels and x not in unchanged
+    ]
+    if changed:
         kept = ", or from its kept images with --kind tar" if old.image.keep else ""
         raise UsageError(
-            f"a prepared dataset's arrays are copied, so `{changed}` must stay as it was; "
+            f"a prepared dataset's arrays are copied, so `{changed[0]}` must stay as it was; "
             f"to change it, encode from the original sources{kept}"
         )
-    unchanged = [name for name, spec in recipe.text.items() if old.text.get(name) == spec]
-    new_captions = bool(recipe.join and recipe.join.caption) or recipe.source.strip > old.source.strip
-    copied = [*(["latent"] if recipe.vae else []), *recipe.vision, *([] if new_captions else unchanged)]
+
+
+def inherit(sources: Sequence[str], out: str, recipe: Recipe) -> Inheritance | None:
+    """What the new dataset takes over. None unless the sources are prepared datasets."""
+    manifest = _prepared_manifest(sources, out, recipe.source.kind)
+    if not manifest:
+        return None
+    old = load_recipe(manifest.recipe)
+    _check_same_pixels(recipe, old)
+    copied = _copied(recipe, old)
     columns = [
-        Column(
-            entry["member"],
-            entry["dtype"],
-            tuple(entry["shape"]),
-            {k: v for k, v in entry.items() if k not in ("member", "dtype", "shape")},
-        )
-        for name, entry in manifest["columns"].items()
-        if name not in _ALWAYS_WRITTEN and entry.get("encoder") in (*copied, None)
+        dataclasses.replace(column, copied=True)
+        for column in manifest.columns.values()
+        if column.encoder in copied or column.role in (Role.IMAGE, Role.RECORD)
     ]
-    pins = {name: manifest["models"][name]["revision"] for name in unchanged if name not in copied}
-    folder = os.path.expanduser(sources[0].removeprefix("file://").rstrip("/"))
-    return Inheritance(folder, {name: manifest["models"][name] for name in copied}, pins, columns)
+    run_again = [entry.name for entry in _unchanged(recipe, old) if entry.name not in copied]
+    return Inheritance(
+        folder=os.path.expanduser(sources[0].removeprefix("file://").rstrip("/")),
+        models={name: manifest.models[name] for name in copied},
+        pins={name: manifest.models[name]["revision"] for name in run_again},
+        columns=columns,
+    )

@@ -50,7 +50,26 @@ def _read(recipe: str | os.PathLike[str]) -> dict[str, Any]:
         raise UsageError(f"{recipe} must hold sections such as `image:` and `vae:`")
     if fields.get("vae", "") is None:
         raise UsageError(f"{recipe} has an empty `vae:`; write `vae: none`, or leave the line out for the default")
+    _find_plugins(fields, path.parent)
     return fields
+
+
+def _beside(use: Any, folder: Path) -> Any:
+    if isinstance(use, list):
+        return [_beside(item, folder) for item in use]
+    file = str(use).rpartition(":")[0]
+    if file.endswith(".py") and not os.path.exists(file) and (folder / file).is_file():
+        return f"{folder}/{use}"
+    return use
+
+
+def _find_plugins(fields: dict[str, Any], folder: Path) -> None:
+    """A plug-in's file that is not in the working directory is looked for beside the recipe."""
+    custom = fields.get("custom")
+    sections = [fields.get("vae"), fields.get("filter"), *(custom.values() if isinstance(custom, dict) else ())]
+    for section in sections:
+        if isinstance(section, dict) and "use" in section:
+            section["use"] = _beside(section["use"], folder)
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
@@ -71,8 +90,13 @@ def _assign(fields: dict[str, Any], path: str, value: Any) -> None:
         if isinstance(inner, str) and inner != "none":
             inner = {"model": inner}
         fields[parent] = fields = dict(inner) if isinstance(inner, dict) else {}
-    if last == "model" and fields.get("model") != value:  # these located the model that is being replaced
-        for key in ("revision", "tokenizer"):
+    is_option = "options" in parents  # of a plug-in, where `model` and `use` are the user's own words
+    replaces_model = last == "model" and fields.get("model") != value and not is_option
+    if replaces_model:  # these located the old one
+        for key in ("revision", "tokenizer", "use", "options"):
+            fields.pop(key, None)
+    if last == "use" and not is_option:
+        for key in ("model", "subfolder", "revision"):
             fields.pop(key, None)
     fields[last] = value
 

@@ -8,15 +8,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from wdsprep.errors import UsageError
-from wdsprep.pipeline.feed import Feed, WorkerDied, batches_in_shared_memory
-from wdsprep.pipeline.work import Work
-from wdsprep.plan.ledger import Ledger
+from wdsprep.pipeline.dispatcher import Dispatcher, WorkerDied, batches_in_shared_memory
 from wdsprep.plan.plan import Plan
+from wdsprep.plugins import PluginError
 from wdsprep.records import Batch, End, Event, Runtime, Task, has_samples
 from wdsprep.run.coordination.claims import Claims
 from wdsprep.run.coordination.cluster import Cluster
 from wdsprep.run.coordination.messages import Report, Status
-from wdsprep.run.device.engine import Engine, Flight
+from wdsprep.run.device.engine import Flight
+from wdsprep.run.startup import Setup
 from wdsprep.run.writing.writer import Tally, Writer
 
 _WORKER_RESTARTS = 3
@@ -44,33 +44,32 @@ class Stopwatch:
 
 
 class Rank:
-    def __init__(
-        self,
-        cluster: Cluster,
-        plan: Plan,
-        ledger: Ledger,
-        work: Work,
-        engine: Engine,
-        workers: int,
-        warn: Callable[[str], None],
-    ) -> None:
-        self.cluster, self.plan, self.ledger, self.work, self.engine = cluster, plan, ledger, work, engine
-        self.workers, self.warn = workers, warn
+    def __init__(self, cluster: Cluster, setup: Setup, plan: Plan) -> None:
+        """Once the plan is frozen and the models are loaded."""
+        self.cluster, self.plan, self.ledger, self.warn = cluster, plan, setup.site.ledger, setup.site.console.warn
+        self.work, self.engine, self.workers = setup.work_for(plan), setup.models.engine, setup.workers
+        if setup.hardware.placement.is_first_on_host:
+            self.ledger.folder.sweep()
+        self._save_tuning = setup.save_tuning
+        self._save_tuning()
         self.tally, self.clock = Tally(), Stopwatch()
         self.after_unit: Callable[[], None] = lambda: None
         self._flight: Flight | None = None  # the batch that is on the device
         self._behind: list[Event] = []  # what came after it, and must reach the writer after it
         cluster.status = self.status
 
-    def _loop(self, feed: Feed, writer: Writer) -> None:
-        """The run loop. It waits for the device once a batch, and only when the next batch is already queued."""
-        while not (feed.is_over or self._must_stop):
-            event = feed.next_event(prefer=writer.has_room)
+    def _loop(self, dispatcher: Dispatcher, writer: Writer) -> None:
+        """The run loop: workers --uint8 batches--> device --arrays--> writer.
+
+        It waits for the device once a batch, and only when the next batch is already queued.
+        """
+        while not (dispatcher.is_over or self._must_stop):
+            event = dispatcher.next_event(prefer=writer.has_room)
             self.clock.charge("workers")
             if isinstance(event, Batch) and has_samples(event):
                 self.clock.start()  # starting the workers says nothing about the pace
                 flight = self.engine.launch(event)
-                feed.release(event)
+                dispatcher.release(event)
                 self._land(writer)
                 self._flight = flight
             elif event:
@@ -91,8 +90,14 @@ class Rank:
         for event in behind:
             writer.put(event)
             if isinstance(event, End):
-                self.after_unit()
+                self._unit_ended(event)
         self.clock.charge("writer")
+
+    def _unit_ended(self, end: End) -> None:
+        if end.ends_job:
+            raise PluginError(end.error)
+        self._save_tuning()
+        self.after_unit()
 
     @property
     def _must_stop(self) -> bool:
@@ -117,9 +122,10 @@ class Rank:
 
     def _may_share_memory(self, workers: int) -> bool:
         placement = self.engine.hardware.placement
-        if placement.shared_memory is None or not any(encoder.needs_pixels for encoder in self.work.encoders):
+        if placement.shared_memory is None:
             return True
-        batch_bytes = 4 * self.work.batch_size * math.prod(self.plan.recipe.image.size)  # pixels and noise
+        views = {encoder.view for encoder in self.work.encoders if encoder.view}
+        batch_bytes = 4 * self.work.batch_size * sum(math.prod(view.spec.size) for view in views)  # pixels and noise
         needed = batch_bytes * batches_in_shared_memory(workers) * placement.ranks_on_host
         if needed > placement.shared_memory:
             self.warn(
@@ -133,9 +139,9 @@ class Rank:
         workers = min(self.workers, math.ceil(len(tasks) / self.cluster.world))
         if not self.engine.hardware.is_cpu:
             gc.collect()  # a forked worker that collected a device's tensor would crash
-        feed = Feed(claims, tasks, self.work, workers, self.workers, self._may_share_memory(workers))
-        with self._writer(tasks) as writer, feed.running():
-            self._loop(feed, writer)
+        dispatcher = Dispatcher(claims, tasks, self.work, workers, self.workers, self._may_share_memory(workers))
+        with self._writer(tasks) as writer, dispatcher.running():
+            self._loop(dispatcher, writer)
 
     def run(self, tasks: Sequence[Task]) -> Report:
         """Works until no task of the round is left to claim, and reports."""

@@ -1,77 +1,88 @@
 """Every kind of input, as units of samples.
 
-A kind is a module with two functions:
-
-    add_units(found, context, listing)  once per job: cut a File, or a folder's Tree, into units
-    read(unit, context)                 in a worker: yield a Sample or a Skip for all that the unit holds
-
-It may have a third, `fetch(unit, context)`, which a worker calls in the background for its next unit.
+names --finding.expand--> files --finding.detect--> kinds --Source.list_units--> units --Source.read--> samples
 """
 
 import dataclasses
-import importlib
-from collections.abc import Callable, Generator, Sequence
+import functools
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from types import ModuleType
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.records import Sample, Skip, Unit
-from wdsprep.sources.spec import Context, Listing, Tree
-from wdsprep.storage.files import File
-
-VOID = "void"  # the kind of a planned slice that its source lost before it was encoded
-_KINDS = {
-    "tar": "tars",
-    "folder": "folders",
-    "zip": "zips",
-    "parquet": "parquet",
-    "urls": "urls",
-    "coco": "coco",
-    "prepared": "prepared",
-}
+from wdsprep.sources.base import Context, Listing
+from wdsprep.sources.finding.locate import Found, locate
+from wdsprep.sources.kinds import VOID, source_of
 
 
-def _module(kind: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{_KINDS[kind]}")
+def _list_one(found: Found, context: Context, whole: Listing) -> Listing:
+    own = dataclasses.replace(whole, units=[], classes=[], numbered=False)
+    kind: str | None = found.kind
+    try:
+        while kind:
+            kind = source_of(kind).list_units(found.place, context, own)
+    except SourceError as error:  # its units cannot be numbered, so the job cannot start
+        raise SourceError(f"{found.place.name}: {error}") from None
+    return own
 
 
-def list_units(sources: Sequence[str], context: Context, listing: Listing) -> None:
-    from wdsprep.sources.locate import locate
+def _add(own: Listing, whole: Listing) -> None:
+    whole.units += own.units
+    whole.classes += own.classes if own.numbered else sorted(own.classes)
+    whole.numbered |= own.numbered
+    whole.captions |= own.captions
+    whole.labels |= own.labels
+    whole.rows = own.rows
 
-    def list_one(item: tuple[str, File | Tree]) -> Listing:
-        kind, found = item
-        own = dataclasses.replace(listing, units=[], classes=[], numbered=False)
-        try:
-            _module(kind).add_units(found, context, own)
-        except SourceError as error:  # its units cannot be numbered, so the job cannot start
-            raise SourceError(f"{(found.root if isinstance(found, Tree) else found).name}: {error}") from None
-        return own
 
-    items = locate(sources, context, listing.warn)
-    listing.files, listing.rows = len(items), context.spec.rows
-    slow = not listing.rows and any(kind != "tar" for kind, _ in items[1:])
+def list_units(names: Sequence[str], context: Context, listing: Listing, kind: str | None = None) -> None:
+    """Fills `listing` with the units of all that `names` stand for. `kind` is given if every folder is of it."""
+    found = locate(names, context, listing.warn, kind)
+    listing.files, listing.rows = len(found), context.spec.rows
+    list_one = functools.partial(_list_one, context=context, whole=listing)
+    in_turn = context.spec.rows or not any(source_of(item.kind).is_opened_to_list for item in found[1:])
     with ThreadPoolExecutor(8) as pool:
-        for own in pool.map(list_one, items) if slow else map(list_one, items):
-            listing.units += own.units
-            listing.classes += own.classes if own.numbered else sorted(own.classes)
-            listing.numbered |= own.numbered
-            listing.captions, listing.labels = listing.captions or own.captions, listing.labels or own.labels
-            if (rows := own.rows) is not None:
-                listing.rows = rows
-    listing.classes = list(dict.fromkeys(listing.classes)) if listing.numbered else sorted(set(listing.classes))
+        for own in map(list_one, found) if in_turn else pool.map(list_one, found):
+            _add(own, listing)
+    listing.classes = list(dict.fromkeys(listing.classes))
+    if not listing.numbered:
+        listing.classes.sort()
     if not listing.units:
         raise UsageError("the sources hold no samples")
-    if context.spec.rows and not any(unit.kind == "urls" for unit in listing.units):
+    if context.spec.rows and not any(source_of(unit.kind).takes_rows for unit in listing.units):
         raise UsageError("--rows is for URL lists; for other sources use --limit")
 
 
-def fetcher(unit: Unit) -> Callable[[Unit, Context], object] | None:
-    return getattr(_module(unit.kind), "fetch", None) if unit.access is not None else None
-
-
-def read_unit(unit: Unit, context: Context) -> Generator[Sample | Skip, None, None]:
-    if unit.kind == VOID:
-        return
-    if unit.access is None:
+def read_unit(unit: Unit, context: Context, again: bool = False) -> Generator[Sample | Skip, None, None]:
+    """`again` says that the first reading raised ReadAgain."""
+    if unit.access is None and unit.kind != VOID:
         raise SourceError("it is in the plan, but not among this call's sources")
-    yield from _module(unit.kind).read(unit, context)
+    source = source_of(unit.kind)
+    read = source.read_again if again else source.read
+    yield from read(unit, unit.access, context)
+
+
+def is_downloaded(unit: Unit) -> bool:
+    return unit.access is not None and source_of(unit.kind).is_downloaded
+
+
+def fetch_unit(unit: Unit, context: Context) -> Any:
+    return source_of(unit.kind).fetch(unit, unit.access, context)
+
+
+@functools.cache
+def _adapter(kind: str) -> TypeAdapter[Any]:
+    access_type: Any = source_of(kind).access_type
+    return TypeAdapter(access_type | None)
+
+
+def access_as_json(unit: Unit) -> Any:
+    """For the message that hands a unit to another rank."""
+    return _adapter(unit.kind).dump_python(unit.access)
+
+
+def with_access(unit: Unit, access: Any) -> Unit:
+    return dataclasses.replace(unit, access=_adapter(unit.kind).validate_python(access))

@@ -17,8 +17,12 @@ def lookup(fields: Mapping[str, Any], name: str) -> Any:
     if name in fields:
         return fields[name]
     head, dot, rest = name.partition(".")
-    inner = fields.get(head, fields if head in ("json", "meta") else None)
-    return lookup(inner, rest) if dot and isinstance(inner, Mapping) else None
+    inner = fields.get(head)
+    if head not in fields and head in ("json", "meta"):  # people write the member's name before a field of it
+        inner = fields
+    if dot and isinstance(inner, Mapping):
+        return lookup(inner, rest)
+    return None
 
 
 def first_text(fields: Mapping[str, Any], chosen: str | None, usual: Iterable[str]) -> str | None:
@@ -29,7 +33,7 @@ def first_text(fields: Mapping[str, Any], chosen: str | None, usual: Iterable[st
         values = [fields.get(spelling) for name in usual for spelling in (name, name.upper(), name.title())]
     for value in values:
         if isinstance(value, list):
-            value = value[0] if value else None
+            value = next(iter(value), None)
         if isinstance(value, str) or (isinstance(value, int | float) and value == value):
             return str(value)
     return None
@@ -40,7 +44,9 @@ def whole_number(value: Any) -> int | None:
     if not re.fullmatch(r"\s*[-+]?[0-9]{1,18}(\.[0-9]*)?([eE][-+][0-9]{1,2})?\s*", str(value)):
         return None
     number = Decimal(str(value))
-    return int(number) if number == int(number) and abs(number) < 10**18 else None
+    if number != int(number) or abs(number) >= 10**18:
+        return None
+    return int(number)
 
 
 def as_label(value: Any) -> int | None:

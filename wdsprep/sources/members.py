@@ -12,9 +12,9 @@ from typing import Any
 
 from wdsprep.errors import Rejected
 from wdsprep.limits import exceeds
-from wdsprep.records import Sample, Skip
+from wdsprep.records import MAIN, Sample, Skip, as_captions
 from wdsprep.sources import fields
-from wdsprep.sources.spec import Context
+from wdsprep.sources.base import Context
 from wdsprep.text import decode_text, parse_json
 
 IMAGE_SUFFIXES = frozenset(
@@ -57,6 +57,13 @@ class Group:
     problem: tuple[str, str] | None = None
 
 
+def _split_suffix(name: str) -> tuple[str, str]:
+    if family(name) == name:
+        return name, ""
+    stem, _, suffix = name.rpartition(".")
+    return stem, suffix
+
+
 def _prefixes(name: str) -> Iterator[str]:
     """`a.b.txt` gives `a.b`, then `a`."""
     shortest = len(family(name))
@@ -91,17 +98,20 @@ def _pair_family(names: Sequence[str], positions: list[int], chosen: str | None)
 
     unowned = []
     for name, copies in others.items():
-        if prefix := next((prefix for prefix in _prefixes(name) if prefix in owners), None):
+        prefix = next(filter(owners.__contains__, _prefixes(name)), None)
+        if prefix:
             attach(owners[prefix], name[len(prefix) + 1 :].lower(), copies)
         else:
             unowned.append(name)
+    if not unowned:
+        return images
     heirs: dict[str, list[Group]] = defaultdict(list)  # `a.input.jpg` may have `a.txt`
-    for group in images if unowned else ():
+    for group in images:
         for prefix in _prefixes(group.key):
             heirs[prefix].append(group)
     orphans: dict[str, Group] = {}
     for name in sorted(unowned, key=len, reverse=True):
-        stem, _, suffix = name.rpartition(".") if family(name) != name else (name, "", "")
+        stem, suffix = _split_suffix(name)
         if stem in heirs:
             attach(heirs[stem], suffix.lower(), others[name])
         else:
@@ -127,7 +137,10 @@ def check_size(name: str, size: int, context: Context) -> None:
 
 
 def _metadata(group: Group, read: Callable[[int], bytes], context: Context) -> tuple[str, dict[str, Any]]:
-    text = decode_text(read(group.sidecars["json"])) if "json" in group.sidecars else ""
+    """The JSON member as text, and its fields."""
+    if "json" not in group.sidecars:
+        return "{}", {}
+    text = decode_text(read(group.sidecars["json"]))
     if not text.strip():
         return "{}", {}
     try:
@@ -141,26 +154,42 @@ def _label(group: Group, read: Callable[[int], bytes], parsed: dict[str, Any], c
     suffix = (chosen or "cls").lower().lstrip(".")
     if suffix in group.sidecars:
         return fields.as_label(decode_text(read(group.sidecars[suffix])))
-    return fields.as_label(fields.lookup(parsed, chosen)) if chosen else None
+    if chosen:
+        return fields.as_label(fields.lookup(parsed, chosen))
+    return None
+
+
+def _caption(group: Group, read: Callable[[int], bytes], parsed: dict[str, Any], chosen: str | None) -> str | None:
+    """A file of its own stands before a field of the JSON member."""
+    suffixes = [chosen.lower().lstrip(".")] if chosen else CAPTION_SUFFIXES
+    for suffix in suffixes:
+        if suffix in group.sidecars:
+            return decode_text(read(group.sidecars[suffix]))
+    return fields.first_text(parsed, chosen, fields.CAPTION_NAMES)
 
 
 def to_sample(
     group: Group, read: Callable[[int], bytes], context: Context, progress: float, label: int | str | None = None
 ) -> Sample | Skip:
-    """`read` takes one of the group's positions. A `label` that is given stands before the files' own."""
+    """Reads a group's small files. `read` takes one of its positions. A given `label` stands before the files' own."""
     if group.problem:
         return Skip(group.key, *group.problem)
     spec = context.spec
     try:
         meta, parsed = _metadata(group, read, context)
-        suffixes = [spec.caption.lower().lstrip(".")] if spec.caption else CAPTION_SUFFIXES
-        if suffix := next((suffix for suffix in suffixes if suffix in group.sidecars), None):
-            caption: str | None = decode_text(read(group.sidecars[suffix]))
-        else:
-            caption = fields.first_text(parsed, spec.caption, fields.CAPTION_NAMES)
-        url = fields.first_text(parsed, spec.url, fields.URL_NAMES) or ""
-        image = functools.partial(read, group.first)
-        label = _label(group, read, parsed, spec.label) if label is None else label
-        return Sample(group.key, image, caption, label, url, meta, parsed, progress, group.sidecars)
+        caption = _caption(group, read, parsed, spec.caption)
+        if label is None:
+            label = _label(group, read, parsed, spec.label)
     except Rejected as rejected:
         return Skip(group.key, rejected.reason, rejected.detail)
+    return Sample(
+        key=group.key,
+        images={MAIN: functools.partial(read, group.first)},
+        captions=as_captions(caption),
+        label=label,
+        url=fields.first_text(parsed, spec.url, fields.URL_NAMES) or "",
+        meta=meta,
+        fields=parsed,
+        progress=progress,
+        others=group.sidecars,
+    )

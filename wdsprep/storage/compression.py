@@ -4,44 +4,26 @@ import bz2
 import gzip
 import io
 import lzma
+import sys
 import zlib
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-import zstandard
-
-from wdsprep.errors import Corrupt, Passing, SourceError, UsageError, describe
+from wdsprep.errors import Corrupt, SourceError, TransientError, UsageError, describe
 from wdsprep.format import tar
 from wdsprep.limits import Limits, exceeds
 
-
-class _Zstandard(io.RawIOBase):
-    """zstandard's own reader takes a frame that is cut off for a whole one."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self._frame = io.BufferedReader(stream), zstandard.ZstdDecompressor().decompressobj()  # type: ignore[type-var]
-        self._ready = memoryview(b"")
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._ready:
-            # In small steps, since a kilobyte can hold 32 megabytes.
-            if not (data := (self._frame.eof and self._frame.unused_data) or self._stream.read1(1024)):
-                if self._frame.eof:
-                    return 0
-                raise EOFError("the last frame does not end")
-            if self._frame.eof:
-                self._frame = zstandard.ZstdDecompressor().decompressobj()
-            self._ready = memoryview(self._frame.decompress(data))
-        count = min(len(buffer), len(self._ready))
-        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
-        return count
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b\x08": gzip.open,
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ\x00": lzma.open,
-    b"\x28\xb5\x2f\xfd": _Zstandard,
+    b"\x28\xb5\x2f\xfd": zstd.open,
 }
 
 
@@ -69,7 +51,11 @@ class _Rewound(io.RawIOBase):
 
 
 class Decompressed(io.RawIOBase):
-    """A stream's plain content. Closing this leaves the stream open."""
+    """A stream's plain content. Closing this leaves the stream open.
+
+    The standard library does the unpacking. This adds what no library's `open` has: a limit on the size, and errors
+    that tell a cut stream, whose beginning is sound, from a corrupt one.
+    """
 
     def __init__(self, stream: BinaryIO, limits: Limits) -> None:
         head = stream.read(tar.BLOCK)
@@ -102,12 +88,12 @@ class Decompressed(io.RawIOBase):
             count = getattr(self._plain, "readinto1", self._plain.readinto)(buffer)
         except EOFError as error:
             raise SourceError(f"the compressed data is cut off ({describe(error)})") from None
-        except (OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+        except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             if str(error).startswith("Not a gzipped file"):  # all before it has passed its checksum
                 raise SourceError("stray bytes follow the compressed data") from None
             if self._compressed and not getattr(error, "errno", None):
                 raise Corrupt(f"the compressed data is damaged ({describe(error)})") from None
-            raise Passing(f"reading failed ({describe(error)})") from None
+            raise TransientError(f"reading failed ({describe(error)})") from None
         self._count += count
         if self._compressed and self._count > self._limits.decompressed_bytes:
             raise SourceError(exceeds("its decompressed size", self._limits, "decompressed_bytes"))

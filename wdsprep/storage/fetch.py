@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
-from wdsprep.errors import Passing, Rejected
+from wdsprep.errors import Rejected, TransientError
 from wdsprep.storage import retry
 from wdsprep.storage.addresses import is_http
-from wdsprep.storage.http import is_passing, requested_pause
+from wdsprep.storage.http import is_transient, requested_pause
 
 UNREACHABLE = "download_unreachable"  # may pass, unlike `download_failed`
 _DEADLINE_IN_TIMEOUTS = 6
@@ -59,7 +59,7 @@ class Fetcher:
                 if len(data) > self.max_bytes:
                     raise Rejected("too_large", f"the download exceeds limits.member_bytes ({self.max_bytes:,})")
             if response.length or time.monotonic() >= deadline:
-                raise Passing("the download was cut off or too slow")
+                raise TransientError("the download was cut off or too slow")
             return bytes(data)
 
     def _attempt(self, url: str) -> bytes:
@@ -77,26 +77,22 @@ class Fetcher:
             return result.result(seconds)
         except urllib.error.HTTPError as error:
             error.close()
-            if is_passing(error.code):
-                raise Passing(f"HTTP {error.code}", requested_pause(error.headers)) from None  # type: ignore[arg-type]
+            if is_transient(error.code):
+                raise TransientError(f"HTTP {error.code}", requested_pause(error.headers)) from None  # type: ignore[arg-type]
             raise Rejected("download_failed", f"HTTP {error.code}") from None
         except (ValueError, http.client.InvalidURL):
             raise Rejected("bad_url", "the URL is malformed") from None
         except (OSError, http.client.HTTPException) as error:
-            raise Passing(str(getattr(error, "reason", error)) or "timed out") from None
+            raise TransientError(str(getattr(error, "reason", error)) or "timed out") from None
 
     def __call__(self, url: str) -> bytes:
         """Raises Rejected."""
         if not is_http(url):
             raise Rejected("bad_url", f"{url[:80]!r} is not an http or https URL")
-        for number in range(self.tries):
-            try:
-                return self._attempt(url)
-            except Passing as fault:
-                message = str(fault)
-                if number + 1 < self.tries:
-                    time.sleep(min(fault.pause, _LONGEST_PAUSE) + retry.FIRST_PAUSE * 2**number)
-        raise Rejected(UNREACHABLE, message)
+        try:
+            return retry.retrying(lambda: self._attempt(url), self.tries, _LONGEST_PAUSE)
+        except TransientError as fault:
+            raise Rejected(UNREACHABLE, str(fault)) from None
 
 
 def is_outage(reasons: list[str | None], whole: bool) -> bool:

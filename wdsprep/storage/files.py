@@ -3,11 +3,13 @@
 import functools
 import io
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from wdsprep.errors import NotDamage
-from wdsprep.storage.addresses import is_http, is_url, public_name
+from wdsprep.records import Basis, Version
+from wdsprep.storage.addresses import fingerprint, is_http, is_url, public_name
+from wdsprep.storage.retry import retrying
 from wdsprep.storage.streams import CommandOutput, ReadAhead, Resuming
 from wdsprep.text import storable
 
@@ -17,13 +19,19 @@ class File:
     location: str  # may hold credentials
     name: str  # does not
     size: int | None = None
-    version: str = ""
+    stamp: Version = Version()  # an ETag or a time
 
     @classmethod
     def local(cls, path: str) -> "File":
         status = os.stat(path)
         path = os.path.abspath(path)
-        return cls(path, storable(path), status.st_size, f"modified {status.st_mtime_ns} ns")
+        return cls(path, storable(path), status.st_size, Version(f"modified {status.st_mtime_ns} ns", Basis.LOCAL_TIME))
+
+    @classmethod
+    def command(cls, location: str) -> "File":
+        """What a pipe: source prints."""
+        stamp = Version(f"command {fingerprint(location)}", Basis.COMMAND)
+        return cls(location, storable(public_name(location)), None, stamp)
 
     @classmethod
     def at(cls, location: str) -> "File":
@@ -39,40 +47,56 @@ class File:
         with objects.as_os_errors(location):
             filesystem, path = objects.connect(location)
             info = filesystem.info(path)
-        return cls(location, public_name(location), info["size"], objects.version_of(info))
+        return cls(location, public_name(location), info["size"], objects.stamp_of(info))
 
     @property
     def is_local(self) -> bool:
         return self.location.startswith("/")
 
     @property
-    def identity(self) -> str:
-        return ", ".join(filter(None, ["" if self.size is None else f"{self.size} bytes", self.version]))
+    def is_command(self) -> bool:
+        return self.location.startswith("pipe:")
 
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self)
+    @property
+    def version(self) -> Version:
+        """The size and the stamp together."""
+        if self.size is None:
+            return self.stamp
+        return Version(", ".join(filter(None, [f"{self.size} bytes", self.stamp.text])), self.stamp.basis)
 
     def _remote(self) -> io.RawIOBase:
-        if self.location.startswith("pipe:"):
+        if self.is_command:
             return CommandOutput(self.location.removeprefix("pipe:"))
         if is_http(self.location):
             from wdsprep.storage.http import HttpDownload
 
-            # A Hub file is pinned by its commit, and its ETag is the CDN's own.
-            expected = {"size": self.size, "version": "" if self.name.startswith("hf://") else self.version}
+            expected: dict[str, Any] = {"size": self.size, "version": self.stamp.text}
+            if self.name.startswith("hf://"):  # it is pinned by its commit, and its ETag is the CDN's own
+                del expected["version"]
             return Resuming(functools.partial(HttpDownload, self.location, expected=expected), self.size)
         from wdsprep.storage.objects import ObjectDownload
 
-        return Resuming(functools.partial(ObjectDownload, self.location, version=self.version), self.size)
+        return Resuming(functools.partial(ObjectDownload, self.location, stamp=self.stamp), self.size)
 
     def open(self, ahead: bool = False) -> BinaryIO:
         """Seekable, unless it is a pipe or `ahead` asks for a stream that is read ahead of its use."""
         if not self.is_local:
             return io.BufferedReader(ReadAhead(self._remote()) if ahead else self._remote(), 2**16)
-        if File.local(self.location).identity != self.identity:
+        if File.local(self.location).version != self.version:
             raise NotDamage("it changed while the job was running")
         return open(self.location, "rb")
 
     def head(self) -> bytes:
         with self.open() as file:
             return file.read(4096)
+
+
+def read_remote(url: str, span: tuple[int, int] | None = None) -> bytes:
+    """A small file, or a range of a large one, in a single request if all goes well."""
+    if is_http(url):
+        from wdsprep.storage.http import read_url
+
+        return retrying(lambda: read_url(url, span))
+    from wdsprep.storage.objects import read_object
+
+    return retrying(lambda: read_object(url, span))

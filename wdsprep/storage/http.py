@@ -12,7 +12,8 @@ from urllib.parse import urlsplit
 import requests
 import urllib3
 
-from wdsprep.errors import NotDamage, Passing, SourceError, Unreachable
+from wdsprep.errors import NotDamage, SourceError, TransientError, Unreachable
+from wdsprep.records import Basis, Version
 from wdsprep.storage.retry import network_timeout, retrying
 
 _local = threading.local()
@@ -46,7 +47,7 @@ def _authorization(url: str) -> dict[str, str]:
     return {"Authorization": f"Bearer {token}"} if token else {}
 
 
-def is_passing(status: int) -> bool:
+def is_transient(status: int) -> bool:
     return status in (408, 425, 429) or (status >= 500 and status != 501)
 
 
@@ -66,13 +67,13 @@ def _get(url: str, span: str | None) -> requests.Response:
     try:
         response = _session().get(url, headers=headers | _authorization(url), stream=True, timeout=network_timeout())
     except (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError) as error:
-        raise Passing(f"cannot reach {urlsplit(url).hostname} ({type(error).__name__})") from None
+        raise TransientError(f"cannot reach {urlsplit(url).hostname} ({type(error).__name__})") from None
     except (requests.RequestException, ValueError) as error:
         raise SourceError(f"the request failed ({type(error).__name__})") from None
     if response.status_code not in (200, 206):
         response.close()
-        if is_passing(response.status_code):
-            raise Passing(str(Refused(response)), requested_pause(response.headers))
+        if is_transient(response.status_code):
+            raise TransientError(str(Refused(response)), requested_pause(response.headers))
         raise Refused(response)
     return response
 
@@ -85,26 +86,46 @@ def get_json(url: str) -> tuple[Any, str]:
             try:
                 return response.json(), response.links.get("next", {}).get("url", "")
             except requests.RequestException as error:
-                raise Passing(f"the answer is cut off, or no JSON ({type(error).__name__})") from None
+                raise TransientError(f"the answer is cut off, or no JSON ({type(error).__name__})") from None
 
     return retrying(attempt)
 
 
-def _describe(response: requests.Response) -> tuple[int, int | None, str]:
-    """Where the body starts, the whole file's size, and its version."""
-    headers = response.headers
+def _stamp(headers: Mapping[str, str]) -> Version:
     etag = headers.get("ETag", "").removeprefix("W/").strip('"')
-    version = f"ETag {etag}" if etag else headers.get("Last-Modified", "")
+    if etag:
+        return Version(f"ETag {etag}", Basis.ETAG)
+    return Version(headers.get("Last-Modified", ""))
+
+
+def _number(text: str) -> int | None:
+    return int(text) if text.isdecimal() else None
+
+
+def _describe(response: requests.Response) -> tuple[int, int | None, Version]:
+    """Where the body starts, the whole file's size, and its stamp."""
+    headers = response.headers
     if response.status_code == 200:  # the server has ignored any range
-        length = headers.get("Content-Length", "")
-        return 0, int(length) if length.isdecimal() else None, version
-    if not (span := re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", headers.get("Content-Range", "").strip())):
+        return 0, _number(headers.get("Content-Length", "")), _stamp(headers)
+    span = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", headers.get("Content-Range", "").strip())
+    if not span:
         raise SourceError("the server answers a range without saying which")
-    return int(span[1]), None if span[2] == "*" else int(span[2]), version
+    return int(span[1]), _number(span[2]), _stamp(headers)
 
 
-def stat(url: str) -> tuple[int | None, str]:
-    """Size and version. It asks with GET, because a signature holds for one method only."""
+def read_url(url: str, span: tuple[int, int] | None) -> bytes:
+    """One try at a small file, or at a range of a large one. Empty if the server does not give that range."""
+    with _get(url, span and f"{span[0]}-{span[1] - 1}") as response:
+        if span and (response.status_code != 206 or _describe(response)[0] != span[0]):
+            return b""
+        try:
+            return response.content
+        except requests.RequestException as error:
+            raise TransientError(f"the connection broke ({type(error).__name__})") from None
+
+
+def stat(url: str) -> tuple[int | None, Version]:
+    """Size and stamp. It asks with GET, because a signature holds for one method only."""
     try:
         with retrying(lambda: _get(url, "0-0")) as response:
             if response.headers.get("Content-Length") == "1":
@@ -112,7 +133,7 @@ def stat(url: str) -> tuple[int | None, str]:
             return _describe(response)[1:]
     except Refused as refusal:
         if refusal.status == 416:
-            return 0, ""
+            return 0, Version()
         raise
 
 
@@ -123,8 +144,8 @@ class HttpDownload:
         """`expected` holds `size` and `version`. What it lacks is learnt here, and holds from then on."""
         self._response = _get(url, f"{offset}-" if offset else None)
         try:
-            self.position, size, version = _describe(self._response)
-            for name, value in (("size", size), ("version", version)):
+            self.position, size, stamp = _describe(self._response)
+            for name, value in (("size", size), ("version", stamp.text)):
                 if value and (known := expected.get(name) or value) != value:
                     raise NotDamage(f"it changed while the job was running ({known}, now {value})")
                 expected[name] = expected.get(name) or value
@@ -138,7 +159,7 @@ class HttpDownload:
         try:
             data = self._response.raw.read1(size, decode_content=False)
         except (urllib3.exceptions.HTTPError, OSError) as error:
-            raise Passing(f"the connection broke at byte {self.position:,} ({type(error).__name__})") from None
+            raise TransientError(f"the connection broke at byte {self.position:,} ({type(error).__name__})") from None
         self.position += len(data)
         return data
 

@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from wdsprep.errors import SourceError, UsageError, describe
+from wdsprep.records import Basis, Version
 from wdsprep.storage import http
 from wdsprep.storage.files import File
 
@@ -70,7 +71,7 @@ def list_dataset(repository: str, revision: str) -> dict[str, File]:
             f"{http.hub_endpoint()}/datasets/{repository}/resolve/{commit}/{quote(entry['path'])}",
             f"hf://datasets/{repository}/{entry['path']}",
             entry["size"],
-            f"blob {entry['oid']}",
+            Version(f"blob {entry['oid']}", Basis.DIGEST),
         )
         for entry in entries
         if entry["type"] == "file"

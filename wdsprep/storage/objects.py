@@ -12,8 +12,9 @@ from typing import Any
 
 import fsspec
 
-from wdsprep.errors import NotDamage, Passing, SourceError, UsageError, describe, missing_extra
+from wdsprep.errors import NotDamage, SourceError, TransientError, UsageError, describe, missing_extra
 from wdsprep.format import layout
+from wdsprep.records import Basis, Version
 from wdsprep.storage.addresses import fingerprint, scrub, scrub_text
 from wdsprep.storage.folder import Folder, Temporary
 
@@ -55,34 +56,55 @@ def as_os_errors(url: str) -> Iterator[None]:
         raise (PermissionError if denied else OSError)(message) from None
 
 
-def version_of(info: Mapping[str, Any]) -> str:
-    name = next((name for name in _VERSION_FIELDS if info.get(name)), None)
-    return f"{name} {str(info[name]).strip(chr(34))}" if name else ""
+def stamp_of(info: Mapping[str, Any]) -> Version:
+    for name in _VERSION_FIELDS:
+        if info.get(name):
+            value = str(info[name]).strip('"')
+            return Version(f"{name} {value}", Basis.ETAG if name == "ETag" else Basis.OTHER)
+    return Version()
+
+
+class ObjectRefused(SourceError):
+    """An answer that another try would not change. `status` is the HTTP status that means the same."""
+
+    def __init__(self, error: FileNotFoundError | PermissionError) -> None:
+        super().__init__(f"{type(error).__name__}: {scrub_text(str(error))}")
+        self.status = 403 if isinstance(error, PermissionError) else 404
+
+
+@contextlib.contextmanager
+def reading(url: str) -> Iterator[None]:
+    """Sorts a store's errors into those that last and those that may pass."""
+    try:
+        with as_os_errors(url):
+            yield
+    except (FileNotFoundError, PermissionError) as error:
+        raise ObjectRefused(error) from None
+    except OSError as error:
+        raise TransientError(str(error)) from None
+
+
+def read_object(url: str, span: tuple[int, int] | None) -> bytes:
+    """One try at a small file, or at a range of a large one."""
+    filesystem, path = connect(url)
+    start, stop = span or (None, None)
+    with reading(url):
+        return filesystem.cat_file(path, start=start, end=stop)
 
 
 class ObjectDownload:
-    def __init__(self, url: str, offset: int, version: str) -> None:
+    def __init__(self, url: str, offset: int, stamp: Version) -> None:
         filesystem, path = connect(url)
-        with self._reading(url):
+        with reading(url):
             self._file = filesystem.open(path, "rb", block_size=16 * 2**20)
-            now = version_of(getattr(self._file, "details", None) or filesystem.info(path))
+            now = stamp_of(getattr(self._file, "details", None) or filesystem.info(path))
             self._file.seek(offset)
         self._url, self.position = url, offset
-        if version and now != version:
-            raise NotDamage(f"it changed while the job was running ({version}, now {now})")
-
-    @contextlib.contextmanager
-    def _reading(self, url: str) -> Iterator[None]:
-        try:
-            with as_os_errors(url):
-                yield
-        except (FileNotFoundError, PermissionError) as error:
-            raise SourceError(f"{type(error).__name__}: {scrub_text(str(error))}") from None
-        except OSError as error:
-            raise Passing(str(error)) from None
+        if stamp and now != stamp:
+            raise NotDamage(f"it changed while the job was running ({stamp.text}, now {now.text})")
 
     def read(self, size: int) -> bytes:
-        with self._reading(self._url):
+        with reading(self._url):
             data = self._file.read(size)
         self.position += len(data)
         return data

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from wdsprep.errors import Passing
+from wdsprep.errors import TransientError
 
 T = TypeVar("T")
 
@@ -20,11 +20,12 @@ def network_timeout() -> float:
     return float(os.environ.get("WDSPREP_NETWORK_TIMEOUT", 30))
 
 
-def retrying(attempt: Callable[[], T]) -> T:
-    for number in range(TRIES - 1):
+def retrying(attempt: Callable[[], T], tries: int = TRIES, longest_pause: float = _LONGEST_PAUSE) -> T:
+    """Calls `attempt` until it no longer raises TransientError. `longest_pause` caps what a server may ask for."""
+    for number in range(tries - 1):
         try:
             return attempt()
-        except Passing as fault:
+        except TransientError as fault:
             # The jitter keeps a thousand workers from coming back at once.
-            time.sleep(min(fault.pause, _LONGEST_PAUSE) + FIRST_PAUSE * 2**number * random.uniform(0.75, 1.25))
+            time.sleep(min(fault.pause, longest_pause) + FIRST_PAUSE * 2**number * random.uniform(0.75, 1.25))
     return attempt()

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, BinaryIO, Protocol
 
-from wdsprep.errors import Passing, SourceError, Unreachable
+from wdsprep.errors import SourceError, TransientError, Unreachable
 from wdsprep.storage.retry import retrying
 
 _SKIP_BY_READING = 2**20
@@ -22,7 +22,7 @@ class Connection(Protocol):
     position: int  # may start before the offset that was asked for
 
     def read(self, size: int) -> bytes:
-        """Raises Passing if it breaks."""
+        """Raises TransientError if it breaks."""
 
     def close(self) -> None: ...
 
@@ -63,9 +63,9 @@ class Resuming(io.RawIOBase):
                 pass
             data = b"" if gap else connection.read(size)
             if not data and self._size is not None:
-                raise Passing("the connection ended early")
+                raise TransientError("the connection ended early")
             return data
-        except Passing:
+        except TransientError:
             self._disconnect()
             raise
 

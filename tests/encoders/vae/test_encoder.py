@@ -87,7 +87,7 @@ class TestFusedBf16:
     @pytest.mark.parametrize(("size", "attention"), [("72x64", True), ("10x6", True), ("20x44", False)])
     def test_the_whole_encoder_matches_diffusers(self, tmp_path, encode, monkeypatch, size, attention, winograd):
         monkeypatch.setattr("wdsprep.encoders.vae.cpu.fused._WINOGRAD_FROM", 64)
-        monkeypatch.setattr("wdsprep.encoders.vae.cpu.fused.multiplications_are_dear", lambda: winograd)
+        monkeypatch.setattr("wdsprep.encoders.vae.cpu.fused.gains_from_winograd", lambda: winograd)
         vae = models.shaken(kit.small_vae((64, 96), mid_block_add_attention=attention))
         vae.save_pretrained(tmp_path / "vae")
         fields = EXACT | {"vae.model": tmp_path / "vae", "vae.latent": "mean", "image.size": size}

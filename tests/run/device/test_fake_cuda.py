@@ -105,13 +105,14 @@ def keeping_to_the_cpu(moved):
 
 def batch_for(encoder, unit=0):
     images = [np.array(kit.picture(seed, (32, 32))) for seed in range(3)]
-    rows = Rows((32, 32), ["a cat", "", "two dogs on a beach"], [(0, unit, n) for n in range(3)], images)
+    rows = Rows((32, 32), ["a cat", "", "two dogs on a beach"], [(0, unit, n) for n in range(3)], images, "abc")
     tensors = encoder.prepare(rows).tensors | {"pixels": np.stack(images)}
     return Batch(unit, (32, 32), list("abc"), {}, tensors, [], {}, 0)
 
 
 def bound(kind, path):
     (encoder,) = load_recipe(None, models.fields_for(kind, path).items()).bind()
+    encoder.examine(torch.device("cpu"))
     return encoder
 
 
@@ -126,7 +127,7 @@ def test_each_encoder_is_launched_on_its_device_with_no_wait(tmp_path, log, kind
         flight = engine.launch(batch)
     assert (operators.waits, log) == ([], [("queued", 0)])
     arrays = engine.land(flight).arrays()
-    computed = [column for column in encoder.columns() if column.dtype == "float16"]
+    computed = [column for column in encoder.columns() if column.role not in ("tokens", "mask")]
     assert {name: x.shape for name, x in arrays.items()} == {c.name: (3, *c.shape) for c in computed} != {}
 
 
@@ -153,7 +154,7 @@ def test_the_loop_waits_once_a_batch_and_only_when_the_next_is_queued(tmp_path, 
         End(1),
     ]
 
-    class Feed:
+    class Dispatcher:
         events, release = deque(sent), mock.Mock()
         is_over = property(lambda self: not self.events)
 
@@ -166,7 +167,7 @@ def test_the_loop_waits_once_a_batch_and_only_when_the_next_is_queued(tmp_path, 
 
     writer = mock.Mock()
     with engine_for(encoder, "triton") as engine, mock.patch.object(Engine, "land", land):
-        Rank(Cluster(), None, None, None, engine, 1, print)._loop(Feed(), writer)
+        Rank(Cluster(), mock.Mock(**{"models.engine": engine}), None)._loop(Dispatcher(), writer)
     assert log == [("queued", 0), ("queued", 1), ("waited", 0), ("queued", 2), ("waited", 1), ("waited", 2)]
     written = [call.args[0] for call in writer.put.call_args_list]
     assert [(type(x), x.unit) for x in written] == [(type(x), x.unit) for x in sent if x]

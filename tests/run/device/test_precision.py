@@ -1,6 +1,8 @@
 """The check against fp32, overflows and lack of memory, through the logic that every device shares."""
 
 import json
+import multiprocessing
+import time
 
 import kit
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from wdsprep import UsageError
 from wdsprep.encoders.vae.encoder import VaeEncoder
 from wdsprep.run.device import hardware
+from wdsprep.run.device.runner import Runner
 
 MEAN = {"vae.latent": "mean", "vae.store": "float32"}
 AS_A_GPU = {"precision": "auto", "form": "library", "batch_size": 4, "workers": 1}
@@ -71,7 +74,7 @@ class TestOverflow:
 
     @pytest.fixture
     def run(self, tmp_path, encode, tamper, like_a_gpu):
-        def run(white, samples=16, bf16_factor=1.0):
+        def run(white, samples=16, bf16_factor=1.0, **options):
             def change(net, pixels, z):
                 calls.append((net.dtype, len(pixels)))
                 if net.dtype == torch.float16:
@@ -85,7 +88,7 @@ class TestOverflow:
             run.fp16 = kit.stack(encode(source, MEAN, **AS_A_GPU))
             tamper(change)
             run.calls = calls
-            return encode(source, MEAN, **AS_A_GPU)
+            return encode(source, MEAN, **AS_A_GPU | options)
 
         return run
 
@@ -107,8 +110,9 @@ class TestOverflow:
         (record,) = (out / ".wdsprep/tuning").iterdir()
         assert json.loads(record.read_text())["choices"]["latent"]["precision"] == "bf16"
 
+    @pytest.mark.parametrize("form", ["library", "compiled"])
     @pytest.mark.parametrize(("room", "stays_in"), [("one model", "bf16"), ("only fp16", "fp16")])
-    def test_a_device_with_no_room_for_a_second_model_goes_on(self, run, monkeypatch, room, stays_in):
+    def test_a_device_with_no_room_for_a_second_model_goes_on(self, run, monkeypatch, room, stays_in, form):
         import weakref
 
         from wdsprep.run.device import model, reference
@@ -124,9 +128,35 @@ class TestOverflow:
                 loaded.add(self)
 
         monkeypatch.setattr(model.Model, "__init__", scarce)
-        out = run(white={5, 9})
+        compiled = next(x for x in VaeEncoder.forms if x.name == "compiled")
+        monkeypatch.setattr(type(compiled), "build", lambda _, encoder, device, dtype: encoder.load(device, dtype))
+        out = run(white={5, 9}, form=form)
         assert kit.runtime(out)[1] == stays_in
+        assert kit.manifest(out)["runtimes"][0]["forms"] == {"latent": form}
         assert kit.distance(kit.stack(out), run.exact) < 0.05
+
+
+def test_a_worker_that_dies_while_the_model_changes_costs_only_its_units(
+    tmp_path, encode, tamper, like_a_gpu, monkeypatch
+):
+    unload, killed = Runner._unload, []
+
+    def unload_and_kill(self):
+        unload(self)
+        if multiprocessing.active_children() and not killed:
+            killed.append(multiprocessing.active_children()[0])
+            killed[0].kill()
+            time.sleep(30)  # torch's signal handler cuts it short
+
+    def overflow(net, pixels, z):
+        return z * torch.nan if multiprocessing.active_children() and net.dtype != torch.float32 else z
+
+    source = kit.write_tars(tmp_path / "in", 6, 16)
+    monkeypatch.setattr(Runner, "_unload", unload_and_kill)
+    tamper(overflow)
+    out = encode(source, complete=False, **AS_A_GPU)
+    assert kit.digests(out)
+    assert kit.captions(encode(source, out=out, **AS_A_GPU)) == kit.numbered(range(96))
 
 
 def test_a_model_that_fits_only_in_half_precision_is_checked_on_all_cores(source, encode, monkeypatch, capfd):

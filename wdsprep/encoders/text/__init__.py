@@ -4,13 +4,12 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt
 
-from wdsprep.encoders.base import Encoder, Outputs
+from wdsprep.encoders.base import Encoder, EncoderSpec, Outputs
 from wdsprep.encoders.checkpoint import ModelName
-from wdsprep.images.spec import ImageSpec
-from wdsprep.records import Spec
+from wdsprep.images.spec import View
 
 
-class TextSpec(Spec):
+class TextSpec(EncoderSpec):
     """None leaves the choice to the model's family. The manifest records what was chosen."""
 
     model: ModelName
@@ -28,7 +27,11 @@ class TextSpec(Spec):
     store: Literal["float16", "float32"] = "float16"
     trust_remote_code: bool = False
 
-    def bind(self, name: str, image: ImageSpec, pinned: str | None = None) -> Encoder:
+    @property
+    def reads_pixels(self) -> bool:
+        return False
+
+    def bind(self, name: str, view: View, pinned: str | None = None) -> Encoder:
         from wdsprep.encoders.text.encoder import TextEncoder
 
         return TextEncoder(name, self, pinned)

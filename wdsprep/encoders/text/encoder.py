@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from wdsprep.encoders import openclip
-from wdsprep.encoders.base import Arrays, Encoder, Prepared, Rows
+from wdsprep.encoders.base import Arrays, Encoder, Inputs, Rows
 from wdsprep.encoders.text import TextSpec
 from wdsprep.encoders.text.towers import OpenClipTower, Tower, TransformersTower
 from wdsprep.errors import UsageError
-from wdsprep.records import Column
+from wdsprep.format.columns import Column, Role
 
 T = TypeVar("T")
 
@@ -21,8 +21,6 @@ def _or(chosen: T | None, default: T) -> T:
 
 
 class TextEncoder(Encoder):
-    needs_pixels = False
-
     def __init__(self, name: str, spec: TextSpec, pinned: str | None) -> None:
         self.name, self.section, self.spec = name, f"text.{name}", spec
         self.has_weights = spec.outputs is None or bool({"hidden", "pooled"} & set(spec.outputs))
@@ -82,18 +80,22 @@ class TextEncoder(Encoder):
         called = info | {"attention_mask": self.masked}
         hidden = called | {"layer": self.spec.layer, "final_norm": self.final_norm}
         pooled = traits.projection if self.projected else traits.pooled
-        kinds = {
+        kinds: dict[str, tuple[str, tuple[int | None, ...], dict[str, Any]]] = {
             "tokens": ("int32", (length,), info),
             "mask": ("uint8", (length,), info),
             "hidden": (self.spec.store, (length, traits.width), hidden),
             "pooled": (self.spec.store, (pooled,), called | {"projected": self.projected}),
         }
-        return [Column(f"{self.name}_{output}.npy", *kinds[output]) for output in self.outputs]
+        columns = []
+        for output in self.outputs:
+            dtype, shape, settings = kinds[output]
+            columns.append(self.column(f"{self.name}_{output}", Role(output), dtype, shape, settings=settings))
+        return columns
 
     def _stored(self, padded: np.ndarray, lengths: Any) -> list[np.ndarray] | np.ndarray:
         return [row[:length] for row, length in zip(padded, lengths, strict=True)] if self.padding == "trim" else padded
 
-    def prepare(self, rows: Rows) -> Prepared:
+    def prepare(self, rows: Rows) -> Inputs:
         tokens = self.tower.tokenize(rows.captions, self.length)
         lengths = np.array([len(row) for row in tokens])
         # From the lengths, never from the ids: CLIP's id 0 is both "!" and open_clip's padding.
@@ -102,7 +104,7 @@ class TextEncoder(Encoder):
         ids[mask == 1] = np.concatenate(tokens)
         full = [caption for caption, length in zip(rows.captions, lengths, strict=True) if length == self.length]
         cut = sum(len(row) > self.length for row in self.tower.tokenize(full, self.length + 1)) if full else 0
-        prepared = Prepared(notes={f"{self.name}_cut": cut})
+        prepared = Inputs(notes={f"{self.name}_cut": cut})
         for output, values in (("tokens", ids), ("mask", mask)):
             if output in self.outputs:
                 prepared.arrays[f"{self.name}_{output}"] = self._stored(values, lengths)

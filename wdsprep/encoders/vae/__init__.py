@@ -2,23 +2,45 @@
 
 from typing import Literal
 
-from wdsprep.encoders.base import Encoder
+from pydantic import JsonValue, model_validator
+
+from wdsprep.encoders.base import Encoder, EncoderSpec
 from wdsprep.encoders.checkpoint import ModelName
-from wdsprep.images.spec import ImageSpec
-from wdsprep.records import Spec
+from wdsprep.images.spec import View
+from wdsprep.plugins import PluginName
+
+DEFAULT_MODEL = "stabilityai/sd-vae-ft-mse"
 
 
-class VaeSpec(Spec):
-    model: ModelName = "stabilityai/sd-vae-ft-mse"
+class VaeSpec(EncoderSpec):
+    model: ModelName = DEFAULT_MODEL
     subfolder: str | None = None
     revision: str | None = None
+    use: PluginName | None = None
+    options: dict[str, JsonValue] = {}
     latent: Literal["sample", "mean", "moments"] = "sample"
     normalize: bool = True
     store: Literal["float16", "float32", "uint8"] = "float16"
     input_range: Literal["signed", "unit"] = "signed"
     trust_remote_code: bool = False
 
-    def bind(self, name: str, image: ImageSpec, pinned: str | None = None) -> Encoder:
+    @model_validator(mode="after")
+    def _one_model(self) -> "VaeSpec":
+        if self.use and (self.model != DEFAULT_MODEL or self.subfolder or self.revision):
+            raise ValueError("`use` and `model` both name a VAE; keep one")
+        if self.options and not self.use:
+            raise ValueError("`options` are for the function in `use`, and there is none")
+        return self
+
+    @property
+    def plugin(self) -> str | None:
+        return self.use
+
+    def bind(self, name: str, view: View, pinned: str | None = None) -> Encoder:
+        if self.use:
+            from wdsprep.encoders.vae.plugin import PluginVae
+
+            return PluginVae(name, self, view)
         from wdsprep.encoders.vae.encoder import VaeEncoder
 
-        return VaeEncoder(self, image, pinned)
+        return VaeEncoder(name, self, view, pinned)

@@ -1,27 +1,76 @@
 """Stored latents back to pixels."""
 
 import functools
+import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.nn.functional import pixel_shuffle
 
 from wdsprep.encoders.checkpoint import Checkpoint
+from wdsprep.encoders.custom.module import UserModule
 from wdsprep.encoders.vae.encoder import load_vae
 from wdsprep.errors import UsageError
+from wdsprep.format.columns import Column, main_latent
 from wdsprep.reader.files import open_files
 from wdsprep.reader.store import read_manifest
 
+Decoder = Callable[[torch.Tensor], torch.Tensor]  # one raw latent to pixels in the model's own range
+
+
+def _changed(model: str) -> UsageError:
+    return UsageError(f"{model} is no longer the model that made these latents; restore it")
+
 
 @functools.lru_cache(1)
-def _model(model: str, subfolder: str, revision: str, trusted: bool, device: torch.device) -> Any:
+def _library_decoder(model: str, subfolder: str, revision: str, trusted: bool, device: torch.device) -> Decoder:
     checkpoint = Checkpoint.find(model, subfolder or None, revision)
     if checkpoint.revision != revision:
-        raise UsageError(f"{model} is no longer the model that made these latents; restore it")
-    return load_vae(checkpoint, trusted).to(device)
+        raise _changed(model)
+    vae = load_vae(checkpoint, trusted).to(device)
+    return lambda raw: vae.decode(raw, return_dict=False)[0]
+
+
+@functools.lru_cache(1)
+def _plugin_decoder(use: str, options: str, revision: str, device: torch.device) -> Decoder:
+    user = UserModule(use, json.loads(options))
+    if not revision.startswith(user.plugin.digest):
+        raise _changed(use)
+    net: Any = user.make(device, torch.float32)
+    if user.record["revision"] != revision:
+        raise _changed(use)
+    if not callable(getattr(net.module, "decode", None)):
+        raise user.plugin.breach(None, "returns a module with no `decode` method, so its latents cannot be shown")
+
+    def decode(raw: torch.Tensor) -> torch.Tensor:
+        pixels = user.call(net, net.module.decode, raw, ["a latent"])
+        if not (isinstance(pixels, torch.Tensor) and pixels.ndim == 4 and pixels.shape[:2] == (1, 3)):
+            raise user.breach(net.module.decode, "does not return a tensor [B, 3, H, W]", ["a latent"])
+        return pixels
+
+    return decode
+
+
+def _decoder(document: Mapping[str, Any], column: Column, trusted: bool, device: torch.device) -> Decoder:
+    model, spec = document["models"][column.encoder], document["recipe"]["vae"]
+    if (spec["trust_remote_code"] or spec.get("use")) and not trusted:  # a manifest is no consent
+        raise UsageError(
+            f"{model['model']} brings its own code; if you trust it, pass trust_remote_code=True or --trust-remote-code"
+        )
+    if spec.get("use"):
+        return _plugin_decoder(spec["use"], json.dumps(spec["options"]), model["revision"], device)
+    return _library_decoder(model["model"], model["subfolder"], model["revision"], trusted, device)
+
+
+def _to_uint8(pixels: torch.Tensor, input_range: str) -> torch.Tensor:
+    if input_range == "signed":
+        pixels = (pixels + 1) / 2
+    if not pixels.isfinite().all():
+        warnings.warn("a latent decodes to values that are not finite; they are shown as black", stacklevel=3)
+    return (pixels.nan_to_num(0, 0, 0).clamp(0, 1) * 255).round().to(torch.uint8)
 
 
 def decode_latents(
@@ -32,33 +81,22 @@ def decode_latents(
     `dataset` is a dataset's path or its manifest, which say which VAE to load and how to undo the
     normalisation. Of moments, the mean is decoded. It runs on the latents' device.
     """
-    manifest = dataset if isinstance(dataset, Mapping) else read_manifest(open_files(dataset, None, 0))
-    if not (column := manifest["columns"].get("latent")):
+    document = dataset if isinstance(dataset, Mapping) else read_manifest(open_files(dataset, None, 0)).as_json()
+    column = main_latent(map(Column.from_json, document["columns"].values()))
+    if not column:
         raise UsageError("the dataset has no latents: it was encoded with no VAE")
-    latents = torch.as_tensor(latents)
-    shift, scale = (
-        torch.tensor(column["normalization"][x], device=latents.device)[:, None, None] for x in ("shift", "scale")
-    )
-    if (
-        latents.ndim not in (3, 4)
-        or latents.shape[-3] not in (len(shift), column["shape"][0])
-        or not latents.is_floating_point()
-    ):
+    latents, settings = torch.as_tensor(latents), column.settings
+    shift = torch.tensor(settings["normalization"]["shift"], device=latents.device)[:, None, None]
+    scale = torch.tensor(settings["normalization"]["scale"], device=latents.device)[:, None, None]
+    has_channels = latents.ndim in (3, 4) and latents.shape[-3] in (len(shift), column.shape[0])
+    if not (has_channels and latents.is_floating_point()):
         raise UsageError(
             f"expected floats with {len(shift)} channels, not {latents.dtype} of shape {tuple(latents.shape)}"
         )
-    model = manifest["models"]["latent"]
-    if manifest["recipe"]["vae"]["trust_remote_code"] and not trust_remote_code:  # a manifest is no consent
-        raise UsageError(f"{model['model']} brings its own code; if you trust it, pass trust_remote_code=True")
-    vae = _model(model["model"], model["subfolder"], model["revision"], trust_remote_code, latents.device)
-    images = []
+    decode, images = _decoder(document, column, trust_remote_code, latents.device), []
     with torch.no_grad(), torch.autocast(latents.device.type, enabled=False):  # SDXL's VAE overflows in fp16
         for latent in latents.reshape(-1, *latents.shape[-3:]).split(1):
-            raw = pixel_shuffle(latent[:, : len(shift)].float() / scale + shift, column["patch"])
-            x = vae.decode(raw[:, :, None] if column["time_axis"] else raw, return_dict=False)[0]
-            x = x[:, :, 0] if column["time_axis"] else x
-            x = (x + 1) / 2 if column["input_range"] == "signed" else x
-            if not x.isfinite().all():
-                warnings.warn("a latent decodes to values that are not finite; they are shown as black", stacklevel=2)
-            images.append((x.nan_to_num(0, 0, 0).clamp(0, 1) * 255).round().to(torch.uint8))
+            raw = pixel_shuffle(latent[:, : len(shift)].float() / scale + shift, settings["patch"])
+            pixels = decode(raw[:, :, None])[:, :, 0] if settings["time_axis"] else decode(raw)
+            images.append(_to_uint8(pixels, settings["input_range"]))
     return torch.cat(images) if latents.ndim == 4 else images[0][0]

@@ -1,22 +1,18 @@
-"""Pixels to latents."""
+"""diffusers' VAEs: finding one, reading its traits from its config, and loading it."""
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
-from wdsprep.encoders.base import Arrays, Encoder, Prepared, Rows, with_flips
 from wdsprep.encoders.checkpoint import Checkpoint, check_complete, loading
 from wdsprep.encoders.vae import VaeSpec
 from wdsprep.encoders.vae.families import FAMILIES, Family, normalization
 from wdsprep.encoders.vae.forms import FORMS
+from wdsprep.encoders.vae.latents import LatentEncoder
 from wdsprep.encoders.vae.net import DiffusersEncoder, LatentNet
 from wdsprep.errors import UsageError
-from wdsprep.format.arrays import quantize
-from wdsprep.images.spec import ImageSpec
-from wdsprep.records import Column
+from wdsprep.images.spec import View
 
 STAND_IN_KEY = "_wdsprep_stand_in"  # in the config of a model with random weights, which `make encode` falls back on
 
@@ -47,33 +43,19 @@ def load_vae(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype
     return vae.eval().requires_grad_(False)
 
 
-class VaeEncoder(Encoder):
-    name, section = "latent", "vae"
-    convolutional = True
+class VaeEncoder(LatentEncoder):
     forms = FORMS
 
-    def __init__(self, spec: VaeSpec, image: ImageSpec, pinned: str | None) -> None:
-        self.spec, self.image = spec, image
+    def __init__(self, name: str, spec: VaeSpec, view: View, pinned: str | None) -> None:
+        super().__init__(name, spec, view)
         self.checkpoint = Checkpoint.find(spec.model, spec.subfolder, pinned or spec.revision, ("", "vae"))
         self.config = self.checkpoint.json()
-        self.family = self._family(self.config)
+        family = self._family(self.config)
         self.model = self.checkpoint.record() | {"class": self.config.get("_class_name")}
         if self.config.get(STAND_IN_KEY):
             self.model["stand_in"] = True
-        self.takes_signed_pixels = spec.input_range == "signed"
-        self.multiple = self.family.stride
-        shift, scale = (self.family.shift, self.family.scale) if spec.normalize else (0.0, 1.0)
         with loading(spec.model):
-            self.shift, self.scale = (np.broadcast_to(x, self.family.channels).tolist() for x in (shift, scale))
-        if spec.latent == "moments" and not self.family.posterior:
-            raise UsageError(f"{spec.model} has no posterior, so it has no moments; use vae.latent=mean")
-        for width, height in image.sizes:
-            if width % self.multiple or height % self.multiple:
-                field = "image.buckets" if image.buckets else "image.size"
-                raise UsageError(
-                    f"{spec.model} needs sides that divide by {self.multiple}, and {width}x{height} does not; "
-                    f"change {field}"
-                )
+            self.set_family(family)
 
     def _family(self, config: dict[str, Any]) -> Family:
         import diffusers
@@ -104,39 +86,6 @@ class VaeEncoder(Encoder):
             _, channels, rows, _ = (result.mean if posterior else result).shape
         return Family(channels, 256 // rows, *normalization({**config, **vae.config}), posterior=posterior)
 
-    @property
-    def _names(self) -> list[str]:
-        return ["latent", "latent_flip"] if self.image.flip else ["latent"]
-
-    def columns(self) -> list[Column]:
-        family, sizes = self.family, self.image.sizes
-        channels = family.channels * (2 if self.spec.latent == "moments" else 1)
-        cells = [side // family.stride for side in sizes[0][::-1]] if len(sizes) == 1 else [None, None]
-        info = {
-            "content": self.spec.latent if family.posterior else "mean",
-            "normalization": {"shift": self.shift, "scale": self.scale},
-            "stride": family.stride,
-            "patch": family.patch,
-            "time_axis": family.time_axis,
-            "input_range": self.spec.input_range,
-        }
-        columns = [Column(f"{name}.npy", self.spec.store, (channels, *cells), info) for name in self._names]
-        if self.spec.store == "uint8":
-            columns += [Column(f"{name}_range.npy", "float32", (channels, 2)) for name in self._names]
-        return columns
-
-    def prepare(self, rows: Rows) -> Prepared:
-        if self.spec.latent != "sample" or not self.family.posterior:
-            return Prepared()
-        shape = (self.family.channels, *(side // self.family.stride for side in rows.size[::-1]))
-        noise = {
-            f"{name}/noise": np.stack(
-                [np.random.default_rng([*seed, flip]).standard_normal(shape, np.float32) for seed in rows.seeds]
-            )
-            for flip, name in enumerate(self._names)
-        }
-        return Prepared(noise)
-
     def load_encoder_half(self, dtype: torch.dtype) -> Any:
         """diffusers' model without its decoder, on the CPU."""
         vae = load_vae(self.checkpoint, self.spec.trust_remote_code, dtype)
@@ -151,13 +100,3 @@ class VaeEncoder(Encoder):
         channels_last = device.type == "cpu" and not self.family.time_axis
         raw = DiffusersEncoder(self.load_encoder_half(dtype), self, dtype, channels_last)
         return LatentNet(raw, self, dtype).to(device)
-
-    def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        views = with_flips(self.image.flip, self.name, tensors["pixels"])
-        return {name: net(pixels, tensors.get(f"{name}/noise")) for name, pixels in views}
-
-    def finish(self, outputs: dict[str, np.ndarray], tensors: Mapping[str, Any]) -> Arrays:
-        arrays: Arrays = dict(outputs)
-        for name in self._names if self.spec.store == "uint8" else ():
-            arrays[name], arrays[f"{name}_range"] = quantize(outputs[name])
-        return arrays

@@ -127,10 +127,10 @@ class Compiled(Form):
         return _missing_for_gpu_kernels() if device.type == "cuda" else None
 
     def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
-        return CompiledNet(_channels_last(encoder, dtype).to(device), one_size=len(encoder.image.sizes) == 1)
+        return CompiledNet(_channels_last(encoder, dtype).to(device), one_size=len(encoder.view.spec.sizes) == 1)
 
     def padded_size(self, encoder: "VaeEncoder", count: int, most: int) -> int:
-        if len(encoder.image.sizes) == 1:
+        if len(encoder.view.spec.sizes) == 1:
             return most
         return min(max(count, 2), most)
 

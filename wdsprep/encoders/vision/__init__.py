@@ -2,13 +2,12 @@
 
 from typing import Literal
 
-from wdsprep.encoders.base import Encoder, Outputs
+from wdsprep.encoders.base import Encoder, EncoderSpec, Outputs
 from wdsprep.encoders.checkpoint import ModelName
-from wdsprep.images.spec import ImageSpec, SizeField
-from wdsprep.records import Spec
+from wdsprep.images.spec import SizeField, View
 
 
-class VisionSpec(Spec):
+class VisionSpec(EncoderSpec):
     """None follows the model's library; "repa" follows what REPA does for the model's family."""
 
     model: ModelName
@@ -24,7 +23,7 @@ class VisionSpec(Spec):
     timm_arguments: dict[str, int | float | bool | str] = {}
     store: Literal["float16", "float32"] = "float16"
 
-    def bind(self, name: str, image: ImageSpec, pinned: str | None = None) -> Encoder:
+    def bind(self, name: str, view: View, pinned: str | None = None) -> Encoder:
         from wdsprep.encoders.vision.encoder import VisionEncoder
 
-        return VisionEncoder(name, self, image, pinned)
+        return VisionEncoder(name, self, view, pinned)

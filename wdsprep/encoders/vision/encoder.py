@@ -10,14 +10,15 @@ import torch
 from torch.nn.functional import interpolate
 
 from wdsprep.encoders import layers, openclip
-from wdsprep.encoders.base import Encoder, Prepared, Rows, with_flips
+from wdsprep.encoders.base import Encoder, Inputs, Rows, flips
 from wdsprep.encoders.vision import VisionSpec, from_timm
 from wdsprep.encoders.vision.backbone import FAMILIES, Backbone, Family
 from wdsprep.encoders.vision.from_open_clip import OpenClipBackbone
 from wdsprep.encoders.vision.from_transformers import TransformersBackbone
 from wdsprep.errors import UsageError
-from wdsprep.images.spec import ImageSpec
-from wdsprep.records import Column, Size
+from wdsprep.format.columns import Column, Role
+from wdsprep.images.spec import View
+from wdsprep.records import Size
 
 _LIBRARIES: dict[str, Any] = {
     from_timm.PREFIX: from_timm.TimmBackbone,
@@ -38,8 +39,10 @@ class _Net(torch.nn.Module):
 
 
 class VisionEncoder(Encoder):
-    def __init__(self, name: str, spec: VisionSpec, image: ImageSpec, pinned: str | None) -> None:
-        self.name, self.section, self.spec, self.image = name, f"vision.{name}", spec, image
+    view: View
+
+    def __init__(self, name: str, spec: VisionSpec, view: View, pinned: str | None) -> None:
+        self.name, self.section, self.spec, self.view = name, f"vision.{name}", spec, view
         library = next(kind for prefix, kind in _LIBRARIES.items() if spec.model.startswith(prefix))
         self.backbone: Backbone = library(spec, pinned)
         self.model, backbone = self.backbone.record, self.backbone
@@ -51,7 +54,9 @@ class VisionEncoder(Encoder):
         if backbone.colors and not spec.family:
             self.family = dataclasses.replace(self.family, mean=backbone.colors[0], std=backbone.colors[1])
         if "siglip" in (known, backbone.family):
-            self.shunned = ("bf16",)  # a few tokens of some photos swing widely, and move the whole by up to 10%
+            self.unsafe_precisions = (
+                "bf16",
+            )  # a few tokens of some photos swing widely, and move the whole by up to 10%
         choices: dict[Any, bool] = {None: backbone.final_norm, "repa": self.family.repa_final_norm}
         self.final_norm = choices.get(spec.final_norm, spec.final_norm is True)
         self.class_token = self.family.repa_class_token if spec.class_token == "repa" else spec.class_token is True
@@ -64,7 +69,7 @@ class VisionEncoder(Encoder):
         ):
             if problem:
                 raise UsageError(f"{spec.model} {problem}; change {self.section}.{field}")
-        self.tokens = math.prod(side // backbone.patch for side in self.input_size(image.size))
+        self.tokens = math.prod(side // backbone.patch for side in self.input_size(view.spec.size))
 
     def input_size(self, crop: Size) -> Size:
         scale, patch = self.family.scale, self.backbone.patch
@@ -75,7 +80,7 @@ class VisionEncoder(Encoder):
     def columns(self) -> list[Column]:
         backbone, patch = self.backbone, self.backbone.patch
         fixed = self.spec.size or self.family.scale is None
-        inputs = {self.input_size(size) for size in self.image.sizes or ([(1, 1)] if fixed else [])}
+        inputs = {self.input_size(size) for size in self.view.spec.sizes or ([(1, 1)] if fixed else [])}
         counts = {(width // patch) * (height // patch) + self.class_token for width, height in inputs}
         info = {
             "mean": self.family.mean,
@@ -94,19 +99,21 @@ class VisionEncoder(Encoder):
                 info | {"projected": self.projected},
             ),
         }
-        return [
-            Column(f"{self.name}_{output}{flip}.npy", self.spec.store, *kinds[output])
-            for output in self.spec.outputs
-            for flip in (("", "_flip") if self.image.flip else ("",))
-        ]
+        columns = []
+        for output in self.spec.outputs:
+            shape, settings = kinds[output]
+            columns.append(
+                self.column(f"{self.name}_{output}", Role(output), self.spec.store, shape, settings=settings)
+            )
+        return self.with_mirrors(columns)
 
-    def prepare(self, rows: Rows) -> Prepared:
+    def prepare(self, rows: Rows) -> Inputs:
         """SigLIP's processor resizes in 8 bits. Resizing in floats instead would move its features by 6%."""
         if self.family.scale is not None or (size := self.input_size(rows.size)) == rows.size:
-            return Prepared()
+            return Inputs()
         pixels = torch.from_numpy(np.stack(rows.images)).permute(0, 3, 1, 2)
         resized = interpolate(pixels, size[::-1], mode="bicubic", antialias=True)
-        return Prepared({f"{self.name}/pixels": resized.permute(0, 2, 3, 1).contiguous().numpy()})
+        return Inputs({f"{self.name}/resized": resized.permute(0, 2, 3, 1).contiguous().numpy()})
 
     def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         layers.narrow_products(model := self.backbone.load(self.projected), device, dtype)
@@ -127,6 +134,6 @@ class VisionEncoder(Encoder):
         }
 
     def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        own = tensors.get(f"{self.name}/pixels", tensors["pixels"])
-        views = {flip: self._features(net, pixels) for flip, pixels in with_flips(self.image.flip, "", own)}
-        return {f"{self.name}_{output}{flip}": x[output] for flip, x in views.items() for output in self.spec.outputs}
+        own = tensors.get(f"{self.name}/resized", tensors[self.view.tensor])
+        features = {suffix: self._features(net, pixels) for suffix, pixels in flips(self.view, own)}
+        return {f"{self.name}_{name}{suffix}": x[name] for suffix, x in features.items() for name in self.spec.outputs}

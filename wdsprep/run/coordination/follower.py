@@ -1,7 +1,6 @@
 """The side of every rank but the first: it does what rank 0 orders."""
 
-import dataclasses
-from collections.abc import Callable
+import contextlib
 
 from wdsprep.encoders import checkpoint
 from wdsprep.errors import AlreadyReported, UsageError, describe
@@ -9,43 +8,40 @@ from wdsprep.plan.plan import Plan
 from wdsprep.recipe import Recipe
 from wdsprep.records import Task
 from wdsprep.run.coordination.cluster import LeaderLost, Ranks
-from wdsprep.run.coordination.messages import Check, Finish, Introduce, Load, Placement, Report, Round, Seat
+from wdsprep.run.coordination.messages import Check, Finish, Introduce, Load, Report, Round, Seat
 from wdsprep.run.device.placement import describe_seat, device_for
-from wdsprep.run.options import Options, Result
+from wdsprep.run.options import Result
 from wdsprep.run.rank import Rank
-from wdsprep.run.reporting.console import Console
-from wdsprep.run.startup import Startup
+from wdsprep.run.site import Site
+from wdsprep.run.startup import Setup, start_rank
+from wdsprep.sources import with_access
 
 
 def _import_model_libraries(recipe: Recipe) -> None:
     """This takes seconds, which rank 0 is spending on the same imports and on its look at the data."""
-    if recipe.vae:
+    sections = {entry.path.partition(".")[0] for entry in recipe.encoder_entries() if not entry.spec.plugin}
+    if "vae" in sections:
         from diffusers import AutoencoderKL  # noqa: F401
-    if recipe.text or recipe.vision:
+    if sections & {"text", "vision"}:
         from transformers import PreTrainedModel  # noqa: F401
 
 
 class Follower:
-    _startup: Startup
+    _setup: Setup
     _rank: Rank
 
-    def __init__(
-        self,
-        cluster: Ranks,
-        recipe: Recipe,
-        options: Options,
-        console: Console,
-        start: Callable[[Plan, Placement, bool], Startup],
-    ) -> None:
-        self.cluster, self.recipe, self.options, self.console, self.start = cluster, recipe, options, console, start
+    def __init__(self, cluster: Ranks, recipe: Recipe, site: Site) -> None:
+        self.cluster, self.recipe, self.site, self.console = cluster, recipe, site, site.console
+        self._exits = contextlib.ExitStack()
         self._name = f"rank {cluster.rank}"
         self._fault: Report | None = None  # after a fault, this is the reply to every round
 
     def follow(self) -> Result:
-        while not isinstance(order := self.cluster.receive(), Finish):
-            report = self._fault or self._try(order)
-            if isinstance(order, Round):
-                self.cluster.reply(report.model_copy(update={"status": self.cluster.status()}))
+        with self._exits:
+            while not isinstance(order := self.cluster.receive(), Finish):
+                report = self._fault or self._try(order)
+                if isinstance(order, Round):
+                    self.cluster.reply(report.model_copy(update={"status": self.cluster.status()}))
         self.cluster.reply(Report(status=self.cluster.status()))
         if order.usage_error:
             raise AlreadyReported(order.usage_error)
@@ -71,31 +67,27 @@ class Follower:
             case Load():
                 checkpoint.file_digests.update(order.file_digests)
                 plan, placement = Plan.from_json(order.plan), order.placements[self.cluster.rank]
-                self._startup = self.start(plan, placement, order.is_new)
-                self._startup.preload_models()
+                self._setup = self._exits.enter_context(start_rank(plan, self.site, placement, order.is_new))
+                self._setup.models.preload()
             case Check():
-                self._startup.load_models(order)
+                self._setup.models.load(order)
             case Round():
                 return self._play(order)
         return None
 
     def _seat(self) -> Seat:
         try:
-            return describe_seat(device_for(self.recipe, self.options))
+            return describe_seat(device_for(self.recipe, self.site.options))
         except Exception as error:  # rank 0 waits for this reply
             return Seat(error=describe(error))
 
     def _play(self, order: Round) -> Report:
         if order.begun:
-            if order.begun.tuning_name == self._startup.tuning_name:
-                self._startup.adopt(order.begun.tuning)
-            self._rank = self._startup.rank(Plan.from_json(order.begun.plan), self.cluster)
-            self._rank.after_unit = self._startup.save_tuning
+            if order.begun.tuning_name == self._setup.record.name:
+                self._setup.models.adopt(order.begun.tuning)
+            self._rank = Rank(self.cluster, self._setup, Plan.from_json(order.begun.plan))
         units = self._rank.plan.units
-        tasks = [
-            Task(dataclasses.replace(units[task.unit], access=task.access), task.cap, task.staged, task.failed_before)
-            for task in order.tasks
-        ]
+        tasks = [Task(with_access(units[x.unit], x.access), x.cap, x.staged, x.failed_before) for x in order.tasks]
         report = self._rank.run(tasks)
         if report.error:
             self.console.warn(report.error)

@@ -10,33 +10,35 @@ from collections.abc import Sequence
 from wdsprep.encoders import checkpoint
 from wdsprep.errors import UsageError
 from wdsprep.format import layout
-from wdsprep.pipeline.probe import explain_skips, is_hopeless
+from wdsprep.pipeline.skips import explain_skips, is_hopeless
 from wdsprep.plan.plan import Plan
 from wdsprep.plan.schedule import Schedule
 from wdsprep.recipe import Recipe
-from wdsprep.records import Task, Unit
+from wdsprep.records import Batch, Task, Unit
 from wdsprep.run.coordination.cluster import Cluster
 from wdsprep.run.coordination.messages import Assignment, Begun, Introduce, Load, Placement, Report, Round, Seat
 from wdsprep.run.device.placement import describe_seat, device_for, place_ranks
-from wdsprep.run.options import Options
+from wdsprep.run.drafting import Draft
+from wdsprep.run.first_look import make_check
 from wdsprep.run.rank import Rank
-from wdsprep.run.reporting.console import Console
 from wdsprep.run.reporting.progress import Progress, Totals, watching
 from wdsprep.run.reporting.summary import describe_run
 from wdsprep.run.reporting.tracking import tracking
-from wdsprep.run.startup import Startup
+from wdsprep.run.site import Site
+from wdsprep.run.startup import Setup
+from wdsprep.sources import access_as_json
 
 
 def _assignment(task: Task) -> Assignment:
-    access = None if task.unit.access is None else dict(task.unit.access)
+    access = access_as_json(task.unit)
     return Assignment(
         unit=task.unit.index, access=access, cap=task.cap, staged=task.staged, failed_before=task.failed_before
     )
 
 
 class Leader:
-    def __init__(self, cluster: Cluster, options: Options, console: Console) -> None:
-        self.cluster, self.options, self.console = cluster, options, console
+    def __init__(self, cluster: Cluster, site: Site) -> None:
+        self.cluster, self.ledger, self.options, self.console = cluster, site.ledger, site.options, site.console
         self.failures: dict[str, str] = {}
         self._errors: list[str] = []  # any of these ends the job
         self._placements: list[Placement] = []
@@ -54,15 +56,15 @@ class Leader:
         self._placements = place_ranks(seats, device, self.console.warn)
         return self._placements[0]
 
-    def load_models(self, startup: Startup, plan: Plan, pending: Sequence[Unit]) -> None:
+    def load_models(self, setup: Setup, draft: Draft, batches: Sequence[Batch], pending: Sequence[Unit]) -> None:
         """All ranks load, check and race at the same time. Only the fp32 references are computed here alone."""
-        outline = dataclasses.replace(plan, units=plan.units[:1]).as_json()
+        outline, is_new = dataclasses.replace(draft.plan, units=[]).as_json(), draft.stored is None
         self.cluster.send(
-            Load(plan=outline, is_new=startup.is_new, placements=self._placements, file_digests=checkpoint.file_digests)
+            Load(plan=outline, is_new=is_new, placements=self._placements, file_digests=checkpoint.file_digests)
         )
-        check = startup.make_check(pending, self.cluster.world)
+        check = make_check(setup, batches, pending, self.cluster.world)
         self.cluster.send(check)
-        startup.load_models(check)
+        setup.models.load(check)
 
     def _totals(self) -> Totals:
         return Totals.of(self.cluster.statuses())
@@ -81,29 +83,26 @@ class Leader:
             if report.error:
                 self._errors.append(report.error)
 
-    def run_rounds(self, startup: Startup, plan: Plan, schedule: Schedule, progress: Progress) -> list[str]:
+    def run_rounds(self, setup: Setup, plan: Plan, schedule: Schedule, progress: Progress) -> list[str]:
         """Returns the lines that describe the run."""
-        rank, world = startup.rank(plan, self.cluster), self.cluster.world
-        had_samples = any(layout.unit_of_shard(name) is not None for name in startup.ledger.folder.names())
-        failed_before = startup.ledger.failed()
+        rank, world = Rank(self.cluster, setup, plan), self.cluster.world
+        had_samples = any(layout.unit_of_shard(name) is not None for name in self.ledger.folder.names())
+        failed_before = self.ledger.failed()
         begun = None
         if world > 1:
-            begun = Begun(plan=plan.as_json(), tuning_name=startup.tuning_name, tuning=startup.tuning)
+            begun = Begun(plan=plan.as_json(), tuning_name=setup.record.name, tuning=setup.models.tuning)
 
         def stop_if_hopeless(now: Totals) -> None:
-            if is_hopeless(now.written + had_samples, now.skipped, now.units, plan.recipe.limits.skipped):
-                self._errors.append(explain_skips(now.written, now.skipped, now.examples, early=True))
+            skipped = now.skipped - now.skipped_ahead
+            if is_hopeless(now.written + had_samples, skipped, now.units, plan.recipe.limits.skipped):
+                self._errors.append(explain_skips(now.written, skipped, now.examples, early=True))
                 self.cluster.stopping.set()
 
         def observe(now: Totals) -> None:
             log(now, progress.rate)
             stop_if_hopeless(now)
 
-        def after_unit() -> None:
-            stop_if_hopeless(self._totals())
-            startup.save_tuning()
-
-        rank.after_unit = after_unit
+        rank.after_unit = lambda: stop_if_hopeless(self._totals())
         self.console.note(f"Units to encode: {progress.units - progress.finished:,}, on {world} x {rank.runtime()}")
         settings = plan.recipe.model_dump(mode="json") | {"runtime": str(rank.runtime()), "ranks": world}
         with tracking(self.options.wandb, settings) as log, watching(self.console, progress, self._totals, observe):

@@ -64,6 +64,7 @@ class Status(Message, frozen=True):
 
     written: int = 0
     skipped: dict[str, int] = {}
+    skipped_ahead: dict[str, int] = {}  # those of `skipped` in staged units, which a limit may never reach
     examples: dict[str, str] = {}  # a skipped sample for each reason
     units: int = 0
     failed: int = 0
@@ -85,7 +86,7 @@ class Introduce(Message, frozen=True):
 
 class Load(Message, frozen=True):
     order: Literal["load"] = "load"
-    plan: dict[str, Any]  # with its models and columns, but only its first unit
+    plan: dict[str, Any]  # with its models and columns, but not yet its units
     is_new: bool  # so nothing in the output folder applies to it
     placements: list[Placement]
     file_digests: dict[str, str]  # of local models' files, so that a shared disk is hashed once
@@ -102,7 +103,7 @@ class Assignment(Message, frozen=True):
     """A task, less what the plan says about its unit."""
 
     unit: int
-    access: dict[str, Any] | None
+    access: Any  # as JSON
     cap: int | None
     staged: bool
     failed_before: bool

@@ -28,10 +28,14 @@ class Chooser:
         self.encoder, self.hardware, self.warn = encoder, hardware, warn
         self.probes: Sequence[Probe] = ()
         self.references: Sequence[Reference] = ()
-        self.ladder = [name for name in hardware.precisions if name == hardware.asked or name not in encoder.shunned]
+        self.ladder = [
+            name for name in hardware.precisions if name == hardware.asked or name not in encoder.unsafe_precisions
+        ]
         self.broken: set[str] = set()  # the forms that have raised in this run
         self._forms = {form.name: form for form in encoder.forms}
         self._named = self._forms.get(options.form)
+        if encoder.takes_form_flag and options.form != "auto" and not self._named:
+            raise UsageError(f"--form {options.form} cannot run: it does not serve a plug-in. Leave --form out")
         self._compile, self.batch_size = options.compile, batch_size
         self._preloaded: Model | None = None
         self.adopt(recorded)
@@ -99,7 +103,7 @@ class Chooser:
         what = "torch.compile" if form == "compiled" else f"the {form} form"
         self.warn(f"{what} failed, so {self.encoder.name} runs in another form ({error})")
 
-    def _race(self, precision: str, samples: int) -> Outcome:
+    def _race(self, precision: str, samples: int, beside_another: bool) -> Outcome:
         outcome = check_and_race(
             self.candidates(precision),
             lambda form: self._build(form, precision),
@@ -107,16 +111,20 @@ class Chooser:
             self.references,
             samples,
             self._forms if self._compile == "on" else self.raced,  # what the user asks for is not raced
+            must_fit=beside_another or bool(self._named),
         )
         for form, error in outcome.broken.items():
             self.report_broken(form, error)
         return outcome
 
-    def choose(self, precision: str, samples: int = 0) -> Model:
-        """The fastest accurate form, in `precision` or else in a wider one. `samples` is what is left to encode."""
+    def choose(self, precision: str, samples: int = 0, beside_another: bool = False) -> Model:
+        """The fastest accurate form, in `precision` or else in a wider one.
+
+        `samples` is what is left to encode. `beside_another` says that a copy of the model is on the device already.
+        """
         name, precisions = self.encoder.name, self.ladder[self.ladder.index(precision) :]
         for tried, wider in zip(precisions, [*precisions[1:], None], strict=True):
-            outcome = self._race(tried, samples)
+            outcome = self._race(tried, samples, beside_another)
             if outcome.winner:
                 for form, error in outcome.inaccurate.items():
                     self.warn(f"the {form} form of {name} {describe_error(error)}, and is not used")

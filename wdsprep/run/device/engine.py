@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from wdsprep.encoders.base import Arrays, Encoder
+from wdsprep.encoders.base import ON_HOST, Arrays, Encoder
 from wdsprep.records import Batch
 from wdsprep.run.device.hardware import Hardware
-from wdsprep.run.device.model import Tensors
+from wdsprep.run.device.model import Tensors, to_device
 from wdsprep.run.device.runner import Runner, finite_rows
 
 
@@ -65,15 +65,16 @@ class Engine:
 
         Pinned here, because the DataLoader's pinning thread waits for ever for a worker that was killed.
         """
-        tensors = {name: torch.as_tensor(array) for name, array in arrays.items()}
         if not self._copy_stream:
-            return {name: tensor.to(self.device) for name, tensor in tensors.items()}
+            return to_device(arrays, self.device)
+        tensors = {name: torch.as_tensor(array) for name, array in arrays.items()}
+        to_upload = [name for name in tensors if not name.endswith(ON_HOST)]
         with torch.cuda.stream(self._copy_stream):
-            tensors = {name: x.pin_memory().to(self.device, non_blocking=True) for name, x in tensors.items()}
+            tensors |= {name: tensors[name].pin_memory().to(self.device, non_blocking=True) for name in to_upload}
         compute_stream = torch.cuda.current_stream(self.device)
         compute_stream.wait_stream(self._copy_stream)
-        for tensor in tensors.values():
-            tensor.record_stream(compute_stream)
+        for name in to_upload:
+            tensors[name].record_stream(compute_stream)
         return tensors
 
     def _to_host(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -84,7 +85,7 @@ class Engine:
         """Queues all of a batch's work. On CUDA, nothing here waits for the device."""
         inputs, returning = self._upload(batch.tensors), []
         for runner in self.runners:
-            if runner.encoder.needs_pixels and "pixels" not in inputs:  # the empty caption comes with none
+            if runner.encoder.view and runner.encoder.view.tensor not in inputs:  # the empty caption has no pixels
                 continue
             stored = runner.for_storage(runner.run(inputs))
             outputs = {name: self._to_host(tensor) for name, tensor in stored.items()}
@@ -111,7 +112,7 @@ class Engine:
 
     def _redo(self, part: _Returning, inputs: Tensors) -> int:
         rows = (~part.finite).nonzero()[:, 0]
-        again = part.runner.redo({name: tensor[rows.to(self.device)] for name, tensor in inputs.items()})
+        again = part.runner.redo({name: tensor[rows.to(tensor.device)] for name, tensor in inputs.items()})
         for name, tensor in again.items():
             part.outputs[name][rows] = tensor.cpu()
         return len(rows)

@@ -1,10 +1,11 @@
 """An encoder's weights on a device, in one form and one precision."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
-from wdsprep.encoders.base import Encoder
+from wdsprep.encoders.base import ON_HOST, Encoder, is_out_of_memory
 from wdsprep.encoders.forms import Form
 from wdsprep.errors import UsageError
 from wdsprep.run.device.hardware import DTYPES, Hardware
@@ -19,9 +20,14 @@ class TooLarge(UsageError):
         super().__init__(f"{device} runs out of memory on {what}; free the device, or choose a smaller size or model")
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "unable to find an engine")
-    return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
+def to_device(arrays: Mapping[str, Any], device: torch.device) -> Tensors:
+    tensors = {name: torch.as_tensor(array) for name, array in arrays.items()}
+    return {name: x if name.endswith(ON_HOST) else x.to(device) for name, x in tensors.items()}
+
+
+def _joined(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+    whole = torch.cat(list(pieces))
+    return whole.float() if whole.is_floating_point() else whole
 
 
 def count_samples(tensors: Tensors) -> int:
@@ -49,13 +55,13 @@ class Model:
         try:
             self.net = form.build(encoder, hardware.device, DTYPES[precision])
         except RuntimeError as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             raise TooLarge(hardware.device, f"the weights of {encoder.name} in {precision}") from None
 
     def _most_per_call(self, tensors: Tensors) -> int:
-        if self.encoder.convolutional and self.hardware.is_cpu:
-            _, height, width, _ = tensors["pixels"].shape
+        if self.encoder.view and self.encoder.convolutional and self.hardware.is_cpu:
+            *_, height, width, _ = tensors[self.encoder.view.tensor].shape
             return min(self.call_size, self.hardware.images_per_call(height * width))
         return self.call_size
 
@@ -67,7 +73,7 @@ class Model:
 
     @torch.inference_mode()
     def run(self, tensors: Tensors) -> dict[str, torch.Tensor]:
-        """Encodes a batch in as many calls as it takes. The outputs are float32, on the device."""
+        """Encodes a batch in as many calls as it takes. The outputs are on the device, and floats are fp32."""
         total, done = count_samples(tensors), 0
         pieces = []
         while done < total:
@@ -78,10 +84,10 @@ class Model:
             try:
                 outputs = self.encoder.encode(self.net, piece if size == count else repeated(piece, size))
             except RuntimeError as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 self._halve(size)
                 continue
             pieces.append({name: tensor[:count] for name, tensor in outputs.items()})
             done += count
-        return {name: torch.cat([piece[name] for piece in pieces]).float() for name in pieces[0]}
+        return {name: _joined([piece[name] for piece in pieces]) for name in pieces[0]}

@@ -49,8 +49,9 @@ def _visible_cards() -> list[str]:
 
 def device_for(recipe: Recipe, options: Options) -> str:
     """The flag's value. A job with no model needs no GPU, so it must not fail for the lack of one."""
-    has_models = recipe.vae or recipe.text or recipe.vision
-    return "cpu" if options.device == "auto" and not has_models else options.device
+    if options.device == "auto" and not recipe.encoder_entries():
+        return "cpu"
+    return options.device
 
 
 def describe_seat(device: str) -> Seat:
@@ -110,3 +111,8 @@ def place_ranks(seats: Sequence[Seat], asked: str, warn: Callable[[str], None]) 
             warn(f"ranks {ranks[0]} and {ranks[1]} share one GPU on {host}; one process for each GPU is faster")
             break
     return placements
+
+
+def place_alone(recipe: Recipe, options: Options) -> Placement:
+    device = device_for(recipe, options)
+    return place_ranks([describe_seat(device)], device, print)[0]

@@ -49,11 +49,13 @@ def check_and_race(
     references: Sequence[Reference],
     samples: int,
     lost_before: Collection[str] = (),
+    must_fit: bool = False,
 ) -> Outcome:
     """Finds the fastest of `forms` that is close to fp32.
 
     The first form that passes the check leads. A later one is tried only if the job, `samples` on this device,
-    is long enough to repay the try, and if it has not lost in an earlier run.
+    is long enough to repay the try, and if it has not lost in an earlier run. With `must_fit`, a lack of memory
+    is raised, and does not count against the form.
     """
     outcome = Outcome()
     pace: float | None = None  # the leading form's seconds per sample, once it has been timed
@@ -77,8 +79,11 @@ def check_and_race(
             error = error_against(model, probes, references) if references else 0.0
             check_seconds = time.perf_counter() - start
         except Exception as failure:
-            is_the_users_to_mend = isinstance(failure, UsageError) and not isinstance(failure, TooLarge)
-            if is_the_users_to_mend or is_worker_death(failure) or (form is LIBRARY and not outcome.winner):
+            if isinstance(failure, TooLarge):
+                is_the_forms_fault = not must_fit
+            else:
+                is_the_forms_fault = not (isinstance(failure, UsageError) or is_worker_death(failure))
+            if not is_the_forms_fault or (form is LIBRARY and not outcome.winner):
                 raise
             outcome.broken[form.name] = describe(failure)[:300]
             continue

@@ -12,18 +12,15 @@ import numpy as np
 import torch
 
 from wdsprep.encoders.base import Encoder
+from wdsprep.encoders.distance import distances
 from wdsprep.encoders.forms import LIBRARY
 from wdsprep.errors import UsageError
 from wdsprep.run.device.hardware import Hardware
-from wdsprep.run.device.model import Model, Tensors, TooLarge, count_samples, repeated
+from wdsprep.run.device.model import Model, Tensors, TooLarge, count_samples, repeated, to_device
 
 Probe = Mapping[str, np.ndarray]  # a small batch of inputs
 Reference = Mapping[str, np.ndarray]  # an encoder's outputs for one probe
 _FP32_TOLERANCE = 1e-4
-
-
-def _on(device: torch.device, arrays: Mapping[str, np.ndarray]) -> Tensors:
-    return {name: torch.as_tensor(array).to(device) for name, array in arrays.items()}
 
 
 class HostModel(Model):
@@ -53,7 +50,7 @@ def _torch_threads(count: int) -> Iterator[None]:
 
 
 def _outputs(model: Model, device: torch.device, probes: Sequence[Probe]) -> list[Reference]:
-    outputs = [{name: x.cpu().numpy() for name, x in model.run(_on(device, probe)).items()} for probe in probes]
+    outputs = [{name: x.cpu().numpy() for name, x in model.run(to_device(probe, device)).items()} for probe in probes]
     if not all(np.isfinite(array).all() for output in outputs for array in output.values()):
         raise not_finite_error(model.encoder)
     return list(outputs)
@@ -72,7 +69,7 @@ def as_in_the_run(arrays: Mapping[str, np.ndarray], model: Model) -> Tensors:
 
     The check then meets the kernels, the graph and the need for memory that the run will meet.
     """
-    tensors = _on(model.hardware.device, arrays)
+    tensors = to_device(arrays, model.hardware.device)
     if model.hardware.is_cpu:
         return tensors
     return repeated(tensors, max(model.call_size, count_samples(tensors)))
@@ -83,9 +80,8 @@ def error_against(model: Model, probes: Sequence[Probe], references: Sequence[Re
     worst = 0.0
     for probe, reference in zip(probes, references, strict=True):
         outputs = model.run(as_in_the_run(probe, model))
-        for name, exact in repeated(_on(model.hardware.device, reference), count_samples(outputs)).items():
-            errors = (outputs[name] - exact).flatten(1).norm(dim=1) / exact.flatten(1).norm(dim=1).clamp_min(1e-12)
-            worst = max(worst, float(errors.nan_to_num(torch.inf, torch.inf).max()))
+        for name, exact in repeated(to_device(reference, model.hardware.device), count_samples(outputs)).items():
+            worst = max(worst, float(distances(outputs[name], exact).max()))
     return worst
 
 
@@ -96,7 +92,7 @@ def tolerance(model: Model) -> float:
 
 
 def not_finite_error(encoder: Encoder) -> UsageError:
-    return UsageError(f"{encoder.name} is not finite even in fp32; check the weights of {encoder.model['model']}")
+    return UsageError(f"{encoder.name} is not finite even in fp32; check the model {encoder.model['model']}")
 
 
 def describe_error(error: float) -> str:

@@ -21,7 +21,9 @@ _SHARE_TO_GIVE_UP = 0.05
 def finite_rows(tensors: Tensors) -> torch.Tensor:
     """For each sample, whether all its values are finite."""
     # NaN and infinity both survive a maximum, which is cheaper than a mask of every value.
-    return torch.stack([x.abs().flatten(1).amax(1).float() for x in tensors.values()]).isfinite().all(0)
+    rows = [x.reshape(len(x), -1) for x in tensors.values()]
+    peaks = [x.abs().amax(1) if x.is_floating_point() else x[:, 0] for x in rows]
+    return torch.stack([peak.float() for peak in peaks]).isfinite().all(0)
 
 
 class Runner:
@@ -35,7 +37,9 @@ class Runner:
 
     @property
     def model(self) -> Model:
-        assert self._model, "`load` comes first"
+        if not self._model:  # a worker's death cut a change of models short
+            self.load(precision=self.choice.precision)
+        assert self._model
         return self._model
 
     def _unload(self) -> None:
@@ -109,7 +113,7 @@ class Runner:
             return self.model
         if precision not in self._spares and not stay:
             try:
-                self._spares[precision] = self.chooser.choose(precision)
+                self._spares[precision] = self.chooser.choose(precision, beside_another=True)
             except TooLarge:
                 stay = True
         if stay and not isinstance(self._spares.get(precision), HostModel):

@@ -1,5 +1,6 @@
 """How a dataset's models ran on one kind of device, kept so that a resumed run does the same."""
 
+import contextlib
 import re
 from typing import Any
 
@@ -38,14 +39,21 @@ class Tuning(BaseModel, frozen=True):
         return Tuning(batch_size=batch_size, choices=choices)
 
 
-def tuning_name(device: str, precision: str, compile: str) -> str:
-    """Asking for another precision, or running on another kind of device, is tuned afresh."""
-    kind = re.sub(r"\W+", "-", device.lower())
-    return f"{layout.TUNING}/{kind}-{precision}-compile-{compile}.json"
+class TuningRecord:
+    """A tuning's file. Asking for another precision, or running on another kind of device, is tuned afresh."""
 
+    def __init__(self, folder: Folder, device: str, precision: str, compile: str) -> None:
+        kind = re.sub(r"\W+", "-", device.lower())
+        self._folder, self.name = folder, f"{layout.TUNING}/{kind}-{precision}-compile-{compile}.json"
+        self._saved: Tuning | None = None
 
-def load_tuning(folder: Folder, name: str) -> Tuning | None:
-    try:
-        return Tuning.model_validate_json(folder.read(name) or b"")
-    except ValidationError:
-        return None
+    def load(self) -> Tuning | None:
+        with contextlib.suppress(ValidationError):
+            self._saved = Tuning.model_validate_json(self._folder.read(self.name) or b"")
+        return self._saved
+
+    def save(self, tuning: Tuning) -> None:
+        """If it has changed."""
+        if tuning != self._saved:
+            self._folder.write(self.name, tuning.model_dump_json().encode())
+            self._saved = tuning

@@ -22,6 +22,7 @@ class Totals:
 
     written: int
     skipped: Counter[str]
+    skipped_ahead: Counter[str]
     examples: dict[str, str]
     units: int
     failed: int
@@ -34,6 +35,7 @@ class Totals:
         return cls(
             written=sum(status.written for status in statuses),
             skipped=sum((Counter(status.skipped) for status in statuses), Counter()),
+            skipped_ahead=sum((Counter(status.skipped_ahead) for status in statuses), Counter()),
             examples={key: text for status in statuses for key, text in status.examples.items()},
             units=sum(status.units for status in statuses),
             failed=sum(status.failed for status in statuses),

@@ -1,8 +1,9 @@
 """The closing words of a run."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from wdsprep.format.columns import Column
+from wdsprep.format.manifest import Manifest
 from wdsprep.run.options import Result
 from wdsprep.run.reporting.progress import Totals
 from wdsprep.text import counted, human_bytes, human_time
@@ -33,18 +34,23 @@ def _note(name: str, count: int) -> str:
     return f"{count:,} samples {_NOTES.get(name) or generic.get(what, name)}."
 
 
-def describe_column(name: str, dtype: str, shape: Sequence[int | None]) -> str:
-    return f"  {name:<22}{dtype:<9}{' x '.join('?' if side is None else str(side) for side in shape)}".rstrip()
+def describe_shape(shape: Sequence[int | None]) -> str:
+    return " x ".join(str(side or "?") for side in shape)
 
 
-def describe_size(summary: Mapping[str, Any]) -> str:
-    return f"{counted(summary['samples'], 'sample')} in {counted(len(summary['shards']), 'shard')}"
+def describe_column(column: Column) -> str:
+    return f"  {column.name:<22}{column.dtype:<9}{describe_shape(column.shape)}".rstrip()
 
 
-def describe_notes(summary: Mapping[str, Any]) -> list[str]:
-    lines = [_note(name, count) for name, count in summary["notes"].items()]
-    lines += [summary["demonstration"]] if "demonstration" in summary else []
-    return lines + [f"Accepted as damaged: {x['source']}: {x['error']}" for x in summary["damaged"][:10]]
+def describe_size(manifest: Manifest) -> str:
+    return f"{counted(manifest.samples, 'sample')} in {counted(len(manifest.shards), 'shard')}"
+
+
+def describe_notes(manifest: Manifest) -> list[str]:
+    lines = [_note(name, count) for name, count in manifest.notes.items()]
+    if manifest.demonstration:
+        lines.append(manifest.demonstration)
+    return lines + [f"Accepted as damaged: {x.source}: {x.error}" for x in manifest.damaged[:10]]
 
 
 def describe_run(totals: Totals, world: int, runtime: str, elapsed: float) -> list[str]:
@@ -63,26 +69,35 @@ def describe_run(totals: Totals, world: int, runtime: str, elapsed: float) -> li
     ]
 
 
-def describe_dataset(summary: Mapping[str, Any], result: Result, url: str, missing: int) -> list[str]:
-    size = human_bytes(sum(shard["bytes"] for shard in summary["shards"]))
-    state = "Complete" if result.shards else "This part is complete" if result.complete else "Incomplete"
-    lines = [f"{state}: {describe_size(summary)} ({size})."]
+def _state(result: Result) -> str:
+    if result.shards:
+        return "Complete"
+    return "This part is complete" if result.complete else "Incomplete"
+
+
+def describe_dataset(manifest: Manifest, result: Result, url: str, missing: int) -> list[str]:
+    lines = [f"{_state(result)}: {describe_size(manifest)} ({human_bytes(manifest.total_bytes)})."]
     if result.skipped:
         lines.append(f"Skipped: {describe_counts(result.skipped)}. Each is listed in {url}/.wdsprep/skipped.")
-    if summary["recipe"]["join"] and summary["read"]:
-        matched = summary["read"] - result.skipped.get("not_in_join", 0)
-        lines.append(f"The join matched {matched:,} of {summary['read']:,} samples ({matched / summary['read']:.1%}).")
-    lines += describe_notes(summary)
+    if manifest.recipe["join"] and manifest.read:
+        matched = manifest.read - result.skipped.get("not_in_join", 0)
+        lines.append(f"The join matched {matched:,} of {manifest.read:,} samples ({matched / manifest.read:.1%}).")
+    lines += describe_notes(manifest)
     if result.shards:
         lines.append(f"Shards: {result.shards}")
         lines.append(f"Read them with: webdataset.WebDataset({result.shards!r}, shardshuffle=100).decode()")
     elif result.complete:
         lines.append("The part that finishes last writes the manifest.")
-    return lines + ([] if result.complete else describe_failures(result.failures, missing))
+    else:
+        lines += describe_failures(result.failures, missing)
+    return lines
 
 
 def describe_failures(failures: Mapping[str, str], missing: int) -> list[str]:
     lines = [f"Failed: {source}: {error}" for source, error in list(failures.items())[:10]]
-    lines += [f"... and {len(failures) - 10:,} more."] if len(failures) > 10 else []
-    advice = " If a source is beyond repair, add --accept-damaged." if failures else ""
-    return [*lines, f"Units left to do: {missing:,}. Run the same command again to go on.{advice}"]
+    if len(failures) > 10:
+        lines.append(f"... and {len(failures) - 10:,} more.")
+    advice = f"Units left to do: {missing:,}. Run the same command again to go on."
+    if failures:
+        advice += " If a source is beyond repair, add --accept-damaged."
+    return [*lines, advice]

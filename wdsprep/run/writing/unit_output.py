@@ -9,23 +9,14 @@ import numpy as np
 from wdsprep.encoders.base import Arrays
 from wdsprep.format import layout, tar
 from wdsprep.format.arrays import Member, as_member, dequantize, to_npy
+from wdsprep.format.columns import Column, main_latent
 from wdsprep.format.shard import ShardWriter, stored_size
 from wdsprep.plan.plan import Plan
-from wdsprep.reader.members import decode_columns
+from wdsprep.reader.members import decode_columns, with_ranges
 from wdsprep.records import Batch, End, Receipt, Runtime, Shard, Sums, Task
 from wdsprep.storage import Folder
 from wdsprep.storage.folder import Temporary
 from wdsprep.text import storable
-
-
-def _latents(batch: Batch, arrays: Arrays) -> np.ndarray:
-    """As a reader will get them, whether they were computed or copied."""
-    if "latent_range" in arrays:
-        return dequantize(np.asarray(arrays["latent"]), np.asarray(arrays["latent_range"]))
-    if "latent" in arrays:
-        return np.asarray(arrays["latent"])
-    copied = {name: column for name in ("latent", "latent_range") if (column := batch.members.get(f"{name}.npy"))}
-    return decode_columns(copied, {name: {"dtype": "array"} for name in copied})["latent"]
 
 
 class UnitOutput:
@@ -36,6 +27,8 @@ class UnitOutput:
         self.skipped: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
         self._suffixes = [column.member for column in plan.columns]
+        self._columns = {column.name: column for column in plan.columns}
+        self._latent = main_latent(plan.columns)
         self._shards: list[Shard] = []
         self._shard: ShardWriter | None = None
         self._values, self._sums = 0, np.zeros((2, 1))
@@ -60,6 +53,15 @@ class UnitOutput:
             self._shard = ShardWriter(name, self._open(name).file, self._suffixes)
         return self._shard
 
+    def _latents(self, latent: Column, batch: Batch, arrays: Arrays) -> np.ndarray:
+        """As a reader will get them."""
+        names = with_ranges([latent.name], self._columns)
+        if latent.copied:
+            members = {name: batch.members[self._columns[name].member] for name in names}
+            return decode_columns(members, self._columns)[latent.name]
+        values = [np.asarray(arrays[name]) for name in names]
+        return dequantize(*values) if len(values) == 2 else values[0]
+
     def _measure(self, latents: np.ndarray) -> None:
         import torch  # its float16 conversion is ten times as fast as numpy's
 
@@ -83,8 +85,8 @@ class UnitOutput:
             shard.add(key, batch.size, sample)
         shard.flush()
         self.written += len(batch.keys)
-        if "latent.npy" in members:
-            self._measure(_latents(batch, arrays))
+        if self._latent:
+            self._measure(self._latents(self._latent, batch, arrays))
 
     def seal(self, end: End, runtime: Runtime) -> Receipt:
         """Brings every file to the disk. After this, only renames are left."""
@@ -96,7 +98,7 @@ class UnitOutput:
         total, squares = self._sums.tolist()
         return Receipt(
             unit=end.unit,
-            identity=self.task.unit.identity,
+            identity=self.task.unit.version.text,
             recipe=self._plan.recipe.digest(),
             read=end.read,
             written=self.written,

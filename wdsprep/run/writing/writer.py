@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from wdsprep.encoders.base import Arrays
 from wdsprep.errors import OUR_OWN_FAULTS, describe
+from wdsprep.pipeline.skips import note_example
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Begin, End, Event, Runtime, Task
@@ -32,6 +33,7 @@ class Tally:
     written: int = 0
     units: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
+    skipped_ahead: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     writer_seconds: dict[str, float] = field(default_factory=lambda: {"cpu": 0.0, "disk": 0.0})
@@ -41,9 +43,11 @@ class Tally:
 
     def status(self, seconds: dict[str, float]) -> Status:
         with self.lock:
+            staged = [output for output in self.unfinished if output.task.staged]
             return Status(
                 written=self.written + sum(output.written for output in self.unfinished),
                 skipped=sum((Counter(dict(output.skipped)) for output in self.unfinished), self.skipped),
+                skipped_ahead=sum((Counter(dict(output.skipped)) for output in staged), self.skipped_ahead),
                 examples=dict(self.examples),
                 units=self.units,
                 failed=len(self.failures),
@@ -92,7 +96,7 @@ class Writer:
                 self._tally.unfinished.add(output)
         elif isinstance(event, Batch):
             for skip in event.skips:
-                self._tally.examples.setdefault(skip.reason, f"{skip.key}: {skip.detail}".rstrip(": ")[:300])
+                note_example(self._tally.examples, skip)
             lane = self._open[event.unit]
             self._batch_slots.acquire()
             lane.batches_put += 1
@@ -144,10 +148,12 @@ class Writer:
             if lane.is_dropped:
                 return
             with self._working_on(lane):
-                if end and not end.error:
-                    self._commit(lane.output, end, runtime)
+                if end is None or end.ends_job:  # its source is not to blame
+                    self._drop(lane, None)
+                elif end.error:
+                    self._drop(lane, end.error)
                 else:
-                    self._drop(lane, end.error if end else None)
+                    self._commit(lane.output, end, runtime)
         finally:
             self._ending.discard(lane)
             self._commit_slots.release()
@@ -160,6 +166,8 @@ class Writer:
             self._tally.failures.pop(output.task.unit.label, None)
             self._tally.written += output.written
             self._tally.skipped += output.skipped
+            if output.task.staged:
+                self._tally.skipped_ahead += output.skipped
             self._tally.units += 1
 
     def _drop(self, lane: _Lane, error: Exception | str | None) -> None:

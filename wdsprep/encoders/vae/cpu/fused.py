@@ -19,8 +19,8 @@ _WINOGRAD_FROM = 256  # channels; with fewer it adds error and saves no time
 _QUERIES_AT_ONCE = 1024
 
 
-def multiplications_are_dear() -> bool:
-    """With AMX they cost less than the additions that Winograd's form takes in exchange."""
+def gains_from_winograd() -> bool:
+    """With AMX, multiplications cost less than the additions that Winograd's form takes in exchange."""
     return platform.machine() == "x86_64" and not torch.cpu._is_amx_tile_supported()
 
 
@@ -30,7 +30,7 @@ def _normalize(norm: torch.nn.GroupNorm, x: torch.Tensor) -> torch.Tensor:
 
 def _residual(block: Any) -> Layer:
     first, second = (
-        (RowPairs if conv.out_channels >= _WINOGRAD_FROM and multiplications_are_dear() else Direct)(conv)
+        (RowPairs if conv.out_channels >= _WINOGRAD_FROM and gains_from_winograd() else Direct)(conv)
         for conv in (block.conv1, block.conv2)
     )
     norms, skip = (block.norm1, block.norm2), block.conv_shortcut

@@ -1,0 +1,103 @@
+"""What every VAE shares, whoever wrote its model: the columns, the noise, and storage as uint8."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from wdsprep.encoders.base import Arrays, Encoder, Inputs, Rows, flips
+from wdsprep.encoders.vae import VaeSpec
+from wdsprep.encoders.vae.families import Family
+from wdsprep.errors import UsageError
+from wdsprep.format.arrays import quantize
+from wdsprep.format.columns import Column, Role
+from wdsprep.images.spec import View
+
+
+class LatentEncoder(Encoder):
+    section = "vae"
+    convolutional = True
+    takes_form_flag = True
+    view: View
+
+    def __init__(self, name: str, spec: VaeSpec, view: View) -> None:
+        self.name, self.spec, self.view = name, spec, view
+        self.takes_signed_pixels = spec.input_range == "signed"
+
+    def set_family(self, family: Family) -> None:
+        """Takes the model's traits, and refuses a recipe that does not suit them."""
+        self.family, self.multiple, model = family, family.stride, self.spec.use or self.spec.model
+        shift, scale = (family.shift, family.scale) if self.spec.normalize else (0.0, 1.0)
+        self.shift, self.scale = (np.broadcast_to(x, family.channels).tolist() for x in (shift, scale))
+        if self.spec.latent == "moments" and not family.posterior:
+            raise UsageError(f"{model} has no posterior, so it has no moments; use vae.latent=mean")
+        for width, height in self.view.spec.sizes:
+            if width % self.multiple or height % self.multiple:
+                field = "image.buckets" if self.view.spec.buckets else "image.size"
+                raise UsageError(
+                    f"{model} needs sides that divide by {self.multiple}, and {width}x{height} does not; change {field}"
+                )
+
+    @property
+    def content(self) -> str:
+        """What is stored. A model with no posterior has only a mean."""
+        return self.spec.latent if self.family.posterior else "mean"
+
+    def _latent_columns(self) -> list[Column]:
+        family, sizes = self.family, self.view.spec.sizes
+        channels = 2 * family.channels if self.content == "moments" else family.channels
+        height = width = None
+        if len(sizes) == 1:
+            width, height = (side // family.stride for side in sizes[0])
+        settings = {
+            "content": self.content,
+            "normalization": {"shift": self.shift, "scale": self.scale},
+            "stride": family.stride,
+            "patch": family.patch,
+            "time_axis": family.time_axis,
+            "input_range": self.spec.input_range,
+        }
+        shape = channels, height, width
+        return self.with_mirrors([self.column(self.name, Role.LATENT, self.spec.store, shape, settings=settings)])
+
+    def _range_column(self, latent: Column) -> Column:
+        mirrors = latent.mirrors and f"{latent.mirrors}_range"
+        shape = latent.shape[0], 2
+        return self.column(f"{latent.name}_range", Role.RANGE, "float32", shape, range_of=latent.name, mirrors=mirrors)
+
+    def columns(self) -> list[Column]:
+        latents = self._latent_columns()
+        if self.spec.store == "uint8":
+            return [*latents, *map(self._range_column, latents)]
+        return latents
+
+    def prepare(self, rows: Rows) -> Inputs:
+        """Each sample's noise comes from its own seed, so it does not depend on the batch."""
+        inputs = Inputs()
+        if self.content == "sample":
+            shape = (self.family.channels, *(side // self.family.stride for side in rows.size[::-1]))
+            for stream, column in enumerate(self._latent_columns()):
+                draws = [
+                    np.random.default_rng([*seed, stream]).standard_normal(shape, np.float32) for seed in rows.seeds
+                ]
+                inputs.tensors[f"{column.name}/noise"] = np.stack(draws)
+        return inputs
+
+    def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        outputs = {}
+        for suffix, pixels in flips(self.view, tensors[self.view.tensor]):
+            outputs[self.name + suffix] = self.latents(net, pixels, tensors.get(f"{self.name}{suffix}/noise"), tensors)
+        return outputs
+
+    def latents(
+        self, net: Any, pixels: torch.Tensor, noise: torch.Tensor | None, tensors: Mapping[str, torch.Tensor]
+    ) -> torch.Tensor:
+        return net(pixels, noise)
+
+    def finish(self, outputs: dict[str, np.ndarray], tensors: Mapping[str, Any]) -> Arrays:
+        arrays: Arrays = dict(outputs)
+        if self.spec.store == "uint8":
+            for name, latents in outputs.items():
+                arrays[name], arrays[f"{name}_range"] = quantize(latents)
+        return arrays

@@ -1,0 +1,118 @@
+"""A column is the same member of every sample. It states what it is, so that nothing goes by its name."""
+
+import dataclasses
+import enum
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from wdsprep.records import MAIN
+
+
+class Role(enum.StrEnum):
+    LATENT = "latent"
+    RANGE = "range"  # what another column's uint8 codes stand for
+    TOKENS = "tokens"
+    MASK = "mask"
+    HIDDEN = "hidden"
+    POOLED = "pooled"
+    PATCHES = "patches"
+    OUTPUT = "output"  # of a plug-in
+    IMAGE = "image"
+    CAPTION = "caption"
+    LABEL = "label"
+    RECORD = "record"  # where the sample came from, and how it was cut
+
+
+# Code looks an axis up by its name, so that a column can gain one, such as time.
+USUAL_AXES = {
+    Role.LATENT: ("channel", "height", "width"),
+    Role.RANGE: ("channel", "bound"),
+    Role.TOKENS: ("token",),
+    Role.MASK: ("token",),
+    Role.HIDDEN: ("token", "feature"),
+    Role.POOLED: ("feature",),
+    Role.PATCHES: ("token", "feature"),
+}
+_OPTIONAL = ("encoder", "view", "caption", "mirrors", "range_of")
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    member: str  # the suffix after KEY
+    role: Role
+    dtype: str
+    shape: tuple[int | None, ...] = ()  # None where samples differ
+    axes: tuple[str, ...] = ()
+    encoder: str | None = None
+    view: str | None = None  # its input, if that is pixels
+    caption: int | None = None  # its input, if that is a caption
+    mirrors: str | None = None  # the column that holds the same for the image that is not flipped
+    range_of: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)  # what else a reader needs to interpret it
+    copied: bool = field(default=False, compare=False)  # in a plan: it comes from a prepared dataset
+
+    @classmethod
+    def array(cls, name: str, role: Role, dtype: str, shape: tuple[int | None, ...], **more: Any) -> "Column":
+        axes = USUAL_AXES.get(role) or tuple(f"axis{number}" for number in range(len(shape)))
+        return cls(f"{name}.npy", role, dtype, shape, axes, **more)
+
+    @property
+    def name(self) -> str:
+        return self.member.removesuffix(".npy")
+
+    @property
+    def is_array(self) -> bool:
+        return self.member != self.name
+
+    def mirrored(self) -> "Column":
+        """The same column for the flipped image."""
+        return dataclasses.replace(self, member=f"{self.name}_flip.npy", mirrors=self.name)
+
+    def as_json(self) -> dict[str, Any]:
+        entry = {"member": self.member, "dtype": self.dtype, "shape": list(self.shape)}
+        stated = {name: getattr(self, name) for name in _OPTIONAL if getattr(self, name) is not None}
+        return entry | {"role": self.role.value, "axes": list(self.axes)} | stated | dict(self.settings)
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> "Column":
+        rest = dict(entry) if "role" in entry else _from_first_release(entry)
+        member, role, dtype = rest.pop("member"), Role(rest.pop("role")), rest.pop("dtype")
+        shape, axes = tuple(rest.pop("shape")), tuple(rest.pop("axes"))
+        stated = {name: rest.pop(name, None) for name in _OPTIONAL}
+        return cls(member, role, dtype, shape, axes, **stated, settings=rest)
+
+
+CAPTION = Column("txt", Role.CAPTION, "text", caption=0)
+LABEL = Column("cls", Role.LABEL, "int")
+RECORD = Column("json", Role.RECORD, "json", view=MAIN)
+
+
+def _from_first_release(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """The first release stated no role, input or axes. This is the only place that infers them from a name."""
+    for plain in (CAPTION, LABEL, RECORD):
+        if entry["member"] == plain.member:
+            return plain.as_json()
+    if entry["dtype"] == "image":
+        return Column(entry["member"], Role.IMAGE, "image", view=MAIN).as_json()
+    name = entry["member"].removesuffix(".npy")
+    encoder = entry["encoder"]
+    words = name.removeprefix(encoder).split("_")[1:]
+    output = [word for word in words if word != "flip"]
+    role = Role(output[0]) if output else Role.LATENT
+    inferred: dict[str, Any] = {"role": role.value, "axes": USUAL_AXES[role]}
+    inferred |= {"caption": 0} if "text" in entry else {"view": MAIN}
+    if "flip" in words:
+        inferred["mirrors"] = "_".join([encoder, *output])
+    if role is Role.RANGE:
+        inferred["range_of"] = name.removesuffix("_range")
+    return {**entry, **inferred}
+
+
+def main_latent(columns: Iterable[Column]) -> Column | None:
+    """The latent of the main view, not flipped."""
+    return next((x for x in columns if x.role is Role.LATENT and x.view == MAIN and not x.mirrors), None)
+
+
+def with_role(columns: Iterable[Column], *roles: Role) -> list[Column]:
+    return [column for column in columns if column.role in roles]

@@ -1,0 +1,102 @@
+"""manifest.json, which describes a complete dataset."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, PlainSerializer, PlainValidator, field_validator
+
+from wdsprep.errors import UsageError, describe
+from wdsprep.format import layout
+from wdsprep.format.columns import Column, main_latent
+from wdsprep.records import Runtime
+
+ModelRecord = dict[str, Any]  # `model` and `revision`, and whatever else its library needs to find it again
+
+
+def _as_column(value: Any) -> Column:
+    return value if isinstance(value, Column) else Column.from_json(value)
+
+
+class ShardEntry(BaseModel, frozen=True):
+    name: str
+    source: str
+    samples: int
+    bytes: int
+    sha256: str
+    buckets: dict[str, int]
+
+    @field_validator("name")
+    @classmethod
+    def _is_a_shards_name(cls, name: str) -> str:
+        """Any other name might lead out of the dataset's folder."""
+        if layout.unit_of_shard(name) is None:
+            raise ValueError("this is not the name of a shard")
+        return name
+
+    @property
+    def unit(self) -> int:
+        return layout.unit_of_shard(self.name) or 0
+
+
+class Damaged(BaseModel, frozen=True):
+    source: str
+    error: str
+    samples_kept: int
+
+
+class Statistics(BaseModel, frozen=True):
+    """Of each channel of the stored latents."""
+
+    mean: list[float]
+    std: list[float]
+
+
+class Checksummed(BaseModel, frozen=True):
+    name: str
+    sha256: str
+
+
+class Manifest(BaseModel, frozen=True, defer_build=True):
+    format_version: int = layout.FORMAT_VERSION
+    samples: int
+    read: int
+    skipped: dict[str, int]
+    notes: dict[str, int]
+    damaged: list[Damaged]
+    recipe: dict[str, Any]  # as JSON, since a reader needs no more
+    models: dict[str, ModelRecord]
+    columns: dict[str, Annotated[Column, PlainValidator(_as_column), PlainSerializer(Column.as_json)]]
+    classes: list[str]
+    buckets: dict[str, int]
+    latent_statistics: Statistics | None
+    runtimes: list[Runtime]
+    demonstration: str | None = None
+    versions: dict[str, str] | None = None
+    empty_caption: Checksummed | None = None
+    shards: list[ShardEntry]
+
+    @property
+    def latent(self) -> Column | None:
+        return main_latent(self.columns.values())
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(shard.bytes for shard in self.shards)
+
+    def as_json(self) -> dict[str, Any]:
+        absent = {name for name in ("demonstration", "versions", "empty_caption") if getattr(self, name) is None}
+        return self.model_dump(exclude=absent)
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any], where: str) -> "Manifest":
+        """`where` is the dataset's folder, for errors."""
+        try:
+            if document["format_version"] > layout.FORMAT_VERSION:
+                raise UsageError(f"a newer wdsprep wrote {where}; upgrade to read it")
+            return cls.model_validate(document)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise damaged_manifest(where, error) from None
+
+
+def damaged_manifest(where: str, error: Exception) -> UsageError:
+    return UsageError(f"{where}/{layout.MANIFEST} is damaged, or not wdsprep's ({describe(error)[:200]})")

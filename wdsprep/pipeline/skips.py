@@ -1,0 +1,45 @@
+"""When so many samples are skipped that the job must be broken, and what to say then."""
+
+from collections.abc import Mapping
+
+from wdsprep.records import Skip
+
+# The user asked for these, so even a high rate says little, as long as something is kept.
+_SELECTION = frozenset({"not_in_join", "filtered", "too_small", "aspect_ratio", "no_caption"})
+_FIXES = {
+    "no_image": "If the images have an unusual suffix, name it with --set source.image=SUFFIX",
+    "no_caption": "Say where the captions are with --caption-col",
+    "not_in_join": "Check --join-on and --set join.column",
+    "missing_field": "Check the field's name in filter.where",
+}
+
+
+def note_example(examples: dict[str, str], skip: Skip) -> None:
+    """Keeps the first skip for each reason."""
+    examples.setdefault(skip.reason, f"{skip.key}: {skip.detail}".rstrip(": ")[:300])
+
+
+def is_hopeless(kept: int, skipped: Mapping[str, int], units: int, threshold: float) -> bool:
+    """Whether so much has been skipped for one reason that the job must be broken."""
+    if not skipped or threshold == 1:
+        return False
+    read, reason = kept + sum(skipped.values()), max(skipped, key=skipped.__getitem__)
+    has_seen_several_units = read >= 100 and units >= 3
+    if reason in _SELECTION:
+        return not kept and (read >= 50_000 or has_seen_several_units)
+    return skipped[reason] >= threshold * read and (read >= 1000 or has_seen_several_units)
+
+
+def explain_skips(kept: int, skipped: Mapping[str, int], examples: Mapping[str, str], early: bool) -> str:
+    """`early` says that not all sources have been read."""
+    if not skipped:
+        return "the sources hold no samples"
+    read, reason = kept + sum(skipped.values()), max(skipped, key=skipped.__getitem__)
+    example = f" (such as {examples[reason]})" if reason in examples else ""
+    fix = _FIXES.get(reason, "Check the sources and the recipe's filters")
+    if early:
+        return (
+            f"{skipped[reason]:,} of the first {read:,} samples are skipped as {reason}{example}. {fix}. "
+            "To go on regardless, add --set limits.skipped=1"
+        )
+    return f"{skipped[reason]:,} of {read:,} samples are skipped as {reason}{example}. {fix}"

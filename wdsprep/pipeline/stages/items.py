@@ -1,0 +1,54 @@
+"""What passes from one stage to the next."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from wdsprep.images.decode import Header
+from wdsprep.images.geometry import Crop
+from wdsprep.records import Sample, Size, Skip
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """A view's image, still compressed, and where it is to be cut."""
+
+    data: bytes
+    header: Header
+    crop: Crop
+
+
+@dataclass(frozen=True, slots=True)
+class Selected:
+    """A sample that has passed the filters."""
+
+    position: int  # in its unit, counting skipped samples
+    sample: Sample
+    sizes: tuple[Size, ...]  # of its views, the main one first. A batch's samples agree in them.
+    cuts: Mapping[str, Cut]  # by view
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(len(cut.data) for cut in self.cuts.values())
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The samples of one batch, and the skips since the last one."""
+
+    samples: list[Selected]
+    skips: list[Skip]
+    progress: float
+    pixels: Mapping[str, list[np.ndarray]] = field(default_factory=dict)  # by view, once they are decoded
+
+
+@dataclass(slots=True)
+class Quota:
+    """A limit on a unit's kept samples. Only decoding tells that one is kept, so the earlier stages look here."""
+
+    cap: int | None
+    kept: int = 0
+
+    def is_filled_by(self, more: int) -> bool:
+        return self.kept + more == self.cap

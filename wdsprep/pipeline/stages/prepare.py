@@ -1,0 +1,116 @@
+"""Makes a batch of a decoded group: the members that need no model, and the device's inputs."""
+
+import io
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from PIL import Image
+
+from wdsprep.encoders.base import Encoder, Rows
+from wdsprep.format import layout
+from wdsprep.format.arrays import as_members
+from wdsprep.format.columns import Column, Role
+from wdsprep.pipeline.stages.items import Group, Selected
+from wdsprep.pipeline.work import Work, describe_sample
+from wdsprep.records import MAIN, Batch, Unit
+from wdsprep.text import storable
+
+
+def encode_image(pixels: np.ndarray, member: str) -> bytes:
+    buffer = io.BytesIO()
+    if member.endswith("png"):
+        Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)
+    else:
+        Image.fromarray(pixels).save(buffer, "JPEG", quality=95, subsampling=0)
+    return buffer.getvalue()
+
+
+def _record(item: Selected, unit: Unit) -> bytes:
+    sample, cut = item.sample, item.cuts[MAIN]
+    record = {
+        "source": unit.source,
+        "source_key": storable(sample.key),
+        "url": storable(sample.url),
+        "width": cut.header.size[0],
+        "height": cut.header.size[1],
+        "crop": cut.crop.source_box,
+        "crop_top_left": cut.crop.top_left,
+        "size": cut.crop.size,
+        "meta": storable(sample.meta),
+    }
+    return json.dumps(record).encode()
+
+
+def _label(label: int | None) -> bytes:
+    return b"-1" if label is None else b"%d" % label
+
+
+def _plain_members(column: Column, group: Group, unit: Unit, work: Work) -> list[bytes]:
+    """A column that is copied, or that no encoder makes."""
+    samples = [item.sample for item in group.samples]
+    if column.copied:
+        return [sample.stored.members[column.member] for sample in samples if sample.stored]
+    match column.role:
+        case Role.IMAGE:
+            return [encode_image(pixels, column.member) for pixels in group.pixels[column.view or MAIN]]
+        case Role.CAPTION:
+            return [sample.caption(column.caption or 0).encode() for sample in samples]
+        case Role.LABEL:
+            return [_label(work.label_of(sample)) for sample in samples]
+        case _:
+            return [_record(item, unit) for item in group.samples]
+
+
+def _gaps(group: Group, work: Work) -> Counter[str]:
+    """Counts the samples that lack what is stored, and those that have what is not."""
+    count, source, notes = len(group.samples), work.recipe.source, Counter[str]()
+    captioned = sum(bool(item.sample.caption()) for item in group.samples)
+    labelled = sum(item.sample.label is not None for item in group.samples)
+    if work.stores(Role.CAPTION):
+        notes["empty_captions"] = count - captioned
+    elif source.store_captions is None:
+        notes["unstored_captions"] = captioned
+    if work.stores(Role.LABEL):
+        notes["missing_labels"] = count - labelled
+    elif source.store_labels is None:
+        notes["unstored_labels"] = labelled
+    return notes
+
+
+def _rows_for(encoder: Encoder, group: Group, unit: Unit, work: Work) -> Rows:
+    size, images = group.samples[0].sizes[0], list[np.ndarray]()
+    if encoder.view:
+        size, images = group.samples[0].cuts[encoder.view.name].crop.size, group.pixels[encoder.view.name]
+    return Rows(
+        size=size,
+        captions=[item.sample.caption(encoder.caption) for item in group.samples],
+        seeds=[work.seed(unit, item.position) for item in group.samples],
+        images=images,
+        names=[describe_sample(item.sample, unit) for item in group.samples],
+    )
+
+
+def _batch(group: Group, unit: Unit, work: Work) -> Batch:
+    plain = [column for column in work.columns if column.copied or not column.encoder]
+    members = {column.member: _plain_members(column, group, unit, work) for column in plain}
+    tensors, notes = dict[str, np.ndarray](), _gaps(group, work)
+    for encoder in work.encoders:
+        if encoder.view and encoder.view.tensor not in tensors:
+            tensors[encoder.view.tensor] = np.stack(group.pixels[encoder.view.name])
+        inputs = encoder.prepare(_rows_for(encoder, group, unit, work))
+        tensors |= inputs.tensors
+        members |= as_members(inputs.arrays)
+        notes.update(inputs.notes)
+    keys = [layout.sample_key(unit.index, item.position) for item in group.samples]
+    size = group.samples[0].sizes[0]
+    return Batch(unit.index, size, keys, members, tensors, group.skips, dict(+notes), group.progress)
+
+
+def prepare(groups: Iterable[Group], unit: Unit, work: Work) -> Iterator[Batch]:
+    for group in groups:
+        if group.samples:
+            yield _batch(group, unit, work)
+        else:
+            yield Batch(unit.index, skips=group.skips, progress=group.progress)

@@ -1,0 +1,47 @@
+"""Works out a new dataset's columns."""
+
+from collections.abc import Sequence
+
+from wdsprep.encoders.base import Encoder
+from wdsprep.errors import UsageError
+from wdsprep.format.columns import CAPTION, LABEL, RECORD, Column, Role
+from wdsprep.images.spec import View
+from wdsprep.recipe import Recipe
+from wdsprep.records import MAIN
+
+# Readers add these to a sample or a batch, or know them as a kind of file.
+_RESERVED = ("key", "flipped", "dropped", "txt", "cls", "json", "png", "jpg")
+
+
+def _kept_image(view: View) -> Column:
+    suffix = "jpg" if view.spec.keep == "jpg" else "png"
+    member = suffix if view.name == MAIN else f"{view.name}.{suffix}"
+    return Column(member, Role.IMAGE, "image", view=view.name)
+
+
+def _check_names(columns: Sequence[Column]) -> None:
+    owners = dict.fromkeys(_RESERVED, "wdsprep itself")
+    for column in columns:
+        if column.is_array and column.name in owners:
+            raise UsageError(
+                f"the column {column.name} of {column.encoder} has a name that {owners[column.name]} uses; "
+                f"rename {column.encoder}, or its output"
+            )
+        owners.setdefault(column.name, column.encoder or "wdsprep itself")
+
+
+def work_out_columns(
+    recipe: Recipe, encoders: Sequence[Encoder], copied: Sequence[Column], captions: bool, labels: bool
+) -> list[Column]:
+    """In the order of a sample's members. `copied` are those that come from a prepared dataset."""
+    columns = [column for column in copied if column.role is not Role.RECORD]
+    columns += [column for encoder in encoders for column in encoder.columns()]
+    kept_images = [_kept_image(view) for view in recipe.all_views().values() if view.spec.keep]
+    columns += [column for column in kept_images if column not in copied]
+    if captions:
+        columns.append(CAPTION)
+    if labels:
+        columns.append(LABEL)
+    columns.append(next((column for column in copied if column.role is Role.RECORD), RECORD))
+    _check_names(columns)
+    return columns

@@ -1,0 +1,87 @@
+"""All of a rank's models: their check at the start, and the record of how they run."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from PIL import Image
+
+from wdsprep.encoders.base import Encoder, Rows
+from wdsprep.run.coordination.messages import Check
+from wdsprep.run.device.chooser import Chooser
+from wdsprep.run.device.engine import Engine
+from wdsprep.run.device.hardware import Hardware
+from wdsprep.run.device.reference import Probe, compute_references
+from wdsprep.run.device.runner import Runner
+from wdsprep.run.device.tuning import Tuning
+from wdsprep.run.options import Options
+
+
+def _made_up_probe(encoders: Sequence[Encoder]) -> Probe:
+    """For a run that has no sample at hand. No model runs unchecked."""
+    coarse, tensors = Image.fromarray(np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)), {}
+    for encoder in encoders:
+        size, images = (256, 256), []
+        if encoder.view:
+            size = next(iter(encoder.view.spec.sizes), size)
+            images = [np.array(coarse.resize(size, Image.Resampling.BICUBIC))]
+            tensors[encoder.view.tensor] = np.stack(images)
+        rows = Rows(size, ["Soft patches of colour."], [(0, 0, 0)], images, ["a made-up sample"])
+        tensors |= encoder.prepare(rows).tensors
+    return tensors
+
+
+class Models:
+    def __init__(
+        self,
+        encoders: Sequence[Encoder],
+        hardware: Hardware,
+        options: Options,
+        start: Tuning,
+        warn: Callable[[str], None],
+    ) -> None:
+        """Loads nothing yet. `start` is what an earlier run recorded, or only a batch size."""
+        self._hardware, self._batch_size = hardware, start.batch_size
+        self._runners = [
+            Runner(Chooser(encoder, hardware, options, start.batch_size, start.choices.get(encoder.name), warn), warn)
+            for encoder in encoders
+            if encoder.has_weights
+        ]
+        self.engine = Engine(self._runners, hardware)
+
+    def make_check(self, probes: Sequence[Probe] = (), samples: int = 0) -> Check:
+        """Computes the fp32 references, which is done once for all ranks. `samples` is each device's likely share."""
+        if not self._runners:
+            return Check(probes=[], references={}, samples=samples)
+        probes = probes or [_made_up_probe([runner.encoder for runner in self._runners])]
+        references = {
+            runner.encoder.name: compute_references(runner.encoder, self._hardware, probes)
+            for runner in self._runners
+            if runner.chooser.needs_references
+        }
+        return Check.model_validate({"probes": probes, "references": references, "samples": samples})
+
+    def preload(self) -> None:
+        for runner in self._runners:
+            runner.chooser.preload()
+
+    def load(self, check: Check) -> None:
+        """Checks each model against its references, and races its forms."""
+        for runner in self._runners:
+            chooser = runner.chooser
+            chooser.probes, chooser.references = check.probes, check.references.get(runner.encoder.name, [])
+            if chooser.needs_references and not chooser.references:  # rank 0 has another kind of device
+                chooser.references = compute_references(runner.encoder, self._hardware, check.probes)
+            runner.load(check.samples)
+
+    @property
+    def tuning(self) -> Tuning:
+        choices = {runner.encoder.name: runner.choice for runner in self._runners}
+        return Tuning(batch_size=self._batch_size, choices=choices)
+
+    def adopt(self, tuning: Tuning) -> None:
+        """Runs the models as rank 0 does. A close race may have gone the other way here."""
+        for runner in self._runners:
+            ours, theirs = runner.choice, tuning.choices[runner.encoder.name]
+            if (ours.precision, ours.form) != (theirs.precision, theirs.form):
+                runner.chooser.adopt(theirs)
+                runner.load()

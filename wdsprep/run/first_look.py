@@ -1,0 +1,88 @@
+"""What rank 0 settles from the first samples, before the plan is frozen and right after."""
+
+import dataclasses
+import io
+from collections.abc import Sequence
+
+import numpy as np
+
+from wdsprep.encoders.base import Rows
+from wdsprep.errors import SourceError, UsageError
+from wdsprep.format import layout
+from wdsprep.pipeline.probe import Findings, probe_units
+from wdsprep.pipeline.skips import explain_skips
+from wdsprep.plan.columns import work_out_columns
+from wdsprep.recipe.derived import Inheritance
+from wdsprep.records import Batch, Unit
+from wdsprep.run.coordination.messages import Check
+from wdsprep.run.drafting import Draft
+from wdsprep.run.startup import Setup, model_records
+
+
+class NothingReadable(SourceError):
+    """Not one unit of a new dataset could be read."""
+
+    def __init__(self, failures: dict[str, str]) -> None:
+        super().__init__("; ".join(f"{name}: {error}" for name, error in list(failures.items())[:3]))
+        self.failures = failures
+
+
+def _stores_captions(setup: Setup, draft: Draft, findings: Findings) -> bool:
+    recipe, source = draft.plan.recipe, draft.plan.recipe.source
+    found = findings.seen.captions or draft.named.listing.captions or bool(recipe.join and recipe.join.caption)
+    needed = source.caption or any(not encoder.view for encoder in setup.work.encoders)
+    if needed and not found and not source.store_captions:
+        where = f"in {source.caption}" if source.caption else "for the text encoder"
+        raise UsageError(
+            f"found no captions {where}; the first samples have {', '.join(findings.seen.names) or 'only an image'}. "
+            "Say where they are with --caption-col, or add them with --join"
+        )
+    return found if source.store_captions is None else source.store_captions
+
+
+def _stores_labels(draft: Draft, findings: Findings) -> bool:
+    source, found = draft.plan.recipe.source, findings.seen.labels or draft.named.listing.labels
+    if source.label and not found and not source.store_labels:
+        raise UsageError(f"the first samples have no label in {source.label}; check source.label")
+    return found if source.store_labels is None else source.store_labels
+
+
+def look_at_data(setup: Setup, draft: Draft, units: Sequence[Unit]) -> list[Batch]:
+    """Returns a few samples to check the models on. A new dataset's draft gets its columns and its models."""
+    work = setup.work
+    if draft.stored:
+        return probe_units(units[:3], work, thorough=False).batches if setup.models.engine.runners else []
+    findings = probe_units(units, work, thorough=True)
+    if not findings.batches:
+        if findings.failures and not findings.hopeless:
+            raise NothingReadable(findings.failures)
+        raise UsageError(explain_skips(0, findings.skipped, findings.examples, findings.units < len(units)))
+    captions, labels = _stores_captions(setup, draft, findings), _stores_labels(draft, findings)
+    draft.plan = dataclasses.replace(
+        draft.plan,
+        models=draft.plan.models | model_records(work.encoders, work.filters),
+        columns=work_out_columns(work.recipe, work.encoders, draft.plan.copied_columns, captions, labels),
+    )
+    return findings.batches
+
+
+def make_check(setup: Setup, batches: Sequence[Batch], pending: Sequence[Unit], world: int = 1) -> Check:
+    samples = sum(unit.estimate for unit in pending)
+    samples = min(samples, setup.work.recipe.limit or samples)
+    return setup.models.make_check([batch.tensors for batch in batches], samples // world)
+
+
+def store_empty_caption(setup: Setup, inheritance: Inheritance | None) -> None:
+    """Each text column's value for "", which classifier-free guidance needs."""
+    folder, rows = setup.site.ledger.folder, Rows((0, 0), [""], [], names=["the empty caption"])
+    inputs = [encoder.prepare(rows) for encoder in setup.work.encoders if not encoder.view]
+    values = inheritance.empty_caption() if inheritance else {}
+    if not (inputs or values) or folder.exists(layout.EMPTY_CAPTION):
+        return
+    tensors = {name: tensor for each in inputs for name, tensor in each.tensors.items()}
+    arrays = setup.models.engine.encode(Batch(0, keys=[""], tensors=tensors))
+    arrays |= {name: column for each in inputs for name, column in each.arrays.items()}
+    values |= {name: column[0] for name, column in arrays.items()}
+    buffer = io.BytesIO()
+    np.savez(buffer, allow_pickle=False, **values)
+    folder.create(layout.EMPTY_CAPTION, buffer.getvalue())

@@ -1,0 +1,38 @@
+"""Where and how a job runs, which is the same on all its ranks."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from wdsprep.format import layout
+from wdsprep.plan.ledger import Ledger
+from wdsprep.recipe import Recipe
+from wdsprep.run.options import Options
+from wdsprep.run.reporting.console import Console
+from wdsprep.sources.base import Context, Damage
+from wdsprep.storage import Folder, LocalFolder
+
+
+@dataclass(frozen=True)
+class Site:
+    ledger: Ledger
+    context: Context
+    options: Options
+    console: Console
+
+    @classmethod
+    def at(cls, out: Folder, recipe: Recipe, options: Options) -> "Site":
+        damage = Damage.ACCEPTED_IF_LASTING if options.accept_damaged else Damage.REFUSED
+        context = Context(recipe.source, recipe.limits, out.url, options.raw or out.location(layout.RAW), damage)
+        return cls(Ledger(out), context, options, Console(options.quiet))
+
+    @contextlib.contextmanager
+    def in_scratch(self, keep_downloads: bool = False) -> Iterator["Site"]:
+        """The same, but all that it writes goes to a temporary folder."""
+        with tempfile.TemporaryDirectory(prefix="wdsprep-") as scratch:
+            context = self.context
+            if not keep_downloads:
+                context = dataclasses.replace(context, raw=f"{scratch}/raw")
+            yield dataclasses.replace(self, ledger=Ledger(LocalFolder(scratch)), context=context)

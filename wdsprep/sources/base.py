@@ -1,0 +1,114 @@
+"""What a kind of source must do, what it is given, and what it gives back."""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from wdsprep.errors import OUR_OWN_FAULTS, NotDamage, Unreachable
+from wdsprep.limits import Limits
+from wdsprep.records import Sample, Skip, Unit
+from wdsprep.sources.spec import SourceSpec
+from wdsprep.storage.files import File
+
+Access = TypeVar("Access")
+
+
+class Damage(enum.IntEnum):
+    """How much of a source's trouble a run puts up with. All but the first need `--accept-damaged`."""
+
+    REFUSED = 0
+    ACCEPTED_IF_LASTING = 1  # one bad hour of a network or a disk is not enough
+    ACCEPTED = 2  # the unit has already failed in an earlier run
+    OVERLOOKED = 3  # in a look at a few samples, where nothing is given up for good
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    spec: SourceSpec
+    limits: Limits
+    out: str = ""  # the job's output, which is never read as input
+    raw: str = ""  # where downloads are kept
+    damage: Damage = Damage.REFUSED
+    is_wanted: Callable[[Sample], bool] = bool  # lets a source spare the download of a sample that will be skipped
+
+    def accepts(self, error: Exception) -> bool:
+        """Whether the rest of a unit is given up for this error."""
+        if isinstance(error, NotDamage) or getattr(error, "errno", None) in OUR_OWN_FAULTS:
+            return False
+        may_pass = isinstance(error, Unreachable | OSError)
+        return self.damage >= (Damage.ACCEPTED if may_pass else Damage.ACCEPTED_IF_LASTING)
+
+
+@dataclass(frozen=True, slots=True)
+class Tree:
+    """The files under a folder, by relative name. Local ones are only looked at when they are needed."""
+
+    root: File
+    files: Mapping[str, File | None]
+
+    @property
+    def name(self) -> str:
+        return self.root.name
+
+    def file(self, name: str) -> File:
+        return self.files[name] or File.local(f"{self.root.location}/{name}")
+
+
+@dataclass(slots=True)
+class Listing:
+    """What the sources of one call hold."""
+
+    warn: Callable[[str], None]
+    planned: Mapping[str, Sequence[Unit]] = field(default_factory=dict)  # by source, from an earlier run
+    files: int = 1  # how many were named
+    rows: int | None = None  # how many more rows of URL lists are wanted
+    units: list[Unit] = field(default_factory=list)
+    classes: list[str] = field(default_factory=list)
+    numbered: bool = False  # whether a source gives its classes an order; else they are sorted
+    captions: bool = False  # known to be there, without reading a sample
+    labels: bool = False
+
+
+class Source(ABC, Generic[Access]):
+    """One kind of input. Its `access_type` is a dataclass that holds all that a worker needs to open a unit."""
+
+    access_type: type[Access]
+    is_opened_to_list = True  # otherwise listing is quick, and cannot tell whether there are captions
+    may_be_scattered = False  # a sample's caption may come long after its image
+    keeps_order = False  # its samples are not regrouped by size
+    is_checked_at_its_end = False  # so even a unit that a limit cuts short is read to its end
+    is_downloaded = False  # whole, by `fetch`, before a sample is read
+    takes_rows = False  # `--rows` applies to it
+
+    @abstractmethod
+    def list_units(self, found: Any, context: Context, listing: Listing) -> str | None:
+        """Once per job: adds the units of a File, or of a folder's Tree, to `listing`.
+
+        If its content shows that the file is of another kind, it adds nothing and returns that kind.
+        """
+
+    @abstractmethod
+    def read(self, unit: Unit, access: Access, context: Context) -> Iterator[Sample | Skip]:
+        """In a worker: yields a Sample or a Skip for all that the unit holds."""
+
+    def read_again(self, unit: Unit, access: Access, context: Context) -> Iterator[Sample | Skip]:
+        """The slower way, after `read` has raised ReadAgain."""
+        return self.read(unit, access, context)
+
+    def fetch(self, unit: Unit, access: Access, context: Context) -> object:
+        """If `is_downloaded`: a worker calls this in the background for its next unit."""
+        return None
+
+
+class Void(Source[None]):
+    """A unit that holds nothing."""
+
+    access_type = type(None)
+
+    def list_units(self, found: Any, context: Context, listing: Listing) -> None:
+        """Only a later run's plan makes a unit void."""
+
+    def read(self, unit: Unit, access: None, context: Context) -> Iterator[Sample | Skip]:
+        return iter(())

@@ -1,0 +1,106 @@
+"""Tells what kind of source a file or a folder is."""
+
+import io
+import re
+from collections.abc import Callable
+from pathlib import PurePath
+
+from wdsprep.errors import UsageError
+from wdsprep.format import tar
+from wdsprep.sources import members
+from wdsprep.sources.base import Context, Tree
+from wdsprep.sources.finding import patterns
+from wdsprep.sources.kinds import KINDS, SHARDS, kind_by_name
+from wdsprep.storage.addresses import scrub
+from wdsprep.storage.compression import Decompressed
+from wdsprep.storage.files import File
+from wdsprep.text import decode_text
+
+_SPLIT = re.compile(r"(?<![a-z])(train|val|validation|test)(?![a-z])")
+
+
+def list_entries(text: str) -> list[str]:
+    """The lines of a list of shards or URLs, without quotes, blanks and comments."""
+    lines = (line.strip().strip("\"'") for line in text.splitlines())
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def _is_archive(kind: str | None) -> bool:
+    return bool(kind and KINDS[kind].plural)
+
+
+def _kind_of_text(text: str) -> str:
+    is_one_json_object = text.startswith("{") and not re.match(r"\{.*\}\s*\n\s*\{", text)
+    if is_one_json_object:
+        has_coco_keys = re.search(r'"(images|annotations|info|licenses)"\s*:', text)
+        return "coco" if has_coco_keys else "urls"
+    first = next(iter(list_entries(text)), "")
+    if first.startswith("pipe:") or _is_archive(kind_by_name(scrub(first).rstrip("}"))):
+        return SHARDS
+    return "urls"
+
+
+def kind_of_file(file: File, context: Context) -> str:
+    """By its name if that tells, and else by its first bytes."""
+    if file.is_command:
+        return "tar"
+    if kind := kind_by_name(file.name):
+        return kind
+    with file.open() as handle:
+        head = io.BufferedReader(Decompressed(handle, context.limits)).read(2**14)
+    if tar.is_header(head):
+        return "tar"
+    for kind, entry in KINDS.items():
+        if entry.first_bytes and head.startswith(entry.first_bytes):
+            return kind
+    if members.is_image(file.name):
+        raise UsageError(f"{file.name} is a single image; name the folder that holds it")
+    text = decode_text(head).lstrip()
+    if "\0" in text or not text:
+        raise UsageError(f"{file.name} is no tar, zip, parquet, table or list; if it is, say which with --kind")
+    return _kind_of_text(text)
+
+
+def _archive_kinds(by_kind: dict[str, list[str]], has_images: bool) -> list[str]:
+    """The kinds of archive that hold samples. img2dataset's parquet files and a metadata table only describe others."""
+    tar_stems = {name.rpartition(".tar")[0] for name in by_kind["tar"]}
+
+    def only_describes(name: str) -> bool:
+        is_metadata = PurePath(name).stem.lower() == "metadata" and (has_images or bool(tar_stems))
+        return is_metadata or name.rpartition(".")[0] in described
+
+    described = tar_stems | set(by_kind["folder"])
+    holding = by_kind | {"parquet": [name for name in by_kind["parquet"] if not only_describes(name)]}
+    return [kind for kind, names in holding.items() if names and _is_archive(kind)]
+
+
+def _choose_kind(tree: Tree, by_kind: dict[str, list[str]], has_images: bool) -> str:
+    choices = _archive_kinds(by_kind, has_images)
+    if has_images:
+        choices.append("folder")
+    if len(choices) > 1:
+        what = " and ".join(KINDS[kind].plural or "loose images" for kind in choices)
+        raise UsageError(f"{tree.name} holds {what}; choose with {' or '.join(f'--kind {x}' for x in choices)}")
+    return next(iter(choices), "urls")
+
+
+def contents_of(tree: Tree, context: Context, warn: Callable[[str], None]) -> tuple[str, list[File | Tree]]:
+    """A folder is one source if it holds images, and else stands for its archives or tables."""
+    has_images = any(members.is_image(name, context.spec.image) for name in tree.files)
+    by_kind = {kind: sorted(x for x in tree.files if x.lower().endswith(KINDS[kind].suffixes)) for kind in KINDS}
+    if has_images:
+        by_kind["folder"] = list({name.rpartition("/")[0] for name in tree.files})
+    kind = context.spec.kind or _choose_kind(tree, by_kind, has_images)
+    if kind == "folder" and has_images:
+        return kind, [tree]
+
+    names = by_kind.get(kind, [])
+    if kind == "urls" and not names:
+        names = by_kind["parquet"]
+    if not names:
+        what = f"nothing of the kind {kind}" if context.spec.kind else "no images, archives or tables"
+        raise UsageError(f"{tree.name} holds {what}; found {patterns.summarize(tree.files)}")
+    splits = {match for name in names for match in _SPLIT.findall(name.lower())}
+    if len(splits) > 1:
+        warn(f"{tree.name} holds the splits {', '.join(sorted(splits))}, and all are read; a pattern picks one")
+    return kind, list(map(tree.file, names))

@@ -1,0 +1,105 @@
+"""Expands what the user named, has each file's kind told, and leaves out what is named twice."""
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import PurePath
+from typing import NamedTuple
+
+from wdsprep.errors import SourceError, UsageError
+from wdsprep.records import Basis
+from wdsprep.sources.base import Context, Tree
+from wdsprep.sources.finding import detect
+from wdsprep.sources.finding.expand import Expander
+from wdsprep.sources.kinds import SHARDS, kind_by_name
+from wdsprep.storage.addresses import fingerprint, is_url
+from wdsprep.storage.compression import read_whole
+from wdsprep.storage.files import File
+from wdsprep.text import decode_text
+
+
+class Found(NamedTuple):
+    kind: str
+    place: File | Tree
+
+
+def _beside(listing: File, entry: str) -> str:
+    """An entry of a list of shards, which may be relative to the list. A remote list cannot name a local file."""
+    if entry.startswith("pipe:"):
+        raise UsageError(f"{listing.name} lists a pipe: source; only the command line may name a command to run")
+    if is_url(entry) and (listing.is_local or not entry.startswith("file:")):
+        return entry
+    if listing.is_local:
+        return os.path.join(os.path.dirname(listing.location), os.path.expanduser(entry))
+    return f"{listing.name.rpartition('/')[0]}/{entry.removeprefix('file://').lstrip('/')}"
+
+
+def _listed_shards(file: File, expander: Expander, context: Context) -> Iterator[Found]:
+    with file.open() as handle:
+        text = decode_text(read_whole(handle, file.name, context.limits))
+    for shard in expander.expand([_beside(file, entry) for entry in detect.list_entries(text)]):
+        if isinstance(shard, Tree):
+            raise UsageError(f"{file.name} lists the folder {shard.name}; list its shards instead")
+        yield Found(kind_by_name(shard.name) or "tar", shard)
+
+
+def _sources_in(file: File, expander: Expander, context: Context) -> Iterable[Found]:
+    try:
+        kind = context.spec.kind or detect.kind_of_file(file, context)
+    except SourceError as error:
+        raise SourceError(f"{file.name}: {error}") from None
+    if kind == "folder":
+        raise UsageError(f"{file.name} is not a folder; leave out --kind")
+    if kind == SHARDS:
+        return _listed_shards(file, expander, context)
+    return [Found(kind, file)]
+
+
+def _address(place: File | Tree) -> str:
+    """Equal for two names of one thing."""
+    file = place.root if isinstance(place, Tree) else place
+    if file.stamp.basis in (Basis.ETAG, Basis.DIGEST):  # the same file may come under two signatures
+        return f"{file.name} {file.version.text}"
+    if file.is_local:
+        return os.path.realpath(file.location)
+    return file.location
+
+
+def _once_each(found: Sequence[Found], warn: Callable[[str], None]) -> list[Found]:
+    unique: dict[str, Found] = {}
+    repeated = []
+    for item in found:
+        if unique.setdefault(_address(item.place), item) is not item:
+            repeated.append(item.place.name)
+    if repeated:
+        more = f" (and {len(repeated) - 1} more)" if len(repeated) > 1 else ""
+        warn(f"{repeated[0]}{more} is named twice and is read once")
+    folders = {address for address, item in unique.items() if isinstance(item.place, Tree)}
+    for folder in folders:
+        for outer in folders.intersection(map(str, PurePath(folder).parents)):
+            raise UsageError(f"{folder} lies inside {outer}, so its images would count twice; name only one of them")
+    return list(unique.values())
+
+
+def _with_distinct_names(found: Sequence[Found]) -> Iterator[Found]:
+    """URLs or commands may differ only in what their public names leave out."""
+    uses = Counter(place.name for _, place in found if isinstance(place, File))
+    for kind, place in found:
+        if isinstance(place, File) and uses[place.name] > 1:
+            place = dataclasses.replace(place, name=f"{place.name}#{fingerprint(place.location)}")
+        yield Found(kind, place)
+
+
+def locate(names: Sequence[str], context: Context, warn: Callable[[str], None], kind: str | None) -> list[Found]:
+    """`kind` is given if every folder is known to be one source of that kind."""
+    expander, found = Expander(context.limits, context.out), list[Found]()
+    for place in expander.expand(names):
+        if isinstance(place, File):
+            found += _sources_in(place, expander, context)
+        elif kind:
+            found.append(Found(kind, place))
+        else:
+            inner_kind, places = detect.contents_of(place, context, warn)
+            found += [Found(inner_kind, inner) for inner in places]
+    return list(_with_distinct_names(_once_each(found, warn)))

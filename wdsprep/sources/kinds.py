@@ -1,0 +1,53 @@
+"""The registry of sources. A new kind is a file with a `Source` in it, and a line here."""
+
+import functools
+import importlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from wdsprep.sources.base import Source
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    source: str  # MODULE:CLASS. It is imported when it is first needed, since some bring large libraries.
+    suffixes: tuple[str, ...] = ()  # by which a file's name tells this kind
+    first_bytes: bytes | None = None  # by which its content does
+    plural: str = ""  # given for an archive of samples: a folder of such files, or a list of them, stands for them all
+
+
+_TARS = ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tzst"
+_TEXT_TABLES = tuple(f".{text}{packed}" for text in ("csv", "tsv", "jsonl") for packed in ("", ".gz", ".zst"))
+
+KINDS = {
+    "tar": Kind("wdsprep.sources.tars.source:Tars", _TARS, plural="tars"),
+    "parquet": Kind("wdsprep.sources.tables.parquet:Parquet", (".parquet", ".pq"), b"PAR1", "parquet files"),
+    "zip": Kind("wdsprep.sources.trees.zips:Zips", (".zip",), b"PK\x03\x04", "zips"),
+    "folder": Kind("wdsprep.sources.trees.folders:Folders"),
+    "urls": Kind("wdsprep.sources.tables.urls.source:UrlLists", _TEXT_TABLES),
+    "coco": Kind("wdsprep.sources.tables.coco:Coco"),
+    "prepared": Kind("wdsprep.sources.prepared:PreparedDatasets"),
+    "void": Kind("wdsprep.sources.base:Void"),
+}
+PREPARED = "prepared"  # told by its manifest
+VOID = "void"  # a planned slice that its source lost before it was encoded
+SHARDS = "shards"  # a text file that lists other sources, so it has no units of its own
+
+
+def nameable_kinds() -> list[str]:
+    """What `--kind` takes."""
+    return [*(name for name in KINDS if name not in (PREPARED, VOID)), SHARDS]
+
+
+def kind_by_name(name: str) -> str | None:
+    for kind, entry in KINDS.items():
+        if name.lower().endswith(entry.suffixes):
+            return kind
+    return None
+
+
+@functools.cache
+def source_of(kind: str) -> "Source[Any]":
+    module, name = KINDS[kind].source.split(":")
+    return getattr(importlib.import_module(module), name)()

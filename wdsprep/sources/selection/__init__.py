@@ -1,0 +1,1 @@
+"""Which samples are kept: filters, and the join against a table."""

@@ -1,0 +1,106 @@
+"""The recipe's `filter` section. Only the user's own functions, in `use`, may ask for a decoded pixel."""
+
+import functools
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from wdsprep.errors import Rejected
+from wdsprep.plugins import PluginName
+from wdsprep.records import Size, Spec
+from wdsprep.sources.fields import lookup
+
+_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
+    ">=": operator.ge,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">": operator.gt,
+    "<": operator.lt,
+}
+_CONSTANTS = {"true": True, "false": False, "null": None}
+_CONDITION = re.compile(r"([^<>=!()'\"]+)(>=|<=|==|!=|>|<)(.+)", re.DOTALL)
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+
+
+def _number(value: Any) -> int | float | None:
+    """Text tables hold their numbers as text."""
+    if isinstance(value, int | float):
+        return value if value == value else None  # NaN is no number
+    if not (isinstance(value, str) and len(value) < 100 and _NUMBER.fullmatch(value.strip())):
+        return None
+    is_whole = value.strip().lstrip("+-").isdigit()
+    return int(value) if is_whole else float(value)
+
+
+class Condition(NamedTuple):
+    field: str
+    operator: str
+    value: int | float | str | bool | None
+
+    def holds(self, fields: Mapping[str, Any]) -> bool:
+        """A missing or incomparable value fails every comparison but those with null."""
+        actual = lookup(fields, self.field)
+        if self.value is None:
+            return (actual is None or actual == "" or actual != actual) == (self.operator == "==")
+        if isinstance(self.value, bool) and isinstance(actual, str):
+            actual = {"true": True, "false": False, "1": True, "0": False}.get(actual.strip().lower())
+        elif isinstance(self.value, str):
+            actual = actual if isinstance(actual, str) else None
+        else:
+            actual = _number(actual)
+        return actual is not None and _OPERATORS[self.operator](actual, self.value)
+
+
+@functools.cache
+def parse_condition(text: str) -> Condition:
+    advice = "write one comparison per entry, such as aesthetic >= 5 or language == 'en'"
+    match = _CONDITION.fullmatch(text.strip())
+    if not match:
+        raise ValueError(advice)
+    field, sign, literal = (part.strip() for part in match.groups())
+    if re.fullmatch(r"'[^']*'|\"[^\"]*\"", literal):
+        return Condition(field, sign, literal[1:-1])
+    if (number := _number(literal)) is not None:
+        return Condition(field, sign, number)
+    if sign in ("==", "!=") and re.fullmatch(r"[^\W\d][\w.-]*", literal):
+        return Condition(field, sign, _CONSTANTS.get(literal.lower(), literal))
+    raise ValueError(advice)
+
+
+def _parsable(text: str) -> str:
+    parse_condition(text)
+    return text
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [value]
+    return value or ()
+
+
+class FilterSpec(Spec):
+    min_side: int = Field(default=0, ge=0)
+    max_aspect: float | None = Field(default=None, ge=1)
+    need_caption: bool = False
+    where: Annotated[tuple[Annotated[str, AfterValidator(_parsable)], ...], BeforeValidator(_as_list)] = ()
+    use: Annotated[tuple[PluginName, ...], BeforeValidator(_as_list)] = ()
+
+    def check_fields(self, fields: Mapping[str, Any]) -> None:
+        for text in self.where:
+            condition = parse_condition(text)
+            if condition.holds(fields):
+                continue
+            value = lookup(fields, condition.field)
+            if value is None:
+                raise Rejected("missing_field", f"no {condition.field} among {', '.join(list(fields)[:20])}")
+            raise Rejected("filtered", f"{text} is false for {value!r}")
+
+    def check_size(self, size: Size) -> None:
+        if min(size) < self.min_side:
+            raise Rejected("too_small", f"{size[0]}x{size[1]}")
+        if self.max_aspect and max(size) / min(size) > self.max_aspect:
+            raise Rejected("aspect_ratio", f"{size[0]}x{size[1]}")

@@ -1,0 +1,155 @@
+"""COCO's captions JSON, alone or in the annotations zip, with local images or their `coco_url`."""
+
+import dataclasses
+import functools
+import io
+import os
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from wdsprep.errors import Rejected, TransientError, UsageError
+from wdsprep.records import MAIN, Sample, Skip, Unit
+from wdsprep.sources import fields, members
+from wdsprep.sources.base import Context, Listing, Source
+from wdsprep.sources.packing import packed_units, unpack
+from wdsprep.storage.archives import open_zip
+from wdsprep.storage.compression import read_whole
+from wdsprep.storage.fetch import Fetcher, is_outage
+from wdsprep.storage.files import File
+from wdsprep.storage.prefetch import ahead
+from wdsprep.text import decode_text, parse_json
+
+
+def _choose_member(file: File, names: list[str], chosen: str | None) -> str:
+    candidates = [name for name in names if name.endswith(".json") and not members.is_junk(name)]
+    captions = [name for name in candidates if "caption" in name.lower()] or candidates
+    matches = captions
+    if chosen:
+        matches = [name for name in candidates if chosen in (name, name.rpartition("/")[2])]
+    if len(matches) != 1:
+        raise UsageError(
+            f"{file.name} holds {', '.join(captions) or 'no JSON'}; choose one with --set source.coco.member=NAME"
+        )
+    return matches[0]
+
+
+def _load(file: File, context: Context) -> tuple[str, bytes]:
+    if file.head().startswith(b"PK"):
+        with open_zip(file) as archive:
+            member = _choose_member(file, archive.namelist(), context.spec.coco.member)
+            name = f"{file.name}/{member}"
+            return name, read_whole(io.BufferedReader(archive.open(member)), name, context.limits)  # type: ignore[type-var]
+    with file.open() as handle:
+        return file.name, read_whole(handle, file.name, context.limits)
+
+
+def _records(name: str, data: bytes, context: Context) -> list[tuple[dict[str, Any], list[str]]]:
+    """Each image with its captions, in the order in which the annotations first name it."""
+    try:
+        document = parse_json(decode_text(data), context.limits.json_depth)
+        images = {str(image["id"]): image for image in document["images"]}
+        captions: dict[str, list[str]] = {}
+        for annotation in document["annotations"]:
+            caption = annotation["caption"]
+            captions.setdefault(str(annotation["image_id"]), []).append("" if caption is None else str(caption))
+    except ValueError as error:
+        raise UsageError(f"{name} is not valid JSON: {error}") from None
+    except (KeyError, TypeError) as error:
+        raise UsageError(
+            f"{name} is not a COCO captions file ({error!r}): it needs `images` with an id each, "
+            "and `annotations` with image_id and caption"
+        ) from None
+    records = [(images.get(number, {"id": number}), texts) for number, texts in captions.items()]
+    if context.spec.coco.shuffle is not None:
+        random.Random(context.spec.coco.shuffle).shuffle(records)
+    return records + [(image, []) for number, image in images.items() if number not in captions]
+
+
+def _image_folder(file: File, json_name: str, examples: list[dict[str, Any]], context: Context) -> str | None:
+    """The chosen folder, or the one in COCO's usual place beside the annotations."""
+    names = [str(image["file_name"]) for image in examples if "file_name" in image]
+    if chosen := context.spec.coco.folder:
+        if not any(os.path.exists(f"{chosen}/{name}") for name in names):
+            raise UsageError(f"{chosen} does not hold {', '.join(names[:2])}; check source.coco.folder")
+        return chosen
+    if not file.is_local:
+        return None
+    beside = os.path.dirname(file.location)
+    split = os.path.basename(json_name).partition(".")[0].rpartition("_")[2]
+    roots = os.path.dirname(beside), beside
+    usual = [f"{root}/{inner}" for root in roots for inner in (split, f"images/{split}", "images")]
+    return next((folder for folder in usual if any(os.path.exists(f"{folder}/{name}") for name in names)), None)
+
+
+def _read_local(folder: str, name: str, context: Context) -> bytes:
+    path = os.path.normpath(os.path.join(folder, name))
+    if not path.startswith(os.path.join(folder, "")) or not os.path.isfile(path):
+        raise Rejected("no_image", f"{name} is not in {folder}")
+    members.check_size(name, os.path.getsize(path), context)
+    with open(path, "rb") as file:
+        return file.read()
+
+
+@dataclass(frozen=True, slots=True)
+class CocoAccess:
+    folder: str | None  # of the images; without one, they are fetched
+    rows: str  # packed
+
+
+def _samples(image: dict[str, Any], captions: list[str], progress: float, context: Context) -> list[Sample]:
+    """One image's samples, still without the image. It has none if no annotation names it."""
+    meta = image | {"captions": captions}
+    url = fields.first_text(image, context.spec.url, ["coco_url", "url"]) or ""
+    sample = Sample(key=_key(image), url=url, meta=fields.as_json(meta), fields=meta, progress=progress)
+    if context.spec.coco.captions == "first":
+        captions = captions[:1]
+    return [dataclasses.replace(sample, captions=[caption]) for caption in captions]
+
+
+def _key(image: dict[str, Any]) -> str:
+    return os.path.splitext(str(image.get("file_name", image["id"])))[0]
+
+
+class Coco(Source[CocoAccess]):
+    access_type = CocoAccess
+
+    def list_units(self, found: File, context: Context, listing: Listing) -> None:
+        name, data = _load(found, context)
+        records = _records(name, data, context)
+        folder = _image_folder(found, name, [image for image, _ in records[:100]], context)
+        access = functools.partial(CocoAccess, folder)
+        listing.captions = True
+        listing.units += packed_units("coco", name, len(records), lambda n: (records[n], None), context.spec, access)
+
+    def read(self, unit: Unit, access: CocoAccess, context: Context) -> Iterator[Sample | Skip]:
+        settings, folder = context.spec.download, access.folder
+        download = Fetcher(settings.timeout, settings.retries + 1, context.limits.member_bytes)
+        records = [record for record, _ in unpack(access.rows)]
+        outcomes: list[str | None] = []  # of each image that was wanted: why it failed, or None
+
+        def samples_of(number: int) -> list[Sample]:
+            image, captions = records[number]
+            return _samples(image, captions, (number + 1) / len(records), context)
+
+        def load(number: int) -> bytes | None:
+            samples = samples_of(number)
+            if not any(map(context.is_wanted, samples)):
+                return None
+            if folder:
+                return _read_local(folder, str(samples[0].fields.get("file_name")), context)
+            return download(samples[0].url)
+
+        threads = 2 if folder else min(settings.thread_count, 32)
+        for number, call in ahead(load, range(len(records)), threads):
+            samples = samples_of(number)
+            if not samples:
+                yield Skip(_key(records[number][0]), "no_caption", "no annotation names this image")
+            elif call.exception() or call.result() is not None:
+                outcomes.append(getattr(call.exception(), "reason", None))
+            images = {MAIN: functools.partial(lambda done: done.result() or b"", call)}
+            yield from (dataclasses.replace(sample, images=images) for sample in samples)
+        tried_all = len(outcomes) == sum(bool(captions) for _, captions in records)
+        if not folder and is_outage(outcomes, tried_all):
+            raise TransientError("its downloads fail as in an outage")

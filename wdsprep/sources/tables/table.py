@@ -1,0 +1,142 @@
+"""Tables of any format as rows of dicts: URL lists, joins and a folder's metadata all read through this."""
+
+import contextlib
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from wdsprep.errors import SourceError, UsageError, describe
+from wdsprep.limits import Limits, exceeds
+from wdsprep.sources.tables.delimited import plain_name, read_delimited
+from wdsprep.storage.compression import Decompressed
+from wdsprep.text import decode_lines, decode_text, parse_json
+
+Row = dict[str, Any]
+_MAX_LINE_SHARE = 16  # of limits.member_bytes
+
+
+@dataclass(slots=True)
+class Table:
+    name: str
+    columns: list[str]
+    _rows: Iterator[Row] | None = None
+    parquet: Any = None
+
+    def column(self, chosen: str | None, usual: Iterable[str] = (), flag: str | None = None) -> str | None:
+        """The chosen column, or the first usual one, in any spelling. With `flag`, a missing one is an error."""
+        spellings = {plain_name(column): column for column in reversed(self.columns)}
+        for name in [chosen] if chosen else usual:
+            if name in self.columns:
+                return name
+            if plain_name(name) in spellings:
+                return spellings[plain_name(name)]
+        if flag:
+            raise UsageError(
+                f"{self.name} has no column {chosen or next(iter(usual))}; "
+                f"it has {', '.join(self.columns)[:500] or 'none'}. Name one with {flag}"
+            )
+        return None
+
+    def field(self, chosen: str | None, flag: str) -> str | None:
+        """The chosen column, or a dotted path into one."""
+        if not chosen:
+            return None
+        if not self.column(chosen) and chosen.partition(".")[0] in self.columns:
+            return chosen
+        return self.column(chosen, (), flag)
+
+    def rows(self, only: Sequence[str] | None = None) -> Iterator[Row]:
+        """`only` spares reading the other columns, where the format allows."""
+        return self._rows or parquet_rows(self.parquet, 0, self.parquet.metadata.num_rows, only, 10_000)
+
+
+@contextlib.contextmanager
+def arrow_errors() -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
+    except (pyarrow.ArrowException, UnicodeError, OverflowError, OSError) as error:
+        raise SourceError(f"the parquet file cannot be read ({describe(error)})") from None
+
+
+def open_parquet(handle: BinaryIO) -> Any:
+    import pyarrow.parquet
+
+    with arrow_errors():
+        # With a buffer, a row group is read page by page and not whole.
+        return pyarrow.parquet.ParquetFile(handle, buffer_size=4 * 2**20, pre_buffer=False)
+
+
+def parquet_rows(parquet: Any, start: int, stop: int, only: Sequence[str] | None, step: int) -> Iterator[Row]:
+    position = 0
+    for group in range(parquet.num_row_groups):
+        end = position + parquet.metadata.row_group(group).num_rows
+        if end > start and position < stop:
+            with arrow_errors():
+                for batch in parquet.iter_batches(step, [group], only, use_threads=False):
+                    first, last = max(start - position, 0), min(stop - position, len(batch))
+                    if first < last:
+                        yield from batch.slice(first, last - first).to_pylist()
+                    position += len(batch)
+                    if position >= stop:
+                        return
+        position = end
+
+
+def _lines(plain: BinaryIO, head: bytes, name: str, limits: Limits) -> Iterator[str]:
+    longest = limits.member_bytes // _MAX_LINE_SHARE
+    try:
+        for line in decode_lines(plain, head, longest + 1):
+            if len(line) > longest:
+                raise UsageError(exceeds(f"{name}: {_MAX_LINE_SHARE} times a line's length", limits, "member_bytes"))
+            yield line.lstrip("\ufeff")  # files that were joined keep their marks
+    except UnicodeError as error:
+        raise UsageError(f"{name} is damaged text ({error}); save it again as UTF-8") from None
+
+
+def _objects(text: str, where: str, limits: Limits, is_array: bool) -> list[Row]:
+    try:
+        parsed = parse_json(text, limits.json_depth)
+    except ValueError as error:
+        raise UsageError(f"{where} is not valid JSON: {error}") from None
+    rows = parsed if is_array else [parsed]
+    if not all(isinstance(row, dict) for row in rows):
+        raise UsageError(f"{where}: each row must be a JSON object")
+    return rows
+
+
+def _json_lines(lines: Iterator[str], name: str, limits: Limits) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            yield from _objects(line, f"{name}, line {number}", limits, is_array=False)
+
+
+def _json_array(lines: Iterator[str], name: str, limits: Limits) -> Iterator[Row]:
+    text = io.StringIO()
+    for line in lines:
+        text.write(line)
+        if text.tell() > limits.member_bytes:
+            raise UsageError(exceeds(name, limits, "member_bytes"))
+    yield from _objects(text.getvalue(), name, limits, is_array=True)
+
+
+def read_table(handle: BinaryIO, name: str, keys: Collection[str], limits: Limits) -> Table:
+    """`keys` are column names by which a header can be told from a title."""
+    if handle.peek(4)[:4] == b"PAR1":  # type: ignore[attr-defined]
+        parquet = open_parquet(handle)
+        return Table(name, parquet.schema_arrow.names, parquet=parquet)
+    plain = io.BufferedReader(Decompressed(handle, limits))
+    head = plain.peek(1024)[:1024]
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise UsageError(f"{name} is a workbook or an archive; save it as CSV")
+    lines, start = _lines(plain, head, name, limits), decode_text(head).lstrip()
+    if re.search(r"\.jsonl?(\.\w+)?$", name) or re.match(r"(\[\s*)?\{", start):
+        read_json = _json_array if start.startswith("[") else _json_lines
+        rows = read_json(lines, name, limits)
+        first = list(itertools.islice(rows, 1000))
+        return Table(name, list({key: None for row in first for key in row}), itertools.chain(first, rows))
+    return Table(name, *read_delimited(lines, name, keys, limits.member_bytes // _MAX_LINE_SHARE))

@@ -1,0 +1,1 @@
+"""Lists of image URLs, which img2dataset downloads."""

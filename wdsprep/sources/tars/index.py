@@ -1,0 +1,99 @@
+"""A tar on disk, indexed by its headers, so that its members may stand in any order."""
+
+import dataclasses
+import functools
+import os
+import posixpath
+from array import array
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from wdsprep.errors import Rejected, SourceError
+from wdsprep.format import tar
+from wdsprep.records import Sample, Skip
+from wdsprep.sources import members
+from wdsprep.sources.base import Context
+
+_NOWHERE = 2**62
+_UNRESOLVED = -1  # the offset of a link whose target is not in the tar
+
+
+def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
+    return os.pread(file.fileno(), size, offset) if offset < _NOWHERE else b""
+
+
+def cut_off(group: members.Group) -> members.Group:
+    return dataclasses.replace(group, problem=("damaged", "the source ends before the sample does"))
+
+
+def _target(link: tar.Entry) -> str:
+    """A symbolic link is relative to its own folder, and a hard link to the tar's root."""
+    base = posixpath.dirname(link.name) if link.symbolic else ""
+    return members.tidy(posixpath.normpath(posixpath.join(base, link.link)))
+
+
+class _Index:
+    """The members of a tar on disk."""
+
+    def __init__(self, file: BinaryIO, span: tuple[int, int] | None, context: Context) -> None:
+        self._file, self._context = file, context
+        self.names: list[str] = []
+        self.offsets, self.sizes = array("q"), array("q")
+        self.damage: SourceError | None = None
+        links: dict[int, str] = {}
+        try:
+            for entry in tar.entries(functools.partial(read_at, file), *span or ()):
+                if members.is_junk(entry.name):
+                    continue
+                if entry.link:
+                    links[len(self.names)] = _target(entry)
+                self.names.append(members.tidy(entry.name))
+                self.offsets.append(_UNRESOLVED if entry.link else entry.offset)
+                self.sizes.append(min(entry.size, _NOWHERE))
+        except SourceError as error:
+            self.damage = error
+            if isinstance(error, tar.Zeroed) and self.names:
+                self.offsets[-1] = _NOWHERE
+        if links:
+            self._resolve(links)
+
+    def _resolve(self, links: dict[int, str]) -> None:
+        files = {name: at for at, name in enumerate(self.names) if at not in links}
+        for at, target in links.items():
+            if target in files:
+                self.offsets[at], self.sizes[at] = self.offsets[files[target]], self.sizes[files[target]]
+
+    def read(self, position: int) -> bytes:
+        name, offset, size = self.names[position], self.offsets[position], self.sizes[position]
+        if offset == _UNRESOLVED:
+            raise Rejected("broken_link", f"{name} points outside the tar; pack it with tar --dereference")
+        members.check_size(name, size, self._context)
+        data = read_at(self._file, offset, size)
+        if len(data) < size:
+            raise Rejected("damaged", f"the source ends inside {name}")
+        return data
+
+    def groups(self) -> list[members.Group]:
+        groups = members.pair(self.names, self._context.spec.image)
+        if not (self.damage and groups):
+            return groups
+        if len(groups) == 1:  # nothing says which members it should have
+            return [cut_off(groups[0])]
+        # A sample that lacks a member that the others have may have lost it with the rest of the tar.
+        is_scattered = any(abs(at - g.first) > len(g.sidecars) for g in groups for at in g.sidecars.values())
+        safe, doubtful, examples = groups[:-1], groups[-1:], groups[-1001:-1]
+        if is_scattered:
+            safe, doubtful, examples = [], groups, groups
+        expected = max((group.sidecars.keys() for group in examples), key=len)
+        return safe + [group if group.sidecars.keys() >= expected else cut_off(group) for group in doubtful]
+
+
+def read_indexed(file: BinaryIO, span: tuple[int, int] | None, context: Context) -> Iterator[Sample | Skip]:
+    index = _Index(file, span, context)
+    if index.damage and not context.damage:
+        raise index.damage
+    groups = index.groups()
+    for number, group in enumerate(groups, 1):
+        yield members.to_sample(group, index.read, context, number / len(groups))
+    if index.damage:
+        raise index.damage

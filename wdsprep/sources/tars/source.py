@@ -1,0 +1,99 @@
+"""Tars as a source: how one is cut into units, and which way a unit is read."""
+
+import functools
+import tempfile
+from array import array
+from collections.abc import Iterator, Sequence
+
+from wdsprep.errors import Corrupt, SourceError
+from wdsprep.format import tar
+from wdsprep.records import Sample, Skip, Unit
+from wdsprep.sources import members
+from wdsprep.sources.base import Context, Listing, Source
+from wdsprep.sources.tars.index import read_at, read_indexed
+from wdsprep.sources.tars.stream import read_stream
+from wdsprep.storage.compression import Decompressed, is_compressed
+from wdsprep.storage.files import File
+
+SLICE_BYTES = 2**30
+_FEW_FILES = 64  # more than these keep every worker busy without slicing
+_TYPICAL_SAMPLE_BYTES = 100_000
+
+
+def _slices(file: File) -> list[tuple[int, int] | None]:
+    """Byte ranges that no sample reaches across."""
+    starts, families = array("q"), array("q")
+    with file.open() as handle:
+        try:
+            for entry in tar.entries(functools.partial(read_at, handle)):
+                if entry.link:
+                    return [None]
+                if not members.is_junk(entry.name):
+                    starts.append(entry.start)
+                    families.append(hash(members.family(members.tidy(entry.name))))
+        except SourceError:
+            return [None]
+    import numpy as np
+
+    _, number = np.unique(families, return_inverse=True)
+    positions, last = np.arange(len(number)), np.zeros(len(number), np.int64)
+    np.maximum.at(last, number, positions)
+    closed = np.maximum.accumulate(last[number]) == positions
+    cuts = [0]
+    for position in np.flatnonzero(closed[:-1]):
+        if starts[position + 1] - cuts[-1] >= SLICE_BYTES:
+            cuts.append(starts[position + 1])
+    if len(cuts) == 1:
+        return [None]
+    return list(zip(cuts, [*cuts[1:], file.size or 0], strict=True))
+
+
+def _spans(file: File, listing: Listing) -> Sequence[tuple[int, int] | None]:
+    """A large local tar is sliced if there are few others. Slices that are already planned stay as they are."""
+    planned = listing.planned.get(file.name)
+    if planned and planned[0].version == file.version:
+        return [unit.span for unit in planned]
+    is_large = file.is_local and (file.size or 0) > 4 * SLICE_BYTES
+    if not planned and is_large and listing.files < _FEW_FILES and not is_compressed(file.head()):
+        return _slices(file)
+    return [None]
+
+
+def _read_spooled(plain: Decompressed, context: Context) -> Iterator[Sample | Skip]:
+    with tempfile.TemporaryFile() as spool:
+        damage = None
+        try:
+            while chunk := plain.read(2**20):
+                spool.write(chunk)
+        except SourceError as error:
+            if isinstance(error, Corrupt) or not context.accepts(error):
+                raise
+            damage = error
+        spool.flush()
+        yield from read_indexed(spool, None, context)
+        if damage:
+            raise damage
+
+
+class Tars(Source[File]):
+    access_type = File
+    is_opened_to_list = False
+    may_be_scattered = True
+
+    def list_units(self, found: File, context: Context, listing: Listing) -> None:
+        for span in _spans(found, listing):
+            start, stop = span or (0, found.size or SLICE_BYTES)
+            estimate = 1 + (stop - start) // _TYPICAL_SAMPLE_BYTES
+            listing.units.append(Unit("tar", found.name, found.version, span, estimate, access=found))
+
+    def read(self, unit: Unit, access: File, context: Context) -> Iterator[Sample | Skip]:
+        with access.open(ahead=True) as handle:
+            if access.is_local and not is_compressed(read_at(handle, 0, tar.BLOCK)):
+                yield from read_indexed(handle, unit.span, context)
+            else:
+                yield from read_stream(Decompressed(handle, context.limits), access.size, context)
+
+    def read_again(self, unit: Unit, access: File, context: Context) -> Iterator[Sample | Skip]:
+        """A stream whose samples are scattered is unpacked into a temporary file, and indexed there."""
+        with access.open(ahead=True) as handle:
+            yield from _read_spooled(Decompressed(handle, context.limits), context)

@@ -1,0 +1,75 @@
+"""A tar that is read once, from front to back. It raises ReadAgain if its samples are scattered."""
+
+import io
+from collections.abc import Iterator
+
+from wdsprep.errors import Corrupt, ReadAgain, Rejected, SourceError
+from wdsprep.format import tar
+from wdsprep.records import Sample, Skip
+from wdsprep.sources import members
+from wdsprep.sources.base import Context
+from wdsprep.sources.tars.index import cut_off
+from wdsprep.storage.compression import Decompressed
+from wdsprep.storage.streams import ForwardReader
+
+_MAX_FAMILY = 256
+
+
+class _Family:
+    """The adjacent members of a stream that may belong together, held in memory."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.bytes = name, 0
+        self.names: list[str] = []
+        self.contents: list[bytes | Rejected] = []
+
+    def add(self, name: str, entry: tar.Entry, stream: ForwardReader, context: Context) -> None:
+        self.names.append(name)
+        self.contents.append(Rejected("damaged", f"the source ends inside {name}"))
+        try:
+            members.check_size(name, entry.size, context)
+        except Rejected as rejected:
+            self.contents[-1] = rejected
+            return
+        self.bytes += entry.size
+        if len(self.names) > _MAX_FAMILY or self.bytes > 2 * context.limits.member_bytes:
+            raise ReadAgain
+        if len(data := stream.read_at(entry.offset, entry.size)) == entry.size:
+            self.contents[-1] = data
+
+    def read(self, position: int) -> bytes:
+        content = self.contents[position]
+        if isinstance(content, Rejected):
+            raise content
+        return content
+
+
+def read_stream(plain: Decompressed, size: int | None, context: Context) -> Iterator[Sample | Skip]:
+    stream, current, seen = ForwardReader(io.BufferedReader(plain, 2**16)), _Family(""), set[int]()
+    previous: members.Group | None = None
+    damage = None
+    try:
+        for entry in tar.entries(stream.read_at):
+            if members.is_junk(entry.name):
+                continue
+            name = members.tidy(entry.name)
+            family = members.family(name)
+            if entry.link or (family != current.name and hash(family) in seen):
+                raise ReadAgain
+            if family != current.name:
+                seen.add(hash(family))
+                for previous in members.pair(current.names, context.spec.image):
+                    yield members.to_sample(previous, current.read, context, plain.consumed / size if size else 0)
+                current = _Family(family)
+            current.add(name, entry, stream, context)
+    except SourceError as error:
+        damage = error
+        if context.accepts(error) and not isinstance(error, Corrupt):
+            plain.check_rest()
+        if isinstance(error, tar.Zeroed) and current.names:
+            current.contents[-1] = Rejected("damaged", f"the source ends inside {current.names[-1]}")
+    for group in members.pair(current.names, context.spec.image):
+        whole = not damage or (previous is not None and group.sidecars.keys() >= previous.sidecars.keys())
+        yield members.to_sample(group if whole else cut_off(group), current.read, context, 1.0)
+    if damage:
+        raise damage

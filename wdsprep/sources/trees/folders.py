@@ -1,0 +1,96 @@
+"""Folders of images, on a disk or in a bucket."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from wdsprep.errors import NotDamage, Rejected, describe
+from wdsprep.records import Sample, Skip, Unit, Version
+from wdsprep.sources import members
+from wdsprep.sources.base import Context, Listing, Source, Tree
+from wdsprep.sources.packing import unpack
+from wdsprep.sources.trees import catalog
+from wdsprep.storage.files import File
+from wdsprep.storage.prefetch import ahead
+
+_REMOTE_THREADS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class FolderAccess:
+    root: str
+    rows: str  # packed
+
+
+def _describe_file(tree: Tree, name: str) -> tuple[Any, Any]:
+    """Its name, size and stamp; and for a remote file, its location and its public name."""
+    if file := tree.files[name]:
+        return [name, file.size, file.stamp.text], [file.location, file.name]
+    try:
+        status = os.stat(f"{tree.root.location}/{name}")
+    except FileNotFoundError:
+        return [name, None, None], None
+    return [name, status.st_size, status.st_mtime_ns], None
+
+
+def _read_local(root: str, name: str, size: int, modified: int) -> bytes:
+    with open(f"{root}/{name}", "rb") as file:
+        data, now = file.read(size), os.fstat(file.fileno())
+    if (now.st_size, now.st_mtime_ns) != (size, modified):
+        raise NotDamage(f"{name} changed while the job was running")
+    return data
+
+
+def _read_file(root: str, context: Context, content: Any, remote: Any) -> bytes:
+    name, size, stamp = content
+    if size is None:
+        raise Rejected("broken_link", f"{name} points nowhere")
+    members.check_size(name, size, context)
+    try:
+        if not remote:
+            return _read_local(root, name, size, stamp)
+        with File(remote[0], remote[1], size, Version(stamp)).open() as file:
+            return file.read(size)
+    except (PermissionError, FileNotFoundError) as error:
+        if context.damage:  # one file must not cost the rest of its unit
+            raise Rejected("damaged", describe(error)) from None
+        raise
+
+
+def _with_images_fetched(sample: Sample | Skip, context: Context) -> Sample | Skip:
+    if isinstance(sample, Skip) or not context.is_wanted(sample):
+        return sample
+    try:
+        images = {name: functools.partial(bytes, read()) for name, read in sample.images.items()}
+    except Rejected as rejected:
+        return Skip(sample.key, rejected.reason, rejected.detail)
+    return dataclasses.replace(sample, images=images)
+
+
+class Folders(Source[FolderAccess]):
+    access_type = FolderAccess
+
+    def list_units(self, found: Tree, context: Context, listing: Listing) -> None:
+        contents = catalog.Catalog(found.name, found.files, lambda name: found.file(name).open(), context, listing)
+        contents.add_units(
+            "folder",
+            functools.partial(_describe_file, found),
+            functools.partial(FolderAccess, found.root.location),
+            class_folders=bool(context.spec.class_folders),
+        )
+
+    def read(self, unit: Unit, access: FolderAccess, context: Context) -> Iterator[Sample | Skip]:
+        rows, read_file = unpack(access.rows), functools.partial(_read_file, access.root, context)
+
+        def sample(number: int) -> Sample | Skip:
+            return catalog.to_sample(rows[number], read_file, context, (number + 1) / len(rows))
+
+        is_local = access.root.startswith("/")
+        if is_local:
+            yield from map(sample, range(len(rows)))
+            return
+        for _, call in ahead(lambda n: _with_images_fetched(sample(n), context), range(len(rows)), _REMOTE_THREADS):
+            yield call.result()

@@ -1,0 +1,120 @@
+"""Zips of images. Each unit carries its members' places, so no worker reads the whole directory."""
+
+import contextlib
+import functools
+import io
+import struct
+import zipfile
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from wdsprep.errors import Rejected, UsageError, describe
+from wdsprep.records import Sample, Skip, Unit
+from wdsprep.sources import members
+from wdsprep.sources.base import Context, Listing, Source
+from wdsprep.sources.finding import patterns
+from wdsprep.sources.packing import unpack
+from wdsprep.sources.trees import catalog, metadata
+from wdsprep.storage.archives import ZIP_DAMAGE, open_zip
+from wdsprep.storage.files import File
+
+
+def _name(info: zipfile.ZipInfo) -> str:
+    name = info.filename
+    if not info.flag_bits & 0x800 and not name.isascii():  # many tools write UTF-8 without saying so
+        with contextlib.suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return members.tidy(name.replace("\\", "/"))
+
+
+@dataclass(frozen=True, slots=True)
+class ZipAccess:
+    file: File
+    rows: str  # packed
+
+
+def _files(archive: zipfile.ZipFile, name: str) -> dict[str, zipfile.ZipInfo]:
+    infos = {_name(info): info for info in archive.infolist()}
+    for info in archive.infolist():
+        if infos[_name(info)].CRC != info.CRC:
+            raise UsageError(f"{name} holds two different files named {info.filename}; pack it again")
+    return {path: info for path, info in infos.items() if path[-1:] not in "/" and not members.is_junk(path)}
+
+
+def _holds_coco_annotations(paths: Collection[str], has_images: bool, context: Context) -> bool:
+    member = context.spec.coco.member
+    if member and any(member in (path, path.rpartition("/")[2]) for path in paths):
+        return True
+    return not has_images and any(path.endswith(".json") for path in paths)
+
+
+def _without_outer_folder(infos: dict[str, zipfile.ZipInfo]) -> dict[str, zipfile.ZipInfo]:
+    """`zip -r data.zip data` puts everything in one folder, which is no class."""
+    if len({path.partition("/")[0] for path in infos}) == 1 and all("/" in path for path in infos):
+        return {path.partition("/")[2]: info for path, info in infos.items()}
+    return infos
+
+
+def _read_member(handle: BinaryIO, content: Any, place: Any) -> bytes:
+    info = zipfile.ZipInfo()
+    name, info.file_size, info.CRC = content
+    offset, info.compress_type, info.compress_size = place
+    try:
+        handle.seek(offset)
+        handle.seek(offset + 30 + sum(struct.unpack("<26xHH", handle.read(30))))
+        member = zipfile.ZipExtFile(handle, "r", info)
+        data = member.read(info.file_size + 1)  # reaching the end makes it check the CRC
+    except ZIP_DAMAGE as error:
+        raise Rejected("damaged", f"{name}: {describe(error)}") from None
+    return data
+
+
+class Zips(Source[ZipAccess]):
+    access_type = ZipAccess
+
+    def list_units(self, found: File, context: Context, listing: Listing) -> str | None:
+        with open_zip(found) as archive:
+            infos = _files(archive, found.name)
+            has_images = any(members.is_image(path, context.spec.image) for path in infos)
+            if not context.spec.kind and _holds_coco_annotations(infos, has_images, context):
+                return "coco"
+            if not has_images:
+                raise UsageError(f"{found.name} holds no images; found {patterns.summarize(infos)}")
+            infos = _without_outer_folder(infos)
+
+            def open_member(path: str) -> Any:
+                return io.BufferedReader(archive.open(infos[path]))
+
+            def describe_member(path: str) -> tuple[Any, Any]:
+                info = infos[path]
+                return [path, info.file_size, info.CRC], [info.header_offset, info.compress_type, info.compress_size]
+
+            # The numbered folders of a zip with a dataset.json are no classes either.
+            class_folders = context.spec.class_folders is True and metadata.LABELS not in infos
+            contents = catalog.Catalog(found.name, infos, open_member, context, listing)
+            contents.add_units("zip", describe_member, functools.partial(ZipAccess, found), class_folders)
+        return None
+
+    def read(self, unit: Unit, access: ZipAccess, context: Context) -> Iterator[Sample | Skip]:
+        rows = unpack(access.rows)
+        fetched: dict[int, bytes] = {}  # the current sample's members, by offset
+
+        def read_member(content: Any, place: Any) -> bytes:
+            members.check_size(content[0], content[1], context)
+            if place[0] in fetched:
+                return fetched[place[0]]
+            return _read_member(handle, content, place)
+
+        def fetch_in_order(entry: catalog.Entry, places: list[Any]) -> None:
+            """Each step back in a remote file would be a new request."""
+            fetched.clear()
+            for place, content in sorted(zip(places, entry.files, strict=True)):
+                with contextlib.suppress(Rejected):
+                    fetched[place[0]] = read_member(content, place)
+
+        with access.file.open() as handle:
+            for number, row in enumerate(rows, 1):
+                if not access.file.is_local:
+                    fetch_in_order(catalog.Entry(*row[0]), row[1])
+                yield catalog.to_sample(row, read_member, context, number / len(rows))
