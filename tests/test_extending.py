@@ -117,6 +117,17 @@ def test_a_second_view_needs_only_the_recipe_to_name_it(tmp_path, encode, cli, m
     cli("verify", out, "--deep")
 
 
+def test_a_second_view_has_its_own_noise_and_is_copied_like_the_first(tmp_path, encode, monkeypatch):
+    views, entries = Recipe.all_views, Recipe.encoder_entries
+    monkeypatch.setattr(Recipe, "all_views", lambda x: views(x) | {"twin": View("twin", "image", x.image)})
+    monkeypatch.setattr(Recipe, "encoder_entries", lambda x: [*entries(x), Entry("twin", "vae", x.vae, "twin")])
+    out = encode(kit.write_tars(tmp_path / "in", 1, 2))
+    sample = wdsprep.Dataset(out)[0]
+    assert (sample["twin"] != sample["latent"]).float().mean() > 0.9
+    assert wdsprep.prepare(out, tmp_path / "copy", quiet=True).complete
+    np.testing.assert_array_equal(wdsprep.Dataset(tmp_path / "copy")[0]["twin"], sample["twin"])
+
+
 @pytest.mark.parametrize("kind", ["tar", "folder", "zip"])
 def test_a_units_access_reaches_another_rank_whatever_its_name(tmp_path, kind):
     import json

@@ -102,7 +102,10 @@ class Plugin:
     def load(self) -> Callable[..., Any]:
         place, _, name = self.use.rpartition(":")
         try:
-            module = _run_file(place, self.digest) if place.endswith(".py") else _import_module(place, self.digest)
+            if place.endswith(".py"):
+                module = _run_file(place, self.digest)
+            else:
+                module = _import_module(place, self.digest)
         except PluginError:
             raise
         except (Exception, SystemExit) as error:

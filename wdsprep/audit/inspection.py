@@ -48,7 +48,9 @@ class Inspection:
 
     @property
     def bytes_per_sample(self) -> int | None:
-        return round(self.manifest.total_bytes / self.manifest.samples) if self.manifest.samples else None
+        if not self.manifest.samples:
+            return None
+        return round(self.manifest.total_bytes / self.manifest.samples)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -91,4 +93,7 @@ class Inspection:
 
 
 def _numbers(values: list[float]) -> str:
-    return " ".join(f"{value:7.3f}" for value in values[:8]) + (" ..." if len(values) > 8 else "")
+    shown = [f"{value:7.3f}" for value in values[:8]]
+    if len(values) > 8:
+        shown.append("...")
+    return " ".join(shown)

@@ -54,7 +54,9 @@ def _write(
 
 
 def draw_sheet(cards: Sequence[Card], title: str) -> Image.Image:
-    across = 1 if len(cards) == 1 else 2 if len(cards) <= 8 else 3
+    across = min(len(cards), 2)
+    if len(cards) > 8:
+        across = 3
     width, height = 2 * _TILE + _GAP, _TILE + _FOOT
     rows = math.ceil(len(cards) / across)
     sheet = Image.new("RGB", (across * (width + _MARGIN) + _MARGIN, _HEAD + rows * (height + _GAP) + _GAP), _PAPER)
@@ -141,7 +143,9 @@ def make_cards(
     for shard, row in sorted(places[:count]):
         key, sample = store.sample(shard, row, names)
         decoded = decode_latents(torch.from_numpy(sample[latent.name]).to(device), document, trust_remote_code=trusted)
-        source = sample[kept[0]].transpose(1, 2, 0) if kept else crops.get(key)
+        source = crops.get(key)
+        if kept:
+            source = sample[kept[0]].transpose(1, 2, 0)
         cards.append(Card(key, _caption(sample, manifest.classes), source, decoded.permute(1, 2, 0).cpu().numpy()))
     return cards
 

@@ -75,6 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # and the collector's passes over what the imports make, on the way in and again on the way out.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     gc.set_threshold(100_000)
-    status = run(sys.argv[1:] if arguments is None else arguments)
+    if arguments is None:
+        arguments = sys.argv[1:]
+    status = run(arguments)
     gc.freeze()
     sys.exit(status)

@@ -24,7 +24,10 @@ def inspect(folder: flags.Folder, as_json: Annotated[bool, Option("--json", help
     from wdsprep.audit.inspection import Inspection
 
     report = Inspection.of(folder)
-    Console().say(json.dumps(report.as_json(), indent=1) if as_json else "\n".join(report.lines()))
+    if as_json:
+        Console().say(json.dumps(report.as_json(), indent=1))
+    else:
+        Console().say("\n".join(report.lines()))
 
 
 def verify(
@@ -90,6 +93,7 @@ def preview(
     cards = sheets.make_cards(state, count, sources or (), Options(device=device, raw=raw), trusted, seed, console.warn)
     sheets.draw_sheet(cards, sheets.title_of(state)).save(out, quality=90)
     scores = sorted(card.psnr for card in cards if card.psnr is not None)
-    console.say(
-        f"Wrote {out}: {len(cards)} samples" + (f", PSNR {scores[0]:.1f} to {scores[-1]:.1f} dB." if scores else ".")
-    )
+    message = f"Wrote {out}: {len(cards)} samples"
+    if scores:
+        message += f", PSNR {scores[0]:.1f} to {scores[-1]:.1f} dB"
+    console.say(f"{message}.")

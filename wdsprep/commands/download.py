@@ -53,7 +53,8 @@ def download(
         pool.shutdown(wait=False, cancel_futures=True)
     if units and not images and not failures:
         raise UsageError(f"no image was downloaded ({describe_counts(skipped)}); the reasons are in {out}/*.json")
-    console.say(f"{'Incomplete' if failures else 'Complete'}: {images:,} images in {out}.")
+    state = "Incomplete" if failures else "Complete"
+    console.say(f"{state}: {images:,} images in {out}.")
     if skipped:
         console.say(f"Not downloaded: {describe_counts(skipped)}. Each is listed in the JSON beside its tar.")
     if failures:

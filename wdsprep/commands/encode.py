@@ -17,7 +17,10 @@ def _named_models(section: str, entries: list[str] | None) -> dict[str, str]:
         name, equals, model = entry.partition("=")
         if not (equals and model):
             raise UsageError(f"--{section} {entry}: write it as NAME=MODEL; NAME becomes part of the members' names")
-        paths[f"{section}.{name}" + ("" if model == "none" else ".model")] = model
+        if model == "none":
+            paths[f"{section}.{name}"] = model
+        else:
+            paths[f"{section}.{name}.model"] = model
     return paths
 
 

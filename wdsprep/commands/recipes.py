@@ -31,4 +31,7 @@ def recipes(name: Annotated[str | None, Argument(metavar="[NAME]", help="Print t
         text = BUILT_IN[key].read_text("utf-8")
         size = human_bytes(sum(size for *_, size in declared_arrays(text).values()))
         about = text.partition("\n")[0].removeprefix("# ")
-        print(f"{text}# {size} of arrays a sample" if name else f"{key:<14}{size:>9} a sample   {about}")
+        if name:
+            print(f"{text}# {size} of arrays a sample")
+        else:
+            print(f"{key:<14}{size:>9} a sample   {about}")

@@ -23,7 +23,7 @@ _MODEL_FILES = (".safetensors", ".bin", ".pt", ".pth", ".json", ".txt", ".model"
 
 def _absolute(model: str) -> str:
     """A stored recipe must name the same folder from any working directory."""
-    library = match[0] if (match := re.match(r"(timm|open_clip):", model)) else ""
+    library = next((prefix for prefix in ("timm:", "open_clip:") if model.startswith(prefix)), "")
     architecture, slash, _ = model.removeprefix(library).partition("/")
     for prefix in (library, library + architecture + slash) if library else ("",):
         if os.path.exists(path := os.path.expanduser(model.removeprefix(prefix))):
@@ -142,7 +142,8 @@ class Checkpoint:
         if os.path.isfile(model):
             return cls(model, "", _hash_files([Path(model)]))
         # A recipe's subfolder must not get in the way of a stand-alone model that replaces the recipe's.
-        usual = [subfolder, ""] if subfolder else usual
+        if subfolder:
+            usual = [subfolder, ""]
         if not os.path.isdir(model) and model.count("/") > 1:
             owner, name, subfolder = model.split("/", 2)
             model, usual = f"{owner}/{name}", [subfolder]
@@ -194,12 +195,16 @@ class Checkpoint:
         """Empty if there is no such file."""
         path = self.file(name)
         with loading(self.model):
-            return json.loads(decode_text(path.read_bytes())) if path else {}
+            if not path:
+                return {}
+            return json.loads(decode_text(path.read_bytes()))
 
     @property
     def arguments(self) -> Mapping[str, Any]:
         """For `from_pretrained`, after the model's name."""
-        return {"subfolder": self.subfolder} | ({} if self.is_local else {"revision": self.revision})
+        if self.is_local:
+            return {"subfolder": self.subfolder}
+        return {"subfolder": self.subfolder, "revision": self.revision}
 
     def record(self) -> dict[str, Any]:
         return {"model": self.model, "subfolder": self.subfolder, "revision": self.revision}

@@ -47,14 +47,18 @@ def find_module(model: torch.nn.Module, names: Sequence[str]) -> torch.nn.Module
         for path, module in model.named_modules()
         if path.rpartition(".")[2] in names and not any(part.isdigit() for part in path.split("."))
     ]
-    return min(found, key=lambda item: item[0])[1] if found else None
+    if not found:
+        return None
+    return min(found, key=lambda item: item[0])[1]
 
 
 @contextlib.contextmanager
 def input_of(module: torch.nn.Module | None) -> Iterator[list[torch.Tensor]]:
     """Collects what `module` is called with."""
     seen: list[torch.Tensor] = []
-    hook = module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])) if module else None
+    hook = None
+    if module:
+        hook = module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     try:
         yield seen
     finally:
@@ -73,7 +77,9 @@ def narrow_products(model: torch.nn.Module, device: torch.device, dtype: torch.d
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+    if dtype == torch.float32:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, dtype)
 
 
 def reading_makes_the_host_wait(device: torch.device) -> bool:

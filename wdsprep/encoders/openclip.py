@@ -49,7 +49,8 @@ class OpenClip:
         repository, _, file = published["hf_hub"].rpartition("/")
         files = (file,) if file else _WEIGHTS
         # OpenAI's weights need QuickGELU. Under the plain name, open_clip only warns and goes on with GELU.
-        config |= {"quick_gelu": True} if published.get("quick_gelu") else {}
+        if published.get("quick_gelu"):
+            config |= {"quick_gelu": True}
         return cls(
             name, architecture, config, published, Checkpoint.find(repository, None, revision, markers=files), files
         )
@@ -74,8 +75,9 @@ class OpenClip:
         import open_clip
 
         assert self.checkpoint
-        single = os.path.isfile(self.checkpoint.model)
-        weights = self.checkpoint.model if single else next(filter(None, map(self.checkpoint.file, self.files)), None)
+        weights: object = self.checkpoint.model
+        if not os.path.isfile(self.checkpoint.model):
+            weights = next(filter(None, map(self.checkpoint.file, self.files)), None)
         if not weights:  # open_clip would go on with random ones
             raise UsageError(f"{self.name} has no {self.files[0]}; name a complete checkpoint")
         with loading(self.name):

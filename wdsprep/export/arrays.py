@@ -47,9 +47,10 @@ def npz(feed: Feed) -> Export:
                 for key, column in columns.items():
                     with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
                         for number, piece in enumerate(feed.pieces([column], shards, key == "latents")):
-                            _append(
-                                file, as_half(piece[column]) if key == "latents" else piece[column], total, not number
-                            )
+                            values = piece[column]
+                            if key == "latents":
+                                values = as_half(values)
+                            _append(file, values, total, not number)
 
     return Export(list(files), write)
 
@@ -75,7 +76,8 @@ def pt(feed: Feed) -> Export:
             latents: Any = None
             captions = []
             for at, (latent, caption) in zip(range(count), samples, strict=False):
-                latents = np.empty((count, *latent.shape), latent.dtype) if latents is None else latents
+                if latents is None:
+                    latents = np.empty((count, *latent.shape), latent.dtype)
                 latents[at] = latent
                 captions.append(caption)
             with open(folder / name, "wb") as file:

@@ -16,7 +16,9 @@ _CHUNK_BYTES = 2**19
 
 def _harmless(text: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, and shows one that starts with ' as text."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
+    if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")):
+        return f"'{text}"
+    return text
 
 
 def _settings(manifest: Manifest) -> dict[str, Any]:

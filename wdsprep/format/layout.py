@@ -35,7 +35,9 @@ def split_key(key: str) -> tuple[int, int]:
 
 
 def shard_name(unit: int, part: int) -> str:
-    return f"shard-{unit:06d}_{part:03d}.tar" if part else f"shard-{unit:06d}.tar"
+    if part:
+        return f"shard-{unit:06d}_{part:03d}.tar"
+    return f"shard-{unit:06d}.tar"
 
 
 def unit_of_shard(name: str) -> int | None:
@@ -74,5 +76,9 @@ def shard_pattern(names: Sequence[str]) -> str:
         else:
             runs.append([number, number])
     parts = [first if first == last else f"{{{first}..{last}}}" for first, last in runs]
-    numbers = parts[0] if len(parts) == 1 else "{" + ",".join(parts) + "}"
-    return f"shard-{numbers}.tar" if len(numbers) < 400 else "shard-*.tar"
+    numbers = ",".join(parts)
+    if len(parts) != 1:
+        numbers = "{" + numbers + "}"
+    if len(numbers) >= 400:  # too long to show or type
+        return "shard-*.tar"
+    return f"shard-{numbers}.tar"

@@ -102,8 +102,12 @@ def entries(read_at: Callable[[int, int], bytes], start: int = 0, stop: int | No
         if len(block) < BLOCK:
             raise SourceError(f"the tar is cut off before byte {at + BLOCK:,}")
         if not is_header(block):
-            raise SourceError(f"the tar is damaged at byte {at:,}" if at else "it is not a tar archive")
-        start, ended, zeros, kind = start if extended else at, False, 0, block[156:157]
+            if not at:
+                raise SourceError("it is not a tar archive")
+            raise SourceError(f"the tar is damaged at byte {at:,}")
+        if not extended:
+            start = at
+        ended, zeros, kind = False, 0, block[156:157]
         try:
             size = _number(block[124:136])
             if kind in b"xLK":
@@ -111,8 +115,13 @@ def entries(read_at: Callable[[int, int], bytes], start: int = 0, stop: int | No
                     raise ValueError("oversized header")
                 data = read_at(at + BLOCK, size)
                 if len(data) == size:  # else the next read reports the cut
-                    name = b"path" if kind == b"L" else b"linkpath"
-                    extended |= {b"": b""} | (_pax_records(data) if kind == b"x" else {name: data})
+                    extended[b""] = b""  # marks that an extended header was seen, even an empty one
+                    if kind == b"x":
+                        extended |= _pax_records(data)
+                    elif kind == b"L":
+                        extended[b"path"] = data
+                    else:
+                        extended[b"linkpath"] = data
                 at += BLOCK + size + -size % BLOCK
                 continue
             size = int(extended.get(b"size", size))

@@ -48,11 +48,13 @@ def _to_8_bits(image: Image.Image, data: bytes) -> Image.Image:
         return _deep_png(data)
     if image.mode == "L" and depth < 8 and isinstance(key, int):
         grey = np.asarray(image)
-        level = key * 255 // (2**depth - 1) if key < 2**depth else key
-        return Image.fromarray(np.dstack([grey, np.where(grey == level, 0, 255).astype(np.uint8)]))
+        if key < 2**depth:  # Pillow has stretched the pixels to 8 bits, but not the key
+            key = key * 255 // (2**depth - 1)
+        return Image.fromarray(np.dstack([grey, np.where(grey == key, 0, 255).astype(np.uint8)]))
     if image.mode[0] not in "IF":
         return image
-    values, top = np.asarray(image), 1 if image.mode == "F" else 65535
+    values = np.asarray(image)
+    top = 1 if image.mode == "F" else 65535
     if not (values.min() >= 0 and values.max() <= top):
         raise Rejected("unreadable_image", f"its {image.mode} values lie outside 0 to {top}")
     grey = np.rint(values * np.float32(255 / top)).astype(np.uint8)
@@ -67,7 +69,15 @@ def to_srgb(image: Image.Image, data: bytes, profile: bytes | None, background: 
     if image.has_transparency_data:
         image = image.convert("RGBA")
         alpha = image.getchannel("A")
-    mode = "L" if grey else "CMYK" if image.mode == "CMYK" else "RGB"
-    transform = srgb_transform(profile, mode) if profile else None
-    image = transform.apply(image.convert(mode)) if transform else image.convert("RGB")
-    return Image.composite(image, Image.new("RGB", image.size, background), alpha) if alpha else image
+    mode = "RGB"
+    if grey:
+        mode = "L"
+    elif image.mode == "CMYK":
+        mode = "CMYK"
+    if profile and (transform := srgb_transform(profile, mode)):
+        image = transform.apply(image.convert(mode))
+    else:
+        image = image.convert("RGB")
+    if alpha:
+        return Image.composite(image, Image.new("RGB", image.size, background), alpha)
+    return image

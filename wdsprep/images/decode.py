@@ -84,7 +84,9 @@ def read_header(data: bytes, limits: Limits) -> Header:
     if width * height > limits.pixels:
         raise Rejected("too_many_pixels", exceeds(f"{width}x{height}", limits, "pixels"))
     orientation = _orientation(image)
-    size = (height, width) if orientation >= 5 else (width, height)
+    size = (width, height)
+    if orientation >= 5:  # a quarter turn
+        size = (height, width)
     profile = image.info.get("icc_profile")
     return Header(
         size,
@@ -97,12 +99,15 @@ def read_header(data: bytes, limits: Limits) -> Header:
 
 def _decode_jpeg(data: bytes, header: Header, shrink: float) -> np.ndarray | None:
     """None if only Pillow's more lenient reading is left to try."""
-    width, height = header.size[::-1] if header.orientation >= 5 else header.size
-    smallest = {"min_width": math.ceil(width * shrink), "min_height": math.ceil(height * shrink)}
+    width, height = header.size
+    if header.orientation >= 5:  # the file holds it a quarter turned
+        width, height = height, width
+    smallest = {}
+    if shrink < 1:
+        smallest = {"min_width": math.ceil(width * shrink), "min_height": math.ceil(height * shrink)}
+    colors = "CMYK" if header.mode == "CMYK" else "RGB"
     try:
-        return simplejpeg.decode_jpeg(
-            data, "CMYK" if header.mode == "CMYK" else "RGB", strict=True, **(smallest if shrink < 1 else {})
-        )
+        return simplejpeg.decode_jpeg(data, colors, strict=True, **smallest)
     except ValueError as error:
         if any(words in str(error).lower() for words in _FILLER):
             raise Rejected("unreadable_image", str(error)) from None
@@ -113,11 +118,14 @@ def decode(
     data: bytes, header: Header, spec: ImageSpec, region: Sequence[int] | None = None, shrink: float = 1.0
 ) -> np.ndarray:
     """Upright sRGB, uint8 [H, W, 3], of the whole or a box. A JPEG may come out as small as `shrink` times its size."""
-    profile, transform = header.profile if spec.color == "srgb" else None, None
+    profile = transform = None
+    if spec.color == "srgb":
+        profile = header.profile
     try:
         pixels = _decode_jpeg(data, header, shrink) if header.jpeg else None
         if pixels is not None and header.mode != "CMYK":
-            transform = srgb_transform(profile, header.mode) if profile else None
+            if profile:
+                transform = srgb_transform(profile, header.mode)
         else:
             pixels = np.array(to_srgb(_open(data), data, profile, spec.background))
         if header.orientation != 1:
@@ -129,7 +137,9 @@ def decode(
             left, top, right, bottom = region
             pixels = pixels[round(top * y) : round(bottom * y), round(left * x) : round(right * x)]
         if transform:  # last, since it costs three times as much a pixel as decoding
-            pixels = np.array(transform.apply(Image.fromarray(pixels[..., 0] if header.mode == "L" else pixels)))
+            if header.mode == "L":
+                pixels = pixels[..., 0]
+            pixels = np.array(transform.apply(Image.fromarray(pixels)))
         return pixels
     except (Rejected, MemoryError):
         raise

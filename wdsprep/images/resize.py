@@ -41,5 +41,7 @@ def _apply(pixels: np.ndarray, crop: Crop, resample: str, exact: bool) -> np.nda
 
 def load_pixels(data: bytes, header: Header, crop: Crop, spec: ImageSpec, exact: bool = False) -> np.ndarray:
     """uint8 [H, W, 3] of the crop's size. `exact` gives Pillow's very pixels; torch rounds a few the other way."""
-    shrink = max(crop.scale) if spec.draft and not crop.halvings else 1.0
+    shrink = 1.0
+    if spec.draft and not crop.halvings:
+        shrink = max(crop.scale)
     return _apply(decode(data, header, spec, crop.region, shrink), crop, spec.resample, exact)

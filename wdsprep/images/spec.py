@@ -29,7 +29,11 @@ SizeField = Annotated[tuple[_Side, _Side], BeforeValidator(_parse_size)]
 def _parse_buckets(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return {"sizes": value}
-    return {} if value is True else None if value is False else value
+    if value is True:
+        return {}
+    if value is False:
+        return None
+    return value
 
 
 class BucketSpec(Spec):
@@ -67,7 +71,9 @@ class ImageSpec(Spec):
             return ()
         if self.buckets:
             return tuple(dict.fromkeys(_bucket_sizes(self.size, self.buckets) + self.as_is))
-        own = (self.size[0], self.size[0]) if self.crop == "wide" else self.size
+        own = self.size
+        if self.crop == "wide":  # a band on a square
+            own = (self.size[0], self.size[0])
         return tuple(dict.fromkeys((own, *self.as_is)))
 
     def output_size(self, source: Size) -> Size:
@@ -110,5 +116,6 @@ def _bucket_sizes(size: Size, spec: BucketSpec) -> tuple[Size, ...]:
     shorts = range(spec.step, math.isqrt(area) + 1, spec.step)
     pairs = [(short, area // short // spec.step * spec.step) for short in shorts]
     pairs = [(short, long) for short, long in pairs if long / short <= spec.max_aspect]
-    pairs += [(shorts[-1], shorts[-1])] if shorts else []
+    if shorts:
+        pairs.append((shorts[-1], shorts[-1]))
     return tuple(sorted({*pairs, *((long, short) for short, long in pairs)}))

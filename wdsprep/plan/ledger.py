@@ -14,12 +14,16 @@ from wdsprep.storage.folder import Temporary
 
 def _files(receipt: Receipt) -> list[str]:
     shards = [shard.name for shard in receipt.shards]
-    skips = [layout.skips_name(receipt.unit)] if receipt.skipped else []
-    return [*shards, *map(layout.offsets_name, shards), *skips]
+    names = [*shards, *map(layout.offsets_name, shards)]
+    if receipt.skipped:
+        names.append(layout.skips_name(receipt.unit))
+    return names
 
 
 def _place(name: str, staged: bool) -> str:
-    return f"{layout.STAGED}/{name.removeprefix(layout.STATE + '/')}" if staged else name
+    if staged:
+        return f"{layout.STAGED}/{name.removeprefix(layout.STATE + '/')}"
+    return name
 
 
 class Ledger:

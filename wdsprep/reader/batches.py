@@ -89,7 +89,9 @@ class Collator:
     def _pad(self, batch: dict[str, Any], column: Column) -> None:
         rows = batch[column.name]
         lengths = np.array([len(row) for row in rows])
-        length = column.settings["max_length"] if self.choices.pad == "max_length" else lengths.max()
+        length = lengths.max()
+        if self.choices.pad == "max_length":
+            length = column.settings["max_length"]
         mask = np.arange(length) < lengths[:, None]
         filler = column.settings["pad_id"] if column.role is Role.TOKENS else 0
         batch[column.name] = np.full((*mask.shape, *rows[0].shape[1:]), filler, column.dtype)

@@ -20,14 +20,19 @@ from wdsprep.reader.store import Store, read_document
 
 def _choose_columns(store: Store, chosen: Sequence[str] | None) -> list[str]:
     offered = [name for name, column in store.columns.items() if column.role is not Role.RANGE]
-    chosen = [chosen] if isinstance(chosen, str) else chosen
-    if unknown := [name for name in chosen or () if name not in offered and name != "key"]:
+    if chosen is None:
+        return offered
+    if isinstance(chosen, str):
+        chosen = [chosen]
+    if unknown := [name for name in chosen if name not in offered and name != "key"]:
         raise UsageError(f"{store.files.url} has no column {unknown[0]}; it has {', '.join(offered)}")
-    return offered if chosen is None else [name for name in chosen if name != "key"]
+    return [name for name in chosen if name != "key"]
 
 
 def as_tensor(value: Any) -> Any:
-    return torch.as_tensor(value) if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, np.ndarray | np.generic):
+        return torch.as_tensor(value)
+    return value
 
 
 class Opened:

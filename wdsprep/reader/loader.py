@@ -46,7 +46,8 @@ class _Epoch(torch.utils.data.Dataset[dict[str, Any]]):
 
     def __getitem__(self, number: int) -> dict[str, Any]:
         if self._order is None:
-            settings, seed = self._settings, self._seed if self._settings["shuffle"] else None
+            settings = self._settings
+            seed = self._seed if settings["shuffle"] else None
             counts = [shard.buckets for shard in self._collator.store.shards]
             self._order = Order(counts, settings["batch_size"], settings["window"], seed)
         batch = self._collator(*self._order.batch(number), (*self._seed, 3, number))
@@ -142,7 +143,10 @@ class Loader(Opened):
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. Naming the current one keeps the place in it."""
-        self._go_to(epoch, self._step if epoch == self._epoch else 0)
+        if epoch == self._epoch:
+            self._go_to(epoch, self._step)
+        else:
+            self._go_to(epoch, 0)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, and the same on every rank."""

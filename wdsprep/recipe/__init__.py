@@ -23,14 +23,18 @@ from wdsprep.sources.spec import PACING, SourceSpec
 def _model_shorthand(value: Any) -> Any:
     if value is False or value == "none":
         return None
-    return {"model": value} if isinstance(value, str) else value
+    if isinstance(value, str):
+        return {"model": value}
+    return value
 
 
 def _without_removed(entries: Any) -> Any:
     """`--text t5=none` takes an encoder out of a recipe."""
     if isinstance(entries, dict):
         return {name: entry for name, entry in entries.items() if entry not in (None, "none")}
-    return {} if entries in (None, "none") else entries
+    if entries in (None, "none"):
+        return {}
+    return entries
 
 
 def _member_name(name: str) -> str:
@@ -89,7 +93,9 @@ class Recipe(_WithSections):
         return {MAIN: View(MAIN, MAIN, self.image)}
 
     def encoder_entries(self) -> list[Entry]:
-        entries = [Entry("latent", "vae", self.vae)] if self.vae else []
+        entries = []
+        if self.vae:
+            entries.append(Entry("latent", "vae", self.vae))
         for section in SECTIONS:
             entries += [Entry(name, f"{section}.{name}", spec) for name, spec in getattr(self, section).items()]
         return entries

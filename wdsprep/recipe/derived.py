@@ -19,6 +19,9 @@ from wdsprep.storage import open_folder
 
 _MOST_TO_ASK = 64  # more sources than these are shards from a shell's glob, and asking each would take long
 
+# These choose and pack the samples. All other fields say what the columns mean, so a derived dataset takes them over.
+_NOT_INHERITED = ("source", "join", "filter", "limit", "limits", "shard_bytes")
+
 
 @dataclass(frozen=True)
 class Inheritance:
@@ -97,7 +100,7 @@ def resolve_recipe(
     if not manifest:
         return load_recipe(recipe, changes)
     stored = manifest.recipe
-    base = {name: stored[name] for name in ("image", "vae", "seed", *SECTIONS) if name in stored}
+    base = {name: value for name, value in stored.items() if name not in _NOT_INHERITED}
     base["source"] = {"strip": stored["source"]["strip"]}
     resolved = load_recipe(base, changes)
     _check_consent(resolved, load_recipe(base), dict(changes))
@@ -106,7 +109,8 @@ def resolve_recipe(
 
 def _check_same_pixels(recipe: Recipe, old: Recipe) -> None:
     unchanged = _unchanged(recipe, old)
-    changed = [name for name in ("image", "seed") if getattr(recipe, name) != getattr(old, name)]
+    fixed = [name for name in Recipe.model_fields if name not in (*_NOT_INHERITED, "vae", *SECTIONS)]
+    changed = [name for name in fixed if getattr(recipe, name) != getattr(old, name)]
     changed += [
         x.path.partition(".")[0] for x in recipe.encoder_entries() if x.spec.reads_pixels and x not in unchanged
     ]

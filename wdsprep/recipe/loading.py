@@ -35,7 +35,9 @@ def _parse_yaml(text: str, where: str) -> Any:
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or " ".join(str(error).split())
-        raise UsageError(f"{where}{f', line {mark.line + 1}' if mark else ''}: {problem}") from None
+        if mark:
+            where = f"{where}, line {mark.line + 1}"
+        raise UsageError(f"{where}: {problem}") from None
 
 
 def _read(recipe: str | os.PathLike[str]) -> dict[str, Any]:
@@ -66,7 +68,9 @@ def _beside(use: Any, folder: Path) -> Any:
 def _find_plugins(fields: dict[str, Any], folder: Path) -> None:
     """A plug-in's file that is not in the working directory is looked for beside the recipe."""
     custom = fields.get("custom")
-    sections = [fields.get("vae"), fields.get("filter"), *(custom.values() if isinstance(custom, dict) else ())]
+    sections = [fields.get("vae"), fields.get("filter")]
+    if isinstance(custom, dict):
+        sections += custom.values()
     for section in sections:
         if isinstance(section, dict) and "use" in section:
             section["use"] = _beside(section["use"], folder)
@@ -80,7 +84,9 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     plain = not value.lstrip().startswith(("[", "{", "'", '"')) and not re.fullmatch(
         r"(?i)true|false|null|~|-?(0|[1-9]\d*)(\.\d+)?|", value.strip()
     )
-    return path.strip(), value.strip() if plain else _parse_yaml(value, f"--set {path}")
+    if plain:
+        return path.strip(), value.strip()
+    return path.strip(), _parse_yaml(value, f"--set {path}")
 
 
 def _assign(fields: dict[str, Any], path: str, value: Any) -> None:
@@ -122,20 +128,30 @@ def _explain(error: ValidationError) -> str:
     if first["type"] == "extra_forbidden":
         known = _fields_at(first["loc"][:-1])
         close = difflib.get_close_matches(str(first["loc"][-1]), known, 1)
-        return f"unknown recipe field {path}; " + (
-            f"did you mean {close[0]}?" if close else f"the fields there are {', '.join(known)}"
-        )
+        if close:
+            return f"unknown recipe field {path}; did you mean {close[0]}?"
+        return f"unknown recipe field {path}; the fields there are {', '.join(known)}"
     message = first["msg"].removeprefix("Value error, ")
-    given = "" if isinstance(first["input"], dict | list) else f" is {first['input']!r}"
-    return f"recipe{f' field {path}' if path else ''}{given}: {message[0].lower()}{message[1:]}"
+    subject = "recipe"
+    if path:
+        subject += f" field {path}"
+    if not isinstance(first["input"], dict | list):
+        subject += f" is {first['input']!r}"
+    return f"{subject}: {message[0].lower()}{message[1:]}"
 
 
 def load_recipe(
     recipe: str | os.PathLike[str] | Mapping[str, Any] | None, assignments: Iterable[tuple[str, Any]] = ()
 ) -> Recipe:
-    fields = copy.deepcopy(dict(recipe)) if isinstance(recipe, Mapping) else _read(recipe) if recipe else {}
+    fields: dict[str, Any] = {}
+    if isinstance(recipe, Mapping):
+        fields = copy.deepcopy(dict(recipe))
+    elif recipe:
+        fields = _read(recipe)
     for path, value in assignments:
-        _assign(fields, path, os.fspath(value) if isinstance(value, os.PathLike) else value)
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        _assign(fields, path, value)
     try:
         return Recipe.model_validate(fields)
     except ValidationError as error:

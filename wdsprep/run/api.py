@@ -50,7 +50,8 @@ def prepare(
         wandb=wandb,
         quiet=quiet,
     )
-    named = [sources] if isinstance(sources, str | os.PathLike) else sources
-    names = [os.fspath(source) for source in named]
+    if isinstance(sources, str | os.PathLike):
+        sources = [sources]
+    names = [os.fspath(source) for source in sources]
     resolved = resolve_recipe(names, os.fspath(out), recipe, (set or {}).items())
     return Job(names, os.fspath(out), resolved, options).run()

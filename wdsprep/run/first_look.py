@@ -37,21 +37,27 @@ def _stores_captions(setup: Setup, draft: Draft, findings: Findings) -> bool:
             f"found no captions {where}; the first samples have {', '.join(findings.seen.names) or 'only an image'}. "
             "Say where they are with --caption-col, or add them with --join"
         )
-    return found if source.store_captions is None else source.store_captions
+    if source.store_captions is None:
+        return found
+    return source.store_captions
 
 
 def _stores_labels(draft: Draft, findings: Findings) -> bool:
     source, found = draft.plan.recipe.source, findings.seen.labels or draft.named.listing.labels
     if source.label and not found and not source.store_labels:
         raise UsageError(f"the first samples have no label in {source.label}; check source.label")
-    return found if source.store_labels is None else source.store_labels
+    if source.store_labels is None:
+        return found
+    return source.store_labels
 
 
 def look_at_data(setup: Setup, draft: Draft, units: Sequence[Unit]) -> list[Batch]:
     """Returns a few samples to check the models on. A new dataset's draft gets its columns and its models."""
     work = setup.work
     if draft.stored:
-        return probe_units(units[:3], work, thorough=False).batches if setup.models.engine.runners else []
+        if not setup.models.engine.runners:
+            return []
+        return probe_units(units[:3], work, thorough=False).batches
     findings = probe_units(units, work, thorough=True)
     if not findings.batches:
         if findings.failures and not findings.hopeless:

@@ -31,7 +31,10 @@ def _list_one(found: Found, context: Context, whole: Listing) -> Listing:
 
 def _add(own: Listing, whole: Listing) -> None:
     whole.units += own.units
-    whole.classes += own.classes if own.numbered else sorted(own.classes)
+    if own.numbered:
+        whole.classes += own.classes
+    else:
+        whole.classes += sorted(own.classes)
     whole.numbered |= own.numbered
     whole.captions |= own.captions
     whole.labels |= own.labels
@@ -61,8 +64,10 @@ def read_unit(unit: Unit, context: Context, again: bool = False) -> Generator[Sa
     if unit.access is None and unit.kind != VOID:
         raise SourceError("it is in the plan, but not among this call's sources")
     source = source_of(unit.kind)
-    read = source.read_again if again else source.read
-    yield from read(unit, unit.access, context)
+    if again:
+        yield from source.read_again(unit, unit.access, context)
+    else:
+        yield from source.read(unit, unit.access, context)
 
 
 def is_downloaded(unit: Unit) -> bool:

@@ -147,7 +147,9 @@ def _metadata(group: Group, read: Callable[[int], bytes], context: Context) -> t
         parsed = parse_json(text, context.limits.json_depth)
     except ValueError as error:
         raise Rejected("bad_metadata", str(error)) from None
-    return text, parsed if isinstance(parsed, dict) else {}
+    if isinstance(parsed, dict):
+        return text, parsed
+    return text, {}
 
 
 def _label(group: Group, read: Callable[[int], bytes], parsed: dict[str, Any], chosen: str | None) -> int | None:

@@ -23,8 +23,11 @@ def fingerprint(text: str, length: int = 12) -> str:
 
 def scrub(url: str) -> str:
     """Without user, password and query: any parameter might be a signature."""
-    url = re.sub(r"(?<=://)[^/]*@" if is_http(url) else r"(?<=://)[^/:]*:[^/]*@", "", url, count=1)
-    return re.split(r"[?#]", url, maxsplit=1)[0] if is_http(url) else re.sub(r"\?[^/]*=.*", "", url)
+    if is_http(url):
+        url = re.sub(r"(?<=://)[^/]*@", "", url, count=1)
+        return re.split(r"[?#]", url, maxsplit=1)[0]
+    url = re.sub(r"(?<=://)[^/:]*:[^/]*@", "", url, count=1)
+    return re.sub(r"\?[^/]*=.*", "", url)
 
 
 def scrub_text(text: str) -> str:
@@ -38,5 +41,9 @@ def public_name(location: str) -> str:
         tars = [x if is_url(x) else re.split("[:@=]", x)[-1] for x in words if _TAR_WORD.search(x)]
         return f"pipe:{' '.join(tars) or fingerprint(location)}"
     name = scrub(location)
-    query = urlsplit(location).query if is_http(location) else ""
-    return f"{name}#{fingerprint(query)}" if query and not os.path.splitext(urlsplit(name).path)[1] else name
+    if not is_http(location):
+        return name
+    query, has_suffix = urlsplit(location).query, os.path.splitext(urlsplit(name).path)[1]
+    if query and not has_suffix:  # then it is the query that names the file
+        return f"{name}#{fingerprint(query)}"
+    return name

@@ -43,8 +43,10 @@ def _authorization(url: str) -> dict[str, str]:
     """The Hub's token, for the Hub alone. requests drops the header on a redirect to another host."""
     from huggingface_hub import get_token
 
-    token = get_token() if urlsplit(url)[:2] == urlsplit(hub_endpoint())[:2] else None
-    return {"Authorization": f"Bearer {token}"} if token else {}
+    is_the_hub = urlsplit(url)[:2] == urlsplit(hub_endpoint())[:2]
+    if is_the_hub and (token := get_token()):
+        return {"Authorization": f"Bearer {token}"}
+    return {}
 
 
 def is_transient(status: int) -> bool:
@@ -63,7 +65,9 @@ def requested_pause(headers: Mapping[str, str]) -> float:
 
 
 def _get(url: str, span: str | None) -> requests.Response:
-    headers = {"Accept-Encoding": "identity", **({"Range": f"bytes={span}"} if span else {})}
+    headers = {"Accept-Encoding": "identity"}
+    if span:
+        headers["Range"] = f"bytes={span}"
     try:
         response = _session().get(url, headers=headers | _authorization(url), stream=True, timeout=network_timeout())
     except (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError) as error:

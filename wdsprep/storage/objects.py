@@ -51,9 +51,10 @@ def as_os_errors(url: str) -> Iterator[None]:
         raise
     except Exception as error:
         denied = isinstance(error, PermissionError) or "Credentials" in type(error).__name__
-        advice = "; check the store's credentials" if denied else ""
-        message = f"{scrub(url)}: {scrub_text(describe(error))}{advice}"
-        raise (PermissionError if denied else OSError)(message) from None
+        message = f"{scrub(url)}: {scrub_text(describe(error))}"
+        if denied:
+            raise PermissionError(f"{message}; check the store's credentials") from None
+        raise OSError(message) from None
 
 
 def stamp_of(info: Mapping[str, Any]) -> Version:
@@ -152,7 +153,9 @@ class ObjectFolder(Folder):
         return False
 
     def publish(self, temporary: Temporary, name: str) -> None:
-        first = name if self._protocol in _WHOLE_OR_NOTHING else f"{layout.TEMPORARY}/{uuid.uuid4().hex}"
+        first = name
+        if self._protocol not in _WHOLE_OR_NOTHING:
+            first = f"{layout.TEMPORARY}/{uuid.uuid4().hex}"
         with self._at(first) as (filesystem, path):
             self._make_parent(filesystem, path)
             filesystem.put_file(str(temporary.path), path)

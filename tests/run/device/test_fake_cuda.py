@@ -71,6 +71,11 @@ def log(monkeypatch):
         assert {x.device for x in arguments if isinstance(x, torch.Tensor)} == {DEVICE}
         assert all(x.is_contiguous() for x in arguments if isinstance(x, torch.Tensor))
 
+    def texts(rows):
+        assert rows.device.type == "cpu"
+        return ["a text"] * len(rows)
+
+    monkeypatch.setattr("wdsprep.encoders.custom.module.unpack_texts", texts)
     for name, stand_in in (("Stream", mock.Mock), ("current_stream", mock.Mock()), ("Event", event)):
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch.cuda, "stream", lambda _: contextlib.nullcontext())

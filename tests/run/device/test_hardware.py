@@ -124,7 +124,9 @@ def test_a_dry_run_on_a_gpu_races_as_the_job_would_and_times_warm_batches(
     from wdsprep.run.device import chooser
 
     lengths, calls, check_and_race = [], [], chooser.check_and_race
-    monkeypatch.setattr(chooser, "check_and_race", lambda *x: lengths.append(x[4]) or check_and_race(*x))
+    monkeypatch.setattr(
+        chooser, "check_and_race", lambda *x, **named: lengths.append(x[4]) or check_and_race(*x, **named)
+    )
     monkeypatch.setattr(
         trial, "_seconds_per_sample", lambda *x, real=trial._seconds_per_sample: calls.append("timed") or real(*x)
     )

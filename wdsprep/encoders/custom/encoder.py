@@ -37,15 +37,21 @@ class CustomEncoder(Encoder):
             trials = [self._outputs(net, batch, ["two made-up samples"]) for batch in batches]
             self._check_independence(net, batches[0], trials[0])
         for name, tensor in trials[0].items():
-            dtype = self.spec.store if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")
+            dtype = self._stored_dtype(tensor)
             shape = self._shape(net, name, [trial.get(name) for trial in trials])
             self._columns[name] = self.column(name, Role.OUTPUT, dtype, shape)
         if not all(tensor.is_floating_point() for tensor in trials[0].values()):
             self.unsafe_precisions = ("fp16", "bf16")  # a rounding flips a code, and an overflow in one never shows
 
+    def _stored_dtype(self, tensor: torch.Tensor) -> str:
+        if tensor.is_floating_point():
+            return self.spec.store
+        return str(tensor.dtype).removeprefix("torch.")
+
     def _check_independence(self, net: Any, batch: Any, outputs: Mapping[str, torch.Tensor]) -> None:
         """The two samples must give the same when they change places."""
-        swapped = self._outputs(net, batch.flip(0) if self.view else batch[::-1], ["two made-up samples"])
+        reversed_batch = batch.flip(0) if self.view else batch[::-1]
+        swapped = self._outputs(net, reversed_batch, ["two made-up samples"])
         for name, tensor in outputs.items():
             again = swapped[name].flip(0)
             if tensor.isfinite().all() and distances(again, tensor).max() > self.tolerance:
@@ -57,9 +63,9 @@ class CustomEncoder(Encoder):
 
     def _shape(self, net: Any, name: str, tensors: Sequence[Any]) -> tuple[int | None, ...]:
         """Of one sample, with None for an axis that follows the image's size."""
-        shapes = {None if tensor is None else tuple(tensor.shape[1:]) for tensor in tensors}
-        ranks = {None if shape is None else len(shape) for shape in shapes}
-        if len(ranks) > 1 or (len(shapes) > 1 and not self.view):
+        shapes = {tuple(tensor.shape[1:]) for tensor in tensors if tensor is not None}
+        has_same_axes = all(tensor is not None for tensor in tensors) and len(set(map(len, shapes))) == 1
+        if not has_same_axes or (len(shapes) > 1 and not self.view):
             found = " and then ".join(map(user.describe_value, tensors))
             fix = "it must always have the same axes" if self.view else "pad every caption to one length"
             raise self._user.plugin.breach(net.module.forward, f"gives {name} as {found}; {fix}")
@@ -108,7 +114,7 @@ class CustomEncoder(Encoder):
             has_shape = len(sides) == len(column.shape) and all(
                 planned in (None, side) for planned, side in zip(column.shape, sides, strict=True)
             )
-            dtype = self.spec.store if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")
+            dtype = self._stored_dtype(tensor)
             if not has_shape or dtype != column.dtype:
                 problem = (
                     f"returns {user.describe_value(tensor)} as {name}, "

@@ -27,12 +27,10 @@ class TextEncoder(Encoder):
         kind = OpenClipTower if spec.model.startswith(openclip.PREFIX) else TransformersTower
         self.tower: Tower = kind(spec, pinned, self.has_weights)
         self.model, traits = self.tower.record, self.tower.traits
-        self.outputs: tuple[str, ...] = spec.outputs or (
-            "tokens",
-            "mask",
-            "hidden",
-            *(["pooled"] if traits.pooled else []),
-        )
+        available: tuple[str, ...] = ("tokens", "mask", "hidden")
+        if traits.pooled:
+            available += ("pooled",)
+        self.outputs: tuple[str, ...] = spec.outputs or available
         self.length = _or(spec.max_length, traits.length)
         self.tokens, self.finish_needs = self.length, (f"{name}/mask",)
         self.pad_id = _or(spec.pad_id, self.tower.pad_id)
@@ -41,7 +39,8 @@ class TextEncoder(Encoder):
         self.final_norm = _or(spec.final_norm, self.layer == traits.depth)
         self.projected = _or(spec.projected, traits.projects) and "pooled" in self.outputs
         ignores_padding = self.masked or traits.causal
-        self.padding = _or(spec.padding, "zeros" if traits.masked and self.masked else "computed")
+        usual_padding = "zeros" if traits.masked and self.masked else "computed"
+        self.padding = _or(spec.padding, usual_padding)
         # Real tokens never see the padding, so unless it is stored it need not be computed.
         self.shortcut = (
             ignores_padding
@@ -70,7 +69,8 @@ class TextEncoder(Encoder):
             raise UsageError(f"{self.spec.model} {problem[1]}; change {self.section}.{problem[0]}")
 
     def columns(self) -> list[Column]:
-        traits, length = self.tower.traits, None if self.padding == "trim" else self.length
+        traits = self.tower.traits
+        length = None if self.padding == "trim" else self.length
         info: dict[str, Any] = {
             "text": self.name,
             "max_length": self.length,
@@ -93,7 +93,9 @@ class TextEncoder(Encoder):
         return columns
 
     def _stored(self, padded: np.ndarray, lengths: Any) -> list[np.ndarray] | np.ndarray:
-        return [row[:length] for row, length in zip(padded, lengths, strict=True)] if self.padding == "trim" else padded
+        if self.padding == "trim":
+            return [row[:length] for row, length in zip(padded, lengths, strict=True)]
+        return padded
 
     def prepare(self, rows: Rows) -> Inputs:
         tokens = self.tower.tokenize(rows.captions, self.length)
@@ -103,13 +105,17 @@ class TextEncoder(Encoder):
         ids = np.full(mask.shape, self.pad_id, np.int32)
         ids[mask == 1] = np.concatenate(tokens)
         full = [caption for caption, length in zip(rows.captions, lengths, strict=True) if length == self.length]
-        cut = sum(len(row) > self.length for row in self.tower.tokenize(full, self.length + 1)) if full else 0
+        cut = 0
+        if full:
+            cut = sum(len(row) > self.length for row in self.tower.tokenize(full, self.length + 1))
         prepared = Inputs(notes={f"{self.name}_cut": cut})
         for output, values in (("tokens", ids), ("mask", mask)):
             if output in self.outputs:
                 prepared.arrays[f"{self.name}_{output}"] = self._stored(values, lengths)
             if self.has_weights:
-                prepared.tensors[f"{self.name}/{output}"] = values[:, : lengths.max() if self.shortcut else None].copy()
+                if self.shortcut:
+                    values = values[:, : lengths.max()]
+                prepared.tensors[f"{self.name}/{output}"] = values.copy()
         return prepared
 
     def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
@@ -117,9 +123,8 @@ class TextEncoder(Encoder):
 
     def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         ids, mask = tensors[f"{self.name}/tokens"].long(), tensors[f"{self.name}/mask"].long()
-        hidden, pooled = self.tower.run(
-            net, ids, mask if self.masked else None, self.layer, self.final_norm, self.projected
-        )
+        attention_mask = mask if self.masked else None
+        hidden, pooled = self.tower.run(net, ids, attention_mask, self.layer, self.final_norm, self.projected)
         if self.padding != "computed":
             hidden = hidden.masked_fill(mask[..., None] == 0, 0)
         results = {"hidden": hidden, "pooled": pooled}

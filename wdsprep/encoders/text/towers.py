@@ -68,9 +68,13 @@ def _find_tokenizer(spec: TextSpec, revision: str | None) -> Checkpoint:
     ):
         model, inner = match[1], match[2]
     if spec.tokenizer:
-        numbered = inner.replace("text_encoder", "tokenizer") if inner and "text_encoder" in inner else "tokenizer"
+        numbered = "tokenizer"
+        if inner and "text_encoder" in inner:
+            numbered = inner.replace("text_encoder", "tokenizer")
         return Checkpoint.find(spec.tokenizer, None, revision, ("", numbered), _VOCABULARIES)
-    usual = (inner.replace("text_encoder", "tokenizer"), inner, "") if inner else ("", "tokenizer")
+    usual: tuple[str, ...] = ("", "tokenizer")
+    if inner:
+        usual = (inner.replace("text_encoder", "tokenizer"), inner, "")
     return Checkpoint.find(model, None, revision, usual, _VOCABULARIES)
 
 
@@ -80,7 +84,12 @@ class TransformersTower(Tower):
 
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive a fork
         self.spec = spec
-        revisions = pinned.split("+") if pinned else [spec.revision, None if spec.tokenizer else spec.revision]
+        if pinned:
+            revisions: list[str | None] = [*pinned.split("+")]
+        elif spec.tokenizer:  # from another repository, where the model's revision means nothing
+            revisions = [spec.revision, None]
+        else:
+            revisions = [spec.revision, spec.revision]
         self.checkpoint, self.family, self.config = None, "", None
         if weights:
             self.checkpoint = Checkpoint.find(spec.model, spec.subfolder, revisions[0], ("", "text_encoder"))
@@ -133,8 +142,11 @@ class TransformersTower(Tower):
 
     def load(self, dtype: torch.dtype, projected: bool) -> torch.nn.Module:
         assert self.checkpoint
-        name = "CLIPTextModelWithProjection" if projected else _ENCODERS.get(self.family, "AutoModel")
-        options = {"trust_remote_code": self.spec.trust_remote_code} if name == "AutoModel" else {}
+        name, options = _ENCODERS.get(self.family, "AutoModel"), {}
+        if projected:
+            name = "CLIPTextModelWithProjection"
+        if name == "AutoModel":
+            options["trust_remote_code"] = self.spec.trust_remote_code
         return layers.load_pretrained(name, self.checkpoint, dtype, config=self.config, **options)
 
     def run(
@@ -148,11 +160,17 @@ class TransformersTower(Tower):
             mask = torch.ones_like(ids)  # given none, a decoder looks for packed sequences in its positions
         with layers.input_of(norm) as before_norm, layers.masks_without_waiting(ids.device):
             result = net(input_ids=ids, attention_mask=mask, output_hidden_states=not last, **options)
-        if last:
-            hidden = result.last_hidden_state if final_norm else before_norm[0]
+        if last and final_norm:
+            hidden = result.last_hidden_state
+        elif last:
+            hidden = before_norm[0]
+        elif norm and final_norm:
+            hidden = norm(result.hidden_states[layer])
         else:
-            hidden = norm(result.hidden_states[layer]) if norm and final_norm else result.hidden_states[layer]
-        return hidden, result.text_embeds if projected else getattr(result, "pooler_output", None)
+            hidden = result.hidden_states[layer]
+        if projected:
+            return hidden, result.text_embeds
+        return hidden, getattr(result, "pooler_output", None)
 
 
 class OpenClipTower(Tower):
@@ -165,7 +183,7 @@ class OpenClipTower(Tower):
         if (weights and unusual) or not known_tokenizer or config.get("tokenizer_mode"):
             raise UsageError(f"{spec.model} has a text tower that is not a plain CLIP or SigLIP transformer")
         inner = getattr(self.tokenizer, "tokenizer", None)
-        self.pad_id = (inner.pad_token_id or 0) if inner else 0
+        self.pad_id = getattr(inner, "pad_token_id", None) or 0
         self.pooling, length, width = (
             config.get("pool_type", "argmax"),
             config.get("context_length", 77),
@@ -205,12 +223,16 @@ class OpenClipTower(Tower):
         causal = None if net.attn_mask is None else net.attn_mask[:length, :length]
         for number, block in enumerate(net.transformer.resblocks, 1):
             x = block(x, attn_mask=causal)
-            hidden = x if number == layer else hidden
-        end = getattr(net, "text_eos_id", getattr(net, "eos_id", None))
-        pooled = text_global_pool(
-            net.ln_final(x), ids, self.pooling, **({"eos_token_id": end} if self.pooling == "eos" else {})
-        )
-        if projected:
-            matrix = net.text_projection
-            pooled = matrix(pooled) if isinstance(matrix, torch.nn.Module) else pooled @ matrix
-        return net.ln_final(hidden) if final_norm else hidden, pooled
+            if number == layer:
+                hidden = x
+        options = {}
+        if self.pooling == "eos":
+            options["eos_token_id"] = getattr(net, "text_eos_id", getattr(net, "eos_id", None))
+        pooled = text_global_pool(net.ln_final(x), ids, self.pooling, **options)
+        if projected and isinstance(net.text_projection, torch.nn.Module):
+            pooled = net.text_projection(pooled)
+        elif projected:
+            pooled = pooled @ net.text_projection
+        if final_norm:
+            hidden = net.ln_final(hidden)
+        return hidden, pooled

@@ -81,7 +81,10 @@ def decode_latents(
     `dataset` is a dataset's path or its manifest, which say which VAE to load and how to undo the
     normalisation. Of moments, the mean is decoded. It runs on the latents' device.
     """
-    document = dataset if isinstance(dataset, Mapping) else read_manifest(open_files(dataset, None, 0)).as_json()
+    if isinstance(dataset, Mapping):
+        document = dataset
+    else:
+        document = read_manifest(open_files(dataset, None, 0)).as_json()
     column = main_latent(map(Column.from_json, document["columns"].values()))
     if not column:
         raise UsageError("the dataset has no latents: it was encoded with no VAE")
@@ -97,6 +100,11 @@ def decode_latents(
     with torch.no_grad(), torch.autocast(latents.device.type, enabled=False):  # SDXL's VAE overflows in fp16
         for latent in latents.reshape(-1, *latents.shape[-3:]).split(1):
             raw = pixel_shuffle(latent[:, : len(shift)].float() / scale + shift, settings["patch"])
-            pixels = decode(raw[:, :, None])[:, :, 0] if settings["time_axis"] else decode(raw)
+            if settings["time_axis"]:
+                pixels = decode(raw[:, :, None])[:, :, 0]
+            else:
+                pixels = decode(raw)
             images.append(_to_uint8(pixels, settings["input_range"]))
-    return torch.cat(images) if latents.ndim == 4 else images[0][0]
+    if latents.ndim == 4:
+        return torch.cat(images)
+    return images[0][0]

@@ -112,7 +112,9 @@ class Still(Form):
     name = "2d"
 
     def unsuited(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> str | None:
-        return None if encoder.family.time_axis else "the model has no 3-D convolutions"
+        if not encoder.family.time_axis:
+            return "the model has no 3-D convolutions"
+        return None
 
     def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         return _channels_last(encoder, dtype).to(device)
@@ -124,7 +126,9 @@ class Compiled(Form):
     slow_to_build = True
 
     def missing(self, device: torch.device) -> str | None:
-        return _missing_for_gpu_kernels() if device.type == "cuda" else None
+        if device.type == "cuda":
+            return _missing_for_gpu_kernels()
+        return None
 
     def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         return CompiledNet(_channels_last(encoder, dtype).to(device), one_size=len(encoder.view.spec.sizes) == 1)

@@ -1,5 +1,6 @@
 """What every VAE shares, whoever wrote its model: the columns, the noise, and storage as uint8."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from wdsprep.errors import UsageError
 from wdsprep.format.arrays import quantize
 from wdsprep.format.columns import Column, Role
 from wdsprep.images.spec import View
+from wdsprep.records import MAIN
 
 
 class LatentEncoder(Encoder):
@@ -28,7 +30,9 @@ class LatentEncoder(Encoder):
     def set_family(self, family: Family) -> None:
         """Takes the model's traits, and refuses a recipe that does not suit them."""
         self.family, self.multiple, model = family, family.stride, self.spec.use or self.spec.model
-        shift, scale = (family.shift, family.scale) if self.spec.normalize else (0.0, 1.0)
+        shift, scale = family.shift, family.scale
+        if not self.spec.normalize:
+            shift, scale = 0.0, 1.0
         self.shift, self.scale = (np.broadcast_to(x, family.channels).tolist() for x in (shift, scale))
         if self.spec.latent == "moments" and not family.posterior:
             raise UsageError(f"{model} has no posterior, so it has no moments; use vae.latent=mean")
@@ -46,7 +50,9 @@ class LatentEncoder(Encoder):
 
     def _latent_columns(self) -> list[Column]:
         family, sizes = self.family, self.view.spec.sizes
-        channels = 2 * family.channels if self.content == "moments" else family.channels
+        channels = family.channels
+        if self.content == "moments":
+            channels *= 2
         height = width = None
         if len(sizes) == 1:
             width, height = (side // family.stride for side in sizes[0])
@@ -77,10 +83,12 @@ class LatentEncoder(Encoder):
         inputs = Inputs()
         if self.content == "sample":
             shape = (self.family.channels, *(side // self.family.stride for side in rows.size[::-1]))
-            for stream, column in enumerate(self._latent_columns()):
-                draws = [
-                    np.random.default_rng([*seed, stream]).standard_normal(shape, np.float32) for seed in rows.seeds
-                ]
+            for flipped, column in enumerate(self._latent_columns()):
+                stream = [flipped]
+                if self.view.name != MAIN:  # two views of one sample must not share their noise
+                    stream.append(zlib.crc32(self.view.name.encode()))
+                generators = [np.random.default_rng([*seed, *stream]) for seed in rows.seeds]
+                draws = [generator.standard_normal(shape, np.float32) for generator in generators]
                 inputs.tensors[f"{column.name}/noise"] = np.stack(draws)
         return inputs
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +25,16 @@ _LIBRARIES: dict[str, Any] = {
     openclip.PREFIX: OpenClipBackbone,
     "": TransformersBackbone,
 }
+
+
+T = TypeVar("T")
+
+
+def _if_constant(values: set[T]) -> T | None:
+    """The value that all samples have, or None if they differ."""
+    if len(values) == 1:
+        return next(iter(values))
+    return None
 
 
 class _Net(torch.nn.Module):
@@ -50,7 +60,8 @@ class VisionEncoder(Encoder):
         if not known and "repa" in (spec.final_norm, spec.class_token):
             raise UsageError(f"timm does not say what family {spec.model} is of; set {self.section}.family")
         # With no family to go by, patches of 14 px get 224 px for each 256, so that the grid is the latent's half.
-        self.family = FAMILIES[known or ("dinov2" if backbone.patch == 14 else "dino")]
+        usual = "dinov2" if backbone.patch == 14 else "dino"
+        self.family = FAMILIES[known or usual]
         if backbone.colors and not spec.family:
             self.family = dataclasses.replace(self.family, mean=backbone.colors[0], std=backbone.colors[1])
         if "siglip" in (known, backbone.family):
@@ -59,8 +70,11 @@ class VisionEncoder(Encoder):
             )  # a few tokens of some photos swing widely, and move the whole by up to 10%
         choices: dict[Any, bool] = {None: backbone.final_norm, "repa": self.family.repa_final_norm}
         self.final_norm = choices.get(spec.final_norm, spec.final_norm is True)
-        self.class_token = self.family.repa_class_token if spec.class_token == "repa" else spec.class_token is True
-        self.projected = "pooled" in spec.outputs and (backbone.projects if spec.projected is None else spec.projected)
+        self.class_token = spec.class_token is True
+        if spec.class_token == "repa":
+            self.class_token = self.family.repa_class_token
+        projects = backbone.projects if spec.projected is None else spec.projected
+        self.projected = "pooled" in spec.outputs and projects
         for field, problem in (
             ("class_token", self.class_token and not backbone.has_class_token and "has no class token"),
             ("projected", self.projected and not backbone.projection and "has no projection"),
@@ -80,18 +94,21 @@ class VisionEncoder(Encoder):
     def columns(self) -> list[Column]:
         backbone, patch = self.backbone, self.backbone.patch
         fixed = self.spec.size or self.family.scale is None
-        inputs = {self.input_size(size) for size in self.view.spec.sizes or ([(1, 1)] if fixed else [])}
+        sizes = self.view.spec.sizes
+        if fixed and not sizes:
+            sizes = ((1, 1),)  # any size gives the same input
+        inputs = {self.input_size(size) for size in sizes}
         counts = {(width // patch) * (height // patch) + self.class_token for width, height in inputs}
         info = {
             "mean": self.family.mean,
             "std": self.family.std,
-            "input_size": next(iter(inputs)) if len(inputs) == 1 else None,
+            "input_size": _if_constant(inputs),
             "input_scale": None if fixed else self.family.scale,
             "positions": self.spec.positions,
         }
         kinds: dict[str, tuple[tuple[int | None, ...], dict[str, Any]]] = {
             "patches": (
-                (counts.pop() if len(counts) == 1 else None, backbone.width),
+                (_if_constant(counts), backbone.width),
                 info | {"patch": patch, "final_norm": self.final_norm, "class_token": self.class_token},
             ),
             "pooled": (
@@ -128,10 +145,9 @@ class VisionEncoder(Encoder):
             features = self.backbone.run(net.model, (x - net.mean) / net.std, self.projected)
         tokens = features.after_norm if self.final_norm else features.before_norm
         patches = tokens[:, self.backbone.prefix :]
-        return {
-            "patches": torch.cat([tokens[:, :1], patches], 1) if self.class_token else patches,
-            "pooled": features.pooled,
-        }
+        if self.class_token:
+            patches = torch.cat([tokens[:, :1], patches], 1)
+        return {"patches": patches, "pooled": features.pooled}
 
     def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         own = tensors.get(f"{self.name}/resized", tensors[self.view.tensor])

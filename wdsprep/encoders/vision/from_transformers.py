@@ -46,15 +46,16 @@ class TransformersBackbone(Backbone):
             self.colors = tuple(processor["image_mean"]), tuple(processor["image_std"])
 
     def _antialiased(self, embeddings: Any, _: torch.Tensor, height: int, width: int) -> torch.Tensor:
-        table = (
-            embeddings.position_embedding.weight
-            if self.kind in ("clip", "siglip")
-            else embeddings.position_embeddings[0]
-        )
+        if self.kind in ("clip", "siglip"):
+            table = embeddings.position_embedding.weight
+        else:
+            table = embeddings.position_embeddings[0]
         return resample_positions(table, self.has_class_token, height // self.patch, width // self.patch)[None]
 
     def load(self, projected: bool) -> torch.nn.Module:
-        options = {"add_pooling_layer": False} if self.kind in ("dino", "ijepa") else {}
+        options = {}
+        if self.kind in ("dino", "ijepa"):
+            options["add_pooling_layer"] = False
         name = "CLIPVisionModelWithProjection" if projected else self.class_name
         model = layers.load_pretrained(name, self.checkpoint, torch.float32, config=self.config, **options)
         if self.spec.positions == "antialias":
@@ -63,7 +64,9 @@ class TransformersBackbone(Backbone):
         return model
 
     def run(self, net: Any, x: torch.Tensor, projected: bool) -> Features:
-        options: dict[str, Any] = {} if self.kind == "dinov2" else {"interpolate_pos_encoding": True}
+        options: dict[str, Any] = {}
+        if self.kind != "dinov2":  # which always does
+            options["interpolate_pos_encoding"] = True
         if self.kind == "mae":  # it orders its patches by this noise, which it would otherwise draw at random
             count = (x.shape[2] // self.patch) * (x.shape[3] // self.patch)
             options["noise"] = torch.arange(count, device=x.device).expand(len(x), -1)
@@ -76,4 +79,6 @@ class TransformersBackbone(Backbone):
             return Features(tokens, norm(tokens), result.image_embeds if projected else result.pooler_output)
         if self.kind == "siglip":
             return Features(before[0], tokens, result.pooler_output)
-        return Features(before[0], tokens, tokens[:, 0] if self.has_class_token else tokens.mean(1))
+        if self.has_class_token:
+            return Features(before[0], tokens, tokens[:, 0])
+        return Features(before[0], tokens, tokens.mean(1))

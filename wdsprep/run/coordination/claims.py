@@ -51,7 +51,9 @@ class SharedClaims(Claims):
             return None
         number = self._world + self._store.add(f"{self._prefix}/claimed", 1) - 1
         self.exhausted = number >= self.count
-        return None if self.exhausted else number
+        if self.exhausted:
+            return None
+        return number
 
     def finish(self) -> None:
         self._store.add(f"{self._prefix}/finished", 1)

@@ -45,7 +45,9 @@ class Chooser:
         self._recorded = recorded or Choice(precision=self.ladder[0])
         self.raced = set(self._recorded.raced)
         self.call_size = min(self.batch_size, self._recorded.call_size or self.batch_size)
-        self.first_precision = self._recorded.precision if self._recorded.precision in self.ladder else self.ladder[0]
+        self.first_precision = self._recorded.precision
+        if self.first_precision not in self.ladder:
+            self.first_precision = self.ladder[0]
 
     def _automatic_forms(self) -> list[Form]:
         """In the order in which they are tried."""
@@ -104,13 +106,16 @@ class Chooser:
         self.warn(f"{what} failed, so {self.encoder.name} runs in another form ({error})")
 
     def _race(self, precision: str, samples: int, beside_another: bool) -> Outcome:
+        lost_before = self.raced
+        if self._compile == "on":  # what the user asks for is not raced
+            lost_before = set(self._forms)
         outcome = check_and_race(
             self.candidates(precision),
             lambda form: self._build(form, precision),
             self.probes,
             self.references,
             samples,
-            self._forms if self._compile == "on" else self.raced,  # what the user asks for is not raced
+            lost_before,
             must_fit=beside_another or bool(self._named),
         )
         for form, error in outcome.broken.items():
@@ -128,7 +133,9 @@ class Chooser:
             if outcome.winner:
                 for form, error in outcome.inaccurate.items():
                     self.warn(f"the {form} form of {name} {describe_error(error)}, and is not used")
-                self.raced |= set(self._forms) if self._named else outcome.raced
+                self.raced |= outcome.raced
+                if self._named:  # so that a resumed run keeps to it
+                    self.raced |= set(self._forms)
                 self.raced.discard(outcome.winner.form.name)
                 self.hardware.free_cached_memory()
                 return outcome.winner

@@ -49,7 +49,9 @@ def _precisions(device: torch.device, asked: str) -> list[str]:
     if device.type == "cpu" and asked == "fp16":
         raise UsageError("fp16 on a CPU is hundreds of times slower than fp32; use --precision auto")
     ladder = [name for name in DTYPES if name in (*_fast_precisions(device), asked, "fp32")]
-    return ladder if asked == "auto" else ladder[ladder.index(asked) :]
+    if asked == "auto":
+        return ladder
+    return ladder[ladder.index(asked) :]
 
 
 def _threads(device: torch.device, placement: Placement) -> int:

@@ -27,7 +27,9 @@ def to_device(arrays: Mapping[str, Any], device: torch.device) -> Tensors:
 
 def _joined(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
     whole = torch.cat(list(pieces))
-    return whole.float() if whole.is_floating_point() else whole
+    if whole.is_floating_point():
+        return whole.float()
+    return whole
 
 
 def count_samples(tensors: Tensors) -> int:
@@ -82,7 +84,9 @@ class Model:
             size = self.form.padded_size(self.encoder, count, most)
             piece: Tensors = {name: tensor[done : done + count] for name, tensor in tensors.items()}
             try:
-                outputs = self.encoder.encode(self.net, piece if size == count else repeated(piece, size))
+                if size != count:
+                    piece = repeated(piece, size)
+                outputs = self.encoder.encode(self.net, piece)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise

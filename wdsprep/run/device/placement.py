@@ -56,13 +56,20 @@ def device_for(recipe: Recipe, options: Options) -> str:
 
 def describe_seat(device: str) -> Seat:
     """What this process can see. `device` is the flag."""
+    cards, affinity, shared_memory = [], [], None
+    if device == "auto" or device.startswith("cuda"):
+        cards = _visible_cards()
+    if hasattr(os, "sched_getaffinity"):
+        affinity = sorted(os.sched_getaffinity(0))
+    if os.path.isdir("/dev/shm"):
+        shared_memory = shutil.disk_usage("/dev/shm").free
     return Seat(
         host=socket.gethostname(),
-        cards=_visible_cards() if device == "auto" or device.startswith("cuda") else [],
+        cards=cards,
         has_mps=torch.backends.mps.is_available(),
-        affinity=sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [],
+        affinity=affinity,
         cores=usable_cores(),
-        shared_memory=shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None,
+        shared_memory=shared_memory,
     )
 
 
@@ -74,7 +81,9 @@ def _device(asked: str, seat: Seat, turn: int) -> str:
         raise UsageError("there is no mps device; use --device cpu")
     if asked in ("cpu", "mps"):
         return asked
-    index = turn if asked in ("auto", "cuda") else int(asked.removeprefix("cuda:"))
+    index = turn
+    if asked.startswith("cuda:"):
+        index = int(asked.removeprefix("cuda:"))
     if index >= len(seat.cards):
         fix = "use --device cpu"
         if seat.cards:

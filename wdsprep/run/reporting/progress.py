@@ -61,17 +61,20 @@ class Progress:
         if not self._history or self._history[-1][1:] != (totals.written, done):
             self._history.append((now, totals.written, done))
         (start, written, earlier), (latest, *_) = self._history[0], self._history[-1]
-        self.rate = max(0.0, (totals.written - written) / (latest - start)) if latest > start else 0.0
-        left = human_time((1 - done) * (now - start) / (done - earlier)) if done > earlier else "-:--:--"
+        self.rate, left = 0.0, "-:--:--"
+        if latest > start:
+            self.rate = max(0.0, (totals.written - written) / (latest - start))
+        if done > earlier:
+            left = human_time((1 - done) * (now - start) / (done - earlier))
         parts = [
             f"{totals.written:,} samples",
             f"{self.rate:,.1f} images/s",
             f"{self.finished + totals.units:,}/{self.units:,} units",
             f"{totals.skipped.total():,} skipped",
-            *([f"{totals.failed:,} failed"] if totals.failed else []),
-            f"{left} left",
         ]
-        return done, ", ".join(parts)
+        if totals.failed:
+            parts.append(f"{totals.failed:,} failed")
+        return done, ", ".join([*parts, f"{left} left"])
 
 
 @contextlib.contextmanager

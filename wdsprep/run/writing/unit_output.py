@@ -60,7 +60,9 @@ class UnitOutput:
             members = {name: batch.members[self._columns[name].member] for name in names}
             return decode_columns(members, self._columns)[latent.name]
         values = [np.asarray(arrays[name]) for name in names]
-        return dequantize(*values) if len(values) == 2 else values[0]
+        if len(values) == 2:  # codes, and their ranges
+            return dequantize(*values)
+        return values[0]
 
     def _measure(self, latents: np.ndarray) -> None:
         import torch  # its float16 conversion is ten times as fast as numpy's

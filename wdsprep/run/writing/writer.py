@@ -173,7 +173,10 @@ class Writer:
     def _drop(self, lane: _Lane, error: Exception | str | None) -> None:
         lane.is_dropped, output = True, lane.output
         output.discard()
-        message = storable(describe(error) if isinstance(error, Exception) else error or "")
+        if isinstance(error, Exception):
+            message = storable(describe(error))
+        else:
+            message = storable(error or "")
         with self._tally.lock:
             self._tally.unfinished.discard(output)
             if error:

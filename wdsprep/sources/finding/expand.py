@@ -82,7 +82,10 @@ def _http_files(urls: list[str]) -> Iterator[File]:
             raise _unreachable(urls[0], results[0])
         results += pool.map(_look_up, urls[_FIRST_URLS:])
     for url, result in zip(urls, results, strict=True):
-        yield result if isinstance(result, File) else File(url, public_name(url))
+        if isinstance(result, File):
+            yield result
+        else:
+            yield File(url, public_name(url))
 
 
 def _single_object(url: str) -> File | None:
@@ -120,7 +123,10 @@ class Expander:
                 found += [place for name in run for place in self._alone(name)]
                 continue
             urls = [url for name in run for url in patterns.expand_braces(name, self._limits)]
-            found += _http_files(urls) if batch == "http" else self._objects(urls)
+            if batch == "http":
+                found += _http_files(urls)
+            else:
+                found += self._objects(urls)
         return found
 
     def _alone(self, name: str) -> Sequence[File | Tree]:

@@ -73,8 +73,10 @@ def _once_each(found: Sequence[Found], warn: Callable[[str], None]) -> list[Foun
         if unique.setdefault(_address(item.place), item) is not item:
             repeated.append(item.place.name)
     if repeated:
-        more = f" (and {len(repeated) - 1} more)" if len(repeated) > 1 else ""
-        warn(f"{repeated[0]}{more} is named twice and is read once")
+        named = repeated[0]
+        if len(repeated) > 1:
+            named += f" (and {len(repeated) - 1} more)"
+        warn(f"{named} is named twice and is read once")
     folders = {address for address, item in unique.items() if isinstance(item.place, Tree)}
     for folder in folders:
         for outer in folders.intersection(map(str, PurePath(folder).parents)):

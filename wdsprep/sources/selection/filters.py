@@ -33,7 +33,9 @@ def _number(value: Any) -> int | float | None:
     if not (isinstance(value, str) and len(value) < 100 and _NUMBER.fullmatch(value.strip())):
         return None
     is_whole = value.strip().lstrip("+-").isdigit()
-    return int(value) if is_whole else float(value)
+    if is_whole:
+        return int(value)
+    return float(value)
 
 
 class Condition(NamedTuple):

@@ -35,7 +35,9 @@ def _columns(value: Any) -> Any:
 
 
 def _absolute(table: str) -> str:
-    return table if is_url(table) else os.path.abspath(os.path.expanduser(table))
+    if is_url(table):
+        return table
+    return os.path.abspath(os.path.expanduser(table))
 
 
 class JoinSpec(Spec):
@@ -69,7 +71,10 @@ def _tables_in(tree: Tree) -> list[File]:
 def find_tables(spec: JoinSpec, limits: Limits) -> list[File]:
     files = []
     for place in Expander(limits).expand([spec.table]):
-        files += _tables_in(place) if isinstance(place, Tree) else [place]
+        if isinstance(place, Tree):
+            files += _tables_in(place)
+        else:
+            files.append(place)
     return files
 
 
@@ -154,7 +159,9 @@ class Join:
             own = sample.key
         value = _text(own or fields.lookup(sample.fields, self.spec.on))
         if not value:
-            names = list(sample.fields) if sample.numbered else ["key", *sample.fields]
+            names = list(sample.fields)
+            if not sample.numbered:
+                names.insert(0, "key")
             raise Rejected("not_in_join", f"it has no {self.spec.on}, only {', '.join(names[:20])}")
         if self.spec.on == "key":
             return [value, *sample.earlier_keys]

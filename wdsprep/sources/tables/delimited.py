@@ -66,7 +66,10 @@ def _by_urls(lines: Sequence[str], plain_text: bool) -> _Layout | None:
     line, above = lines[number], [other for other in lines[:number] if other.strip(_DELIMITERS + " \r\n")]
     rows = [other for other in lines[number:] if other.strip()]
     for delimiter in _DELIMITERS:
-        cells = line.rstrip("\r\n").split("\t") if delimiter == "\t" else _cells(line, delimiter)
+        if delimiter == "\t":  # a TSV's quotes may be bare
+            cells = line.rstrip("\r\n").split("\t")
+        else:
+            cells = _cells(line, delimiter)
         urls = [is_http(cell.strip('" ')) for cell in cells]
         if len(cells) < 2 or not any(urls):
             continue
@@ -75,11 +78,14 @@ def _by_urls(lines: Sequence[str], plain_text: bool) -> _Layout | None:
         # URLs hold commas too. Only a space, or an image's suffix before the comma, shows that a caption follows.
         captioned = any(" " in row.strip() for row in rows) or all(is_image(row.split(delimiter)[0]) for row in rows)
         if delimiter == "\t" or not urls[0] or (not plain_text and captioned):
-            other = "caption" if _width(cells) == 2 else None
-            names = [(other if cell else None) or f"column{n + 1}" for n, cell in enumerate(cells)]
+            names = [f"column{place}" for place in range(1, len(cells) + 1)]
+            if _width(cells) == 2:
+                names = ["caption" if cell else name for cell, name in zip(cells, names, strict=True)]
             names[urls.index(True)] = "url"
             return _Layout(delimiter, names, number)
-    return _Layout(None, ["url"], number) if is_http(line.strip().strip('"')) else None
+    if is_http(line.strip().strip('"')):
+        return _Layout(None, ["url"], number)
+    return None
 
 
 def _fallback(lines: Sequence[str]) -> _Layout:
@@ -93,7 +99,9 @@ def _tab_rows(lines: Iterator[str], width: int, all_quoted: bool) -> Iterator[tu
 
     def unquoted(cell: str) -> str:
         match = _QUOTED.fullmatch(cell)
-        return match[1].replace('""', '"') if match and (all_quoted or re.search('[",;]', match[1])) else cell
+        if match and (all_quoted or re.search('[",;]', match[1])):
+            return match[1].replace('""', '"')
+        return cell
 
     def is_row(line: str) -> bool:
         return line.count("\t") == width - 1 and any(map(is_http, line.split("\t")))
@@ -119,8 +127,12 @@ def _tab_rows(lines: Iterator[str], width: int, all_quoted: bool) -> Iterator[tu
 def _rows(lines: Iterator[str], layout: _Layout, name: str) -> Iterator[tuple[int, list[str]]]:
     if layout.delimiter is None:
         for number, line in enumerate(lines, 1):
-            match = _QUOTED.fullmatch(line := line.strip())
-            yield number, [match[1].replace('""', '"') if match else "" if line.startswith("#") else line]
+            line = line.strip()
+            if match := _QUOTED.fullmatch(line):
+                line = match[1].replace('""', '"')
+            elif line.startswith("#"):
+                line = ""
+            yield number, [line]
     elif layout.delimiter == "\t":
         yield from _tab_rows(lines, len(layout.columns), '"' in layout.header)
     else:

@@ -19,7 +19,9 @@ _UNRESOLVED = -1  # the offset of a link whose target is not in the tar
 
 
 def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
-    return os.pread(file.fileno(), size, offset) if offset < _NOWHERE else b""
+    if offset >= _NOWHERE:
+        return b""
+    return os.pread(file.fileno(), size, offset)
 
 
 def cut_off(group: members.Group) -> members.Group:
@@ -85,7 +87,10 @@ class _Index:
         if is_scattered:
             safe, doubtful, examples = [], groups, groups
         expected = max((group.sidecars.keys() for group in examples), key=len)
-        return safe + [group if group.sidecars.keys() >= expected else cut_off(group) for group in doubtful]
+        for group in doubtful:
+            has_all_sidecars = group.sidecars.keys() >= expected
+            safe.append(group if has_all_sidecars else cut_off(group))
+        return safe
 
 
 def read_indexed(file: BinaryIO, span: tuple[int, int] | None, context: Context) -> Iterator[Sample | Skip]:

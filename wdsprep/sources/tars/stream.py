@@ -70,6 +70,8 @@ def read_stream(plain: Decompressed, size: int | None, context: Context) -> Iter
             current.contents[-1] = Rejected("damaged", f"the source ends inside {current.names[-1]}")
     for group in members.pair(current.names, context.spec.image):
         whole = not damage or (previous is not None and group.sidecars.keys() >= previous.sidecars.keys())
-        yield members.to_sample(group if whole else cut_off(group), current.read, context, 1.0)
+        if not whole:
+            group = cut_off(group)
+        yield members.to_sample(group, current.read, context, 1.0)
     if damage:
         raise damage

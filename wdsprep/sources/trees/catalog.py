@@ -142,10 +142,12 @@ def to_sample(row: Any, read: Callable[[Any, Any], bytes], context: Context, pro
     if isinstance(sample, Skip) or entry.meta is None:
         return sample
     merged = {**sample.fields, **json.loads(entry.meta)}
-    table_has_caption = bool(entry.caption) or not sample.caption()
+    captions = sample.captions
+    if entry.caption or not sample.caption():
+        captions = as_captions(entry.caption)
     return dataclasses.replace(
         sample,
-        captions=as_captions(entry.caption) if table_has_caption else sample.captions,
+        captions=captions,
         url=sample.url or fields.first_text(merged, context.spec.url, fields.URL_NAMES) or "",
         meta=fields.as_json(merged),
         fields=merged,

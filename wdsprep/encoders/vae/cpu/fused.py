@@ -28,11 +28,14 @@ def _normalize(norm: torch.nn.GroupNorm, x: torch.Tensor) -> torch.Tensor:
     return norm(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
+def _convolution(conv: Any) -> RowPairs | Direct:
+    if conv.out_channels >= _WINOGRAD_FROM and gains_from_winograd():
+        return RowPairs(conv)
+    return Direct(conv)
+
+
 def _residual(block: Any) -> Layer:
-    first, second = (
-        (RowPairs if conv.out_channels >= _WINOGRAD_FROM and gains_from_winograd() else Direct)(conv)
-        for conv in (block.conv1, block.conv2)
-    )
+    first, second = _convolution(block.conv1), _convolution(block.conv2)
     norms, skip = (block.norm1, block.norm2), block.conv_shortcut
     shortcut = Convolution(skip.weight, skip.bias, (0, 0)) if skip else None
 

@@ -26,7 +26,9 @@ class _Convolution(nn.Module):
         super().__init__()
         self.weight = _frozen(weight.to(dtype).contiguous(memory_format=torch.channels_last))
         self.bias = _frozen(bias)
-        self.stride, self.padding = (2, 0) if halves else (1, weight.shape[-1] // 2)
+        self.stride, self.padding = 1, weight.shape[-1] // 2
+        if halves:
+            self.stride, self.padding = 2, 0
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         result = functional.conv2d(x.permute(0, 3, 1, 2), self.weight, None, self.stride, self.padding)
@@ -94,14 +96,17 @@ class TritonEncoder(nn.Module):
         super().__init__()
         encoder, self.dtype = vae.encoder, dtype
         # Divided by a power of two, every pixel is exact in fp16 and in bf16. The first filters make up the rest.
-        self.pixel_centre, self.pixel_divisor = (127.5, 128) if signed else (0.0, 256)
+        self.pixel_centre, self.pixel_divisor = 0.0, 256
+        if signed:
+            self.pixel_centre, self.pixel_divisor = 127.5, 128
         self.first = _Convolution(encoder.conv_in.weight * (256 / 255), encoder.conv_in.bias, dtype)
 
         self.blocks = nn.Sequential()
         for level in encoder.down_blocks:
             for block in level.resnets:
-                ends_level = block is level.resnets[-1] and level.downsamplers
-                halving = level.downsamplers[0].conv if ends_level else None
+                halving = None
+                if block is level.resnets[-1] and level.downsamplers:
+                    halving = level.downsamplers[0].conv
                 self.blocks.append(_ResidualBlock(block, self._owed_bias(), halving, dtype))
         before, after = encoder.mid_block.resnets
         self.blocks.append(_ResidualBlock(before, self._owed_bias(), None, dtype))

@@ -70,7 +70,9 @@ def download(samples: Sequence[Sample], whole: bool, raw: Folder, name: str, con
     raw.sweep()
     spool, tar = raw.temporary(), raw.temporary()
     try:
-        failures = _run_img2dataset(samples, str(spool.path), str(tar.path), context) if samples else {}
+        failures = {}
+        if samples:
+            failures = _run_img2dataset(samples, str(spool.path), str(tar.path), context)
         reasons = [failures[sample.key][0] if sample.key in failures else None for sample in samples]
         outage = is_outage(reasons, whole)
         if outage:
@@ -91,6 +93,5 @@ def download(samples: Sequence[Sample], whole: bool, raw: Folder, name: str, con
     finally:
         spool.discard()
         tar.discard()
-    return load_download(raw, name, context) or Download(
-        raw.location(f"{name}.tar") if images else None, images, failures
-    )
+    location = raw.location(f"{name}.tar") if images else None
+    return load_download(raw, name, context) or Download(location, images, failures)

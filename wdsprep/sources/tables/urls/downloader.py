@@ -127,7 +127,8 @@ def _write_tar(rows: list[Any], collector: _Collector, suffix: str, file: Binary
     for number, (offset, size, findings) in sorted(collector.images.items()):
         key, url, caption, meta = rows[number]
         members = {suffix: os.pread(collector.spool.fileno(), size, offset)}
-        members |= {} if caption is None else {"txt": storable(caption).encode()}
+        if caption is not None:
+            members["txt"] = storable(caption).encode()
         members["json"] = json.dumps(findings | json.loads(meta) | {"url": url}).encode()
         for name, data in members.items():
             file.write(tar.header(f"{key}.{name}".encode(), len(data)) + data + tar.padding(len(data)))

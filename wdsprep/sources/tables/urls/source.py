@@ -27,7 +27,9 @@ from wdsprep.storage.files import File
 
 def _as_parquet(table: Table, tag: str, most: int | None, raw: Folder) -> File:
     """A text table's rows as JSON in a parquet file, from which a worker can read any slice."""
-    name = f"{layout.STATE}/lists/{tag}{f'-first-{most}' if most else ''}.parquet"
+    if most:
+        tag = f"{tag}-first-{most}"
+    name = f"{layout.STATE}/lists/{tag}.parquet"
     if not raw.exists(name):
         rows, temporary = itertools.islice(table.rows(), most), raw.temporary()
         try:
