@@ -11,7 +11,7 @@ from scripts.bench.kit import Setup
 from wdsprep.processes import usable_cores
 from wdsprep.run.device.hardware import cpu_has_bf16
 
-ROWS = ("job", "vae", "workers", "overhead", "text", "loader")
+ROWS = ("job", "vae", "workers", "overhead", "text", "prompt", "loader")
 SLOW_ROWS = (
     *("traffic", "kernels", "pacing", "writer", "still", "release"),
     *("error", "join", "folder", "plan", "growth", "export"),

@@ -24,7 +24,7 @@ def captions(setup: Setup) -> list[str]:
     return [caption for caption, _ in PHOTOS.values()] * 16
 
 
-def _random_t5(setup: Setup) -> str:
+def random_t5(setup: Setup) -> str:
     import tokenizers
     import transformers
 
@@ -67,7 +67,7 @@ def _ours(model: str, device: str) -> Any:
 
 
 @torch.inference_mode()
-def _rate(make: Any, model: str, device: str, captions: list[str]) -> float:
+def rate(make: Any, model: str, device: str, captions: list[str]) -> float:
     encode = make(model, device)
     encode(captions[:BATCH])
     start = time.perf_counter()
@@ -77,7 +77,7 @@ def _rate(make: Any, model: str, device: str, captions: list[str]) -> float:
 
 
 def run(setup: Setup) -> None:
-    arguments = _random_t5(setup) if setup.random_weights else MODEL, setup.device, captions(setup)
-    rates = race({x.__name__: functools.partial(_rate, x, *arguments) for x in (_plain, _ours)}, setup.rounds)
+    arguments = random_t5(setup) if setup.random_weights else MODEL, setup.device, captions(setup)
+    rates = race({x.__name__: functools.partial(rate, x, *arguments) for x in (_plain, _ours)}, setup.rounds)
     line(f"transformers, t5-small in fp32, batches of {BATCH}", f"{rates['_plain']:.0f} captions/s")
     line("wdsprep, the same", f"{rates['_ours']:.0f} captions/s", verdict(rates["_ours"] / rates["_plain"], 8))

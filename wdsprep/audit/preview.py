@@ -37,7 +37,7 @@ class Card:
 
     @property
     def psnr(self) -> float | None:
-        if self.source is None:
+        if self.source is None or self.source.shape != self.decoded.shape:  # an RAE decodes to a size of its own
             return None
         return 10 * math.log10(255**2 / max(float(np.mean((self.source.astype(float) - self.decoded) ** 2)), 1e-10))
 

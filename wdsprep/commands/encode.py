@@ -29,6 +29,9 @@ def encode(
     out: Annotated[str, Option(metavar="DIR", help="Where the shards go: a folder, or a URL such as s3://.")],
     recipe: flags.Recipe = None,
     assignments: flags.Assignments = None,
+    model: Annotated[
+        str | None, Option(metavar="PIPELINE", help="Store what this diffusers pipeline trains on.")
+    ] = None,
     size: Annotated[str | None, Option(metavar="N|WxH", help="The output size in pixels.")] = None,
     vae: Annotated[str | None, Option(metavar="MODEL|none", help="A Hub name or a folder.")] = None,
     text: Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A text encoder. Repeatable.")] = None,
@@ -62,6 +65,7 @@ def encode(
     from wdsprep.run.reporting.console import Console
 
     short: dict[str, Any] = {
+        "model": model,
         "image.size": size,
         "vae" if vae == "none" else "vae.model": vae,
         **_named_models("text", text),

@@ -86,6 +86,8 @@ class Encoder(ABC):
     takes_form_flag = False  # `--form` speaks of it
     convolutional = False  # its cost goes by the image's area
     tokens = 1  # otherwise it goes by this, the length of one sample's sequence
+    least_batch = 0  # it runs well only on this many samples at a time, even if the other models take fewer
+    parameters = 0  # how many weights it has, if it may be too large for a device or for the host
     finish_needs: tuple[str, ...] = ()  # the prepared tensors that `finish` reads
     multiple = 1  # both sides of an image must divide by it
     tolerance = 0.05  # of a narrow precision, as the relative L2 distance to fp32
@@ -108,6 +110,9 @@ class Encoder(ABC):
             return list(columns)
         return [each for column in columns for each in (column, column.mirrored())]
 
+    def check_caption(self, caption: str) -> None:  # noqa: B027
+        """Runs in a worker. Raises Rejected for a caption that the model's own code cannot take."""
+
     def prepare(self, rows: Rows) -> Inputs:
         """Runs in a worker."""
         return Inputs()
@@ -119,6 +124,10 @@ class Encoder(ABC):
     @abstractmethod
     def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Runs on the device, and gives a tensor for each column. `tensors` holds its view's and `prepare`'s."""
+
+    def count(self, outputs: Mapping[str, torch.Tensor]) -> dict[str, int]:
+        """The notes that only `encode` could make. `prepare` makes all others."""
+        return {}
 
     def finish(self, outputs: dict[str, np.ndarray], tensors: Mapping[str, Any]) -> Arrays:
         """Runs in a thread of the writer, after the outputs were cast for storage and found finite."""

@@ -14,14 +14,15 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, StringConstraints
 
+from wdsprep.encoders.base import is_out_of_memory
 from wdsprep.errors import UsageError, describe
 from wdsprep.processes import is_worker_death
 from wdsprep.text import decode_text
 
-_MODEL_FILES = (".safetensors", ".bin", ".pt", ".pth", ".json", ".txt", ".model", ".py")
+MODEL_FILES = (".safetensors", ".bin", ".pt", ".pth", ".json", ".txt", ".model", ".py")
 
 
-def _absolute(model: str) -> str:
+def absolute_name(model: str) -> str:
     """A stored recipe must name the same folder from any working directory."""
     library = next((prefix for prefix in ("timm:", "open_clip:") if model.startswith(prefix)), "")
     architecture, slash, _ = model.removeprefix(library).partition("/")
@@ -31,7 +32,7 @@ def _absolute(model: str) -> str:
     return model
 
 
-ModelName = Annotated[str, StringConstraints(min_length=1), AfterValidator(_absolute)]
+ModelName = Annotated[str, StringConstraints(min_length=1), AfterValidator(absolute_name)]
 
 
 # The SHA-256 of each local file that was hashed, by its path, size and times. Rank 0 sends its own to the others.
@@ -63,9 +64,9 @@ class ModelUnavailable(UsageError):
 
     def __init__(self, model: str, cause: str) -> None:
         super().__init__(
-            f"cannot get the model {model}: {cause}. You can name a local copy (--vae FOLDER, --text NAME=FOLDER or "
-            "--vision NAME=FOLDER), run `hf auth login` if the model is gated or private, or set HF_ENDPOINT to a "
-            "mirror of the Hub"
+            f"cannot get the model {model}: {cause}. You can name a local copy (--vae FOLDER, --model FOLDER, "
+            "--text NAME=FOLDER or --vision NAME=FOLDER), run `hf auth login` if the model is gated or private, or set "
+            "HF_ENDPOINT to a mirror of the Hub"
         )
 
 
@@ -105,7 +106,7 @@ def loading(model: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
-        if is_worker_death(error):
+        if is_worker_death(error) or is_out_of_memory(error):
             raise
         if cause := _why_unavailable(model, error):
             raise ModelUnavailable(model, cause) from error
@@ -135,8 +136,12 @@ class Checkpoint:
         revision: str | None,
         usual: Sequence[str] = ("",),
         markers: Sequence[str] = ("config.json",),
+        suffixes: Sequence[str] = MODEL_FILES,
     ) -> "Checkpoint":
-        """The first of the `usual` subfolders that holds one of the `markers`, unless the user chose one."""
+        """The first of the `usual` subfolders that holds one of the `markers`, unless the user chose one.
+
+        A local folder's revision is a hash of its files that end in one of the `suffixes`.
+        """
         if model.startswith(("/", ".", "~")) and not os.path.exists(model):
             raise UsageError(f"the model {model} does not exist; name a local folder or a Hub repository")
         if os.path.isfile(model):
@@ -152,7 +157,7 @@ class Checkpoint:
                 if not (path := cls(model, folder, revision or "main").file(marker)):
                     continue
                 if os.path.isdir(model):
-                    files = sorted(file for file in path.parent.iterdir() if file.suffix in _MODEL_FILES)
+                    files = sorted(file for file in path.parent.iterdir() if file.name.endswith(tuple(suffixes)))
                     return cls(model, folder, _hash_files(files))
                 return cls(model, folder, path.parts[path.parts.index("snapshots") + 1])
         where = f"{model}/{subfolder}" if subfolder else model
@@ -197,7 +202,10 @@ class Checkpoint:
         with loading(self.model):
             if not path:
                 return {}
-            return json.loads(decode_text(path.read_bytes()))
+            entries = json.loads(decode_text(path.read_bytes()))
+        if not isinstance(entries, dict):
+            raise UsageError(f"the {name} of {self.model} holds no settings; restore it")
+        return entries
 
     @property
     def arguments(self) -> Mapping[str, Any]:

@@ -20,12 +20,15 @@ def load_config(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
         )
 
 
-def load_pretrained(name: str, checkpoint: Checkpoint, dtype: torch.dtype, **options: Any) -> Any:
-    """`name` is a class of transformers."""
+def load_pretrained(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype, **options: Any) -> Any:
+    """`kind` is a class of transformers, or its name."""
     import transformers
 
+    options["use_kernels"] = False  # or transformers may fetch compiled layers from the Hub, at no pinned revision
     with loading(checkpoint.model):
-        model, report = getattr(transformers, name).from_pretrained(
+        if isinstance(kind, str):
+            kind = getattr(transformers, kind)
+        model, report = kind.from_pretrained(
             checkpoint.model, **checkpoint.arguments, dtype=dtype, output_loading_info=True, **options
         )
     check_complete(checkpoint.model, [*report["missing_keys"], *report["mismatched_keys"]])

@@ -9,10 +9,11 @@ import numpy as np
 
 from wdsprep.errors import UsageError
 from wdsprep.format.arrays import to_npy
-from wdsprep.format.columns import Column, Role, main_latent, with_role
+from wdsprep.format.columns import Role, main_latent, with_role
 from wdsprep.reader.files import MAX_OPEN
 from wdsprep.reader.members import decode_columns, with_ranges
 from wdsprep.reader.order import Pick
+from wdsprep.reader.padding import restore_padding, with_masks
 from wdsprep.reader.store import Store
 
 
@@ -31,14 +32,10 @@ def _mirror_record(record: dict[str, Any]) -> None:
     record["crop_top_left"][1] = round(record["crop"][0] * record["size"][0] / max(1, right - left))
 
 
-def _is_trimmed(column: Column) -> bool:
-    return column.settings.get("padding") == "trim" and "token" in column.axes
-
-
 class Collator:
     def __init__(self, store: Store, names: list[str], choices: Choices) -> None:
         self.store, self.choices = store, choices
-        self._columns = [store.columns[name] for name in names]
+        self._columns = [store.columns[name] for name in with_masks(names, store.columns)]
         self._check()
         if choices.flip:  # each is then drawn in place of the column that it mirrors
             self._columns = [column for column in self._columns if not column.mirrors]
@@ -86,18 +83,6 @@ class Collator:
                 members[name][at] = self._empty[name]
         return {"key": [key for key, _ in samples], **decode_columns(members, store.columns)}
 
-    def _pad(self, batch: dict[str, Any], column: Column) -> None:
-        rows = batch[column.name]
-        lengths = np.array([len(row) for row in rows])
-        length = lengths.max()
-        if self.choices.pad == "max_length":
-            length = column.settings["max_length"]
-        mask = np.arange(length) < lengths[:, None]
-        filler = column.settings["pad_id"] if column.role is Role.TOKENS else 0
-        batch[column.name] = np.full((*mask.shape, *rows[0].shape[1:]), filler, column.dtype)
-        batch[column.name][mask] = np.concatenate(list(rows))
-        batch.setdefault(f"{column.encoder}_mask", mask.astype(np.uint8))
-
     def _flip_the_rest(self, batch: dict[str, Any], flips: np.ndarray) -> None:
         """What has no stored mirror image."""
         for column in with_role(self._columns, Role.IMAGE):
@@ -110,8 +95,7 @@ class Collator:
         choices, random = self.choices, np.random.default_rng(seed)
         flips, drops = random.random((2, len(picks))) < [[0.5 * choices.flip], [choices.caption_dropout]]
         batch = self._read(bucket, picks, flips, drops)
-        for column in filter(_is_trimmed, self._columns):
-            self._pad(batch, column)
+        restore_padding(batch, self._columns, choices.pad)
         if choices.flip:
             batch["flipped"] = flips
             self._flip_the_rest(batch, flips)

@@ -32,6 +32,8 @@ def _choose_columns(store: Store, chosen: Sequence[str] | None) -> list[str]:
 def as_tensor(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return torch.as_tensor(value)
+    if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+        return list(map(torch.as_tensor, value))
     return value
 
 

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, create
 
 from wdsprep.encoders import SECTIONS
 from wdsprep.encoders.base import Encoder, EncoderSpec
+from wdsprep.encoders.prompt import NAME, PipelineName, PipelinePrompt, PromptSpec
 from wdsprep.encoders.vae import VaeSpec
 from wdsprep.images.spec import ImageSpec, View
 from wdsprep.limits import Limits
@@ -21,8 +22,7 @@ from wdsprep.sources.spec import PACING, SourceSpec
 
 
 def _model_shorthand(value: Any) -> Any:
-    if value is False or value == "none":
-        return None
+    value = _unless_none(value)
     if isinstance(value, str):
         return {"model": value}
     return value
@@ -51,12 +51,20 @@ def _section(spec: str) -> Any:
     return Annotated[entries, BeforeValidator(_without_removed)], {}
 
 
+def _unless_none(value: Any) -> Any:
+    if value is False or value == "none":
+        return None
+    return value
+
+
 class _Start(Spec):
+    model: Annotated[PipelineName | None, BeforeValidator(_unless_none)] = None
     source: SourceSpec = SourceSpec()
     join: JoinSpec | None = None
     filter: FilterSpec = FilterSpec()
     image: ImageSpec = ImageSpec()
     vae: Annotated[VaeSpec | None, BeforeValidator(_model_shorthand)] = VaeSpec()
+    prompt: Annotated[PromptSpec | None, BeforeValidator(_unless_none)] = PromptSpec()
 
 
 if TYPE_CHECKING:
@@ -88,6 +96,12 @@ class Recipe(_WithSections):
                 raise ValueError(f"{entry.name} names both {paths[entry.name]} and {entry.path}; rename one")
         return self
 
+    @model_validator(mode="after")
+    def _prompt_has_a_model(self) -> "Recipe":
+        if not self.model and self.prompt not in (None, PromptSpec()):
+            raise ValueError("`prompt` speaks of a pipeline, and there is none; name it with --model")
+        return self
+
     def all_views(self) -> dict[str, View]:
         """Each way in which one of a sample's images becomes pixels. The main view comes first."""
         return {MAIN: View(MAIN, MAIN, self.image)}
@@ -96,6 +110,8 @@ class Recipe(_WithSections):
         entries = []
         if self.vae:
             entries.append(Entry("latent", "vae", self.vae))
+        if self.model and self.prompt:
+            entries.append(Entry(NAME, "prompt", PipelinePrompt(model=self.model, **dict(self.prompt))))
         for section in SECTIONS:
             entries += [Entry(name, f"{section}.{name}", spec) for name, spec in getattr(self, section).items()]
         return entries
@@ -127,15 +143,15 @@ class Recipe(_WithSections):
 
     def changes_from(self, stored: "Recipe") -> list[tuple[str, Any, Any]]:
         """Path, stored value and new value of each change that a started dataset cannot take."""
-        changes = list(_differences((), stored._meaning(), self._meaning()))
+        changes = list(differences((), stored._meaning(), self._meaning()))
         if self.limit is not None and (stored.limit is None or self.limit < stored.limit):
             changes.append(("limit", stored.limit, self.limit))
         return changes
 
 
-def _differences(path: tuple[str, ...], old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+def differences(path: tuple[str, ...], old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in {**old, **new}:
-            yield from _differences((*path, key), old.get(key), new.get(key))
+            yield from differences((*path, key), old.get(key), new.get(key))
     elif old != new:
         yield ".".join(path), old, new

@@ -14,6 +14,7 @@ from wdsprep.format.columns import Column, Role
 from wdsprep.format.manifest import Manifest, ModelRecord
 from wdsprep.recipe import Entry, Recipe
 from wdsprep.recipe.loading import load_recipe
+from wdsprep.recipe.pipeline_defaults import with_pipeline_defaults
 from wdsprep.sources.prepared import manifest_of, read_file
 from wdsprep.storage import open_folder
 
@@ -98,18 +99,20 @@ def resolve_recipe(
     if recipe is None:
         manifest = _prepared_manifest(sources, open_folder(out).url, dict(changes).get("source.kind"))
     if not manifest:
-        return load_recipe(recipe, changes)
+        return with_pipeline_defaults(load_recipe(recipe, changes))
     stored = manifest.recipe
     base = {name: value for name, value in stored.items() if name not in _NOT_INHERITED}
     base["source"] = {"strip": stored["source"]["strip"]}
     resolved = load_recipe(base, changes)
+    if "model" in dict(changes):  # otherwise the stored recipe is whole, and its pipeline need not be at hand
+        resolved = with_pipeline_defaults(resolved)
     _check_consent(resolved, load_recipe(base), dict(changes))
     return resolved
 
 
 def _check_same_pixels(recipe: Recipe, old: Recipe) -> None:
     unchanged = _unchanged(recipe, old)
-    fixed = [name for name in Recipe.model_fields if name not in (*_NOT_INHERITED, "vae", *SECTIONS)]
+    fixed = [name for name in Recipe.model_fields if name not in (*_NOT_INHERITED, "model", "vae", "prompt", *SECTIONS)]
     changed = [name for name in fixed if getattr(recipe, name) != getattr(old, name)]
     changed += [
         x.path.partition(".")[0] for x in recipe.encoder_entries() if x.spec.reads_pixels and x not in unchanged

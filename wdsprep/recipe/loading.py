@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from wdsprep.encoders.checkpoint import absolute_name
 from wdsprep.errors import UsageError
 from wdsprep.recipe import Recipe
 from wdsprep.text import decode_text
@@ -89,7 +90,23 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     return path.strip(), _parse_yaml(value, f"--set {path}")
 
 
+def _make_way_for_pipeline(fields: dict[str, Any], model: Any) -> None:
+    """A pipeline that is named on top of a recipe brings its own VAE, and its prompt."""
+    if fields.get("prompt") in (None, "none"):
+        fields.pop("prompt", None)
+    if not isinstance(model, str) or model == "none" or fields.get("model") == absolute_name(model):
+        return
+    vae = fields.get("vae")
+    if isinstance(vae, dict):
+        own = ("model", "subfolder", "revision", "use", "options", "config")
+        fields["vae"] = {name: value for name, value in vae.items() if name not in own}
+    elif vae not in (None, False, "none"):
+        del fields["vae"]
+
+
 def _assign(fields: dict[str, Any], path: str, value: Any) -> None:
+    if path == "model":
+        _make_way_for_pipeline(fields, value)
     *parents, last = path.split(".")
     for parent in parents:
         inner = fields.get(parent)
@@ -99,10 +116,10 @@ def _assign(fields: dict[str, Any], path: str, value: Any) -> None:
     is_option = "options" in parents  # of a plug-in, where `model` and `use` are the user's own words
     replaces_model = last == "model" and fields.get("model") != value and not is_option
     if replaces_model:  # these located the old one
-        for key in ("revision", "tokenizer", "use", "options"):
+        for key in ("revision", "tokenizer", "use", "options", "config"):
             fields.pop(key, None)
     if last == "use" and not is_option:
-        for key in ("model", "subfolder", "revision"):
+        for key in ("model", "subfolder", "revision", "config"):
             fields.pop(key, None)
     fields[last] = value
 

@@ -12,8 +12,10 @@ from wdsprep.format import layout
 from wdsprep.pipeline.probe import Findings, probe_units
 from wdsprep.pipeline.skips import explain_skips
 from wdsprep.plan.columns import work_out_columns
+from wdsprep.plan.plan import Plan
 from wdsprep.recipe.derived import Inheritance
 from wdsprep.records import Batch, Unit
+from wdsprep.run import sizing
 from wdsprep.run.coordination.messages import Check
 from wdsprep.run.drafting import Draft
 from wdsprep.run.startup import Setup, model_records
@@ -92,3 +94,15 @@ def store_empty_caption(setup: Setup, inheritance: Inheritance | None) -> None:
     buffer = io.BytesIO()
     np.savez(buffer, allow_pickle=False, **values)
     folder.create(layout.EMPTY_CAPTION, buffer.getvalue())
+
+
+def announce_size(setup: Setup, plan: Plan, batches: Sequence[Batch], pending: Sequence[Unit]) -> None:
+    """A caption's states can take a thousand times the room of its image's latent, so the first lines say so."""
+    console = setup.site.console
+    if not (batches and pending):
+        return
+    each = sizing.sample_bytes(setup.models.engine, plan.columns, batches)
+    looked_at = [unit for unit in plan.units if unit.index == batches[-1].unit]
+    samples = sizing.likely_samples(plan, batches, looked_at, pending)
+    console.note(sizing.describe_total(samples, each))
+    sizing.check_room(setup.site.ledger.folder, samples * each, console)

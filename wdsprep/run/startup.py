@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,13 +16,15 @@ from wdsprep.pipeline.work import Work
 from wdsprep.plan.columns import work_out_columns
 from wdsprep.plan.plan import Plan
 from wdsprep.plugins import Plugin
+from wdsprep.recipe.near_misses import near_misses
 from wdsprep.run.coordination.messages import Placement
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.device.models import Models
 from wdsprep.run.device.placement import place_alone
-from wdsprep.run.device.tuning import Tuning, TuningRecord
+from wdsprep.run.device.tuning import Choice, Tuning, TuningRecord
 from wdsprep.run.drafting import Draft, check_models
 from wdsprep.run.site import Site
+from wdsprep.run.two_passes import describe_two_passes
 from wdsprep.sources.selection.join import Join, build_index, index_name
 
 
@@ -89,6 +92,16 @@ def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -
     )
 
 
+def _first_tuning(work: Work, hardware: Hardware) -> Tuning:
+    """If a text encoder needs a larger batch than suits the other models, those take it in several calls."""
+    sample_bytes = _sample_bytes(work)
+    usual = hardware.batch_size(work.encoders, math.prod(work.recipe.image.size), sample_bytes)
+    batch_size = hardware.widened_batch_size(work.encoders, usual, sample_bytes)
+    in_several_calls = Choice(precision="auto", call_size=usual)
+    choices = {encoder.name: in_several_calls for encoder in work.encoders if not encoder.least_batch}
+    return Tuning(batch_size=batch_size, choices=choices)
+
+
 @contextlib.contextmanager
 def start_rank(
     plan: Plan, site: Site, placement: Placement, is_new: bool, pins: Mapping[str, str] | None = None
@@ -101,11 +114,12 @@ def start_rank(
         record = TuningRecord(site.ledger.folder, hardware.name, hardware.precisions[0], options.compile)
         tuning = None if is_new else record.load()
         if not tuning:
-            area = math.prod(plan.recipe.image.size)
-            tuning = Tuning(batch_size=hardware.batch_size(work.encoders, area, _sample_bytes(work)))
+            tuning = _first_tuning(work, hardware)
         if options.batch_size:
             tuning = tuning.with_batch_size(options.batch_size)
-        models = Models(work.encoders, hardware, options, tuning, site.console.warn)
+        out = site.context.out if is_new else f"{site.context.out}-2"
+        two_passes = functools.partial(describe_two_passes, plan.recipe, plan.sources, out)
+        models = Models(work.encoders, hardware, options, tuning, site.console.warn, two_passes)
         workers = options.workers or hardware.workers(has_weights=bool(models.engine.runners))
         yield Setup(site, hardware, dataclasses.replace(work, batch_size=tuning.batch_size), models, record, workers)
     finally:
@@ -117,6 +131,9 @@ def start_first_rank(
 ) -> contextlib.AbstractContextManager[Setup]:
     """The rank that listed the sources, which also builds the join's index. With no placement, it is alone."""
     recipe, inheritance = draft.plan.recipe, draft.named.inheritance
+    if not draft.stored:
+        for warning in near_misses(recipe, without=draft.plan.copied_encoders):
+            site.console.warn(warning)
     if recipe.join:
         site.console.note(f"Indexing {draft.named.tables[0].name} for the join")
         build_index(recipe.join, draft.named.tables, recipe.limits, site.ledger.folder)

@@ -2,11 +2,9 @@
 
 import dataclasses
 import itertools
-import shutil
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from wdsprep.errors import SourceError
@@ -15,6 +13,7 @@ from wdsprep.format.shard import stored_size
 from wdsprep.pipeline.probe import probe_units
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Unit
+from wdsprep.run import sizing
 from wdsprep.run.device.engine import Engine, Flight
 from wdsprep.run.drafting import draft_plan
 from wdsprep.run.first_look import look_at_data, make_check
@@ -22,8 +21,7 @@ from wdsprep.run.job import Job
 from wdsprep.run.reporting.summary import describe_column, describe_counts
 from wdsprep.run.startup import Setup, start_first_rank
 from wdsprep.sources import is_downloaded
-from wdsprep.storage import LocalFolder
-from wdsprep.text import human_bytes, human_time
+from wdsprep.text import human_time
 
 _TRIAL_ROWS = 64
 _GPU_TRIAL_SECONDS = 2
@@ -52,15 +50,16 @@ def _seconds_per_sample(engine: Engine, batches: Sequence[Batch]) -> float:
 
 
 class Estimate(NamedTuple):
-    kept_share: float  # kept samples for each one that the units' estimates count
+    samples: int
     sample_bytes: float
     samples_per_second: float
 
 
-def _measure(setup: Setup, plan: Plan, units: list[Unit]) -> Estimate:
+def _measure(setup: Setup, plan: Plan, trial: list[Unit], units: list[Unit]) -> Estimate:
+    """`trial` holds the `units`, some of them shortened."""
     work, engine = setup.work_for(plan), setup.models.engine
     start = time.perf_counter()
-    batches = probe_units(units, work, False, 2 * work.batch_size).batches
+    batches = probe_units(trial, work, False, 2 * work.batch_size).batches
     reading, kept = time.perf_counter() - start, sum(len(batch.keys) for batch in batches)
     if not kept:
         raise SourceError("the trial found no sample to keep in the units that are left")
@@ -72,27 +71,16 @@ def _measure(setup: Setup, plan: Plan, units: list[Unit]) -> Estimate:
     encoding = time.perf_counter() - start
     if not setup.hardware.is_cpu:  # there, that first turn only paid for plans and allocations
         encoding = kept * _seconds_per_sample(engine, batches)
-
-    last = batches[-1]
-    read_whole = sum(unit.estimate for unit in units if unit.index < last.unit)
-    read_in_part = sum(unit.estimate * (last.progress or 1) for unit in units if unit.index == last.unit)
-    return Estimate(kept / (read_whole + read_in_part), size / kept, kept / max(encoding, reading / setup.workers))
+    samples = sizing.likely_samples(plan, batches, trial, units)
+    return Estimate(samples, size / kept, kept / max(encoding, reading / setup.workers))
 
 
-def _free_bytes(folder: Path) -> int:
-    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
-
-
-def _report(job: Job, units: list[Unit], estimate: Estimate, device: str) -> None:
-    samples = round(estimate.kept_share * sum(unit.estimate for unit in units))
-    samples = min(samples, job.recipe.limit or samples)
-    say, total, rate = job.console.say, samples * estimate.sample_bytes, estimate.samples_per_second
-    say(f"About {samples:,} samples of {human_bytes(estimate.sample_bytes)}: {human_bytes(total)}.")
+def _report(job: Job, estimate: Estimate, device: str) -> None:
+    (samples, each, rate), say = estimate, job.console.say
+    say(sizing.describe_total(samples, each))
     say(f"About {human_time(samples / rate)} at {rate:,.1f} images/s on one {device}.")
     say("Nothing was written.")
-    folder = job.ledger.folder
-    if isinstance(folder, LocalFolder) and total > (free := _free_bytes(folder.root)):
-        job.console.warn(f"the disk of {folder.url} is too small: it has {human_bytes(free)} free")
+    sizing.check_room(job.ledger.folder, samples * each, job.console)
 
 
 def dry_run(job: Job) -> None:
@@ -109,5 +97,5 @@ def dry_run(job: Job) -> None:
             batches = look_at_data(setup, draft, trial)
             say("\n".join(["Columns:", *map(describe_column, draft.plan.columns)]))
             setup.models.load(make_check(setup, batches, units))  # with the race that the real job would run
-            estimate = _measure(setup, draft.plan, trial)
-    _report(job, units, estimate, setup.hardware.name)
+            estimate = _measure(setup, draft.plan, trial, units)
+    _report(job, estimate, setup.hardware.name)

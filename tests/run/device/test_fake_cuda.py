@@ -75,7 +75,7 @@ def log(monkeypatch):
         assert rows.device.type == "cpu"
         return ["a text"] * len(rows)
 
-    monkeypatch.setattr("wdsprep.encoders.custom.module.unpack_texts", texts)
+    monkeypatch.setattr("wdsprep.encoders.texts.unpack", texts)
     for name, stand_in in (("Stream", mock.Mock), ("current_stream", mock.Mock()), ("Event", event)):
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch.cuda, "stream", lambda _: contextlib.nullcontext())

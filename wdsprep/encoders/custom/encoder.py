@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from wdsprep.encoders import texts
 from wdsprep.encoders.base import ON_HOST, Encoder, Inputs, Rows, flips
 from wdsprep.encoders.custom import CustomSpec
 from wdsprep.encoders.custom import module as user
@@ -76,9 +77,9 @@ class CustomEncoder(Encoder):
         return self.with_mirrors(list(self._columns.values()))
 
     def prepare(self, rows: Rows) -> Inputs:
-        tensors = {user.names_tensor(self.name): user.pack_texts(rows.names)}
+        tensors = {user.names_tensor(self.name): texts.pack(rows.names)}
         if not self.view:
-            tensors[f"{self.name}/captions{ON_HOST}"] = user.pack_texts(rows.captions)
+            tensors[f"{self.name}/captions{ON_HOST}"] = texts.pack(rows.captions)
         return Inputs(tensors)
 
     def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
@@ -124,9 +125,9 @@ class CustomEncoder(Encoder):
         return outputs
 
     def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        names = user.unpack_texts(tensors[user.names_tensor(self.name)])
+        names = texts.unpack(tensors[user.names_tensor(self.name)])
         if not self.view:
-            return self._as_planned(net, user.unpack_texts(tensors[f"{self.name}/captions{ON_HOST}"]), names)
+            return self._as_planned(net, texts.unpack(tensors[f"{self.name}/captions{ON_HOST}"]), names)
         return {
             name + suffix: tensor.clone()  # a module may hand back the same buffer for the mirror image
             for suffix, pixels in flips(self.view, tensors[self.view.tensor])

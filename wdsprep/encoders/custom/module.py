@@ -16,20 +16,7 @@ from wdsprep.images.spec import ImageSpec
 from wdsprep.plugins import Plugin, PluginError
 from wdsprep.processes import is_worker_death
 from wdsprep.records import Size
-from wdsprep.text import first_few, storable
-
-_PADDING = b"\xff"  # which UTF-8 never holds
-
-
-def pack_texts(texts: Sequence[str]) -> np.ndarray:
-    """Texts as the rows of an array, so that they are sliced, repeated and sent along with a batch's tensors."""
-    rows = [storable(text).encode() for text in texts]
-    length = max(map(len, rows)) + 1
-    return np.frombuffer(bytearray().join(row.ljust(length, _PADDING) for row in rows), np.uint8).reshape(-1, length)
-
-
-def unpack_texts(rows: torch.Tensor) -> list[str]:
-    return [row.tobytes().rstrip(_PADDING).decode() for row in rows.numpy()]
+from wdsprep.text import first_few
 
 
 def names_tensor(encoder: str) -> str:

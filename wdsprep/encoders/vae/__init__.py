@@ -10,6 +10,7 @@ from wdsprep.images.spec import View
 from wdsprep.plugins import PluginName
 
 DEFAULT_MODEL = "stabilityai/sd-vae-ft-mse"
+_NORMALIZATION = ("scaling_factor", "shift_factor", "latents_mean", "latents_std", "batch_norm_eps")
 
 
 class VaeSpec(EncoderSpec):
@@ -18,6 +19,7 @@ class VaeSpec(EncoderSpec):
     revision: str | None = None
     use: PluginName | None = None
     options: dict[str, JsonValue] = {}
+    config: dict[str, JsonValue] = {}  # in place of the model's own entries on normalisation
     latent: Literal["sample", "mean", "moments"] = "sample"
     normalize: bool = True
     store: Literal["float16", "float32", "uint8"] = "float16"
@@ -30,6 +32,10 @@ class VaeSpec(EncoderSpec):
             raise ValueError("`use` and `model` both name a VAE; keep one")
         if self.options and not self.use:
             raise ValueError("`options` are for the function in `use`, and there is none")
+        if unknown := sorted(self.config.keys() - set(_NORMALIZATION)):
+            raise ValueError(f"`config` has {unknown[0]}, and may only have {', '.join(_NORMALIZATION)}")
+        if self.use and self.config:
+            raise ValueError("`config` is for a `model`; a plug-in normalises its latents itself")
         return self
 
     @property

@@ -13,6 +13,7 @@ from torch.nn.functional import pixel_shuffle
 from wdsprep.encoders.checkpoint import Checkpoint
 from wdsprep.encoders.custom.module import UserModule
 from wdsprep.encoders.vae.encoder import load_vae
+from wdsprep.encoders.vae.pixels import from_output
 from wdsprep.errors import UsageError
 from wdsprep.format.columns import Column, main_latent
 from wdsprep.reader.files import open_files
@@ -31,7 +32,16 @@ def _library_decoder(model: str, subfolder: str, revision: str, trusted: bool, d
     if checkpoint.revision != revision:
         raise _changed(model)
     vae = load_vae(checkpoint, trusted).to(device)
-    return lambda raw: vae.decode(raw, return_dict=False)[0]
+
+    def decode(raw: torch.Tensor) -> torch.Tensor:
+        options: dict[str, Any] = {}
+        if type(vae).__name__ == "AutoencoderKLTemporalDecoder":
+            options["num_frames"] = 1
+        elif type(vae).__name__ == "ConsistencyDecoderVAE":  # it starts from noise
+            options["generator"] = torch.Generator().manual_seed(0)
+        return vae.decode(raw, return_dict=False, **options)[0][:, :3]  # without any alpha channel
+
+    return decode
 
 
 @functools.lru_cache(1)
@@ -66,8 +76,7 @@ def _decoder(document: Mapping[str, Any], column: Column, trusted: bool, device:
 
 
 def _to_uint8(pixels: torch.Tensor, input_range: str) -> torch.Tensor:
-    if input_range == "signed":
-        pixels = (pixels + 1) / 2
+    pixels = from_output(pixels, input_range)
     if not pixels.isfinite().all():
         warnings.warn("a latent decodes to values that are not finite; they are shown as black", stacklevel=3)
     return (pixels.nan_to_num(0, 0, 0).clamp(0, 1) * 255).round().to(torch.uint8)

@@ -74,7 +74,7 @@ class VaeEncoder(LatentEncoder):
             # Old configs leave out what was then no setting, sd-vae-ft-mse its scaling factor for one.
             parameters = inspect.signature(getattr(diffusers, name).__init__).parameters
             defaults = {key: parameter.default for key, parameter in parameters.items()}
-            self.config = defaults | config
+            self.config = defaults | config | self.spec.config
             return FAMILIES[name](self.config, self.checkpoint)
 
     def _measured_family(self, config: dict[str, Any]) -> Family:
@@ -84,13 +84,15 @@ class VaeEncoder(LatentEncoder):
             result = vae.encode(torch.zeros(1, 3, 256, 256), return_dict=False)[0]
             posterior = hasattr(result, "parameters")
             _, channels, rows, _ = (result.mean if posterior else result).shape
-        return Family(channels, 256 // rows, *normalization({**config, **vae.config}), posterior=posterior)
+        return Family(
+            channels, 256 // rows, *normalization({**config, **vae.config, **self.spec.config}), posterior=posterior
+        )
 
     def load_encoder_half(self, dtype: torch.dtype) -> Any:
         """diffusers' model without its decoder, on the CPU."""
         vae = load_vae(self.checkpoint, self.spec.trust_remote_code, dtype)
         if not self.family.time_axis and not self.spec.trust_remote_code:
-            vae.decoder = None
+            vae.decoder = vae.decoder_unet = None  # the latter is the consistency decoder
         elif self.family.time_axis:  # these count the decoder's layers on every call
             vae.decoder = torch.nn.Identity()
         return vae

@@ -3,6 +3,7 @@
 Each family's rule comes down to `stored = (raw - shift) * scale`, with one shift and scale per channel.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,9 @@ class Family:
     posterior: bool = True
     patch: int = 1
     time_axis: bool = False
+    input_range: str | None = None  # if the class has a convention of its own; see pixels.py
+    alpha: bool = False  # it takes a fourth channel
+    grid: int = 0  # it resizes every image itself, and gives this many cells along each side
 
 
 def normalization(config: Config) -> tuple[Any, Any]:
@@ -55,8 +59,49 @@ def _flux2(config: Config, checkpoint: Checkpoint) -> Family:
 
 
 def _video(config: Config, checkpoint: Checkpoint) -> Family:
-    stride = 2 ** (len(config["dim_mult"]) - 1) * (config.get("patch_size") or 1)
-    return Family(config["z_dim"], stride, *normalization({**config, "scaling_factor": 1.0}), time_axis=True)
+    patch = config.get("patch_size") or 1
+    channels = config.get("input_channels") or config.get("in_channels", 3) // patch**2
+    stride, rule = 2 ** (len(config["dim_mult"]) - 1) * patch, normalization({**config, "scaling_factor": 1.0})
+    return Family(config["z_dim"], stride, *rule, time_axis=True, alpha=channels == 4)
+
+
+def _kl_with_another_decoder(widths: str) -> Callable[[Config, Checkpoint], Family]:
+    """`widths` names the entry that lists the encoder's blocks."""
+    return lambda config, checkpoint: _kl({**config, "block_out_channels": config[widths]}, checkpoint)
+
+
+def _hunyuan(config: Config, checkpoint: Checkpoint) -> Family:
+    has_time = "temporal_compression_ratio" in config  # the refiner's
+    return Family(
+        config["latent_channels"], config["spatial_compression_ratio"], *normalization(config), time_axis=has_time
+    )
+
+
+def _h3(config: Config, checkpoint: Checkpoint) -> Family:
+    stride, has_time = math.prod(config["spatial_downsample_factors"]), config["_class_name"] == "AutoencoderKLPH3Image"
+    return Family(config["latent_channels"], stride, *normalization(config), time_axis=has_time, input_range="imagenet")
+
+
+def _kvae(config: Config, checkpoint: Checkpoint) -> Family:
+    return Family(config["z_channels"], 2 ** (len(config["ch_mult"]) - 1), *normalization(config))
+
+
+def _vq(config: Config, checkpoint: Checkpoint) -> Family:
+    """Its latents are not yet quantised; its decoder does that."""
+    channels = config.get("vq_embed_dim") or config["latent_channels"]
+    return Family(channels, 2 ** (len(config["block_out_channels"]) - 1), *normalization(config), posterior=False)
+
+
+def _rae(config: Config, checkpoint: Checkpoint) -> Family:
+    """It normalises both its pixels and its latents itself."""
+    if not config["reshape_to_2d"]:
+        raise UsageError(
+            f"{checkpoint.model} gives a list of tokens (reshape_to_2d is off); call it in a `custom` plug-in"
+        )
+    grid = config["encoder_input_size"] // config["encoder_patch_size"]
+    return Family(
+        config["encoder_hidden_size"], config["patch_size"], 0.0, 1.0, posterior=False, input_range="unit", grid=grid
+    )
 
 
 FAMILIES: dict[str, Callable[[Config, Checkpoint], Family]] = {
@@ -65,5 +110,16 @@ FAMILIES: dict[str, Callable[[Config, Checkpoint], Family]] = {
     "AutoencoderTiny": _deterministic,
     "AutoencoderKLFlux2": _flux2,
     "AutoencoderKLQwenImage": _video,
+    "AutoencoderKLQwenImage21": _video,
     "AutoencoderKLWan": _video,
+    "AutoencoderKLHunyuanImage": _hunyuan,
+    "AutoencoderKLHunyuanImageRefiner": _hunyuan,
+    "AutoencoderKLMiniMaxH3Image": _h3,
+    "AutoencoderKLPH3Image": _h3,
+    "AutoencoderKLKVAE": _kvae,
+    "AutoencoderRAE": _rae,
+    "AsymmetricAutoencoderKL": _kl_with_another_decoder("down_block_out_channels"),
+    "AutoencoderKLTemporalDecoder": _kl,
+    "ConsistencyDecoderVAE": _kl_with_another_decoder("encoder_block_out_channels"),
+    "VQModel": _vq,
 }

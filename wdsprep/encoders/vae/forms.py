@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from wdsprep.encoders.vae.encoder import VaeEncoder
 
 _KL_CLASSES = ("AutoencoderKL", "AutoencoderKLFlux2")
+_CAUSAL_CLASSES = ("AutoencoderKLQwenImage", "AutoencoderKLWan")
 
 
 def _why_not_kl(encoder: "VaeEncoder") -> str | None:
@@ -64,7 +65,7 @@ class Triton(Form):
     def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         from wdsprep.encoders.vae.gpu.encoder import TritonEncoder
 
-        raw = TritonEncoder(encoder.load_encoder_half(torch.float32), dtype, encoder.takes_signed_pixels)
+        raw = TritonEncoder(encoder.load_encoder_half(torch.float32), dtype, encoder.input_range == "signed")
         return LatentNet(raw, encoder, dtype).to(device)
 
 
@@ -112,8 +113,8 @@ class Still(Form):
     name = "2d"
 
     def unsuited(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> str | None:
-        if not encoder.family.time_axis:
-            return "the model has no 3-D convolutions"
+        if encoder.config["_class_name"] not in _CAUSAL_CLASSES:
+            return f"it serves {' and '.join(_CAUSAL_CLASSES)}"
         return None
 
     def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
@@ -141,7 +142,7 @@ class Compiled(Form):
 
 def _channels_last(encoder: "VaeEncoder", dtype: torch.dtype) -> torch.nn.Module:
     vae = encoder.load_encoder_half(dtype)
-    if encoder.family.time_axis:
+    if encoder.config["_class_name"] in _CAUSAL_CLASSES:
         use_2d_convolutions(vae)
     return LatentNet(DiffusersEncoder(vae, encoder, dtype, channels_last=True), encoder, dtype)
 

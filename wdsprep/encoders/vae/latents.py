@@ -1,5 +1,6 @@
 """What every VAE shares, whoever wrote its model: the columns, the noise, and storage as uint8."""
 
+import dataclasses
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -25,11 +26,28 @@ class LatentEncoder(Encoder):
 
     def __init__(self, name: str, spec: VaeSpec, view: View) -> None:
         self.name, self.spec, self.view = name, spec, view
-        self.takes_signed_pixels = spec.input_range == "signed"
+        self.input_range: str = spec.input_range
+
+    def _on_its_grid(self, family: Family) -> Family:
+        """Such a model would squeeze any other shape into a square."""
+        sizes = self.view.spec.sizes
+        if len(sizes) != 1 or sizes[0][0] != sizes[0][1] or sizes[0][0] % family.grid:
+            raise UsageError(
+                f"{self.spec.model} takes squares of one size, whose side divides by {family.grid}; "
+                f"use --size {family.grid * family.stride}, with no buckets"
+            )
+        if not self.spec.normalize or self.spec.config:
+            raise UsageError(f"{self.spec.model} normalises its latents itself; leave vae.normalize and vae.config out")
+        return dataclasses.replace(family, stride=sizes[0][0] // family.grid)
 
     def set_family(self, family: Family) -> None:
         """Takes the model's traits, and refuses a recipe that does not suit them."""
-        self.family, self.multiple, model = family, family.stride, self.spec.use or self.spec.model
+        model = self.spec.use or self.spec.model
+        if family.grid:
+            family = self._on_its_grid(family)
+        if family.input_range and self.spec.input_range not in ("signed", family.input_range):
+            raise UsageError(f"{model} has its own range of pixels; leave vae.input_range out")
+        self.family, self.multiple, self.input_range = family, family.stride, family.input_range or self.input_range
         shift, scale = family.shift, family.scale
         if not self.spec.normalize:
             shift, scale = 0.0, 1.0
@@ -62,7 +80,7 @@ class LatentEncoder(Encoder):
             "stride": family.stride,
             "patch": family.patch,
             "time_axis": family.time_axis,
-            "input_range": self.spec.input_range,
+            "input_range": self.input_range,
         }
         shape = channels, height, width
         return self.with_mirrors([self.column(self.name, Role.LATENT, self.spec.store, shape, settings=settings)])

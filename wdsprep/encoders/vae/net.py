@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.functional import pixel_unshuffle
 
+from wdsprep.encoders.vae.pixels import to_input
+
 if TYPE_CHECKING:
     from wdsprep.encoders.vae.encoder import VaeEncoder
 
@@ -18,7 +20,11 @@ class DiffusersEncoder(torch.nn.Module):
     def __init__(self, vae: Any, encoder: "VaeEncoder", dtype: torch.dtype, channels_last: bool) -> None:
         super().__init__()
         self.vae, self.dtype = vae, dtype
-        self.signed, self.time_axis = encoder.takes_signed_pixels, encoder.family.time_axis
+        self.input_range, self.time_axis, self.alpha = (
+            encoder.input_range,
+            encoder.family.time_axis,
+            encoder.family.alpha,
+        )
         self.memory_format = torch.contiguous_format
         if channels_last:
             self.memory_format = torch.channels_last
@@ -27,8 +33,9 @@ class DiffusersEncoder(torch.nn.Module):
                     module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        x = pixels.permute(0, 3, 1, 2).float()
-        x = x / 127.5 - 1 if self.signed else x / 255
+        x = to_input(pixels, self.input_range)
+        if self.alpha:  # opaque, since transparency has been laid on the background
+            x = torch.cat([x, torch.ones_like(x[:, :1])], 1)
         x = x.to(self.dtype, memory_format=self.memory_format)
         if self.time_axis:
             return self._encode(x[:, :, None])[:, :, 0]

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
+from wdsprep.encoders import texts
 from wdsprep.encoders.base import Inputs, Rows
 from wdsprep.encoders.custom import module as user
 from wdsprep.encoders.vae import VaeSpec
 from wdsprep.encoders.vae.families import Family
 from wdsprep.encoders.vae.latents import LatentEncoder
+from wdsprep.encoders.vae.pixels import to_input
 from wdsprep.images.spec import View
 
 _CONTRACT = "it must return float latents [B, C, h, w], or a pair of their mean and deviation"
@@ -37,8 +39,7 @@ class PluginVae(LatentEncoder):
 
     def _call(self, net: Any, pixels: torch.Tensor, names: Sequence[str]) -> list[torch.Tensor]:
         """The latents, or their mean and their deviation."""
-        x = pixels.permute(0, 3, 1, 2).contiguous().float()
-        x = x / 127.5 - 1 if self.takes_signed_pixels else x / 255
+        x = to_input(pixels, self.input_range).contiguous()
         result = self._user.call(net, net.module.encode, x, names)
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         parts = list(result) if is_pair else [result]
@@ -50,7 +51,7 @@ class PluginVae(LatentEncoder):
 
     def prepare(self, rows: Rows) -> Inputs:
         inputs = super().prepare(rows)
-        inputs.tensors[user.names_tensor(self.name)] = user.pack_texts(rows.names)
+        inputs.tensors[user.names_tensor(self.name)] = texts.pack(rows.names)
         return inputs
 
     def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
@@ -59,7 +60,7 @@ class PluginVae(LatentEncoder):
     def latents(
         self, net: Any, pixels: torch.Tensor, noise: torch.Tensor | None, tensors: Mapping[str, torch.Tensor]
     ) -> torch.Tensor:
-        names, family = user.unpack_texts(tensors[user.names_tensor(self.name)]), self.family
+        names, family = texts.unpack(tensors[user.names_tensor(self.name)]), self.family
         mean, *deviation = self._call(net, pixels, names)
         expected = [family.channels, pixels.shape[1] // family.stride, pixels.shape[2] // family.stride]
         if list(mean.shape[1:]) != expected or bool(deviation) != family.posterior:

@@ -12,7 +12,7 @@ import torch
 from wdsprep.encoders.base import ON_HOST, Arrays, Encoder
 from wdsprep.records import Batch
 from wdsprep.run.device.hardware import Hardware
-from wdsprep.run.device.model import Tensors, to_device
+from wdsprep.run.device.model import Tensors, padded_to, to_device
 from wdsprep.run.device.runner import Runner, finite_rows
 
 
@@ -104,6 +104,7 @@ class Engine:
             flight.done.synchronize()
         notes = Counter(flight.batch.notes)
         for part in flight.returning:
+            notes.update(part.runner.encoder.count(part.outputs))
             if not part.finite.all():
                 notes[f"{part.runner.encoder.name}_widened"] += self._redo(part, flight.inputs)
         outputs = [(part.runner.encoder, part.outputs) for part in flight.returning]
@@ -114,7 +115,7 @@ class Engine:
         rows = (~part.finite).nonzero()[:, 0]
         again = part.runner.redo({name: tensor[rows.to(tensor.device)] for name, tensor in inputs.items()})
         for name, tensor in again.items():
-            part.outputs[name][rows] = tensor.cpu()
+            part.outputs[name][rows] = padded_to(tensor.cpu(), part.outputs[name].shape[1:])
         return len(rows)
 
     def encode(self, batch: Batch) -> Arrays:

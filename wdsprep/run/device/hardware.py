@@ -19,6 +19,7 @@ DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32} 
 BASE_AREA = 256 * 256
 _LARGE_CARD_BYTES = 32 * 10**9
 _MOST_BYTES_PER_BATCH = 32 * 2**20  # every worker holds a few batches
+_MOST_BYTES_FOR_THE_SAKE_OF_TEXT = 96 * 2**20
 
 
 def cpu_has_bf16() -> bool:
@@ -111,6 +112,11 @@ class Hardware:
         tokens_per_batch = 2**15 if self.memory >= _LARGE_CARD_BYTES else 2**14
         sizes = [by_area if e.convolutional else tokens_per_batch // e.tokens for e in encoders if e.has_weights]
         return max(4, min(256, _MOST_BYTES_PER_BATCH // max(sample_bytes, 1), *(sizes or [by_area])))
+
+    def widened_batch_size(self, encoders: Sequence[Encoder], usual: int, sample_bytes: int) -> int:
+        """A large text encoder needs more captions at a time than a VAE takes large images."""
+        wanted = max((encoder.least_batch for encoder in encoders), default=0)
+        return max(usual, min(wanted, _MOST_BYTES_FOR_THE_SAKE_OF_TEXT // max(sample_bytes, 1)))
 
     def workers(self, has_weights: bool) -> int:
         cores = self.placement.cores

@@ -25,8 +25,18 @@ def to_device(arrays: Mapping[str, Any], device: torch.device) -> Tensors:
     return {name: x if name.endswith(ON_HOST) else x.to(device) for name, x in tensors.items()}
 
 
+def padded_to(batch: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """A call's states end with its longest caption, so those of two calls may differ in length."""
+    if batch.shape[1:] == tuple(shape):
+        return batch
+    padded = batch.new_zeros(len(batch), *shape)
+    padded[:, : batch.shape[1]] = batch
+    return padded
+
+
 def _joined(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
-    whole = torch.cat(list(pieces))
+    longest = max(piece.shape[1:] for piece in pieces)
+    whole = torch.cat([padded_to(piece, longest) for piece in pieces])
     if whole.is_floating_point():
         return whole.float()
     return whole

@@ -6,10 +6,12 @@ import numpy as np
 from PIL import Image
 
 from wdsprep.encoders.base import Encoder, Rows
+from wdsprep.errors import UsageError
 from wdsprep.run.coordination.messages import Check
 from wdsprep.run.device.chooser import Chooser
 from wdsprep.run.device.engine import Engine
 from wdsprep.run.device.hardware import Hardware
+from wdsprep.run.device.model import TooLarge
 from wdsprep.run.device.reference import Probe, compute_references
 from wdsprep.run.device.runner import Runner
 from wdsprep.run.device.tuning import Tuning
@@ -38,9 +40,13 @@ class Models:
         options: Options,
         start: Tuning,
         warn: Callable[[str], None],
+        two_passes: Callable[[], str] = str,
     ) -> None:
-        """Loads nothing yet. `start` is what an earlier run recorded, or only a batch size."""
-        self._hardware, self._batch_size = hardware, start.batch_size
+        """Loads nothing yet. `start` is what an earlier run recorded, or only a batch size.
+
+        `two_passes` says how to run the models on pixels apart from those on captions.
+        """
+        self._hardware, self._batch_size, self._two_passes = hardware, start.batch_size, two_passes
         self._runners = [
             Runner(Chooser(encoder, hardware, options, start.batch_size, start.choices.get(encoder.name), warn), warn)
             for encoder in encoders
@@ -66,7 +72,17 @@ class Models:
 
     def load(self, check: Check) -> None:
         """Checks each model against its references, and races its forms."""
-        for runner in self._runners:
+        # Text comes first, so that the VAE's need for memory is checked with those weights on the device.
+        in_order = sorted(self._runners, key=lambda runner: bool(runner.encoder.view))
+        try:
+            self._load(in_order, check)
+        except TooLarge as error:
+            if in_order[0].encoder.view or not in_order[-1].encoder.view:
+                raise
+            raise UsageError(f"{error}. {self._two_passes()}") from None
+
+    def _load(self, runners: Sequence[Runner], check: Check) -> None:
+        for runner in runners:
             chooser = runner.chooser
             chooser.probes, chooser.references = check.probes, check.references.get(runner.encoder.name, [])
             if chooser.needs_references and not chooser.references:  # rank 0 has another kind of device

@@ -58,6 +58,8 @@ def _outputs(model: Model, device: torch.device, probes: Sequence[Probe]) -> lis
 
 def compute_references(encoder: Encoder, hardware: Hardware, probes: Sequence[Probe]) -> list[Reference]:
     """On the device or, if the model does not fit it in fp32, on the CPU."""
+    if hardware.memory and 2 * encoder.parameters > hardware.memory:  # it fits in no precision, so fetch no weights
+        raise TooLarge(hardware.device, f"the {encoder.parameters / 1e9:.1f} billion weights of {encoder.name}")
     with contextlib.suppress(TooLarge):
         return _outputs(Model(encoder, LIBRARY, "fp32", hardware, 8, lambda _: None), hardware.device, probes)
     hardware.free_cached_memory()

@@ -1,0 +1,40 @@
+"""The recipe's `model` and `prompt`: the text conditioning of a diffusers pipeline, from its own `encode_prompt`."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, JsonValue
+
+from wdsprep.encoders.base import Encoder, EncoderSpec
+from wdsprep.encoders.checkpoint import ModelName
+from wdsprep.images.spec import View
+from wdsprep.records import Spec
+
+NAME = "prompt"  # of the encoder, and the start of its columns' names
+
+
+def _folder_of_index(model: str) -> str:
+    return model.removesuffix("/model_index.json")
+
+
+PipelineName = Annotated[ModelName, AfterValidator(_folder_of_index)]
+
+
+class PromptSpec(Spec):
+    options: dict[str, JsonValue] = {}  # arguments of `encode_prompt`, in place of the pipeline's defaults
+    parts: dict[str, ModelName] = {}  # text encoders and tokenizers that come from elsewhere
+    store: Literal["float16", "float32"] = "float16"
+
+
+class PipelinePrompt(PromptSpec, EncoderSpec):
+    """The `prompt` section together with the pipeline that it speaks of."""
+
+    model: str
+
+    @property
+    def reads_pixels(self) -> bool:
+        return False
+
+    def bind(self, name: str, view: View, pinned: str | None = None) -> Encoder:
+        from wdsprep.encoders.prompt.encoder import PromptEncoder
+
+        return PromptEncoder(self, pinned)

@@ -1,0 +1,48 @@
+"""How `encode_prompt` is called: as the pipeline's `__call__` calls it, whose defaults often differ from its own."""
+
+import inspect
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from wdsprep.errors import UsageError
+
+# These carry prompts or their encodings, or concern generation alone.
+_NOT_A_SETTING = re.compile(r"(negative_|pooled_)*prompt.*|image.*|num_.*|lora_scale|self|kwargs")
+
+
+def call_settings(pipeline: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that `__call__` passes on, as JSON. `options` replaces some of them."""
+    offered = inspect.signature(pipeline.__call__).parameters
+    names = [name for name in inspect.signature(pipeline.encode_prompt).parameters if name in offered]
+    defaults = {name: offered[name].default for name in names if not _NOT_A_SETTING.fullmatch(name)}
+    if unknown := sorted(options.keys() - defaults.keys()):
+        known = ", ".join(defaults) or "none"
+        raise UsageError(f"prompt.options names {unknown[0]}, but the options of {pipeline.__name__} are: {known}")
+    for name, value in options.items():
+        default = defaults[name]
+        is_a_list = isinstance(default, list | tuple) and isinstance(value, list)
+        if not (default is None or value is None or is_a_list or type(value) is type(default)):
+            example = json.dumps(default)[:60]
+            raise UsageError(
+                f"prompt.options.{name} is {json.dumps(value)}; give a value of the same kind as {example}"
+            )
+    return json.loads(json.dumps(defaults | dict(options)))
+
+
+def call_arguments(pipeline: Any, captions: list[str], device: torch.device) -> dict[str, Any]:
+    """The other arguments: one encoding for each caption, and no negative prompt."""
+    arguments = {
+        "prompt": list(captions),  # Z-Image writes into the list
+        "prompt_2": None,
+        "prompt_3": None,
+        "device": device,
+        "batch_size": len(captions),
+        "num_images_per_prompt": 1,
+        "do_classifier_free_guidance": False,
+    }
+    taken = inspect.signature(pipeline.encode_prompt).parameters
+    return {name: value for name, value in arguments.items() if name in taken}

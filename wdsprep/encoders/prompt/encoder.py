@@ -1,0 +1,175 @@
+"""Captions to a pipeline's text conditioning. Its own code cleans, tokenises and encodes them, beside the device."""
+
+import copy
+import functools
+import gc
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from wdsprep.encoders import texts
+from wdsprep.encoders.base import ON_HOST, Arrays, Encoder, Inputs, Rows, is_out_of_memory
+from wdsprep.encoders.prompt import NAME, PipelinePrompt
+from wdsprep.encoders.prompt.arguments import call_settings
+from wdsprep.encoders.prompt.columns import prompt_columns
+from wdsprep.encoders.prompt.families import Padding
+from wdsprep.encoders.prompt.index import Index
+from wdsprep.encoders.prompt.outline import Outline
+from wdsprep.encoders.prompt.parts import find_parts, pipeline_class
+from wdsprep.encoders.prompt.pipeline import TextPipeline
+from wdsprep.encoders.prompt.shortening import skip_padding
+from wdsprep.encoders.prompt.weights import load_encoder, read_config
+from wdsprep.errors import Rejected, UsageError, describe
+from wdsprep.format.columns import Column, Role, with_role
+from wdsprep.processes import is_worker_death
+
+_CAPTIONS, _NAMES, _CUTS = f"{NAME}/captions{ON_HOST}", f"{NAME}/names{ON_HOST}", f"{NAME}/cuts"
+# Long enough to outlast any template that a pipeline drops, and marked enough to show how it cleans.
+_TRIAL_CAPTION = 'A <b>Red</b> fox &amp; a sign that says "Hello",  ' + "in the snow, " * 12
+_CAPTIONS_AT_A_TIME = 32
+_VALUES_AT_A_TIME = 2**27  # in a batch's outputs, which wait for the writer
+_MARKUP = frozenset("<&%")  # HTML, its escapes and special tokens begin with these
+
+
+def _without_padding(hidden: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """Each sample's real tokens come first, and the batch ends with the longest. The rest is zeros."""
+    is_real = mask != 0
+    longest = max(1, int(is_real.sum(1).max()))
+    places = (~is_real).int().argsort(dim=1, stable=True)[:, :longest]
+    rows = torch.arange(len(hidden), device=hidden.device)[:, None]
+    kept = hidden[rows, places]
+    kept[~is_real[rows, places]] = 0
+    return kept
+
+
+class PromptEncoder(Encoder):
+    name = section = NAME
+
+    def __init__(self, spec: PipelinePrompt, pinned: str | None) -> None:
+        import diffusers
+
+        pin, *other_pins = pinned.split("+") if pinned else [None]
+        self.spec, self.index = spec, Index.find(spec.model, pin)
+        self.settings = call_settings(pipeline_class(self.index), spec.options)
+        self.parts, revision = find_parts(self.index, spec.parts, list(filter(None, other_pins)))
+        self._configs = {part.name: read_config(part, self._depth()) for part in self.parts if part.is_encoder}
+        self._columns, behaviour = self._try_out()
+        self.model = self.index.root.record() | {
+            "revision": f"{revision}+prompt:{behaviour}",
+            "class": self.index.kind,
+            "family": self.index.family.name,
+            "settings": self.settings,
+            "diffusers": diffusers.__version__,
+        }
+        sizes = {name: sum(map(torch.numel, x.parameters())) for name, x in self._outline[0].encoders.items()}
+        self.parameters = sum(sizes.values())
+        if self._configs[max(sizes, key=sizes.__getitem__)].dtype == torch.bfloat16:
+            self.unsafe_precisions = ("fp16",)  # a model that was trained in bf16 may have values beyond fp16's range
+        self.tokens = max(column.settings.get("max_length") or 1 for column in self._columns)
+        # A column of varying length is mostly short, so only the others count.
+        values = sum(math.prod(side or 0 for side in column.shape) for column in self._columns)
+        self.least_batch = max(4, min(_CAPTIONS_AT_A_TIME, _VALUES_AT_A_TIME // max(values, 1)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_outline"}
+
+    def _depth(self) -> int | None:
+        """FLUX.2 reads no layer past three quarters. One more must stay, since the last one's states are normalised."""
+        read = self.settings.get("text_encoder_out_layers")
+        if not read or not all(isinstance(layer, int) and layer >= 0 for layer in read):
+            return None
+        return max(read) + 1
+
+    @functools.cached_property
+    def _outline(self) -> tuple[TextPipeline, Outline]:
+        outline = Outline()
+        encoders = {x.name: outline.encoder(x, self._configs[x.name]) for x in self.parts if x.is_encoder}
+        return TextPipeline(self.index, self.parts, encoders, self.settings, torch.device("cpu")), outline
+
+    @torch.inference_mode()
+    def _try_out(self) -> tuple[list[Column], str]:
+        """The columns, and a digest that changes if another version of diffusers treats a caption differently."""
+        pipeline, outline = self._outline
+        try:
+            longer = pipeline([_TRIAL_CAPTION * 2, _TRIAL_CAPTION])
+            short = pipeline([_TRIAL_CAPTION])
+        except Exception as error:
+            advice = "check prompt.options" if self.spec.options else "check that the pipeline runs in diffusers"
+            raise UsageError(f"the encode_prompt of {self.spec.model} fails ({describe(error)}); {advice}") from error
+        limit = self.settings.get("max_sequence_length")
+        columns = prompt_columns(short, longer, self.index.family, self.spec.store, limit)
+        settings = {name: value for name, value in self.settings.items() if value is not None}
+        facts = json.dumps([settings, [column.shape for column in columns], outline.tokens.hexdigest()])
+        return columns, hashlib.sha256(facts.encode()).hexdigest()[:16]
+
+    def columns(self) -> list[Column]:
+        return list(self._columns)
+
+    def check_caption(self, caption: str) -> None:
+        """The HTML parser in PixArt's cleaning, for one, raises on some markup."""
+        if _MARKUP.isdisjoint(caption):
+            return
+        try:
+            self._outline[0]([caption])
+        except Exception as error:
+            raise Rejected("bad_caption", f"the pipeline cannot read it ({describe(error)[:200]})") from None
+
+    def prepare(self, rows: Rows) -> Inputs:
+        return Inputs({_CAPTIONS: texts.pack(rows.captions), _NAMES: texts.pack(rows.names)})
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+        gc.collect()  # the copy that was checked last must be gone
+        encoders = {}
+        for part in self.parts:
+            if part.is_encoder:
+                encoders[part.name] = load_encoder(part, copy.deepcopy(self._configs[part.name]), device, dtype)
+                if self.index.family.padding is not Padding.SEEN:
+                    skip_padding(encoders[part.name])
+        return TextPipeline(self.index, self.parts, encoders, self.settings, device)
+
+    def _call(self, net: Any, captions: list[str], names: list[str]) -> dict[str, torch.Tensor]:
+        """If the pipeline raises, the captions are tried alone, to name one."""
+        try:
+            return net(captions)
+        except Exception as error:
+            if is_out_of_memory(error) or is_worker_death(error):
+                raise
+            if len(captions) > 1:
+                for caption, name in zip(captions, names, strict=True):
+                    self._call(net, [caption], [name])
+            raise UsageError(
+                f"the encode_prompt of {self.spec.model} fails on {names[0]} ({describe(error)}); "
+                "change that caption, or leave the sample out with a filter"
+            ) from error
+
+    def encode(self, net: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        captions = texts.unpack(tensors[_CAPTIONS])
+        outputs = self._call(net, captions, texts.unpack(tensors[_NAMES]))
+        for column in self._columns:
+            if mask := column.settings.get("mask"):
+                outputs[column.name] = _without_padding(outputs[column.name], outputs[mask])
+        for column in with_role(self._columns, Role.MASK):
+            mask = outputs[column.name].to(torch.uint8)
+            outputs[column.name] = torch.nn.functional.pad(
+                mask, (0, (column.shape[0] or mask.shape[1]) - mask.shape[1])
+            )
+        for encoder, cuts in net.cuts.items():  # only their sum counts: a tokenizer may not see every caption
+            outputs[f"{_CUTS}/{encoder}"] = (torch.arange(len(captions), device=net.device) < sum(cuts)).int()
+        return outputs
+
+    def count(self, outputs: Mapping[str, torch.Tensor]) -> dict[str, int]:
+        cuts = {name.rpartition("/")[2]: x for name, x in outputs.items() if name.startswith(_CUTS)}
+        return {f"{encoder}_cut": int(flags.sum()) for encoder, flags in cuts.items() if flags.any()}
+
+    def finish(self, outputs: dict[str, np.ndarray], tensors: Mapping[str, Any]) -> Arrays:
+        arrays: Arrays = {column.name: outputs[column.name] for column in self._columns}
+        for column in self._columns:
+            if None in column.shape:
+                lengths = outputs[column.settings.get("mask", column.name)].sum(1)
+                arrays[column.name] = [row[:length] for row, length in zip(outputs[column.name], lengths, strict=True)]
+        return arrays

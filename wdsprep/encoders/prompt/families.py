@@ -1,0 +1,87 @@
+"""What a pipeline's code cannot be asked: what its results are, and what its denoiser makes of padding.
+
+Templates, layers, lengths and cleaning are not listed here. They stay in the pipeline's own `encode_prompt`.
+"""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class Padding(enum.Enum):
+    """What the denoiser makes of the places past a caption's end."""
+
+    SEEN = enum.auto()  # it reads the encoder's states there too, so they are computed and stored
+    MASKED = enum.auto()  # it is told to ignore them
+    ZEROS = enum.auto()  # it reads zeros there, and takes no mask
+    NONE = enum.auto()  # it takes a list of tensors, each as long as its caption
+
+
+# The entries of a VAE's config that a pipeline does not apply, or replaces.
+_SCALE_ONLY = {"shift_factor": None, "latents_mean": None, "latents_std": None}
+_SHIFT_AND_SCALE = {"latents_mean": None, "latents_std": None}
+_LLAMA = "meta-llama/Meta-Llama-3.1-8B-Instruct"
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    # The results of `encode_prompt`, in order. A 2 marks the second stream, and _ one that is not stored.
+    returns: str
+    padding: Padding
+    size: tuple[int, int] = (1024, 1024)  # the native size
+    sized_by_denoiser: bool = False  # its `sample_size` gives the native size, if its config is there
+    patch: int = 2  # latent cells along a side of the denoiser's patch, unless its config has a `patch_size`
+    packing: int = 1  # the same for the patches that the pipeline makes before it calls the denoiser
+    latent: str = "sample"  # what the pipeline takes from the VAE's posterior
+    vae_config: Mapping[str, Any] = field(default_factory=dict)
+    layers: str = ""  # where `encode_prompt` puts an axis of layers: "before the batch" or "after the tokens"
+    parts: Mapping[str, str] = field(default_factory=dict)  # those that the published pipelines leave out
+    recipe: str = ""  # the built-in recipe that gives the same through `text`
+
+
+SEEN, MASKED, ZEROS, NONE = Padding
+
+# By the class that model_index.json names.
+FAMILIES = {
+    "StableDiffusionPipeline": Family(
+        "SD 1.5", "hidden", SEEN, (512, 512), sized_by_denoiser=True, patch=1, vae_config=_SCALE_ONLY, recipe="sd15"
+    ),
+    "StableDiffusionXLPipeline": Family(
+        "SDXL", "hidden _ pooled", SEEN, sized_by_denoiser=True, patch=1, vae_config={"shift_factor": None},
+        recipe="sdxl",
+    ),
+    "StableDiffusion3Pipeline": Family(
+        "SD3", "hidden _ pooled", SEEN, sized_by_denoiser=True, vae_config=_SHIFT_AND_SCALE, recipe="sd3"
+    ),
+    "FluxPipeline": Family(
+        "FLUX.1", "hidden pooled", SEEN, patch=1, packing=2, vae_config=_SHIFT_AND_SCALE, recipe="flux"
+    ),
+    "Flux2Pipeline": Family("FLUX.2", "hidden", SEEN, patch=1, latent="mean"),
+    "Flux2KleinPipeline": Family("FLUX.2 Klein", "hidden", SEEN, patch=1, latent="mean"),
+    "QwenImagePipeline": Family("Qwen-Image", "hidden mask", MASKED),
+    "QwenImage21Pipeline": Family("Qwen-Image 2.1", "hidden mask", MASKED, patch=1, packing=2, latent="mean"),
+    "ZImagePipeline": Family("Z-Image", "hidden", NONE, vae_config=_SHIFT_AND_SCALE),
+    "SanaPipeline": Family("Sana", "hidden mask", MASKED, sized_by_denoiser=True, patch=1, vae_config=_SCALE_ONLY),
+    "PixArtAlphaPipeline": Family(
+        "PixArt-Alpha", "hidden mask", MASKED, sized_by_denoiser=True, vae_config=_SCALE_ONLY
+    ),
+    "PixArtSigmaPipeline": Family(
+        "PixArt-Sigma", "hidden mask", MASKED, sized_by_denoiser=True, vae_config=_SCALE_ONLY
+    ),
+    "Lumina2Pipeline": Family("Lumina 2", "hidden mask", MASKED, sized_by_denoiser=True, vae_config=_SHIFT_AND_SCALE),
+    "HiDreamImagePipeline": Family(
+        "HiDream", "hidden _ hidden2 _ pooled", SEEN, layers="before the batch", vae_config=_SHIFT_AND_SCALE,
+        parts={"text_encoder_4": _LLAMA, "tokenizer_4": _LLAMA},
+    ),
+    # Its mask is a float tensor, which attention adds to the scores. That lowers the padding's weight, but not to zero.
+    "ChromaPipeline": Family("Chroma", "hidden _ mask", SEEN, patch=1, packing=2, vae_config=_SHIFT_AND_SCALE),
+    "AuraFlowPipeline": Family("AuraFlow", "hidden", ZEROS, vae_config=_SCALE_ONLY),
+    "HunyuanImagePipeline": Family("HunyuanImage", "hidden mask hidden2 mask2", MASKED, (2048, 2048), patch=1),
+    "WanPipeline": Family("Wan", "hidden", ZEROS, (832, 480)),
+    "Krea2Pipeline": Family("Krea 2", "hidden mask", MASKED, layers="after the tokens"),
+    "ErnieImagePipeline": Family("ERNIE-Image", "hidden", MASKED, patch=1, vae_config={"batch_norm_eps": 1e-5}),
+    "PRXPipeline": Family("PRX", "hidden mask", MASKED, (512, 512), vae_config=_SHIFT_AND_SCALE),
+}  # fmt: skip
+FAMILIES["Lumina2Text2ImgPipeline"] = FAMILIES["Lumina2Pipeline"]  # its name when the model was published

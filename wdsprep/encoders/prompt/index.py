@@ -1,0 +1,103 @@
+"""What a pipeline's model_index.json and its configs say. Nothing here imports a model library."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from wdsprep.encoders.checkpoint import Checkpoint
+from wdsprep.encoders.prompt.families import FAMILIES, Family
+from wdsprep.errors import UsageError
+from wdsprep.records import Size
+
+INDEX = "model_index.json"
+_DENOISERS = ("transformer", "unet", "transformer_2")
+
+
+def split_revision(model: str) -> tuple[str, str | None]:
+    """A pipeline on the Hub may be named as OWNER/NAME@REVISION."""
+    if model.startswith(("/", ".", "~")):
+        return model, None
+    name, _, revision = model.partition("@")
+    return name, revision or None
+
+
+def _refusal(model: str, kind: Any) -> UsageError:
+    known = ", ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
+    return UsageError(
+        f"{model} is a {kind or 'pipeline of no stated class'}, and wdsprep does not know what that trains on. "
+        f"--model takes the text-to-image pipelines of {known}. For another, name its VAE with --vae, and call its "
+        "encode_prompt in a plug-in: --set custom.NAME.use=FILE.py:FUNCTION --set custom.NAME.input=text"
+    )
+
+
+@dataclass(frozen=True)
+class Index:
+    root: Checkpoint
+    entries: dict[str, Any]
+
+    @classmethod
+    def find(cls, model: str, pinned: str | None = None) -> "Index":
+        """Refuses a pipeline of an unknown class."""
+        name, revision = split_revision(model)
+        if os.path.exists(name) and not os.path.isfile(f"{name}/{INDEX}"):
+            raise UsageError(
+                f"{name} has no {INDEX}; --model takes a diffusers pipeline's folder, as `save_pretrained` writes it. "
+                "A single model goes to --vae, --text or --vision"
+            )
+        root = Checkpoint.find(name, None, pinned or revision, markers=[INDEX], suffixes=[INDEX])
+        index = cls(root, root.json(INDEX))
+        if not index.is_known:
+            raise _refusal(name, index.kind)
+        return index
+
+    @property
+    def kind(self) -> str:
+        """The pipeline's class."""
+        return str(self.entries.get("_class_name", ""))
+
+    @property
+    def is_known(self) -> bool:
+        return self.kind in FAMILIES
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.kind]
+
+    def class_of(self, part: str) -> tuple[str, str] | None:
+        """A part's library and class. None if the pipeline was saved without it."""
+        entry = self.entries.get(part)
+        if isinstance(entry, list) and len(entry) == 2 and all(isinstance(word, str) for word in entry):
+            return entry[0], entry[1]
+        return None
+
+    def folder(self, part: str) -> Checkpoint:
+        return dataclasses.replace(self.root, subfolder=f"{self.root.subfolder}/{part}".lstrip("/"))
+
+    def denoiser_config(self) -> dict[str, Any]:
+        """Empty if the pipeline has no denoiser. Its weights are never asked for."""
+        for part in filter(self.class_of, _DENOISERS):
+            if config := self.folder(part).json():
+                return config
+        return {}
+
+    def native_size(self, stride: int) -> Size:
+        """`stride` is the VAE's."""
+        if side := self.entries.get("default_sample_size"):  # PRX states it in pixels
+            return side, side
+        config = self.denoiser_config()
+        cells = config.get("sample_size")
+        if not (self.family.sized_by_denoiser and cells):
+            return self.family.size
+        if isinstance(cells, list):
+            return cells[1] * stride, cells[0] * stride
+        if config.get("_diffusers_version", "").startswith(tuple(f"0.{minor}." for minor in range(9))):
+            cells = max(cells, 64)  # the first UNets were saved with 32, which the pipeline corrects
+        return cells * stride, cells * stride
+
+    def patch(self) -> int:
+        """Both sides of a latent must divide by it."""
+        patch = self.denoiser_config().get("patch_size") or self.family.patch
+        if isinstance(patch, list):
+            patch = max(patch[-2:])
+        return patch * self.family.packing

@@ -1,0 +1,115 @@
+"""A pipeline's text encoders and tokenizers: where they are, and at which revision."""
+
+import hashlib
+import importlib
+import inspect
+import logging
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from wdsprep.encoders.checkpoint import MODEL_FILES, Checkpoint, loading
+from wdsprep.encoders.prompt.index import Index
+from wdsprep.errors import UsageError
+
+_TEXT_PART = re.compile(r"(text_encoder|tokenizer|processor)(_\d+)?")
+_SUFFIXES = (*MODEL_FILES, ".jinja")  # a chat template decides what the encoder is fed
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str  # such as text_encoder_2
+    library: str
+    class_name: str
+    checkpoint: Checkpoint
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.name.startswith("text_encoder")
+
+    def find_class(self) -> Any:
+        from diffusers.pipelines.pipeline_loading_utils import simple_get_class_obj
+
+        pipelines = importlib.import_module("diffusers.pipelines")
+        is_installed_code = self.library.partition(".")[0] == "transformers" or hasattr(pipelines, self.library)
+        if not is_installed_code:
+            raise UsageError(
+                f"the pipeline's {self.name} needs code from {self.library}, and --model runs only that of diffusers "
+                "and transformers; load it in a plug-in"
+            )
+        with loading(self.checkpoint.model):
+            return simple_get_class_obj(self.library, self.class_name)
+
+
+def pipeline_class(index: Index) -> Any:
+    import diffusers
+
+    diffusers.utils.logging.set_verbosity_error()  # it would print the end of every caption that it cuts
+    logging.getLogger("bs4").setLevel(logging.ERROR)  # and this a line for every empty one
+    with loading(index.root.model):
+        kind = getattr(diffusers, index.kind.replace("Text2Img", ""), None)
+    if not kind:
+        raise UsageError(f"diffusers {diffusers.__version__} has no {index.kind}; run pip install -U diffusers")
+    return kind
+
+
+def _markers(part: str) -> list[str]:
+    return ["config.json"] if part.startswith("text_encoder") else ["tokenizer_config.json"]
+
+
+def _find(model: str, subfolders: list[str], part: str, revision: str | None) -> Checkpoint:
+    return Checkpoint.find(model, None, revision, subfolders, _markers(part), _SUFFIXES)
+
+
+def _declared_class(index: Index, part: str) -> tuple[str, str]:
+    """For a part that the pipeline was saved without, the class that the pipeline's constructor asks for."""
+    if stated := index.class_of(part):
+        return stated
+    if not part.startswith("text_encoder"):
+        return "transformers", "AutoTokenizer"
+    return "transformers", inspect.signature(pipeline_class(index)).parameters[part].annotation.__name__
+
+
+def find_parts(index: Index, replaced: Mapping[str, str], pins: list[str]) -> tuple[list[Part], str]:
+    """The parts, and one revision for them all: the pipeline's, then that of each part from elsewhere.
+
+    `pins` holds the latter from an earlier run.
+    """
+    names = list(filter(_TEXT_PART.fullmatch, inspect.signature(pipeline_class(index)).parameters))
+    if unknown := sorted(replaced.keys() - set(names)):
+        raise UsageError(f"prompt.parts names {unknown[0]}, but the text parts of {index.kind} are {', '.join(names)}")
+    parts, own_revisions, other_revisions = [], [index.root.revision], list[str]()
+    for name in names:
+        own, elsewhere = index.folder(name), replaced.get(name)
+        is_there = index.class_of(name) and own.file(_markers(name)[0])
+        if not (elsewhere or is_there):
+            elsewhere = index.family.parts.get(name)
+        if elsewhere:
+            pin = dict(enumerate(pins)).get(len(other_revisions))
+            checkpoint = _find(elsewhere, ["", name], name, pin)
+            other_revisions.append(checkpoint.revision)
+        elif is_there:
+            checkpoint = _find(own.model, [own.subfolder], name, own.revision)
+            own_revisions.append(checkpoint.revision)
+        elif name.endswith("_3") and index.family.recipe == "sd3" and not index.class_of(name):
+            continue  # SD3 may do without its T5
+        else:
+            raise UsageError(
+                f"{index.root.model} lacks its {name}, or it is not in the cache; say where it is with "
+                f"--set prompt.parts.{name}=MODEL"
+            )
+        parts.append(Part(name, *_declared_class(index, name), checkpoint))
+    revision = index.root.revision
+    if index.root.is_local:
+        revision = f"sha256:{hashlib.sha256(' '.join(own_revisions).encode()).hexdigest()}"
+    return parts, "+".join([revision, *other_revisions])
+
+
+def load_tokenizer(part: Part) -> Any:
+    """Or a processor, which holds one."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive a fork
+    kind, checkpoint = part.find_class(), part.checkpoint
+    with loading(checkpoint.model):
+        return kind.from_pretrained(checkpoint.model, **checkpoint.arguments)

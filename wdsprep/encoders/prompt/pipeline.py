@@ -1,0 +1,103 @@
+"""A diffusers pipeline with nothing but its text encoders and tokenizers."""
+
+import inspect
+import warnings
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from wdsprep.encoders.checkpoint import loading
+from wdsprep.encoders.prompt import NAME
+from wdsprep.encoders.prompt.arguments import call_arguments
+from wdsprep.encoders.prompt.cuts import watch_for_cuts
+from wdsprep.encoders.prompt.families import Family, Padding
+from wdsprep.encoders.prompt.index import Index
+from wdsprep.encoders.prompt.parts import Part, load_tokenizer, pipeline_class
+
+
+def _assemble(index: Index, components: Mapping[str, Any]) -> Any:
+    kind, arguments = pipeline_class(index), dict(components)
+    for name, parameter in inspect.signature(kind).parameters.items():
+        is_a_setting = name in index.entries and not index.class_of(name) and index.entries[name] != [None, None]
+        if is_a_setting:
+            arguments[name] = index.entries[name]
+        elif parameter.default is parameter.empty:
+            arguments.setdefault(name, None)
+    with loading(index.root.model):
+        pipeline = kind(**arguments)
+    if (
+        hasattr(pipeline, "text_encoder_3") and not pipeline.text_encoder_3
+    ):  # SD3 then makes zeros as wide as T5's states
+        width = index.denoiser_config().get("joint_attention_dim", 4096)
+        vars(pipeline)["transformer"] = SimpleNamespace(config=SimpleNamespace(joint_attention_dim=width))
+    return pipeline
+
+
+def _named(family: Family, result: Any) -> dict[str, Any]:
+    """By column."""
+    if not isinstance(result, tuple):
+        result = (result,)
+    named = {}
+    for word, value in zip(family.returns.split(), result, strict=False):
+        if word.endswith("2"):
+            named[f"{NAME}2_{word[:-1]}"] = value
+        elif word != "_":
+            named[f"{NAME}_{word}"] = value
+    return named
+
+
+def _with_mask(hidden: Any, mask: torch.Tensor | None, padding: Padding) -> tuple[torch.Tensor, torch.Tensor]:
+    """Padded states, and which of their places matter."""
+    if isinstance(hidden, list):
+        ones = [row.new_ones(len(row), dtype=torch.bool) for row in hidden]
+        pad = torch.nn.utils.rnn.pad_sequence
+        return pad(hidden, batch_first=True), pad(ones, batch_first=True)
+    if padding is Padding.ZEROS:
+        return hidden, (hidden != 0).any(2)
+    if mask is None:  # Qwen-Image's way to say that nothing is padded
+        return hidden, hidden.new_ones(hidden.shape[:2], dtype=torch.int64)
+    return hidden, mask
+
+
+class TextPipeline(torch.nn.Module):
+    """Gives what `encode_prompt` returns, by column and with the batch axis first."""
+
+    def __init__(
+        self,
+        index: Index,
+        parts: Sequence[Part],
+        encoders: Mapping[str, torch.nn.Module],
+        settings: Mapping[str, Any],
+        device: torch.device,
+    ) -> None:
+        super().__init__()
+        self.family, self.settings, self.device = index.family, settings, device
+        self.encoders = torch.nn.ModuleDict(encoders)
+        tokenizers = {part.name: load_tokenizer(part) for part in parts if not part.is_encoder}
+        self.pipeline = _assemble(index, {**tokenizers, **encoders})
+        # By the text encoder that each tokenizer feeds, in the last call.
+        self.cuts = {
+            f"text_encoder{''.join(name.partition('_')[1:])}": watch_for_cuts(x) for name, x in tokenizers.items()
+        }
+        if index.kind == "QwenImagePipeline" and settings["max_sequence_length"]:
+            # It encodes 1,024 tokens and then drops the end. No token sees a later one, so an early cut gives the same.
+            self.pipeline.tokenizer_max_length = min(
+                self.pipeline.tokenizer_max_length, settings["max_sequence_length"]
+            )
+
+    def forward(self, captions: list[str]) -> dict[str, torch.Tensor]:
+        for cuts in self.cuts.values():
+            cuts.clear()
+        arguments = call_arguments(self.pipeline, captions, self.device)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Beautiful Soup's, about every caption that looks like a URL
+            named = _named(self.family, self.pipeline.encode_prompt(**arguments, **self.settings))
+        for name in [name for name in named if name.endswith("_hidden")]:
+            mask = name.replace("_hidden", "_mask")
+            if self.family.padding is not Padding.SEEN:
+                named[name], named[mask] = _with_mask(named[name], named.get(mask), self.family.padding)
+            elif self.family.layers == "before the batch" and named[name].ndim == 4:
+                named[name] = named[name].transpose(0, 1)
+        return named

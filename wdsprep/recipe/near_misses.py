@@ -1,0 +1,79 @@
+"""Warns when a recipe takes one part of a pipeline, and would store something that the pipeline's model never sees."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator
+
+from wdsprep.encoders.checkpoint import Checkpoint
+from wdsprep.encoders.prompt.index import INDEX, Index
+from wdsprep.encoders.text import TextSpec
+from wdsprep.encoders.vae import VaeSpec
+from wdsprep.errors import UsageError
+from wdsprep.recipe import Recipe
+from wdsprep.recipe.loading import load_recipe
+from wdsprep.recipe.pipeline_defaults import config_changes
+
+_PLAIN_PIPELINE = "StableDiffusionPipeline"  # it takes CLIP's last states, which is what `text` stores by default
+_TEXT_SETTINGS = {"max_length", "attention_mask", "layer", "final_norm", "projected", "padding", "pad_id", "tokenizer"}
+
+
+def _pipeline_of(spec: TextSpec | VaeSpec, usual_part: str) -> tuple[Index, str] | None:
+    """The pipeline that a model belongs to, and the name of that part."""
+    model, part = spec.model, spec.subfolder or usual_part
+    if model.startswith(("open_clip:", "timm:")):
+        return None
+    is_the_part_itself = model.count("/") > 1
+    if model.startswith("/"):
+        is_the_part_itself = not os.path.isfile(f"{model}/{INDEX}")
+    if is_the_part_itself:
+        model, _, part = model.rpartition("/")
+    with contextlib.suppress(UsageError):  # loading the model itself will say what is wrong
+        root = Checkpoint(model or "/", "", spec.revision or "main")
+        index = Index(root, root.json(INDEX))
+        if index.class_of(part):
+            return index, part
+    return None
+
+
+def _is_as_built_in(index: Index, part: str, spec: TextSpec) -> bool:
+    """Whether the entry has the settings of the built-in recipe for this pipeline."""
+    if not (index.is_known and index.family.recipe):
+        return False
+    settings = spec.model_dump(include=_TEXT_SETTINGS, exclude_defaults=True)
+    if index.kind == _PLAIN_PIPELINE and not settings:
+        return True
+    built_in = getattr(load_recipe(index.family.recipe), "text").values()  # noqa: B009
+    return any(
+        x.subfolder == part and x.model_dump(include=_TEXT_SETTINGS, exclude_defaults=True) == settings
+        for x in built_in
+    )
+
+
+def _about(index: Index, path: str, fault: str) -> str:
+    if not index.is_known:
+        return (
+            f"{path} is a part of a {index.kind}, which --model does not know. The part's plain output is stored, and "
+            "that may not be what the pipeline trains on"
+        )
+    return (
+        f"{path} is a part of a {index.family.name} pipeline, {fault}. "
+        f"To store what it trains on, use --model {index.root.model}"
+    )
+
+
+def near_misses(recipe: Recipe, without: Collection[str]) -> Iterator[str]:
+    """A warning for each. A user who names the pipeline gets its own tensors, and any other entry is an extra."""
+    if recipe.model:
+        return
+    for name, path, spec, _ in recipe.encoder_entries():
+        if name in without:
+            continue
+        if isinstance(spec, TextSpec) and (found := _pipeline_of(spec, "text_encoder")):
+            if not _is_as_built_in(*found, spec):
+                yield _about(found[0], path, "which does not feed its model this encoder's plain output")
+        elif isinstance(spec, VaeSpec) and not spec.use and (found := _pipeline_of(spec, "vae")):
+            index = found[0]
+            if index.is_known and not spec.config and config_changes(index, spec):
+                yield _about(index, path, "which normalises latents in another way than this VAE's config says")
+            elif not (index.is_known and index.family.recipe):
+                yield _about(index, path, "whose text conditioning --text cannot give")
