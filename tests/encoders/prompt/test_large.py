@@ -28,7 +28,7 @@ def in_half(path, family, dtype=torch.bfloat16):
     """Saves the text encoders in half precision. Returns the pipeline with those very weights in fp32."""
     exact, stored = pipelines.build(family), pipelines.build(family)
     stored.text_encoder.to(dtype)
-    stored.save_pretrained(path)
+    stored.save_pretrained(path, max_shard_size="1MB")
     exact.text_encoder.load_state_dict(stored.text_encoder.state_dict())
     return exact
 

@@ -2,6 +2,7 @@
 
 import kit
 import models
+import pipelines
 import pytest
 import torch
 
@@ -58,3 +59,17 @@ def test_each_encoder_matches_the_cpu_and_never_waits_while_it_is_launched(tmp_p
     exact = encode(source, fields)
     monkeypatch.setattr(Engine, "launch", strictly)
     assert worst_distance(encode(source, fields, device="cuda", precision="auto", batch_size=4), exact) < 0.02
+
+
+@pytest.mark.parametrize("family", ["FLUX.2 Klein", "Qwen-Image", "Wan"])
+def test_a_pipeline_in_bf16_matches_the_cpu(tmp_path, source, encode, family):
+    pipeline = pipelines.build(family)
+    pipeline.text_encoder.bfloat16()
+    pipeline.save_pretrained(tmp_path / "model")
+    fields = {"model": tmp_path / "model", "image.size": 32, "image.buckets": False}
+    exact, out = (
+        encode(source, fields, recipe=None),
+        encode(source, fields, recipe=None, device="cuda", precision="auto"),
+    )
+    for ours, theirs in zip(kit.samples(out), kit.samples(exact), strict=True):
+        assert kit.distance(ours["prompt_hidden"], theirs["prompt_hidden"]) < 0.05
