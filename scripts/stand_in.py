@@ -53,7 +53,7 @@ def write_stand_in(folder: Path) -> None:
 
 def _why_a_stand_in_is_needed(arguments: list[str]) -> str | None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for name in ("--out", "--recipe", "--vae"):
+    for name in ("--out", "--recipe", "--model", "--vae"):
         parser.add_argument(name)
     parser.add_argument("--set", action="append")
     flags, _ = parser.parse_known_args(arguments)
@@ -61,9 +61,9 @@ def _why_a_stand_in_is_needed(arguments: list[str]) -> str | None:
     stored = load_plan(open_folder(flags.out))
     if stored and not stored.is_demonstration:  # real latents are never replaced
         return None
-    named_vae = {"vae" if flags.vae == "none" else "vae.model": flags.vae}
-    recipe = load_recipe(flags.recipe, recipe_changes(named_vae, flags.set))
-    if not recipe.vae or recipe.vae.use or recipe.vae.model != DEFAULT_MODEL:
+    named = {"model": flags.model, "vae" if flags.vae == "none" else "vae.model": flags.vae}
+    recipe = load_recipe(flags.recipe, recipe_changes(named, flags.set))
+    if recipe.model or not recipe.vae or recipe.vae.use or recipe.vae.model != DEFAULT_MODEL:
         return None
     import torch
 

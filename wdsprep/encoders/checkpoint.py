@@ -199,7 +199,7 @@ class Checkpoint:
     def json(self, name: str = "config.json") -> dict[str, Any]:
         """Empty if there is no such file."""
         path = self.file(name)
-        with loading(self.model):
+        with loading(posixpath.join(self.model, self.subfolder, name)):
             if not path:
                 return {}
             entries = json.loads(decode_text(path.read_bytes()))

@@ -103,9 +103,10 @@ def resolve_recipe(
     stored = manifest.recipe
     base = {name: value for name, value in stored.items() if name not in _NOT_INHERITED}
     base["source"] = {"strip": stored["source"]["strip"]}
-    resolved = load_recipe(base, changes)
-    if "model" in dict(changes):  # otherwise the stored recipe is whole, and its pipeline need not be at hand
-        resolved = with_pipeline_defaults(resolved)
+    if "model" in dict(changes):  # which asks for its prompt, also if the first pass left that out
+        resolved = with_pipeline_defaults(load_recipe(base | {"prompt": base.get("prompt") or {}}, changes))
+    else:  # the stored recipe is whole, so its pipeline need not be at hand
+        resolved = load_recipe(base, changes)
     _check_consent(resolved, load_recipe(base), dict(changes))
     return resolved
 

@@ -51,8 +51,11 @@ def _read(recipe: str | os.PathLike[str]) -> dict[str, Any]:
     fields = _parse_yaml(decode_text(path.read_bytes()).replace("\xa0", " "), str(recipe))
     if not isinstance(fields, dict):
         raise UsageError(f"{recipe} must hold sections such as `image:` and `vae:`")
-    if fields.get("vae", "") is None:
-        raise UsageError(f"{recipe} has an empty `vae:`; write `vae: none`, or leave the line out for the default")
+    for name in ("vae", "prompt"):
+        if fields.get(name, "") is None:
+            raise UsageError(
+                f"{recipe} has an empty `{name}:`; write `{name}: none`, or leave the line out for the default"
+            )
     _find_plugins(fields, path.parent)
     return fields
 
@@ -91,9 +94,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 
 
 def _make_way_for_pipeline(fields: dict[str, Any], model: Any) -> None:
-    """A pipeline that is named on top of a recipe brings its own VAE, and its prompt."""
-    if fields.get("prompt") in (None, "none"):
-        fields.pop("prompt", None)
+    """A pipeline that is named on top of a recipe brings its own VAE."""
     if not isinstance(model, str) or model == "none" or fields.get("model") == absolute_name(model):
         return
     vae = fields.get("vae")

@@ -29,6 +29,8 @@ def _pipeline_of(spec: TextSpec | VaeSpec, usual_part: str) -> tuple[Index, str]
         model, _, part = model.rpartition("/")
     with contextlib.suppress(UsageError):  # loading the model itself will say what is wrong
         root = Checkpoint(model or "/", "", spec.revision or "main")
+        if not is_the_part_itself and root.file("config.json"):  # a model on its own, and this file is needed anyway
+            return None
         index = Index(root, root.json(INDEX))
         if index.class_of(part):
             return index, part

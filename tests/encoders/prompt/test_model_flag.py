@@ -115,6 +115,8 @@ def test_options_replace_the_defaults_of_the_call(saved, with_model):
             {"prompt.options.max_length": 6},
             "the options of PixArtSigmaPipeline are: clean_caption, max_sequence_length",
         ),
+        ({"prompt.options.max_sequence_length": None}, "same kind as 300"),
+        ({"prompt.options.max_sequence_length": "40"}, "same kind as 300"),
         ({"prompt.options.clean_caption": "no"}, "same kind as true"),
         ({"prompt.parts.text_encoder_2": "x/y"}, "text parts of PixArtSigmaPipeline are tokenizer, text_encoder"),
         ({"text.prompt": "x/y"}, "prompt names both"),
@@ -316,3 +318,19 @@ def test_the_manuals_training_step_trains(tmp_path, saved, with_model, monkeypat
 def test_the_manual_lists_every_family():
     table = (kit.ROOT / "docs/pipelines.md").read_text().partition("## A training step")[0]
     assert [family for family in pipelines.BUILDERS if f"| {family} " not in table] == []
+
+
+def test_a_recipe_file_names_the_pipeline(tmp_path, saved):
+    recipe = kit.write(tmp_path / "mine.yaml", f"model: {saved('Wan')}\nprompt: none\nimage: {{size: 64}}\n")
+    for changes in ([], [("model", str(saved("Wan")))]):
+        assert [entry.name for entry in resolve_recipe([], "out", recipe, changes).encoder_entries()] == ["latent"]
+    with pytest.raises(UsageError, match="empty `prompt:`"):
+        resolve_recipe([], "out", kit.write(recipe, f"model: {saved('Wan')}\nprompt:\n"), [])
+
+
+@pytest.mark.slow
+def test_two_ranks_give_the_bytes_of_one(tmp_path, saved, with_model):
+    source = kit.write_tars(tmp_path / "many", 4, 3)
+    flags = ["--model", saved("Krea 2"), "--size", 32, "--device", "cpu", "--precision", "bf16", "--threads", 1]
+    kit.finish(kit.start(source, "--out", tmp_path / "out", *flags, launcher=kit.ranks(2)))
+    assert kit.digests(tmp_path / "out") == kit.digests(with_model(saved("Krea 2"), sources=source, precision="bf16"))

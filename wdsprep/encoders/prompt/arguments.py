@@ -14,6 +14,16 @@ from wdsprep.errors import UsageError
 _NOT_A_SETTING = re.compile(r"(negative_|pooled_)*prompt.*|image.*|num_.*|lora_scale|self|kwargs")
 
 
+def _suits(value: Any, default: Any) -> bool:
+    if default is None:
+        return True
+    if isinstance(default, list | tuple):
+        return value is None or isinstance(value, list)  # None turns Sana's instruction off
+    if type(default) is int:
+        return type(value) is int and value > 0
+    return type(value) is type(default)
+
+
 def call_settings(pipeline: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that `__call__` passes on, as JSON. `options` replaces some of them."""
     offered = inspect.signature(pipeline.__call__).parameters
@@ -23,10 +33,8 @@ def call_settings(pipeline: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         known = ", ".join(defaults) or "none"
         raise UsageError(f"prompt.options names {unknown[0]}, but the options of {pipeline.__name__} are: {known}")
     for name, value in options.items():
-        default = defaults[name]
-        is_a_list = isinstance(default, list | tuple) and isinstance(value, list)
-        if not (default is None or value is None or is_a_list or type(value) is type(default)):
-            example = json.dumps(default)[:60]
+        if not _suits(value, defaults[name]):
+            example = json.dumps(defaults[name])[:60]
             raise UsageError(
                 f"prompt.options.{name} is {json.dumps(value)}; give a value of the same kind as {example}"
             )

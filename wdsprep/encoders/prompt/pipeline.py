@@ -81,7 +81,7 @@ class TextPipeline(torch.nn.Module):
         self.cuts = {
             f"text_encoder{''.join(name.partition('_')[1:])}": watch_for_cuts(x) for name, x in tokenizers.items()
         }
-        if index.kind == "QwenImagePipeline" and settings["max_sequence_length"]:
+        if index.kind == "QwenImagePipeline":
             # It encodes 1,024 tokens and then drops the end. No token sees a later one, so an early cut gives the same.
             self.pipeline.tokenizer_max_length = min(
                 self.pipeline.tokenizer_max_length, settings["max_sequence_length"]
