@@ -26,3 +26,19 @@ def rich(tmp_path_factory, vae_path):
     }
     wdsprep.prepare(root / "in", root / "out", recipe=recipe, device="cpu", threads=1, quiet=True)
     return root / "out"
+
+
+@pytest.fixture(scope="package")
+def plain(tmp_path_factory):
+    """Six shards of eight kept images with captions."""
+    root = tmp_path_factory.mktemp("plain")
+    fields = {"vae": "none", "image.size": 32, "image.keep": "png"}
+    wdsprep.prepare(kit.write_tars(root / "in", 6, 8), root / "out", set=fields, device="cpu", threads=1, quiet=True)
+    return root / "out"
+
+
+@pytest.fixture
+def served(plain, site):
+    """A web server that holds `plain`."""
+    site.files = {str(path.relative_to(plain)): path.read_bytes() for path in plain.rglob("*") if path.is_file()}
+    return site

@@ -1,6 +1,7 @@
 """Batches for training: one bucket each, as many on every rank, and resumable at any step."""
 
 import hashlib
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from wdsprep.reader.store import Store
 
 _WINDOW_SAMPLES = 2_000_000
 _RANKS_PER_CACHE = 8
+_DOWNLOADS = 8  # at once, for all the workers of a Loader together
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -40,8 +42,9 @@ def _default_window(store: Store, world_size: int) -> int:
 class _Epoch(torch.utils.data.Dataset[dict[str, Any]]):
     """Any batch by its number, so the number of workers cannot matter."""
 
-    def __init__(self, collator: Collator, settings: Mapping[str, Any], epoch: int) -> None:
+    def __init__(self, collator: Collator, settings: Mapping[str, Any], epoch: int, workers: int) -> None:
         self._collator, self._settings, self._seed = collator, settings, (settings["seed"], epoch)
+        self._downloads = math.ceil(_DOWNLOADS / max(1, workers))
         self._order: Order | None = None
 
     def __getitem__(self, number: int) -> dict[str, Any]:
@@ -50,7 +53,9 @@ class _Epoch(torch.utils.data.Dataset[dict[str, Any]]):
             seed = self._seed if settings["shuffle"] else None
             counts = [shard.buckets for shard in self._collator.store.shards]
             self._order = Order(counts, settings["batch_size"], settings["window"], seed)
-        batch = self._collator(*self._order.batch(number), (*self._seed, 3, number))
+        bucket, picks = self._order.batch(number)
+        self._collator.store.prefetch((pick.shard for pick in picks if not pick.stray), self._downloads)
+        batch = self._collator(bucket, picks, (*self._seed, 3, number))
         return {name: as_tensor(value) for name, value in batch.items()}
 
 
@@ -127,7 +132,7 @@ class Loader(Opened):
             self._go_to(self._epoch + 1, 0)
         self._store.in_use, first = self._settings["window"] + 1, self._rank * self._steps
         batches = torch.utils.data.DataLoader(
-            _Epoch(self._collator, self._settings, self.epoch),
+            _Epoch(self._collator, self._settings, self.epoch, self._workers),
             batch_size=None,
             sampler=range(first + self._step, first + self._steps),
             collate_fn=unchanged,

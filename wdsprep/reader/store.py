@@ -3,9 +3,8 @@
 import hashlib
 import io
 import json
-import os
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from wdsprep.format.arrays import from_npy
 from wdsprep.format.manifest import Manifest, ShardEntry, damaged_manifest
 from wdsprep.reader.files import MAX_OPEN, Files, damaged
 from wdsprep.reader.members import decode_sample, with_ranges
+from wdsprep.reader.parallel import in_parallel
 
 _KEY_BYTES = 24
 _MAX_TABLE_BYTES = 256 * 2**20
@@ -76,35 +76,61 @@ class Store:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_tables": OrderedDict()}
 
-    def _load_table(self, shard: ShardEntry) -> np.ndarray:
+    def _stored_table(self, shard: ShardEntry) -> np.ndarray | None:
+        """None if the table beside the shard is gone, or does not fit it."""
         try:
             table = from_npy(self.files.read(layout.offsets_name(shard.name)) or b"")
             end = int(table[-1, -2] + table[-1, -1])
-            if table.shape == (shard.samples, 2 + 2 * len(self.columns)) and (
-                end + -end % tar.BLOCK + len(tar.END) == shard.bytes
-            ):
-                return table
         except (ValueError, IndexError):
-            pass
-        descriptor, members = self.files.descriptor(shard), [column.member for column in self.columns.values()]
+            return None
+        has_its_shape = table.shape == (shard.samples, 2 + 2 * len(self.columns))
+        if has_its_shape and end + -end % tar.BLOCK + len(tar.END) == shard.bytes:
+            return table
+        return None
+
+    def _rebuilt_table(self, shard: ShardEntry) -> np.ndarray:
+        members = [column.member for column in self.columns.values()]
         try:
-            table = scan_offsets(lambda offset, size: os.pread(descriptor, size, offset), members)
+            table = scan_offsets(lambda offset, size: self.files.pieces(shard, [(offset, size)])[0], members)
         except (SourceError, ValueError, KeyError) as error:
             raise damaged(shard.name, f"cannot be read ({error})") from None
         if len(table) != shard.samples:
             raise damaged(shard.name, f"has {len(table)} samples and should have {shard.samples}")
         return table
 
+    def _load_table(self, shard: ShardEntry) -> np.ndarray:
+        table = self._stored_table(shard)
+        if table is None:
+            return self._rebuilt_table(shard)
+        return table
+
+    def _keep_table(self, shard: int, table: np.ndarray) -> None:
+        self._tables[shard] = table
+        while len(self._tables) > MAX_OPEN or (
+            len(self._tables) > self.in_use and sum(x.nbytes for x in self._tables.values()) > _MAX_TABLE_BYTES
+        ):
+            self._tables.popitem(last=False)
+
     def table(self, shard: int) -> np.ndarray:
         """Read from beside the shard or, if that is gone, rebuilt."""
         if shard not in self._tables:
-            self._tables[shard] = self._load_table(self.shards[shard])
-            while len(self._tables) > MAX_OPEN or (
-                len(self._tables) > self.in_use and sum(x.nbytes for x in self._tables.values()) > _MAX_TABLE_BYTES
-            ):
-                self._tables.popitem(last=False)
+            self._keep_table(shard, self._load_table(self.shards[shard]))
         self._tables.move_to_end(shard)
         return self._tables[shard]
+
+    def prefetch(self, numbers: Iterable[int], threads: int) -> None:
+        """Fetches these shards and their tables several at once, where reading would fetch them one by one."""
+        if self.files.cache_bytes is None:
+            return
+        distinct = list(dict.fromkeys(numbers))
+        self.files.prefetch([self.shards[number] for number in distinct], threads)
+        lacking = [number for number in distinct[:MAX_OPEN] if number not in self._tables]
+        shards = [self.shards[number] for number in lacking]
+        tables = in_parallel(self._stored_table, shards, threads, f"fetching offsets from {self.files.url}")
+        for number, shard, table in zip(lacking, shards, tables, strict=True):
+            if table is None:
+                table = self._rebuilt_table(shard)
+            self._keep_table(number, table)
 
     def forget(self) -> None:
         self._tables.clear()
