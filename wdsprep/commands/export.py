@@ -20,7 +20,7 @@ def export(
     """Write a dataset in the file layout of an older script."""
     from wdsprep.export import find_format, target
     from wdsprep.export.feed import Feed
-    from wdsprep.reader.files import DEFAULT_CACHE_BYTES, open_files
+    from wdsprep.reader.files import open_uncached
     from wdsprep.reader.store import Store
     from wdsprep.run.reporting.console import Console
     from wdsprep.run.reporting.progress import counting
@@ -28,7 +28,8 @@ def export(
     plan = find_format(format)
     if "://" in out:
         raise UsageError(f"--out {out}: name a local folder or zip")
-    console, store = Console(), Store(open_files(folder, None, DEFAULT_CACHE_BYTES))
+    # A format may read two columns side by side, one of them a little ahead of the other.
+    console, store = Console(), Store(open_uncached(folder, shards_at_once=2))
     feed = Feed(store, format, console.warn, encoder, safe)
     planned, path = plan(feed), Path(out).expanduser()
     with counting(console, store.manifest.samples, "samples") as feed.advance:
