@@ -2,6 +2,7 @@
 
 import json
 import math
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -19,21 +20,36 @@ def _name(pattern: str, index: int) -> str:
     return f"{index // 1000:05d}/{pattern.format(f'{index:08d}')}"
 
 
-def _labels(feed: Feed, pattern: str) -> Iterator[bytes]:
-    if "cls" not in feed.store.columns or feed.manifest.notes.get("missing_labels"):
-        yield b'{"labels": null}'
-        return
-    labels = (label for piece in feed.pieces(["cls"], counted=False) for label in piece["cls"].tolist())
-    yield b'{"labels": ['
-    for index, label in enumerate(labels):
-        yield b", " * bool(index) + json.dumps([_name(pattern, index), label]).encode()
-    yield b"]}"
+class _Labels:
+    """Noted during the one pass over the shards, which may be downloads. They wait on disk, since they may be many."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._are_whole = "cls" in feed.store.columns and not feed.manifest.notes.get("missing_labels")
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def beside(self, column: str) -> Iterator[np.ndarray]:
+        """Each sample's value in that column."""
+        names = [column, "cls"] if self._are_whole else [column]
+        for piece in self._feed.pieces(names):
+            self._file.writelines(b"%d\n" % label for label in piece.get("cls", ()))
+            yield from piece[column]
+
+    def as_json(self, pattern: str) -> Iterator[bytes]:
+        if not self._are_whole:
+            yield b'{"labels": null}'
+            return
+        self._file.seek(0)
+        yield b'{"labels": ['
+        for index, label in enumerate(self._file):
+            yield b", " * bool(index) + json.dumps([_name(pattern, index), int(label)]).encode()
+        yield b"]}"
 
 
-def _tree(feed: Feed, put: Put, prefix: str, pattern: str, files: Iterator[bytes]) -> None:
+def _tree(labels: _Labels, put: Put, pattern: str, files: Iterator[bytes]) -> None:
     for index, data in enumerate(files):
-        put(prefix + _name(pattern, index), [data])
-    put(f"{prefix}dataset.json", _labels(feed, pattern))
+        put(_name(pattern, index), [data])
+    put("dataset.json", labels.as_json(pattern))
 
 
 def _export(feed: Feed, fill: Callable[[Put], None], names: list[str] | None = None) -> Export:
@@ -53,11 +69,12 @@ def features(feed: Feed) -> Export:
     (column,) = feed.outputs("vision", Role.PATCHES)
     if None in feed.store.columns[column].shape:
         feed.one_size()
-    files = (to_npy(x[None].astype(np.float32)) for piece in feed.pieces([column]) for x in piece[column])
-    return _export(feed, lambda put: _tree(feed, put, "", "img-feature-{}.npy", files))
+    labels = _Labels(feed)
+    files = (to_npy(x[None].astype(np.float32)) for x in labels.beside(column))
+    return _export(feed, lambda put: _tree(labels, put, "img-feature-{}.npy", files))
 
 
-def _moments(feed: Feed, input_range: str) -> Iterator[bytes]:
+def _moments(feed: Feed, labels: _Labels, input_range: str) -> Iterator[bytes]:
     """Checks at once, and reads later. The trainers scale for themselves, so any scaling is undone."""
     column = feed.store.columns[feed.latent(moments=True)]
     if column.settings["input_range"] != input_range:
@@ -66,22 +83,24 @@ def _moments(feed: Feed, input_range: str) -> Iterator[bytes]:
     normalization = column.settings["normalization"]
     shift, scale = (np.array(normalization[name], np.float32)[:, None, None] for name in ("shift", "scale"))
     shift, scale = np.concatenate([shift, 0 * shift]), np.concatenate([scale, np.abs(scale)])
-    return (to_npy(x / scale + shift) for piece in feed.pieces([column.name]) for x in piece[column.name])
+    return (to_npy(x / scale + shift) for x in labels.beside(column.name))
 
 
 def edm2(feed: Feed) -> Export:
-    files = _moments(feed, "unit")
-    return _export(feed, lambda put: _tree(feed, put, "", _MOMENTS, files))
+    labels = _Labels(feed)
+    files = _moments(feed, labels, "unit")
+    return _export(feed, lambda put: _tree(labels, put, _MOMENTS, files))
 
 
 def repa(feed: Feed) -> Export:
-    files, images = _moments(feed, "signed"), feed.members(feed.need("png", "image.keep=png"))
+    labels = _Labels(feed)
+    files, images = _moments(feed, labels, "signed"), feed.members(feed.need("png", "image.keep=png"))
 
     def fill(put: Put) -> None:
         for index, (moments, image) in enumerate(zip(files, images, strict=True)):
             put(f"vae-sd/{_name(_MOMENTS, index)}", [moments])
             put(f"images/{_name('img{}.png', index)}", [image])
         for folder, pattern in (("vae-sd", _MOMENTS), ("images", "img{}.png")):
-            put(f"{folder}/dataset.json", _labels(feed, pattern))
+            put(f"{folder}/dataset.json", labels.as_json(pattern))
 
     return _export(feed, fill, ["images", "vae-sd"])
