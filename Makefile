@@ -3,6 +3,7 @@ OUT ?= latents
 NPROC ?=
 BIN := .venv/bin
 SAMPLE := sample/photos.tar
+TEST_EXTRAS := sample,urls,formats,s3,gs,hdf5,wandb,dev
 
 # Single quotes keep `$(...)`, `;` and spaces in a path from the shell. wdsprep expands ranges and globs itself.
 quote = '$(subst ','\'',$(1))'
@@ -15,7 +16,7 @@ FLAGS = --out $(call quote,$(value OUT)) $(if $(value RECIPE),--recipe $(call qu
 STAND_IN = $(if $(value SHARDS),,$$($(BIN)/python -m scripts.stand_in $(FLAGS)))
 PHOTOS = $(if $(value IMAGES),--images $(call quote,$(value IMAGES)))
 
-.PHONY: encode test test-slow lint bench gpu-report
+.PHONY: encode test test-slow test-floors lint bench gpu-report
 unexport SHARDS OUT RECIPE IMAGES
 
 encode: .venv/.run $(if $(value SHARDS),,$(SAMPLE))
@@ -26,6 +27,13 @@ test: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 2 -m slow $(ARGS)
+
+# The oldest version of each package that setup.cfg allows. It downloads another torch, so CI leaves it out.
+test-floors: .venv/.dev
+	$(BIN)/pip install uv
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv/floors
+	$(BIN)/uv pip install --python .venv/floors --resolution lowest-direct -e '.[$(TEST_EXTRAS)]'
+	.venv/floors/bin/pytest -n 2 -m 'not slow' $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -46,7 +54,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.run: setup.cfg | $(BIN)/python
-	$(BIN)/pip install -e '.[sample,urls,hdf5]'
+	$(BIN)/pip install -e '.[sample,urls,formats,hdf5]'
 	touch $@
 
 .venv/.bench: .venv/.dev
@@ -55,7 +63,7 @@ $(BIN)/python:
 
 # img2dataset holds webdataset below 0.3, so the tests get 1.0 in a folder of its own.
 .venv/.dev: setup.cfg | $(BIN)/python
-	$(BIN)/pip install -e '.[sample,urls,s3,hdf5,wandb,dev]'
+	$(BIN)/pip install -e '.[$(TEST_EXTRAS)]'
 	$(BIN)/pip install --no-deps --upgrade --target .venv/webdataset-0.2.111 webdataset==0.2.111
 	$(BIN)/pip install --no-deps --upgrade --target .venv/webdataset-1.0.2 webdataset==1.0.2
 	touch $@ .venv/.run

@@ -1,5 +1,6 @@
 import io
 import struct
+import sys
 import zlib
 
 import kit
@@ -8,7 +9,7 @@ import pytest
 from PIL import Image, ImageCms, ImageOps
 
 from wdsprep.errors import Rejected
-from wdsprep.images import decode
+from wdsprep.images import decode, formats
 from wdsprep.images.geometry import choose_crop
 from wdsprep.images.resize import load_pixels
 from wdsprep.images.spec import ImageSpec
@@ -145,3 +146,88 @@ def test_a_draft_shows_the_same_crop():
     data = kit.saved(kit.picture(3, (900, 600)), exif=exif(6))
     exact, draft = (load(data, crop="center", size=64, draft=draft) for draft in (False, True))
     assert 35 < kit.psnr(draft, exact) < 90
+
+
+def with_stray_bytes(data):
+    return data.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1)
+
+
+def with_odd_scan_header(data):
+    """As some phones write it."""
+    return data.replace(b"\x00\x3f\x00", b"\x00\x00\x00", 1)
+
+
+HARMLESS = [with_stray_bytes, with_odd_scan_header, lambda data: data.replace(b"JFIF\0\x01", b"JFIF\0\x02")]
+
+
+@pytest.mark.parametrize("spoil", HARMLESS)
+def test_a_harmless_warning_hides_no_missing_half(spoil):
+    whole = kit.jpeg(1, (200, 150))
+    assert spoil(whole) != whole
+    np.testing.assert_array_equal(load(spoil(whole)), load(whole))
+    with pytest.raises(Rejected, match="premature end"):
+        load(spoil(whole)[: len(whole) // 2] + b"\xff\xd9")
+
+
+@pytest.mark.parametrize("trailer", [b"", bytes(5000), b"maker data " * 500], ids=["bare", "zeros", "text"])
+@pytest.mark.parametrize("kind", ["grey", "cmyk", "progressive", "rotated", "profiled", "stray bytes"])
+def test_a_jpeg_needs_its_pixels_but_no_end_marker(kind, trailer):
+    whole = JPEGS[kind](kit.picture(1, (97, 71)))
+    np.testing.assert_array_equal(load(whole[:-2] + trailer), load(whole))
+    first_scan = whole.index(b"\xff\xda")
+    between_scans = [at for at in range(first_scan, len(whole)) if whole[at : at + 2] in (b"\xff\xda", b"\xff\xc4")]
+    for length in [*range(first_scan, len(whole) - 12, 37), *between_scans]:
+        with pytest.raises(Rejected, match="unreadable_image"):
+            load(whole[:length] + trailer)
+
+
+def test_a_png_may_have_megabytes_of_metadata():
+    data = png([bytes([9])], 8, 0, 1, zTXt=b"history\0\0" + zlib.compress(b"x" * 3_000_000))
+    with decode.pillow_settings():
+        assert load(data).tolist() == [[[9, 9, 9]]]
+
+
+def heic(image, **options):
+    import pillow_heif
+
+    buffer = io.BytesIO()
+    pillow_heif.from_pillow(image).save(buffer, quality=-1, chroma=444, **options)
+    return buffer.getvalue()
+
+
+def jxl(image, **options):
+    import pillow_jxl  # noqa: F401
+
+    return kit.saved(image, "JXL", lossless=True, **options)
+
+
+def test_heic_and_jpeg_xl_come_out_upright_and_in_srgb(tmp_path):
+    picture, turned = kit.picture(4, (64, 48)), kit.picture(4, (64, 48)).transpose(Image.Transpose.ROTATE_270)
+    assert kit.psnr(load(heic(picture)), picture) > 40
+    assert kit.psnr(load(heic(picture, exif=exif(6).tobytes())), turned) > 40
+    assert kit.psnr(load(heic(picture, icc_profile=swapped_profile())), np.asarray(picture)[..., ::-1]) > 40
+    np.testing.assert_array_equal(load(jxl(picture)), picture)
+
+    jpeg = kit.saved(picture, exif=exif(6), icc_profile=swapped_profile())
+    with Image.open(kit.write(tmp_path / "a.jpg", jpeg)) as image:
+        repacked = kit.saved(image, "JXL", lossless_jpeg=True)
+    assert kit.psnr(load(repacked), load(jpeg)) > 50
+
+
+def test_a_heic_may_state_its_colours_by_number():
+    """CSS Color 4 gives Display P3's (0.9175, 0.2003, 0.1386) for sRGB's red."""
+    numbers = {"save_nclx_profile": True, "matrix_coefficients": 6, "full_range_flag": 1}
+    p3_red = Image.new("RGB", (64, 64), (234, 51, 35))
+    data = heic(p3_red, color_primaries=12, transfer_characteristics=13, **numbers)
+    assert np.abs(load(data)[0, 0].astype(int) - [255, 0, 0]).max() <= 6
+    with pytest.raises(Rejected, match="HDR"):
+        load(heic(p3_red, color_primaries=9, transfer_characteristics=16, **numbers))
+
+
+@pytest.mark.parametrize(("save", "module", "name"), [(heic, "pillow_heif", "HEIC"), (jxl, "pillow_jxl", "JPEG XL")])
+def test_without_the_extra_a_skip_names_it(monkeypatch, save, module, name):
+    data = save(kit.picture(0))
+    formats._add_heif.cache_clear()
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(Rejected, match=rf"a {name} image needs .*\[formats\]"):
+        load(data)

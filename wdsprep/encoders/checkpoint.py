@@ -159,7 +159,7 @@ class Checkpoint:
                 if os.path.isdir(model):
                     files = sorted(file for file in path.parent.iterdir() if file.name.endswith(tuple(suffixes)))
                     return cls(model, folder, _hash_files(files))
-                return cls(model, folder, path.parts[path.parts.index("snapshots") + 1])
+                return cls(model, folder, path.parts[-1 - len(Path(folder, marker).parts)])  # the cache's layout
         where = f"{model}/{subfolder}" if subfolder else model
         if os.path.isdir(model):
             raise UsageError(f"found no {markers[0]} at {where}; check the model's name and subfolder")
@@ -195,6 +195,20 @@ class Checkpoint:
             except errors.EntryNotFoundError:
                 return None
         return Path(found)
+
+    def check_known(self, name: str, other_way: str = "") -> None:
+        """For a file that may be absent, but changes the output if it is there. Offline, only the cache can tell."""
+        if self.is_local:
+            return
+        from huggingface_hub import constants, try_to_load_from_cache
+
+        path = posixpath.join(self.subfolder, name)
+        if constants.HF_HUB_OFFLINE and try_to_load_from_cache(self.model, path, revision=self.revision) is None:
+            raise UsageError(
+                f"HF_HUB_OFFLINE is set, and the cache does not say whether {self.model} has a {path}, which would "
+                f"change the result. Where there is a network, run: hf download {self.model} {path} --revision "
+                f"{self.revision}{other_way}"
+            )
 
     def json(self, name: str = "config.json") -> dict[str, Any]:
         """Empty if there is no such file."""

@@ -26,7 +26,7 @@ class _Labels:
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
         self._are_whole = "cls" in feed.store.columns and not feed.manifest.notes.get("missing_labels")
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile()
 
     def beside(self, column: str) -> Iterator[np.ndarray]:
         """Each sample's value in that column."""

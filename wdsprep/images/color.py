@@ -2,6 +2,8 @@
 
 import functools
 import io
+import struct
+from collections.abc import Mapping
 
 import numpy as np
 from PIL import Image, ImageCms
@@ -9,6 +11,10 @@ from PIL import Image, ImageCms
 from wdsprep.errors import Rejected
 
 _PROFILE_MODES = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}
+_SRGB_PRIMARIES, _HDR_CURVES = (0, 1, 2), (16, 18)  # as ITU-T H.273 numbers them; 0 and 2 state none
+_CORNERS = ("red", "green", "blue", "white")
+_D50 = np.array([0.9642, 1.0, 0.8249])
+_BRADFORD = np.array([[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]])
 
 
 @functools.lru_cache(maxsize=64)
@@ -27,6 +33,32 @@ def srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | No
         if np.abs(np.asarray(transform.apply(Image.fromarray(cube)), int) - cube).max() <= 1:
             return None
     return transform
+
+
+def _colorants(primaries: np.ndarray, white: np.ndarray) -> np.ndarray:
+    """Red, green and blue as columns of XYZ under D50, as an ICC profile states them. The arguments are xy."""
+    xyz = np.vstack([primaries, white])
+    xyz = np.column_stack([xyz, 1 - xyz.sum(1)]) / xyz[:, 1:]
+    to_xyz = xyz[:3].T * np.linalg.solve(xyz[:3].T, xyz[3])
+    adaptation = np.linalg.inv(_BRADFORD) @ np.diag((_BRADFORD @ _D50) / (_BRADFORD @ xyz[3])) @ _BRADFORD
+    return adaptation @ to_xyz
+
+
+def profile_from_nclx(nclx: Mapping[str, float] | None) -> bytes | None:
+    """A HEIC may state its primaries by number and carry no profile. This is sRGB's profile with those primaries."""
+    if not nclx:
+        return None
+    if nclx["transfer_characteristics"] in _HDR_CURVES:
+        raise Rejected("unreadable_image", "it is an HDR image (PQ or HLG); convert it to a standard range first")
+    if nclx["color_primaries"] in _SRGB_PRIMARIES:
+        return None
+    *primaries, white = ([nclx[f"color_primary_{color}_{axis}"] for axis in "xy"] for color in _CORNERS)
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    profile[24:36] = bytes(12)  # the time of its making, which would defeat the cache of transforms
+    for tag, xyz in zip((b"rXYZ", b"gXYZ", b"bXYZ"), _colorants(np.array(primaries), np.array(white)).T, strict=True):
+        (offset,) = struct.unpack_from(">I", profile, profile.index(tag) + 4)
+        struct.pack_into(">3i", profile, offset + 8, *np.rint(xyz * 2**16).astype(int))
+    return bytes(profile)
 
 
 def _deep_png(data: bytes) -> Image.Image:

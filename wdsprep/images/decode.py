@@ -1,7 +1,6 @@
 """Headers and pixels. The format is told from the content, never from a name."""
 
 import contextlib
-import io
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -9,16 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
 from wdsprep.errors import Rejected, describe
-from wdsprep.images.color import srgb_transform, to_srgb
+from wdsprep.images.color import profile_from_nclx, srgb_transform, to_srgb
+from wdsprep.images.formats import open_image
+from wdsprep.images.jpeg import whole_jpeg
 from wdsprep.images.spec import ImageSpec
 from wdsprep.limits import Limits, exceeds
 from wdsprep.records import Size
 
-# Not all that Pillow knows: some of its plugins start other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -28,8 +27,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# libjpeg's words for "I made up the pixels that I could not read".
-_FILLER = ("premature end", "bad huffman code", "instead of rst", "bad arithmetic code")
+_MOST_METADATA_BYTES = 64 * 2**20  # of one chunk of a PNG, unpacked; editors keep their whole history there
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,22 +42,21 @@ class Header:
 @contextlib.contextmanager
 def pillow_settings() -> Iterator[None]:
     """`limits.pixels` replaces Pillow's own limit, and a caller's leniency must not let half images in."""
-    before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+    before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, PngImagePlugin.MAX_TEXT_CHUNK
     Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = None, False
+    PngImagePlugin.MAX_TEXT_CHUNK = _MOST_METADATA_BYTES
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"PIL\.")
             yield
     finally:
-        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = before
-
-
-def _open(data: bytes) -> Image.Image:
-    return Image.open(io.BytesIO(data), formats=_FORMATS)
+        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, PngImagePlugin.MAX_TEXT_CHUNK = before
 
 
 def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":  # Pillow turns these upright itself
+        return 1
+    if image.format == "JXL" and not getattr(image, "jpeg", False):  # so does libjxl, unless it gives back a JPEG
         return 1
     try:
         # The base method, because PNG's own decodes the whole image to look for a late chunk.
@@ -73,7 +70,9 @@ def read_header(data: bytes, limits: Limits) -> Header:
     if not data:
         raise Rejected("unreadable_image", "the file is empty")
     try:
-        image = _open(data)
+        image = open_image(data)
+    except Rejected:
+        raise
     except Image.UnidentifiedImageError:
         raise Rejected("unreadable_image", f"no known image format starts with {data[:16]!r}") from None
     except Image.DecompressionBombError as error:
@@ -87,7 +86,7 @@ def read_header(data: bytes, limits: Limits) -> Header:
     size = (width, height)
     if orientation >= 5:  # a quarter turn
         size = (height, width)
-    profile = image.info.get("icc_profile")
+    profile = image.info.get("icc_profile") or profile_from_nclx(image.info.get("nclx_profile"))
     return Header(
         size,
         orientation,
@@ -97,20 +96,21 @@ def read_header(data: bytes, limits: Limits) -> Header:
     )
 
 
+def _colors(header: Header) -> str:
+    return "CMYK" if header.mode == "CMYK" else "RGB"
+
+
 def _decode_jpeg(data: bytes, header: Header, shrink: float) -> np.ndarray | None:
-    """None if only Pillow's more lenient reading is left to try."""
+    """None if libjpeg has anything to say against the file."""
     width, height = header.size
     if header.orientation >= 5:  # the file holds it a quarter turned
         width, height = height, width
     smallest = {}
     if shrink < 1:
         smallest = {"min_width": math.ceil(width * shrink), "min_height": math.ceil(height * shrink)}
-    colors = "CMYK" if header.mode == "CMYK" else "RGB"
     try:
-        return simplejpeg.decode_jpeg(data, colors, strict=True, **smallest)
-    except ValueError as error:
-        if any(words in str(error).lower() for words in _FILLER):
-            raise Rejected("unreadable_image", str(error)) from None
+        return simplejpeg.decode_jpeg(data, _colors(header), strict=True, **smallest)
+    except ValueError:
         return None
 
 
@@ -123,11 +123,13 @@ def decode(
         profile = header.profile
     try:
         pixels = _decode_jpeg(data, header, shrink) if header.jpeg else None
+        if header.jpeg and pixels is None:
+            data = whole_jpeg(data, _colors(header))
         if pixels is not None and header.mode != "CMYK":
             if profile:
                 transform = srgb_transform(profile, header.mode)
         else:
-            pixels = np.array(to_srgb(_open(data), data, profile, spec.background))
+            pixels = np.array(to_srgb(open_image(data), data, profile, spec.background))
         if header.orientation != 1:
             pixels = np.array(Image.fromarray(pixels).transpose(_UPRIGHT[header.orientation]))
         if shrink >= 1 and pixels.shape[1::-1] != header.size:

@@ -1,6 +1,9 @@
 """Works out a new dataset's columns."""
 
+import json
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from wdsprep.encoders.base import Encoder
 from wdsprep.errors import UsageError
@@ -45,3 +48,25 @@ def work_out_columns(
     columns.append(next((column for column in copied if column.role is Role.RECORD), RECORD))
     _check_names(columns)
     return columns
+
+
+def changed_settings(stored: Sequence[Column], encoders: Sequence[Encoder]) -> list[tuple[str, Any, Any]]:
+    """Name, stored value and new value of each setting that the encoders now resolve in another way."""
+    now = {column.name: column for encoder in encoders for column in encoder.columns()}
+    changes = []
+    for column in stored:
+        if column.name in now and not column.copied:
+            old, new = (json.loads(json.dumps(x.as_json())) for x in (column, now[column.name]))
+            changes += [(f"{column.name}.{key}", old.get(key), new.get(key)) for key in old | new]
+    return [change for change in changes if not _is_same(*change[1:])]
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    """A scale that was computed on another machine may differ in its last digits."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and all(_is_same(old[key], new[key]) for key in old)
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_is_same, old, new))
+    if isinstance(old, float) and isinstance(new, float):
+        return math.isclose(old, new)
+    return old == new

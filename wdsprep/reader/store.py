@@ -81,7 +81,7 @@ class Store:
         try:
             table = from_npy(self.files.read(layout.offsets_name(shard.name)) or b"")
             end = int(table[-1, -2] + table[-1, -1])
-        except (ValueError, IndexError):
+        except (ValueError, IndexError, PermissionError):  # a bucket that may not be listed refuses a missing file
             return None
         has_its_shape = table.shape == (shard.samples, 2 + 2 * len(self.columns))
         if has_its_shape and end + -end % tar.BLOCK + len(tar.END) == shard.bytes:

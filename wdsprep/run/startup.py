@@ -13,8 +13,8 @@ import torch
 from wdsprep.encoders.base import Encoder
 from wdsprep.format.manifest import ModelRecord
 from wdsprep.pipeline.work import Work
-from wdsprep.plan.columns import work_out_columns
-from wdsprep.plan.plan import Plan
+from wdsprep.plan.columns import changed_settings, work_out_columns
+from wdsprep.plan.plan import Plan, refusal
 from wdsprep.plugins import Plugin
 from wdsprep.recipe.near_misses import near_misses
 from wdsprep.run.coordination.messages import Placement
@@ -75,6 +75,8 @@ def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -
     for encoder in encoders:
         encoder.examine(hardware.device)
     check_models(site.ledger, plan, {name: x["revision"] for name, x in model_records(encoders, filters).items()})
+    if changes := changed_settings(plan.columns, encoders):
+        raise refusal(site.ledger.folder, "setting of a model", changes)
     join = None
     if recipe.join:
         join = Join(recipe.join, site.ledger.folder.local_copy(index_name(recipe.join, plan.join)))

@@ -153,3 +153,23 @@ def test_a_named_pipeline_gives_the_tokenizer_with_the_encoders_number(tmp_path,
     models.save(tmp_path / "tuned/text_encoder_2", models.clip_text())
     spec = {"model": tmp_path / "tuned", "subfolder": "text_encoder_2", "tokenizer": f"{tmp_path}/pipeline"}
     assert kit.manifest(run(spec))["columns"]["t_tokens"]["pad_id"] == 0
+
+
+@torch.no_grad()
+def test_clipa_gets_padding_in_place_of_its_separator(tmp_path, run):
+    import open_clip
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "cat", "wow", "!"]
+    tokenizer = tf.BertTokenizer(vocab={word: number for number, word in enumerate(words)})
+    text = {"context_length": 8, "vocab_size": 9, "width": 16, "heads": 2, "layers": 2, "pool_type": "last"}
+    text |= {
+        "no_causal_mask": True,
+        "hf_tokenizer_name": "in-this-folder",
+        "tokenizer_kwargs": {"strip_sep_token": True},
+    }
+    model = models.open_clip_folder(tmp_path / "m", text_cfg=text)
+    tokenizer.save_pretrained(tmp_path / "m")
+    ids, out = open_clip.get_tokenizer(f"local-dir:{tmp_path}/m")(CAPTIONS), run({"model": f"open_clip:{tmp_path}/m"})
+    assert ids[0].tolist() == [2, 5, 6, 0, 0, 0, 0, 0]
+    np.testing.assert_array_equal(kit.stack(out, "t_tokens"), ids)
+    assert kit.distance(kit.stack(out, "t_pooled"), model.encode_text(ids)) < 1e-5

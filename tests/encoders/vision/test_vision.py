@@ -1,3 +1,5 @@
+import json
+
 import kit
 import models
 import numpy as np
@@ -183,3 +185,62 @@ def test_real_weights(run, real, name):
     out = run({"model": name, "store": "float16"}, 256, images, precision="bf16" if siglip else "auto")
     expected = reference(kit.stack(out, "png")) if siglip else expected
     assert np.median([kit.distance(*pair) for pair in zip(kit.stack(out, "v_patches"), expected, strict=True)]) < 0.03
+
+
+@pytest.fixture
+def vit_on_the_hub(tmp_path, hub):
+    """With Google's pixel statistics, which are not its family's."""
+    folder = models.save(tmp_path / "m", build("ViTModel", 8), tf.ViTImageProcessor())
+    hub.commit({path.name: path.read_bytes() for path in folder.iterdir()})
+    return {"vae": "none", "vision.v": "own/name", "image.size": 32}
+
+
+def test_offline_a_file_that_is_not_cached_is_not_taken_for_absent(tmp_path, encode, vit_on_the_hub, monkeypatch):
+    import huggingface_hub
+
+    source = kit.write_tars(tmp_path / "in", 1, 2)
+    for name in ("config.json", "model.safetensors"):  # as AutoModel fills a cache
+        huggingface_hub.hf_hub_download("own/name", name)
+    with monkeypatch.context() as offline:
+        offline.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        with pytest.raises(UsageError, match="hf download own/name preprocessor_config.json"):
+            encode(source, vit_on_the_hub)
+    online = encode(source, vit_on_the_hub)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert kit.digests(encode(source, vit_on_the_hub)) == kit.digests(online)
+
+
+def test_a_resumed_run_refuses_other_resolved_settings(tmp_path, encode, vit_on_the_hub):
+    source = kit.write_tars(tmp_path / "in", 2, 2)
+    out = encode(source, vit_on_the_hub, part=(0, 2))
+    path = out / ".wdsprep/plans/000000.json"
+    plan = json.loads(path.read_text())
+    plan["columns"][0]["mean"] = IMAGENET[0]  # as an offline run of the first release resolved it
+    path.write_text(json.dumps(plan))
+    with pytest.raises(UsageError, match=r"v_patches.mean: stored \[0.485.*now \[0.5"):
+        encode(source, vit_on_the_hub, out)
+
+
+def test_the_hubs_cache_may_lie_below_a_folder_called_snapshots(tmp_path, encode, vit_on_the_hub, hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "snapshots/hf"))
+    out = encode(kit.write_tars(tmp_path / "in", 1, 1), vit_on_the_hub)
+    assert kit.manifest(out)["models"]["v"]["revision"] == hub.head
+
+
+@torch.no_grad()
+def test_openais_weights_get_quick_gelu_through_timm_too(tmp_path, run):
+    model = models.shaken(timm.create_model("vit_base_patch32_clip_quickgelu_224", dynamic_img_size=True, **TIMM))
+    model.pretrained_cfg = timm.models.get_pretrained_cfg("vit_base_patch32_clip_224.openai").to_dict()
+    timm.models._hub.save_for_hf(model, tmp_path / "m", model_args=TIMM, safe_serialization=True)
+    out = run({"model": f"timm:{tmp_path}/m"})
+    expected = model.forward_features(prepared(kit.stack(out, "png"), OPENAI))[:, 1:]
+    assert kit.distance(kit.stack(out, "v_patches"), expected) < 1e-5
+    with_gelu = run({"model": f"timm:{tmp_path}/m", "timm_arguments": {"act_layer": "gelu"}})
+    assert kit.distance(kit.stack(with_gelu, "v_patches"), expected) > 1e-4
+
+
+def test_a_timm_model_that_is_not_on_the_hub_says_what_to_download(run):
+    with pytest.raises(
+        UsageError, match=r"download https://\S+ijepa\S+, name the file as timm:vit_huge_patch14_gap_224/FILE"
+    ):
+        run({"model": "timm:vit_huge_patch14_gap_224.in1k_ijepa"})

@@ -77,6 +77,7 @@ class Index:
     def denoiser_config(self) -> dict[str, Any]:
         """Empty if the pipeline has no denoiser. Its weights are never asked for."""
         for part in filter(self.class_of, _DENOISERS):
+            self.folder(part).check_known("config.json")
             if config := self.folder(part).json():
                 return config
         return {}

@@ -77,6 +77,8 @@ class TextEncoder(Encoder):
             "pad_id": self.pad_id,
             "padding": self.padding,
         }
+        if self.tower.strips_separator:
+            info["strip_sep_token"] = True
         called = info | {"attention_mask": self.masked}
         hidden = called | {"layer": self.spec.layer, "final_norm": self.final_norm}
         pooled = traits.projection if self.projected else traits.pooled

@@ -44,6 +44,7 @@ class Traits:
 class Tower(ABC):
     traits: Traits
     pad_id: int
+    strips_separator = False  # CLIPA's tokenizers put padding in its place
     record: dict[str, Any]
 
     @abstractmethod
@@ -184,6 +185,7 @@ class OpenClipTower(Tower):
             raise UsageError(f"{spec.model} has a text tower that is not a plain CLIP or SigLIP transformer")
         inner = getattr(self.tokenizer, "tokenizer", None)
         self.pad_id = getattr(inner, "pad_token_id", None) or 0
+        self.strips_separator = bool(getattr(self.tokenizer, "strip_sep_token", False))
         self.pooling, length, width = (
             config.get("pool_type", "argmax"),
             config.get("context_length", 77),
@@ -204,7 +206,10 @@ class OpenClipTower(Tower):
     def tokenize(self, captions: list[str], length: int) -> list[list[int]]:
         own = self.tokenizer
         if hasattr(own, "tokenizer"):
-            return own.tokenizer(list(map(own.clean_fn, captions)), truncation=True, max_length=length)["input_ids"]
+            rows = own.tokenizer(list(map(own.clean_fn, captions)), truncation=True, max_length=length)["input_ids"]
+            if self.strips_separator:
+                return [[self.pad_id if x == own.tokenizer.sep_token_id else x for x in row] for row in rows]
+            return rows
         return [[own.sot_token_id, *own.encode(caption)[: length - 2], own.eot_token_id] for caption in captions]
 
     def load(self, dtype: torch.dtype, projected: bool) -> torch.nn.Module:

@@ -49,6 +49,7 @@ class Backbone(ABC):
     final_norm = True  # what the library itself returns
     projection = 0  # its width; 0 if there is none
     projects = False
+    quick_gelu = False  # wdsprep replaces the architecture's activation, since the weights need that one
     colors: tuple[Color, Color] | None = None  # mean and deviation, where the checkpoint states them
 
     @abstractmethod

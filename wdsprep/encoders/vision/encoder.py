@@ -106,6 +106,8 @@ class VisionEncoder(Encoder):
             "input_scale": None if fixed else self.family.scale,
             "positions": self.spec.positions,
         }
+        if backbone.quick_gelu:
+            info["quick_gelu"] = True
         kinds: dict[str, tuple[tuple[int | None, ...], dict[str, Any]]] = {
             "patches": (
                 (_if_constant(counts), backbone.width),

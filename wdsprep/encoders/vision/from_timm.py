@@ -5,6 +5,7 @@ timm:ARCH/FILE              a local checkpoint, also as MoCo v3, MAE, DINO and I
 timm:hf-hub:OWNER/NAME and timm:FOLDER, which hold timm's config.json
 """
 
+import contextlib
 import os
 from typing import Any
 
@@ -31,6 +32,16 @@ def _read_weights(path: str) -> dict[str, torch.Tensor]:
     return state
 
 
+def _needs_quick_gelu(architecture: str, stated: dict[str, Any]) -> bool:
+    """OpenAI's and MetaCLIP's weights do. timm only says so in a note, and runs them with GELU."""
+    import timm
+
+    with contextlib.suppress(RuntimeError):  # timm knows no such tag
+        published = timm.models.get_pretrained_cfg(f"{architecture}.{stated.get('tag')}")
+        return "quickgelu" not in architecture and "QuickGELU" in str(published and published.notes)
+    return False
+
+
 def run_timm(net: Any, x: torch.Tensor, projected: bool) -> Features:
     with layers.input_of(net.norm) as before:
         tokens = net.forward_features(x)
@@ -55,7 +66,12 @@ class TimmBackbone(Backbone):
             if not name.startswith("hf-hub:") and not os.path.isdir(name):
                 with loading(spec.model):
                     published = timm.models.get_pretrained_cfg(name, allow_unregistered=False)
-                name = published.hf_hub_id or f"timm/{name}"
+                if not published.hf_hub_id:
+                    raise UsageError(
+                        f"{spec.model} is not on the Hub; download {published.url or 'its weights'}, name the file as "
+                        f"timm:{name.partition('.')[0]}/FILE, and set its family"
+                    )
+                name = published.hf_hub_id
             self.checkpoint = Checkpoint.find(name.removeprefix("hf-hub:"), None, pinned or spec.revision)
             with loading(spec.model):
                 config = self.checkpoint.json()
@@ -64,6 +80,9 @@ class TimmBackbone(Backbone):
             self.arguments = config.get("model_args", {}) | {
                 k: config[k] for k in ("num_classes", "global_pool") if k in config
             }
+            self.quick_gelu = "act_layer" not in spec.timm_arguments and _needs_quick_gelu(self.architecture, stated)
+            if self.quick_gelu:
+                self.arguments["act_layer"] = "quick_gelu"
         self.record = self.checkpoint.record() | {"model": spec.model}
         with torch.device("meta"):
             model = self._build()

@@ -11,6 +11,7 @@ from wdsprep.encoders.vision import VisionSpec
 from wdsprep.encoders.vision.backbone import Backbone, Features, resample_positions
 from wdsprep.errors import UsageError
 
+_PROCESSOR = "preprocessor_config.json"
 _TYPES = {  # model_type: family, class
     "dinov2": ("dinov2", "Dinov2Model"),
     "dinov2_with_registers": ("dinov2", "Dinov2WithRegistersModel"),
@@ -41,7 +42,9 @@ class TransformersBackbone(Backbone):
             self.final_norm, self.projection = False, config.projection_dim
         if self.kind == "mae":
             config.mask_ratio = 0.0  # by default it drops three patches of four
-        processor = self.checkpoint.json("preprocessor_config.json")
+        if not spec.family:
+            self.checkpoint.check_known(_PROCESSOR, " ; or set this encoder's `family` to use that family's statistics")
+        processor = self.checkpoint.json(_PROCESSOR)
         if processor.get("image_mean") and processor.get("image_std"):
             self.colors = tuple(processor["image_mean"]), tuple(processor["image_std"])
 
