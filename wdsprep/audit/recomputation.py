@@ -8,7 +8,7 @@ import torch
 
 from wdsprep.audit.replay import choose_units, find_rows, replay
 from wdsprep.audit.state import State
-from wdsprep.encoders.distance import distances
+from wdsprep.encoders.distance import column_distances
 from wdsprep.format import layout
 from wdsprep.format.arrays import as_members
 from wdsprep.format.columns import Column, Role
@@ -22,7 +22,7 @@ _SAMPLES = 2  # per unit
 def _difference(name: str, column: Column, stored: Any, fresh: Any) -> tuple[float, str | None]:
     """The error, and the fault if it is one. A plug-in's codes may differ in a few places, as floats do."""
     if column.is_array and fresh.shape == stored.shape and (fresh.dtype.kind == "f" or column.role is Role.OUTPUT):
-        error = float(distances(torch.tensor(stored)[None], torch.tensor(fresh)[None]))
+        error = float(column_distances(column, torch.tensor(stored)[None], torch.tensor(fresh)[None]))
         return error, None if error <= _TOLERANCE else f"{name} is {error:.0%} away from its source's"
     if np.array_equal(stored, fresh):
         return 0.0, None

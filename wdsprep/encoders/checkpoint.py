@@ -113,6 +113,18 @@ def loading(model: str) -> Iterator[None]:
         raise UsageError(f"cannot load the model {model}: {describe(error)}") from error
 
 
+def weight_files(stem: str, variant: str | None) -> list[str]:
+    """The names that a model's weights may have: whole or as an index of shards, as safetensors or else as a pickle."""
+    mark = f".{variant}" if variant else ""
+    pickle = {"model": "pytorch_model"}.get(stem, stem)
+    return [
+        f"{stem}{mark}.safetensors",
+        f"{stem}.safetensors.index{mark}.json",
+        f"{pickle}{mark}.bin",
+        f"{pickle}.bin.index{mark}.json",
+    ]
+
+
 def check_complete(model: str, missing: Sequence[Any]) -> None:
     """The libraries fill missing weights with random numbers and only warn."""
     if missing:
@@ -220,6 +232,15 @@ class Checkpoint:
         if not isinstance(entries, dict):
             raise UsageError(f"the {name} of {self.model} holds no settings; restore it")
         return entries
+
+    def variant(self, stem: str) -> str | None:
+        """Such as "fp16", if the weights are there only as STEM.fp16.safetensors."""
+        for variant in (None, "fp16", "bf16"):
+            if any(map(self.file, weight_files(stem, variant))):
+                if variant:  # offline, the full weights may merely not be in the cache
+                    self.check_known(weight_files(stem, None)[0], ", or name the cached folder itself")
+                return variant
+        return None
 
     @property
     def arguments(self) -> Mapping[str, Any]:

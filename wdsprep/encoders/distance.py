@@ -2,6 +2,8 @@
 
 import torch
 
+from wdsprep.format.columns import Column, Role
+
 
 def distances(ours: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
     """For each sample: the relative L2 distance or, for whole numbers, the share that differ. Never NaN."""
@@ -10,3 +12,17 @@ def distances(ours: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
         return (ours != exact).float().mean(1)
     relative = (ours.float() - exact.float()).norm(dim=1) / exact.float().norm(dim=1).clamp_min(1e-12)
     return relative.nan_to_num(torch.inf, torch.inf)
+
+
+def column_distances(column: Column | None, ours: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+    """As `distances`, but a text encoder's states are also compared token by token.
+
+    Inside a trained language model, the first token's state is so large that it would hide any error in the others.
+    """
+    whole = distances(ours, exact)
+    if not (column and column.role is Role.HIDDEN and exact.numel()):
+        return whole
+    by_token = distances(ours.flatten(0, -2), exact.flatten(0, -2)).view(len(exact), -1)
+    is_real = (exact != 0).any(-1).view(len(exact), -1)
+    mean = by_token.where(is_real, 0).sum(1) / is_real.sum(1).clamp_min(1)
+    return torch.maximum(whole, mean)

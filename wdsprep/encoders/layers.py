@@ -25,6 +25,7 @@ def load_pretrained(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype, **opt
     import transformers
 
     options["use_kernels"] = False  # or transformers may fetch compiled layers from the Hub, at no pinned revision
+    options["variant"] = checkpoint.variant("model")
     with loading(checkpoint.model):
         if isinstance(kind, str):
             kind = getattr(transformers, kind)

@@ -2,6 +2,7 @@
 
 import functools
 import io
+from collections.abc import Callable
 
 from PIL import Image
 
@@ -29,6 +30,7 @@ def _add_jxl() -> None:
 def _plugin_for(data: bytes) -> str | None:
     """Loads the plug-in that this file needs, and gives its format's name."""
     is_heif = data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS and b"avif" not in data[12:40]
+    add: Callable[[], None]
     if is_heif:
         name, add, format, package = "HEIC", _add_heif, "HEIF", "pillow-heif"
     elif data.startswith(_JXL_STARTS):

@@ -118,6 +118,11 @@ def _check_same_pixels(recipe: Recipe, old: Recipe) -> None:
     changed += [
         x.path.partition(".")[0] for x in recipe.encoder_entries() if x.spec.reads_pixels and x not in unchanged
     ]
+    if changed == ["vae"] and recipe.model and recipe.vae and old.vae and recipe.vae.model != old.vae.model:
+        raise UsageError(
+            f"a prepared dataset's latents are copied, and these come from {old.vae.model}. If that is the "
+            f"pipeline's VAE too, add --vae {old.vae.model}; otherwise encode from the original sources"
+        )
     if changed:
         kept = ", or from its kept images with --kind tar" if old.image.keep else ""
         raise UsageError(

@@ -11,7 +11,7 @@ from wdsprep.encoders.vae import VaeSpec
 from wdsprep.errors import UsageError
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.loading import load_recipe
-from wdsprep.recipe.pipeline_defaults import config_changes
+from wdsprep.recipe.pipeline_defaults import config_changes, find_vae, vae_family
 
 _PLAIN_PIPELINE = "StableDiffusionPipeline"  # it takes CLIP's last states, which is what `text` stores by default
 _TEXT_SETTINGS = {"max_length", "attention_mask", "layer", "final_norm", "projected", "padding", "pad_id", "tokenizer"}
@@ -63,9 +63,34 @@ def _about(index: Index, path: str, fault: str) -> str:
     )
 
 
+def _width(part: Checkpoint) -> int | None:
+    config = part.json()
+    config = config.get("text_config") or config
+    return config.get("hidden_size") or config.get("d_model")
+
+
+def _misfits(recipe: Recipe, model: str, without: Collection[str]) -> Iterator[str]:
+    """Parts that were put in place of the pipeline's own, and whose output has another shape."""
+    names = {entry.name for entry in recipe.encoder_entries()} - set(without)
+    unusable = "so the pipeline's denoiser cannot take what is stored"
+    with contextlib.suppress(UsageError):  # loading the model itself will say what is wrong
+        if recipe.vae and not recipe.vae.use and "latent" in names:
+            families = vae_family(find_vae(recipe.vae)), vae_family(Index.find(model).folder("vae"))
+            given, own = (f"{x.channels} channels for {x.stride} px" for x in families)
+            if given != own:
+                yield f"{recipe.vae.model} gives {given} and the VAE of {model} gives {own}, {unusable}"
+    with contextlib.suppress(UsageError):
+        for name, other in recipe.prompt.parts.items() if recipe.prompt and "prompt" in names else ():
+            own_width = _width(Index.find(model).folder(name))
+            width = own_width and _width(Checkpoint.find(other, None, None, ("", name), suffixes=()))
+            if width and width != own_width:
+                yield f"{other} is {width} wide and the {name} of {model} is {own_width} wide, {unusable}"
+
+
 def near_misses(recipe: Recipe, without: Collection[str]) -> Iterator[str]:
     """A warning for each. A user who names the pipeline gets its own tensors, and any other entry is an extra."""
     if recipe.model:
+        yield from _misfits(recipe, recipe.model, without)
         return
     for name, path, spec, _ in recipe.encoder_entries():
         if name in without:

@@ -9,8 +9,10 @@ import numpy as np
 import pipelines
 import pytest
 import torch
+import transformers
 
 from wdsprep import UsageError
+from wdsprep.encoders.distance import column_distances, distances
 from wdsprep.encoders.forms import LIBRARY
 from wdsprep.encoders.prompt.encoder import PromptEncoder
 from wdsprep.encoders.prompt.pipeline import TextPipeline
@@ -163,3 +165,24 @@ def test_a_dry_run_gives_the_bytes(tmp_path, cli, family):
         samples, each, total = re.search(r"About (\d+) samples of ([\d.]+) kB: ([\d.]+ [kM])B", text).groups()
         total = float(total.replace(" k", "e3").replace(" M", "e6"))
         assert (int(samples), float(each) * 40e3, total) == pytest.approx((40, stored, stored), rel=0.05)
+
+
+def test_an_error_is_not_hidden_by_a_large_first_token(tmp_path):
+    hidden, _ = bound(pipelines.saved(tmp_path, "Z-Image")).columns()
+    exact = torch.randn(2, 9, 24, generator=torch.manual_seed(0))
+    exact[:, 0] *= 1000
+    exact[1, 5:] = 0
+    ours = exact.clone()
+    ours[:, 1:] *= 1.5
+    assert distances(ours, exact).max() < 0.01
+    assert column_distances(hidden, ours, exact).tolist() == pytest.approx([0.5 * 8 / 9, 0.5 * 4 / 5])
+
+
+def test_a_t5_as_transformers_saves_it_in_fp16_gets_no_wide_copy(tmp_path):
+    model = pipelines.saved(tmp_path / "model", "PixArt-Sigma")
+    half = transformers.T5EncoderModel.from_pretrained(model / "text_encoder", dtype=torch.float16)
+    half.save_pretrained(model / "text_encoder")
+    net = bound(model).load(torch.device("cpu"), torch.float32)
+    assert {x.dtype for name, x in net.named_parameters() if ".q." in name} == {torch.float16}
+    wo = [[x for name, x in each.named_parameters() if ".wo." in name] for each in (net, half)]
+    assert all(map(torch.equal, *wo))

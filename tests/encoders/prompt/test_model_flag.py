@@ -334,3 +334,85 @@ def test_two_ranks_give_the_bytes_of_one(tmp_path, saved, with_model):
     flags = ["--model", saved("Krea 2"), "--size", 32, "--device", "cpu", "--precision", "bf16", "--threads", 1]
     kit.finish(kit.start(source, "--out", tmp_path / "out", *flags, launcher=kit.ranks(2)))
     assert kit.digests(tmp_path / "out") == kit.digests(with_model(saved("Krea 2"), sources=source, precision="bf16"))
+
+
+@pytest.mark.parametrize(("family", "lost"), [("PixArt-Sigma", "tokenizer.json"), ("Z-Image", "chat_template.jinja")])
+def test_a_tokenizers_file_that_the_hub_refuses_stops_the_run(saved, with_model, hub, family, lost):
+    hub.commit(published(saved(family)))
+    answer = hub.answer
+    hub.answer = lambda request, path, query: (
+        request.reply(403) if path.endswith(lost) else answer(request, path, query)
+    )
+    with pytest.raises(UsageError, match="cannot get the model own/name"):
+        with_model("own/name")
+
+
+def test_a_tokenizer_without_its_vocabulary_is_refused(tmp_path, saved, with_model, encode, source):
+    model = shutil.copytree(saved("SD 1.5"), tmp_path / "model")
+    (model / "tokenizer/tokenizer.json").unlink()
+    with pytest.raises(UsageError, match="lacks its vocabulary"):
+        with_model(model)
+    (model / "tokenizer/vocab.json").write_text(json.dumps(models.clip_tokenizer("!").get_vocab()))
+    with pytest.raises(UsageError, match=r"lacks merges\.txt"):
+        encode(source, {"text.clip": model})
+
+
+def test_the_buckets_stay_within_the_denoisers_positions(saved):
+    denoiser = pipelines.build("AuraFlow").transformer
+    sizes = resolved(saved("AuraFlow"), image__size=192).image.sizes
+    assert max(sizes) == (256, 144)
+    for width, height in sizes:
+        places = denoiser.pos_embed.pe_selection_index_based_on_dim(height // 8, width // 8)
+        assert len(set(places.tolist()) & set(range(256))) == len(places)
+    with pytest.raises(UsageError, match="positions for sides of up to 256, and 272x128 is larger"):
+        resolved(saved("AuraFlow"), image__buckets=["272x128"])
+
+
+def test_weights_that_exist_only_as_a_variant_are_found(tmp_path, saved, with_model, hub):
+    pipelines.build("SDXL").save_pretrained(tmp_path / "model", variant="fp16", max_shard_size="1MB")
+    hub.commit(published(tmp_path / "model"))
+    expected = kit.digests(with_model(saved("SDXL")))
+    assert kit.digests(with_model(tmp_path / "model")) == kit.digests(with_model("own/name")) == expected
+
+
+def test_clip_skip_normalises_an_earlier_layer(saved, with_model):
+    sample = kit.samples(with_model(saved("SD 1.5"), {"prompt.options.clip_skip": 1}))[0]
+    pipeline = pipelines.build("SD 1.5")
+    tokens = pipeline.tokenizer(sample["txt"], padding="max_length", return_tensors="pt").input_ids
+    states = pipeline.text_encoder(tokens, output_hidden_states=True).hidden_states[-2]
+    norm = getattr(pipeline.text_encoder, "text_model", pipeline.text_encoder).final_layer_norm
+    assert kit.distance(sample["prompt_hidden"], norm(states)[0]) < 1e-3
+
+
+def test_a_whole_clip_serves_as_a_part(tmp_path, saved, with_model):
+    import transformers
+
+    text = pipelines.build("SD 1.5").text_encoder
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    whole = transformers.CLIPModel(transformers.CLIPConfig(text_config=text.config.to_dict(), vision_config=vision))
+    whole.text_model.load_state_dict(getattr(text, "text_model", text).state_dict())
+    whole.save_pretrained(tmp_path / "clip")
+    out = with_model(saved("SD 1.5"), {"prompt.parts.text_encoder": tmp_path / "clip"})
+    assert kit.digests(out) == kit.digests(with_model(saved("SD 1.5")))
+
+
+def test_parts_of_another_shape_are_warned_of(tmp_path, saved, cli, source):
+    pipelines.t5("UMT5", 16).save_pretrained(tmp_path / "t5")
+    flags = ["--vae", saved("FLUX.2 Klein"), "--set", f"prompt.parts.text_encoder={tmp_path / 't5'}", "--size", 64]
+    err = cli("encode", source, "--model", saved("Wan"), "--out", tmp_path / "out", *flags, *CPU).err
+    assert "gives 8 channels for 16 px and the VAE of" in err
+    assert "is 16 wide and the text_encoder of" in err
+
+
+def test_an_entry_of_the_vaes_config_keeps_the_familys_corrections(saved):
+    config = resolved(saved("ERNIE-Image"), vae__config__scaling_factor=1).vae.config
+    assert config == {"batch_norm_eps": 1e-5, "scaling_factor": 1}
+
+
+def test_text_is_added_to_latents_that_name_the_same_vae_in_another_way(tmp_path, saved, cli, source):
+    model, first = saved("FLUX.1"), tmp_path / "first"
+    cli("encode", source, "--vae", model / "vae", "--size", 32, "--out", first, *CPU)
+    second = ["encode", first, "--model", model, "--out", tmp_path / "second", *CPU]
+    assert f"add --vae {model / 'vae'};" in cli(*second, status=2).err
+    cli(*second, "--vae", model / "vae")
+    assert "prompt_hidden" in kit.samples(tmp_path / "second")[0]

@@ -1,6 +1,7 @@
 """What a pipeline's model_index.json and its configs say. Nothing here imports a model library."""
 
 import dataclasses
+import math
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -102,3 +103,10 @@ class Index:
         if isinstance(patch, list):
             patch = max(patch[-2:])
         return patch * self.family.packing
+
+    def most_patches(self) -> int | None:
+        """Along one side, if the denoiser has a table of positions."""
+        size = self.denoiser_config().get("pos_embed_max_size")
+        if self.kind == "AuraFlowPipeline":  # it states the whole table's size; this is the latest model's
+            return math.isqrt(size or 9216)
+        return size

@@ -31,6 +31,7 @@ class Outline:
             return BaseModelOutputWithPooling(pooler_output=states[:, 0], **outputs)
 
         model.forward = forward
+        getattr(model, "text_model", model).final_layer_norm = torch.nn.Identity()  # `clip_skip` calls it directly
         # Pipelines take an encoder's device and type from its first parameter.
         model.first = torch.nn.Parameter(torch.zeros(1))
         return model

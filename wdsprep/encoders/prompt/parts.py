@@ -12,6 +12,7 @@ from typing import Any
 
 from wdsprep.encoders.checkpoint import MODEL_FILES, Checkpoint, loading
 from wdsprep.encoders.prompt.index import Index
+from wdsprep.encoders.tokenizer_files import fetch_tokenizer_files
 from wdsprep.errors import UsageError
 
 _TEXT_PART = re.compile(r"(text_encoder|tokenizer|processor)(_\d+)?")
@@ -101,6 +102,8 @@ def find_parts(index: Index, replaced: Mapping[str, str], pins: list[str]) -> tu
                 f"--set prompt.parts.{name}=MODEL"
             )
         parts.append(Part(name, *_declared_class(index, name), checkpoint))
+        if not parts[-1].is_encoder:
+            fetch_tokenizer_files(checkpoint)
     revision = index.root.revision
     if index.root.is_local:
         revision = f"sha256:{hashlib.sha256(' '.join(own_revisions).encode()).hexdigest()}"

@@ -15,6 +15,7 @@ from wdsprep.encoders.prompt.cuts import watch_for_cuts
 from wdsprep.encoders.prompt.families import Family, Padding
 from wdsprep.encoders.prompt.index import Index
 from wdsprep.encoders.prompt.parts import Part, load_tokenizer, pipeline_class
+from wdsprep.errors import UsageError
 
 
 def _assemble(index: Index, components: Mapping[str, Any]) -> Any:
@@ -27,11 +28,12 @@ def _assemble(index: Index, components: Mapping[str, Any]) -> Any:
             arguments.setdefault(name, None)
     with loading(index.root.model):
         pipeline = kind(**arguments)
-    if (
-        hasattr(pipeline, "text_encoder_3") and not pipeline.text_encoder_3
-    ):  # SD3 then makes zeros as wide as T5's states
+    lacks_its_t5 = hasattr(pipeline, "text_encoder_3") and not pipeline.text_encoder_3
+    if lacks_its_t5:  # SD3 then makes zeros as wide as T5's states
         width = index.denoiser_config().get("joint_attention_dim", 4096)
         vars(pipeline)["transformer"] = SimpleNamespace(config=SimpleNamespace(joint_attention_dim=width))
+    if index.kind == "StableDiffusionPipeline" and not hasattr(pipeline.text_encoder, "text_model"):
+        vars(pipeline.text_encoder)["text_model"] = pipeline.text_encoder  # `clip_skip` expects an older transformers
     return pipeline
 
 
@@ -83,9 +85,10 @@ class TextPipeline(torch.nn.Module):
         }
         if index.kind == "QwenImagePipeline":
             # It encodes 1,024 tokens and then drops the end. No token sees a later one, so an early cut gives the same.
-            self.pipeline.tokenizer_max_length = min(
-                self.pipeline.tokenizer_max_length, settings["max_sequence_length"]
-            )
+            most = self.pipeline.tokenizer_max_length
+            if settings["max_sequence_length"] > most:
+                raise UsageError(f"Qwen-Image takes at most {most} tokens; lower prompt.options.max_sequence_length")
+            self.pipeline.tokenizer_max_length = settings["max_sequence_length"]
 
     def forward(self, captions: list[str]) -> dict[str, torch.Tensor]:
         for cuts in self.cuts.values():

@@ -6,7 +6,7 @@ import torch
 from torch.nn.utils import parametrize
 
 from wdsprep.encoders import layers
-from wdsprep.encoders.checkpoint import Checkpoint, loading
+from wdsprep.encoders.checkpoint import Checkpoint, loading, weight_files
 from wdsprep.encoders.prompt.parts import Part
 
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -18,6 +18,8 @@ def read_config(part: Part, depth: int | None) -> Any:
     config = layers.load_config(part.checkpoint)
     if part.class_name == "T5GemmaEncoder":  # it is published with the config of the whole model
         config = getattr(config, "encoder", config)
+    if part.class_name.startswith("CLIPText"):  # it may be taken from a whole CLIP
+        config = layers.tower_config(config, "text_config")
     text = config.get_text_config()
     text.use_cache = False
     if depth and depth < text.num_hidden_layers:
@@ -46,15 +48,17 @@ def _narrow_type(checkpoint: Checkpoint) -> torch.dtype | None:
     """The half-precision type that all weights are stored in, if there is one. A config's word may be wrong."""
     from safetensors import safe_open
 
-    shards = checkpoint.json("model.safetensors.index.json").get("weight_map", {}).values()
-    found = set()
-    for name in set(shards) or ["model.safetensors"]:
+    whole, index, *_ = weight_files("model", checkpoint.variant("model"))
+    types: dict[str, str] = {}
+    for name in set(checkpoint.json(index).get("weight_map", {}).values()) or [whole]:
         path = checkpoint.file(name)
         if not path:
             return None
         with loading(checkpoint.model), safe_open(path, "pt") as weights:
-            found |= {weights.get_slice(key).get_dtype() for key in weights.keys()}  # noqa: SIM118
-    found.discard("I64")  # CLIP's positions
+            types |= {key: weights.get_slice(key).get_dtype() for key in weights.keys()}  # noqa: SIM118
+    found = {kind for key, kind in types.items() if ".wo." not in key} - {"I64"}  # which CLIP's positions are
+    if found != {"F16"}:  # only beside fp16 does transformers keep T5's `wo` in fp32
+        found = set(types.values()) - {"I64"}
     return _NARROW.get(found.pop()) if len(found) == 1 else None
 
 

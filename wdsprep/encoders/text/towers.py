@@ -12,9 +12,9 @@ from wdsprep.encoders import layers
 from wdsprep.encoders.checkpoint import Checkpoint, loading
 from wdsprep.encoders.openclip import OpenClip
 from wdsprep.encoders.text import TextSpec
+from wdsprep.encoders.tokenizer_files import VOCABULARIES, fetch_tokenizer_files
 from wdsprep.errors import UsageError
 
-_VOCABULARIES = ("tokenizer.json", "spiece.model", "vocab.json", "tokenizer.model", "vocab.txt")
 _FINAL_NORMS = ("final_layer_norm", "norm", "ln_f", "final_layernorm", "norm_f")
 _ENCODERS = {
     "clip": "CLIPTextModel",
@@ -65,18 +65,18 @@ def _find_tokenizer(spec: TextSpec, revision: str | None) -> Checkpoint:
     """Beside the weights or, in a diffusers pipeline, in the `tokenizer_N` that goes with `text_encoder_N`."""
     model, inner = spec.model, spec.subfolder
     if (match := re.fullmatch(r"(.*/.+)/(text_encoder(?:_\d+)?)", model)) and not any(
-        os.path.exists(f"{model}/{name}") for name in _VOCABULARIES
+        os.path.exists(f"{model}/{name}") for name in VOCABULARIES
     ):
         model, inner = match[1], match[2]
     if spec.tokenizer:
         numbered = "tokenizer"
         if inner and "text_encoder" in inner:
             numbered = inner.replace("text_encoder", "tokenizer")
-        return Checkpoint.find(spec.tokenizer, None, revision, ("", numbered), _VOCABULARIES)
+        return Checkpoint.find(spec.tokenizer, None, revision, ("", numbered), VOCABULARIES)
     usual: tuple[str, ...] = ("", "tokenizer")
     if inner:
         usual = (inner.replace("text_encoder", "tokenizer"), inner, "")
-    return Checkpoint.find(model, None, revision, usual, _VOCABULARIES)
+    return Checkpoint.find(model, None, revision, usual, VOCABULARIES)
 
 
 class TransformersTower(Tower):
@@ -99,6 +99,7 @@ class TransformersTower(Tower):
             )
             self.family = self.config.model_type.removesuffix("_text_model")
         vocabulary = _find_tokenizer(spec, revisions[-1])
+        fetch_tokenizer_files(vocabulary, spec.trust_remote_code)
         with loading(vocabulary.model):
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
                 vocabulary.model, **vocabulary.arguments, trust_remote_code=spec.trust_remote_code

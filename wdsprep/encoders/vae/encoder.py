@@ -36,8 +36,9 @@ def load_vae(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype
             )
         else:
             loader = getattr(diffusers, config["_class_name"])
+        variant = checkpoint.variant("diffusion_pytorch_model")
         vae, report = loader.from_pretrained(
-            checkpoint.model, **checkpoint.arguments, torch_dtype=dtype, output_loading_info=True
+            checkpoint.model, **checkpoint.arguments, variant=variant, torch_dtype=dtype, output_loading_info=True
         )
     check_complete(checkpoint.model, [*report["missing_keys"], *report["mismatched_keys"]])
     return vae.eval().requires_grad_(False)

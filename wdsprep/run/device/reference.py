@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from wdsprep.encoders.base import Encoder
-from wdsprep.encoders.distance import distances
+from wdsprep.encoders.distance import column_distances
 from wdsprep.encoders.forms import LIBRARY
 from wdsprep.errors import UsageError
 from wdsprep.run.device.hardware import Hardware
@@ -79,11 +79,11 @@ def as_in_the_run(arrays: Mapping[str, np.ndarray], model: Model) -> Tensors:
 
 def error_against(model: Model, probes: Sequence[Probe], references: Sequence[Reference]) -> float:
     """The largest relative L2 distance of any sample in any column. Infinite if a value is not finite."""
-    worst = 0.0
+    worst, columns = 0.0, {column.name: column for column in model.encoder.columns()}
     for probe, reference in zip(probes, references, strict=True):
         outputs = model.run(as_in_the_run(probe, model))
         for name, exact in repeated(to_device(reference, model.hardware.device), count_samples(outputs)).items():
-            worst = max(worst, float(distances(outputs[name], exact).max()))
+            worst = max(worst, float(column_distances(columns.get(name), outputs[name], exact).max()))
     return worst
 
 
