@@ -1,11 +1,21 @@
 """The three ways in which things go wrong: a whole call, one unit, one sample."""
 
+import enum
 import errno
 import importlib
 from types import ModuleType
 
 # These speak of this machine and not of a source, and every further unit would meet them too.
 OUR_OWN_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EMFILE)
+
+
+class Blame(enum.StrEnum):
+    """Whose failure it is that a unit is not done. Only a source's own can lead to its being given up."""
+
+    SOURCE = "source"  # it was read, and is damaged or out of reach
+    OUTPUT = "output"  # the disk or the store did not take the result
+    WORKER = "worker"  # a process of this job died, stalled or ran out of something
+    CALL = "call"  # the call does not name the source, or no longer describes it
 
 
 class UsageError(Exception):
@@ -35,9 +45,21 @@ class TransientError(Unreachable):
 class NotDamage(SourceError):
     """The source itself may be sound, so `--accept-damaged` never gives it up for this."""
 
+    def __init__(self, message: str, blame: Blame = Blame.CALL) -> None:
+        super().__init__(message)
+        self.blame = blame
+
 
 class Corrupt(SourceError):
     """What was read so far may be wrong, and nobody can tell which part."""
+
+
+class OutputError(OSError):
+    """The output folder cannot be written to. Every further unit would meet this too, so the job stops."""
+
+
+class Overtaken(OutputError):
+    """Another job has saved a newer plan, so this one may change nothing more."""
 
 
 class Rejected(Exception):
@@ -50,6 +72,17 @@ class Rejected(Exception):
 
 class ReadAgain(Exception):
     """A stream proved to need random access: what it has given so far is void."""
+
+
+def blame_for(error: BaseException) -> Blame:
+    """For an error that came up while a unit was read."""
+    if isinstance(error, NotDamage):
+        return error.blame
+    if isinstance(error, OutputError):
+        return Blame.OUTPUT
+    if isinstance(error, SourceError | OSError) and getattr(error, "errno", None) not in OUR_OWN_FAULTS:
+        return Blame.SOURCE
+    return Blame.WORKER
 
 
 def describe(error: BaseException) -> str:

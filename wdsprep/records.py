@@ -11,6 +11,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
+from wdsprep.errors import Blame
+
 Size = tuple[int, int]
 MAIN = "image"  # the name of a sample's main image, and of the view that the recipe's `image` section makes of it
 
@@ -54,11 +56,13 @@ class Unit:
     kind: str
     source: str  # free of credentials: it is stored and shown
     version: Version = Version()
-    span: tuple[int, int] | None = None  # the slice of the source, in its own measure
+    span: tuple[int, int] | None = None  # the slice of the source, in its own measure, when it was first planned
     estimate: int = 0  # a guess at the number of samples
     index: int = -1
     # How to open it, of its Source's `access_type`. This may hold credentials, so it is never stored.
     access: Any = field(default=None, compare=False, repr=False)
+    # In a sorted source: the name at which it begins, which holds when files come and go before it.
+    first: str = field(default="", compare=False)
 
     @property
     def label(self) -> str:
@@ -113,7 +117,11 @@ class Task:
     unit: Unit
     cap: int | None = None  # stop after this many kept samples
     staged: bool = False  # whether it may turn out to lie past the limit
-    failed_before: bool = False
+    failed_before: bool = False  # its source has itself failed in an earlier run
+    was_given_up: bool = False  # and was accepted as damaged then, so it may be again with no flag
+    thorough: bool = True  # read past the cap if the rest may change what came before
+    careful: bool = False  # handle one sample at a time, since a worker was lost on this unit
+    culprits: Mapping[int, tuple[str, str]] = field(default_factory=dict)  # to skip, by position: reason and detail
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,14 +145,42 @@ class Batch:
     progress: float = 0.0
 
 
+@dataclass
+class Sightings:
+    """What the samples of a unit had, whether or not they were kept."""
+
+    captions: bool = False
+    labels: bool = False
+    names: dict[str, None] = field(default_factory=dict)  # of files and fields, until there is a caption
+
+    def note(self, sample: Sample) -> None:
+        self.captions |= bool(sample.captions)
+        self.labels |= sample.label is not None
+        if not self.captions and len(self.names) < 20:
+            self.names |= dict.fromkeys([*(f".{suffix}" for suffix in sample.others), *sample.fields])
+
+    def add(self, other: "Sightings") -> None:
+        self.captions |= other.captions
+        self.labels |= other.labels
+        self.names |= other.names
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    blame: Blame
+    error: str
+
+
 @dataclass(frozen=True, slots=True)
 class End:
     unit: int
     read: int = 0
     partial: bool = False
     damage: str = ""
-    error: str = ""
-    ends_job: bool = False  # the error is in the user's own code, so every other unit would meet it too
+    failure: Failure | None = None
+    ends_job: bool = False  # the failure is in the user's own code, so every other unit would meet it too
+    sketch: str = field(default="", compare=False)  # for its receipt
+    seen: Sightings = field(default_factory=Sightings, compare=False)
 
 
 Event = Begin | Batch | End  # what a worker sends
@@ -208,3 +244,6 @@ class Receipt(BaseModel, frozen=True):
     partial: bool  # the limit ended it
     damage: str  # why it could not be read to its end
     runtime: Runtime
+    # The first release stored neither of these.
+    sketch: str = ""  # a digest of a little of the source, by which it is known under another name or time
+    source_failed: bool = False  # the damage is known to be the source's own

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from wdsprep.commands import flags
-from wdsprep.errors import SourceError, UsageError, describe
+from wdsprep.errors import SourceError, UsageError, blame_for, describe
 
 
 def download(
@@ -26,6 +26,7 @@ def download(
     """Download the images of URL lists as tars, without encoding them. Run it again to resume."""
     from wdsprep.processes import usable_cores
     from wdsprep.recipe.loading import load_recipe
+    from wdsprep.records import Failure
     from wdsprep.run.reporting.console import Console
     from wdsprep.run.reporting.summary import describe_counts, describe_failures
     from wdsprep.sources import fetch_unit, list_units
@@ -47,7 +48,7 @@ def download(
                 images += call.result().images
                 skipped.update(reason for reason, _ in call.result().failures.values())
             except (SourceError, OSError) as error:
-                failures[calls[call].label] = describe(error)
+                failures[calls[call].label] = Failure(blame_for(error), describe(error))
             console.note(f"{number:,}/{len(units):,} units, {images:,} images, {skipped.total():,} failed")
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

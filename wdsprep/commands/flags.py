@@ -22,6 +22,7 @@ Rows = Annotated[int | None, Option(metavar="N", help="Only the first N rows of 
 Raw = Annotated[str | None, Option(metavar="DIR", help="Where downloads of URL lists are kept.")]
 Part = Annotated[str | None, Option(metavar="I/N", help="This job's share of the units, I from 0.")]
 AcceptDamaged = Annotated[bool, Option("--accept-damaged", help="Finish although some sources stay unreadable.")]
+Update = Annotated[bool, Option("--update", help="Encode again what has changed, and drop what is gone.")]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
 
 

@@ -16,6 +16,7 @@ PLANS = f"{STATE}/plans"
 RECEIPTS = f"{STATE}/receipts"
 FAILURES = f"{STATE}/failures"
 STAGED = f"{STATE}/staged"  # laid out like the output folder itself
+UPLOADS = f"{STATE}/uploads"  # files on their way to their final names, where there are no locks
 OFFSETS = f"{STATE}/offsets"
 SKIPPED = f"{STATE}/skipped"
 RAW = f"{STATE}/raw"
@@ -47,6 +48,10 @@ def unit_of_shard(name: str) -> int | None:
 
 def is_output_name(name: str) -> bool:
     return name in (*SUMMARY_FILES, EMPTY_CAPTION) or unit_of_shard(name) is not None
+
+
+def plan_name(generation: int) -> str:
+    return f"{PLANS}/{generation:06d}.json"
 
 
 def receipt_name(unit: int) -> str:

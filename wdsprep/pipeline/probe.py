@@ -3,16 +3,14 @@
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from wdsprep.images.decode import pillow_settings
+from wdsprep.pipeline.dispatcher import Dispatcher
 from wdsprep.pipeline.skips import is_hopeless, note_example
-from wdsprep.pipeline.stages.read import Sightings
-from wdsprep.pipeline.unit import run_unit
 from wdsprep.pipeline.work import Work
 from wdsprep.plugins import PluginError
-from wdsprep.records import Batch, Begin, End, Task, Unit
+from wdsprep.records import Batch, Begin, End, Event, Failure, Sightings, Task, Unit
 from wdsprep.sources.base import Damage
 from wdsprep.sources.kinds import source_of
 
@@ -23,7 +21,32 @@ def _only_looking(work: Work, samples: int) -> Work:
     context = work.context
     if context.damage:
         context = dataclasses.replace(context, damage=Damage.OVERLOOKED)
-    return dataclasses.replace(work, context=context, batch_size=min(samples, work.batch_size))
+    return dataclasses.replace(work, context=context, batch_size=min(samples, work.batch_size), is_a_look=True)
+
+
+class _OnlyTask:
+    exhausted = False
+
+    def take(self, held: int) -> int | None:
+        number = None if self.exhausted else 0
+        self.exhausted = True
+        return number
+
+    def finish(self) -> None:
+        pass
+
+
+def _from_a_worker(task: Task, work: Work) -> Generator[Event, None, None]:
+    """A sample may crash whoever decodes it, and a source may stall whoever reads it."""
+    dispatcher = Dispatcher(_OnlyTask(), [task], work, workers=1, cores=1, share=False, warn=lambda text: None)
+    with dispatcher.running():
+        while not dispatcher.is_over:
+            event = dispatcher.next_event(prefer=lambda unit: True)
+            if isinstance(event, Batch) and event.keys:
+                yield dataclasses.replace(event, tensors=dict(event.tensors))
+                dispatcher.release(event)
+            elif event:
+                yield event
 
 
 @dataclass
@@ -39,8 +62,8 @@ class Findings:
     def look(self, unit: Unit, work: Work, thorough: bool, samples: int = SAMPLES, patient: bool = False) -> None:
         """Reads a unit until it has given `samples` or, unless `patient`, until too many are skipped."""
         batches, skipped_before = list[Batch](), self.skipped
-        events = run_unit(Task(unit, samples), _only_looking(work, samples), self.seen, thorough)
-        with pillow_settings(), contextlib.closing(events):
+        events = _from_a_worker(Task(unit, samples, thorough=thorough), _only_looking(work, samples))
+        with contextlib.closing(events):
             for event in events:
                 match event:
                     case Begin():
@@ -51,12 +74,14 @@ class Findings:
                             batches.append(event)
                         if not (batches or patient) and self._gives_up(work) and not self._may_yet_pair(unit):
                             break
-                    case End(ends_job=True):
-                        raise PluginError(event.error)
-                    case End(error=""):
+                    case End(failure=None):
+                        self.seen.add(event.seen)
                         self.units += 1
-                    case End():
-                        self.failures[unit.label], batches, self.skipped = event.error, [], skipped_before
+                    case End(failure=Failure(error=error)):
+                        if event.ends_job:
+                            raise PluginError(error)
+                        self.seen.add(event.seen)
+                        self.failures[unit.label], batches, self.skipped = error, [], skipped_before
         self.batches += batches
         self.hopeless = not self.batches and self._gives_up(work)
 

@@ -9,18 +9,18 @@ from typing import TypeVar
 
 import webdataset
 
-from wdsprep.errors import Corrupt, ReadAgain, SourceError, describe
+from wdsprep.errors import Blame, Corrupt, NotDamage, ReadAgain, SourceError, Unreachable, blame_for, describe
 from wdsprep.pipeline.stages.decode import decode
 from wdsprep.pipeline.stages.group import group
 from wdsprep.pipeline.stages.items import Quota
 from wdsprep.pipeline.stages.prepare import prepare
-from wdsprep.pipeline.stages.read import Sightings, read
+from wdsprep.pipeline.stages.read import read
 from wdsprep.pipeline.stages.select import reading_context, select
 from wdsprep.pipeline.work import Work
 from wdsprep.plugins import PluginError
-from wdsprep.records import Begin, End, Event, Task
-from wdsprep.sources import read_unit
-from wdsprep.sources.base import Context, Damage
+from wdsprep.records import Begin, End, Event, Failure, Sightings, Task, Unit
+from wdsprep.sources import check_unchanged, read_unit, sketch_of
+from wdsprep.sources.base import Context
 from wdsprep.sources.kinds import source_of
 
 T = TypeVar("T")
@@ -45,37 +45,56 @@ class _Account:
             self.damage = describe(error)
 
 
-def _one_reading(task: Task, work: Work, seen: Sightings, thorough: bool, again: bool) -> Iterator[Event]:
+def _one_reading(task: Task, work: Work, seen: Sightings, again: bool) -> Generator[Event, None, End]:
     unit, source = task.unit, source_of(task.unit.kind)
     quota, account = Quota(task.cap), _Account(work.context)
     has_joined_captions = bool(work.join and work.join.spec.caption)
     yield Begin(unit.index)
     with contextlib.closing(read_unit(unit, reading_context(work), again)) as samples:
         yield from webdataset.DataPipeline(
-            partial(read, samples, source, quota, seen, thorough, has_joined_captions),
-            partial(select, unit=unit, work=work),
+            partial(read, samples, source, quota, seen, task.thorough, has_joined_captions),
+            partial(select, task=task, work=work),
             account.follow,
             partial(group, batch_size=work.batch_size, quota=quota, keep_order=source.keeps_order),
             partial(decode, work=work, quota=quota),
-            partial(prepare, unit=unit, work=work),
+            partial(prepare, task=task, work=work),
         )
-    yield End(unit.index, account.read, quota.is_filled_by(0), account.damage)
+    return End(unit.index, account.read, quota.is_filled_by(0), account.damage)
 
 
-def run_unit(
-    task: Task, work: Work, seen: Sightings | None = None, thorough: bool = True
-) -> Generator[Event, None, None]:
-    """Begin, batches, End. A second Begin voids what came before it. No fault of the unit's escapes."""
-    index, seen = task.unit.index, seen or Sightings()
-    if task.failed_before and work.context.damage is Damage.ACCEPTED_IF_LASTING:
-        work = dataclasses.replace(work, context=dataclasses.replace(work.context, damage=Damage.ACCEPTED))
+def _whole_reading(task: Task, work: Work, seen: Sightings) -> Generator[Event, None, End]:
     try:
         try:
-            yield from _one_reading(task, work, seen, thorough, again=False)
+            return (yield from _one_reading(task, work, seen, again=False))
         except ReadAgain:
-            yield from _one_reading(task, work, seen, thorough, again=True)
+            return (yield from _one_reading(task, work, seen, again=True))
+    except Corrupt as error:
+        if not work.context.accepts(error):
+            raise
+        yield Begin(task.unit.index)  # none of its samples can be trusted
+        return End(task.unit.index, damage=describe(error))
+
+
+def _failure(unit: Unit, error: Exception) -> Failure:
+    """A source that is rewritten while it is read only looks damaged."""
+    if blame_for(error) is Blame.SOURCE and not isinstance(error, Unreachable):
+        try:
+            check_unchanged(unit)
+        except NotDamage as change:
+            error = change
+        except OSError:
+            pass
+    return Failure(blame_for(error), describe(error))
+
+
+def run_unit(task: Task, work: Work) -> Generator[Event, None, None]:
+    """Begin, batches, End. A second Begin voids what came before it. No fault of the unit's escapes."""
+    unit, seen = task.unit, Sightings()
+    work = dataclasses.replace(work, context=work.context.for_task(task))
+    try:
+        end = yield from _whole_reading(task, work, seen)
+        end = dataclasses.replace(end, sketch=sketch_of(unit))
+        check_unchanged(unit)  # last of all, so that all that was read is of the planned version
     except Exception as error:
-        if isinstance(error, Corrupt) and work.context.accepts(error):  # none of its samples can be trusted
-            yield from (Begin(index), End(index, damage=describe(error)))
-        else:
-            yield End(index, error=describe(error), ends_job=isinstance(error, PluginError))
+        end = End(unit.index, failure=_failure(unit, error), ends_job=isinstance(error, PluginError))
+    yield dataclasses.replace(end, seen=seen)

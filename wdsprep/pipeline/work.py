@@ -1,5 +1,6 @@
 """All that a worker needs to know."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,6 +31,9 @@ class Work:
     filters: Sequence[Plugin] = ()
     decode_threads: Callable[[], int] = _one  # asked before each batch
     exact_resize: bool = False
+    is_a_look: bool = False  # at a few samples, of which nothing is stored
+    # Surrounds all that is done to the content of the sample at that position, so that a crash can be laid to it.
+    handling: Callable[[int], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
     @functools.cached_property
     def views(self) -> list[View]:

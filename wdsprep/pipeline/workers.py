@@ -6,23 +6,36 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from PIL import Image
+from torch.utils.data import IterableDataset
 
 from wdsprep.images.decode import pillow_settings
+from wdsprep.pipeline.pulse import Pulse
 from wdsprep.pipeline.stages.select import reading_context
 from wdsprep.pipeline.unit import run_unit
 from wdsprep.pipeline.work import Work
-from wdsprep.processes import die_with_parent
+from wdsprep.processes import die_with_parent, die_with_parent_even_if_frozen
 from wdsprep.records import Batch, Event, Task
 from wdsprep.sources import fetch_unit
+from wdsprep.sources.kinds import source_of
+from wdsprep.storage.liveness import send_beats_to
+from wdsprep.text import decode_text
 
 _SHARE_FROM_BYTES = 2**17  # a smaller array passes through the pipe faster than through shared memory
+
+
+class Order(NamedTuple):
+    """A task by its number, with what has been learnt about it since the workers were started."""
+
+    number: int
+    careful: bool
+    culprits: Mapping[int, tuple[str, str]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,24 +43,34 @@ class Instruction:
     """From the device's process to one worker. Workers never wait for each other, only for these."""
 
     threads: int  # to decode with from now on
-    task: int | None = None  # the number of a task to do next
+    order: Order | None = None  # what to do next
     batches: int = 0  # how many more it may send
 
 
+def import_what_workers_need(tasks: Sequence[Task]) -> None:
+    """Before the fork, so that not every worker pays for it."""
+    decode_text(b"")
+    with pillow_settings():
+        Image.init()
+    for kind in {task.unit.kind for task in tasks}:
+        source_of(kind)
+
+
 class _Inbox:
-    def __init__(self, connection: Connection, batches: int) -> None:
-        self._connection = connection
-        self.tasks: deque[int] = deque()
+    def __init__(self, connection: Connection, tasks: Sequence[Task], batches: int) -> None:
+        self._connection, self._all_tasks = connection, tasks
+        self.tasks: deque[Task] = deque()
         self.batches, self.threads = batches, 1
 
     def _read(self) -> None:
         instruction: Instruction = self._connection.recv()
         self.threads = instruction.threads
         self.batches += instruction.batches
-        if instruction.task is not None:
-            self.tasks.append(instruction.task)
+        if order := instruction.order:
+            task = self._all_tasks[order.number]
+            self.tasks.append(dataclasses.replace(task, careful=order.careful, culprits=order.culprits))
 
-    def next_task(self) -> int:
+    def next_task(self) -> Task:
         while not self.tasks:
             self._read()
         return self.tasks.popleft()
@@ -58,32 +81,38 @@ class _Inbox:
         self.batches -= 1
 
 
-class Workers(IterableDataset[Event]):
-    """Never ends by itself. `ahead` is how many batches a worker may have waiting for the device."""
+class Worker(IterableDataset[Event]):
+    """Never ends by itself. `ahead` is how many batches it may have waiting for the device."""
 
     def __init__(
-        self, connections: Sequence[Connection], tasks: Sequence[Task], work: Work, ahead: int, share: bool
+        self, connection: Connection, pulse: Pulse, tasks: Sequence[Task], work: Work, ahead: int, share: bool
     ) -> None:
-        self.connections, self.tasks, self.work, self.ahead, self.share = connections, tasks, work, ahead, share
+        self.connection, self.pulse, self.tasks = connection, pulse, tasks
+        self.work, self.ahead, self.share = work, ahead, share
         self.parent = os.getpid()
 
+    def _run(self, task: Task, inbox: _Inbox) -> Iterator[Event]:
+        self.pulse.begin(task.unit.index)
+        if task.careful:
+            return run_unit(task, dataclasses.replace(self.work, handling=self.pulse.handling))
+        return run_unit(task, dataclasses.replace(self.work, decode_threads=lambda: inbox.threads))
+
     def __iter__(self) -> Iterator[Event]:
+        die_with_parent_even_if_frozen()
         die_with_parent(self.parent)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report
-        own = get_worker_info()
-        assert own, "this only runs in a worker"
-        inbox = _Inbox(self.connections[own.id], self.ahead)
-        work = dataclasses.replace(self.work, decode_threads=lambda: inbox.threads)
+        send_beats_to(self.pulse.beat)
+        inbox = _Inbox(self.connection, self.tasks, self.ahead)
         # Whoever lets go of shared memory last pays for freeing it, and the device's process has the least time.
         sent = deque[dict[str, Any]](maxlen=self.ahead + 1)
         with pillow_settings():
             while True:
                 fetching = None
-                for event in run_unit(self.tasks[inbox.next_task()], work):
+                for event in self._run(inbox.next_task(), inbox):
                     if isinstance(event, Batch):
                         inbox.wait_for_leave_to_send()
                         if inbox.tasks and not fetching:
-                            fetching = self._fetch(self.tasks[inbox.tasks[0]])
+                            fetching = self._fetch(inbox.tasks[0])
                         if self.share:
                             sent.append(event.tensors)
                             _move_to_shared_memory(event.tensors)

@@ -12,9 +12,10 @@ from typing import Any
 import wdsprep
 from wdsprep.format import layout
 from wdsprep.format.manifest import Checksummed, Damaged, Manifest, ShardEntry, Statistics
+from wdsprep.plan.handover import Handover, abort_unfinished_uploads, clear_uploads
 from wdsprep.plan.ledger import Ledger
-from wdsprep.plan.plan import Plan, plan_name
-from wdsprep.plan.schedule import describes
+from wdsprep.plan.plan import Plan
+from wdsprep.plan.standing import Standing
 from wdsprep.records import Receipt, Unit
 from wdsprep.sources.selection.join import INDEXES
 from wdsprep.storage import Folder
@@ -89,57 +90,80 @@ def summarize(plan: Plan, receipts: Sequence[Receipt]) -> Manifest:
 
 def audit(plan: Plan, ledger: Ledger, units: Sequence[Unit]) -> tuple[list[Receipt], list[Unit]]:
     """The receipts that hold, and the units that lack one. A receipt that does not hold is revoked."""
-    finished = ledger.finished()
-    present = [unit for unit in units if unit.index in finished]
-    found = ledger.receipts([unit.index for unit in present])
-    sizes, digest = ledger.folder.sizes(), plan.recipe.digest()
-    receipts = []
-    for unit, receipt in zip(present, found, strict=True):
-        if (
-            receipt
-            and describes(receipt, unit, digest)
-            and (plan.recipe.limit or not receipt.partial)
-            and all(sizes.get(shard.name) == shard.bytes for shard in receipt.shards)
-        ):
-            receipts.append(receipt)
-        elif not ledger.folder.exists(plan_name(plan.generation + 1)):  # else a newer job knows better
-            ledger.revoke(unit.index)
-    good = {receipt.unit for receipt in receipts}
-    return receipts, [unit for unit in units if unit.index not in good]
+    standing = Standing(plan, ledger)
+    good, bad = standing.sort_out()
+    for unit in bad:
+        standing.revoke(unit)
+    missing = [unit for unit in units if unit.index not in good]
+    if missing and ledger.folder.exists(layout.MANIFEST):
+        standing.revoke(missing[0].index)
+    return [good[unit.index] for unit in units if unit.index in good], missing
 
 
-def _remove_stray_shards(folder: Folder, plan: Plan, manifest: Manifest) -> None:
+def _remove_stray_shards(ledger: Ledger, plan: Plan, manifest: Manifest) -> None:
     """A kill between a shard and its receipt can leave a shard that the unit's next try did not replace."""
-    for name in set(folder.names()) - {shard.name for shard in manifest.shards}:
+    for name in set(ledger.folder.names()) - {shard.name for shard in manifest.shards}:
         unit = layout.unit_of_shard(name)
         if unit is not None and unit < len(plan.units):
-            folder.remove(name)
+            ledger.remove_fenced(name)
 
 
-def _write_indexes(folder: Folder, shards: Sequence[ShardEntry]) -> None:
-    """For open_clip and for wids."""
-    listed = [{"url": shard.name, "nsamples": shard.samples, "filesize": shard.bytes} for shard in shards]
-    index = {"__kind__": "wids-shard-index-v1", "wids_version": 1, "shardlist": listed}
-    folder.write(layout.SIZES, json.dumps({shard.name: shard.samples for shard in shards}).encode())
-    folder.write(layout.WIDS_INDEX, json.dumps(index).encode())
+def _summary_files(folder: Folder, manifest: Manifest) -> dict[str, str]:
+    """The indexes for open_clip and for wids, and last the manifest."""
+    listed = [{"url": shard.name, "nsamples": shard.samples, "filesize": shard.bytes} for shard in manifest.shards]
+    extras: dict[str, Any] = {"versions": _versions()}
+    if empty := folder.read(layout.EMPTY_CAPTION):
+        extras["empty_caption"] = Checksummed(name=layout.EMPTY_CAPTION, sha256=hashlib.sha256(empty).hexdigest())
+    return {
+        layout.SIZES: json.dumps({shard.name: shard.samples for shard in manifest.shards}),
+        layout.WIDS_INDEX: json.dumps({"__kind__": "wids-shard-index-v1", "wids_version": 1, "shardlist": listed}),
+        layout.MANIFEST: json.dumps(manifest.model_copy(update=extras).as_json(), indent=1),
+    }
+
+
+def _is_stored(folder: Folder, manifest: Manifest) -> bool:
+    """Whether the folder's manifest tells of the same shards and samples."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        stored = json.loads(folder.read(layout.MANIFEST) or b"")
+        checksums = {shard["name"]: shard["sha256"] for shard in stored["shards"]}
+        return checksums == {shard.name: shard.sha256 for shard in manifest.shards} and stored["read"] == manifest.read
+    return False
+
+
+def _write_summary(ledger: Ledger, manifest: Manifest, is_locked: bool) -> None:
+    folder = ledger.folder
+
+    def is_wanted() -> bool:
+        ledger.check_fence()
+        return not folder.exists(layout.MANIFEST)
+
+    with contextlib.ExitStack() as exits:
+        files = {}
+        for name, text in _summary_files(folder, manifest).items():
+            files[name] = folder.temporary(text.encode())
+            exits.callback(files[name].discard)
+        Handover(folder, ledger.generation, "manifest", is_wanted).deliver(files, is_locked)
+
+
+def _clear_working_state(ledger: Ledger) -> None:
+    for directory in (layout.FAILURES, layout.STAGED):
+        ledger.check_fence()
+        ledger.folder.remove(directory)
+    clear_uploads(ledger.folder, before=ledger.generation + 1)
+    abort_unfinished_uploads(ledger.folder, before=ledger.generation + 1)
+    ledger.folder.sweep(idle=True)
 
 
 def finalize(plan: Plan, ledger: Ledger, manifest: Manifest) -> bool:
-    """Writes the manifest, which says "complete". False if a newer plan has overtaken this one."""
+    """Writes the manifest, which says "complete". False if a receipt has been revoked since it was added up."""
     folder = ledger.folder
-    with folder.lock():
-        if folder.exists(plan_name(plan.generation + 1)):
+    with ledger.fenced() as is_locked:
+        if not {shard.unit for shard in manifest.shards} <= ledger.finished():
             return False
-        if folder.exists(layout.MANIFEST):
-            return True
-        _remove_stray_shards(folder, plan, manifest)
-        _write_indexes(folder, manifest.shards)
-        extras: dict[str, Any] = {"versions": _versions()}
-        if empty := folder.read(layout.EMPTY_CAPTION):
-            extras["empty_caption"] = Checksummed(name=layout.EMPTY_CAPTION, sha256=hashlib.sha256(empty).hexdigest())
-        folder.write(layout.MANIFEST, json.dumps(manifest.model_copy(update=extras).as_json(), indent=1).encode())
-    folder.remove(layout.FAILURES)
-    folder.remove(layout.STAGED)  # units that turned out to lie past a limit
-    folder.remove(INDEXES)
-    folder.sweep(idle=True)
+        if not _is_stored(folder, manifest):
+            ledger.remove_fenced(layout.MANIFEST, lambda: not _is_stored(folder, manifest))
+            _remove_stray_shards(ledger, plan, manifest)
+            _write_summary(ledger, manifest, is_locked)
+            folder.remove(INDEXES)
+        _clear_working_state(ledger)
     return True

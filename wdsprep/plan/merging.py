@@ -1,13 +1,16 @@
 """Holds the units that a call lists against those that are already planned."""
 
-import contextlib
 import dataclasses
-import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from wdsprep.records import Basis, Unit, Version
+from wdsprep.plan.moves import Moves, is_gone
+from wdsprep.plan.plan import refusal
+from wdsprep.records import Basis, Receipt, Unit, Version
+from wdsprep.sources.base import Listing
 from wdsprep.sources.kinds import VOID
+from wdsprep.storage import Folder
+from wdsprep.text import first_few
 
 
 class Change(NamedTuple):
@@ -17,59 +20,73 @@ class Change(NamedTuple):
     now: Version
 
 
-def _fingerprint(unit: Unit) -> tuple[object, ...]:
-    """What a unit is known by under another name. A size and a time alone need the file's name too."""
-    name = "" if unit.version.is_unique else os.path.basename(unit.source)
-    return name, unit.span, unit.version
+def _under_planned_names(listed: Sequence[Unit], planned_as: Mapping[str, str]) -> list[Unit]:
+    """A source that has moved keeps its name in the plan, and in its samples."""
+    return [dataclasses.replace(x, source=planned_as[x.source]) if x.source in planned_as else x for x in listed]
 
 
-def _is_another_file(old: Unit, new: Unit) -> bool:
-    with contextlib.suppress(OSError):
-        return old.version.basis is Basis.LOCAL_TIME and not os.path.samefile(old.source, new.source)
-    return False
+def _emptied(unit: Unit) -> Unit:
+    """A unit keeps its number for good, since the others' keys rest on theirs."""
+    return Unit(VOID, unit.source, Version("no such slice"), unit.span, index=unit.index)
 
 
-def _follow_moves(planned: Sequence[Unit], listed: Sequence[Unit], warn: Callable[[str], None]) -> list[Unit]:
-    """A source that is now reached by another name keeps its units; it would be encoded twice otherwise."""
-    known, named = {unit.source for unit in planned}, {unit.source for unit in listed}
-    unnamed = [unit for unit in planned if unit.source not in named]
-    by_content = {_fingerprint(unit): unit for unit in unnamed if unit.version}
-    moves: dict[str, str] = {}
-    for unit in (unit for unit in listed if unit.source not in known):
-        old = by_content.pop(_fingerprint(unit), None)
-        if old and not _is_another_file(old, unit):
-            moves[unit.source] = old.source
-    if moves:
-        warn("{} is taken for {}, which has the same content".format(*next(iter(moves.items()))))
-
-    by_name = {os.path.basename(unit.source): unit.source for unit in unnamed}
-    for new in named - known - moves.keys():
-        if twin := by_name.get(os.path.basename(new)):
-            warn(f"{new} is added as new data; if it is a copy of {twin}, it will count twice")
-            break
-    return [dataclasses.replace(unit, source=moves[unit.source]) if unit.source in moves else unit for unit in listed]
+def _brought_up_to_date(old: Unit, new: Unit, is_finished: bool, warn: Callable[[str], None]) -> Unit:
+    """It keeps its old version where nothing says that the content has changed."""
+    new = dataclasses.replace(new, index=old.index)
+    if new.version == old.version:
+        return new
+    is_command = new.version.basis is Basis.COMMAND
+    if is_command and is_finished:
+        warn("a pipe: command has changed, and is taken to give the tar of the same name that it gave before")
+    one_side_is_blind = not new.version or (is_finished and not old.version)  # a server could not say, at the time
+    if is_command or (one_side_is_blind and new.kind != VOID):
+        return dataclasses.replace(new, version=old.version, estimate=old.estimate)
+    return new
 
 
 def merge_units(
     planned: Sequence[Unit], listed: Sequence[Unit], finished: Collection[int], warn: Callable[[str], None]
 ) -> tuple[list[Unit], list[Change]]:
     """The planned units, brought up to date, then the new ones; and the finished units that have changed."""
-    now = {(unit.source, unit.span): unit for unit in _follow_moves(planned, listed, warn)}
+    now = {(unit.source, unit.span): unit for unit in listed}
     named = {source for source, _ in now}
     units, changes = [], []
     for old in planned:
         if old.kind == VOID or old.source not in named:
             units.append(old)
             continue
-        new = now.pop((old.source, old.span), None) or Unit(VOID, old.source, Version("no such slice"), old.span)
+        listed_unit = now.pop((old.source, old.span), None) or _emptied(old)
+        new = _brought_up_to_date(old, listed_unit, old.index in finished, warn)
         if old.index in finished and new.version != old.version:
-            is_command = new.version.basis is Basis.COMMAND
-            if is_command:
-                warn("a pipe: command has changed, and is taken to give the tar of the same name that it gave before")
-            if is_command or not new.version:  # nothing says that the content changed
-                new = dataclasses.replace(new, version=old.version)
-            else:
-                changes.append(Change(old, new.version))
-        units.append(dataclasses.replace(new, index=old.index))
+            changes.append(Change(old, new.version))
+        units.append(new)
     units += [dataclasses.replace(unit, index=index) for index, unit in enumerate(now.values(), len(units))]
     return units, changes
+
+
+def _without_what_is_gone(units: Sequence[Unit], warn: Callable[[str], None]) -> list[Unit]:
+    unnamed = dict.fromkeys(unit.source for unit in units if unit.access is None and unit.kind != VOID)
+    gone = dict.fromkeys(filter(is_gone, unnamed))
+    if gone:
+        warn(f"dropping the samples of what is gone: {first_few(list(gone))}")
+    return [_emptied(unit) if unit.source in gone else unit for unit in units]
+
+
+def updated_units(
+    planned: Sequence[Unit], listing: Listing, receipts: Mapping[int, Receipt], updating: bool, folder: Folder
+) -> list[Unit]:
+    """All units. Refuses a finished one that has changed, unless this is an update or the unit was damaged."""
+    moves = Moves(planned, listing.units, receipts)
+    moves.find(updating, listing.warn)
+    listed = _under_planned_names(listing.units, moves.planned_as)
+    units, changes = merge_units(planned, listed, receipts, listing.warn)
+    if updating:
+        return _without_what_is_gone(units, listing.warn)
+    new_names, refused = {old: new for new, old in moves.planned_as.items()}, []
+    for unit, now in changes:
+        where = f" at {new_names[unit.source]}" if unit.source in new_names else ""
+        if not receipts[unit.index].damage:
+            refused.append((unit.label, unit.version.text, now.text + where))
+    if refused:
+        raise refusal(folder, "source", refused, ", or add --update to encode again what has changed")
+    return units

@@ -11,6 +11,7 @@ from wdsprep.errors import UsageError
 from wdsprep.format import layout
 from wdsprep.format.columns import Column
 from wdsprep.format.manifest import ModelRecord
+from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.upgrade import upgraded
 from wdsprep.recipe import Recipe
 from wdsprep.records import Basis, Unit, Version
@@ -64,6 +65,11 @@ class Plan:
                 sources[unit.source].append(unit)
         return dict(sources)
 
+    def means_the_same_as(self, other: "Plan") -> bool:
+        """A plan of the first release lacks some notes on its units, which is no reason to save a new one."""
+        outlines = [dataclasses.replace(plan, units=[]).as_json() for plan in (self, other)]
+        return self.units == other.units and outlines[0] == outlines[1]
+
     def as_json(self) -> dict[str, Any]:
         return {
             "format_version": layout.FORMAT_VERSION,
@@ -74,7 +80,7 @@ class Plan:
             "classes": self.classes,
             "join": self.join,
             "sources": list(self.sources),
-            "units": [[u.kind, u.source, u.version.text, u.span, u.estimate, u.version.basis] for u in self.units],
+            "units": list(map(_unit_as_json, self.units)),
         }
 
     @classmethod
@@ -87,10 +93,7 @@ class Plan:
             models=data["models"],
             columns=list(map(_column, data["columns"])),
             classes=data["classes"],
-            units=[
-                Unit(kind, source, Version(version, Basis(basis)), span and tuple(span), estimate, index)
-                for index, (kind, source, version, span, estimate, basis) in enumerate(data["units"])
-            ],
+            units=[_unit(index, row) for index, row in enumerate(data["units"])],
             join=data["join"],
             sources=data["sources"],
             generation=data["generation"],
@@ -102,15 +105,23 @@ def _column(entry: dict[str, Any]) -> Column:
     return dataclasses.replace(Column.from_json(stated), copied=entry["copied"])
 
 
-def plan_name(generation: int) -> str:
-    return f"{layout.PLANS}/{generation:06d}.json"
+def _unit_as_json(unit: Unit) -> list[Any]:
+    row = [unit.kind, unit.source, unit.version.text, unit.span, unit.estimate, unit.version.basis]
+    return [*row, unit.first] if unit.first else row
+
+
+def _unit(index: int, row: Sequence[Any]) -> Unit:
+    kind, source, version, span, estimate, basis, *first = row
+    return Unit(
+        kind, source, Version(version, Basis(basis)), span and tuple(span), estimate, index, first="".join(first)
+    )
 
 
 def load_plan(folder: Folder) -> Plan | None:
     generations = [int(name[:-5]) for name in folder.names(layout.PLANS) if name[:-5].isdigit()]
     if not generations:
         return None
-    name = plan_name(max(generations))
+    name = layout.plan_name(max(generations))
     try:
         return Plan.from_json(json.loads(folder.read(name) or b""))
     except (ValueError, KeyError, TypeError) as error:
@@ -119,17 +130,15 @@ def load_plan(folder: Folder) -> Plan | None:
 
 def save_plan(folder: Folder, plan: Plan) -> bool:
     """False if another job saved this generation first."""
-    return folder.create(plan_name(plan.generation), json.dumps(plan.as_json()).encode())
+    return folder.create(layout.plan_name(plan.generation), json.dumps(plan.as_json()).encode())
 
 
-def remove_demonstration(folder: Folder) -> None:
-    """Empties a folder that holds a demonstration. The plan goes last, so that a kill leaves a demonstration."""
-    with folder.lock():
-        if not ((plan := load_plan(folder)) and plan.is_demonstration):  # another job has replaced it
-            return
-        state = layout.RECEIPTS, layout.STAGED, layout.FAILURES, layout.OFFSETS, layout.SKIPPED, layout.TUNING
-        for name in (*layout.SUMMARY_FILES, *state, *filter(layout.is_output_name, folder.names()), layout.PLANS):
-            folder.remove(name)
+def remove_demonstration(ledger: Ledger) -> None:
+    """Inside `fenced`: empties a folder that holds a demonstration. Its plan stays until the next is saved."""
+    state = layout.RECEIPTS, layout.STAGED, layout.FAILURES, layout.OFFSETS, layout.SKIPPED, layout.TUNING
+    for name in (*layout.SUMMARY_FILES, *state, *filter(layout.is_output_name, ledger.folder.names())):
+        ledger.check_fence()
+        ledger.folder.remove(name)
 
 
 def check_unused(folder: Folder) -> None:
@@ -139,10 +148,10 @@ def check_unused(folder: Folder) -> None:
         raise UsageError(f"{folder.url} already holds a {taken[0]} that no run here wrote; choose another --out")
 
 
-def refusal(folder: Folder, what: str, changes: Sequence[tuple[str, Any, Any]]) -> UsageError:
+def refusal(folder: Folder, what: str, changes: Sequence[tuple[str, Any, Any]], advice: str = "") -> UsageError:
     pairs = "; ".join(f"{name}: stored {json.dumps(a)}, now {json.dumps(b)}" for name, a, b in changes[:4])
     more = f"; and {len(changes) - 4} more" if len(changes) > 4 else ""
     return UsageError(
         f"{folder.url} was started with another {what} ({pairs}{more}). "
-        f"Go back to the stored {what}, or choose another --out"
+        f"Go back to the stored {what}, or choose another --out{advice}"
     )

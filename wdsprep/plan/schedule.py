@@ -5,12 +5,9 @@ from collections.abc import Collection, Sequence
 
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
+from wdsprep.plan.standing import Standing
 from wdsprep.records import Receipt, Task, Unit
 from wdsprep.sources import is_downloaded
-
-
-def describes(receipt: Receipt, unit: Unit, digest: str) -> bool:
-    return (receipt.unit, receipt.identity, receipt.recipe) == (unit.index, unit.version.text, digest)
 
 
 class Schedule:
@@ -40,7 +37,7 @@ class LimitedSchedule(Schedule):
     """
 
     def __init__(self, plan: Plan, ledger: Ledger, finished: Collection[int], world: int) -> None:
-        self.share, self._ledger, self._digest = plan.units, ledger, plan.recipe.digest()
+        self.share, self._ledger, self._standing = plan.units, ledger, Standing(plan, ledger)
         self._limit = self._wanted = plan.recipe.limit or 0
         self._world, self._prefix = world, 0
         self._finished = set(finished)
@@ -52,17 +49,28 @@ class LimitedSchedule(Schedule):
             return receipt.partial or not staged
         return receipt.written < self._wanted and not receipt.partial
 
+    def _usable(self, unit: int, staged: bool) -> Receipt | None:
+        """The unit's receipt if it fits. One that does not is revoked."""
+
+        def is_usable(receipt: Receipt) -> bool:
+            return self._standing.describes(receipt, unit) and self._fits(receipt, staged)
+
+        receipt = self._ledger.receipt(unit, staged)
+        if receipt and is_usable(receipt):
+            return receipt
+        if receipt:
+            self._ledger.revoke(unit, staged, unless=is_usable)
+        return None
+
     def _extend(self, unit: Unit) -> bool:
-        for staged in (False, True):
-            receipt = self._ledger.receipt(unit.index, staged)
-            if receipt and describes(receipt, unit, self._digest) and self._fits(receipt, staged):
-                if staged:
-                    self._ledger.promote(receipt)
-                self._wanted -= receipt.written
-                return True
-            if receipt or (not staged and unit.index in self._finished):
-                self._ledger.revoke(unit.index, staged)
-        return False
+        receipt = self._usable(unit.index, staged=False)
+        if not receipt:
+            if staged := self._usable(unit.index, staged=True):
+                self._ledger.promote(staged)
+            receipt = self._usable(unit.index, staged=False)  # another job may have been first
+        if receipt:
+            self._wanted -= receipt.written
+        return bool(receipt)
 
     def _caps(self, units: Sequence[Unit]) -> list[int]:
         """For each unit of the next round, the number of kept samples at which it stops."""

@@ -2,21 +2,23 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from wdsprep.errors import UsageError
+from wdsprep.errors import OutputError, Overtaken, UsageError
 from wdsprep.format.manifest import ModelRecord
+from wdsprep.plan.handover import clear_uploads
 from wdsprep.plan.ledger import Ledger
-from wdsprep.plan.merging import Change, merge_units
+from wdsprep.plan.merging import merge_units, updated_units
 from wdsprep.plan.plan import Plan, check_unused, load_plan, refusal, remove_demonstration, save_plan
+from wdsprep.plan.standing import Standing, may_have_failed_only_once, was_never_tried
 from wdsprep.plugins import Plugin
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.derived import Inheritance, inherit
-from wdsprep.records import Unit, Version
+from wdsprep.records import Receipt, Unit
 from wdsprep.sources import list_units
 from wdsprep.sources.base import Context, Listing
-from wdsprep.sources.kinds import PREPARED
+from wdsprep.sources.kinds import PREPARED, VOID
 from wdsprep.sources.selection import join
 from wdsprep.storage.addresses import is_url, public_name
 from wdsprep.storage.files import File
@@ -26,10 +28,15 @@ from wdsprep.storage.files import File
 class Named:
     """What this call's sources turned out to be."""
 
-    names: list[str]
+    sources: Sequence[str]  # as they were given, which may hold credentials
+    context: Context
     listing: Listing
     tables: list[File]  # of the join
     inheritance: Inheritance | None
+
+    @property
+    def names(self) -> list[str]:
+        return list(map(_stored_name, self.sources))
 
     @property
     def join_version(self) -> str:
@@ -47,11 +54,20 @@ class Draft:
     plan: Plan
     stored: Plan | None
     named: Named
-    finished: set[int]
-    redo: list[int]  # finished units that the new plan makes pending again
+    receipts: dict[int, Receipt] = field(default_factory=dict)  # of the units that are finished under this plan
+    redo: dict[int, Receipt | None] = field(default_factory=dict)  # units whose receipts must go, and those receipts
+    given_up: set[int] = field(default_factory=set)  # those among them that may be given up again without a flag
+
+    @property
+    def finished(self) -> Collection[int]:
+        return self.receipts.keys()
+
+    @property
+    def changes_the_plan(self) -> bool:
+        return self.stored is None or not self.plan.means_the_same_as(self.stored)
 
     def pending(self, units: Sequence[Unit]) -> list[Unit]:
-        return [unit for unit in units if unit.index not in self.finished]
+        return [unit for unit in units if unit.index not in self.receipts]
 
 
 def _new_draft(recipe: Recipe, named: Named) -> Draft:
@@ -60,30 +76,33 @@ def _new_draft(recipe: Recipe, named: Named) -> Draft:
     plan = Plan(
         recipe, named.copied_models or {}, copied, named.listing.classes, units, named.join_version, named.names
     )
-    return Draft(plan, None, named, set(), [])
+    return Draft(plan, None, named)
 
 
-def _may_be_redone(change: Change, ledger: Ledger) -> bool:
-    """A source that was accepted as damaged may be repaired later."""
-    receipt = ledger.receipt(change.unit.index)
-    return receipt is None or bool(receipt.damage)
+def _source_names(stored: Plan, units: Sequence[Unit], named: Named) -> list[str]:
+    """What a later command lists to find the samples again."""
+    dropped = {unit.source for unit in stored.units} - {unit.source for unit in units if unit.kind != VOID}
+    dropped.difference_update(named.names)
+    names = [name for name in stored.sources if name not in dropped]
+    if len(units) > len(stored.units):
+        return list(dict.fromkeys(names + named.names))
+    return names
 
 
-def _merged_units(stored: Plan, listing: Listing, finished: set[int], ledger: Ledger) -> tuple[list[Unit], list[int]]:
-    """All units, and the finished ones that must be done again. Refuses a source that has changed."""
-    units, changes = merge_units(stored.units, listing.units, finished, listing.warn)
-    redo, refused = [], []
-    for change in changes:
-        index = change.unit.index
-        if _may_be_redone(change, ledger):
-            redo.append(index)
-        elif change.unit.version:
-            refused.append((change.unit.label, change.unit.version.text, change.now.text))
-        else:  # its server could not say, at the time
-            units[index] = dataclasses.replace(units[index], version=Version())
-    if refused:
-        raise refusal(ledger.folder, "source", refused)
-    return units, redo
+def _sort_receipts(draft: Draft, receipts: Mapping[int, Receipt], ledger: Ledger) -> None:
+    """Tells the units that stay finished from those that are to be done again."""
+    standing, kept = Standing(draft.plan, ledger), 0
+    for index, receipt in receipts.items():
+        is_named = draft.plan.units[index].access is not None
+        if not standing.describes(receipt, index) or (is_named and was_never_tried(receipt)):
+            draft.redo[index] = receipt
+        elif is_named and may_have_failed_only_once(receipt):
+            draft.redo[index] = receipt
+            draft.given_up.add(index)
+        else:
+            kept += receipt.written
+            if not receipt.partial or kept == draft.plan.recipe.limit:  # else the schedule will revoke it
+                draft.receipts[index] = receipt
 
 
 def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger) -> Draft:
@@ -95,18 +114,14 @@ def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger)
         change = "copied from a prepared dataset", stored.copied_models, named.copied_models
         raise refusal(ledger.folder, "source", [change])
 
-    finished = ledger.finished()
-    units, redo = _merged_units(stored, named.listing, finished, ledger)
-    if finished and recipe.limit != stored.recipe.limit:
-        last = ledger.receipt(max(finished))
-        if last and last.partial:
-            redo.append(last.unit)
-    names = list(stored.sources)
-    if len(units) > len(stored.units):
-        names = list(dict.fromkeys(names + named.names))
+    receipts, unsound = Standing(stored, ledger).sort_out()
+    units = updated_units(stored.units, named.listing, receipts, named.context.updating, ledger.folder)
     classes = list(dict.fromkeys(stored.classes + named.listing.classes))
-    plan = dataclasses.replace(stored, recipe=recipe, units=units, classes=classes, sources=names)
-    return Draft(plan, stored, named, finished - set(redo), redo)
+    sources = _source_names(stored, units, named)
+    plan = dataclasses.replace(stored, recipe=recipe, units=units, classes=classes, sources=sources)
+    draft = Draft(plan, stored, named, redo=dict.fromkeys(unsound))
+    _sort_receipts(draft, receipts, ledger)
+    return draft
 
 
 def _check_plugins(plan: Plan, ledger: Ledger) -> None:
@@ -150,7 +165,7 @@ def draft_plan(
     inheritance = inherit(sources, context.out, recipe)
     list_units(sources, context, listing, PREPARED if inheritance else None)
     tables = join.find_tables(recipe.join, recipe.limits) if recipe.join else []
-    named = Named(list(map(_stored_name, sources)), listing, tables, inheritance)
+    named = Named(sources, context, listing, tables, inheritance)
     if stored:
         return _continued_draft(recipe, stored, named, ledger)
     return _new_draft(recipe, named)
@@ -163,21 +178,63 @@ def check_models(ledger: Ledger, plan: Plan, pins: Mapping[str, str]) -> None:
         raise refusal(ledger.folder, "model", changes)
 
 
+def _joined_draft(draft: Draft, ledger: Ledger) -> Draft:
+    """For a job that another has beaten to saving a plan."""
+    recipe, named, theirs = draft.plan.recipe, draft.named, load_plan(ledger.folder)
+    if not theirs:
+        raise OutputError(f"the plan in {ledger.folder.url} was deleted while this job saved its own")
+    known = set(map(_as_planned, theirs.units))
+    if known.issuperset(map(_as_planned, named.listing.units)):
+        return _continued_draft(recipe, theirs, named, ledger)
+    # Their listing may be the fresher one, and ours must not turn it back.
+    return draft_plan(named.sources, recipe, named.context, ledger, named.listing.warn)
+
+
+def _as_planned(unit: Unit) -> tuple[object, ...]:
+    return unit.source, unit.span, unit.version
+
+
+def _saved(plan: Plan, after: Plan | None, ledger: Ledger) -> bool:
+    """False if another job has saved a plan first. The manifest goes before the plan that it would belie."""
+    if not after:
+        with ledger.folder.lock():
+            return save_plan(ledger.folder, plan)
+    ledger.generation = after.generation
+    try:
+        with ledger.fenced():
+            if _is_to_be_replaced(after, plan.recipe):
+                remove_demonstration(ledger)
+            ledger.remove_summary()
+            return save_plan(ledger.folder, plan)
+    except Overtaken:
+        return False
+
+
+def _make_way(draft: Draft, ledger: Ledger, is_new_plan: bool) -> None:
+    """Removes what earlier plans have left that does not fit this one. A kill leaves that to the next run."""
+    ledger.generation = draft.plan.generation
+    clear_uploads(ledger.folder, before=ledger.generation)
+    if is_new_plan and ledger.generation:  # with no lock, a job on the old plan may have finished in between
+        finished = ledger.finished()
+        with ledger.fenced():
+            ledger.remove_summary(lambda: ledger.finished() == finished)
+    standing = Standing(draft.plan, ledger)
+    for unit, rejected in draft.redo.items():
+        standing.revoke(unit, rejected)
+
+
 def freeze(draft: Draft, ledger: Ledger) -> Draft:
     """Saves the plan if it has changed. If another job saves first, this one joins that plan."""
-    if draft.stored is None and _is_to_be_replaced(load_plan(ledger.folder), draft.plan.recipe):
-        remove_demonstration(ledger.folder)
-    while draft.stored is None or draft.plan.as_json() != draft.stored.as_json():
-        if draft.stored:
-            ledger.retract_manifest()
-            draft.plan = dataclasses.replace(draft.plan, generation=draft.stored.generation + 1)
-        for unit in draft.redo:
-            ledger.revoke(unit)
-        if save_plan(ledger.folder, draft.plan):
-            if draft.stored:
-                ledger.retract_manifest()  # a job on the old plan may have finished in between
-            break
-        if theirs := load_plan(ledger.folder):
-            pins, draft = draft.plan.pins, _continued_draft(draft.plan.recipe, theirs, draft.named, ledger)
+    is_new_plan = False
+    while not is_new_plan and draft.changes_the_plan:
+        last = draft.stored
+        if not last and _is_to_be_replaced(found := load_plan(ledger.folder), draft.plan.recipe):
+            last = found
+        if last:
+            draft.plan = dataclasses.replace(draft.plan, generation=last.generation + 1)
+        is_new_plan = _saved(draft.plan, last, ledger)
+        if not is_new_plan:
+            pins, draft = draft.plan.pins, _joined_draft(draft, ledger)
             check_models(ledger, draft.plan, pins)
-    return dataclasses.replace(draft, stored=draft.plan, redo=[])
+    _make_way(draft, ledger, is_new_plan)
+    return dataclasses.replace(draft, stored=draft.plan, redo={})

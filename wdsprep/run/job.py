@@ -5,36 +5,45 @@ sources > plan > rounds of units > [each rank: workers > device > writer] > rece
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from wdsprep.errors import AlreadyReported, SourceError, UsageError, describe
+from wdsprep.errors import AlreadyReported, Blame, OutputError, Overtaken, SourceError, UsageError, describe
 from wdsprep.format import layout
 from wdsprep.plan import completion
 from wdsprep.plan.plan import Plan
 from wdsprep.plan.schedule import LimitedSchedule, Schedule
 from wdsprep.recipe import Recipe
-from wdsprep.records import Unit
-from wdsprep.run.coordination.cluster import LeaderLost, Ranks, join_cluster
+from wdsprep.records import Failure, Unit
+from wdsprep.run.coordination.cluster import Ranks, join_cluster
 from wdsprep.run.coordination.messages import Finish, Report
+from wdsprep.run.coordination.store import LeaderLost
 from wdsprep.run.drafting import Draft, draft_plan, freeze
 from wdsprep.run.options import Options, Result
 from wdsprep.run.reporting import summary
 from wdsprep.run.reporting.progress import Progress
 from wdsprep.run.site import Site
 from wdsprep.storage import open_folder
+from wdsprep.storage.liveness import stall_timeout
+from wdsprep.storage.retry import network_timeout
+
+
+def _errors(failures: Mapping[str, Failure]) -> dict[str, str]:
+    return {source: failure.error for source, failure in failures.items()}
 
 
 class Job:
     def __init__(self, sources: Sequence[str], out: str, recipe: Recipe, options: Options) -> None:
         if options.part and recipe.limit:
             raise UsageError("--limit does not go with --part: only one job can know which samples are first")
+        stall_timeout(), network_timeout()  # a wrong setting is an error now, and not in some thread later
         self.sources, self.recipe = sources, recipe
         self.site = Site.at(open_folder(out), recipe, options)
         self.ledger, self.console = self.site.ledger, self.site.console
+        self._failures: dict[str, Failure] = {}  # of this run, by source
 
     def run(self) -> Result:
         try:
-            self.cluster = join_cluster()
+            self.cluster = join_cluster(self.console.warn)
             with contextlib.closing(self.cluster):
                 if isinstance(self.cluster, Ranks) and self.cluster.rank:
                     from wdsprep.run.coordination.follower import Follower
@@ -46,38 +55,57 @@ class Job:
             return Result(complete=False)
 
     def _lead(self) -> Result:
-        draft = draft_plan(self.sources, self.recipe, self.site.context, self.ledger, self.console.warn)
+        with self.console.if_long("Still listing the sources"):
+            draft = draft_plan(self.sources, self.recipe, self.site.context, self.ledger, self.console.warn)
         if not self._has_work(draft):
             draft = freeze(draft, self.ledger)
             schedule = self._schedule(draft)
             schedule.next_round()  # under a limit, this finds the units that make the dataset
-            return self._conclude(draft.plan, schedule, [], {})
+            return self._conclude(draft.plan, schedule, [])
 
         # These import torch, which rerunning a finished job never needs.
         from wdsprep.run import first_look
         from wdsprep.run.coordination.leader import Leader
+        from wdsprep.run.reporting.grain import grain_warnings
         from wdsprep.run.startup import start_first_rank
 
-        leader = Leader(self.cluster, self.site)
-        pending = [unit for unit in draft.pending(self.share(draft.plan)) if unit.access is not None]
+        leader, share = Leader(self.cluster, self.site), self.share(draft.plan)
+        self._failures = leader.failures
+        pending = [unit for unit in draft.pending(share) if unit.access is not None]
+        for warning in grain_warnings(share, pending, self.cluster.world):
+            self.console.warn(warning)
         with start_first_rank(draft, self.site, leader.place_ranks(self.recipe)) as setup:
             try:
-                batches = first_look.look_at_data(setup, draft, pending + self._others_to_look_at(draft))
+                with self.console.if_long("Still reading the first samples, to see what they hold"):
+                    batches = first_look.look_at_data(setup, draft, pending + self._others_to_look_at(draft))
             except first_look.NothingReadable as error:
-                self.console.say("\n".join(summary.describe_failures(error.failures, len(pending))))
+                failures = {source: Failure(Blame.SOURCE, text) for source, text in error.failures.items()}
+                self.console.say("\n".join(summary.describe_failures(failures, len(pending))))
                 return Result(complete=False, failures=error.failures)
             leader.load_models(setup, draft, batches, pending)
             draft = freeze(draft, self.ledger)
             first_look.store_empty_caption(setup, draft.named.inheritance)
 
             schedule = self._schedule(draft)
-            report = leader.run_rounds(setup, draft.plan, schedule, self._progress(draft, schedule))
-        return self._conclude(draft.plan, schedule, report, leader.failures)
+            report = leader.run_rounds(setup, draft, schedule, self._progress(draft, schedule))
+        return self._conclude(draft.plan, schedule, report)
+
+    def _stopped_by(self, error: OutputError) -> Result:
+        """The folder cannot be read, or is another job's now, so nothing can be said of the dataset."""
+        self.console.error(str(error))
+        if isinstance(error, Overtaken):
+            self.console.say("What this job had finished is kept. If the other does not complete it, run that again.")
+            return Result(complete=False, failures={self.ledger.folder.url: str(error)})
+        failures = self._failures or {self.ledger.folder.url: Failure(Blame.OUTPUT, str(error))}
+        self.console.say("\n".join(summary.describe_failures(failures, None)))
+        return Result(complete=False, failures=_errors(failures))
 
     def _lead_to_the_end(self) -> Result:
         """torchrun kills all ranks when one fails, so none learns the outcome before it is printed."""
         try:
             result = self._lead()
+        except OutputError as error:
+            result = self._stopped_by(error)
         except (UsageError, SourceError, OSError) as error:
             if self.cluster.world == 1 and not isinstance(error, SourceError):
                 raise
@@ -122,15 +150,15 @@ class Job:
 
     def _kept(self, draft: Draft) -> int:
         """Up to the first unit that is not finished."""
-        prefix = list(itertools.takewhile(draft.finished.__contains__, itertools.count()))
-        return sum(receipt.written for receipt in self.ledger.receipts(prefix) if receipt)
+        prefix = itertools.takewhile(draft.receipts.__contains__, itertools.count())
+        return sum(draft.receipts[unit].written for unit in prefix)
 
     def _progress(self, draft: Draft, schedule: Schedule) -> Progress:
         finished = sum(unit.index in draft.finished for unit in schedule.share)
         wanted = self.recipe.limit and self.recipe.limit - self._kept(draft)
         return Progress(len(schedule.share), finished, wanted)
 
-    def _conclude(self, plan: Plan, schedule: Schedule, report: list[str], failures: dict[str, str]) -> Result:
+    def _conclude(self, plan: Plan, schedule: Schedule, report: list[str]) -> Result:
         """Writes the manifest if no unit is missing, and prints the summary."""
         is_a_part, url = bool(self.site.options.part), self.ledger.folder.url
         needed = plan.units if is_a_part else schedule.needed
@@ -138,6 +166,7 @@ class Job:
             for unit in self.ledger.finished() - {unit.index for unit in needed}:
                 self.ledger.revoke(unit)
         receipts, missing = completion.audit(plan, self.ledger, needed)
+        self.ledger.check_fence()
         manifest = completion.summarize(plan, receipts)
         if not missing and not manifest.samples:
             raise UsageError(f"no sample was written; skipped: {manifest.skipped}")
@@ -147,13 +176,14 @@ class Job:
         complete, shards = is_final or (is_a_part and not left_to_me), ""
         if is_final:
             shards = f"{url}/{layout.shard_pattern([shard.name for shard in manifest.shards])}"
-        if complete:
-            failures = {}
-        elif failures:
-            done_by_now = {plan.units[receipt.unit].label for receipt in receipts}
-            failures = {source: error for source, error in failures.items() if source not in done_by_now}
+        done = {plan.units[receipt.unit].label for receipt in receipts} if self._failures else set()
+        failures = {source: failure for source, failure in self._failures.items() if not (complete or source in done)}
         result = Result(
-            complete=complete, samples=manifest.samples, skipped=manifest.skipped, failures=failures, shards=shards
+            complete=complete,
+            samples=manifest.samples,
+            skipped=manifest.skipped,
+            failures=_errors(failures),
+            shards=shards,
         )
-        self.console.say("\n".join(report + summary.describe_dataset(manifest, result, url, left_to_me)))
+        self.console.say("\n".join(report + summary.describe_dataset(manifest, result, url, failures, left_to_me)))
         return result

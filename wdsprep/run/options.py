@@ -23,6 +23,7 @@ class Options:
     compile: str = "auto"
     part: tuple[int, int] | None = None
     accept_damaged: bool = False
+    update: bool = False
     raw: str | None = None
     wandb: str | None = None
     quiet: bool = False

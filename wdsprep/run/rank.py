@@ -1,17 +1,16 @@
 """One process of a job: workers > device > writer."""
 
 import contextlib
-import gc
 import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from wdsprep.errors import UsageError
-from wdsprep.pipeline.dispatcher import Dispatcher, WorkerDied, batches_in_shared_memory
+from wdsprep.errors import Blame, OutputError, UsageError
+from wdsprep.pipeline.dispatcher import Dispatcher, batches_in_shared_memory
 from wdsprep.plan.plan import Plan
 from wdsprep.plugins import PluginError
-from wdsprep.records import Batch, End, Event, Runtime, Task, has_samples
+from wdsprep.records import Batch, End, Event, Failure, Runtime, Task, has_samples
 from wdsprep.run.coordination.claims import Claims
 from wdsprep.run.coordination.cluster import Cluster
 from wdsprep.run.coordination.messages import Report, Status
@@ -19,7 +18,7 @@ from wdsprep.run.device.engine import Flight
 from wdsprep.run.startup import Setup
 from wdsprep.run.writing.writer import Tally, Writer
 
-_WORKER_RESTARTS = 3
+_SECONDS_FOR_LAST_COMMITS = 2  # after Ctrl-C
 
 
 class Stopwatch:
@@ -48,6 +47,7 @@ class Rank:
         """Once the plan is frozen and the models are loaded."""
         self.cluster, self.plan, self.ledger, self.warn = cluster, plan, setup.site.ledger, setup.site.console.warn
         self.work, self.engine, self.workers = setup.work_for(plan), setup.models.engine, setup.workers
+        self.ledger.check_fence()
         if setup.hardware.placement.is_first_on_host:
             self.ledger.folder.sweep()
         self._save_tuning = setup.save_tuning
@@ -94,8 +94,8 @@ class Rank:
         self.clock.charge("writer")
 
     def _unit_ended(self, end: End) -> None:
-        if end.ends_job:
-            raise PluginError(end.error)
+        if end.ends_job and end.failure:
+            raise PluginError(end.failure.error)
         self._save_tuning()
         self.after_unit()
 
@@ -106,17 +106,20 @@ class Rank:
     @contextlib.contextmanager
     def _writer(self, tasks: Sequence[Task]) -> Iterator[Writer]:
         writer = Writer(self.plan, self.ledger, {task.unit.index: task for task in tasks}, self.tally, self.runtime)
-        reason = None
         try:
-            yield writer
-        except WorkerDied as death:
-            reason = f"a worker died ({death}); if memory ran out, lower --workers"
-            self._land(writer)  # it may be the end of a sound unit
+            try:
+                yield writer
+            except Exception:
+                writer.close()  # units that had ended are sound
+                raise
+            self.clock.charge("workers")
+            writer.close()
+        except KeyboardInterrupt:
+            self.ledger.folder.patience.call_off("interrupted")
+            writer.close(_SECONDS_FOR_LAST_COMMITS)
             raise
         finally:
             self._flight, self._behind = None, []
-            self.clock.charge("workers")
-            writer.close(reason)
             self.clock.charge("writer")
             self.clock.stop()
 
@@ -137,24 +140,22 @@ class Rank:
     def _drain(self, claims: Claims, tasks: Sequence[Task]) -> None:
         """Starts the workers and the writer, and runs the loop."""
         workers = min(self.workers, math.ceil(len(tasks) / self.cluster.world))
-        if not self.engine.hardware.is_cpu:
-            gc.collect()  # a forked worker that collected a device's tensor would crash
-        dispatcher = Dispatcher(claims, tasks, self.work, workers, self.workers, self._may_share_memory(workers))
+        share = self._may_share_memory(workers)
+        dispatcher = Dispatcher(claims, tasks, self.work, workers, self.workers, share, self.warn)
         with self._writer(tasks) as writer, dispatcher.running():
             self._loop(dispatcher, writer)
 
     def run(self, tasks: Sequence[Task]) -> Report:
         """Works until no task of the round is left to claim, and reports."""
         claims, error = self.cluster.claims(len(tasks)), None
-        for _ in range(1 + _WORKER_RESTARTS):
-            try:
-                if not claims.exhausted:
-                    self._drain(claims, tasks)
-            except WorkerDied:
-                continue
-            except UsageError as problem:
-                error = str(problem)
-            break
+        try:
+            if not (claims.exhausted or self._must_stop):
+                self._drain(claims, tasks)
+        except UsageError as problem:
+            error = str(problem)
+        except OutputError as problem:
+            self.tally.failures[self.ledger.folder.url] = Failure(Blame.OUTPUT, str(problem))
+            self.tally.must_stop = True
         return Report(failures=self.tally.failures, error=error)
 
     def runtime(self) -> Runtime:

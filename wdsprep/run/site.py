@@ -25,8 +25,10 @@ class Site:
     @classmethod
     def at(cls, out: Folder, recipe: Recipe, options: Options) -> "Site":
         damage = Damage.ACCEPTED_IF_LASTING if options.accept_damaged else Damage.REFUSED
-        context = Context(recipe.source, recipe.limits, out.url, options.raw or out.location(layout.RAW), damage)
-        return cls(Ledger(out), context, options, Console(options.quiet))
+        raw, console = options.raw or out.location(layout.RAW), Console(options.quiet)
+        out.patience.warn = console.warn
+        context = Context(recipe.source, recipe.limits, out.url, raw, damage, options.update)
+        return cls(Ledger(out), context, options, console)
 
     @contextlib.contextmanager
     def in_scratch(self, keep_downloads: bool = False) -> Iterator["Site"]:

@@ -3,6 +3,7 @@
 names --finding.expand--> files --finding.detect--> kinds --Source.list_units--> units --Source.read--> samples
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Generator, Sequence
@@ -11,11 +12,13 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from wdsprep.errors import SourceError, UsageError
+from wdsprep.errors import NotDamage, SourceError, UsageError
 from wdsprep.records import Sample, Skip, Unit
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.finding.locate import Found, locate
 from wdsprep.sources.kinds import VOID, source_of
+
+NOT_NAMED = "it is in the plan, but not among this call's sources"  # the first release stored this as damage
 
 
 def _list_one(found: Found, context: Context, whole: Listing) -> Listing:
@@ -44,7 +47,7 @@ def _add(own: Listing, whole: Listing) -> None:
 def list_units(names: Sequence[str], context: Context, listing: Listing, kind: str | None = None) -> None:
     """Fills `listing` with the units of all that `names` stand for. `kind` is given if every folder is of it."""
     found = locate(names, context, listing.warn, kind)
-    listing.files, listing.rows = len(found), context.spec.rows
+    listing.named, listing.rows = {item.place.name for item in found}, context.spec.rows
     list_one = functools.partial(_list_one, context=context, whole=listing)
     in_turn = context.spec.rows or not any(source_of(item.kind).is_opened_to_list for item in found[1:])
     with ThreadPoolExecutor(8) as pool:
@@ -62,12 +65,26 @@ def list_units(names: Sequence[str], context: Context, listing: Listing, kind: s
 def read_unit(unit: Unit, context: Context, again: bool = False) -> Generator[Sample | Skip, None, None]:
     """`again` says that the first reading raised ReadAgain."""
     if unit.access is None and unit.kind != VOID:
-        raise SourceError("it is in the plan, but not among this call's sources")
+        raise NotDamage(NOT_NAMED)
     source = source_of(unit.kind)
     if again:
         yield from source.read_again(unit, unit.access, context)
     else:
         yield from source.read(unit, unit.access, context)
+
+
+def check_unchanged(unit: Unit) -> None:
+    """Raises NotDamage if the unit's file is no longer what was planned."""
+    if unit.access is not None and (file := source_of(unit.kind).file_of(unit.access)):
+        file.check_unchanged()
+
+
+def sketch_of(unit: Unit) -> str:
+    """Empty if the unit has none, or cannot be read."""
+    if unit.access is not None:
+        with contextlib.suppress(OSError):
+            return source_of(unit.kind).sketch(unit.access)
+    return ""
 
 
 def is_downloaded(unit: Unit) -> bool:

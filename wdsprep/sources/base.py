@@ -1,14 +1,15 @@
 """What a kind of source must do, what it is given, and what it gives back."""
 
+import dataclasses
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from wdsprep.errors import OUR_OWN_FAULTS, NotDamage, Unreachable
+from wdsprep.errors import Blame, Unreachable, blame_for
 from wdsprep.limits import Limits
-from wdsprep.records import Sample, Skip, Unit
+from wdsprep.records import Sample, Skip, Task, Unit
 from wdsprep.sources.spec import SourceSpec
 from wdsprep.storage.files import File
 
@@ -20,8 +21,12 @@ class Damage(enum.IntEnum):
 
     REFUSED = 0
     ACCEPTED_IF_LASTING = 1  # one bad hour of a network or a disk is not enough
-    ACCEPTED = 2  # the unit has already failed in an earlier run
+    ACCEPTED = 2  # the source itself has already failed in an earlier run
     OVERLOOKED = 3  # in a look at a few samples, where nothing is given up for good
+
+
+def _never(sample: Sample) -> bool:
+    return False
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,11 +36,18 @@ class Context:
     out: str = ""  # the job's output, which is never read as input
     raw: str = ""  # where downloads are kept
     damage: Damage = Damage.REFUSED
+    updating: bool = False  # a finished unit that has changed is encoded again
     is_wanted: Callable[[Sample], bool] = bool  # lets a source spare the download of a sample that will be skipped
+    seems_incomplete: Callable[[Sample], bool] = _never  # lets a stream tell early that its samples are scattered
+
+    def for_task(self, task: Task) -> "Context":
+        if task.was_given_up or (task.failed_before and self.damage is Damage.ACCEPTED_IF_LASTING):
+            return dataclasses.replace(self, damage=Damage.ACCEPTED)
+        return self
 
     def accepts(self, error: Exception) -> bool:
         """Whether the rest of a unit is given up for this error."""
-        if isinstance(error, NotDamage) or getattr(error, "errno", None) in OUR_OWN_FAULTS:
+        if blame_for(error) is not Blame.SOURCE:
             return False
         may_pass = isinstance(error, Unreachable | OSError)
         return self.damage >= (Damage.ACCEPTED if may_pass else Damage.ACCEPTED_IF_LASTING)
@@ -62,7 +74,7 @@ class Listing:
 
     warn: Callable[[str], None]
     planned: Mapping[str, Sequence[Unit]] = field(default_factory=dict)  # by source, from an earlier run
-    files: int = 1  # how many were named
+    named: Collection[str] = ()  # the sources of this call
     rows: int | None = None  # how many more rows of URL lists are wanted
     units: list[Unit] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
@@ -96,6 +108,15 @@ class Source(ABC, Generic[Access]):
     def read_again(self, unit: Unit, access: Access, context: Context) -> Iterator[Sample | Skip]:
         """The slower way, after `read` has raised ReadAgain."""
         return self.read(unit, access, context)
+
+    def file_of(self, access: Access) -> File | None:
+        """The file that a unit is read from, if it is one. It must be unchanged when the reading is over."""
+        return None
+
+    def sketch(self, access: Access) -> str:
+        """A cheap digest of a unit's content that leaves out its source's name and times, or "" if there is none."""
+        file = self.file_of(access)
+        return file.sketch() if file else ""
 
     def fetch(self, unit: Unit, access: Access, context: Context) -> object:
         """If `is_downloaded`: a worker calls this in the background for its next unit."""

@@ -4,27 +4,40 @@ import base64
 import hashlib
 import json
 import zlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from wdsprep.records import Basis, Unit, Version
 from wdsprep.sources.spec import SourceSpec
 
+Row = Callable[[int], Any]  # for sample n, a pair: what identifies its content, and what else is needed to read it
 
-def packed_units(
-    kind: str, source: str, count: int, row: Callable[[int], Any], spec: SourceSpec, access: Callable[[str], Any]
-) -> list[Unit]:
-    """Cuts `count` samples into units. `access` makes a unit's access from its packed rows.
 
-    `row(n)` is a pair: what identifies sample n's content, and what else is needed to read it.
-    """
+class Piece(NamedTuple):
+    """The samples of one unit."""
+
+    numbers: range
+    span: tuple[int, int]  # the same, unless samples have come or gone since the unit was planned
+    first: str = ""
+
+
+def even_pieces(count: int, spec: SourceSpec) -> list[Piece]:
+    return [Piece(range(*span), span) for span in spec.spans(count)]
+
+
+def version_of(rows: Sequence[Any]) -> Version:
+    digest = hashlib.sha256(json.dumps([content for content, _ in rows]).encode()).hexdigest()[:16]
+    return Version(f"{len(rows)} samples, digest {digest}", Basis.DIGEST)
+
+
+def packed_units(kind: str, source: str, pieces: Sequence[Piece], row: Row, access: Callable[[str], Any]) -> list[Unit]:
+    """`access` makes a unit's access from its packed rows."""
     units = []
-    for start, stop in spec.spans(count):
-        rows = [row(number) for number in range(start, stop)]
-        digest = hashlib.sha256(json.dumps([content for content, _ in rows]).encode()).hexdigest()[:16]
+    for piece in pieces:
+        rows = list(map(row, piece.numbers))
         packed = base64.b64encode(zlib.compress(json.dumps(rows).encode(), 1)).decode()
-        version = Version(f"{stop - start} samples, digest {digest}", Basis.DIGEST)
-        units.append(Unit(kind, source, version, (start, stop), stop - start, access=access(packed)))
+        unit = Unit(kind, source, version_of(rows), piece.span, len(rows), access=access(packed), first=piece.first)
+        units.append(unit)
     return units
 
 

@@ -90,7 +90,10 @@ class SourceSpec(Spec):
     download: DownloadSpec = DownloadSpec()
     coco: CocoSpec = CocoSpec()
 
+    def samples_per_unit(self, count: int) -> int:
+        return self.unit_size or _usual_unit_size(count)
+
     def spans(self, count: int) -> list[tuple[int, int]]:
         """`count` samples, cut into units."""
-        size = self.unit_size or _usual_unit_size(count)
+        size = self.samples_per_unit(count)
         return [(start, min(start + size, count)) for start in range(0, count, size)]

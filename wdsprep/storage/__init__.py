@@ -9,6 +9,10 @@ def open_folder(location: str) -> Folder:
     location = location.removeprefix("file://")
     if not is_url(location):
         return LocalFolder(location)
-    from wdsprep.storage.objects import ObjectFolder
+    from wdsprep.storage.object_folder import ObjectFolder
+    from wdsprep.storage.objects import S3_PROTOCOLS
+    from wdsprep.storage.s3 import S3Folder
 
+    if location.partition("://")[0] in S3_PROTOCOLS:
+        return S3Folder(location)
     return ObjectFolder(location)

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 from wdsprep.errors import Corrupt, SourceError, TransientError, UsageError, describe
 from wdsprep.format import tar
 from wdsprep.limits import Limits, exceeds
+from wdsprep.storage.liveness import beat
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -94,6 +95,7 @@ class Decompressed(io.RawIOBase):
             if self._compressed and not getattr(error, "errno", None):
                 raise Corrupt(f"the compressed data is damaged ({describe(error)})") from None
             raise TransientError(f"reading failed ({describe(error)})") from None
+        beat()
         self._count += count
         if self._compressed and self._count > self._limits.decompressed_bytes:
             raise SourceError(exceeds("its decompressed size", self._limits, "decompressed_bytes"))

@@ -2,20 +2,20 @@
 
 import functools
 import http.client
-import threading
 import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
 from wdsprep.errors import Rejected, TransientError
+from wdsprep.processes import in_background
 from wdsprep.storage import retry
 from wdsprep.storage.addresses import is_http
 from wdsprep.storage.http import is_transient, requested_pause
+from wdsprep.storage.liveness import limited_wait
 
 UNREACHABLE = "download_unreachable"  # may pass, unlike `download_failed`
 _DEADLINE_IN_TIMEOUTS = 6
@@ -64,17 +64,11 @@ class Fetcher:
 
     def _attempt(self, url: str) -> bytes:
         """In a thread that can be left behind: a timeout alone never ends a server that trickles headers."""
-        seconds, result = self.timeout * _DEADLINE_IN_TIMEOUTS, Future[bytes]()
-
-        def work() -> None:
-            try:
-                result.set_result(self._download(url, time.monotonic() + seconds))
-            except Exception as error:
-                result.set_exception(error)
-
-        threading.Thread(target=work, daemon=True).start()
+        seconds = self.timeout * _DEADLINE_IN_TIMEOUTS
+        result = in_background(lambda: self._download(url, time.monotonic() + seconds))
         try:
-            return result.result(seconds)
+            with limited_wait():
+                return result.result(seconds)
         except urllib.error.HTTPError as error:
             error.close()
             if is_transient(error.code):

@@ -1,17 +1,21 @@
 """A source file, wherever it lies, and the ways to open it."""
 
 import functools
+import hashlib
 import io
 import os
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from wdsprep.errors import NotDamage
+from wdsprep.errors import NotDamage, SourceError
 from wdsprep.records import Basis, Version
 from wdsprep.storage.addresses import fingerprint, is_http, is_url, public_name
 from wdsprep.storage.retry import retrying
 from wdsprep.storage.streams import CommandOutput, ReadAhead, Resuming
 from wdsprep.text import storable
+
+_SKETCH_BLOCKS = 8
+_SKETCH_BYTES = 2**15
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,9 +86,34 @@ class File:
         """Seekable, unless it is a pipe or `ahead` asks for a stream that is read ahead of its use."""
         if not self.is_local:
             return io.BufferedReader(ReadAhead(self._remote()) if ahead else self._remote(), 2**16)
-        if File.local(self.location).version != self.version:
-            raise NotDamage("it changed while the job was running")
+        self.check_unchanged()
         return open(self.location, "rb")
+
+    def check_unchanged(self) -> None:
+        """Raises NotDamage if it is no longer the version that was listed, as far as anybody can tell."""
+        if self.is_command or self.name.startswith("hf://"):  # one has no version, and the other is pinned
+            return
+        try:
+            now = File.at(self.location)
+        except (SourceError, OSError) as error:
+            if self.is_local and isinstance(error, FileNotFoundError):
+                raise NotDamage("it was moved or deleted while the job was running") from None
+            if self.is_local:
+                raise
+            return  # its signature may have expired since it was opened
+        has_other_size = None not in (self.size, now.size) and self.size != now.size
+        if has_other_size or (self.stamp and now.stamp and self.stamp != now.stamp):
+            raise NotDamage(f"it changed while the job was running ({self.version.text}, now {now.version.text})")
+
+    def sketch(self) -> str:
+        """A digest of the size and of a few blocks all over a local file. Empty for any other."""
+        if not (self.is_local and self.size):
+            return ""
+        digest = hashlib.sha256(b"%d" % self.size)
+        with open(self.location, "rb", buffering=0) as file:
+            for offset in range(0, self.size, max(_SKETCH_BYTES, self.size // _SKETCH_BLOCKS)):
+                digest.update(os.pread(file.fileno(), _SKETCH_BYTES, offset))
+        return digest.hexdigest()[:16]
 
     def head(self) -> bytes:
         with self.open() as file:

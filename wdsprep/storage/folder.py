@@ -5,7 +5,10 @@ import fcntl
 import os
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
+
+from wdsprep.storage.patience import Patience
 
 
 class Temporary:
@@ -39,6 +42,9 @@ class Folder(ABC):
     url: str  # free of credentials
     spool: Path  # a local directory for temporaries
 
+    def __init__(self) -> None:
+        self.patience = Patience()
+
     @abstractmethod
     def read(self, name: str) -> bytes | None:
         """None if there is no such file."""
@@ -63,7 +69,8 @@ class Folder(ABC):
         """Write a file unless it exists, and tell whether this call did."""
 
     @abstractmethod
-    def move(self, old: str, new: str) -> None: ...
+    def move(self, old: str, new: str) -> None:
+        """Does nothing if `old` is not there, since another job may have made the same move."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
@@ -77,9 +84,23 @@ class Folder(ABC):
     def location(self, name: str) -> str:
         """A path or URL from which it can be streamed. This may hold credentials."""
 
-    def lock(self) -> contextlib.AbstractContextManager[None]:
-        """Keeps other jobs' commits out, where the storage has locks."""
-        return contextlib.nullcontext()
+    def lock(self) -> contextlib.AbstractContextManager[bool]:
+        """Keeps other jobs' commits out, where the storage has locks. Gives whether it has."""
+        return contextlib.nullcontext(False)
+
+    def remove_if(self, name: str, is_due: Callable[[], bool]) -> bool:
+        """Delete a file if `is_due`, and tell whether this call did.
+
+        A store with conditional deletes spares a file that was replaced after `is_due` had been asked.
+        """
+        if not (self.exists(name) and is_due()):
+            return False
+        self.remove(name)
+        return True
+
+    def abort_uploads(self, is_abandoned: Callable[[str], bool]) -> None:
+        """Where a store keeps the parts of unfinished uploads: frees those of these names."""
+        return None
 
     def temporary(self, data: bytes | None = None) -> Temporary:
         """An empty temporary to write to, or a synced one that holds `data`."""

@@ -3,17 +3,38 @@
 import contextlib
 import fcntl
 import os
+import random
 import shutil
+import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from wdsprep.errors import UsageError
 from wdsprep.format import layout
 from wdsprep.storage.folder import Folder, Temporary
+from wdsprep.storage.patience import POLL_SECONDS, Wait
+
+_LONGEST_LOCK_PAUSE_SECONDS = 0.02
+
+
+def _take_lock(file: BinaryIO, wait: Wait) -> bool:
+    """False on a file system that has no locks. It polls, since a blocking `flock` has no limit and no voice."""
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            wait.pause(random.uniform(0, _LONGEST_LOCK_PAUSE_SECONDS))
+        except OSError:
+            return False
+        else:
+            return True
 
 
 class LocalFolder(Folder):
     def __init__(self, path: str) -> None:
+        super().__init__()
+        self._threads = threading.Lock()
         self.root = Path(path).expanduser().resolve()
         self.url = str(self.root)
         self.spool = self.root / layout.TEMPORARY
@@ -75,7 +96,7 @@ class LocalFolder(Folder):
             temporary.discard()
 
     def move(self, old: str, new: str) -> None:
-        with self._placing(new) as path:
+        with contextlib.suppress(FileNotFoundError), self._placing(new) as path:
             os.replace(self.root / old, path)
 
     def remove(self, name: str) -> None:
@@ -92,13 +113,23 @@ class LocalFolder(Folder):
         return f"{self.url}/{name}"
 
     @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
-        (self.root / layout.STATE).mkdir(parents=True, exist_ok=True)
-        with open(self.root / layout.STATE / "lock", "ab") as file:
-            with contextlib.suppress(OSError):  # without locks, the commit's own check has to do
-                fcntl.flock(file, fcntl.LOCK_EX)
+    def lock(self) -> Iterator[bool]:
+        path = self.root / layout.STATE / "lock"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        wait = Wait(self.patience, f"the lock {path}", "another job holds it, and may be suspended")
+        with self._turn(wait), open(path, "ab") as file:
             try:
-                yield
+                yield _take_lock(file, wait)
             finally:
                 with contextlib.suppress(OSError):  # closing is not enough: a forked worker shares the file
                     fcntl.flock(file, fcntl.LOCK_UN)
+
+    @contextlib.contextmanager
+    def _turn(self, wait: Wait) -> Iterator[None]:
+        """This process's threads queue up here, so that only one of them polls the file."""
+        while not self._threads.acquire(timeout=POLL_SECONDS):
+            wait.check()
+        try:
+            yield
+        finally:
+            self._threads.release()

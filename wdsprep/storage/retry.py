@@ -1,12 +1,12 @@
 """Trying again, with growing pauses."""
 
-import os
 import random
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from wdsprep.errors import TransientError
+from wdsprep.storage.liveness import limited_wait, seconds_from_environment
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ _LONGEST_PAUSE = 900
 
 def network_timeout() -> float:
     """Seconds of silence after which a connection counts as broken."""
-    return float(os.environ.get("WDSPREP_NETWORK_TIMEOUT", 30))
+    return seconds_from_environment("WDSPREP_NETWORK_TIMEOUT", 30)
 
 
 def retrying(attempt: Callable[[], T], tries: int = TRIES, longest_pause: float = _LONGEST_PAUSE) -> T:
@@ -27,5 +27,6 @@ def retrying(attempt: Callable[[], T], tries: int = TRIES, longest_pause: float 
             return attempt()
         except TransientError as fault:
             # The jitter keeps a thousand workers from coming back at once.
-            time.sleep(min(fault.pause, longest_pause) + FIRST_PAUSE * 2**number * random.uniform(0.75, 1.25))
+            with limited_wait():
+                time.sleep(min(fault.pause, longest_pause) + FIRST_PAUSE * 2**number * random.uniform(0.75, 1.25))
     return attempt()

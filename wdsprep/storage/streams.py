@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, BinaryIO, Protocol
 
 from wdsprep.errors import SourceError, TransientError, Unreachable
+from wdsprep.storage.liveness import beat
 from wdsprep.storage.retry import retrying
 
 _SKIP_BY_READING = 2**20
@@ -60,7 +61,7 @@ class Resuming(io.RawIOBase):
         try:
             connection = self._connection = self._connection or self._connect(self._position)
             while (gap := self._position - connection.position) and connection.read(min(gap, _CHUNK)):
-                pass
+                beat()
             data = b"" if gap else connection.read(size)
             if not data and self._size is not None:
                 raise TransientError("the connection ended early")
@@ -75,6 +76,7 @@ class Resuming(io.RawIOBase):
         data = retrying(lambda: self._read(len(buffer)))
         buffer[: len(data)] = data
         self._position += len(data)
+        beat()
         return len(data)
 
     def close(self) -> None:
@@ -144,6 +146,7 @@ class CommandOutput(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         count = self._process.stdout.readinto(buffer)  # type: ignore[union-attr]
+        beat()
         if not count and (status := self._process.wait()):
             raise Unreachable(f"its command exited with status {status}; run it by hand to see why")
         return count

@@ -12,15 +12,18 @@ from wdsprep.pipeline.stages.items import Group, Quota, Selected
 from wdsprep.pipeline.work import Work
 from wdsprep.processes import ResizablePool
 from wdsprep.records import Skip
+from wdsprep.storage.liveness import beat
 
 
 def _pixels(work: Work, item: Selected) -> dict[str, np.ndarray] | Skip:
     """By view. One whose pixels nothing uses is decoded all the same, which proves its image sound."""
+    beat()
     pixels = {}
     for view in work.views:
         cut = item.cuts[view.name]
         try:
-            decoded = load_pixels(cut.data, cut.header, cut.crop, view.spec, work.exact_resize)
+            with work.handling(item.position):
+                decoded = load_pixels(cut.data, cut.header, cut.crop, view.spec, work.exact_resize)
         except Rejected as rejected:
             return Skip(item.sample.key, rejected.reason, rejected.detail)
         if view.name in work.used_views:

@@ -14,7 +14,8 @@ from wdsprep.format.arrays import as_members
 from wdsprep.format.columns import Column, Role
 from wdsprep.pipeline.stages.items import Group, Selected
 from wdsprep.pipeline.work import Work, describe_sample
-from wdsprep.records import MAIN, Batch, Unit
+from wdsprep.records import MAIN, Batch, Task, Unit
+from wdsprep.storage.liveness import beat
 from wdsprep.text import storable
 
 
@@ -108,9 +109,20 @@ def _batch(group: Group, unit: Unit, work: Work) -> Batch:
     return Batch(unit.index, size, keys, members, tensors, group.skips, dict(+notes), group.progress)
 
 
-def prepare(groups: Iterable[Group], unit: Unit, work: Work) -> Iterator[Batch]:
+def _try_each_alone(group: Group, unit: Unit, work: Work) -> None:
+    """If one sample crashes an encoder's preparation, such as a tokenizer, this shows which."""
+    for number, item in enumerate(group.samples):
+        pixels = {name: [images[number]] for name, images in group.pixels.items()}
+        with work.handling(item.position):
+            _batch(Group([item], [], group.progress, pixels), unit, work)
+        beat()
+
+
+def prepare(groups: Iterable[Group], task: Task, work: Work) -> Iterator[Batch]:
     for group in groups:
+        if task.careful:
+            _try_each_alone(group, task.unit, work)
         if group.samples:
-            yield _batch(group, unit, work)
+            yield _batch(group, task.unit, work)
         else:
-            yield Batch(unit.index, skips=group.skips, progress=group.progress)
+            yield Batch(task.unit.index, skips=group.skips, progress=group.progress)

@@ -3,28 +3,13 @@
 import contextlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from wdsprep.errors import SourceError
 from wdsprep.pipeline.stages.items import Quota
-from wdsprep.records import Sample, Skip
+from wdsprep.records import Sample, Sightings, Skip
 from wdsprep.sources.base import Source
-
-
-@dataclass
-class Sightings:
-    """What the samples of a unit had, whether or not they were kept."""
-
-    captions: bool = False
-    labels: bool = False
-    names: dict[str, None] = field(default_factory=dict)  # of files and fields, until there is a caption
-
-    def note(self, sample: Sample) -> None:
-        self.captions |= bool(sample.captions)
-        self.labels |= sample.label is not None
-        if not self.captions and len(self.names) < 20:
-            self.names |= dict.fromkeys([*(f".{suffix}" for suffix in sample.others), *sample.fields])
+from wdsprep.storage.liveness import beat
 
 
 def _look_for_captions(samples: Iterable[Sample | Skip], seen: Sightings) -> None:
@@ -41,6 +26,7 @@ def read(
     """`thorough` reads past the quota if the rest may change what came before. `joined` captions come from a table."""
     lacks_caption = False
     for sample in samples:
+        beat()
         if isinstance(sample, Sample):
             seen.note(sample)
             lacks_caption |= not sample.captions and not joined

@@ -12,13 +12,14 @@ import threading
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
-from datetime import timedelta
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from wdsprep.errors import UsageError, describe
+from wdsprep.errors import UsageError
 from wdsprep.run.coordination.claims import Claims, SharedClaims
 from wdsprep.run.coordination.messages import Message, Order, Report, Seat, Status, parse_order
+from wdsprep.run.coordination.store import LeaderLost, Store, connect, is_too_long
+from wdsprep.storage.liveness import AwakeTimer
 
 _BEAT_SECONDS = 0.5
 _CHUNK = 4 * 2**20  # the store refuses a value over 8 MiB
@@ -27,26 +28,10 @@ _CHUNK = 4 * 2**20  # the store refuses a value over 8 MiB
 Reply = TypeVar("Reply", Seat, Report)
 
 
-class LeaderLost(Exception):
-    pass
-
-
 class _Beat(Message, frozen=True):
     count: int
     stop: bool
     status: Status
-
-
-def _patience() -> float:
-    """Seconds of silence after which a rank counts as dead."""
-    return float(os.environ.get("WDSPREP_RANK_TIMEOUT", 300))
-
-
-def _connect(host: bool = False) -> Any:
-    from torch.distributed import TCPStore
-
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    return TCPStore(address, port, is_master=host, timeout=timedelta(seconds=_patience()), wait_for_workers=False)
 
 
 class Cluster:
@@ -79,27 +64,20 @@ class Cluster:
 class Ranks(Cluster):
     """A job under torchrun, or under any launcher that sets the same variables."""
 
-    def __init__(self) -> None:
+    def __init__(self, warn: Callable[[str], None]) -> None:
         super().__init__()
+        self._warn = warn
         self.rank, self.world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._orders = 0
         self._heard: dict[int, tuple[float, _Beat]] = {}  # when a rank last changed its heartbeat
         self._reported: dict[int, Status] = {}
         self._closed = threading.Event()
-        self._started = time.monotonic()
+        self._timer = AwakeTimer()
         hosts = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        with self._talking():
-            self._store = _connect(hosts)
-            self._prefix = self._agree_on_prefix()
+        self._store = Store(hosts, warn)
+        self._prefix = self._agree_on_prefix()
         self._heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         self._heart.start()
-
-    @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            raise LeaderLost(f"lost contact with node 0 ({describe(error)[:120]})") from None
 
     def _agree_on_prefix(self) -> str:
         """Keys survive a restart, so each rank asks with a fresh token and trusts only the answer to that."""
@@ -114,7 +92,7 @@ class Ranks(Cluster):
         if rank in self._heard or store.check([key]):
             beat = _Beat.model_validate(json.loads(store.get(key)))
             if rank not in self._heard or beat != self._heard[rank][1]:
-                self._heard[rank] = time.monotonic(), beat
+                self._heard[rank] = self._timer.seconds(), beat
             if rank == 0 and beat.stop:
                 self.stopping.set()
         elif self.rank == 0 and store.check([hello := f"wdsprep/hello/{rank}"]):
@@ -122,7 +100,7 @@ class Ranks(Cluster):
 
     def _beat(self) -> None:
         with contextlib.suppress(RuntimeError):
-            store, count = _connect(), 0
+            store, count = connect(), 0  # if this thread hangs in it, the main one notices the silence
             while not self._closed.is_set():
                 count += 1
                 beat = _Beat(count=count, stop=self.stopping.is_set(), status=self.status())
@@ -135,25 +113,24 @@ class Ranks(Cluster):
         self.stopping.set()
 
     def _silent(self, rank: int) -> bool:
-        return time.monotonic() - self._heard.get(rank, (self._started,))[0] > _patience()
+        silence = self._timer.seconds() - self._heard.get(rank, (0.0,))[0]
+        return is_too_long(silence, f"rank {rank}", self._warn)
 
     def _put(self, key: str, message: Message) -> None:
         # Not pydantic's own JSON, which refuses a file name that is not UTF-8.
         data = zlib.compress(json.dumps(message.model_dump()).encode(), 1)
         chunks = [data[start : start + _CHUNK] for start in range(0, len(data), _CHUNK)]
-        with self._talking():
-            for number, chunk in enumerate(chunks):
-                self._store.set(f"{self._prefix}/{key}/{number}", chunk)
-            self._store.set(f"{self._prefix}/{key}", str(len(chunks)))
+        for number, chunk in enumerate(chunks):
+            self._store.set(f"{self._prefix}/{key}/{number}", chunk)
+        self._store.set(f"{self._prefix}/{key}", str(len(chunks)))
 
     def _take(self, key: str, sender: int) -> dict[str, Any] | None:
         key = f"{self._prefix}/{key}"
-        with self._talking():
-            while not self._store.check([key]):
-                if self._silent(sender):
-                    return None
-                time.sleep(0.05)
-            chunks = [self._store.get(f"{key}/{number}") for number in range(int(self._store.get(key)))]
+        while not self._store.has(key):
+            if self._silent(sender):
+                return None
+            time.sleep(0.05)
+        chunks = [self._store.get(f"{key}/{number}") for number in range(int(self._store.get(key)))]
         return json.loads(zlib.decompress(b"".join(chunks)))
 
     def send(self, order: Order) -> None:
@@ -192,9 +169,9 @@ class Ranks(Cluster):
         self._heart.join(5)
 
 
-def join_cluster() -> Cluster:
+def join_cluster(warn: Callable[[str], None]) -> Cluster:
     if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
         return Cluster()
     if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise UsageError("RANK and WORLD_SIZE are set but MASTER_ADDR is not: use torchrun, or unset them")
-    return Ranks()
+    return Ranks(warn)

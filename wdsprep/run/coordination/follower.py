@@ -3,12 +3,13 @@
 import contextlib
 
 from wdsprep.encoders import checkpoint
-from wdsprep.errors import AlreadyReported, UsageError, describe
+from wdsprep.errors import AlreadyReported, Blame, OutputError, UsageError, describe
 from wdsprep.plan.plan import Plan
 from wdsprep.recipe import Recipe
-from wdsprep.records import Task
-from wdsprep.run.coordination.cluster import LeaderLost, Ranks
+from wdsprep.records import Failure, Task
+from wdsprep.run.coordination.cluster import Ranks
 from wdsprep.run.coordination.messages import Check, Finish, Introduce, Load, Report, Round, Seat
+from wdsprep.run.coordination.store import LeaderLost
 from wdsprep.run.device.placement import describe_seat, device_for
 from wdsprep.run.options import Result
 from wdsprep.run.rank import Rank
@@ -54,9 +55,11 @@ class Follower:
             raise
         except UsageError as error:
             self._fault = Report(error=f"{self._name}: {error}")
+            self.console.warn(f"{self._name}: {error}")
         except Exception as error:  # one bad device must not take the other ranks down
-            self._fault = Report(failures={self._name: describe(error)})
-        self.console.warn(self._fault.error or f"{self._name}: {self._fault.failures[self._name]}")
+            blame = Blame.OUTPUT if isinstance(error, OutputError) else Blame.WORKER
+            self._fault = Report(failures={self._name: Failure(blame, describe(error))})
+            self.console.warn(f"{self._name}: {describe(error)}")
         return self._fault
 
     def _carry_out(self, order: Introduce | Load | Check | Round) -> Report | None:
@@ -85,9 +88,14 @@ class Follower:
         if order.begun:
             if order.begun.tuning_name == self._setup.record.name:
                 self._setup.models.adopt(order.begun.tuning)
-            self._rank = Rank(self.cluster, self._setup, Plan.from_json(order.begun.plan))
+            plan = Plan.from_json(order.begun.plan)
+            self.site.ledger.generation = plan.generation
+            self._rank = Rank(self.cluster, self._setup, plan)
         units = self._rank.plan.units
-        tasks = [Task(with_access(units[x.unit], x.access), x.cap, x.staged, x.failed_before) for x in order.tasks]
+        tasks = [
+            Task(with_access(units[x.unit], x.access), x.cap, x.staged, x.failed_before, x.was_given_up)
+            for x in order.tasks
+        ]
         report = self._rank.run(tasks)
         if report.error:
             self.console.warn(report.error)

@@ -8,13 +8,12 @@ import time
 from collections.abc import Sequence
 
 from wdsprep.encoders import checkpoint
-from wdsprep.errors import UsageError
+from wdsprep.errors import Blame, UsageError
 from wdsprep.format import layout
 from wdsprep.pipeline.skips import explain_skips, is_hopeless
-from wdsprep.plan.plan import Plan
 from wdsprep.plan.schedule import Schedule
 from wdsprep.recipe import Recipe
-from wdsprep.records import Batch, Task, Unit
+from wdsprep.records import Batch, Failure, Task, Unit
 from wdsprep.run.coordination.cluster import Cluster
 from wdsprep.run.coordination.messages import Assignment, Begun, Introduce, Load, Placement, Report, Round, Seat
 from wdsprep.run.device.placement import describe_seat, device_for, place_ranks
@@ -32,14 +31,19 @@ from wdsprep.sources import access_as_json
 def _assignment(task: Task) -> Assignment:
     access = access_as_json(task.unit)
     return Assignment(
-        unit=task.unit.index, access=access, cap=task.cap, staged=task.staged, failed_before=task.failed_before
+        unit=task.unit.index,
+        access=access,
+        cap=task.cap,
+        staged=task.staged,
+        failed_before=task.failed_before,
+        was_given_up=task.was_given_up,
     )
 
 
 class Leader:
     def __init__(self, cluster: Cluster, site: Site) -> None:
         self.cluster, self.ledger, self.options, self.console = cluster, site.ledger, site.options, site.console
-        self.failures: dict[str, str] = {}
+        self.failures: dict[str, Failure] = {}
         self._errors: list[str] = []  # any of these ends the job
         self._placements: list[Placement] = []
 
@@ -77,17 +81,18 @@ class Leader:
             self.cluster.stopping.set()
         for number, report in ({0: own} | self.cluster.collect(Report)).items():
             if report is None:
-                self.failures[f"rank {number}"] = "it stopped answering"
+                self.failures[f"rank {number}"] = Failure(Blame.WORKER, "it stopped answering")
                 continue
             self.failures |= report.failures
             if report.error:
                 self._errors.append(report.error)
 
-    def run_rounds(self, setup: Setup, plan: Plan, schedule: Schedule, progress: Progress) -> list[str]:
+    def run_rounds(self, setup: Setup, draft: Draft, schedule: Schedule, progress: Progress) -> list[str]:
         """Returns the lines that describe the run."""
+        plan = draft.plan
         rank, world = Rank(self.cluster, setup, plan), self.cluster.world
         had_samples = any(layout.unit_of_shard(name) is not None for name in self.ledger.folder.names())
-        failed_before = self.ledger.failed()
+        failed_before = self.ledger.failed_sources(plan.units)
         begun = None
         if world > 1:
             begun = Begun(plan=plan.as_json(), tuning_name=setup.record.name, tuning=setup.models.tuning)
@@ -97,6 +102,10 @@ class Leader:
             if is_hopeless(now.written + had_samples, skipped, now.units, plan.recipe.limits.skipped):
                 self._errors.append(explain_skips(now.written, skipped, now.examples, early=True))
                 self.cluster.stopping.set()
+
+        def with_history(task: Task) -> Task:
+            index = task.unit.index
+            return dataclasses.replace(task, failed_before=index in failed_before, was_given_up=index in draft.given_up)
 
         def observe(now: Totals) -> None:
             log(now, progress.rate)
@@ -108,8 +117,7 @@ class Leader:
         with tracking(self.options.wandb, settings) as log, watching(self.console, progress, self._totals, observe):
             began = time.monotonic()
             while not self._errors and (tasks := schedule.next_round()):
-                tasks = [dataclasses.replace(task, failed_before=task.unit.index in failed_before) for task in tasks]
-                self._play(rank, tasks, begun)
+                self._play(rank, list(map(with_history, tasks)), begun)
                 begun = None
         if self._errors:
             raise UsageError(self._errors[0])

@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, TypeAdapter
 
+from wdsprep.records import Failure
 from wdsprep.run.device.tuning import Tuning
 from wdsprep.run.options import Result
 
@@ -75,7 +76,7 @@ class Status(Message, frozen=True):
 
 
 class Report(Message, frozen=True):
-    failures: dict[str, str] = {}  # by source
+    failures: dict[str, Failure] = {}  # by source
     error: str | None = None  # ends the job
     status: Status = Status()
 
@@ -107,6 +108,7 @@ class Assignment(Message, frozen=True):
     cap: int | None
     staged: bool
     failed_before: bool
+    was_given_up: bool
 
 
 class Begun(Message, frozen=True):

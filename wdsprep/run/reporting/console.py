@@ -1,9 +1,13 @@
 """What the user reads. Names and captions come from strangers, so nothing printed is markup."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 
 from wdsprep.text import printable, storable
+
+_LONG_SECONDS = 10
 
 
 class Console:
@@ -20,6 +24,17 @@ class Console:
         if text not in self._warned:
             self._warned.add(text)
             self._error_stream(f"warning: {text}")
+
+    @contextlib.contextmanager
+    def if_long(self, text: str) -> Iterator[None]:
+        """Notes `text` if the work inside takes long."""
+        timer = threading.Timer(_LONG_SECONDS, self.note, [text])
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def error(self, text: str) -> None:
         self._error_stream(f"error: {' '.join(text.splitlines())}")

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
+from wdsprep.errors import Blame
 from wdsprep.format.columns import Column
 from wdsprep.format.manifest import Manifest
+from wdsprep.records import Failure
 from wdsprep.run.options import Result
 from wdsprep.run.reporting.progress import Totals
+from wdsprep.sources import NOT_NAMED
 from wdsprep.text import counted, human_bytes, human_time
 
 _PACE = {
@@ -21,6 +24,12 @@ _NOTES = {
     "to keep them, encode into a new folder with --set source.store_labels=true",
     "empty_captions": "have an empty caption",
     "missing_labels": "have no label, and -1 in its place",
+}
+_WHOSE = {Blame.SOURCE: "", Blame.CALL: "", Blame.WORKER: "", Blame.OUTPUT: "its output could not be written: "}
+_ADVICE = {
+    Blame.OUTPUT: "The job stopped because of its output, not its sources: see to the disk or the store first.",
+    Blame.WORKER: "If memory ran out, lower --workers.",
+    Blame.SOURCE: "If a source is beyond repair, add --accept-damaged.",
 }
 
 
@@ -75,7 +84,9 @@ def _state(result: Result) -> str:
     return "This part is complete" if result.complete else "Incomplete"
 
 
-def describe_dataset(manifest: Manifest, result: Result, url: str, missing: int) -> list[str]:
+def describe_dataset(
+    manifest: Manifest, result: Result, url: str, failures: Mapping[str, Failure], missing: int
+) -> list[str]:
     lines = [f"{_state(result)}: {describe_size(manifest)} ({human_bytes(manifest.total_bytes)})."]
     if result.skipped:
         lines.append(f"Skipped: {describe_counts(result.skipped)}. Each is listed in {url}/.wdsprep/skipped.")
@@ -89,15 +100,19 @@ def describe_dataset(manifest: Manifest, result: Result, url: str, missing: int)
     elif result.complete:
         lines.append("The part that finishes last writes the manifest.")
     else:
-        lines += describe_failures(result.failures, missing)
+        lines += describe_failures(failures, missing)
     return lines
 
 
-def describe_failures(failures: Mapping[str, str], missing: int) -> list[str]:
-    lines = [f"Failed: {source}: {error}" for source, error in list(failures.items())[:10]]
+def describe_failures(failures: Mapping[str, Failure], missing: int | None) -> list[str]:
+    """`missing` is the number of units that are left, if it is known."""
+    lines = [f"Failed: {source}: {_WHOSE[x.blame]}{x.error}" for source, x in list(failures.items())[:10]]
     if len(failures) > 10:
         lines.append(f"... and {len(failures) - 10:,} more.")
-    advice = f"Units left to do: {missing:,}. Run the same command again to go on."
-    if failures:
-        advice += " If a source is beyond repair, add --accept-damaged."
-    return [*lines, advice]
+    blames = {failure.blame for failure in failures.values()}
+    advice = ["Run the same command again to go on.", *(text for blame, text in _ADVICE.items() if blame in blames)]
+    if any(failure.error == NOT_NAMED for failure in failures.values()):
+        advice.append("Name every planned source, or add --update to drop those that are gone.")
+    if missing is not None:
+        advice.insert(0, f"Units left to do: {missing:,}.")
+    return [*lines, " ".join(advice)]

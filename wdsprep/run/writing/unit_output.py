@@ -111,6 +111,8 @@ class UnitOutput:
             partial=end.partial,
             damage=storable(end.damage),
             runtime=runtime,
+            sketch=end.sketch,
+            source_failed=bool(end.damage),
         )
 
     def discard(self) -> None:

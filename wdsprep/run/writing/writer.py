@@ -4,26 +4,31 @@ Each open unit has one thread. That keeps its batches in order, while several un
 """
 
 import contextlib
+import functools
+import queue
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from wdsprep.encoders.base import Arrays
-from wdsprep.errors import OUR_OWN_FAULTS, describe
+from wdsprep.errors import Blame, describe
 from wdsprep.pipeline.skips import note_example
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
-from wdsprep.records import Batch, Begin, End, Event, Runtime, Task
+from wdsprep.records import Batch, Begin, End, Event, Failure, Runtime, Task
 from wdsprep.run.coordination.messages import Status
 from wdsprep.run.writing.unit_output import UnitOutput
+from wdsprep.storage import LocalFolder
+from wdsprep.storage.patience import POLL_SECONDS, Wait
 from wdsprep.text import storable
 
 _QUEUED_BATCHES = 16
 _QUEUED_BATCHES_PER_UNIT = 2  # with more, the device had better work on another unit
 _PENDING_COMMITS = 8
+_SLOWEST_STEP_SECONDS = 30  # syncing a large shard may take so long on a sound disk
+_NO_ANSWER = "it does not answer"
 
 
 @dataclass
@@ -35,7 +40,7 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)
     skipped_ahead: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)
+    failures: dict[str, Failure] = field(default_factory=dict)
     writer_seconds: dict[str, float] = field(default_factory=lambda: {"cpu": 0.0, "disk": 0.0})
     must_stop: bool = False
     unfinished: set[UnitOutput] = field(default_factory=set)
@@ -58,15 +63,22 @@ class Tally:
             )
 
 
-@dataclass(eq=False)
 class _Lane:
-    """An open unit and its thread."""
+    """An open unit and its thread. It is a daemon, so that a disk that never answers cannot keep the process alive."""
 
-    output: UnitOutput
-    thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "writer"))
-    batches_put: int = 0
-    batches_done: int = 0
-    is_dropped: bool = False
+    def __init__(self, output: UnitOutput) -> None:
+        self.output = output
+        self.batches_put = self.batches_done = 0
+        self.is_dropped = False
+        self.steps = queue.SimpleQueue[Callable[[], None] | None]()  # None ends the thread
+        self.is_over = threading.Event()
+        threading.Thread(target=self._run, name="writer", daemon=True).start()
+
+    def _run(self) -> None:
+        while step := self.steps.get():
+            step()
+            del step  # it holds a batch
+        self.is_over.set()
 
 
 class Writer:
@@ -79,6 +91,7 @@ class Writer:
         self._ending: set[_Lane] = set()  # until their commit or their drop is over
         self._batch_slots = threading.Semaphore(_QUEUED_BATCHES)
         self._commit_slots = threading.Semaphore(_PENDING_COMMITS)
+        self._steps_done = 0
 
     def has_room(self, unit: int) -> bool:
         """Whether this unit's thread keeps up."""
@@ -98,26 +111,42 @@ class Writer:
             for skip in event.skips:
                 note_example(self._tally.examples, skip)
             lane = self._open[event.unit]
-            self._batch_slots.acquire()
+            self._wait_for(self._batch_slots.acquire)
             lane.batches_put += 1
-            lane.thread.submit(self._add, lane, event, arrays)
+            lane.steps.put(functools.partial(self._add, lane, event, arrays))
         else:
             self._end(event.unit, event)
 
-    def close(self, reason: str | None) -> None:
-        """Waits for the commits. Units that have not ended are dropped; with a `reason`, they fail."""
+    def close(self, patience_seconds: float | None = None) -> None:
+        """Drops the units that have not ended, and waits for the commits: for at most so long, if that is given."""
         for unit in list(self._open):
-            self._end(unit, End(unit, error=reason) if reason else None)
+            self._end(unit, None)
+        deadline = time.monotonic() + (patience_seconds or 0)
         for lane in list(self._ending):
-            lane.thread.shutdown()
+            if patience_seconds is None:
+                self._wait_for(lane.is_over.wait)
+            else:
+                lane.is_over.wait(max(0, deadline - time.monotonic()))
+
+    def _wait_for(self, has_come: Callable[..., bool]) -> None:
+        """Raises OutputError if a disk hangs. The waits for a lock or a store say more, and end by themselves."""
+        folder = self._ledger.folder
+        wait, steps_done = None, -1
+        while not has_come(timeout=POLL_SECONDS):
+            if not isinstance(folder, LocalFolder):
+                continue
+            if not wait or steps_done != self._steps_done:
+                wait, steps_done = Wait(folder.patience, f"the disk of {folder.url}", _NO_ANSWER), self._steps_done
+            wait.check(allowance=_SLOWEST_STEP_SECONDS)
 
     def _end(self, unit: int, end: End | None) -> None:
         """Without an `end`, the unit is dropped and nobody is to blame."""
-        self._commit_slots.acquire()
+        if end:
+            self._wait_for(self._commit_slots.acquire)
         lane = self._open.pop(unit)
         self._ending.add(lane)
-        lane.thread.submit(self._conclude, lane, end, self._runtime())
-        lane.thread.shutdown(wait=False)
+        lane.steps.put(functools.partial(self._conclude, lane, end, self._runtime()))
+        lane.steps.put(None)
 
     # What follows runs in a lane's thread.
 
@@ -128,9 +157,10 @@ class Writer:
         try:
             yield
         except Exception as error:
-            self._drop(lane, error)
+            self._drop(lane, Failure(Blame.OUTPUT if isinstance(error, OSError) else Blame.WORKER, describe(error)))
         on_cpu = time.thread_time() - start_on_cpu
         with self._tally.lock:
+            self._steps_done += 1
             self._tally.writer_seconds["cpu"] += on_cpu
             self._tally.writer_seconds["disk"] += max(0.0, time.perf_counter() - start - on_cpu)
 
@@ -150,13 +180,14 @@ class Writer:
             with self._working_on(lane):
                 if end is None or end.ends_job:  # its source is not to blame
                     self._drop(lane, None)
-                elif end.error:
-                    self._drop(lane, end.error)
+                elif end.failure:
+                    self._drop(lane, end.failure)
                 else:
                     self._commit(lane.output, end, runtime)
         finally:
             self._ending.discard(lane)
-            self._commit_slots.release()
+            if end:
+                self._commit_slots.release()
 
     def _commit(self, output: UnitOutput, end: End, runtime: Runtime) -> None:
         self._ledger.commit(output.seal(end, runtime), output.files, output.task.staged)
@@ -170,18 +201,15 @@ class Writer:
                 self._tally.skipped_ahead += output.skipped
             self._tally.units += 1
 
-    def _drop(self, lane: _Lane, error: Exception | str | None) -> None:
+    def _drop(self, lane: _Lane, failure: Failure | None) -> None:
         lane.is_dropped, output = True, lane.output
         output.discard()
-        if isinstance(error, Exception):
-            message = storable(describe(error))
-        else:
-            message = storable(error or "")
+        failure = failure and Failure(failure.blame, storable(failure.error))
         with self._tally.lock:
             self._tally.unfinished.discard(output)
-            if error:
-                self._tally.failures[output.task.unit.label] = message
-                self._tally.must_stop |= getattr(error, "errno", None) in OUR_OWN_FAULTS
-        if error:
-            with contextlib.suppress(Exception):  # the disk may be the problem
-                self._ledger.record_failure(output.task.unit, message)
+            if failure:
+                self._tally.failures[output.task.unit.label] = failure
+                self._tally.must_stop |= failure.blame is Blame.OUTPUT
+        if failure:
+            with contextlib.suppress(OSError):  # the disk may be the problem, or the job may be overtaken
+                self._ledger.record_failure(output.task.unit, failure)

@@ -109,6 +109,7 @@ def _entries(spec: JoinSpec, files: Sequence[File], limits: Limits) -> Iterator[
                     if value := _text(row.get(key)):
                         texts = (fields.first_text(row, name, ()) for name in captions)
                         yield value.strip(), next((storable(x) for x in texts if x and x.strip()), None)
+            file.check_unchanged()
         except SourceError as error:
             raise SourceError(f"{file.name}: {error}") from None
 

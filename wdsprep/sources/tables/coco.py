@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from wdsprep.errors import Rejected, TransientError, UsageError
+from wdsprep.errors import NotDamage, Rejected, TransientError, UsageError
 from wdsprep.records import MAIN, Sample, Skip, Unit
 from wdsprep.sources import fields, members
 from wdsprep.sources.base import Context, Listing, Source
-from wdsprep.sources.packing import packed_units, unpack
+from wdsprep.sources.packing import even_pieces, packed_units, unpack
 from wdsprep.storage.archives import open_zip
 from wdsprep.storage.compression import read_whole
 from wdsprep.storage.fetch import Fetcher, is_outage
@@ -86,6 +86,8 @@ def _image_folder(file: File, json_name: str, examples: list[dict[str, Any]], co
 def _read_local(folder: str, name: str, context: Context) -> bytes:
     path = os.path.normpath(os.path.join(folder, name))
     if not path.startswith(os.path.join(folder, "")) or not os.path.isfile(path):
+        if not os.path.isdir(folder):
+            raise NotDamage(f"{folder} was moved or deleted while the job was running")
         raise Rejected("no_image", f"{name} is not in {folder}")
     members.check_size(name, os.path.getsize(path), context)
     with open(path, "rb") as file:
@@ -121,7 +123,8 @@ class Coco(Source[CocoAccess]):
         folder = _image_folder(found, name, [image for image, _ in records[:100]], context)
         access = functools.partial(CocoAccess, folder)
         listing.captions = True
-        listing.units += packed_units("coco", name, len(records), lambda n: (records[n], None), context.spec, access)
+        pieces = even_pieces(len(records), context.spec)
+        listing.units += packed_units("coco", name, pieces, lambda n: (records[n], None), access)
 
     def read(self, unit: Unit, access: CocoAccess, context: Context) -> Iterator[Sample | Skip]:
         settings, folder = context.spec.download, access.folder

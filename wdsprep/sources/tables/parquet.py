@@ -125,6 +125,9 @@ class Parquet(Source[ParquetAccess]):
             listing.units.append(Unit("parquet", found.name, found.version, (start, stop), stop - start, access=access))
         return None
 
+    def file_of(self, access: ParquetAccess) -> File:
+        return access.file
+
     def read(self, unit: Unit, access: ParquetAccess, context: Context) -> Iterator[Sample | Skip]:
         start, stop = unit.span or (0, 0)
         with access.file.open() as handle:

@@ -13,6 +13,7 @@ from wdsprep.format import tar
 from wdsprep.records import Sample, Skip
 from wdsprep.sources import members
 from wdsprep.sources.base import Context
+from wdsprep.storage.liveness import beat
 
 _NOWHERE = 2**62
 _UNRESOLVED = -1  # the offset of a link whose target is not in the tar
@@ -21,6 +22,7 @@ _UNRESOLVED = -1  # the offset of a link whose target is not in the tar
 def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
     if offset >= _NOWHERE:
         return b""
+    beat()
     return os.pread(file.fileno(), size, offset)
 
 

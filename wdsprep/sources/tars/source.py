@@ -1,5 +1,6 @@
 """Tars as a source: how one is cut into units, and which way a unit is read."""
 
+import contextlib
 import functools
 import tempfile
 from array import array
@@ -11,7 +12,7 @@ from wdsprep.records import Sample, Skip, Unit
 from wdsprep.sources import members
 from wdsprep.sources.base import Context, Listing, Source
 from wdsprep.sources.tars.index import read_at, read_indexed
-from wdsprep.sources.tars.stream import read_stream
+from wdsprep.sources.tars.stream import read_stream, unless_scattered
 from wdsprep.storage.compression import Decompressed, is_compressed
 from wdsprep.storage.files import File
 
@@ -54,9 +55,20 @@ def _spans(file: File, listing: Listing) -> Sequence[tuple[int, int] | None]:
     if planned and planned[0].version == file.version:
         return [unit.span for unit in planned]
     is_large = file.is_local and (file.size or 0) > 4 * SLICE_BYTES
-    if not planned and is_large and listing.files < _FEW_FILES and not is_compressed(file.head()):
+    if not planned and is_large and len(listing.named) < _FEW_FILES and not is_compressed(file.head()):
         return _slices(file)
     return [None]
+
+
+def unsliceable_bytes(unit: Unit) -> int:
+    """The size of a large tar that can only be read from its start. 0 for any other."""
+    file: File | None = unit.access
+    if not (file and file.size and file.size > SLICE_BYTES):
+        return 0
+    with contextlib.suppress(SourceError, OSError):  # reading the unit will report this
+        if not file.is_local or is_compressed(file.head()):
+            return file.size
+    return 0
 
 
 def _read_spooled(plain: Decompressed, context: Context) -> Iterator[Sample | Skip]:
@@ -86,12 +98,16 @@ class Tars(Source[File]):
             estimate = 1 + (stop - start) // _TYPICAL_SAMPLE_BYTES
             listing.units.append(Unit("tar", found.name, found.version, span, estimate, access=found))
 
+    def file_of(self, access: File) -> File:
+        return access
+
     def read(self, unit: Unit, access: File, context: Context) -> Iterator[Sample | Skip]:
         with access.open(ahead=True) as handle:
             if access.is_local and not is_compressed(read_at(handle, 0, tar.BLOCK)):
                 yield from read_indexed(handle, unit.span, context)
             else:
-                yield from read_stream(Decompressed(handle, context.limits), access.size, context)
+                samples = read_stream(Decompressed(handle, context.limits), access.size, context)
+                yield from unless_scattered(samples, context)
 
     def read_again(self, unit: Unit, access: File, context: Context) -> Iterator[Sample | Skip]:
         """A stream whose samples are scattered is unpacked into a temporary file, and indexed there."""

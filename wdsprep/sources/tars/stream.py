@@ -13,6 +13,7 @@ from wdsprep.storage.compression import Decompressed
 from wdsprep.storage.streams import ForwardReader
 
 _MAX_FAMILY = 256
+_INCOMPLETE_AT_THE_START = 16  # so many samples in a row suggest that their captions come after all images
 
 
 class _Family:
@@ -75,3 +76,22 @@ def read_stream(plain: Decompressed, size: int | None, context: Context) -> Iter
         yield members.to_sample(group, current.read, context, 1.0)
     if damage:
         raise damage
+
+
+def unless_scattered(samples: Iterator[Sample | Skip], context: Context) -> Iterator[Sample | Skip]:
+    """Holds the first samples back while they seem incomplete, so that none is encoded before ReadAgain is raised."""
+    held: list[Sample | Skip] = []
+    try:
+        for sample in samples:
+            held.append(sample)
+            if isinstance(sample, Sample) and not context.seems_incomplete(sample):
+                break
+            if len(held) == _INCOMPLETE_AT_THE_START:
+                if any(isinstance(each, Sample) for each in held):
+                    raise ReadAgain
+                break
+    except (SourceError, OSError):
+        yield from held
+        raise
+    yield from held
+    yield from samples

@@ -12,9 +12,11 @@ from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.finding import patterns
 from wdsprep.sources.packing import packed_units
 from wdsprep.sources.trees import metadata
+from wdsprep.sources.trees.cutting import Cutter
 from wdsprep.text import storable
 
 _ABOUT_THE_DATA = (".md", ".json", ".yaml", ".yml", ".py", ".sh", ".txt", ".caption", ".parquet")
+_AFTER_ALL_NAMES = "\U0010ffff"
 # For a file's name: what identifies its content, and what else is needed to read it.
 Describe = Callable[[str], tuple[Any, Any]]
 
@@ -129,7 +131,10 @@ class Catalog:
                 return self._row(groups[number], describe, by_folder)
             return Entry(absent[number - len(groups)], ["no_image", "only the metadata table names it"]), []
 
-        self._listing.units += packed_units(kind, self._source, len(groups) + len(absent), row, spec, access)
+        names = [self._names[group.first] for group in groups]
+        names += [f"{_AFTER_ALL_NAMES}{number:09d}" for number in range(len(absent))]
+        pieces = Cutter(names, row, self._context).pieces(self._source, self._listing)
+        self._listing.units += packed_units(kind, self._source, pieces, row, access)
 
 
 def to_sample(row: Any, read: Callable[[Any, Any], bytes], context: Context, progress: float) -> Sample | Skip:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from wdsprep.sources import members
 from wdsprep.sources.base import Context, Listing, Source, Tree
 from wdsprep.sources.packing import unpack
 from wdsprep.sources.trees import catalog
+from wdsprep.storage.addresses import fingerprint
 from wdsprep.storage.files import File
 from wdsprep.storage.prefetch import ahead
 
@@ -54,7 +56,9 @@ def _read_file(root: str, context: Context, content: Any, remote: Any) -> bytes:
             return _read_local(root, name, size, stamp)
         with File(remote[0], remote[1], size, Version(stamp)).open() as file:
             return file.read(size)
-    except (PermissionError, FileNotFoundError) as error:
+    except FileNotFoundError:
+        raise NotDamage(f"{name} was moved or deleted while the job was running") from None
+    except PermissionError as error:
         if context.damage:  # one file must not cost the rest of its unit
             raise Rejected("damaged", describe(error)) from None
         raise
@@ -81,6 +85,14 @@ class Folders(Source[FolderAccess]):
             functools.partial(FolderAccess, found.root.location),
             class_folders=bool(context.spec.class_folders),
         )
+
+    def sketch(self, access: FolderAccess) -> str:
+        """The names and sizes of its files, and a little of its first image."""
+        files = [file[:2] for entry, _ in unpack(access.rows) for file in catalog.Entry(*entry).files]
+        if not (files and access.root.startswith("/")):
+            return ""
+        first_name, _ = files[0]
+        return fingerprint(json.dumps([files, File.local(f"{access.root}/{first_name}").sketch()]), 16)
 
     def read(self, unit: Unit, access: FolderAccess, context: Context) -> Iterator[Sample | Skip]:
         rows, read_file = unpack(access.rows), functools.partial(_read_file, access.root, context)

@@ -96,6 +96,9 @@ class Zips(Source[ZipAccess]):
             contents.add_units("zip", describe_member, functools.partial(ZipAccess, found), class_folders)
         return None
 
+    def file_of(self, access: ZipAccess) -> File:
+        return access.file
+
     def read(self, unit: Unit, access: ZipAccess, context: Context) -> Iterator[Sample | Skip]:
         rows = unpack(access.rows)
         fetched: dict[int, bytes] = {}  # the current sample's members, by offset

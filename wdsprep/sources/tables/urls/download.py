@@ -9,11 +9,12 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wdsprep.errors import NotDamage, TransientError
+from wdsprep.errors import Blame, NotDamage, TransientError
 from wdsprep.records import Sample
 from wdsprep.sources.base import Context, Damage
 from wdsprep.storage import Folder
 from wdsprep.storage.fetch import Fetcher, is_outage
+from wdsprep.storage.liveness import limited_wait
 
 _START_SECONDS = 300
 
@@ -59,10 +60,10 @@ def _run_img2dataset(samples: Sequence[Sample], spool: str, tar: str, context: C
             timeout=_START_SECONDS + slowest * math.ceil(len(samples) / settings.thread_count),
         )
     except subprocess.TimeoutExpired:
-        raise NotDamage("the download passed its deadline") from None
+        raise NotDamage("the download passed its deadline", Blame.WORKER) from None
     if process.returncode:
         last = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise NotDamage(f"img2dataset failed with status {process.returncode}: {last}")
+        raise NotDamage(f"img2dataset failed with status {process.returncode}: {last}", Blame.WORKER)
     return json.loads(process.stdout)
 
 
@@ -72,7 +73,8 @@ def download(samples: Sequence[Sample], whole: bool, raw: Folder, name: str, con
     try:
         failures = {}
         if samples:
-            failures = _run_img2dataset(samples, str(spool.path), str(tar.path), context)
+            with limited_wait():
+                failures = _run_img2dataset(samples, str(spool.path), str(tar.path), context)
         reasons = [failures[sample.key][0] if sample.key in failures else None for sample in samples]
         outage = is_outage(reasons, whole)
         if outage:

@@ -25,7 +25,7 @@ from wdsprep.storage.addresses import fingerprint, is_http
 from wdsprep.storage.files import File
 
 
-def _as_parquet(table: Table, tag: str, most: int | None, raw: Folder) -> File:
+def _as_parquet(table: Table, source: File, tag: str, most: int | None, raw: Folder) -> File:
     """A text table's rows as JSON in a parquet file, from which a worker can read any slice."""
     if most:
         tag = f"{tag}-first-{most}"
@@ -37,6 +37,7 @@ def _as_parquet(table: Table, tag: str, most: int | None, raw: Folder) -> File:
             with pyarrow.parquet.ParquetWriter(temporary.file, schema, compression="zstd") as writer:
                 while group := [json.dumps(row) for row in itertools.islice(rows, 10_000)]:
                     writer.write_table(pyarrow.table([group], schema))
+            source.check_unchanged()
             temporary.sync()
             raw.publish(temporary, name)
         finally:
@@ -135,7 +136,7 @@ class UrlLists(Source[ListAccess]):
                 raise missing_extra("a URL list", "img2dataset", "urls")
             rows = found
             if not table.parquet:
-                rows = _as_parquet(table, tag, listing.rows, open_folder(context.raw))
+                rows = _as_parquet(table, found, tag, listing.rows, open_folder(context.raw))
         with rows.open() as handle:
             count = open_parquet(handle).metadata.num_rows
         if listing.rows:
@@ -148,6 +149,9 @@ class UrlLists(Source[ListAccess]):
         listing.labels |= label is not None
         for start, stop in spec.spans(count):
             listing.units.append(Unit("urls", found.name, found.version, (start, stop), stop - start, access=access))
+
+    def file_of(self, access: ListAccess) -> File:
+        return access.rows
 
     def fetch(self, unit: Unit, access: ListAccess, context: Context) -> Download:
         return _ensure_download(unit, access, _listed(unit, access), context)
