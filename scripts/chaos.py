@@ -1,234 +1,200 @@
-"""Runs one job under torchrun through a seeded storm of faults, and compares its bytes with an unbroken run's.
+"""Runs jobs under torchrun through a seeded storm of faults, and checks the dataset whenever one ends with 0.
 
-    python scripts/chaos.py --faults 100 [--seed 0] [--small-disk DIR]
+    python scripts/chaos.py --faults 100 [--nodes 2] [--outputs local s3] [--vae] [--seed 0] [--small-disk DIR]
 
-It kills launchers, ranks and workers, cuts connections, fills the disk and changes the world size. With
---small-disk, a folder on a file system of a few dozen megabytes, the disk is really filled; otherwise the
-ranks' writes are made to fail by a limit on file size. Linux only.
+scripts/storm/faults.py lists the faults. With --nodes 2, each node has a network namespace of its own, which needs
+`unshare`, `nsenter` and `ip`. With --small-disk, a folder on a file system of a few dozen megabytes, the disk is really
+filled; otherwise the ranks' writes are made to fail by a limit on file size. Linux only.
 """
 
 import argparse
 import contextlib
-import hashlib
-import io
 import itertools
 import json
 import os
 import random
-import re
 import signal
-import subprocess
 import sys
-import tarfile
 import tempfile
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from collections.abc import Iterator
 from pathlib import Path
 
+import fsspec
 import psutil
-from PIL import Image
 
-PATIENCE = 180  # seconds without the expected event that count as a hang
-ENDINGS = ("full disk", "SIGKILL to a rank", "SIGKILL to the launcher", "SIGTERM to the launcher", "SIGTERM to a rank")
+sys.path.insert(0, str(Path(__file__).parent.parent))
 
+from scripts.storm import faults, network, store
+from scripts.storm.episode import BATCH_SIZES, Episode, World
+from scripts.storm.jobs import Job, children, send
+from scripts.storm.oracle import Wrong
+from scripts.storm.sources import FILTER, SIZES, Server, Sources
+from wdsprep import commands
 
-def make_tar(number: int) -> bytes:
-    buffer, noise = io.BytesIO(), random.Random(number)
-    with tarfile.open(fileobj=buffer, mode="w") as tar:
-        for key in range(20):
-            Image.frombytes("RGB", (24, 20), noise.randbytes(1440)).save(image := io.BytesIO(), "JPEG")
-            members = {"jpg": image.getvalue()[: 700 if key == 7 else None], "txt": f"{number} {key}".encode()}
-            for suffix, data in members.items():
-                info = tarfile.TarInfo(f"{key}.{suffix}")
-                info.size = len(data)
-                tar.addfile(info, io.BytesIO(data))
-    return buffer.getvalue()
+TIMEOUTS = {"WDSPREP_STALL_TIMEOUT": "5", "WDSPREP_RANK_TIMEOUT": "15", "WDSPREP_NETWORK_TIMEOUT": "2"}
+FAULTS_PER_START = 30
+STORMY_STARTS = 2  # of each episode. Later ones get no fatal fault and no changed source.
+MOST_STARTS = 12  # an episode that needs more makes no headway
+SECONDS_PER_TAR = 1.0
 
 
-class Handler(BaseHTTPRequestHandler):
-    server: "Source"
+def recipe_flags(scratch: Path, with_vae: bool) -> list[str]:
+    (scratch / "poison.py").write_text(FILTER)
+    fields = {"image.size": 8, "image.buckets": json.dumps(SIZES), "image.keep": "png", "source.unit_size": 4}
+    fields |= {"filter.use": f"['{scratch}/poison.py:keep']", "shard_bytes": 24_000}
+    vae = "none"
+    if with_vae:
+        import diffusers
+        import torch
 
-    def log_message(self, *_: object) -> None:
-        pass
-
-    def do_GET(self) -> None:
-        data = self.server.tars[int(self.path[1:-4])]
-        span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "bytes=0-"))
-        start, stop = (int(span[1]), int(span[2] or len(data) - 1) + 1) if span else (0, len(data))
-        self.send_response(206)
-        self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{len(data)}")
-        self.send_header("Content-Length", str(stop - start))
-        self.end_headers()
-        with contextlib.suppress(ConnectionError):
-            for offset in range(start, stop, 4096):
-                if offset > start and self.server.cut.acquire(blocking=False):
-                    return self.server.was_cut.set()
-                self.wfile.write(data[offset : min(offset + 4096, stop)])
-                time.sleep(self.server.pause)
+        torch.manual_seed(0)
+        blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+        vae = str(scratch / "vae")
+        diffusers.AutoencoderKL(block_out_channels=(8, 8), norm_num_groups=4, **blocks).save_pretrained(vae)
+    return [f"--vae={vae}", "--device=cpu", "--threads=1", *(f"--set={path}={x}" for path, x in fields.items())]
 
 
-class Source(ThreadingHTTPServer):
-    request_queue_size = 128
-
-    def __init__(self, count: int) -> None:
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.tars, self.pause = [make_tar(number) for number in range(count)], 0.0
-        self.cut, self.was_cut = threading.Semaphore(0), threading.Event()
-        self.pattern = f"http://127.0.0.1:{self.server_port}/{{0..{count - 1}}}.tar"
-        threading.Thread(target=self.serve_forever, daemon=True).start()
-
-
-class Launch:
-    """One start of the job."""
-
-    def __init__(self, arguments: list[str], out: Path, world: int) -> None:
-        self.out, self.log = out, tempfile.TemporaryFile("w+")
-        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1"]
-        command += [f"--nproc_per_node={world}", "-m", "wdsprep.encode", *arguments, "--out", str(out)]
-        self.process = psutil.Popen(command, stdout=self.log, stderr=subprocess.STDOUT)
-
-    def fail(self, problem: str) -> SystemExit:
-        for process in self.survivors():
-            process.kill()
-        self.log.seek(0)
-        return SystemExit(f"{self.log.read()[-4000:]}\nFAILED: {problem}")
-
-    def wait_until(self, condition: Callable[[], object], what: str) -> None:
-        deadline = time.monotonic() + PATIENCE
-        while not condition():
-            if time.monotonic() > deadline:
-                raise self.fail(f"hung while waiting for {what}")
-            time.sleep(0.02)
-
-    def alive_until(self, condition: Callable[[], object], what: str) -> None:
-        self.wait_until(lambda: condition() or self.process.poll() is not None, what)
-        if self.process.poll() is not None:
-            raise self.fail(f"the job ended before {what}")
-
-    def survivors(self) -> list[psutil.Process]:
-        return [p for p in psutil.process_iter(["cmdline"]) if str(self.out) in (p.info["cmdline"] or ())]
-
-    def workers(self) -> list[psutil.Process]:
-        return [worker for rank in self.process.children() for worker in rank.children()]
-
-    def end(self) -> int:
-        self.wait_until(lambda: self.process.poll() is not None, "the launcher's exit")
-        self.wait_until(lambda: not self.survivors(), "the last process to go")
-        return self.process.wait()
+def run_calmly(world: World, remote_tars: int) -> None:
+    """Learns the bytes of undisturbed runs, and serves a small dataset for the Loader."""
+    sources = Sources(world.server, world.scratch / "calm-sources", remote_tars)
+    runs = {f"calm-{size}": [sources.remote, f"--batch-size={size}"] for size in BATCH_SIZES}
+    for name, arguments in (runs | {"calm": [sources.names[-1]]}).items():
+        if commands.run(["encode", *arguments, f"--out={world.scratch / name}", "--quiet", *world.recipe]):
+            raise SystemExit("FAILED: an undisturbed run did not complete")
+    for name in runs:
+        for shard in json.loads((world.scratch / name / "manifest.json").read_text())["shards"]:
+            world.calm.setdefault(shard["name"], set()).add(shard["sha256"])
+    for path in filter(Path.is_file, (world.scratch / "calm").rglob("*")):
+        world.server.files[str(path.relative_to(world.scratch))] = path.read_bytes()
 
 
-def receipts(out: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_mtime_ns for path in out.glob(".wdsprep/receipts/*")}
+def torment(episode: Episode, job: Job, count: int, changes_sources: bool) -> None:
+    """Deals passing faults, once the job is at work and for as long as it is."""
+    world, before = episode.world, len(episode.receipts())
+    episode.wait_until(lambda: len(episode.receipts()) > before or job not in episode.running, "a new receipt")
+    kinds = faults.PASSING | (faults.CHANGES if changes_sources else {})
+    goal = world.faults.total() + count
+    while world.faults.total() < goal and job in episode.running and job.ranks():
+        (name,) = world.dice.choices(list(kinds), [weight for _, weight in kinds.values()])
+        if kinds[name][0](episode, job):
+            world.faults[name] += 1
+        time.sleep(world.dice.uniform(0.1, 0.6))
+        episode.check_jobs_that_ended()
 
 
-def digests(out: Path) -> dict[str, str]:
-    paths = [*out.glob("shard-*.tar"), *out.glob(".wdsprep/skipped/*"), *out.glob(".wdsprep/offsets/*")]
-    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+def _is_locked(episode: Episode) -> bool:
+    time.sleep(0.1)  # a signal takes a moment to stop a process
+    with contextlib.suppress(BlockingIOError), faults.outage(episode):
+        return False
+    return True
 
 
-def fill_disk(launch: Launch, really: bool) -> None:
-    if not really:
-        for rank in launch.process.children():
-            rank.rlimit(psutil.RLIMIT_FSIZE, (20_000, 20_000))
-        return
-    with open(launch.out.parent / "ballast", "ab", buffering=0) as ballast:
-        deadline = time.monotonic() + PATIENCE
-        while launch.process.poll() is None and time.monotonic() < deadline:  # the job frees room as it fails
-            try:
-                ballast.write(bytes(2**16))
-            except OSError:
-                time.sleep(0.01)
+def frozen_older_job(episode: Episode) -> list[psutil.Process]:
+    """A job with a limit, which is stopped as soon as it has saved its plan."""
+    job = episode.start(ranks=0, flags=["--limit=150"], sources=[episode.sources.remote])
+    plan = f"{episode.out}/.wdsprep/plans/000000.json"
+    episode.wait_until(lambda: episode.filesystem.exists(plan) and job.workers(), "the older job's plan")
+    processes = [*job.launchers, *children(job.launchers)]
+    send(processes, signal.SIGSTOP)
+    while episode.is_local and _is_locked(episode):  # all later jobs would wait for it, and give up
+        send(processes, signal.SIGCONT)
+        time.sleep(0.01)
+        send(processes, signal.SIGSTOP)
+    episode.set_aside(job)
+    return processes
 
 
-def torment(launch: Launch, source: Source, ending: str, dice: random.Random, really_fill: bool) -> list[str]:
-    """Returns the faults that it dealt."""
-    before = len(receipts(launch.out))
-    launch.alive_until(lambda: len(receipts(launch.out)) > before, "a new receipt")
-    faults = dice.sample(["cut connection"] * 3 + ["SIGKILL to a worker"] * 2, dice.randint(3, 5))
-    for fault in faults:
-        time.sleep(dice.random() * 0.3)
-        if fault == "cut connection":
-            source.was_cut.clear()
-            source.cut.release()
-            launch.alive_until(source.was_cut.is_set, "a connection to cut")
-            continue
-        while True:
-            launch.alive_until(launch.workers, "a worker")
-            with contextlib.suppress(psutil.NoSuchProcess, IndexError):
-                dice.choice(launch.workers()).kill()
-                break
-    time.sleep(dice.random())
-    if ending == "full disk":
-        fill_disk(launch, really_fill)
-    else:
-        victim = dice.choice(launch.process.children()) if "rank" in ending else launch.process
-        victim.send_signal(signal.Signals[ending.split()[0]])
-    if launch.end() == 0:
-        raise launch.fail(f"status 0 after {ending}")
-    (launch.out.parent / "ballast").unlink(missing_ok=True)
-    return [*faults, ending]
-
-
-def storm(scratch: Path, out: Path, wanted: int, seed: int, really_fill: bool) -> Counter[str]:
-    import diffusers
-    import torch
-
-    import wdsprep
-
-    torch.manual_seed(0)
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-    diffusers.AutoencoderKL(block_out_channels=(8, 8), norm_num_groups=4, **blocks).save_pretrained(scratch / "vae")
-    source, dice, faults = Source(40 + 3 * wanted), random.Random(seed), Counter[str]()
-    fields = {"vae.model": scratch / "vae", "image.size": 16, "shard_bytes": 40_000}
-    wdsprep.prepare(source.pattern, scratch / "calm", set=fields, device="cpu", threads=1, quiet=True)
-    expected = digests(scratch / "calm")
-    arguments = [
-        source.pattern,
-        "--device=cpu",
-        "--threads=1",
-        "--workers=2",
-        *(f"--set={k}={v}" for k, v in fields.items()),
-    ]
-
-    world, source.pause = 1, 0.1
-    for ending in itertools.cycle(ENDINGS):
-        if faults.total() >= wanted:
+def play(episode: Episode, wanted: int, fatal_faults: Iterator[str]) -> None:
+    """Starts the job again and again, until the dataset is complete."""
+    world = episode.world
+    world.server.seconds_per_tar = SECONDS_PER_TAR
+    older = frozen_older_job(episode)
+    for start in range(MOST_STARTS):
+        count = min(FAULTS_PER_START, max(0, wanted - world.faults.total()))
+        is_stormy = start < STORMY_STARTS and count > 0
+        world.server.seconds_per_tar = SECONDS_PER_TAR * bool(count)
+        ranks = world.dice.choice([1, 2, 3] if world.network.nodes == 1 else [1, 1, 1, 2])
+        job = episode.start(ranks)
+        torment(episode, job, count if start < MOST_STARTS // 2 else 0, changes_sources=is_stormy)
+        episode.let_brief_faults_pass()
+        if is_stormy and job in episode.running and job.workers():
+            for name in itertools.islice(fatal_faults, len(faults.FATAL)):
+                if faults.FATAL[name](episode, job):
+                    world.faults[name] += 1
+                    break
+        world.server.seconds_per_tar = 0
+        episode.settle()
+        state = f"{len(episode.receipts())} units done in {episode.out}"
+        print(f"{world.faults.total()} faults; {world.network.nodes} x {ranks} ranks; {state}", flush=True)
+        if episode.is_complete:
             break
-        world, finished = dice.choice([size for size in (1, 2, 3) if size != world]), receipts(out)
-        launch = Launch(arguments, out, world)
-        faults.update(["new world size"] * bool(faults) + torment(launch, source, ending, dice, really_fill))
-        if not digests(out).items() <= expected.items():
-            raise launch.fail("a file under a final name is not the unbroken run's")
-        if not finished.items() <= receipts(out).items():
-            raise launch.fail("a finished unit was done again")
-        print(
-            f"{faults.total()} faults, {len(receipts(out))}/{len(source.tars)} units, {world} ranks, then {ending}",
-            flush=True,
-        )
+    else:
+        raise Wrong(f"the dataset is not complete after {MOST_STARTS} starts")
+    episode.take_back()
+    send(older, signal.SIGCONT)
+    world.faults["older job thawed after the end"] += 1
+    episode.settle()
 
-    source.pause = 0
-    if (launch := Launch(arguments, out, 1)).end() != 0:
-        raise launch.fail("the last run did not complete")
-    manifests = [json.loads((folder / "manifest.json").read_text()) for folder in (out, scratch / "calm")]
-    if digests(out) != expected or manifests[0] != manifests[1] or os.listdir(out / ".wdsprep/tmp"):
-        raise launch.fail("the result is not the unbroken run's")
-    return faults
+
+def storm(options: argparse.Namespace, exits: contextlib.ExitStack) -> World:
+    scratch = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="storm-")))
+    disk = exits.enter_context(tempfile.TemporaryDirectory(prefix="storm-", dir=options.small_disk))
+    nodes = exits.enter_context(contextlib.closing(network.Namespaces() if options.nodes > 1 else network.Loopback()))
+    os.environ["no_proxy"] = "*"
+    environment, proxy, filesystems = TIMEOUTS | {"TMPDIR": str(scratch)}, None, {"local": fsspec.filesystem("file")}
+    if "s3" in options.outputs:
+        moto = exits.enter_context(store.moto_server())
+        os.environ.update(store.client_environment(moto))
+        proxy = exits.enter_context(contextlib.closing(store.StoreProxy(moto, nodes.servers)))
+        environment |= store.client_environment(proxy.url)
+        filesystems["s3"] = fsspec.filesystem("s3", use_listings_cache=False)
+    recipe, dice = recipe_flags(scratch, options.vae), random.Random(options.seed)
+    world = World(dice, nodes, Server(nodes.servers), scratch, recipe, environment, proxy, bool(options.small_disk))
+    remote_tars = min(100, 30 + options.faults)
+    run_calmly(world, remote_tars)
+
+    fatal_faults = itertools.cycle(faults.FATAL)
+    for number, output in enumerate(itertools.cycle(options.outputs)):
+        if world.faults.total() >= options.faults:
+            break
+        out = f"{disk}/out-{number}"
+        if output == "s3":
+            filesystems[output].mkdir(f"storm-{number}")
+            out = f"s3://storm-{number}/out"
+        episode = Episode(world, Sources(world.server, scratch / str(number), remote_tars), out, filesystems[output])
+        try:
+            play(episode, options.faults, fatal_faults)
+        except Wrong as wrong:
+            raise SystemExit(f"{episode.abandon()}\nFAILED: {wrong}") from None
+        finally:
+            episode.abandon()
+        filesystems[output].rm(out, recursive=True)
+    return world
+
+
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--nodes", type=int, choices=(1, 2), default=1)
+    parser.add_argument("--outputs", nargs="+", choices=("local", "s3"), default=["local"])
+    parser.add_argument("--vae", action="store_true", help="also store the latents of a tiny VAE")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--small-disk", type=Path)
     options = parser.parse_args()
     if options.small_disk and psutil.disk_usage(str(options.small_disk)).total > 10**9:
         parser.error("--small-disk gets filled to the brim, so it must be a file system of under 1 GB")
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory(dir=options.small_disk) as disk:
-        faults = storm(Path(scratch), Path(disk, "out"), options.faults, options.seed, bool(options.small_disk))
-    print(f"Identical after {faults.total()} faults: {', '.join(f'{n} {name}' for name, n in faults.most_common())}.")
+    if options.nodes > 1:
+        network.enter_own_namespace()
+    with contextlib.ExitStack() as exits:
+        world = storm(options, exits)
+    print(f"Identical after {world.faults.total()} faults: {_listed(world.faults)}.")
+    print(f"Of the jobs, {_listed(world.endings)}.")
 
 
 if __name__ == "__main__":

@@ -65,7 +65,6 @@ def _start(worker: Worker) -> Any:
                 raise
         else:
             events._worker_pids_set = False
-            events._shutdown = True  # its own shutdown takes a lock that a killed worker may hold
             events._worker_result_queue._writer.close()  # so that a message that was cut short ends the reading
             return events
 
@@ -116,6 +115,7 @@ class WorkerProcess:
         if not self.is_ended and self.is_alive:
             kill_with_descendants(self._process.pid)
         self.is_ended = True
+        self._events._shutdown = True  # its own shutdown takes a lock that a killed worker may hold
 
     def close(self) -> None:
         self.kill()

@@ -49,7 +49,7 @@ class Instruction:
 
 def import_what_workers_need(tasks: Sequence[Task]) -> None:
     """Before the fork, so that not every worker pays for it."""
-    decode_text(b"")
+    decode_text(b"any text")
     with pillow_settings():
         Image.init()
     for kind in {task.unit.kind for task in tasks}:
