@@ -34,10 +34,10 @@ from scripts.storm.sources import FILTER, SIZES, Server, Sources
 from wdsprep import commands
 
 TIMEOUTS = {"WDSPREP_STALL_TIMEOUT": "5", "WDSPREP_RANK_TIMEOUT": "15", "WDSPREP_NETWORK_TIMEOUT": "2"}
-FAULTS_PER_START = 30
-STORMY_STARTS = 2  # of each episode. Later ones get no fatal fault and no changed source.
+FAULTS_PER_START = 40
+STORMY_STARTS = 3  # of each episode. Later ones get no fatal fault and no changed source.
 MOST_STARTS = 12  # an episode that needs more makes no headway
-SECONDS_PER_TAR = 1.0
+SECONDS_PER_TAR = 3.0
 
 
 def recipe_flags(scratch: Path, with_vae: bool) -> list[str]:
@@ -75,12 +75,14 @@ def torment(episode: Episode, job: Job, count: int, changes_sources: bool) -> No
     world, before = episode.world, len(episode.receipts())
     episode.wait_until(lambda: len(episode.receipts()) > before or job not in episode.running, "a new receipt")
     kinds = faults.PASSING | (faults.CHANGES if changes_sources else {})
+    if changes_sources and world.dice.random() < 0.6:  # another job would overtake this one before its fatal fault
+        del kinds["overlapping job"]
     goal = world.faults.total() + count
     while world.faults.total() < goal and job in episode.running and job.ranks():
         (name,) = world.dice.choices(list(kinds), [weight for _, weight in kinds.values()])
         if kinds[name][0](episode, job):
             world.faults[name] += 1
-        time.sleep(world.dice.uniform(0.1, 0.6))
+        time.sleep(world.dice.uniform(0.05, 0.5))
         episode.check_jobs_that_ended()
 
 
@@ -114,10 +116,11 @@ def play(episode: Episode, wanted: int, fatal_faults: Iterator[str]) -> None:
     for start in range(MOST_STARTS):
         count = min(FAULTS_PER_START, max(0, wanted - world.faults.total()))
         is_stormy = start < STORMY_STARTS and count > 0
-        world.server.seconds_per_tar = SECONDS_PER_TAR * bool(count)
+        world.server.seconds_per_tar = SECONDS_PER_TAR * bool(count) / (1 if is_stormy else 2)
         ranks = world.dice.choice([1, 2, 3] if world.network.nodes == 1 else [1, 1, 1, 2])
         job = episode.start(ranks)
         torment(episode, job, count if start < MOST_STARTS // 2 else 0, changes_sources=is_stormy)
+        world.server.seconds_per_tar = SECONDS_PER_TAR * is_stormy
         episode.let_brief_faults_pass()
         if is_stormy and job in episode.running and job.workers():
             for name in itertools.islice(fatal_faults, len(faults.FATAL)):

@@ -3,9 +3,8 @@ import functools
 import gc
 import itertools
 import json
+import multiprocessing
 import os
-import subprocess
-import sys
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +16,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import wdsprep
+from scripts.storm.store import StoreProxy, client_environment, moto_server
 from wdsprep import commands
 from wdsprep.storage import retry
 
@@ -119,14 +119,8 @@ def hub(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def s3_server():
-    port = kit.free_port()
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            kit.wait_for(lambda: kit.is_listening(port))
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.kill()
+    with moto_server() as url:
+        yield url
 
 
 @pytest.fixture
@@ -134,9 +128,63 @@ def bucket(s3_server, monkeypatch):
     """A new bucket's URL and a client for it."""
     import s3fs
 
-    settings = {"ENDPOINT_URL": s3_server, "ACCESS_KEY_ID": "key", "SECRET_ACCESS_KEY": "secret"}
-    for name, value in (settings | {"DEFAULT_REGION": "us-east-1", "EC2_METADATA_DISABLED": "true"}).items():
-        monkeypatch.setenv(f"AWS_{name}", value)
+    for name, value in client_environment(s3_server).items():
+        monkeypatch.setenv(name, value)
     client, name = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True), uuid.uuid4().hex
     client.mkdir(name)
     return SimpleNamespace(url=f"s3://{name}", client=client)
+
+
+@pytest.fixture
+def proxy(s3_server, bucket, monkeypatch):
+    """Jobs reach the bucket through this, and its `rule` decides what becomes of each request."""
+    with contextlib.closing(StoreProxy(s3_server)) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        yield server
+
+
+@pytest.fixture
+def fetch(bucket, tmp_path):
+    """Copies the bucket to a new local folder."""
+    numbers = itertools.count()
+
+    def copy():
+        folder = tmp_path / f"copy{next(numbers)}"
+        bucket.client.get(f"{bucket.url}/", str(folder), recursive=True)
+        return folder
+
+    return copy
+
+
+@pytest.fixture
+def forked():
+    """Starts a function in a process of its own, which does not outlive the test."""
+    processes = []
+
+    def start(function, *arguments, **options):
+        processes.append(multiprocessing.get_context("fork").Process(target=function, args=arguments, kwargs=options))
+        processes[-1].start()
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+
+
+@pytest.fixture
+def on_decoding(monkeypatch):
+    """Has `action(seed)` called just before `kit.jpeg(seed)` is decoded, in whichever process does that."""
+    import simplejpeg
+
+    def arrange(seeds, action):
+        marked, decode = {kit.jpeg(seed): seed for seed in seeds}, simplejpeg.decode_jpeg
+
+        def spy(data, *arguments, **options):
+            unpadded = bytes(data).rstrip(b"\0")
+            if unpadded in marked:
+                action(marked[unpadded])
+            return decode(data, *arguments, **options)
+
+        monkeypatch.setattr(simplejpeg, "decode_jpeg", spy)
+
+    return arrange

@@ -1,11 +1,13 @@
 """Builders of test inputs, and readers of the output that use no wdsprep code."""
 
+import functools
 import hashlib
 import io
+import itertools
 import json
+import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tarfile
@@ -17,6 +19,8 @@ import numpy as np
 import psutil
 import torch
 from PIL import Image
+
+from scripts.storm.store import free_port
 
 ROOT = Path(__file__).parent.parent
 
@@ -149,12 +153,6 @@ def small_vae(widths=(8, 8, 8, 8), **config):
     return diffusers.AutoencoderKL(block_out_channels=widths, **blocks, **{"norm_num_groups": 4} | config).eval()
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def _heed_ctrl_c():
     """A shell starts a background job with SIGINT ignored, and its children would inherit that."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -201,9 +199,48 @@ def is_gone(process):
         return True
 
 
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+def is_first_time(path):
+    """True once for each path, across processes."""
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def status_of(process, seconds=120):
+    """Of a forked process, once it has ended."""
+    process.join(seconds)
+    return process.exitcode
+
+
+def snapshot(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def die_at(step, job):
+    """Runs `job` in a process that gets SIGKILL just before its step-th change to the folder."""
+
+    def run():
+        steps = itertools.count()
+
+        def guarded(real, *arguments, **options):
+            if os.path.exists(arguments[0]) and next(steps) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(*arguments, **options)
+
+        for name in ("replace", "link", "unlink"):
+            setattr(os, name, functools.partial(guarded, getattr(os, name)))
+        job()
+
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    assert status_of(process) in (0, -signal.SIGKILL)
+    return process.exitcode != 0
+
+
+def edit_json(path, change):
+    path.write_text(json.dumps(change(json.loads(path.read_text()))))
 
 
 def stack(out, column="latent"):

@@ -21,6 +21,8 @@ def turns(monkeypatch):
     turns, next_event = [], Dispatcher.next_event
 
     def slowly(self, prefer):
+        if self._work.is_a_look:
+            return next_event(self, prefer)
         while not all(unit.events for unit in self._open.values()):
             self._receive()
         event = next_event(self, lambda unit: True)
@@ -66,7 +68,8 @@ def test_a_worker_runs_only_a_few_batches_ahead(tmp_path, encode, turns, monkeyp
     waiting, whose_turn = [], Dispatcher._whose_turn
 
     def noting(self, ready, prefer):
-        waiting.extend(sum(map(has_samples, unit.events)) for unit in ready)
+        if not self._work.is_a_look:
+            waiting.extend(sum(map(has_samples, unit.events)) for unit in ready)
         return whose_turn(self, ready, prefer)
 
     monkeypatch.setattr(Dispatcher, "_whose_turn", noting)

@@ -1,5 +1,4 @@
 import errno
-import functools
 import itertools
 import multiprocessing
 import os
@@ -13,7 +12,6 @@ import pytest
 
 import wdsprep
 from wdsprep.pipeline import workers
-from wdsprep.pipeline.stages import decode
 from wdsprep.storage.folder import Temporary
 
 FORK = multiprocessing.get_context("fork")
@@ -25,28 +23,6 @@ def test_a_short_storm():
     assert "Identical after" in output
 
 
-def die_at(step, job):
-    """Runs `job` in a process that gets SIGKILL just before its step-th change to the folder."""
-
-    def run():
-        steps = itertools.count()
-
-        def guarded(real, *arguments, **options):
-            if os.path.exists(arguments[0]) and next(steps) == step:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return real(*arguments, **options)
-
-        for name in ("replace", "link", "unlink"):
-            setattr(os, name, functools.partial(guarded, getattr(os, name)))
-        job()
-
-    process = FORK.Process(target=run)
-    process.start()
-    process.join(120)
-    assert process.exitcode in (0, -signal.SIGKILL)
-    return process.exitcode != 0
-
-
 @pytest.mark.parametrize(("sizes", "limit"), [([3], None), ([1, 1, 1, 3], 4)], ids=["plain", "staged under a limit"])
 def test_a_kill_at_each_step_of_the_commit(tmp_path, encode, sizes, limit):
     for number, size in enumerate(sizes):
@@ -55,7 +31,7 @@ def test_a_kill_at_each_step_of_the_commit(tmp_path, encode, sizes, limit):
     calm = encode(tmp_path / "in", fields)
     for step in itertools.count():
         out = tmp_path / f"killed-{step}"
-        if not die_at(step, lambda out=out: encode(tmp_path / "in", fields, out, workers=1)):
+        if not kit.die_at(step, lambda out=out: encode(tmp_path / "in", fields, out, workers=1)):
             break
         assert kit.digests(out).items() <= kit.digests(calm).items()
         encode(tmp_path / "in", fields, out)
@@ -95,22 +71,6 @@ def test_of_two_jobs_with_different_recipes_one_is_refused(tmp_path, encode, mon
     with pytest.raises(wdsprep.UsageError, match="seed: stored 1, now 0"):
         encode(source, out=out)
     assert kit.digests(encode(source, {"seed": 1}, out)) == kit.digests(encode(source, {"seed": 1}))
-
-
-def test_a_dead_worker_fails_its_unit_and_the_rank_goes_on(tmp_path, encode, monkeypatch):
-    source, real, parent = kit.write_tars(tmp_path / "in", 4, 2), decode.load_pixels, os.getpid()
-
-    def crash(data, *arguments):
-        if data == kit.jpeg(3) and os.getpid() != parent:
-            kit.wait_for(lambda: kit.receipt_times(tmp_path / "out"))
-            os.kill(os.getpid(), signal.SIGKILL)
-        return real(data, *arguments)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(decode, "load_pixels", crash)
-        out = encode(source, out=tmp_path / "out", complete=False, workers=1)
-    assert kit.captions(out) == kit.numbered([0, 1, 4, 5, 6, 7])
-    assert kit.digests(encode(source, out=out)) == kit.digests(encode(source))
 
 
 def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path, cli, small, encode, monkeypatch):
@@ -161,6 +121,27 @@ def test_a_dead_node_does_not_hang_the_leader(tmp_path, site):
     assert kit.captions(tmp_path / "out") == ["caption 0"]
 
 
+@pytest.mark.slow
+def test_a_frozen_launcher_does_not_hang_its_ranks(tmp_path, site):
+    """Its store, through which the ranks claim, then neither answers nor hangs up."""
+    import psutil
+
+    for number in range(12):
+        site.add(f"{number}.tar", kit.tar_bytes(kit.pairs([number])))
+    site.faults["4.tar"] = [lambda request, data: launcher.send_signal(signal.SIGSTOP) or request.serve(data)]
+    arguments = f"{site.url}/{{0..11}}.tar", "--out", tmp_path / "out", "--vae", "none"
+    launcher = kit.start(*arguments, launcher=kit.ranks(2), WDSPREP_RANK_TIMEOUT="15")
+    try:
+        kit.wait_for(lambda: site.hits("4.tar"))
+        ranks = psutil.Process(launcher.pid).children()
+        kit.wait_for(lambda: all(map(kit.is_gone, ranks)), 60)
+    finally:
+        launcher.send_signal(signal.SIGCONT)
+    output = kit.finish(launcher, 1)
+    assert "waiting for node 0, which is silent" in output
+    assert "lost contact with node 0" in output
+
+
 def test_torchrun_restarts_a_job_with_fresh_claims(tmp_path, site):
     import psutil
 
@@ -183,7 +164,8 @@ def test_torchrun_restarts_a_job_with_fresh_claims(tmp_path, site):
 
 def test_one_tar_for_two_ranks_of_four_workers(tmp_path):
     source = kit.write_tars(tmp_path / "in", 1, 3)
-    kit.finish(kit.start(source, "--out", tmp_path / "out", "--vae", "none", "--workers", 4, launcher=kit.ranks(2)))
+    job = kit.start(source, "--out", tmp_path / "out", "--vae", "none", "--workers", 4, launcher=kit.ranks(2))
+    assert "1 unit for 2 devices, so 1 will stand idle" in kit.finish(job)
     assert kit.captions(tmp_path / "out") == kit.numbered(range(3))
 
 

@@ -45,6 +45,13 @@ def _is_same_file(old: Unit, new: Unit) -> bool:
     return False
 
 
+def _sketch_in_its_old_place(unit: Unit) -> str:
+    with contextlib.suppress(OSError):
+        if unit.version.basis is Basis.LOCAL_TIME and (file := File.local(unit.source)).version == unit.version:
+            return file.sketch()
+    return ""
+
+
 def _has_a_coarse_time(unit: Unit) -> bool:
     """Whole seconds, as archives and some servers keep them, are shared by many files."""
     return unit.version.text.endswith("000000000 ns")
@@ -65,8 +72,13 @@ class Moves:
     def find(self, updating: bool, warn: Callable[[str], None]) -> None:
         """The surest signs come first."""
         self._match(lambda unit: (unit.span, unit.version), lambda old, new: old.version.is_unique)
-        self._match(lambda unit: (_name(unit), unit.version), self._has_the_same_sketch)
-        self._match(_extent, self._has_the_same_sketch)
+        extents = set(map(_extent, self._unnamed)) & set(map(_extent, self._unknown))
+
+        def sketch(unit: Unit) -> str:
+            return self._sketch(unit) if _extent(unit) in extents else ""
+
+        self._match(lambda unit: sketch(unit) and (sketch(unit), _name(unit)), lambda old, new: True)
+        self._match(sketch, lambda old, new: True)
         self._match(lambda unit: (_name(unit), unit.version), self._may_be_the_same_file)
         self._match(lambda unit: unit.version, self._was_renamed)
         self._match(lambda unit: (unit.kind, _name(unit)), self._takes_the_place_of)
@@ -82,10 +94,10 @@ class Moves:
                 break
 
     def _match(self, key: Callable[[Unit], Hashable], is_move: Callable[[Unit, Unit], bool]) -> None:
-        """Pairs the sources that have units with equal keys, for which `is_move` holds."""
+        """Pairs the sources that have units with equal keys, for which `is_move` holds. An empty key matches none."""
         candidates, taken = defaultdict(list), set[str]()
         for old in self._unnamed:
-            if old.version:
+            if old.version and key(old):
                 candidates[key(old)].append(old)
         for new in self._unknown:
             for old in candidates.get(key(new), ()):
@@ -95,27 +107,15 @@ class Moves:
         self._unnamed = [unit for unit in self._unnamed if unit.source not in taken]
         self._unknown = [unit for unit in self._unknown if unit.source not in self.planned_as]
 
-    def _old_sketch(self, old: Unit) -> str:
-        receipt = self._receipts.get(old.index)
-        if receipt and receipt.sketch:
-            return receipt.sketch
-        if old not in self._sketches:
-            self._sketches[old] = ""
-            with contextlib.suppress(OSError):  # it may still be in its old place too
-                if old.version.basis is Basis.LOCAL_TIME and (file := File.local(old.source)).version == old.version:
-                    self._sketches[old] = file.sketch()
-        return self._sketches[old]
-
-    def _new_sketch(self, new: Unit) -> str:
-        if new not in self._sketches:
-            self._sketches[new] = sketch_of(new)
-        return self._sketches[new]
+    def _sketch(self, unit: Unit) -> str:
+        """Of a planned or a listed unit. Empty if it cannot be had."""
+        if unit not in self._sketches:
+            receipt = self._receipts.get(unit.index)
+            self._sketches[unit] = (receipt and receipt.sketch) or sketch_of(unit) or _sketch_in_its_old_place(unit)
+        return self._sketches[unit]
 
     def _can_be_compared(self, old: Unit, new: Unit) -> bool:
-        return bool(self._old_sketch(old) and self._new_sketch(new))
-
-    def _has_the_same_sketch(self, old: Unit, new: Unit) -> bool:
-        return self._can_be_compared(old, new) and self._old_sketch(old) == self._new_sketch(new)
+        return bool(self._sketch(old) and self._sketch(new))
 
     def _may_be_the_same_file(self, old: Unit, new: Unit) -> bool:
         """For two of one version, if no sketch tells them apart."""
