@@ -69,6 +69,23 @@ def test_a_job_that_shares_a_limit_leaves_nothing_staged(tmp_path, encode, start
     assert kit.snapshot(out / ".wdsprep/staged") == {}
 
 
+def test_an_update_does_not_drop_the_photos_that_a_newer_one_has_added(tmp_path, encode, monkeypatch):
+    from wdsprep.run import job
+
+    source, freeze = kit.write_files(tmp_path / "in", kit.pairs([0])), job.freeze
+    out = encode(source, NO_VAE)
+
+    def after_a_newer_update(*arguments):
+        monkeypatch.setattr(job, "freeze", freeze)
+        encode(source, NO_VAE, out, update=True)
+        encode(kit.write_files(source, kit.pairs([2])), NO_VAE, out, update=True)
+        return freeze(*arguments)
+
+    kit.write_files(source, kit.pairs([1]))
+    monkeypatch.setattr(job, "freeze", after_a_newer_update)
+    assert_is_sound(encode(source, NO_VAE, out, update=True), [0, 1, 2])
+
+
 def test_an_update_with_an_older_listing_does_not_turn_a_newer_one_back(tmp_path, encode, monkeypatch):
     from wdsprep.run import job
 

@@ -74,6 +74,7 @@ def test_a_wait_for_the_lock_says_so_and_goes_on_when_it_is_free(source, locked,
     assert f"waiting for the lock {out}/.wdsprep/lock" in log.read_text()
     fcntl.flock(lock, fcntl.LOCK_UN)
     assert (kit.status_of(job), kit.captions(out)) == (0, kit.numbered(range(6)))
+    assert "faster disk" not in log.read_text()
 
 
 def test_a_wait_for_the_lock_has_a_limit(source, locked, cli, monkeypatch):

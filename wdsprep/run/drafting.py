@@ -183,8 +183,8 @@ def _joined_draft(draft: Draft, ledger: Ledger) -> Draft:
     recipe, named, theirs = draft.plan.recipe, draft.named, load_plan(ledger.folder)
     if not theirs:
         raise OutputError(f"the plan in {ledger.folder.url} was deleted while this job saved its own")
-    known = set(map(_as_planned, theirs.units))
-    if known.issuperset(map(_as_planned, named.listing.units)):
+    in_their_plan = {_as_planned(unit) for units in theirs.by_source().values() for unit in units}
+    if in_their_plan == set(map(_as_planned, named.listing.units)):
         return _continued_draft(recipe, theirs, named, ledger)
     # Their listing may be the fresher one, and ours must not turn it back.
     return draft_plan(named.sources, recipe, named.context, ledger, named.listing.warn)

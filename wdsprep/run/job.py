@@ -16,7 +16,7 @@ from wdsprep.recipe import Recipe
 from wdsprep.records import Failure, Unit
 from wdsprep.run.coordination.cluster import Ranks, join_cluster
 from wdsprep.run.coordination.messages import Finish, Report
-from wdsprep.run.coordination.store import LeaderLost
+from wdsprep.run.coordination.store import LeaderLost, rank_timeout
 from wdsprep.run.drafting import Draft, draft_plan, freeze
 from wdsprep.run.options import Options, Result
 from wdsprep.run.reporting import summary
@@ -35,7 +35,8 @@ class Job:
     def __init__(self, sources: Sequence[str], out: str, recipe: Recipe, options: Options) -> None:
         if options.part and recipe.limit:
             raise UsageError("--limit does not go with --part: only one job can know which samples are first")
-        stall_timeout(), network_timeout()  # a wrong setting is an error now, and not in some thread later
+        for read_setting in (stall_timeout, network_timeout, rank_timeout):
+            read_setting()  # so that a wrong one is an error now, and not in some thread later
         self.sources, self.recipe = sources, recipe
         self.site = Site.at(open_folder(out), recipe, options)
         self.ledger, self.console = self.site.ledger, self.site.console

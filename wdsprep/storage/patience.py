@@ -33,6 +33,10 @@ class Patience:
         if self._why_over:
             raise OutputError(self._why_over)
 
+    @property
+    def has_given_notice(self) -> bool:
+        return self._last_notice > -math.inf
+
     def give_notice(self, text: str) -> None:
         if time.monotonic() - self._last_notice > _SECONDS_BETWEEN_NOTICES:
             self._last_notice = time.monotonic()

@@ -121,4 +121,7 @@ class Leader:
                 begun = None
         if self._errors:
             raise UsageError(self._errors[0])
-        return describe_run(self._totals(), world, str(rank.runtime()), time.monotonic() - began)
+        lines = describe_run(self._totals(), world, str(rank.runtime()), time.monotonic() - began)
+        if lines and self.ledger.folder.patience.has_given_notice:  # the shares of the time would blame the disk
+            lines[-1] = "Some of that time went on waiting for the output."
+        return lines
