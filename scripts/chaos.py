@@ -139,6 +139,10 @@ def play(episode: Episode, wanted: int, fatal_faults: Iterator[str]) -> None:
     send(older, signal.SIGCONT)
     world.faults["older job thawed after the end"] += 1
     episode.settle()
+    if episode.is_local:
+        status = commands.run(["encode", *episode.sources.names, f"--out={episode.out}", "--quiet", *world.recipe])
+        if status or os.listdir(f"{episode.out}/.wdsprep/tmp"):
+            raise Wrong("the finished job does not run again with 0, or leaves temporary files behind")
 
 
 def storm(options: argparse.Namespace, exits: contextlib.ExitStack) -> World:

@@ -54,6 +54,7 @@ class Episode:
         self.running: dict[Job, _Start] = {}
         self.is_complete = False  # a job has ended with 0, and no source has changed since it started
         self._complete_at = -1
+        self._receipt_times: dict[int, int] = {}
         self._ended: list[Job] = []
         self._aside: dict[Job, _Start] = {}
         self._timers: list[threading.Timer] = []
@@ -130,7 +131,17 @@ class Episode:
             judge(*dataset, self.sources.versions if self.is_complete else {}, self.world.calm)
         elif self.is_complete:
             raise Wrong("a job has withdrawn the manifest of a complete dataset")
+        self._check_that_no_work_was_lost()
         self._ended.clear()
+
+    def _check_that_no_work_was_lost(self) -> None:
+        """A remote tar is the unit of its own number. Once it is done, only a rewrite may undo it."""
+        unchanged = [int(item[6:]) for item in self.sources.items("remote") if not self.sources.versions[item]]
+        paths = {unit: Path(self.out, f".wdsprep/receipts/{unit:06d}.json") for unit in unchanged}
+        times = {unit: path.stat().st_mtime_ns for unit, path in paths.items() if self.is_local and path.exists()}
+        if undone := [x for x in unchanged if x in self._receipt_times and self._receipt_times[x] != times.get(x)]:
+            raise Wrong(f"the finished units {undone} were undone")
+        self._receipt_times = times
 
     def receipts(self) -> list[str]:
         with contextlib.suppress(FileNotFoundError):
