@@ -10,15 +10,17 @@ from PIL import Image, ImageCms, ImageOps
 
 from wdsprep.errors import Rejected
 from wdsprep.images import decode, formats
+from wdsprep.images.decode import decode_whole
 from wdsprep.images.geometry import choose_crop
-from wdsprep.images.resize import load_pixels
+from wdsprep.images.resize import cut_pixels, least_share
 from wdsprep.images.spec import ImageSpec
 from wdsprep.limits import Limits
 
 
 def load(data, **fields):
     spec, header = ImageSpec(**{"crop": "none"} | fields), decode.read_header(data, Limits())
-    return load_pixels(data, header, choose_crop(spec, header.size), spec)
+    crop = choose_crop(spec, header.size)
+    return cut_pixels(decode_whole(data, header, spec, least_share(crop, spec)), crop, spec)
 
 
 def exif(orientation):

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from wdsprep.errors import Rejected
-from wdsprep.images.decode import read_header
+from wdsprep.images.decode import decode_whole, read_header
 from wdsprep.images.geometry import choose_crop
-from wdsprep.images.resize import load_pixels
+from wdsprep.images.resize import cut_pixels, least_share
 from wdsprep.images.spec import ImageSpec
 from wdsprep.limits import Limits
 
@@ -19,7 +19,7 @@ def load(image, chance=0.5, **fields):
     data, spec = kit.saved(image, "PNG"), ImageSpec(**fields)
     header = read_header(data, Limits())
     crop = choose_crop(spec, header.size, chance)
-    return load_pixels(data, header, crop, spec, exact=True), crop
+    return cut_pixels(decode_whole(data, header, spec, least_share(crop, spec)), crop, spec, exact=True), crop
 
 
 def middle(image, width, height):

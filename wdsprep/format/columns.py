@@ -21,6 +21,7 @@ class Role(enum.StrEnum):
     IMAGE = "image"
     CAPTION = "caption"
     LABEL = "label"
+    MEASURES = "measures"
     RECORD = "record"  # where the sample came from, and how it was cut
 
 
@@ -85,6 +86,7 @@ class Column:
 
 CAPTION = Column("txt", Role.CAPTION, "text", caption=0)
 LABEL = Column("cls", Role.LABEL, "int")
+MEASURES = Column("measures.json", Role.MEASURES, "json", view=MAIN)
 RECORD = Column("json", Role.RECORD, "json", view=MAIN)
 
 

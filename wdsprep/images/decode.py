@@ -4,7 +4,8 @@ import contextlib
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import simplejpeg
@@ -114,14 +115,51 @@ def _decode_jpeg(data: bytes, header: Header, shrink: float) -> np.ndarray | Non
         return None
 
 
-def decode(
-    data: bytes, header: Header, spec: ImageSpec, region: Sequence[int] | None = None, shrink: float = 1.0
-) -> np.ndarray:
-    """Upright sRGB, uint8 [H, W, 3], of the whole or a box. A JPEG may come out as small as `shrink` times its size."""
+@contextlib.contextmanager
+def _rejecting_faults() -> Iterator[None]:
+    try:
+        yield
+    except (Rejected, MemoryError):
+        raise
+    except Exception as error:  # the decoders raise nearly anything
+        raise Rejected("unreadable_image", describe(error)) from None
+
+
+@dataclass(slots=True)
+class Decoded:
+    """A whole upright image. Converting its colours costs three times as much as decoding, so that may still be due."""
+
+    pixels: np.ndarray  # uint8 [H, W, 3]
+    header: Header
+    transform: Any = None  # to sRGB
+    _regions: dict[tuple[int, ...], np.ndarray] = field(default_factory=dict)
+
+    def region(self, box: Sequence[int] | None = None) -> np.ndarray:
+        """In sRGB. `box` is in the pixels of the header's size."""
+        box = tuple(box or (0, 0, *self.header.size))
+        if box not in self._regions:
+            self._regions[box] = self._converted(self._cut(*box))
+        return self._regions[box]
+
+    def _cut(self, left: int, top: int, right: int, bottom: int) -> np.ndarray:
+        x, y = (self.pixels.shape[1 - axis] / self.header.size[axis] for axis in (0, 1))  # below 1 only in a draft
+        return self.pixels[round(top * y) : round(bottom * y), round(left * x) : round(right * x)]
+
+    def _converted(self, pixels: np.ndarray) -> np.ndarray:
+        if not self.transform:
+            return pixels
+        if self.header.mode == "L":
+            pixels = pixels[..., 0]
+        with _rejecting_faults():
+            return np.array(self.transform.apply(Image.fromarray(pixels)))
+
+
+def decode_whole(data: bytes, header: Header, spec: ImageSpec, shrink: float = 1.0) -> Decoded:
+    """A JPEG may come out as small as `shrink` times its size."""
     profile = transform = None
     if spec.color == "srgb":
         profile = header.profile
-    try:
+    with _rejecting_faults():
         pixels = _decode_jpeg(data, header, shrink) if header.jpeg else None
         if header.jpeg and pixels is None:
             data = whole_jpeg(data, _colors(header))
@@ -132,18 +170,11 @@ def decode(
             pixels = np.array(to_srgb(open_image(data), data, profile, spec.background))
         if header.orientation != 1:
             pixels = np.array(Image.fromarray(pixels).transpose(_UPRIGHT[header.orientation]))
-        if shrink >= 1 and pixels.shape[1::-1] != header.size:
-            raise Rejected("unreadable_image", f"its header says {header.size}, its pixels {pixels.shape[1::-1]}")
-        if region:
-            x, y = pixels.shape[1] / header.size[0], pixels.shape[0] / header.size[1]  # below 1 only in a draft
-            left, top, right, bottom = region
-            pixels = pixels[round(top * y) : round(bottom * y), round(left * x) : round(right * x)]
-        if transform:  # last, since it costs three times as much a pixel as decoding
-            if header.mode == "L":
-                pixels = pixels[..., 0]
-            pixels = np.array(transform.apply(Image.fromarray(pixels)))
-        return pixels
-    except (Rejected, MemoryError):
-        raise
-    except Exception as error:
-        raise Rejected("unreadable_image", describe(error)) from None
+    if shrink >= 1 and pixels.shape[1::-1] != header.size:
+        raise Rejected("unreadable_image", f"its header says {header.size}, its pixels {pixels.shape[1::-1]}")
+    return Decoded(pixels, header, transform)
+
+
+def decode(data: bytes, header: Header, spec: ImageSpec) -> np.ndarray:
+    """Upright sRGB, uint8 [H, W, 3]."""
+    return decode_whole(data, header, spec).region()

@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 from torch.nn.functional import interpolate
 
-from wdsprep.images.decode import Header, decode
+from wdsprep.images.decode import Decoded
 from wdsprep.images.geometry import Crop
 from wdsprep.images.spec import ImageSpec
 from wdsprep.records import Size
@@ -39,9 +39,13 @@ def _apply(pixels: np.ndarray, crop: Crop, resample: str, exact: bool) -> np.nda
     return pixels[top:bottom, left:right]
 
 
-def load_pixels(data: bytes, header: Header, crop: Crop, spec: ImageSpec, exact: bool = False) -> np.ndarray:
-    """uint8 [H, W, 3] of the crop's size. `exact` gives Pillow's very pixels; torch rounds a few the other way."""
-    shrink = 1.0
+def least_share(crop: Crop, spec: ImageSpec) -> float:
+    """Of the image's sides, that must be decoded for this crop."""
     if spec.draft and not crop.halvings:
-        shrink = max(crop.scale)
-    return _apply(decode(data, header, spec, crop.region, shrink), crop, spec.resample, exact)
+        return min(1.0, max(crop.scale))
+    return 1.0
+
+
+def cut_pixels(decoded: Decoded, crop: Crop, spec: ImageSpec, exact: bool = False) -> np.ndarray:
+    """uint8 [H, W, 3] of the crop's size. `exact` gives Pillow's very pixels; torch rounds a few the other way."""
+    return _apply(decoded.region(crop.region), crop, spec.resample, exact)

@@ -50,6 +50,9 @@ class Work:
     def stores(self, role: Role) -> bool:
         return any(column.role is role for column in self.columns)
 
+    def computes(self, role: Role) -> bool:
+        return any(column.role is role and not column.copied for column in self.columns)
+
     def seed(self, unit: Unit, position: int) -> tuple[int, int, int]:
         """Of one sample's random crop and noise."""
         return self.recipe.seed, unit.index, position

@@ -7,7 +7,7 @@ from typing import Any
 
 from wdsprep.encoders.base import Encoder
 from wdsprep.errors import UsageError
-from wdsprep.format.columns import CAPTION, LABEL, RECORD, Column, Role
+from wdsprep.format.columns import CAPTION, LABEL, MEASURES, RECORD, Column, Role
 from wdsprep.images.spec import View
 from wdsprep.recipe import Recipe
 from wdsprep.records import MAIN
@@ -41,6 +41,8 @@ def work_out_columns(
     columns += [column for encoder in encoders for column in encoder.columns()]
     kept_images = [_kept_image(view) for view in recipe.all_views().values() if view.spec.keep]
     columns += [column for column in kept_images if column not in copied]
+    if recipe.measure and MEASURES not in copied:
+        columns.append(MEASURES)
     if captions:
         columns.append(CAPTION)
     if labels:

@@ -83,6 +83,7 @@ class Entry(NamedTuple):
 
 
 class Recipe(_WithSections):
+    measure: bool = False
     seed: int = Field(default=0, ge=0, lt=2**32)
     limit: PositiveInt | None = None
     shard_bytes: PositiveInt = 2_000_000_000

@@ -142,7 +142,7 @@ def inherit(sources: Sequence[str], out: str, recipe: Recipe) -> Inheritance | N
     columns = [
         dataclasses.replace(column, copied=True)
         for column in manifest.columns.values()
-        if column.encoder in copied or column.role in (Role.IMAGE, Role.RECORD)
+        if column.encoder in copied or column.role in (Role.IMAGE, Role.MEASURES, Role.RECORD)
     ]
     run_again = [entry.name for entry in _unchanged(recipe, old) if entry.name not in copied]
     return Inheritance(

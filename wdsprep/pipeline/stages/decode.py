@@ -1,47 +1,66 @@
 """Turns each view of a group's samples into pixels."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from wdsprep.errors import Rejected
-from wdsprep.images.resize import load_pixels
+from wdsprep.format.columns import Role
+from wdsprep.images.decode import Decoded, decode_whole
+from wdsprep.images.measures import measure
+from wdsprep.images.resize import cut_pixels, least_share
 from wdsprep.pipeline.stages.items import Group, Quota, Selected
 from wdsprep.pipeline.work import Work
 from wdsprep.processes import ResizablePool
-from wdsprep.records import Skip
+from wdsprep.records import MAIN, Skip
 from wdsprep.storage.liveness import beat
 
 
-def _pixels(work: Work, item: Selected) -> dict[str, np.ndarray] | Skip:
-    """By view. One whose pixels nothing uses is decoded all the same, which proves its image sound."""
-    beat()
-    pixels = {}
+class _Pictures(NamedTuple):
+    pixels: dict[str, np.ndarray]  # by view
+    measures: dict[str, Any]
+
+
+def _cut_views(work: Work, item: Selected) -> _Pictures:
+    """Views of one image share its decoding. One whose pixels nothing uses is decoded too, which proves it sound."""
+    pictures, images = _Pictures({}, {}), dict[object, Decoded]()
     for view in work.views:
-        cut = item.cuts[view.name]
-        try:
-            with work.handling(item.position):
-                decoded = load_pixels(cut.data, cut.header, cut.crop, view.spec, work.exact_resize)
-        except Rejected as rejected:
-            return Skip(item.sample.key, rejected.reason, rejected.detail)
+        cut, spec = item.cuts[view.name], view.spec
+        shrink = least_share(cut.crop, spec)
+        way = view.image, spec.color, spec.background, shrink
+        if way not in images:
+            images[way] = decode_whole(cut.data, cut.header, spec, shrink)
         if view.name in work.used_views:
-            pixels[view.name] = decoded
-    return pixels
+            pictures.pixels[view.name] = cut_pixels(images[way], cut.crop, spec, work.exact_resize)
+        if view.name == MAIN and work.computes(Role.MEASURES):
+            pictures.measures.update(measure(cut.data, images[way]))
+    return pictures
+
+
+def _pictures(work: Work, item: Selected) -> _Pictures | Skip:
+    beat()
+    try:
+        with work.handling(item.position):
+            return _cut_views(work, item)
+    except Rejected as rejected:
+        return Skip(item.sample.key, rejected.reason, rejected.detail)
 
 
 def decode(groups: Iterable[Group], work: Work, quota: Quota) -> Iterator[Group]:
     with contextlib.closing(ResizablePool()) as pool:
         for group in groups:
-            results = pool.map(functools.partial(_pixels, work), group.samples, work.decode_threads())
+            results = pool.map(functools.partial(_pictures, work), group.samples, work.decode_threads())
             decoded = Group([], list(group.skips), group.progress, {name: [] for name in work.used_views})
             for item, result in zip(group.samples, results, strict=True):
                 if isinstance(result, Skip):
                     decoded.skips.append(result)
                     continue
-                decoded.samples.append(item)
-                for name, pixels in result.items():
+                decoded.samples.append(dataclasses.replace(item, measures=result.measures))
+                for name, pixels in result.pixels.items():
                     decoded.pixels[name].append(pixels)
             quota.kept += len(decoded.samples)
             yield decoded

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,7 @@ class Selected:
     sample: Sample
     sizes: tuple[Size, ...]  # of its views, the main one first. A batch's samples agree in them.
     cuts: Mapping[str, Cut]  # by view
+    measures: Mapping[str, Any] = field(default_factory=dict)  # of its main image, once that is decoded
 
     @property
     def held_bytes(self) -> int:

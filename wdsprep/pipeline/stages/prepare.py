@@ -60,6 +60,8 @@ def _plain_members(column: Column, group: Group, unit: Unit, work: Work) -> list
             return [sample.caption(column.caption or 0).encode() for sample in samples]
         case Role.LABEL:
             return [_label(work.label_of(sample)) for sample in samples]
+        case Role.MEASURES:
+            return [json.dumps(item.measures).encode() for item in group.samples]
         case _:
             return [_record(item, unit) for item in group.samples]
 
