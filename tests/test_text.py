@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wdsprep.text import decode_lines, decode_text
+from wdsprep.text import Decoder, decode_text
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff"))
 
@@ -13,7 +13,7 @@ TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff"))
 def test_any_text_comes_back_from_unicode(text, encoding):
     assert decode_text(text.encode(encoding)) == text
     data = text.encode(encoding)
-    assert "".join(decode_lines(io.BytesIO(data), data[:1024], 10**6)) == text
+    assert "".join(Decoder().lines(io.BytesIO(data), data[:1024], 10**6)) == text
 
 
 @pytest.mark.parametrize(
@@ -25,4 +25,4 @@ def test_big_endian_utf16(data):
 
 def test_a_table_that_was_joined_from_utf8_and_windows_1252():
     data = "猫,caf\xe9\n".encode() + "cat’s,caf\xe9\n".encode("cp1252")
-    assert list(decode_lines(io.BytesIO(data), data, 100)) == ["猫,caf\xe9\n", "cat’s,caf\xe9\n"]
+    assert list(Decoder().lines(io.BytesIO(data), data, 100)) == ["猫,caf\xe9\n", "cat’s,caf\xe9\n"]

@@ -17,6 +17,11 @@ Size = tuple[int, int]
 MAIN = "image"  # the name of a sample's main image, and of the view that the recipe's `image` section makes of it
 
 
+def picture_name(file: str) -> str:
+    """The name, among a sample's images, of what a view's `file` finds. No suffix of a file has a slash."""
+    return f"/{file}"
+
+
 class Spec(BaseModel):
     """A validated section of a recipe."""
 
@@ -78,6 +83,8 @@ class Stored:
     members: Mapping[str, bytes]
     original_size: Size
     size: Size  # its bucket
+    record: Mapping[str, Any] = field(default_factory=dict)  # its JSON member
+    place: tuple[int, int] | None = None  # the unit and position that its crop and noise were drawn for
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -91,10 +98,17 @@ class Sample:
     meta: str = "{}"  # the source's own metadata, as JSON text
     fields: Mapping[str, Any] = field(default_factory=dict)  # the same, parsed
     stored: Stored | None = None
+    position: int | None = None  # in its unit, if that is not the order in which it comes
     progress: float = 0.0  # how much of the unit has been read
     others: Collection[str] = ()  # the suffixes of the files beside the image, for error messages
     numbered: bool = False  # the key is only a row's number
     earlier_keys: Sequence[str] = ()  # what it was called before, which a join also looks for
+    joined: Mapping[str, Any] = field(default_factory=dict)  # the joined table's cells that its captions are made of
+    has_namesake: bool = False  # another folder of its source has an image of the same name
+    texts: Mapping[str, str] = field(default_factory=dict)  # its caption files, by suffix
+    origins: Mapping[str, str] = field(default_factory=dict)  # where its "captions" and "labels" come from, in words
+    remarks: Mapping[str, str] = field(default_factory=dict)  # an example for each of sources/remarks.py that applies
+    original_size: Size | None = None  # if its image was resized when it was downloaded
 
     def caption(self, number: int = 0) -> str:
         """Empty if the sample has no such caption."""
@@ -143,6 +157,7 @@ class Batch:
     skips: list[Skip] = field(default_factory=list)
     notes: dict[str, int] = field(default_factory=dict)  # counts that are worth knowing, such as of cut captions
     progress: float = 0.0
+    examples: dict[str, str] = field(default_factory=dict)  # for the notes that are warnings
 
 
 @dataclass
@@ -152,17 +167,21 @@ class Sightings:
     captions: bool = False
     labels: bool = False
     names: dict[str, None] = field(default_factory=dict)  # of files and fields, until there is a caption
+    origins: dict[str, str] = field(default_factory=dict)
 
     def note(self, sample: Sample) -> None:
         self.captions |= bool(sample.captions)
         self.labels |= sample.label is not None
-        if not self.captions and len(self.names) < 20:
+        if len(self.origins) < 2:
+            self.origins = {**sample.origins, **self.origins}
+        if not (self.captions and self.names) and len(self.names) < 20:
             self.names |= dict.fromkeys([*(f".{suffix}" for suffix in sample.others), *sample.fields])
 
     def add(self, other: "Sightings") -> None:
         self.captions |= other.captions
         self.labels |= other.labels
         self.names |= other.names
+        self.origins = other.origins | self.origins
 
 
 @dataclass(frozen=True, slots=True)
@@ -244,6 +263,7 @@ class Receipt(BaseModel, frozen=True):
     partial: bool  # the limit ended it
     damage: str  # why it could not be read to its end
     runtime: Runtime
-    # The first release stored neither of these.
+    # The first release stored none of these.
+    examples: dict[str, str] = {}  # for the notes that are warnings
     sketch: str = ""  # a digest of a little of the source, by which it is known under another name or time
     source_failed: bool = False  # the damage is known to be the source's own

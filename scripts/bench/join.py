@@ -34,8 +34,11 @@ def _first_part(tars: list[str], out: Path, table: Path) -> float:
 def _milliseconds(tar: str, index: Path | None) -> float:
     from scripts.bench.workers import run_worker
     from wdsprep.sources.selection.join import Join, JoinSpec
+    from wdsprep.sources.spec import SourceSpec
 
-    return 1000 / run_worker(tar, Join(JoinSpec(table="unused", caption=("text",)), index) if index else None)
+    return 1000 / run_worker(
+        tar, Join(JoinSpec(table="unused", caption=("text",)), SourceSpec(), index) if index else None
+    )
 
 
 def run(setup: Setup) -> None:

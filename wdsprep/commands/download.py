@@ -35,7 +35,8 @@ def download(
     short = {"source.kind": "urls", "source.url": url_col, "source.caption": caption_col, "source.rows": rows}
     resolved, console = load_recipe(recipe, flags.recipe_changes(short, assignments)), Console()
     damage = Damage.ACCEPTED if accept_damaged else Damage.REFUSED
-    context, listing = Context(resolved.source, resolved.limits, raw=out, damage=damage), Listing(console.warn)
+    context = Context(resolved.source, resolved.limits, raw=out, damage=damage, colors=resolved.image)
+    listing = Listing(console.warn)
     list_units(lists, context, listing)
     index, count = flags.parse_part(part) or (0, 1)
     units = listing.units[index::count][int(os.environ.get("RANK", 0)) :: int(os.environ.get("WORLD_SIZE", 1))]

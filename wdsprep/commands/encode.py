@@ -47,6 +47,10 @@ def encode(
     limit: Annotated[int | None, Option(metavar="N", help="Exactly the first N kept samples.")] = None,
     accept_damaged: flags.AcceptDamaged = False,
     update: flags.Update = False,
+    source: Annotated[
+        list[str] | None,
+        Option("--source", metavar="PATH", help="Where a prepared dataset's images are now. Repeatable."),
+    ] = None,
     part: flags.Part = None,
     device: flags.Device = "auto",
     precision: Annotated[str, Option(metavar="NAME", help="auto, fp32, bf16 or fp16.")] = "auto",
@@ -92,6 +96,7 @@ def encode(
         part=flags.parse_part(part),
         accept_damaged=accept_damaged,
         update=update,
+        source=tuple(source or ()),
         raw=raw,
         wandb=wandb,
         quiet=quiet,

@@ -40,6 +40,7 @@ class Rows:
     seeds: list[tuple[int, ...]]  # one per sample, the same in every run
     images: Sequence[np.ndarray] = ()
     names: Sequence[str] = ()  # for errors
+    further_captions: Sequence[list[str]] = ()  # the samples' second captions, then their third, and so on
 
 
 @dataclass(slots=True)
@@ -60,8 +61,11 @@ class EncoderSpec(Spec):
 
     @property
     def reads_pixels(self) -> bool:
-        """Otherwise it reads a caption."""
         return True
+
+    @property
+    def reads_captions(self) -> bool:
+        return not self.reads_pixels
 
     @property
     def plugin(self) -> str | None:
@@ -79,8 +83,7 @@ class Encoder(ABC):
     name: str
     section: str  # its path in the recipe
     model: ModelRecord
-    view: View | None = None  # whose pixels it reads; with None, it reads a caption
-    caption = 0  # and then, which one
+    view: View | None = None  # whose pixels it reads; with None, it reads captions
     has_weights = True
     forms: Sequence[Form] = (LIBRARY,)  # the likeliest to be fastest comes first
     takes_form_flag = False  # `--form` speaks of it
@@ -101,7 +104,7 @@ class Encoder(ABC):
 
     def column(self, name: str, role: Role, dtype: str, shape: tuple[int | None, ...], **more: Any) -> Column:
         """A column of this encoder's, made from its input."""
-        source: dict[str, Any] = {"view": self.view.name} if self.view else {"caption": self.caption}
+        source: dict[str, Any] = {"view": self.view.name} if self.view else {"caption": 0}
         return Column.array(name, role, dtype, shape, encoder=self.name, **source, **more)
 
     def with_mirrors(self, columns: Sequence[Column]) -> list[Column]:

@@ -18,6 +18,7 @@ class Role(enum.StrEnum):
     POOLED = "pooled"
     PATCHES = "patches"
     OUTPUT = "output"  # of a plug-in
+    WEIGHTS = "weights"  # of the loss, for each cell of a latent
     IMAGE = "image"
     CAPTION = "caption"
     LABEL = "label"
@@ -28,6 +29,7 @@ class Role(enum.StrEnum):
 # Code looks an axis up by its name, so that a column can gain one, such as time.
 USUAL_AXES = {
     Role.LATENT: ("channel", "height", "width"),
+    Role.WEIGHTS: ("channel", "height", "width"),
     Role.RANGE: ("channel", "bound"),
     Role.TOKENS: ("token",),
     Role.MASK: ("token",),
@@ -36,6 +38,11 @@ USUAL_AXES = {
     Role.PATCHES: ("token", "feature"),
 }
 _OPTIONAL = ("encoder", "view", "caption", "mirrors", "range_of")
+
+
+def numbered(name: str, caption: int) -> str:
+    """The first caption's columns have no number."""
+    return f"{name}_{caption}" if caption else name
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +76,16 @@ class Column:
     def mirrored(self) -> "Column":
         """The same column for the flipped image."""
         return dataclasses.replace(self, member=f"{self.name}_flip.npy", mirrors=self.name)
+
+    def of_caption(self, number: int) -> "Column":
+        """For a column of the first caption: the same for another."""
+        member, settings = f"{numbered(self.name, number)}.npy", dict(self.settings)
+        if self.role is Role.CAPTION:
+            member = f"caption_{number}.txt" if number else self.member
+        if "mask" in settings:
+            settings["mask"] = numbered(settings["mask"], number)
+        mirrors = self.mirrors and numbered(self.mirrors, number)
+        return dataclasses.replace(self, member=member, caption=number, mirrors=mirrors, settings=settings)
 
     def as_json(self) -> dict[str, Any]:
         entry = {"member": self.member, "dtype": self.dtype, "shape": list(self.shape)}

@@ -62,6 +62,7 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     read: int
     skipped: dict[str, int]
     notes: dict[str, int]
+    examples: dict[str, str] = {}  # for the notes that are warnings
     damaged: list[Damaged]
     recipe: dict[str, Any]  # as JSON, since a reader needs no more
     models: dict[str, ModelRecord]
@@ -85,6 +86,8 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
 
     def as_json(self) -> dict[str, Any]:
         absent = {name for name in ("demonstration", "versions", "empty_caption") if getattr(self, name) is None}
+        if not self.examples:
+            absent.add("examples")
         return self.model_dump(exclude=absent)
 
     @classmethod

@@ -72,7 +72,7 @@ def _deep_png(data: bytes) -> Image.Image:
     return Image.fromarray(np.dstack([halves[0], np.where(clear, 0, 255)]).astype(np.uint8))
 
 
-def _to_8_bits(image: Image.Image, data: bytes) -> Image.Image:
+def to_8_bits(image: Image.Image, data: bytes) -> Image.Image:
     """Pillow's own conversion clips deep images, and compares a transparent colour at the wrong depth."""
     key = image.info.get("transparency")
     depth = data[24] if image.format == "PNG" else 8
@@ -96,7 +96,7 @@ def _to_8_bits(image: Image.Image, data: bytes) -> Image.Image:
 
 
 def to_srgb(image: Image.Image, data: bytes, profile: bytes | None, background: tuple[int, int, int]) -> Image.Image:
-    image, alpha = _to_8_bits(image, data), None
+    image, alpha = to_8_bits(image, data), None
     grey = image.mode in ("1", "L", "LA")
     if image.has_transparency_data:
         image = image.convert("RGBA")

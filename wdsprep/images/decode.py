@@ -97,6 +97,12 @@ def read_header(data: bytes, limits: Limits) -> Header:
     )
 
 
+def upright(pixels: np.ndarray, header: Header) -> np.ndarray:
+    if header.orientation == 1:
+        return pixels
+    return np.array(Image.fromarray(pixels).transpose(_UPRIGHT[header.orientation]))
+
+
 def _colors(header: Header) -> str:
     return "CMYK" if header.mode == "CMYK" else "RGB"
 
@@ -116,7 +122,7 @@ def _decode_jpeg(data: bytes, header: Header, shrink: float) -> np.ndarray | Non
 
 
 @contextlib.contextmanager
-def _rejecting_faults() -> Iterator[None]:
+def rejecting_faults() -> Iterator[None]:
     try:
         yield
     except (Rejected, MemoryError):
@@ -150,7 +156,7 @@ class Decoded:
             return pixels
         if self.header.mode == "L":
             pixels = pixels[..., 0]
-        with _rejecting_faults():
+        with rejecting_faults():
             return np.array(self.transform.apply(Image.fromarray(pixels)))
 
 
@@ -159,7 +165,7 @@ def decode_whole(data: bytes, header: Header, spec: ImageSpec, shrink: float = 1
     profile = transform = None
     if spec.color == "srgb":
         profile = header.profile
-    with _rejecting_faults():
+    with rejecting_faults():
         pixels = _decode_jpeg(data, header, shrink) if header.jpeg else None
         if header.jpeg and pixels is None:
             data = whole_jpeg(data, _colors(header))
@@ -168,8 +174,7 @@ def decode_whole(data: bytes, header: Header, spec: ImageSpec, shrink: float = 1
                 transform = srgb_transform(profile, header.mode)
         else:
             pixels = np.array(to_srgb(open_image(data), data, profile, spec.background))
-        if header.orientation != 1:
-            pixels = np.array(Image.fromarray(pixels).transpose(_UPRIGHT[header.orientation]))
+        pixels = upright(pixels, header)
     if shrink >= 1 and pixels.shape[1::-1] != header.size:
         raise Rejected("unreadable_image", f"its header says {header.size}, its pixels {pixels.shape[1::-1]}")
     return Decoded(pixels, header, transform)

@@ -1,5 +1,7 @@
 """Which pixels make the output. Plain arithmetic on sizes, so it can be decided from a header."""
 
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wdsprep.errors import Rejected
@@ -17,6 +19,8 @@ class Crop:
     resized: Size
     window: Box  # may reach past the edges, where it is black
     halvings: int = 0
+    # For an aligned picture of another resolution: `region` as shares of its sides, since it falls between pixels.
+    shares: tuple[float, ...] | None = None
 
     @property
     def size(self) -> Size:
@@ -43,6 +47,15 @@ class Crop:
         """The output's corner in the whole image at the output's scale: SDXL's crop conditioning."""
         x, y = self.scale
         return round(self.region[1] * y) + max(self.window[1], 0), round(self.region[0] * x) + self.window[0]
+
+    def in_original(self, resized: Size, original: Size, has_border: bool) -> "Crop":
+        """For an image that a download has scaled and then cut, or else given a border, around its middle."""
+        scales = original[0] / resized[0], original[1] / resized[1]
+        scale = max(scales) if has_border else min(scales)
+        left, top, right, bottom = (
+            round(original[at % 2] / 2 + scale * (edge - resized[at % 2] / 2)) for at, edge in enumerate(self.region)
+        )
+        return dataclasses.replace(self, region=(left, top, max(right, left + 1), max(bottom, top + 1)))
 
 
 def _centered(outer: Size, inner: Size) -> Box:
@@ -77,6 +90,23 @@ def _wide(source: Size, target: Size) -> Crop:
         raise Rejected("too_small", f"{source[0]}x{source[1]} does not fill the wide crop")
     top = -((target[0] - target[1]) // 2)
     return Crop(_centered(source, (source[0], rows)), target, (0, top, target[0], top + target[0]))
+
+
+def aligned(crop: Crop, main: Size, other: Size) -> Crop:
+    """The main image's crop for another picture of the same scene, whose sides may be off by a rounding."""
+    if other == main:
+        return crop
+    if abs(other[0] * main[1] - other[1] * main[0]) > max(*main, *other):
+        raise Rejected("other_aspect", f"the image is {main[0]}x{main[1]}, and a view's file {other[0]}x{other[1]}")
+    shares = tuple(edge / main[at % 2] for at, edge in enumerate(crop.region))
+    return Crop((0, 0, *other), crop.resized, crop.window, shares=shares)
+
+
+def chance_of(spec: ImageSpec, source: Size, top_left: Sequence[int]) -> float:
+    """A `chance` that puts a random crop there. It has room to move along one axis only."""
+    target = spec.output_size(source)
+    room = [covering - side for covering, side in zip(_covering(source, target), target, strict=True)]
+    return (max(top_left) + 0.5) / (max(room) + 1)
 
 
 def choose_crop(spec: ImageSpec, source: Size, chance: float = 0.5) -> Crop:

@@ -24,9 +24,12 @@ def _parse_size(value: Any) -> Any:
 _Side = Annotated[int, Field(gt=0, le=16384)]
 _Level = Annotated[int, Field(ge=0, le=255)]
 SizeField = Annotated[tuple[_Side, _Side], BeforeValidator(_parse_size)]
+Background = tuple[_Level, _Level, _Level]
+CropName = Literal["center", "resize-center", "random", "stretch", "wide", "adm", "none"]
+Resample = Literal["bicubic", "bilinear", "lanczos", "box"]
 
 
-def _parse_buckets(value: Any) -> Any:
+def parse_buckets(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return {"sizes": value}
     if value is True:
@@ -44,13 +47,13 @@ class BucketSpec(Spec):
 
 class ImageSpec(Spec):
     size: SizeField = (256, 256)
-    crop: Literal["center", "resize-center", "random", "stretch", "wide", "adm", "none"] = "center"
-    resample: Literal["bicubic", "bilinear", "lanczos", "box"] = "bicubic"
-    buckets: Annotated[BucketSpec | None, BeforeValidator(_parse_buckets)] = None
+    crop: CropName = "center"
+    resample: Resample = "bicubic"
+    buckets: Annotated[BucketSpec | None, BeforeValidator(parse_buckets)] = None
     flip: bool = False
     keep: Literal[False, True, "png", "jpg"] = False
     as_is: tuple[SizeField, ...] = ()
-    background: tuple[_Level, _Level, _Level] = (255, 255, 255)
+    background: Background = (255, 255, 255)
     color: Literal["srgb", "ignore"] = "srgb"
     draft: bool = False
 
@@ -91,6 +94,11 @@ class ImageSpec(Spec):
         )
 
 
+def pixels_tensor(view: str) -> str:
+    """The name of a view's pixels among a batch's tensors."""
+    return "pixels" if view == MAIN else f"{view}/pixels"
+
+
 @dataclass(frozen=True, slots=True)
 class View:
     """How one of a sample's images becomes pixels."""
@@ -100,11 +108,17 @@ class View:
     name: str
     image: str  # which of the sample's images
     spec: ImageSpec
+    is_aligned: bool = False  # its file is cut as if it were the main image
+    store: str = "latent"
+
+    @property
+    def section(self) -> str:
+        """Its path in the recipe."""
+        return "image" if self.name == MAIN else f"views.{self.name}"
 
     @property
     def tensor(self) -> str:
-        """The name of its pixels among a batch's tensors."""
-        return "pixels" if self.name == MAIN else f"{self.name}/pixels"
+        return pixels_tensor(self.name)
 
 
 @functools.cache

@@ -8,9 +8,15 @@ from wdsprep.records import Skip
 _SELECTION = frozenset({"not_in_join", "filtered", "too_small", "aspect_ratio", "no_caption"})
 _FIXES = {
     "no_image": "If the images have an unusual suffix, name it with --set source.image=SUFFIX",
+    "nested_archive": "wdsprep reads a tar of plain tars only from a local disk, and uncompressed. Otherwise unpack "
+    "the outer one, name its folder, and add --set source.class_folders=always if each inner one is a class",
+    "no_view": "Check the view's `file`: a suffix, a sibling folder that ends in /, or a column",
+    "other_aspect": "If the view is not to be cut as the main image is, set its `aligned` to false",
+    "bad_encoding": "Check source.encoding",
+    "not_a_number": "Check filter.where, and put text in quotes",
     "no_caption": "Say where the captions are with --caption-col",
     "not_in_join": "Check --join-on and --set join.column",
-    "missing_field": "Check the field's name in filter.where",
+    "missing_field": "Check the field's name in filter.where or source.caption_template",
 }
 
 

@@ -9,7 +9,17 @@ from typing import TypeVar
 
 import webdataset
 
-from wdsprep.errors import Blame, Corrupt, NotDamage, ReadAgain, SourceError, Unreachable, blame_for, describe
+from wdsprep.errors import (
+    Blame,
+    Corrupt,
+    NotDamage,
+    ReadAgain,
+    ReadsOtherwise,
+    SourceError,
+    Unreachable,
+    blame_for,
+    describe,
+)
 from wdsprep.pipeline.stages.decode import decode
 from wdsprep.pipeline.stages.group import group
 from wdsprep.pipeline.stages.items import Quota
@@ -50,7 +60,7 @@ def _one_reading(task: Task, work: Work, seen: Sightings, again: bool) -> Genera
     quota, account = Quota(task.cap), _Account(work.context)
     has_joined_captions = bool(work.join and work.join.spec.caption)
     yield Begin(unit.index)
-    with contextlib.closing(read_unit(unit, reading_context(work), again)) as samples:
+    with contextlib.closing(read_unit(unit, reading_context(work, unit), again)) as samples:
         yield from webdataset.DataPipeline(
             partial(read, samples, source, quota, seen, task.thorough, has_joined_captions),
             partial(select, task=task, work=work),
@@ -96,5 +106,5 @@ def run_unit(task: Task, work: Work) -> Generator[Event, None, None]:
         end = dataclasses.replace(end, sketch=sketch_of(unit))
         check_unchanged(unit)  # last of all, so that all that was read is of the planned version
     except Exception as error:
-        end = End(unit.index, failure=_failure(unit, error), ends_job=isinstance(error, PluginError))
+        end = End(unit.index, failure=_failure(unit, error), ends_job=isinstance(error, PluginError | ReadsOtherwise))
     yield dataclasses.replace(end, seen=seen)

@@ -10,7 +10,7 @@ from wdsprep.format.columns import Column, Role
 from wdsprep.images.spec import View
 from wdsprep.plugins import Plugin
 from wdsprep.recipe import Recipe
-from wdsprep.records import Sample, Unit
+from wdsprep.records import MAIN, Sample, Unit
 from wdsprep.sources.base import Context
 from wdsprep.sources.selection.join import Join
 
@@ -44,8 +44,15 @@ class Work:
     @functools.cached_property
     def used_views(self) -> set[str]:
         """Those whose pixels are encoded or stored."""
-        stored = {view.name for view in self.views if view.spec.keep}
+        stored = {view.name for view in self.views if view.spec.keep or view.store == "weights"}
         return stored | {encoder.view.name for encoder in self.encoders if encoder.view}
+
+    @functools.cached_property
+    def multiples(self) -> list[tuple[str, str, int]]:
+        """A view, what is made of it, and the number by which its sides must divide for that."""
+        weights = [x for x in self.columns if x.role is Role.WEIGHTS and not x.copied]
+        found = [(x.view or MAIN, x.name, x.settings["stride"]) for x in weights]
+        return found + [(x.view.name, x.name, x.multiple) for x in self.encoders if x.view]
 
     def stores(self, role: Role) -> bool:
         return any(column.role is role for column in self.columns)
@@ -53,8 +60,16 @@ class Work:
     def computes(self, role: Role) -> bool:
         return any(column.role is role and not column.copied for column in self.columns)
 
-    def seed(self, unit: Unit, position: int) -> tuple[int, int, int]:
-        """Of one sample's random crop and noise."""
+    @functools.cached_property
+    def kept_views(self) -> dict[str, str]:
+        """The members in which a prepared dataset has the very pixels of a view."""
+        images = [x for x in self.columns if x.copied and x.role is Role.IMAGE and x.member.endswith("png")]
+        return {column.view or MAIN: column.member for column in images}
+
+    def seed(self, sample: Sample, unit: Unit, position: int) -> tuple[int, int, int]:
+        """Of one sample's random crop and noise. A column that is added later gets what it would have got at first."""
+        if sample.stored and sample.stored.place:
+            return self.recipe.seed, *sample.stored.place
         return self.recipe.seed, unit.index, position
 
     def label_of(self, sample: Sample) -> int | None:

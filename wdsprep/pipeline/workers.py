@@ -125,7 +125,7 @@ class Worker(IterableDataset[Event]):
 
         def attempt() -> None:
             with contextlib.suppress(Exception):  # reading the unit tries again, and reports
-                fetch_unit(task.unit, reading_context(self.work))
+                fetch_unit(task.unit, reading_context(self.work, task.unit))
 
         thread = threading.Thread(target=attempt, name="fetch", daemon=True)
         thread.start()

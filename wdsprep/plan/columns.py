@@ -7,7 +7,7 @@ from typing import Any
 
 from wdsprep.encoders.base import Encoder
 from wdsprep.errors import UsageError
-from wdsprep.format.columns import CAPTION, LABEL, MEASURES, RECORD, Column, Role
+from wdsprep.format.columns import CAPTION, LABEL, MEASURES, RECORD, Column, Role, main_latent
 from wdsprep.images.spec import View
 from wdsprep.recipe import Recipe
 from wdsprep.records import MAIN
@@ -20,6 +20,17 @@ def _kept_image(view: View) -> Column:
     suffix = "jpg" if view.spec.keep == "jpg" else "png"
     member = suffix if view.name == MAIN else f"{view.name}.{suffix}"
     return Column(member, Role.IMAGE, "image", view=view.name)
+
+
+def _weights(view: View, latent: Column | None) -> Column:
+    assert latent, "a recipe with weights has a VAE"
+    stride, height, width = latent.settings["stride"], None, None
+    if any(side % stride for size in view.spec.sizes for side in size):
+        raise UsageError(f"the sides of {view.section} must divide by {stride}, as a latent's do")
+    if len(view.spec.sizes) == 1:
+        width, height = (side // stride for side in view.spec.sizes[0])
+    name, settings = f"{view.name}_weights", {"stride": stride}
+    return Column.array(name, Role.WEIGHTS, "float16", (1, height, width), view=view.name, settings=settings)
 
 
 def _check_names(columns: Sequence[Column]) -> None:
@@ -39,12 +50,14 @@ def work_out_columns(
     """In the order of a sample's members. `copied` are those that come from a prepared dataset."""
     columns = [column for column in copied if column.role is not Role.RECORD]
     columns += [column for encoder in encoders for column in encoder.columns()]
-    kept_images = [_kept_image(view) for view in recipe.all_views().values() if view.spec.keep]
-    columns += [column for column in kept_images if column not in copied]
+    views = recipe.all_views().values()
+    plain = [_weights(view, main_latent(columns)) for view in views if view.store == "weights"]
+    plain += [_kept_image(view) for view in views if view.spec.keep]
+    columns += [column for column in plain if column not in copied]
     if recipe.measure and MEASURES not in copied:
         columns.append(MEASURES)
     if captions:
-        columns.append(CAPTION)
+        columns += map(CAPTION.of_caption, range(recipe.source.caption_count))
     if labels:
         columns.append(LABEL)
     columns.append(next((column for column in copied if column.role is Role.RECORD), RECORD))

@@ -17,7 +17,7 @@ from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
 from wdsprep.plan.standing import Standing
 from wdsprep.records import Receipt, Unit
-from wdsprep.sources.selection.join import INDEXES
+from wdsprep.sources.selection.join_index import INDEXES
 from wdsprep.storage import Folder
 
 _LIBRARIES = (
@@ -67,6 +67,7 @@ def summarize(plan: Plan, receipts: Sequence[Receipt]) -> Manifest:
         read=sum(receipt.read for receipt in receipts),
         skipped=_total([receipt.skipped for receipt in receipts]),
         notes=_total([receipt.notes for receipt in receipts]),
+        examples={name: text for receipt in reversed(receipts) for name, text in receipt.examples.items()},
         damaged=[
             Damaged(source=plan.units[receipt.unit].label, error=receipt.damage, samples_kept=receipt.written)
             for receipt in receipts

@@ -72,17 +72,24 @@ def _without_what_is_gone(units: Sequence[Unit], warn: Callable[[str], None]) ->
     return [_emptied(unit) if unit.source in gone else unit for unit in units]
 
 
+def match_units(
+    planned: Sequence[Unit], listing: Listing, receipts: Mapping[int, Receipt], updating: bool
+) -> tuple[list[Unit], list[Change], dict[str, str]]:
+    """As `merge_units`, for sources that may have moved. Also gives the planned name of each that has."""
+    moves = Moves(planned, listing.units, receipts)
+    moves.find(updating, listing.warn)
+    listed = _under_planned_names(listing.units, moves.planned_as)
+    return *merge_units(planned, listed, receipts, listing.warn), moves.planned_as
+
+
 def updated_units(
     planned: Sequence[Unit], listing: Listing, receipts: Mapping[int, Receipt], updating: bool, folder: Folder
 ) -> list[Unit]:
     """All units. Refuses a finished one that has changed, unless this is an update or the unit was damaged."""
-    moves = Moves(planned, listing.units, receipts)
-    moves.find(updating, listing.warn)
-    listed = _under_planned_names(listing.units, moves.planned_as)
-    units, changes = merge_units(planned, listed, receipts, listing.warn)
+    units, changes, planned_as = match_units(planned, listing, receipts, updating)
     if updating:
         return _without_what_is_gone(units, listing.warn)
-    new_names, refused = {old: new for new, old in moves.planned_as.items()}, []
+    new_names, refused = {old: new for new, old in planned_as.items()}, []
     for unit, now in changes:
         where = f" at {new_names[unit.source]}" if unit.source in new_names else ""
         if not receipts[unit.index].damage:

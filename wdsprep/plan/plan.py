@@ -12,11 +12,15 @@ from wdsprep.format import layout
 from wdsprep.format.columns import Column
 from wdsprep.format.manifest import ModelRecord
 from wdsprep.plan.ledger import Ledger
+from wdsprep.plan.origins import Origin
 from wdsprep.plan.upgrade import upgraded
 from wdsprep.recipe import Recipe
 from wdsprep.records import Basis, Unit, Version
 from wdsprep.sources.kinds import VOID
+from wdsprep.sources.revisit import Reading
 from wdsprep.storage import Folder
+
+READING = 2  # counts up when a release corrects how it reads sources. `Context.corrects` guards each such place.
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,12 @@ class Plan:
     join: str = ""  # the version of the joined table
     sources: Sequence[str] = ()  # as they were named, less their credentials
     generation: int = 0  # counts up when a later run changes the plan
+    reading: int = READING
+    raw: str = ""  # where URL lists are downloaded to, if that is not the usual place
+    # For a dataset that is made from prepared ones:
+    origins: Sequence[Origin] = ()
+    follows_origin: bool = False  # its keys are still those of its one origin
+    stored_index: str = ""  # the file in which the workers look up the prepared samples, if they need one
 
     @property
     def pins(self) -> dict[str, str]:
@@ -40,6 +50,10 @@ class Plan:
         return any(model.get("stand_in") for model in self.models.values())
 
     @property
+    def has_an_older_reading(self) -> bool:
+        return self.reading < READING
+
+    @property
     def class_numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.classes)}
 
@@ -48,13 +62,18 @@ class Plan:
         return [column for column in self.columns if column.copied]
 
     @property
+    def is_derived(self) -> bool:
+        """Whether it is made from prepared datasets."""
+        return bool(self.copied_columns or self.origins)
+
+    @property
     def copied_encoders(self) -> set[str]:
         return {column.encoder for column in self.copied_columns if column.encoder}
 
     @property
     def copied_models(self) -> dict[str, ModelRecord] | None:
         """None unless the dataset is made from a prepared one."""
-        if not self.copied_columns:
+        if not self.is_derived:
             return None
         return {name: self.models[name] for name in self.copied_encoders}
 
@@ -67,13 +86,14 @@ class Plan:
 
     def means_the_same_as(self, other: "Plan") -> bool:
         """A plan of the first release lacks some notes on its units, which is no reason to save a new one."""
-        outlines = [dataclasses.replace(plan, units=[]).as_json() for plan in (self, other)]
+        outlines = [dataclasses.replace(plan, units=[], origins=()).as_json() for plan in (self, other)]
         return self.units == other.units and outlines[0] == outlines[1]
 
     def as_json(self) -> dict[str, Any]:
         return {
             "format_version": layout.FORMAT_VERSION,
             "generation": self.generation,
+            "reading": self.reading,
             "recipe": self.recipe.model_dump(mode="json"),
             "models": self.models,
             "columns": [column.as_json() | {"copied": column.copied} for column in self.columns],
@@ -81,6 +101,10 @@ class Plan:
             "join": self.join,
             "sources": list(self.sources),
             "units": list(map(_unit_as_json, self.units)),
+            "raw": self.raw,
+            "origins": list(map(_origin_as_json, self.origins)),
+            "follows_origin": self.follows_origin,
+            "stored_index": self.stored_index,
         }
 
     @classmethod
@@ -97,6 +121,11 @@ class Plan:
             join=data["join"],
             sources=data["sources"],
             generation=data["generation"],
+            reading=data.get("reading", 1),
+            raw=data.get("raw", ""),
+            origins=list(map(_origin, data.get("origins", []))),
+            follows_origin=data.get("follows_origin", False),
+            stored_index=data.get("stored_index", ""),
         )
 
 
@@ -115,6 +144,21 @@ def _unit(index: int, row: Sequence[Any]) -> Unit:
     return Unit(
         kind, source, Version(version, Basis(basis)), span and tuple(span), estimate, index, first="".join(first)
     )
+
+
+def _origin_as_json(origin: Origin) -> dict[str, Any]:
+    return {
+        "names": list(origin.names),
+        "reading": dataclasses.asdict(origin.reading) | {"view_files": list(origin.reading.view_files)},
+        "units": list(map(_unit_as_json, origin.units)),
+        "sketches": [list(pair) for pair in origin.sketches.items()],
+        "cut_short": list(origin.cut_short),
+    }
+
+
+def _origin(data: dict[str, Any]) -> Origin:
+    units = [_unit(index, row) for index, row in enumerate(data["units"])]
+    return Origin(data["names"], Reading(**data["reading"]), units, dict(data["sketches"]), data["cut_short"])
 
 
 def load_plan(folder: Folder) -> Plan | None:

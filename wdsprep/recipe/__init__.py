@@ -11,9 +11,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, create
 
 from wdsprep.encoders import SECTIONS
 from wdsprep.encoders.base import Encoder, EncoderSpec
+from wdsprep.encoders.each_caption import EachCaption
 from wdsprep.encoders.prompt import NAME, PipelineName, PipelinePrompt, PromptSpec
 from wdsprep.encoders.vae import VaeSpec
 from wdsprep.images.spec import ImageSpec, View
+from wdsprep.images.views import ViewSpec
 from wdsprep.limits import Limits
 from wdsprep.records import MAIN, Spec
 from wdsprep.sources.selection.filters import FilterSpec
@@ -40,6 +42,12 @@ def _without_removed(entries: Any) -> Any:
 def _member_name(name: str) -> str:
     if not re.fullmatch(r"[a-z][a-z0-9_]{0,31}", name) or name in ("latent", "join"):
         raise ValueError("an encoder's name is up to 32 lower-case letters, digits and _, and not latent or join")
+    return name
+
+
+def _view_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,31}", name) or name == MAIN:
+        raise ValueError(f"a view's name is up to 32 lower-case letters, digits and _, and not {MAIN}")
     return name
 
 
@@ -83,6 +91,7 @@ class Entry(NamedTuple):
 
 
 class Recipe(_WithSections):
+    views: Annotated[dict[Annotated[str, AfterValidator(_view_name)], ViewSpec], BeforeValidator(_without_removed)] = {}
     measure: bool = False
     seed: int = Field(default=0, ge=0, lt=2**32)
     limit: PositiveInt | None = None
@@ -101,18 +110,46 @@ class Recipe(_WithSections):
     def _prompt_has_a_model(self) -> "Recipe":
         if not self.model and self.prompt not in (None, PromptSpec()):
             raise ValueError("`prompt` speaks of a pipeline, and there is none; name it with --model")
+        seen = self.prompt and self.prompt.view
+        if seen and (seen not in self.views or self.views[seen].store == "weights"):
+            raise ValueError(f"prompt.view is {seen}, and no view of that name holds a picture")
         return self
+
+    @model_validator(mode="after")
+    def _views_can_be_made(self) -> "Recipe":
+        for name, view in self.views.items():
+            try:
+                view.as_view(name, self.image)
+            except ValueError as error:
+                raise ValueError(f"views.{name}: {error}") from None
+            if view.store != "pixels" and not self.vae:
+                raise ValueError(f"views.{name} stores {view.store}, which needs a VAE; or set its `store` to pixels")
+        return self
+
+    @model_validator(mode="after")
+    def _one_way_to_joined_captions(self) -> "Recipe":
+        if self.join and self.join.caption and self.source.caption_names:
+            raise ValueError("source.captions takes the joined table's columns too; leave --join-caption out")
+        return self
+
+    @property
+    def view_files(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(view.file for view in self.views.values() if view.file))
 
     def all_views(self) -> dict[str, View]:
         """Each way in which one of a sample's images becomes pixels. The main view comes first."""
-        return {MAIN: View(MAIN, MAIN, self.image)}
+        others = {name: view.as_view(name, self.image) for name, view in self.views.items()}
+        return {MAIN: View(MAIN, MAIN, self.image)} | others
 
     def encoder_entries(self) -> list[Entry]:
         entries = []
         if self.vae:
             entries.append(Entry("latent", "vae", self.vae))
+            latent_views = [name for name, view in self.views.items() if view.store == "latent"]
+            entries += [Entry(f"{name}_latent", "vae", self.vae, name) for name in latent_views]
         if self.model and self.prompt:
-            entries.append(Entry(NAME, "prompt", PipelinePrompt(model=self.model, **dict(self.prompt))))
+            prompt = PipelinePrompt(model=self.model, **dict(self.prompt))
+            entries.append(Entry(NAME, "prompt", prompt, prompt.view or MAIN))
         for section in SECTIONS:
             entries += [Entry(name, f"{section}.{name}", spec) for name, spec in getattr(self, section).items()]
         return entries
@@ -130,7 +167,13 @@ class Recipe(_WithSections):
     def bind(self, pins: Mapping[str, str] | None = None, without: Collection[str] = ()) -> list[Encoder]:
         """The encoders, with their configs read. `pins` holds the revisions that an earlier run used."""
         views, entries = self.all_views(), [entry for entry in self.encoder_entries() if entry.name not in without]
-        return [entry.spec.bind(entry.name, views[entry.view], (pins or {}).get(entry.name)) for entry in entries]
+        encoders = []
+        for name, _, spec, view in entries:
+            encoder = spec.bind(name, views[view], (pins or {}).get(name))
+            if spec.reads_captions and self.source.caption_count > 1:
+                encoder = EachCaption(encoder, self.source.caption_count)
+            encoders.append(encoder)
+        return encoders
 
     def _meaning(self, **options: Any) -> dict[str, Any]:
         """All but the fields that a later run may change."""

@@ -88,7 +88,8 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     plain = not value.lstrip().startswith(("[", "{", "'", '"')) and not re.fullmatch(
         r"(?i)true|false|null|~|-?(0|[1-9]\d*)(\.\d+)?|", value.strip()
     )
-    if plain:
+    begins_with_a_field = path.strip() == "source.caption_template" and value.lstrip().startswith(("{", "["))
+    if plain or begins_with_a_field:
         return path.strip(), value.strip()
     return path.strip(), _parse_yaml(value, f"--set {path}")
 

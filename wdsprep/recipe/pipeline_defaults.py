@@ -7,8 +7,10 @@ from wdsprep.encoders.checkpoint import Checkpoint, loading
 from wdsprep.encoders.prompt.index import Index, split_revision
 from wdsprep.encoders.vae import VaeSpec
 from wdsprep.errors import UsageError
+from wdsprep.images.spec import View
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.loading import load_recipe
+from wdsprep.records import Size
 
 if TYPE_CHECKING:
     from wdsprep.encoders.vae.families import Family
@@ -51,15 +53,41 @@ def _vae(index: Index, model: str, given: VaeSpec) -> dict[str, Any]:
     return {"latent": index.family.latent} | fields
 
 
+def _step(size: Size, multiple: int) -> int:
+    return max(multiple, math.isqrt(math.prod(size)) // _STEPS_IN_A_SIDE // multiple * multiple)
+
+
 def _image(index: Index, recipe: Recipe, stride: int, multiple: int) -> dict[str, Any]:
     fields = recipe.image.model_dump(exclude_unset=True)
     size = fields.setdefault("size", index.native_size(stride))
     if recipe.image.crop not in ("none", "wide"):
         fields.setdefault("buckets", {})
     if fields.get("buckets") is not None:
-        step = math.isqrt(math.prod(size)) // _STEPS_IN_A_SIDE // multiple * multiple
-        fields["buckets"].setdefault("step", max(step, multiple))
+        fields["buckets"].setdefault("step", _step(size, multiple))
     return fields
+
+
+def _set_steps_of_views(fields: dict[str, Any], recipe: Recipe, multiple: int) -> None:
+    """A view of another size gets the buckets that a job of that size would."""
+    has_own_step = recipe.image.buckets and "step" in recipe.image.buckets.model_fields_set
+    for name, view in recipe.views.items():
+        buckets = fields["views"][name].get("buckets")
+        if buckets is None and (view.aligned or not view.file) and not has_own_step:
+            buckets = recipe.image.buckets.model_dump(exclude_unset=True) if recipe.image.buckets else {}
+            if not (view.size and fields["image"].get("buckets")) or "sizes" in buckets:
+                continue
+        if isinstance(buckets, dict):
+            fields["views"][name]["buckets"] = {"step": _step(view.size or fields["image"]["size"], multiple)} | buckets
+
+
+def _view_to_edit(recipe: Recipe) -> str | None:
+    """The one named control, or else the only one with a file."""
+    names = [name for name, view in recipe.views.items() if view.file and view.store != "weights"]
+    if "control" in names:
+        return "control"
+    if len(names) > 1:
+        raise UsageError(f"the text encoder sees one picture; choose with --set prompt.view={' or '.join(names)}")
+    return next(iter(names), None)
 
 
 def _widest_aspect(index: Index, recipe: Recipe, multiple: int) -> float | None:
@@ -71,13 +99,13 @@ def _widest_aspect(index: Index, recipe: Recipe, multiple: int) -> float | None:
     return max(max(size) / min(size) for size in fitting)
 
 
-def _check_sizes(index: Index, recipe: Recipe, multiple: int) -> None:
-    field, patches = "image.buckets" if recipe.image.buckets else "image.size", index.most_patches()
-    for width, height in recipe.image.sizes:
+def _check_sizes(index: Index, view: View, multiple: int) -> None:
+    field, patches = view.section + (".buckets" if view.spec.buckets else ".size"), index.most_patches()
+    for width, height in view.spec.sizes:
         if patches and max(width, height) > patches * multiple:
             raise UsageError(
                 f"the denoiser of {index.root.model} has positions for sides of up to {patches * multiple}, and "
-                f"{width}x{height} is larger; change image.size or image.buckets"
+                f"{width}x{height} is larger; change {view.section}.size or its buckets"
             )
         if width % multiple or height % multiple:
             raise UsageError(
@@ -95,11 +123,16 @@ def with_pipeline_defaults(recipe: Recipe) -> Recipe:
     multiple = stride * index.patch()
     fields = recipe.model_dump(exclude_unset=True)
     fields["image"] = _image(index, recipe, stride, multiple)
+    _set_steps_of_views(fields, recipe, multiple)
+    if index.family.sees_picture and recipe.prompt and not recipe.prompt.view:
+        fields["prompt"] = recipe.prompt.model_dump(exclude_unset=True) | {"view": _view_to_edit(recipe)}
     if recipe.vae:
         fields["vae"] = _vae(index, recipe.model, recipe.vae)
     filled = load_recipe(fields)
     if aspect := _widest_aspect(index, filled, multiple):
         fields["image"]["buckets"].setdefault("max_aspect", aspect)
         filled = load_recipe(fields)
-    _check_sizes(index, filled, multiple)
+    for view in filled.all_views().values():
+        if view.store == "latent":
+            _check_sizes(index, view, multiple)
     return filled

@@ -11,6 +11,12 @@ from wdsprep.run.options import Options, Result
 Location = str | os.PathLike[str]
 
 
+def _as_names(locations: Location | Sequence[Location]) -> list[str]:
+    if isinstance(locations, str | os.PathLike):
+        return [os.fspath(locations)]
+    return [os.fspath(location) for location in locations]
+
+
 def prepare(
     sources: Location | Sequence[Location],
     out: Location,
@@ -27,6 +33,7 @@ def prepare(
     part: tuple[int, int] | None = None,
     accept_damaged: bool = False,
     update: bool = False,
+    source: Location | Sequence[Location] = (),
     raw: Location | None = None,
     wandb: str | None = None,
     quiet: bool = False,
@@ -48,12 +55,11 @@ def prepare(
         part=part,
         accept_damaged=accept_damaged,
         update=update,
+        source=tuple(_as_names(source)),
         raw=None if raw is None else os.fspath(raw),
         wandb=wandb,
         quiet=quiet,
     )
-    if isinstance(sources, str | os.PathLike):
-        sources = [sources]
-    names = [os.fspath(source) for source in sources]
+    names = _as_names(sources)
     resolved = resolve_recipe(names, os.fspath(out), recipe, (set or {}).items())
     return Job(names, os.fspath(out), resolved, options).run()

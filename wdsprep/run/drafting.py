@@ -1,6 +1,7 @@
 """From a call and what the output folder holds to the plan that this run follows."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from wdsprep.plan.handover import clear_uploads
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.merging import merge_units, updated_units
 from wdsprep.plan.plan import Plan, check_unused, load_plan, refusal, remove_demonstration, save_plan
+from wdsprep.plan.revisiting import Parent, list_revisits, origins_of, stored_index_name
 from wdsprep.plan.standing import Standing, may_have_failed_only_once, was_never_tried
 from wdsprep.plugins import Plugin
 from wdsprep.recipe import Recipe
@@ -33,6 +35,8 @@ class Named:
     listing: Listing
     tables: list[File]  # of the join
     inheritance: Inheritance | None
+    corrections: Sequence[str] = ()  # left out of the listing, since an earlier version began the dataset
+    parents: Sequence[Parent] = ()  # the prepared datasets whose original images are read again
 
     @property
     def names(self) -> list[str]:
@@ -76,7 +80,22 @@ def _new_draft(recipe: Recipe, named: Named) -> Draft:
     plan = Plan(
         recipe, named.copied_models or {}, copied, named.listing.classes, units, named.join_version, named.names
     )
-    return Draft(plan, None, named)
+    return Draft(_with_origins(dataclasses.replace(plan, raw=_stored_raw(named.context)), named), None, named)
+
+
+def _stored_raw(context: Context) -> str:
+    return context.own_raw and _stored_name(context.own_raw)
+
+
+def _with_origins(plan: Plan, named: Named) -> Plan:
+    """A dataset that is made from prepared ones notes where their images are, since they may be deleted."""
+    if not named.inheritance:
+        return plan
+    origins = [origin for source in dict.fromkeys(named.sources) for origin in origins_of(source)[0]]
+    is_numbered_alike = len(origins) == 1 and len(plan.units) == len(origins[0].units)
+    follows_origin = is_numbered_alike and len(named.parents) == 1 and named.parents[0].follows_origin
+    index = stored_index_name(named.parents)
+    return dataclasses.replace(plan, origins=origins, follows_origin=follows_origin, stored_index=index)
 
 
 def _source_names(stored: Plan, units: Sequence[Unit], named: Named) -> list[str]:
@@ -119,6 +138,8 @@ def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger)
     classes = list(dict.fromkeys(stored.classes + named.listing.classes))
     sources = _source_names(stored, units, named)
     plan = dataclasses.replace(stored, recipe=recipe, units=units, classes=classes, sources=sources)
+    if units != stored.units:
+        plan = _with_origins(plan, named)
     draft = Draft(plan, stored, named, redo=dict.fromkeys(unsound))
     _sort_receipts(draft, receipts, ledger)
     return draft
@@ -145,6 +166,12 @@ def _stored_name(source: str) -> str:
     return os.path.abspath(os.path.expanduser(source))
 
 
+def _put_off(corrections: list[str], correction: str) -> bool:
+    """A dataset that an earlier version has finished can still be listed, and so checked, as it was then."""
+    corrections.append(correction)
+    return False
+
+
 def draft_plan(
     sources: Sequence[str], recipe: Recipe, context: Context, ledger: Ledger, warn: Callable[[str], None]
 ) -> Draft:
@@ -163,9 +190,19 @@ def draft_plan(
         listing.planned = stored.by_source()
 
     inheritance = inherit(sources, context.out, recipe)
-    list_units(sources, context, listing, PREPARED if inheritance else None)
+    corrections, listing_context = list[str](), context
+    if stored and stored.has_an_older_reading:
+        listing_context = dataclasses.replace(context, corrects=functools.partial(_put_off, corrections))
+    parents = []
+    if inheritance and inheritance.needs_originals:
+        parents = list(map(Parent.at, dict.fromkeys(sources)))
+        list_revisits(parents, context, listing)
+    elif context.originals and not inheritance:
+        raise UsageError("--source says where a prepared dataset's images are now; other sources need no flag")
+    else:
+        list_units(sources, listing_context, listing, PREPARED if inheritance else None)
     tables = join.find_tables(recipe.join, recipe.limits) if recipe.join else []
-    named = Named(sources, context, listing, tables, inheritance)
+    named = Named(sources, context, listing, tables, inheritance, corrections, parents)
     if stored:
         return _continued_draft(recipe, stored, named, ledger)
     return _new_draft(recipe, named)

@@ -2,15 +2,17 @@
 
 import dataclasses
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from wdsprep.encoders.base import Rows
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.format import layout
+from wdsprep.format.columns import CAPTION, Role
 from wdsprep.pipeline.probe import Findings, probe_units
 from wdsprep.pipeline.skips import explain_skips
+from wdsprep.pipeline.work import Work
 from wdsprep.plan.columns import work_out_columns
 from wdsprep.plan.plan import Plan
 from wdsprep.recipe.derived import Inheritance
@@ -18,7 +20,14 @@ from wdsprep.records import Batch, Unit
 from wdsprep.run import sizing
 from wdsprep.run.coordination.messages import Check
 from wdsprep.run.drafting import Draft
+from wdsprep.run.reporting.opening import describe_input
 from wdsprep.run.startup import Setup, model_records
+
+_SAMPLES_TO_FIND_A_CAPTION = 200
+_NO_LABELS = (
+    "this recipe is for labelled images, and the first samples have no labels. If their folders or tars are their "
+    "classes, add --set source.class_folders=always. If they need none, add --set source.store_labels=false"
+)
 
 
 class NothingReadable(SourceError):
@@ -32,9 +41,10 @@ class NothingReadable(SourceError):
 def _stores_captions(setup: Setup, draft: Draft, findings: Findings) -> bool:
     recipe, source = draft.plan.recipe, draft.plan.recipe.source
     found = findings.seen.captions or draft.named.listing.captions or bool(recipe.join and recipe.join.caption)
-    needed = source.caption or any(not encoder.view for encoder in setup.work.encoders)
+    found |= bool(source.caption_names or source.caption_template)
+    needed = source.caption or source.captions or any(x.caption == 0 for e in setup.work.encoders for x in e.columns())
     if needed and not found and not source.store_captions:
-        where = f"in {source.caption}" if source.caption else "for the text encoder"
+        where = f"in {source.caption}" if source.caption else "for the text encoder or source.captions"
         raise UsageError(
             f"found no captions {where}; the first samples have {', '.join(findings.seen.names) or 'only an image'}. "
             "Say where they are with --caption-col, or add them with --join"
@@ -53,8 +63,31 @@ def _stores_labels(draft: Draft, findings: Findings) -> bool:
     return source.store_labels
 
 
-def look_at_data(setup: Setup, draft: Draft, units: Sequence[Unit]) -> list[Batch]:
-    """Returns a few samples to check the models on. A new dataset's draft gets its columns and its models."""
+def _check_caption_names(work: Work, units: Sequence[Unit], findings: Findings) -> None:
+    """A misspelt field would be a caption that is always missing. A rare one is looked for in more samples."""
+    source = work.recipe.source
+
+    def unseen(batches: Sequence[Batch]) -> list[str]:
+        members = {name: CAPTION.of_caption(number).member for number, name in enumerate(source.caption_names)}
+        return [name for name, member in members.items() if not any(any(x.members[member]) for x in batches)]
+
+    if source.store_captions or not unseen(findings.batches):
+        return
+    captions = [column for column in work.columns if column.role is Role.CAPTION or column.copied]
+    only_captions = dataclasses.replace(work, encoders=[], columns=[*captions, work.columns[-1]])
+    if names := unseen(probe_units(units, only_captions, False, _SAMPLES_TO_FIND_A_CAPTION).batches):
+        raise UsageError(
+            f"source.captions names {names[0]}, and none of the first samples has such a caption; they have "
+            f"{', '.join(findings.seen.names) or 'only an image'}. "
+            "If later ones do, add --set source.store_captions=true"
+        )
+
+
+def look_at_data(setup: Setup, draft: Draft, units: Sequence[Unit], say: Callable[[str], None]) -> list[Batch]:
+    """Returns a few samples to check the models on.
+
+    A new dataset's draft gets its columns and its models, and `say` gets what its input was taken for.
+    """
     work = setup.work
     if draft.stored:
         if not setup.models.engine.runners:
@@ -65,12 +98,18 @@ def look_at_data(setup: Setup, draft: Draft, units: Sequence[Unit]) -> list[Batc
         if findings.failures and not findings.hopeless:
             raise NothingReadable(findings.failures)
         raise UsageError(explain_skips(0, findings.skipped, findings.examples, findings.units < len(units)))
+    _check_caption_names(work, units, findings)
     captions, labels = _stores_captions(setup, draft, findings), _stores_labels(draft, findings)
     draft.plan = dataclasses.replace(
         draft.plan,
         models=draft.plan.models | model_records(work.encoders, work.filters),
         columns=work_out_columns(work.recipe, work.encoders, draft.plan.copied_columns, captions, labels),
     )
+    if not labels and work.recipe.image.crop == "adm" and work.recipe.source.store_labels is None:
+        setup.site.console.warn(_NO_LABELS)
+    origins = findings.seen.origins | draft.named.listing.origins
+    for line in describe_input(draft.plan, origins, findings.batches[0]):
+        say(line)
     return findings.batches
 
 

@@ -7,7 +7,16 @@ import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 
-from wdsprep.errors import AlreadyReported, Blame, OutputError, Overtaken, SourceError, UsageError, describe
+from wdsprep.errors import (
+    AlreadyReported,
+    Blame,
+    OutputError,
+    Overtaken,
+    ReadsOtherwise,
+    SourceError,
+    UsageError,
+    describe,
+)
 from wdsprep.format import layout
 from wdsprep.plan import completion
 from wdsprep.plan.plan import Plan
@@ -62,7 +71,10 @@ class Job:
             draft = freeze(draft, self.ledger)
             schedule = self._schedule(draft)
             schedule.next_round()  # under a limit, this finds the units that make the dataset
-            return self._conclude(draft.plan, schedule, [])
+            return self._conclude(draft, schedule, [])
+
+        if draft.named.corrections:
+            raise ReadsOtherwise(draft.named.corrections[0])
 
         # These import torch, which rerunning a finished job never needs.
         from wdsprep.run import first_look
@@ -78,7 +90,9 @@ class Job:
         with start_first_rank(draft, self.site, leader.place_ranks(self.recipe)) as setup:
             try:
                 with self.console.if_long("Still reading the first samples, to see what they hold"):
-                    batches = first_look.look_at_data(setup, draft, pending + self._others_to_look_at(draft))
+                    batches = first_look.look_at_data(
+                        setup, draft, pending + self._others_to_look_at(draft), self.console.note
+                    )
             except first_look.NothingReadable as error:
                 failures = {source: Failure(Blame.SOURCE, text) for source, text in error.failures.items()}
                 self.console.say("\n".join(summary.describe_failures(failures, len(pending))))
@@ -86,10 +100,11 @@ class Job:
             leader.load_models(setup, draft, batches, pending)
             draft = freeze(draft, self.ledger)
             first_look.store_empty_caption(setup, draft.named.inheritance)
+            first_look.announce_size(setup, draft.plan, batches, pending)
 
             schedule = self._schedule(draft)
             report = leader.run_rounds(setup, draft, schedule, self._progress(draft, schedule))
-        return self._conclude(draft.plan, schedule, report)
+        return self._conclude(draft, schedule, report)
 
     def _stopped_by(self, error: OutputError) -> Result:
         """The folder cannot be read, or is another job's now, so nothing can be said of the dataset."""
@@ -159,8 +174,9 @@ class Job:
         wanted = self.recipe.limit and self.recipe.limit - self._kept(draft)
         return Progress(len(schedule.share), finished, wanted)
 
-    def _conclude(self, plan: Plan, schedule: Schedule, report: list[str]) -> Result:
+    def _conclude(self, draft: Draft, schedule: Schedule, report: list[str]) -> Result:
         """Writes the manifest if no unit is missing, and prints the summary."""
+        plan, parents = draft.plan, draft.named.parents
         is_a_part, url = bool(self.site.options.part), self.ledger.folder.url
         needed = plan.units if is_a_part else schedule.needed
         if self.recipe.limit:
@@ -171,6 +187,12 @@ class Job:
         manifest = completion.summarize(plan, receipts)
         if not missing and not manifest.samples:
             raise UsageError(f"no sample was written; skipped: {manifest.skipped}")
+        expected = sum(parent.manifest.samples for parent in parents)
+        if parents and not (missing or self.recipe.limit) and manifest.read != expected:
+            raise UsageError(
+                f"the original sources give {manifest.read:,} images for the {expected:,} prepared samples, so "
+                "some have changed or share a name. Encode from the original sources, into another --out"
+            )
 
         is_final = not missing and completion.finalize(plan, self.ledger, manifest)
         left_to_me = sum(map(self._is_mine, missing))
@@ -186,5 +208,7 @@ class Job:
             failures=_errors(failures),
             shards=shards,
         )
+        for warning in summary.warnings_of(manifest):
+            self.console.warn(warning)
         self.console.say("\n".join(report + summary.describe_dataset(manifest, result, url, failures, left_to_me)))
         return result

@@ -24,6 +24,7 @@ class Options:
     part: tuple[int, int] | None = None
     accept_damaged: bool = False
     update: bool = False
+    source: tuple[str, ...] = ()
     raw: str | None = None
     wandb: str | None = None
     quiet: bool = False

@@ -28,6 +28,14 @@ class Site:
         raw, console = options.raw or out.location(layout.RAW), Console(options.quiet)
         out.patience.warn = console.warn
         context = Context(recipe.source, recipe.limits, out.url, raw, damage, options.update)
+        context = dataclasses.replace(
+            context,
+            view_files=recipe.view_files,
+            colors=recipe.image,
+            is_joined=bool(recipe.join),
+            originals=options.source,
+            own_raw=options.raw or "",
+        )
         return cls(Ledger(out), context, options, console)
 
     @contextlib.contextmanager

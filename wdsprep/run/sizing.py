@@ -11,8 +11,9 @@ from wdsprep.format import tar
 from wdsprep.format.arrays import as_members
 from wdsprep.format.columns import Column, Role
 from wdsprep.format.shard import stored_size
+from wdsprep.images.spec import pixels_tensor
 from wdsprep.plan.plan import Plan
-from wdsprep.records import Batch, Size, Unit
+from wdsprep.records import MAIN, Batch, Unit
 from wdsprep.run.device.engine import Engine
 from wdsprep.run.reporting.console import Console
 from wdsprep.storage import Folder, LocalFolder
@@ -21,11 +22,12 @@ from wdsprep.text import human_bytes
 _NPY_HEADER_BYTES = 128
 
 
-def _known_bytes(column: Column, size: Size) -> int | None:
+def _known_bytes(column: Column, batch: Batch) -> int | None:
     """What one sample's member takes in a shard. None if only its model can tell."""
     shape = column.shape
     if column.role is Role.LATENT:
-        shape = (shape[0], *(side // column.settings["stride"] for side in size))
+        _, height, width, _ = batch.tensors[pixels_tensor(column.view or MAIN)].shape
+        shape = shape[0], height // column.settings["stride"], width // column.settings["stride"]
     if None in shape:
         return None
     length = _NPY_HEADER_BYTES + np.dtype(column.dtype).itemsize * math.prod(filter(None, shape))
@@ -37,7 +39,7 @@ def sample_bytes(engine: Engine, columns: Sequence[Column], batches: Sequence[Ba
     total = 0
     for batch in batches:
         members = batch.members
-        known = {x.member: _known_bytes(x, batch.size) for x in columns if x.member not in members}
+        known = {x.member: _known_bytes(x, batch) for x in columns if x.member not in members}
         if unknown := {x.encoder for x in columns if known.get(x.member, 0) is None}:
             runners = [runner for runner in engine.runners if runner.encoder.name in unknown]
             members = members | as_members(Engine(runners, engine.hardware).encode(batch))

@@ -11,10 +11,13 @@ import numpy as np
 import torch
 
 from wdsprep.encoders.base import Encoder
+from wdsprep.errors import UsageError
+from wdsprep.format.columns import main_latent
 from wdsprep.format.manifest import ModelRecord
 from wdsprep.pipeline.work import Work
 from wdsprep.plan.columns import changed_settings, work_out_columns
 from wdsprep.plan.plan import Plan, refusal
+from wdsprep.plan.revisiting import build_stored_index
 from wdsprep.plugins import Plugin
 from wdsprep.recipe.near_misses import near_misses
 from wdsprep.run.coordination.messages import Placement
@@ -25,7 +28,9 @@ from wdsprep.run.device.tuning import Choice, Tuning, TuningRecord
 from wdsprep.run.drafting import Draft, check_models
 from wdsprep.run.site import Site
 from wdsprep.run.two_passes import describe_two_passes
-from wdsprep.sources.selection.join import Join, build_index, index_name
+from wdsprep.sources.base import refuse_correction
+from wdsprep.sources.selection.join import Join
+from wdsprep.sources.selection.join_index import build_index, index_name
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,17 @@ def _sample_bytes(work: Work) -> int:
     return total
 
 
+def _check_one_vae(plan: Plan, encoders: Sequence[Encoder]) -> None:
+    """A view that is added later must have the VAE of the latents that are copied."""
+    copied = main_latent(plan.copied_columns)
+    for encoder in encoders:
+        if copied and encoder.section == "vae" and encoder.model["revision"] != plan.pins[copied.name]:
+            raise UsageError(
+                f"{encoder.model['model']} has changed since the prepared dataset's latents were made, so "
+                f"{encoder.name} would not go with them. Restore it, or encode from the original sources"
+            )
+
+
 def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -> Work:
     recipe = plan.recipe
     filters = [Plugin.find(use) for use in recipe.filter.use]
@@ -75,16 +91,24 @@ def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -
     for encoder in encoders:
         encoder.examine(hardware.device)
     check_models(site.ledger, plan, {name: x["revision"] for name, x in model_records(encoders, filters).items()})
+    _check_one_vae(plan, encoders)
     if changes := changed_settings(plan.columns, encoders):
         raise refusal(site.ledger.folder, "setting of a model", changes)
     join = None
     if recipe.join:
-        join = Join(recipe.join, site.ledger.folder.local_copy(index_name(recipe.join, plan.join)))
+        join = Join(
+            recipe.join, recipe.source, site.ledger.folder.local_copy(index_name(recipe.join, recipe.source, plan.join))
+        )
+    context = site.context
+    if plan.has_an_older_reading:
+        context = dataclasses.replace(context, corrects=refuse_correction)
+    if plan.stored_index:
+        context = dataclasses.replace(context, stored_index=site.ledger.folder.local_copy(plan.stored_index))
     return Work(
         recipe,
         encoders,
         work_out_columns(recipe, encoders, plan.copied_columns, captions=True, labels=True),
-        site.context,
+        context,
         batch_size=1,
         classes=plan.class_numbers,
         join=join,
@@ -96,8 +120,9 @@ def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -
 
 def _first_tuning(work: Work, hardware: Hardware) -> Tuning:
     """If a text encoder needs a larger batch than suits the other models, those take it in several calls."""
-    sample_bytes = _sample_bytes(work)
-    usual = hardware.batch_size(work.encoders, math.prod(work.recipe.image.size), sample_bytes)
+    sample_bytes, sizes = _sample_bytes(work), [x.view.spec.size for x in work.encoders if x.view]
+    area = max(map(math.prod, sizes or [work.recipe.image.size]))
+    usual = hardware.batch_size(work.encoders, area, sample_bytes)
     batch_size = hardware.widened_batch_size(work.encoders, usual, sample_bytes)
     in_several_calls = Choice(precision="auto", call_size=usual)
     choices = {encoder.name: in_several_calls for encoder in work.encoders if not encoder.least_batch}
@@ -138,6 +163,11 @@ def start_first_rank(
             site.console.warn(warning)
     if recipe.join:
         site.console.note(f"Indexing {draft.named.tables[0].name} for the join")
-        build_index(recipe.join, draft.named.tables, recipe.limits, site.ledger.folder)
+        build_index(
+            recipe.join, draft.named.tables, draft.plan.join, site.context, site.ledger.folder, site.console.warn
+        )
+    if draft.plan.stored_index:
+        site.console.note("Indexing the prepared samples by their images, which reads their shards once")
+        build_stored_index(draft.named.parents, site.ledger.folder)
     placement = placement or place_alone(recipe, site.options)
     return start_rank(draft.plan, site, placement, draft.stored is None, inheritance.pins if inheritance else None)

@@ -94,7 +94,7 @@ def dry_run(job: Job) -> None:
             return
         with start_first_rank(draft, site) as setup:
             trial = list(map(_shortened, units))
-            batches = look_at_data(setup, draft, trial)
+            batches = look_at_data(setup, draft, trial, say)
             say("\n".join(["Columns:", *map(describe_column, draft.plan.columns)]))
             setup.models.load(make_check(setup, batches, units))  # with the race that the real job would run
             estimate = _measure(setup, draft.plan, trial, units)

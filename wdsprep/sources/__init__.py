@@ -22,7 +22,7 @@ NOT_NAMED = "it is in the plan, but not among this call's sources"  # the first 
 
 
 def _list_one(found: Found, context: Context, whole: Listing) -> Listing:
-    own = dataclasses.replace(whole, units=[], classes=[], numbered=False)
+    own = dataclasses.replace(whole, units=[], classes=[], numbered=False, origins={}, beside=found.beside)
     kind: str | None = found.kind
     try:
         while kind:
@@ -41,6 +41,7 @@ def _add(own: Listing, whole: Listing) -> None:
     whole.numbered |= own.numbered
     whole.captions |= own.captions
     whole.labels |= own.labels
+    whole.origins = own.origins | whole.origins
     whole.rows = own.rows
 
 

@@ -5,9 +5,11 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from wdsprep.errors import Blame, Unreachable, blame_for
+from wdsprep.errors import Blame, ReadsOtherwise, Unreachable, blame_for
+from wdsprep.images.spec import ImageSpec
 from wdsprep.limits import Limits
 from wdsprep.records import Sample, Skip, Task, Unit
 from wdsprep.sources.spec import SourceSpec
@@ -29,6 +31,18 @@ def _never(sample: Sample) -> bool:
     return False
 
 
+def _correct(correction: str) -> bool:
+    return True
+
+
+def leave_uncorrected(correction: str) -> bool:
+    return False
+
+
+def refuse_correction(correction: str) -> bool:
+    raise ReadsOtherwise(correction)
+
+
 @dataclass(frozen=True, slots=True)
 class Context:
     spec: SourceSpec
@@ -39,6 +53,17 @@ class Context:
     updating: bool = False  # a finished unit that has changed is encoded again
     is_wanted: Callable[[Sample], bool] = bool  # lets a source spare the download of a sample that will be skipped
     seems_incomplete: Callable[[Sample], bool] = _never  # lets a stream tell early that its samples are scattered
+    view_files: tuple[str, ...] = ()  # the `file` of each view that has one
+    colors: ImageSpec = field(default_factory=ImageSpec)  # for a source that must itself decode an image
+    is_joined: bool = False
+    # These are for a prepared dataset whose original images are read again.
+    originals: tuple[str, ...] = ()  # where they are now
+    own_raw: str = ""  # where their downloads are now
+    stored_index: Path | None = None
+    new_view_files: tuple[str, ...] = ()
+    may_download: bool = True
+    # Asked before a source is read otherwise than the first release read it. It takes what that release did, in words.
+    corrects: Callable[[str], bool] = _correct
 
     def for_task(self, task: Task) -> "Context":
         if task.was_given_up or (task.failed_before and self.damage is Damage.ACCEPTED_IF_LASTING):
@@ -81,6 +106,8 @@ class Listing:
     numbered: bool = False  # whether a source gives its classes an order; else they are sorted
     captions: bool = False  # known to be there, without reading a sample
     labels: bool = False
+    origins: dict[str, str] = field(default_factory=dict)  # where "captions" and "labels" come from, in words
+    beside: Sequence[File] = ()  # the tables that lie beside the archive that is being listed
 
 
 class Source(ABC, Generic[Access]):

@@ -1,5 +1,6 @@
 """Captions, URLs and labels among a sample's metadata."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -9,6 +10,21 @@ from typing import Any
 from wdsprep.errors import Rejected
 
 CAPTION_NAMES = ("caption", "text", "txt", "captions", "prompt")
+FILE_NAMES = (
+    "file_name",
+    "filename",
+    "image_file_name",
+    "file",
+    "path",
+    "image",
+    "image_file",
+    "image_path",
+    "image_name",
+    "file_path",
+    "filepath",
+    "img",
+)
+GAPS = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets write a missing value
 URL_NAMES = ("url", "image_url", "img_url", "link")
 
 
@@ -25,6 +41,18 @@ def lookup(fields: Mapping[str, Any], name: str) -> Any:
     return None
 
 
+def plain_name(name: str) -> str:
+    """`Image URL` and `image_url` are one column."""
+    return re.sub(r"[\s_-]+", "_", name.strip(" \t\xa0\ufeff\u200b").lower())
+
+
+def spelled_as_in(fields: Mapping[str, Any], name: str) -> str:
+    """The field's name as these fields spell it, such as SCORE for score."""
+    if name in fields:
+        return name
+    return next((own for own in fields if plain_name(str(own)) == plain_name(name)), name)
+
+
 def first_text(fields: Mapping[str, Any], chosen: str | None, usual: Iterable[str]) -> str | None:
     """The chosen field as text or, with no choice, the first of the usual ones that is there."""
     if chosen:
@@ -37,6 +65,16 @@ def first_text(fields: Mapping[str, Any], chosen: str | None, usual: Iterable[st
         if isinstance(value, str) or (isinstance(value, int | float) and value == value):
             return str(value)
     return None
+
+
+def as_texts(value: Any) -> list[str]:
+    """The texts of a cell that may hold a list, which a CSV writes as JSON."""
+    if isinstance(value, str) and value.startswith('["'):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    items = value if isinstance(value, list) else [value]
+    texts = (first_text({"": item}, None, [""]) for item in items)
+    return [text for text in texts if text and text.strip()]
 
 
 def whole_number(value: Any) -> int | None:

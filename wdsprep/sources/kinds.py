@@ -23,21 +23,26 @@ _TEXT_TABLES = tuple(f".{text}{packed}" for text in ("csv", "tsv", "jsonl") for 
 KINDS = {
     "tar": Kind("wdsprep.sources.tars.source:Tars", _TARS, plural="tars"),
     "parquet": Kind("wdsprep.sources.tables.parquet:Parquet", (".parquet", ".pq"), b"PAR1", "parquet files"),
+    "arrow": Kind("wdsprep.sources.tables.arrow:Arrow", (".arrow",), plural="Arrow files"),
     "zip": Kind("wdsprep.sources.trees.zips:Zips", (".zip",), b"PK\x03\x04", "zips"),
     "folder": Kind("wdsprep.sources.trees.folders:Folders"),
     "urls": Kind("wdsprep.sources.tables.urls.source:UrlLists", _TEXT_TABLES),
     "coco": Kind("wdsprep.sources.tables.coco:Coco"),
+    "nested": Kind("wdsprep.sources.tars.nested:NestedTars"),
     "prepared": Kind("wdsprep.sources.prepared:PreparedDatasets"),
+    "revisit": Kind("wdsprep.sources.revisit:Revisits"),
     "void": Kind("wdsprep.sources.base:Void"),
 }
 PREPARED = "prepared"  # told by its manifest
+REVISIT = "revisit"  # a prepared dataset with its original images
+NESTED = "nested"  # a tar of tars, told by its content
 VOID = "void"  # a planned slice that its source lost before it was encoded
 SHARDS = "shards"  # a text file that lists other sources, so it has no units of its own
 
 
 def nameable_kinds() -> list[str]:
     """What `--kind` takes."""
-    return [*(name for name in KINDS if name not in (PREPARED, VOID)), SHARDS]
+    return [*(name for name in KINDS if name not in (PREPARED, REVISIT, NESTED, VOID)), SHARDS]
 
 
 def kind_by_name(name: str) -> str | None:
@@ -45,6 +50,11 @@ def kind_by_name(name: str) -> str | None:
         if name.lower().endswith(entry.suffixes):
             return kind
     return None
+
+
+def without_archive_suffix(name: str) -> str:
+    suffix = next((suffix for suffix in (*_TARS, ".zip") if name.lower().endswith(suffix)), "")
+    return name[: len(name) - len(suffix)]
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from wdsprep.records import Basis, Unit, Version
 from wdsprep.sources.spec import SourceSpec
 
-Row = Callable[[int], Any]  # for sample n, a pair: what identifies its content, and what else is needed to read it
+Row = Callable[[int], Any]  # for sample n, what identifies its content, and then what else is needed to read it
 
 
 class Piece(NamedTuple):
@@ -26,7 +26,7 @@ def even_pieces(count: int, spec: SourceSpec) -> list[Piece]:
 
 
 def version_of(rows: Sequence[Any]) -> Version:
-    digest = hashlib.sha256(json.dumps([content for content, _ in rows]).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(json.dumps([content for content, *_ in rows]).encode()).hexdigest()[:16]
     return Version(f"{len(rows)} samples, digest {digest}", Basis.DIGEST)
 
 

@@ -1,9 +1,10 @@
 """A dataset of wdsprep's own as a source. Its samples bring their stored members, and no image."""
 
 import contextlib
+import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from wdsprep.errors import NotDamage, SourceError, UsageError
@@ -50,6 +51,12 @@ class ShardAccess:
     classes: list[str]
 
 
+def _place(key: str) -> tuple[int, int] | None:
+    with contextlib.suppress(ValueError):
+        return layout.split_key(key)
+    return None
+
+
 def _label(member: bytes | None, classes: list[str]) -> int | str | None:
     """The class's name if it has one, since the new dataset may number its classes otherwise."""
     number = int(member or -1)
@@ -58,7 +65,12 @@ def _label(member: bytes | None, classes: list[str]) -> int | str | None:
     return classes[number] if number < len(classes) else number
 
 
-def _sample(key: str, members: dict[str, bytes], classes: list[str], progress: float, context: Context) -> Sample:
+def _captions(members: Mapping[str, bytes]) -> list[str]:
+    names = (CAPTION.of_caption(number).member for number in itertools.count())
+    return [members[name].decode() for name in itertools.takewhile(members.__contains__, names)]
+
+
+def stored_sample(key: str, members: dict[str, bytes], classes: list[str], progress: float, context: Context) -> Sample:
     record = json.loads(members[RECORD.member])
     fields = dict(record)
     with contextlib.suppress(ValueError):
@@ -67,13 +79,14 @@ def _sample(key: str, members: dict[str, bytes], classes: list[str], progress: f
             fields |= meta | {"source_key": record["source_key"]}
     return Sample(
         key=key,
-        captions=[members[name].decode() for name in (CAPTION.member,) if name in members],
+        captions=_captions(members),
         label=_label(members.get(LABEL.member), classes),
         url=record["url"],
         meta=record["meta"],
         fields=fields,
-        stored=Stored(members, (record["width"], record["height"]), tuple(record["size"])),
+        stored=Stored(members, (record["width"], record["height"]), tuple(record["size"]), record, _place(key)),
         progress=progress,
+        has_namesake="/" in record["source_key"],  # it may have one
         earlier_keys=[record["source_key"]],
     )
 
@@ -89,6 +102,7 @@ class PreparedDatasets(Source[ShardAccess]):
         members = [column.member for column in manifest.columns.values()]
         listing.classes, listing.numbered = list(manifest.classes), True
         listing.captions, listing.labels = CAPTION.member in members, LABEL.member in members
+        listing.origins = dict.fromkeys(("captions", "labels"), "the prepared dataset")
         for shard in manifest.shards:
             if shard.name not in found.files:
                 raise UsageError(f"{found.name} lacks {shard.name}; run `wdsprep verify` on it")
@@ -106,7 +120,7 @@ class PreparedDatasets(Source[ShardAccess]):
                 members[member] = stream.read_at(entry.offset, entry.size)
                 if len(members) == len(access.members):
                     count += 1
-                    yield _sample(key, members, access.classes, count / unit.estimate, context)
+                    yield stored_sample(key, members, access.classes, count / unit.estimate, context)
                     members = {}
             checksum = stream.finish()
         if checksum != access.sha256:

@@ -1,12 +1,14 @@
 """The recipe's `source` section."""
 
+import codecs
 import os
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from wdsprep.records import Spec
 from wdsprep.sources.kinds import nameable_kinds
+from wdsprep.sources.template import check_template
 
 _Filter = Literal["nearest", "linear", "bilinear", "cubic", "bicubic", "area", "lanczos", "lanczos4"]
 _Hash = Literal["md5", "sha256", "sha512"]
@@ -66,6 +68,29 @@ def _known_kind(kind: str) -> str:
     return kind
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError("name an encoding that Python knows, such as gbk, cp932, euc-kr or cp1251") from None
+    return codecs.lookup(name).name
+
+
+_MOST_CAPTIONS = 64
+_CaptionNames = tuple[str, ...]
+_CaptionCount = int
+
+
+def _names_or_count(value: Any) -> Any:
+    if isinstance(value, str):
+        value = [name.strip() for name in value.split(",")]
+    is_count = type(value) is int and 0 < value <= _MOST_CAPTIONS
+    are_names = isinstance(value, list | tuple) and all(name and isinstance(name, str) for name in value)
+    if value is None or is_count or (are_names and 0 < len(value) <= _MOST_CAPTIONS):
+        return value
+    raise ValueError(f"give the captions' fields, such as [short, long], or a number from 1 to {_MOST_CAPTIONS}")
+
+
 def _usual_unit_size(samples: int) -> int:
     """Small enough to keep many workers busy, and no smaller."""
     if samples <= 25_000:
@@ -84,11 +109,35 @@ class SourceSpec(Spec):
     strip: bool = True
     store_captions: bool | None = None
     store_labels: bool | None = None
-    class_folders: Literal[True, False, "unless-zip"] = True
+    class_folders: Literal[True, False, "unless-zip", "always", "numbers"] = True
+    masks_are_samples: bool = False
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    captions: Annotated[_CaptionNames | _CaptionCount | None, BeforeValidator(_names_or_count)] = None
+    caption_template: Annotated[str, BeforeValidator(check_template)] | None = None
     unit_size: PositiveInt | None = None
     rows: PositiveInt | None = None
     download: DownloadSpec = DownloadSpec()
     coco: CocoSpec = CocoSpec()
+
+    @model_validator(mode="after")
+    def _one_way_to_captions(self) -> "SourceSpec":
+        if self.caption and self.caption_names:
+            raise ValueError("`caption` and `captions` both name fields; keep one")
+        if self.captions and self.coco.captions == "all":
+            raise ValueError(
+                "`captions` gives one sample several captions, and coco.captions=all several samples; keep one"
+            )
+        if self.captions and self.store_captions is False:
+            raise ValueError("the stored captions tell which ones are missing, so `captions` needs store_captions")
+        return self
+
+    @property
+    def caption_names(self) -> tuple[str, ...]:
+        return self.captions if isinstance(self.captions, tuple) else ()
+
+    @property
+    def caption_count(self) -> int:
+        return self.captions if isinstance(self.captions, int) else max(1, len(self.caption_names))
 
     def samples_per_unit(self, count: int) -> int:
         return self.unit_size or _usual_unit_size(count)

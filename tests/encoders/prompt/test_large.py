@@ -100,7 +100,7 @@ def test_a_batch_that_is_split_or_redone_keeps_each_captions_length(tmp_path, en
     fields = {"model": model, "vae": "none"}
     expected = kit.samples(encode(tmp_path / "in", fields, recipe=None))
 
-    def troubled(self, captions):
+    def troubled(self, captions, pictures=None):
         if len(captions) > 4:
             raise torch.OutOfMemoryError("out of memory")
         outputs = forward(self, captions)

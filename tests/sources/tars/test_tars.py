@@ -10,7 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from wdsprep import UsageError
-from wdsprep.sources import members
+from wdsprep.limits import Limits
+from wdsprep.sources import companions
+from wdsprep.sources.base import Context
+from wdsprep.sources.spec import SourceSpec
 from wdsprep.sources.tars import source as tars
 
 both_ways = pytest.mark.parametrize("mode", ["w", "w:gz"], ids=["indexed", "streamed"])
@@ -55,7 +58,7 @@ def test_awkward_names_are_paired(tmp_path, encode, mode):
 def test_each_image_gets_its_own_sidecars_in_any_order(stems, random):
     names = [f"{stem}.{suffix}" for stem in sorted(stems) for suffix in ("jpg", "txt", "json")]
     random.shuffle(names)
-    groups = members.pair(names)
+    groups = companions.pair(names, Context(SourceSpec(), Limits()))
     assert [names[group.first] for group in groups] == [name for name in names if name.endswith(".jpg")]
     for group in groups:
         assert {s: names[at] for s, at in group.sidecars.items()} == {s: f"{group.key}.{s}" for s in ("txt", "json")}

@@ -23,6 +23,7 @@ class PromptSpec(Spec):
     options: dict[str, JsonValue] = {}  # arguments of `encode_prompt`, in place of the pipeline's defaults
     parts: dict[str, ModelName] = {}  # text encoders and tokenizers that come from elsewhere
     store: Literal["float16", "float32"] = "float16"
+    view: str | None = None  # the picture that an editing pipeline's text encoder sees
 
 
 class PipelinePrompt(PromptSpec, EncoderSpec):
@@ -32,9 +33,13 @@ class PipelinePrompt(PromptSpec, EncoderSpec):
 
     @property
     def reads_pixels(self) -> bool:
-        return False
+        return bool(self.view)
+
+    @property
+    def reads_captions(self) -> bool:
+        return True
 
     def bind(self, name: str, view: View, pinned: str | None = None) -> Encoder:
         from wdsprep.encoders.prompt.encoder import PromptEncoder
 
-        return PromptEncoder(self, pinned)
+        return PromptEncoder(self, pinned, view if self.view else None)

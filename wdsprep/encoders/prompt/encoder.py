@@ -1,6 +1,7 @@
 """Captions to a pipeline's text conditioning. Its own code cleans, tokenises and encodes them, beside the device."""
 
 import copy
+import dataclasses
 import functools
 import gc
 import hashlib
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 
 from wdsprep.encoders import texts
-from wdsprep.encoders.base import ON_HOST, Arrays, Encoder, Inputs, Rows, is_out_of_memory
+from wdsprep.encoders.base import ON_HOST, Arrays, Encoder, Inputs, Rows, flips, is_out_of_memory
 from wdsprep.encoders.prompt import NAME, PipelinePrompt
 from wdsprep.encoders.prompt.arguments import call_settings
 from wdsprep.encoders.prompt.columns import prompt_columns
@@ -26,6 +27,7 @@ from wdsprep.encoders.prompt.shortening import skip_padding
 from wdsprep.encoders.prompt.weights import load_encoder, read_config
 from wdsprep.errors import Rejected, UsageError, describe
 from wdsprep.format.columns import Column, Role, with_role
+from wdsprep.images.spec import View
 from wdsprep.processes import is_worker_death
 
 _CAPTIONS, _NAMES, _CUTS = f"{NAME}/captions{ON_HOST}", f"{NAME}/names{ON_HOST}", f"{NAME}/cuts"
@@ -50,11 +52,16 @@ def _without_padding(hidden: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
 class PromptEncoder(Encoder):
     name = section = NAME
 
-    def __init__(self, spec: PipelinePrompt, pinned: str | None) -> None:
+    def __init__(self, spec: PipelinePrompt, pinned: str | None, view: View | None = None) -> None:
         import diffusers
 
         pin, *other_pins = pinned.split("+") if pinned else [None]
         self.spec, self.index = spec, Index.find(spec.model, pin)
+        self.view = view
+        if self.index.family.sees_picture != bool(view):
+            fix = "leave prompt.view out" if view else "add one, as in --set views.control.file=source.png"
+            what = "no picture" if view else "the picture that is to be edited, which is a view with a `file`"
+            raise UsageError(f"the text encoder of {self.index.family.name} sees {what}; {fix}")
         self.settings = call_settings(pipeline_class(self.index), spec.options)
         self.parts, revision = find_parts(self.index, spec.parts, list(filter(None, other_pins)))
         self._configs = {part.name: read_config(part, self._depth()) for part in self.parts if part.is_encoder}
@@ -91,18 +98,24 @@ class PromptEncoder(Encoder):
         encoders = {x.name: outline.encoder(x, self._configs[x.name]) for x in self.parts if x.is_encoder}
         return TextPipeline(self.index, self.parts, encoders, self.settings, torch.device("cpu")), outline
 
+    def _blank_pictures(self, count: int) -> np.ndarray | None:
+        return np.zeros((count, 56, 56, 3), np.uint8) if self.view else None
+
     @torch.inference_mode()
     def _try_out(self) -> tuple[list[Column], str]:
         """The columns, and a digest that changes if another version of diffusers treats a caption differently."""
         pipeline, outline = self._outline
         try:
-            longer = pipeline([_TRIAL_CAPTION * 2, _TRIAL_CAPTION])
-            short = pipeline([_TRIAL_CAPTION])
+            longer = pipeline([_TRIAL_CAPTION * 2, _TRIAL_CAPTION], self._blank_pictures(2))
+            short = pipeline([_TRIAL_CAPTION], self._blank_pictures(1))
         except Exception as error:
             advice = "check prompt.options" if self.spec.options else "check that the pipeline runs in diffusers"
             raise UsageError(f"the encode_prompt of {self.spec.model} fails ({describe(error)}); {advice}") from error
-        limit = self.settings.get("max_sequence_length")
+        limit = None if self.view else self.settings.get("max_sequence_length")  # the editing pipelines never cut
         columns = prompt_columns(short, longer, self.index.family, self.spec.store, limit)
+        if self.view:
+            hidden, mask = (dataclasses.replace(column, view=self.view.name) for column in columns)
+            columns = [*self.with_mirrors([hidden]), mask]
         settings = {name: value for name, value in self.settings.items() if value is not None}
         facts = json.dumps([settings, [column.shape for column in columns], outline.tokens.hexdigest()])
         return columns, hashlib.sha256(facts.encode()).hexdigest()[:16]
@@ -115,7 +128,7 @@ class PromptEncoder(Encoder):
         if _MARKUP.isdisjoint(caption):
             return
         try:
-            self._outline[0]([caption])
+            self._outline[0]([caption], self._blank_pictures(1))
         except Exception as error:
             raise Rejected("bad_caption", f"the pipeline cannot read it ({describe(error)[:200]})") from None
 
@@ -128,28 +141,36 @@ class PromptEncoder(Encoder):
         for part in self.parts:
             if part.is_encoder:
                 encoders[part.name] = load_encoder(part, copy.deepcopy(self._configs[part.name]), device, dtype)
-                if self.index.family.padding is not Padding.SEEN:
+                if self.index.family.padding is not Padding.SEEN and not self.view:
                     skip_padding(encoders[part.name])
         return TextPipeline(self.index, self.parts, encoders, self.settings, device)
 
-    def _call(self, net: Any, captions: list[str], names: list[str]) -> dict[str, torch.Tensor]:
+    def _call(
+        self, net: Any, captions: list[str], names: list[str], pictures: np.ndarray | None
+    ) -> dict[str, torch.Tensor]:
         """If the pipeline raises, the captions are tried alone, to name one."""
         try:
-            return net(captions)
+            return net(captions, pictures)
         except Exception as error:
             if is_out_of_memory(error) or is_worker_death(error):
                 raise
             if len(captions) > 1:
-                for caption, name in zip(captions, names, strict=True):
-                    self._call(net, [caption], [name])
+                for at, caption in enumerate(captions):
+                    self._call(net, [caption], [names[at]], None if pictures is None else pictures[at : at + 1])
             raise UsageError(
                 f"the encode_prompt of {self.spec.model} fails on {names[0]} ({describe(error)}); "
                 "change that caption, or leave the sample out with a filter"
             ) from error
 
     def encode(self, net: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        captions = texts.unpack(tensors[_CAPTIONS])
-        outputs = self._call(net, captions, texts.unpack(tensors[_NAMES]))
+        captions, names = texts.unpack(tensors[_CAPTIONS]), texts.unpack(tensors[_NAMES])
+        if self.view:
+            outputs: dict[str, torch.Tensor] = {}
+            for suffix, pixels in flips(self.view, tensors[self.view.tensor]):
+                results = self._call(net, captions, names, pixels.cpu().numpy())
+                outputs |= {name + suffix: x for name, x in results.items() if not suffix or name.endswith("_hidden")}
+        else:
+            outputs = self._call(net, captions, names, None)
         for column in self._columns:
             if mask := column.settings.get("mask"):
                 outputs[column.name] = _without_padding(outputs[column.name], outputs[mask])

@@ -39,6 +39,8 @@ class Family:
     layers: str = ""  # where `encode_prompt` puts an axis of layers: "before the batch" or "after the tokens"
     parts: Mapping[str, str] = field(default_factory=dict)  # those that the published pipelines leave out
     recipe: str = ""  # the built-in recipe that gives the same through `text`
+    sees_picture: bool = False  # its text encoder is also fed the picture that is to be edited
+    picture_area: int | None = None  # and it is scaled to this many pixels first
 
 
 SEEN, MASKED, ZEROS, NONE = Padding
@@ -58,9 +60,16 @@ FAMILIES = {
     "FluxPipeline": Family(
         "FLUX.1", "hidden pooled", SEEN, patch=1, packing=2, vae_config=_SHIFT_AND_SCALE, recipe="flux"
     ),
+    "FluxKontextPipeline": Family(
+        "FLUX.1 Kontext", "hidden pooled", SEEN, patch=1, packing=2, latent="mean", vae_config=_SHIFT_AND_SCALE
+    ),
     "Flux2Pipeline": Family("FLUX.2", "hidden", SEEN, patch=1, latent="mean"),
     "Flux2KleinPipeline": Family("FLUX.2 Klein", "hidden", SEEN, patch=1, latent="mean"),
     "QwenImagePipeline": Family("Qwen-Image", "hidden mask", MASKED),
+    "QwenImageEditPipeline": Family("Qwen-Image-Edit", "hidden mask", MASKED, latent="mean", sees_picture=True),
+    "QwenImageEditPlusPipeline": Family(
+        "Qwen-Image-Edit Plus", "hidden mask", MASKED, latent="mean", sees_picture=True, picture_area=384 * 384
+    ),
     "QwenImage21Pipeline": Family("Qwen-Image 2.1", "hidden mask", MASKED, patch=1, packing=2, latent="mean"),
     "ZImagePipeline": Family("Z-Image", "hidden", NONE, vae_config=_SHIFT_AND_SCALE),
     "SanaPipeline": Family("Sana", "hidden mask", MASKED, sized_by_denoiser=True, patch=1, vae_config=_SCALE_ONLY),

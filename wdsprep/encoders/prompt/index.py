@@ -27,7 +27,7 @@ def _refusal(model: str, kind: Any) -> UsageError:
     known = ", ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
     return UsageError(
         f"{model} is a {kind or 'pipeline of no stated class'}, and wdsprep does not know what that trains on. "
-        f"--model takes the text-to-image pipelines of {known}. For another, name its VAE with --vae, and call its "
+        f"--model takes the pipelines of {known}. For another, name its VAE with --vae, and call its "
         "encode_prompt in a plug-in: --set custom.NAME.use=FILE.py:FUNCTION --set custom.NAME.input=text"
     )
 

@@ -25,6 +25,7 @@ class Part:
     library: str
     class_name: str
     checkpoint: Checkpoint
+    sees_picture: bool = False
 
     @property
     def is_encoder(self) -> bool:
@@ -101,7 +102,7 @@ def find_parts(index: Index, replaced: Mapping[str, str], pins: list[str]) -> tu
                 f"{index.root.model} lacks its {name}, or it is not in the cache; say where it is with "
                 f"--set prompt.parts.{name}=MODEL"
             )
-        parts.append(Part(name, *_declared_class(index, name), checkpoint))
+        parts.append(Part(name, *_declared_class(index, name), checkpoint, index.family.sees_picture))
         if not parts[-1].is_encoder:
             fetch_tokenizer_files(checkpoint)
     revision = index.root.revision

@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 
 from wdsprep.encoders.checkpoint import loading
 from wdsprep.encoders.prompt import NAME
@@ -90,10 +92,27 @@ class TextPipeline(torch.nn.Module):
                 raise UsageError(f"Qwen-Image takes at most {most} tokens; lower prompt.options.max_sequence_length")
             self.pipeline.tokenizer_max_length = settings["max_sequence_length"]
 
-    def forward(self, captions: list[str]) -> dict[str, torch.Tensor]:
+    def _as_the_encoder_sees(self, pixels: np.ndarray) -> Image.Image:
+        picture = Image.fromarray(pixels)
+        if not self.family.picture_area:
+            return picture
+        scaled_sides = inspect.getmodule(self.pipeline).calculate_dimensions  # type: ignore[union-attr]
+        width, height, *_ = scaled_sides(self.family.picture_area, picture.width / picture.height)
+        return self.pipeline.image_processor.resize(picture, height, width)
+
+    def forward(self, captions: list[str], pictures: np.ndarray | None = None) -> dict[str, torch.Tensor]:
+        """`pictures` are uint8 [B, H, W, 3]. A pipeline takes several for those of one prompt, so each goes alone."""
         for cuts in self.cuts.values():
             cuts.clear()
-        arguments = call_arguments(self.pipeline, captions, self.device)
+        if pictures is None:
+            return self._encode(captions)
+        pairs = zip(captions, map(self._as_the_encoder_sees, pictures), strict=True)
+        rows = [self._encode([caption], image=picture) for caption, picture in pairs]
+        pad = torch.nn.utils.rnn.pad_sequence
+        return {name: pad([row[name][0] for row in rows], batch_first=True) for name in rows[0]}
+
+    def _encode(self, captions: list[str], **picture: Image.Image) -> dict[str, torch.Tensor]:
+        arguments = call_arguments(self.pipeline, captions, self.device) | picture
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Beautiful Soup's, about every caption that looks like a URL
             named = _named(self.family, self.pipeline.encode_prompt(**arguments, **self.settings))

@@ -29,18 +29,18 @@ def read_config(part: Part, depth: int | None) -> Any:
     return config
 
 
-def _drop_unused(model: torch.nn.Module) -> None:
+def _drop_unused(model: torch.nn.Module, sees_picture: bool) -> None:
     """No pipeline reads the scores of the next token, which would take more memory than all the states."""
     for module in list(model.modules()):
         for name, _ in list(module.named_children()):
-            if name in ("lm_head", *_IMAGE_TOWERS):
+            if name == "lm_head" or (name in _IMAGE_TOWERS and not sees_picture):
                 setattr(module, name, torch.nn.Identity())
 
 
 def without_weights(part: Part, config: Any) -> Any:
     with loading(part.checkpoint.model), torch.device("meta"):
         model = part.find_class()(config)
-    _drop_unused(model)
+    _drop_unused(model, part.sees_picture)
     return model
 
 
@@ -88,7 +88,7 @@ def load_encoder(part: Part, config: Any, device: torch.device, dtype: torch.dty
     model = layers.load_pretrained(
         part.find_class(), part.checkpoint, narrow or dtype, config=config, device_map=device
     )
-    _drop_unused(model)
+    _drop_unused(model, part.sees_picture)
     if narrow:
         _compute_in_float32(model)
     return model

@@ -56,7 +56,7 @@ class LatentEncoder(Encoder):
             raise UsageError(f"{model} has no posterior, so it has no moments; use vae.latent=mean")
         for width, height in self.view.spec.sizes:
             if width % self.multiple or height % self.multiple:
-                field = "image.buckets" if self.view.spec.buckets else "image.size"
+                field = self.view.section + (".buckets" if self.view.spec.buckets else ".size")
                 raise UsageError(
                     f"{model} needs sides that divide by {self.multiple}, and {width}x{height} does not; change {field}"
                 )

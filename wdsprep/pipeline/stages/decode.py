@@ -13,6 +13,7 @@ from wdsprep.format.columns import Role
 from wdsprep.images.decode import Decoded, decode_whole
 from wdsprep.images.measures import measure
 from wdsprep.images.resize import cut_pixels, least_share
+from wdsprep.images.weights import cut_mask
 from wdsprep.pipeline.stages.items import Group, Quota, Selected
 from wdsprep.pipeline.work import Work
 from wdsprep.processes import ResizablePool
@@ -30,8 +31,11 @@ def _cut_views(work: Work, item: Selected) -> _Pictures:
     pictures, images = _Pictures({}, {}), dict[object, Decoded]()
     for view in work.views:
         cut, spec = item.cuts[view.name], view.spec
+        if view.store == "weights":
+            pictures.pixels[view.name] = cut_mask(cut.data, cut.header, cut.crop, spec, alpha_only=view.image == MAIN)
+            continue
         shrink = least_share(cut.crop, spec)
-        way = view.image, spec.color, spec.background, shrink
+        way = cut.image, spec.color, spec.background, shrink
         if way not in images:
             images[way] = decode_whole(cut.data, cut.header, spec, shrink)
         if view.name in work.used_views:

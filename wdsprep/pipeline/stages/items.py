@@ -15,6 +15,7 @@ from wdsprep.records import Sample, Size, Skip
 class Cut:
     """A view's image, still compressed, and where it is to be cut."""
 
+    image: str  # equal for the views of one file
     data: bytes
     header: Header
     crop: Crop
@@ -32,7 +33,9 @@ class Selected:
 
     @property
     def held_bytes(self) -> int:
-        return sum(len(cut.data) for cut in self.cuts.values())
+        files = {cut.image: len(cut.data) for cut in self.cuts.values()}
+        stored = self.sample.stored.members.values() if self.sample.stored and self.cuts else ()
+        return sum(files.values()) + sum(map(len, stored))
 
 
 @dataclass(frozen=True, slots=True)

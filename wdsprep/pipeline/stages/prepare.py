@@ -10,8 +10,10 @@ from PIL import Image
 
 from wdsprep.encoders.base import Encoder, Rows
 from wdsprep.format import layout
-from wdsprep.format.arrays import as_members
-from wdsprep.format.columns import Column, Role
+from wdsprep.format.arrays import as_members, to_npy
+from wdsprep.format.columns import CAPTION, Column, Role
+from wdsprep.images.weights import as_weights
+from wdsprep.pipeline.stages.cuts import recorded_geometry
 from wdsprep.pipeline.stages.items import Group, Selected
 from wdsprep.pipeline.work import Work, describe_sample
 from wdsprep.records import MAIN, Batch, Task, Unit
@@ -28,20 +30,13 @@ def encode_image(pixels: np.ndarray, member: str) -> bytes:
     return buffer.getvalue()
 
 
-def _record(item: Selected, unit: Unit) -> bytes:
+def _record(item: Selected, unit: Unit, work: Work) -> bytes:
     sample, cut = item.sample, item.cuts[MAIN]
-    record = {
-        "source": unit.source,
-        "source_key": storable(sample.key),
-        "url": storable(sample.url),
-        "width": cut.header.size[0],
-        "height": cut.header.size[1],
-        "crop": cut.crop.source_box,
-        "crop_top_left": cut.crop.top_left,
-        "size": cut.crop.size,
-        "meta": storable(sample.meta),
-    }
-    return json.dumps(record).encode()
+    geometry = recorded_geometry(sample, cut.header.size, cut.crop, work)
+    if sample.stored:  # it is cut anew
+        return json.dumps({**sample.stored.record, **geometry}).encode()
+    origin = {"source": unit.source, "source_key": storable(sample.key), "url": storable(sample.url)}
+    return json.dumps(origin | geometry | {"meta": storable(sample.meta)}).encode()
 
 
 def _label(label: int | None) -> bytes:
@@ -56,6 +51,8 @@ def _plain_members(column: Column, group: Group, unit: Unit, work: Work) -> list
     match column.role:
         case Role.IMAGE:
             return [encode_image(pixels, column.member) for pixels in group.pixels[column.view or MAIN]]
+        case Role.WEIGHTS:
+            return [to_npy(as_weights(mask, column.settings["stride"])) for mask in group.pixels[column.view or MAIN]]
         case Role.CAPTION:
             return [sample.caption(column.caption or 0).encode() for sample in samples]
         case Role.LABEL:
@@ -63,16 +60,20 @@ def _plain_members(column: Column, group: Group, unit: Unit, work: Work) -> list
         case Role.MEASURES:
             return [json.dumps(item.measures).encode() for item in group.samples]
         case _:
-            return [_record(item, unit) for item in group.samples]
+            return [_record(item, unit, work) for item in group.samples]
 
 
 def _gaps(group: Group, work: Work) -> Counter[str]:
     """Counts the samples that lack what is stored, and those that have what is not."""
     count, source, notes = len(group.samples), work.recipe.source, Counter[str]()
-    captioned = sum(bool(item.sample.caption()) for item in group.samples)
+    captioned = sum(any(item.sample.captions) for item in group.samples)
     labelled = sum(item.sample.label is not None for item in group.samples)
     if work.stores(Role.CAPTION):
         notes["empty_captions"] = count - captioned
+        for number in range(source.caption_count) if source.captions else ():
+            notes[f"{CAPTION.of_caption(number).member}_missing"] = sum(
+                not x.sample.caption(number) for x in group.samples
+            )
     elif source.store_captions is None:
         notes["unstored_captions"] = captioned
     if work.stores(Role.LABEL):
@@ -86,10 +87,12 @@ def _rows_for(encoder: Encoder, group: Group, unit: Unit, work: Work) -> Rows:
     size, images = group.samples[0].sizes[0], list[np.ndarray]()
     if encoder.view:
         size, images = group.samples[0].cuts[encoder.view.name].crop.size, group.pixels[encoder.view.name]
+    captions = [[item.sample.caption(n) for item in group.samples] for n in range(work.recipe.source.caption_count)]
     return Rows(
         size=size,
-        captions=[item.sample.caption(encoder.caption) for item in group.samples],
-        seeds=[work.seed(unit, item.position) for item in group.samples],
+        captions=captions[0],
+        further_captions=captions[1:],
+        seeds=[work.seed(item.sample, unit, item.position) for item in group.samples],
         images=images,
         names=[describe_sample(item.sample, unit) for item in group.samples],
     )
@@ -107,8 +110,10 @@ def _batch(group: Group, unit: Unit, work: Work) -> Batch:
         members |= as_members(inputs.arrays)
         notes.update(inputs.notes)
     keys = [layout.sample_key(unit.index, item.position) for item in group.samples]
-    size = group.samples[0].sizes[0]
-    return Batch(unit.index, size, keys, members, tensors, group.skips, dict(+notes), group.progress)
+    remarks = [remark for item in group.samples for remark in item.sample.remarks.items()]
+    notes.update(name for name, _ in remarks)
+    size, examples = group.samples[0].sizes[0], {name: storable(text) for name, text in reversed(remarks)}
+    return Batch(unit.index, size, keys, members, tensors, group.skips, dict(+notes), group.progress, examples)
 
 
 def _try_each_alone(group: Group, unit: Unit, work: Work) -> None:

@@ -4,89 +4,62 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from wdsprep.errors import Rejected
 from wdsprep.format.columns import Role
-from wdsprep.images.decode import read_header
-from wdsprep.images.geometry import choose_crop
-from wdsprep.images.spec import View
-from wdsprep.limits import exceeds
-from wdsprep.pipeline.stages.items import Cut, Selected
+from wdsprep.pipeline.stages.captions import settle_captions
+from wdsprep.pipeline.stages.cuts import cut_views
+from wdsprep.pipeline.stages.items import Selected
 from wdsprep.pipeline.stages.user_filters import check_user_filters
 from wdsprep.pipeline.work import Work
-from wdsprep.records import MAIN, Sample, Skip, Task, Unit
+from wdsprep.records import Sample, Skip, Task, Unit
 from wdsprep.sources.base import Context
-from wdsprep.text import storable
-
-_CROP_STREAM = 2  # 0 and 1 are the noise of a latent and of its mirror image
 
 
-def _clean_caption(caption: str, work: Work) -> str:
-    limits = work.recipe.limits
-    if len(caption) > limits.caption_chars:
-        raise Rejected("caption_too_long", exceeds(f"{len(caption):,}", limits, "caption_chars"))
-    return storable(caption.strip() if work.recipe.source.strip else caption)
-
-
-def _admit(sample: Sample, work: Work) -> Sample:
+def _admit(sample: Sample, unit: Unit, work: Work) -> Sample:
     """Applies all that can be decided without an image. Raises Rejected."""
     if work.join:
-        sample = work.join.apply(sample)
-    work.recipe.filter.check_fields(sample.fields)
-    captions = [_clean_caption(caption, work) for caption in sample.captions]
-    if work.recipe.filter.need_caption and not any(map(str.strip, captions)):
-        raise Rejected("no_caption", f"found {', '.join([*sample.others, *sample.fields][:20]) or 'only the image'}")
-    return dataclasses.replace(sample, captions=captions)
+        sample = work.join.apply(sample, sample.stored.record["source"] if sample.stored else unit.source)
+    work.recipe.filter.check_fields(sample.fields, work.context.corrects)
+    return dataclasses.replace(sample, captions=settle_captions(sample, unit, work))
 
 
-def _is_wanted(work: Work, sample: Sample) -> bool:
+def _is_wanted(work: Work, unit: Unit, sample: Sample) -> bool:
     try:
-        _admit(sample, work)
+        _admit(sample, unit, work)
     except Rejected:
         return False
     return True
 
 
 def _lacks_what_is_stored(work: Work, sample: Sample) -> bool:
-    """Whether it has no caption, or no label, although the dataset stores them."""
-    has_joined_captions = bool(work.join and work.join.spec.caption)
-    if work.stores(Role.CAPTION) and not has_joined_captions:
+    """Whether it has no caption, no label or no picture for a view, although the dataset stores them."""
+    source = work.recipe.source
+    if len(sample.images) <= len(work.context.view_files):
+        return True
+    has_other_captions = (work.join and work.join.spec.caption) or source.caption_names or source.caption_template
+    if work.stores(Role.CAPTION) and not has_other_captions:
         return not sample.captions
     return work.stores(Role.LABEL) and sample.label is None
 
 
-def reading_context(work: Work) -> Context:
-    context = dataclasses.replace(work.context, is_wanted=functools.partial(_is_wanted, work))
+def reading_context(work: Work, unit: Unit) -> Context:
+    context = dataclasses.replace(work.context, is_wanted=functools.partial(_is_wanted, work, unit))
     if work.is_a_look:  # its columns may be only candidates
         return context
     return dataclasses.replace(context, seems_incomplete=functools.partial(_lacks_what_is_stored, work))
 
 
-def _cut(sample: Sample, view: View, unit: Unit, position: int, work: Work) -> Cut:
-    if view.image not in sample.images:
-        raise Rejected("no_image", f"it has no image for the view {view.name}")
-    data = sample.images[view.image]()
-    with work.handling(position):
-        header = read_header(data, work.recipe.limits)
-    if view.name == MAIN:
-        work.recipe.filter.check_size(header.size)
-    chance = 0.5
-    if view.spec.crop == "random":
-        chance = np.random.default_rng([*work.seed(unit, position), _CROP_STREAM]).random()
-    crop = choose_crop(view.spec, header.size, chance)
-    for encoder in work.encoders:
-        if encoder.view == view and any(side % encoder.multiple for side in crop.size):
-            raise Rejected("indivisible_size", f"{encoder.name} needs sides that divide by {encoder.multiple}")
-    return Cut(data, header, crop)
-
-
 def _select(sample: Sample, position: int, unit: Unit, work: Work) -> Selected:
-    sample = _admit(sample, work)
-    cuts = {view.name: _cut(sample, view, unit, position, work) for view in work.views}
+    sample = _admit(sample, unit, work)
+    with work.handling(position):
+        for encoder in work.encoders:
+            for caption in sample.captions:
+                encoder.check_caption(caption)
+    cuts = cut_views(sample, unit, position, work)
     sizes = tuple(cut.crop.size for cut in cuts.values())
     if sample.stored:
         work.recipe.filter.check_size(sample.stored.original_size)
+    if sample.stored and not work.computes(Role.RECORD):
         sizes = (sample.stored.size, *sizes)
     if work.filters:
         with work.handling(position):
@@ -97,6 +70,8 @@ def _select(sample: Sample, position: int, unit: Unit, work: Work) -> Selected:
 def select(samples: Iterable[Sample | Skip], task: Task, work: Work) -> Iterator[Selected | Skip]:
     for position, sample in enumerate(samples):
         item: Selected | Skip
+        if isinstance(sample, Sample) and sample.position is not None:
+            position = sample.position
         try:
             if position in task.culprits:
                 raise Rejected(*task.culprits[position])

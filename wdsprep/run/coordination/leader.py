@@ -62,7 +62,7 @@ class Leader:
 
     def load_models(self, setup: Setup, draft: Draft, batches: Sequence[Batch], pending: Sequence[Unit]) -> None:
         """All ranks load, check and race at the same time. Only the fp32 references are computed here alone."""
-        outline, is_new = dataclasses.replace(draft.plan, units=[]).as_json(), draft.stored is None
+        outline, is_new = dataclasses.replace(draft.plan, units=[], origins=()).as_json(), draft.stored is None
         self.cluster.send(
             Load(plan=outline, is_new=is_new, placements=self._placements, file_digests=checkpoint.file_digests)
         )
@@ -95,7 +95,11 @@ class Leader:
         failed_before = self.ledger.failed_sources(plan.units)
         begun = None
         if world > 1:
-            begun = Begun(plan=plan.as_json(), tuning_name=setup.record.name, tuning=setup.models.tuning)
+            begun = Begun(
+                plan=dataclasses.replace(plan, origins=()).as_json(),
+                tuning_name=setup.record.name,
+                tuning=setup.models.tuning,
+            )
 
         def stop_if_hopeless(now: Totals) -> None:
             skipped = now.skipped - now.skipped_ahead

@@ -9,6 +9,7 @@ from wdsprep.records import Failure
 from wdsprep.run.options import Result
 from wdsprep.run.reporting.progress import Totals
 from wdsprep.sources import NOT_NAMED
+from wdsprep.sources.remarks import describe_remark
 from wdsprep.text import counted, human_bytes, human_time
 
 _PACE = {
@@ -40,6 +41,7 @@ def describe_counts(counts: Mapping[str, int]) -> str:
 def _note(name: str, count: int) -> str:
     encoder, _, what = name.rpartition("_")
     generic = {"cut": f"had their caption cut for {encoder}", "widened": f"needed a wider type in {encoder}"}
+    generic["missing"] = f"lack the caption {encoder}, which is then empty"
     return f"{count:,} samples {_NOTES.get(name) or generic.get(what, name)}."
 
 
@@ -56,10 +58,19 @@ def describe_size(manifest: Manifest) -> str:
 
 
 def describe_notes(manifest: Manifest) -> list[str]:
-    lines = [_note(name, count) for name, count in manifest.notes.items()]
+    lines = [_note(name, count) for name, count in manifest.notes.items() if name not in manifest.examples]
     if manifest.demonstration:
         lines.append(manifest.demonstration)
     return lines + [f"Accepted as damaged: {x.source}: {x.error}" for x in manifest.damaged[:10]]
+
+
+def warnings_of(manifest: Manifest) -> list[str]:
+    """What may not have been read as its owner meant it."""
+    lines = [describe_remark(name, manifest.notes.get(name, 0), text) for name, text in manifest.examples.items()]
+    for reason, what in (("not_a_number", "text with a number"), ("not_text", "a number with text")):
+        if count := manifest.skipped.get(reason):
+            lines.append(f"filter.where would compare {what} in {counted(count, 'sample')}, skipped as {reason}")
+    return lines
 
 
 def describe_run(totals: Totals, world: int, runtime: str, elapsed: float) -> list[str]:

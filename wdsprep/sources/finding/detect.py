@@ -7,15 +7,17 @@ from pathlib import PurePath
 
 from wdsprep.errors import UsageError
 from wdsprep.format import tar
-from wdsprep.sources import members
 from wdsprep.sources.base import Context, Tree
 from wdsprep.sources.finding import patterns
+from wdsprep.sources.finding.parts import refuse_parts
 from wdsprep.sources.kinds import KINDS, SHARDS, kind_by_name
+from wdsprep.sources.names import is_image
 from wdsprep.storage.addresses import scrub
 from wdsprep.storage.compression import Decompressed
 from wdsprep.storage.files import File
 from wdsprep.text import decode_text
 
+_MOST_PARTS = 1000
 _SPLIT = re.compile(r"(?<![a-z])(train|val|validation|test)(?![a-z])")
 
 
@@ -53,7 +55,7 @@ def kind_of_file(file: File, context: Context) -> str:
     for kind, entry in KINDS.items():
         if entry.first_bytes and head.startswith(entry.first_bytes):
             return kind
-    if members.is_image(file.name):
+    if is_image(file.name):
         raise UsageError(f"{file.name} is a single image; name the folder that holds it")
     text = decode_text(head).lstrip()
     if "\0" in text or not text:
@@ -71,6 +73,8 @@ def _archive_kinds(by_kind: dict[str, list[str]], has_images: bool) -> list[str]
 
     described = tar_stems | set(by_kind["folder"])
     holding = by_kind | {"parquet": [name for name in by_kind["parquet"] if not only_describes(name)]}
+    if has_images or any(holding[kind] for kind in ("tar", "parquet", "zip")):  # then Arrow files are their cache
+        holding["arrow"] = []
     return [kind for kind, names in holding.items() if names and _is_archive(kind)]
 
 
@@ -86,8 +90,9 @@ def _choose_kind(tree: Tree, by_kind: dict[str, list[str]], has_images: bool) ->
 
 def contents_of(tree: Tree, context: Context, warn: Callable[[str], None]) -> tuple[str, list[File | Tree]]:
     """A folder is one source if it holds images, and else stands for its archives or tables."""
-    has_images = any(members.is_image(name, context.spec.image) for name in tree.files)
+    has_images = any(is_image(name, context.spec.image) for name in tree.files)
     by_kind = {kind: sorted(x for x in tree.files if x.lower().endswith(KINDS[kind].suffixes)) for kind in KINDS}
+    by_kind["arrow"] = [name for name in by_kind["arrow"] if not PurePath(name).name.startswith("cache-")]
     if has_images:
         by_kind["folder"] = list({name.rpartition("/")[0] for name in tree.files})
     kind = context.spec.kind or _choose_kind(tree, by_kind, has_images)
@@ -98,6 +103,7 @@ def contents_of(tree: Tree, context: Context, warn: Callable[[str], None]) -> tu
     if kind == "urls" and not names:
         names = by_kind["parquet"]
     if not names:
+        refuse_parts([tree.file(name) for name in sorted(tree.files)[:_MOST_PARTS]])
         what = f"nothing of the kind {kind}" if context.spec.kind else "no images, archives or tables"
         raise UsageError(f"{tree.name} holds {what}; found {patterns.summarize(tree.files)}")
     splits = {match for name in names for match in _SPLIT.findall(name.lower())}

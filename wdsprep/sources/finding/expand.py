@@ -12,7 +12,7 @@ from wdsprep.format import layout
 from wdsprep.limits import Limits
 from wdsprep.sources.base import Tree
 from wdsprep.sources.finding import patterns
-from wdsprep.sources.members import is_junk
+from wdsprep.sources.names import is_junk
 from wdsprep.storage.addresses import is_http, is_url, public_name, scrub
 from wdsprep.storage.files import File
 from wdsprep.text import first_few, storable

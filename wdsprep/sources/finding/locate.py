@@ -1,6 +1,8 @@
 """Expands what the user named, has each file's kind told, and leaves out what is named twice."""
 
+import contextlib
 import dataclasses
+import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,16 +14,22 @@ from wdsprep.records import Basis
 from wdsprep.sources.base import Context, Tree
 from wdsprep.sources.finding import detect
 from wdsprep.sources.finding.expand import Expander
+from wdsprep.sources.finding.parts import refuse_parts
 from wdsprep.sources.kinds import SHARDS, kind_by_name
+from wdsprep.sources.tables.metadata import has_a_tables_name
 from wdsprep.storage.addresses import fingerprint, is_url
 from wdsprep.storage.compression import read_whole
 from wdsprep.storage.files import File
 from wdsprep.text import decode_text
 
+_MAY_HAVE_TABLES = ("zip", "tar")
+_MOST_TABLES = 8
+
 
 class Found(NamedTuple):
     kind: str
     place: File | Tree
+    beside: Sequence[File] = ()  # the tables in its folder
 
 
 def _beside(listing: File, entry: str) -> str:
@@ -86,22 +94,54 @@ def _once_each(found: Sequence[Found], warn: Callable[[str], None]) -> list[Foun
 
 def _with_distinct_names(found: Sequence[Found]) -> Iterator[Found]:
     """URLs or commands may differ only in what their public names leave out."""
-    uses = Counter(place.name for _, place in found if isinstance(place, File))
-    for kind, place in found:
+    uses = Counter(place.name for _, place, _ in found if isinstance(place, File))
+    for kind, place, beside in found:
         if isinstance(place, File) and uses[place.name] > 1:
             place = dataclasses.replace(place, name=f"{place.name}#{fingerprint(place.location)}")
-        yield Found(kind, place)
+        yield Found(kind, place, beside)
+
+
+def _is_a_table(name: str) -> bool:
+    return has_a_tables_name(name) or name.lower().endswith((".csv", ".tsv", ".jsonl"))
+
+
+@functools.lru_cache(1)
+def _local_tables(folder: str, modified: int) -> list[str]:
+    return sorted(name for name in os.listdir(folder) if has_a_tables_name(name))
+
+
+def _with_tables_beside(item: Found) -> Found:
+    """For an archive on disk that is named by itself. Only a table with a usual name is likely to be about it."""
+    if item.kind not in _MAY_HAVE_TABLES or not (isinstance(item.place, File) and item.place.is_local):
+        return item
+    folder = os.path.dirname(item.place.location)
+    with contextlib.suppress(OSError):  # the folder may not be listed
+        names = _local_tables(folder, os.stat(folder).st_mtime_ns)
+        return item._replace(beside=[File.local(f"{folder}/{name}") for name in names])
+    return item
+
+
+def _in_tree(tree: Tree, context: Context, warn: Callable[[str], None]) -> list[Found]:
+    kind, places = detect.contents_of(tree, context, warn)
+    tables = []
+    if kind in _MAY_HAVE_TABLES:
+        tables = [tree.file(name) for name in sorted(filter(_is_a_table, tree.files))[:_MOST_TABLES]]
+    return [
+        Found(kind, x, [table for table in tables if x.name.startswith(table.name.rpartition("/")[0] + "/")])
+        for x in places
+    ]
 
 
 def locate(names: Sequence[str], context: Context, warn: Callable[[str], None], kind: str | None) -> list[Found]:
     """`kind` is given if every folder is known to be one source of that kind."""
     expander, found = Expander(context.limits, context.out), list[Found]()
-    for place in expander.expand(names):
+    places = expander.expand(names)
+    refuse_parts(place for place in places if isinstance(place, File))
+    for place in places:
         if isinstance(place, File):
-            found += _sources_in(place, expander, context)
+            found += map(_with_tables_beside, _sources_in(place, expander, context))
         elif kind:
             found.append(Found(kind, place))
         else:
-            inner_kind, places = detect.contents_of(place, context, warn)
-            found += [Found(inner_kind, inner) for inner in places]
+            found += _in_tree(place, context, warn)
     return list(_with_distinct_names(_once_each(found, warn)))

@@ -12,7 +12,7 @@ from braceexpand import braceexpand
 from wdsprep.errors import UsageError
 from wdsprep.format import layout
 from wdsprep.limits import Limits, exceeds
-from wdsprep.sources.members import is_junk
+from wdsprep.sources.names import is_junk
 from wdsprep.text import first_few, storable
 
 _INNERMOST = re.compile(r"\{([^{}]*)\}")

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from wdsprep.errors import Rejected
 from wdsprep.plugins import PluginName
 from wdsprep.records import Size, Spec
-from wdsprep.sources.fields import lookup
+from wdsprep.sources.fields import GAPS, lookup, spelled_as_in
 
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     ">=": operator.ge,
@@ -24,6 +24,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _CONDITION = re.compile(r"([^<>=!()'\"]+)(>=|<=|==|!=|>|<)(.+)", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))", re.ASCII)  # 1,234 might be a thousand
 
 
 def _number(value: Any) -> int | float | None:
@@ -38,10 +39,18 @@ def _number(value: Any) -> int | float | None:
     return float(value)
 
 
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and _number(value) is None and value.strip().lower() not in GAPS
+
+
 class Condition(NamedTuple):
     field: str
     operator: str
     value: int | float | str | bool | None
+
+    @property
+    def is_numeric(self) -> bool:
+        return type(self.value) in (int, float)
 
     def holds(self, fields: Mapping[str, Any]) -> bool:
         """A missing or incomparable value fails every comparison but those with null."""
@@ -91,14 +100,22 @@ class FilterSpec(Spec):
     where: Annotated[tuple[Annotated[str, AfterValidator(_parsable)], ...], BeforeValidator(_as_list)] = ()
     use: Annotated[tuple[PluginName, ...], BeforeValidator(_as_list)] = ()
 
-    def check_fields(self, fields: Mapping[str, Any]) -> None:
+    def check_fields(self, fields: Mapping[str, Any], corrects: Callable[[str], bool] = bool) -> None:
+        """`corrects` is that of a `Context`."""
         for text in self.where:
             condition = parse_condition(text)
-            if condition.holds(fields):
+            value = lookup(fields, spelled_as_in(fields, condition.field))
+            has_a_comma = condition.is_numeric and isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value.strip())
+            if has_a_comma and corrects(f"did not take {value} for a number"):
+                value = value.replace(",", ".")
+            if condition.holds({condition.field: value}):
                 continue
-            value = lookup(fields, condition.field)
             if value is None:
                 raise Rejected("missing_field", f"no {condition.field} among {', '.join(list(fields)[:20])}")
+            if condition.is_numeric and _is_text(value):
+                raise Rejected("not_a_number", f"{text}: {value!r} is not a number")
+            if isinstance(condition.value, str) and isinstance(value, int | float) and value == value:
+                raise Rejected("not_text", f"{text}: {value!r} is a number, so leave the quotes out")
             raise Rejected("filtered", f"{text} is false for {value!r}")
 
     def check_size(self, size: Size) -> None:

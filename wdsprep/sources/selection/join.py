@@ -1,30 +1,28 @@
-"""An exact join against a table of any size and order, through an SQLite index that all workers share."""
+"""An exact join against a table of any size and order. `join_index.py` builds what it looks the rows up in."""
 
-import contextlib
 import dataclasses
+import json
 import os
-import sqlite3
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, field_serializer, model_validator
 
-from wdsprep.errors import Rejected, SourceError, UsageError
-from wdsprep.format import layout
+from wdsprep.errors import Rejected, UsageError
 from wdsprep.limits import Limits
 from wdsprep.records import Sample, Spec
 from wdsprep.sources import fields
 from wdsprep.sources.base import Tree
 from wdsprep.sources.finding.expand import Expander
-from wdsprep.sources.tables.table import read_table
-from wdsprep.storage import Folder
+from wdsprep.sources.kinds import without_archive_suffix
+from wdsprep.sources.names import spelling, without_image_suffix
+from wdsprep.sources.spec import SourceSpec
 from wdsprep.storage.addresses import fingerprint, is_url, public_name
+from wdsprep.storage.database import query
 from wdsprep.storage.files import File
 from wdsprep.text import storable
 
-INDEXES = f"{layout.STATE}/join"
 _TABLE_SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl")
 
 
@@ -85,7 +83,7 @@ def identify(files: Sequence[File]) -> str:
     return f"{len(files)} files, digest {fingerprint(str([file.version.text for file in files]))}"
 
 
-def _text(value: Any) -> str | None:
+def as_key(value: Any) -> str | None:
     """A key as text. pandas turns a column of ids into floats once one is missing."""
     if value is None or value != value:
         return None
@@ -94,62 +92,29 @@ def _text(value: Any) -> str | None:
     return storable(str(value))
 
 
-def _entries(spec: JoinSpec, files: Sequence[File], limits: Limits) -> Iterator[tuple[str, str | None]]:
-    """Each row's key, and its first caption that is not blank."""
-    usual = [spec.on, spec.on.rpartition(".")[2]]
-    if spec.on == "url":
-        usual += fields.URL_NAMES
-    for file in files:
-        try:
-            with file.open() as handle:
-                table = read_table(handle, file.name, [spec.column] if spec.column else usual, limits)
-                key = table.column(spec.column, usual, "--set join.column=NAME") or ""
-                captions = [table.column(name, (), "--join-caption") or "" for name in spec.caption]
-                for row in table.rows(list({key, *captions})):
-                    if value := _text(row.get(key)):
-                        texts = (fields.first_text(row, name, ()) for name in captions)
-                        yield value.strip(), next((storable(x) for x in texts if x and x.strip()), None)
-            file.check_unchanged()
-        except SourceError as error:
-            raise SourceError(f"{file.name}: {error}") from None
+class _Row(NamedTuple):
+    key: str
+    caption: str | None
+    cells: str | None
+    path: str | None
 
 
-def index_name(spec: JoinSpec, identity: str) -> str:
-    return f"{INDEXES}/{fingerprint(spec.model_dump_json() + identity)}.sqlite"
+_SELECT = "SELECT key, caption, cells, path FROM rows"
 
 
-def build_index(spec: JoinSpec, files: Sequence[File], limits: Limits, folder: Folder) -> None:
-    """Unless it is there already. SQLite sorts on disk, so memory does not grow with the table."""
-    if folder.exists(name := index_name(spec, identify(files))):
-        return
-    temporary = folder.temporary()
-    try:
-        with contextlib.closing(sqlite3.connect(f"{temporary.path.as_uri()}?nolock=1", uri=True)) as database:
-            database.executescript(
-                "PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; PRAGMA cache_size=-131072;"
-                "CREATE TABLE rows (key TEXT, caption TEXT)"
-            )
-            database.executemany("INSERT INTO rows VALUES (?, ?)", _entries(spec, files, limits))
-            database.execute("CREATE INDEX by_key ON rows (key)")
-            database.commit()
-        temporary.sync()
-        folder.publish(temporary, name)
-    except sqlite3.Error as error:
-        raise OSError(f"cannot build the join's index ({error}); it needs room in {folder.spool} and TMPDIR") from None
-    finally:
-        temporary.discard()
+def _is_the_same_file(path: str, row: _Row, source: str) -> bool:
+    """One side may leave out folders. Those that only the table names must be the source's own last ones."""
+    listed = row.path or ""
+    return f"/{path}".endswith(f"/{listed}") or f"/{without_archive_suffix(source)}/{path}".endswith(
+        f"/{listed.lstrip('/')}"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class Join:
     spec: JoinSpec
+    source: SourceSpec
     index: Path
-
-    def _database(self) -> sqlite3.Connection:
-        """One connection per process and thread."""
-        if getattr(_open, "key", None) != (key := (os.getpid(), id(self), self.index)):
-            _open.key, _open.database = key, sqlite3.connect(f"{self.index.as_uri()}?immutable=1", uri=True)
-        return _open.database
 
     def _values(self, sample: Sample) -> list[str]:
         """What the sample may be called in the table."""
@@ -158,7 +123,7 @@ class Join:
             own = sample.url
         elif self.spec.on == "key" and not sample.numbered:
             own = sample.key
-        value = _text(own or fields.lookup(sample.fields, self.spec.on))
+        value = as_key(own or fields.lookup(sample.fields, self.spec.on))
         if not value:
             names = list(sample.fields)
             if not sample.numbered:
@@ -168,22 +133,48 @@ class Join:
             return [value, *sample.earlier_keys]
         return [value]
 
-    def _row(self, values: Sequence[str]) -> tuple[str | None]:
-        """Of rows with the same key, the first counts."""
-        query = "SELECT caption FROM rows WHERE key = ? ORDER BY rowid LIMIT 1"
-        for value in values:
-            if row := self._database().execute(query, (value.strip(),)).fetchone():
-                return row
-        raise Rejected("not_in_join", values[0])
+    def _select(self, column: str, value: str, most: int = -1) -> list[_Row]:
+        found = query(self.index, f"{_SELECT} WHERE {column} = ? ORDER BY rowid LIMIT ?", value, most)
+        return [_Row(*row) for row in found]
 
-    def apply(self, sample: Sample) -> Sample:
-        """The sample with the table's caption. Raises Rejected if the table has no row for it."""
-        (caption,) = self._row(self._values(sample))
+    def _by_file_name(self, value: str, sample: Sample, source: str) -> list[_Row]:
+        """The rows that name the sample's file with a suffix, or with more or fewer of its folders."""
+        path = without_image_suffix(spelling(value))
+        rows = [row for row in self._select("name", path.rpartition("/")[2]) if _is_the_same_file(path, row, source)]
+        longest = max((len(row.path or "") for row in rows), default=0)
+        rows = [row for row in rows if len(row.path or "") == longest]
+        if rows and sample.has_namesake and longest < len(path):
+            raise Rejected("ambiguous_join", f"images in several folders could be the table's {rows[0].key}")
+        if len(keys := {spelling(row.key) for row in rows}) > 1:
+            raise Rejected("ambiguous_join", f"it could be the table's {' or '.join(sorted(keys)[:2])}")
+        return rows
+
+    def _rows(self, sample: Sample, source: str) -> list[_Row]:
+        values = self._values(sample)
+        for value in values:
+            if rows := self._select("key", value.strip(), self.source.caption_count):
+                return rows
+        for value in values if self.spec.on == "key" else ():
+            if rows := self._by_file_name(value, sample, source):
+                return rows
+        first = query(self.index, "SELECT key FROM rows LIMIT 1")
+        raise Rejected(
+            "not_in_join", f"{values[0]}, where the table has keys such as {first[0][0] if first else 'none'}"
+        )
+
+    def apply(self, sample: Sample, source: str) -> Sample:
+        """The sample with the table's captions. Raises Rejected if the table has no row for it.
+
+        Of rows with the same key the first counts, unless a number of captions is wanted.
+        """
+        rows = self._rows(sample, source)
+        if rows[0].cells:
+            sample = dataclasses.replace(sample, joined=json.loads(rows[0].cells))
         if not self.spec.caption:
             return sample
-        if caption is None:
+        captions = [row.caption for row in rows[:1] if row.caption is not None]
+        if isinstance(self.source.captions, int):
+            captions = [text for row in rows for text in json.loads(row.caption or "[]")]
+        if not captions:
             raise Rejected("no_caption", f"its row has nothing in {', '.join(self.spec.caption)}")
-        return dataclasses.replace(sample, captions=[caption])
-
-
-_open = threading.local()
+        return dataclasses.replace(sample, captions=captions)

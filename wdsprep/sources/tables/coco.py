@@ -13,17 +13,18 @@ from wdsprep.errors import NotDamage, Rejected, TransientError, UsageError
 from wdsprep.records import MAIN, Sample, Skip, Unit
 from wdsprep.sources import fields, members
 from wdsprep.sources.base import Context, Listing, Source
+from wdsprep.sources.names import is_junk
 from wdsprep.sources.packing import even_pieces, packed_units, unpack
 from wdsprep.storage.archives import open_zip
 from wdsprep.storage.compression import read_whole
 from wdsprep.storage.fetch import Fetcher, is_outage
 from wdsprep.storage.files import File
 from wdsprep.storage.prefetch import ahead
-from wdsprep.text import decode_text, parse_json
+from wdsprep.text import decode_text, is_unicode, parse_json
 
 
 def _choose_member(file: File, names: list[str], chosen: str | None) -> str:
-    candidates = [name for name in names if name.endswith(".json") and not members.is_junk(name)]
+    candidates = [name for name in names if name.endswith(".json") and not is_junk(name)]
     captions = [name for name in candidates if "caption" in name.lower()] or candidates
     matches = captions
     if chosen:
@@ -48,7 +49,7 @@ def _load(file: File, context: Context) -> tuple[str, bytes]:
 def _records(name: str, data: bytes, context: Context) -> list[tuple[dict[str, Any], list[str]]]:
     """Each image with its captions, in the order in which the annotations first name it."""
     try:
-        document = parse_json(decode_text(data), context.limits.json_depth)
+        document = parse_json(decode_text(data, context.spec.encoding), context.limits.json_depth)
         images = {str(image["id"]): image for image in document["images"]}
         captions: dict[str, list[str]] = {}
         for annotation in document["annotations"]:
@@ -122,12 +123,16 @@ class Coco(Source[CocoAccess]):
         records = _records(name, data, context)
         folder = _image_folder(found, name, [image for image, _ in records[:100]], context)
         access = functools.partial(CocoAccess, folder)
-        listing.captions = True
+        listing.captions, listing.origins["captions"] = True, "its annotations"
+        if not (context.spec.encoding or is_unicode(data)):
+            listing.warn(f"{name} is not UTF-8, and is read as Windows-1252; if that is wrong, set source.encoding")
         pieces = even_pieces(len(records), context.spec)
         listing.units += packed_units("coco", name, pieces, lambda n: (records[n], None), access)
 
     def read(self, unit: Unit, access: CocoAccess, context: Context) -> Iterator[Sample | Skip]:
         settings, folder = context.spec.download, access.folder
+        if not (folder or context.may_download):
+            raise NotDamage("its images were not kept, and a URL may give another image today; encode it anew")
         download = Fetcher(settings.timeout, settings.retries + 1, context.limits.member_bytes)
         records = [record for record, _ in unpack(access.rows)]
         outcomes: list[str | None] = []  # of each image that was wanted: why it failed, or None

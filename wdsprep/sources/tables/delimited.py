@@ -11,17 +11,13 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from wdsprep.errors import UsageError
-from wdsprep.sources.members import is_image
+from wdsprep.sources.fields import plain_name
+from wdsprep.sources.names import is_image
 from wdsprep.storage.addresses import is_http
 
 _DELIMITERS = "\t,;|"
 _LINES_TO_LOOK_AT = 50
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
-
-
-def plain_name(name: str) -> str:
-    """`Image URL` and `image_url` are one column."""
-    return re.sub(r"[\s_-]+", "_", name.strip(" \t\xa0\ufeff\u200b").lower())
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,9 +10,10 @@ from typing import Any, BinaryIO
 
 from wdsprep.errors import SourceError, UsageError, describe
 from wdsprep.limits import Limits, exceeds
-from wdsprep.sources.tables.delimited import plain_name, read_delimited
+from wdsprep.sources.fields import plain_name
+from wdsprep.sources.tables.delimited import read_delimited
 from wdsprep.storage.compression import Decompressed
-from wdsprep.text import decode_lines, decode_text, parse_json
+from wdsprep.text import Decoder, decode_text, parse_json
 
 Row = dict[str, Any]
 _MAX_LINE_SHARE = 16  # of limits.member_bytes
@@ -53,14 +54,18 @@ class Table:
         return self._rows or parquet_rows(self.parquet, 0, self.parquet.metadata.num_rows, only, 10_000)
 
 
+def column_origins(caption: str | None, label: str | None) -> dict[str, str]:
+    return {what: f"the column {name}" for what, name in (("captions", caption), ("labels", label)) if name}
+
+
 @contextlib.contextmanager
-def arrow_errors() -> Iterator[None]:
+def arrow_errors(kind: str = "parquet") -> Iterator[None]:
     import pyarrow
 
     try:
         yield
     except (pyarrow.ArrowException, UnicodeError, OverflowError, OSError) as error:
-        raise SourceError(f"the parquet file cannot be read ({describe(error)})") from None
+        raise SourceError(f"the {kind} file cannot be read ({describe(error)})") from None
 
 
 def open_parquet(handle: BinaryIO) -> Any:
@@ -87,14 +92,18 @@ def parquet_rows(parquet: Any, start: int, stop: int, only: Sequence[str] | None
         position = end
 
 
-def _lines(plain: BinaryIO, head: bytes, name: str, limits: Limits) -> Iterator[str]:
+def _lines(plain: BinaryIO, head: bytes, name: str, limits: Limits, decoder: Decoder) -> Iterator[str]:
     longest = limits.member_bytes // _MAX_LINE_SHARE
     try:
-        for line in decode_lines(plain, head, longest + 1):
+        for line in decoder.lines(plain, head, longest + 1):
             if len(line) > longest:
                 raise UsageError(exceeds(f"{name}: {_MAX_LINE_SHARE} times a line's length", limits, "member_bytes"))
             yield line.lstrip("\ufeff")  # files that were joined keep their marks
     except UnicodeError as error:
+        if decoder.encoding:
+            raise UsageError(
+                f"{name} is neither UTF-8 nor {decoder.encoding} ({error}); check source.encoding"
+            ) from None
         raise UsageError(f"{name} is damaged text ({error}); save it again as UTF-8") from None
 
 
@@ -115,16 +124,46 @@ def _json_lines(lines: Iterator[str], name: str, limits: Limits) -> Iterator[Row
             yield from _objects(line, f"{name}, line {number}", limits, is_array=False)
 
 
-def _json_array(lines: Iterator[str], name: str, limits: Limits) -> Iterator[Row]:
+def _whole(lines: Iterable[str], name: str, limits: Limits) -> str:
     text = io.StringIO()
     for line in lines:
         text.write(line)
         if text.tell() > limits.member_bytes:
             raise UsageError(exceeds(name, limits, "member_bytes"))
-    yield from _objects(text.getvalue(), name, limits, is_array=True)
+    return text.getvalue()
 
 
-def read_table(handle: BinaryIO, name: str, keys: Collection[str], limits: Limits) -> Table:
+def _entry_as_row(key_column: str, key: str, value: Any) -> Row:
+    if isinstance(value, dict):
+        return value | {key_column: key}
+    return {key_column: key, "caption": value}
+
+
+def _json_document(lines: Iterator[str], name: str, keys: Collection[str], limits: Limits) -> Iterator[Row]:
+    """A .json file that begins with an object: JSON lines after all, one row, or a mapping from names to captions."""
+    first = list(itertools.islice(filter(str.strip, lines), 2))
+    if len(first) == 2 and first[0].rstrip().endswith("}") and first[1].lstrip().startswith("{"):
+        yield from _json_lines(itertools.chain(first, lines), name, limits)
+        return
+    (document,) = _objects(_whole(itertools.chain(first, lines), name, limits), name, limits, is_array=False)
+    is_a_row = not set(map(plain_name, keys)).isdisjoint(map(plain_name, document))
+    if is_a_row or not keys:
+        yield document
+    else:
+        yield from (_entry_as_row(next(iter(keys)), key, value) for key, value in document.items())
+
+
+def _json_rows(lines: Iterator[str], start: str, name: str, keys: Collection[str], limits: Limits) -> Iterator[Row]:
+    if start.startswith("["):
+        return iter(_objects(_whole(lines, name, limits), name, limits, is_array=True))
+    if start.startswith("{") and name.lower().endswith(".json"):
+        return _json_document(lines, name, keys, limits)
+    return _json_lines(lines, name, limits)
+
+
+def read_table(
+    handle: BinaryIO, name: str, keys: Collection[str], limits: Limits, decoder: Decoder | None = None
+) -> Table:
     """`keys` are column names by which a header can be told from a title."""
     if handle.peek(4)[:4] == b"PAR1":  # type: ignore[attr-defined]
         parquet = open_parquet(handle)
@@ -133,10 +172,9 @@ def read_table(handle: BinaryIO, name: str, keys: Collection[str], limits: Limit
     head = plain.peek(1024)[:1024]
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UsageError(f"{name} is a workbook or an archive; save it as CSV")
-    lines, start = _lines(plain, head, name, limits), decode_text(head).lstrip()
+    lines, start = _lines(plain, head, name, limits, decoder or Decoder()), decode_text(head).lstrip()
     if re.search(r"\.jsonl?(\.\w+)?$", name) or re.match(r"(\[\s*)?\{", start):
-        read_json = _json_array if start.startswith("[") else _json_lines
-        rows = read_json(lines, name, limits)
+        rows = _json_rows(lines, start, name, keys, limits)
         first = list(itertools.islice(rows, 1000))
         return Table(name, list({key: None for row in first for key in row}), itertools.chain(first, rows))
     return Table(name, *read_delimited(lines, name, keys, limits.member_bytes // _MAX_LINE_SHARE))

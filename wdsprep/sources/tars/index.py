@@ -11,8 +11,11 @@ from typing import BinaryIO
 from wdsprep.errors import Rejected, SourceError
 from wdsprep.format import tar
 from wdsprep.records import Sample, Skip
-from wdsprep.sources import members
+from wdsprep.sources import companions, members
 from wdsprep.sources.base import Context
+from wdsprep.sources.names import is_junk, tidy
+from wdsprep.sources.pairing import Group
+from wdsprep.sources.tars.tables import TablesInside, may_describe_images
 from wdsprep.storage.liveness import beat
 
 _NOWHERE = 2**62
@@ -26,14 +29,14 @@ def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
     return os.pread(file.fileno(), size, offset)
 
 
-def cut_off(group: members.Group) -> members.Group:
+def cut_off(group: Group) -> Group:
     return dataclasses.replace(group, problem=("damaged", "the source ends before the sample does"))
 
 
 def _target(link: tar.Entry) -> str:
     """A symbolic link is relative to its own folder, and a hard link to the tar's root."""
     base = posixpath.dirname(link.name) if link.symbolic else ""
-    return members.tidy(posixpath.normpath(posixpath.join(base, link.link)))
+    return tidy(posixpath.normpath(posixpath.join(base, link.link)))
 
 
 class _Index:
@@ -47,11 +50,13 @@ class _Index:
         links: dict[int, str] = {}
         try:
             for entry in tar.entries(functools.partial(read_at, file), *span or ()):
-                if members.is_junk(entry.name):
+                if is_junk(entry.name):
                     continue
+                if span and entry.offset + entry.size > span[1]:
+                    raise SourceError(f"the tar is cut off inside {entry.name}")
                 if entry.link:
                     links[len(self.names)] = _target(entry)
-                self.names.append(members.tidy(entry.name))
+                self.names.append(tidy(entry.name))
                 self.offsets.append(_UNRESOLVED if entry.link else entry.offset)
                 self.sizes.append(min(entry.size, _NOWHERE))
         except SourceError as error:
@@ -77,8 +82,7 @@ class _Index:
             raise Rejected("damaged", f"the source ends inside {name}")
         return data
 
-    def groups(self) -> list[members.Group]:
-        groups = members.pair(self.names, self._context.spec.image)
+    def unless_cut_off(self, groups: list[Group]) -> list[Group]:
         if not (self.damage and groups):
             return groups
         if len(groups) == 1:  # nothing says which members it should have
@@ -99,8 +103,12 @@ def read_indexed(file: BinaryIO, span: tuple[int, int] | None, context: Context)
     index = _Index(file, span, context)
     if index.damage and not context.damage:
         raise index.damage
-    groups = index.groups()
+    tables = None
+    if any(map(may_describe_images, index.names)):
+        tables = TablesInside.read(index.names, index.read, context)
+    groups = index.unless_cut_off(tables.groups if tables else companions.pair(index.names, context))
     for number, group in enumerate(groups, 1):
-        yield members.to_sample(group, index.read, context, number / len(groups))
+        sample = members.to_sample(group, index.read, context, number / len(groups))
+        yield tables.apply(sample, group) if tables else sample
     if index.damage:
         raise index.damage

@@ -9,9 +9,15 @@ from collections.abc import Iterator, Sequence
 from wdsprep.errors import Corrupt, SourceError
 from wdsprep.format import tar
 from wdsprep.records import Sample, Skip, Unit
-from wdsprep.sources import members
+from wdsprep.sources import companions
 from wdsprep.sources.base import Context, Listing, Source
+from wdsprep.sources.kinds import NESTED
+from wdsprep.sources.names import is_junk, tidy
+from wdsprep.sources.remarks import UNREAD_TABLE, describe_remark
+from wdsprep.sources.tables.metadata import has_a_tables_name
+from wdsprep.sources.tars.classes import add_classes, with_classes
 from wdsprep.sources.tars.index import read_at, read_indexed
+from wdsprep.sources.tars.nested import inner_tars
 from wdsprep.sources.tars.stream import read_stream, unless_scattered
 from wdsprep.storage.compression import Decompressed, is_compressed
 from wdsprep.storage.files import File
@@ -21,17 +27,18 @@ _FEW_FILES = 64  # more than these keep every worker busy without slicing
 _TYPICAL_SAMPLE_BYTES = 100_000
 
 
-def _slices(file: File) -> list[tuple[int, int] | None]:
+def _slices(file: File, context: Context) -> list[tuple[int, int] | None]:
     """Byte ranges that no sample reaches across."""
     starts, families = array("q"), array("q")
     with file.open() as handle:
         try:
             for entry in tar.entries(functools.partial(read_at, handle)):
-                if entry.link:
+                name = tidy(entry.name)
+                if entry.link or companions.lies_apart(name, context) or has_a_tables_name(name):
                     return [None]
-                if not members.is_junk(entry.name):
+                if not is_junk(name):
                     starts.append(entry.start)
-                    families.append(hash(members.family(members.tidy(entry.name))))
+                    families.append(hash(companions.sample_family(name, context)))
         except SourceError:
             return [None]
     import numpy as np
@@ -49,14 +56,14 @@ def _slices(file: File) -> list[tuple[int, int] | None]:
     return list(zip(cuts, [*cuts[1:], file.size or 0], strict=True))
 
 
-def _spans(file: File, listing: Listing) -> Sequence[tuple[int, int] | None]:
+def _spans(file: File, context: Context, listing: Listing) -> Sequence[tuple[int, int] | None]:
     """A large local tar is sliced if there are few others. Slices that are already planned stay as they are."""
     planned = listing.planned.get(file.name)
     if planned and planned[0].version == file.version:
         return [unit.span for unit in planned]
     is_large = file.is_local and (file.size or 0) > 4 * SLICE_BYTES
     if not planned and is_large and len(listing.named) < _FEW_FILES and not is_compressed(file.head()):
-        return _slices(file)
+        return _slices(file, context)
     return [None]
 
 
@@ -92,11 +99,18 @@ class Tars(Source[File]):
     is_opened_to_list = False
     may_be_scattered = True
 
-    def list_units(self, found: File, context: Context, listing: Listing) -> None:
-        for span in _spans(found, listing):
+    def list_units(self, found: File, context: Context, listing: Listing) -> str | None:
+        is_planned_whole = any(unit.kind == "tar" for unit in listing.planned.get(found.name, ()))
+        if len(listing.named) < _FEW_FILES and not is_planned_whole and inner_tars(found):
+            return NESTED
+        for table in () if context.is_joined else listing.beside:
+            listing.warn(describe_remark(UNREAD_TABLE, 1, table.name))
+        add_classes(found, context, listing)
+        for span in _spans(found, context, listing):
             start, stop = span or (0, found.size or SLICE_BYTES)
             estimate = 1 + (stop - start) // _TYPICAL_SAMPLE_BYTES
             listing.units.append(Unit("tar", found.name, found.version, span, estimate, access=found))
+        return None
 
     def file_of(self, access: File) -> File:
         return access
@@ -104,12 +118,12 @@ class Tars(Source[File]):
     def read(self, unit: Unit, access: File, context: Context) -> Iterator[Sample | Skip]:
         with access.open(ahead=True) as handle:
             if access.is_local and not is_compressed(read_at(handle, 0, tar.BLOCK)):
-                yield from read_indexed(handle, unit.span, context)
+                yield from with_classes(read_indexed(handle, unit.span, context), unit, context)
             else:
                 samples = read_stream(Decompressed(handle, context.limits), access.size, context)
-                yield from unless_scattered(samples, context)
+                yield from unless_scattered(with_classes(samples, unit, context), context)
 
     def read_again(self, unit: Unit, access: File, context: Context) -> Iterator[Sample | Skip]:
         """A stream whose samples are scattered is unpacked into a temporary file, and indexed there."""
         with access.open(ahead=True) as handle:
-            yield from _read_spooled(Decompressed(handle, context.limits), context)
+            yield from with_classes(_read_spooled(Decompressed(handle, context.limits), context), unit, context)

@@ -6,9 +6,12 @@ from collections.abc import Iterator
 from wdsprep.errors import Corrupt, ReadAgain, Rejected, SourceError
 from wdsprep.format import tar
 from wdsprep.records import Sample, Skip
-from wdsprep.sources import members
+from wdsprep.sources import companions, members
 from wdsprep.sources.base import Context
+from wdsprep.sources.names import is_junk, tidy
+from wdsprep.sources.pairing import Group
 from wdsprep.sources.tars.index import cut_off
+from wdsprep.sources.tars.tables import may_describe_images
 from wdsprep.storage.compression import Decompressed
 from wdsprep.storage.streams import ForwardReader
 
@@ -47,19 +50,23 @@ class _Family:
 
 def read_stream(plain: Decompressed, size: int | None, context: Context) -> Iterator[Sample | Skip]:
     stream, current, seen = ForwardReader(io.BufferedReader(plain, 2**16)), _Family(""), set[int]()
-    previous: members.Group | None = None
+    previous: Group | None = None
     damage = None
     try:
         for entry in tar.entries(stream.read_at):
-            if members.is_junk(entry.name):
+            if is_junk(entry.name):
                 continue
-            name = members.tidy(entry.name)
-            family = members.family(name)
-            if entry.link or (family != current.name and hash(family) in seen):
+            name = tidy(entry.name)
+            family = companions.sample_family(name, context)
+            if entry.link or companions.lies_apart(name, context):
                 raise ReadAgain
             if family != current.name:
-                seen.add(hash(family))
-                for previous in members.pair(current.names, context.spec.image):
+                # A join may find an image by its name alone, so it must know of namesakes in other folders.
+                mark = hash(family.rpartition("/")[2] if context.is_joined else family)
+                if mark in seen or may_describe_images(name):
+                    raise ReadAgain
+                seen.add(mark)
+                for previous in companions.pair(current.names, context):
                     yield members.to_sample(previous, current.read, context, plain.consumed / size if size else 0)
                 current = _Family(family)
             current.add(name, entry, stream, context)
@@ -69,7 +76,7 @@ def read_stream(plain: Decompressed, size: int | None, context: Context) -> Iter
             plain.check_rest()
         if isinstance(error, tar.Zeroed) and current.names:
             current.contents[-1] = Rejected("damaged", f"the source ends inside {current.names[-1]}")
-    for group in members.pair(current.names, context.spec.image):
+    for group in companions.pair(current.names, context):
         whole = not damage or (previous is not None and group.sidecars.keys() >= previous.sidecars.keys())
         if not whole:
             group = cut_off(group)

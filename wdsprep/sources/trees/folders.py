@@ -12,6 +12,8 @@ from wdsprep.errors import NotDamage, Rejected, describe
 from wdsprep.records import Sample, Skip, Unit, Version
 from wdsprep.sources import members
 from wdsprep.sources.base import Context, Listing, Source, Tree
+from wdsprep.sources.finding import patterns
+from wdsprep.sources.names import is_image
 from wdsprep.sources.packing import unpack
 from wdsprep.sources.trees import catalog
 from wdsprep.storage.addresses import fingerprint
@@ -36,6 +38,17 @@ def _describe_file(tree: Tree, name: str) -> tuple[Any, Any]:
     except FileNotFoundError:
         return [name, None, None], None
     return [name, status.st_size, status.st_mtime_ns], None
+
+
+def _with_folders_beside(tree: Tree, context: Context) -> Tree:
+    """A view's folder may lie beside the source, and not in it. Its files are then listed as if they did."""
+    files, root = dict(tree.files), tree.root.location
+    for folder in (file for file in context.view_files if file.endswith("/") and tree.root.is_local):
+        place = os.path.normpath(os.path.join(root if folder.startswith("../") else os.path.dirname(root), folder))
+        if place != root and os.path.isdir(place) and not any(f"/{folder}" in f"/{name}" for name in tree.files):
+            images = filter(is_image, patterns.walk(place, context.out))
+            files |= {folder + name: File.local(f"{place}/{name}") for name in images}
+    return Tree(tree.root, files)
 
 
 def _read_local(root: str, name: str, size: int, modified: int) -> bytes:
@@ -78,6 +91,7 @@ class Folders(Source[FolderAccess]):
     access_type = FolderAccess
 
     def list_units(self, found: Tree, context: Context, listing: Listing) -> None:
+        found = _with_folders_beside(found, context)
         contents = catalog.Catalog(found.name, found.files, lambda name: found.file(name).open(), context, listing)
         contents.add_units(
             "folder",
@@ -88,7 +102,7 @@ class Folders(Source[FolderAccess]):
 
     def sketch(self, access: FolderAccess) -> str:
         """The names and sizes of its files, and a little of its first image."""
-        files = [file[:2] for entry, _ in unpack(access.rows) for file in catalog.Entry(*entry).files]
+        files = [file[:2] for entry, *_ in unpack(access.rows) for file in catalog.Entry(*entry).files]
         if not (files and access.root.startswith("/")):
             return ""
         first_name, _ = files[0]

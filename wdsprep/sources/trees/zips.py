@@ -14,18 +14,22 @@ from wdsprep.records import Sample, Skip, Unit
 from wdsprep.sources import members
 from wdsprep.sources.base import Context, Listing, Source
 from wdsprep.sources.finding import patterns
+from wdsprep.sources.kinds import without_archive_suffix
+from wdsprep.sources.names import is_image, is_junk, tidy
 from wdsprep.sources.packing import unpack
-from wdsprep.sources.trees import catalog, metadata
+from wdsprep.sources.trees import catalog
 from wdsprep.storage.archives import ZIP_DAMAGE, open_zip
 from wdsprep.storage.files import File
+from wdsprep.text import decode_text
 
 
-def _name(info: zipfile.ZipInfo) -> str:
+def _name(info: zipfile.ZipInfo, encoding: str | None) -> str:
     name = info.filename
-    if not info.flag_bits & 0x800 and not name.isascii():  # many tools write UTF-8 without saying so
+    if not info.flag_bits & 0x800 and not name.isascii():  # many tools write UTF-8, or a code page, without saying so
         with contextlib.suppress(UnicodeError):
-            name = name.encode("cp437").decode()
-    return members.tidy(name.replace("\\", "/"))
+            data = name.encode("cp437")
+            name = decode_text(data, encoding) if encoding else data.decode()
+    return tidy(name.replace("\\", "/"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,12 +38,12 @@ class ZipAccess:
     rows: str  # packed
 
 
-def _files(archive: zipfile.ZipFile, name: str) -> dict[str, zipfile.ZipInfo]:
-    infos = {_name(info): info for info in archive.infolist()}
+def _files(archive: zipfile.ZipFile, name: str, encoding: str | None) -> dict[str, zipfile.ZipInfo]:
+    infos = {_name(info, encoding): info for info in archive.infolist()}
     for info in archive.infolist():
-        if infos[_name(info)].CRC != info.CRC:
+        if infos[_name(info, encoding)].CRC != info.CRC:
             raise UsageError(f"{name} holds two different files named {info.filename}; pack it again")
-    return {path: info for path, info in infos.items() if path[-1:] not in "/" and not members.is_junk(path)}
+    return {path: info for path, info in infos.items() if path[-1:] not in "/" and not is_junk(path)}
 
 
 def _holds_coco_annotations(paths: Collection[str], has_images: bool, context: Context) -> bool:
@@ -49,11 +53,10 @@ def _holds_coco_annotations(paths: Collection[str], has_images: bool, context: C
     return not has_images and any(path.endswith(".json") for path in paths)
 
 
-def _without_outer_folder(infos: dict[str, zipfile.ZipInfo]) -> dict[str, zipfile.ZipInfo]:
-    """`zip -r data.zip data` puts everything in one folder, which is no class."""
-    if len({path.partition("/")[0] for path in infos}) == 1 and all("/" in path for path in infos):
-        return {path.partition("/")[2]: info for path, info in infos.items()}
-    return infos
+def _outer_folder(paths: Collection[str]) -> str:
+    """`zip -r data.zip data` puts everything in one folder, which is no class. With its slash, or else empty."""
+    starts = {"".join(path.partition("/")[:2]) for path in paths}
+    return starts.pop() if len(starts) == 1 and all("/" in path for path in paths) else ""
 
 
 def _read_member(handle: BinaryIO, content: Any, place: Any) -> bytes:
@@ -75,13 +78,14 @@ class Zips(Source[ZipAccess]):
 
     def list_units(self, found: File, context: Context, listing: Listing) -> str | None:
         with open_zip(found) as archive:
-            infos = _files(archive, found.name)
-            has_images = any(members.is_image(path, context.spec.image) for path in infos)
+            infos = _files(archive, found.name, context.spec.encoding)
+            has_images = any(is_image(path, context.spec.image) for path in infos)
             if not context.spec.kind and _holds_coco_annotations(infos, has_images, context):
                 return "coco"
             if not has_images:
                 raise UsageError(f"{found.name} holds no images; found {patterns.summarize(infos)}")
-            infos = _without_outer_folder(infos)
+            outer = _outer_folder(infos)
+            infos = {path.removeprefix(outer): info for path, info in infos.items()}
 
             def open_member(path: str) -> Any:
                 return io.BufferedReader(archive.open(infos[path]))
@@ -90,9 +94,10 @@ class Zips(Source[ZipAccess]):
                 info = infos[path]
                 return [path, info.file_size, info.CRC], [info.header_offset, info.compress_type, info.compress_size]
 
+            folders = outer.rstrip("/"), without_archive_suffix(found.name).rpartition("/")[2]
+            contents = catalog.Catalog(found.name, infos, open_member, context, listing, folders)
             # The numbered folders of a zip with a dataset.json are no classes either.
-            class_folders = context.spec.class_folders is True and metadata.LABELS not in infos
-            contents = catalog.Catalog(found.name, infos, open_member, context, listing)
+            class_folders = context.spec.class_folders is True and not contents.has_list_of_labels
             contents.add_units("zip", describe_member, functools.partial(ZipAccess, found), class_folders)
         return None
 

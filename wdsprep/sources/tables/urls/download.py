@@ -16,6 +16,7 @@ from wdsprep.storage import Folder
 from wdsprep.storage.fetch import Fetcher, is_outage
 from wdsprep.storage.liveness import limited_wait
 
+ORIGINAL_SIZE = "wdsprep_original_size"  # in the JSON of an image that was resized
 _START_SECONDS = 300
 
 
@@ -49,6 +50,7 @@ def _run_img2dataset(samples: Sequence[Sample], spool: str, tar: str, context: C
         "settings": settings.model_dump(mode="json"),
         "max_bytes": context.limits.member_bytes,
         "max_pixels": context.limits.pixels,
+        "colors": context.colors.model_dump(include={"color", "background"}),
         "rows": [[sample.key, sample.url, next(iter(sample.captions), None), sample.meta] for sample in samples],
     }
     slowest = Fetcher(settings.timeout, settings.retries + 1, 0).longest_seconds

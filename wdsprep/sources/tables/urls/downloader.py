@@ -5,6 +5,7 @@ limit, and opens file: URLs; its writer keeps the order of completion, which dif
 """
 
 import contextlib
+import dataclasses
 import functools
 import io
 import json
@@ -19,11 +20,13 @@ from PIL import Image
 
 from wdsprep.errors import Rejected
 from wdsprep.format import tar
-from wdsprep.images.decode import decode, read_header
+from wdsprep.images.color import srgb_transform
+from wdsprep.images.decode import Header, decode_whole, pillow_settings, read_header
 from wdsprep.images.spec import ImageSpec
 from wdsprep.limits import Limits
 from wdsprep.processes import die_with_parent
 from wdsprep.sources.spec import DownloadSpec
+from wdsprep.sources.tables.urls.download import ORIGINAL_SIZE
 from wdsprep.storage.fetch import Fetcher
 from wdsprep.text import storable
 
@@ -48,6 +51,8 @@ class _Collector:
             self.failures.setdefault(int(key), [meta["status"], str(meta["error_message"])])
         else:
             findings = {name: meta[name] for name in _FINDINGS if meta.get(name) is not None}
+            if "original_width" in findings:  # a column of the list may have that name too
+                findings[ORIGINAL_SIZE] = meta["original_width"], meta["original_height"]
             offset = self.spool.tell()
             self.images[int(key)] = offset, self.spool.write(image), findings
 
@@ -63,25 +68,41 @@ def _fetch(fetcher: Fetcher, collector: _Collector, row: tuple[int, str], **_: A
         return row[0], None, rejected.reason
 
 
-def _resize(resizer: Any, stream: io.BytesIO, boxes: Any) -> Any:
-    """img2dataset drops an EXIF rotation without applying it, and turns a 16-bit PNG white."""
+def _is_plain(data: bytes, header: Header, colors: ImageSpec) -> bool:
+    """Whether img2dataset sees it rightly. It knows no rotation, profile or background, and turns 16 bits white."""
+    has_other_colors = colors.color == "srgb" and header.profile and srgb_transform(header.profile, header.mode)
+    is_deep = data.startswith(b"\x89PNG") and data[24] == 16
+    is_usual = header.jpeg or (data.startswith((b"\x89PNG", b"RIFF")) and colors.background == ImageSpec().background)
+    return is_usual and header.orientation == 1 and not (has_other_colors or is_deep)
+
+
+def _resize(resizer: Any, colors: ImageSpec, limits: Limits, stream: io.BytesIO, boxes: Any) -> Any:
+    """wdsprep decodes each image first, since img2dataset would fill what a damaged one lacks with grey."""
     data = stream.getvalue()
-    with contextlib.suppress(Rejected):
-        header = read_header(data, Limits())
-        if (header.orientation != 1 and not boxes) or (data.startswith(b"\x89PNG") and data[24] == 16):
-            Image.fromarray(decode(data, header, ImageSpec())).save(stream := io.BytesIO(), "PNG", compress_level=0)
+    try:
+        header = read_header(data, limits)
+        if boxes:  # they speak of the pixels as they are stored
+            size = header.size[::-1] if header.orientation >= 5 else header.size
+            header = dataclasses.replace(header, orientation=1, size=size)
+        decoded = decode_whole(data, header, colors)
+        if not _is_plain(data, header, colors):
+            Image.fromarray(decoded.region()).save(stream := io.BytesIO(), "PNG", compress_level=0)
+    except Rejected as rejected:
+        return None, None, None, None, None, rejected.detail
     return resizer(stream, boxes)
 
 
-def _run(rows: list[Any], settings: DownloadSpec, collector: _Collector, max_bytes: int, folder: str) -> None:
+def _run(request: dict[str, Any], settings: DownloadSpec, collector: _Collector, folder: str) -> None:
     from img2dataset import blurrer, downloader, resizer
 
+    rows, colors = request["rows"], ImageSpec.model_validate(request["colors"])
+    limits = Limits(pixels=request["max_pixels"], member_bytes=request["max_bytes"])
     token = settings.user_agent_token and settings.user_agent_token.strip().lower()
     directives = {directive.strip().lower() for directive in settings.disallowed_header_directives}
     fetcher = Fetcher(
         settings.timeout,
         settings.retries + 1,
-        max_bytes,
+        limits.member_bytes,
         f"{_BROWSER} (compatible; {settings.user_agent_token or 'wdsprep'}; img2dataset)",
         lambda headers: downloader.is_disallowed(headers, token, directives),
     )
@@ -104,7 +125,7 @@ def _run(rows: list[Any], settings: DownloadSpec, collector: _Collector, max_byt
     )
     downloader.Downloader(
         sample_writer_class=lambda *_: collector,
-        resizer=functools.partial(_resize, resize) if settings.resize_mode else resize,
+        resizer=functools.partial(_resize, resize, colors, limits) if settings.resize_mode else resize,
         thread_count=min(settings.thread_count, len(rows)),
         save_caption=False,
         extract_exif=settings.extract_exif,
@@ -143,8 +164,8 @@ def main() -> None:
     rows, settings = request["rows"], DownloadSpec.model_validate(request["settings"])
     with open(request["spool"], "r+b") as spool, tempfile.TemporaryDirectory() as folder:
         collector = _Collector(spool)
-        with contextlib.redirect_stdout(sys.stderr):
-            _run(rows, settings, collector, request["max_bytes"], folder)
+        with contextlib.redirect_stdout(sys.stderr), pillow_settings():
+            _run(request, settings, collector, folder)
         # img2dataset prints an exception, such as a full disk, and goes on without the row.
         if lost := len(rows) - len(collector.images) - len(collector.failures):
             sys.exit(f"{lost} rows were lost; is the disk full?")

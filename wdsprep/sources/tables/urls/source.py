@@ -16,13 +16,15 @@ from wdsprep.format import layout
 from wdsprep.records import Sample, Skip, Unit, as_captions
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context, Damage, Listing, Source
+from wdsprep.sources.remarks import warn_of_guesses
 from wdsprep.sources.spec import PACING, SourceSpec
-from wdsprep.sources.tables.table import Table, open_parquet, parquet_rows, read_table
-from wdsprep.sources.tables.urls.download import Download, download, load_download
+from wdsprep.sources.tables.table import Table, column_origins, open_parquet, parquet_rows, read_table
+from wdsprep.sources.tables.urls.download import ORIGINAL_SIZE, Download, download, load_download
 from wdsprep.sources.tars.source import Tars
 from wdsprep.storage import Folder, open_folder
 from wdsprep.storage.addresses import fingerprint, is_http
 from wdsprep.storage.files import File
+from wdsprep.text import Decoder
 
 
 def _as_parquet(table: Table, source: File, tag: str, most: int | None, raw: Folder) -> File:
@@ -79,12 +81,28 @@ def _listed(unit: Unit, access: ListAccess) -> list[Sample]:
     return samples
 
 
+def _earlier_download(raw: Folder, name: str, wanted: list[Sample], context: Context) -> Download:
+    """For a column that is added later. The selection that the rows were downloaded for is no longer known."""
+    names = [other.removesuffix(".json") for other in raw.names() if other.startswith(name) and other.endswith(".json")]
+    downloads = [done for other in names if (done := load_download(raw, other, context))]
+    if downloads:
+        return max(downloads, key=lambda done: done.images)
+    if wanted:
+        raise NotDamage(
+            f"its images are no longer in {raw.url}, and a URL may give another image today. Say where the downloads "
+            "are with --raw"
+        )
+    return Download(None, 0, {})
+
+
 def _ensure_download(unit: Unit, access: ListAccess, samples: list[Sample], context: Context) -> Download:
     start, stop = unit.span or (0, 0)
     raw, name = open_folder(context.raw), f"{access.download_name}-{start:09d}-{stop:09d}"
     wanted = list(filter(context.is_wanted, samples))
     wants_all = len(wanted) == len(samples)
     done = load_download(raw, name, context)  # a download of all rows serves any selection
+    if not done and not context.may_download:
+        return _earlier_download(raw, name, wanted, context)
     if not done and not wants_all:
         name += "-" + fingerprint(" ".join(sample.key for sample in wanted), 8)
         done = load_download(raw, name, context)
@@ -93,7 +111,7 @@ def _ensure_download(unit: Unit, access: ListAccess, samples: list[Sample], cont
 
 def _downloaded(done: Download, source: str, context: Context) -> Generator[Sample | Skip, None, None]:
     if done.tar:
-        plain = dataclasses.replace(context, spec=SourceSpec(), damage=Damage.REFUSED)
+        plain = dataclasses.replace(context, spec=SourceSpec(), damage=Damage.REFUSED, view_files=())
         yield from Tars().read(Unit("tar", source), File.at(done.tar), plain)
 
 
@@ -104,7 +122,8 @@ def _with_image(sample: Sample, downloaded: Sample | Skip, label_column: str | N
         label = fields.as_label(fields.lookup(sample.fields, label_column) if label_column else None)
     except Rejected as rejected:
         return Skip(sample.key, rejected.reason, rejected.detail)
-    return dataclasses.replace(sample, images=downloaded.images, label=label)
+    size = downloaded.fields.get(ORIGINAL_SIZE)
+    return dataclasses.replace(sample, images=downloaded.images, label=label, original_size=size and tuple(size))
 
 
 def _without_image(sample: Sample, done: Download, context: Context) -> Sample | Skip:
@@ -127,8 +146,12 @@ class UrlLists(Source[ListAccess]):
         spec, tag = context.spec, fingerprint(f"{found.name} {found.version.text}")
         if listing.rows == 0:
             return
+        decoder = Decoder(spec.encoding)
+        if spec.encoding:
+            tag = fingerprint(f"{tag} {spec.encoding}")
         with found.open() as handle:
-            table = read_table(handle, found.name, [spec.url] if spec.url else fields.URL_NAMES, context.limits)
+            keys = [spec.url] if spec.url else fields.URL_NAMES
+            table = read_table(handle, found.name, keys, context.limits, decoder)
             url = table.column(spec.url, fields.URL_NAMES, "--url-col") or ""
             caption = table.field(spec.caption, "--caption-col") or table.column(None, fields.CAPTION_NAMES)
             label = table.field(spec.label, "--set source.label=COLUMN")
@@ -137,16 +160,23 @@ class UrlLists(Source[ListAccess]):
             rows = found
             if not table.parquet:
                 rows = _as_parquet(table, found, tag, listing.rows, open_folder(context.raw))
+        warn_of_guesses(decoder, found.name, listing.warn)
         with rows.open() as handle:
             count = open_parquet(handle).metadata.num_rows
         if listing.rows:
             count = min(count, listing.rows)
             listing.rows -= count
         settings = spec.download.model_dump_json(exclude=PACING, exclude_defaults=True)
+        if spec.download.resize_mode and context.corrects(
+            "recorded the size after img2dataset's resize as the original's"
+        ):
+            colors = context.colors.model_dump(include={"color", "background"}, exclude_defaults=True)
+            settings += str(colors or "")
         download_name = fingerprint(f"{tag} {url} {caption} {settings}", 8)
         access = ListAccess(rows, not table.parquet, url, caption, label, download_name)
         listing.captions |= caption is not None
         listing.labels |= label is not None
+        listing.origins |= column_origins(caption, label)
         for start, stop in spec.spans(count):
             listing.units.append(Unit("urls", found.name, found.version, (start, stop), stop - start, access=access))
 

@@ -1,0 +1,85 @@
+"""Pairs the files of a tar, a zip or a folder by their names. `companions.py` adds those that are named otherwise."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from wdsprep.sources.names import family, is_image, prefixes, split_suffix
+from wdsprep.sources.remarks import REPEATS
+
+
+@dataclass(slots=True)
+class Group:
+    """One sample's files, as positions in the list of names that it was made from."""
+
+    key: str
+    first: int  # the image, unless there is a problem
+    sidecars: dict[str, int] = field(default_factory=dict)  # by suffix, or by `picture_name`
+    problem: tuple[str, str] | None = None
+    strays: tuple[int, ...] = ()  # with no image, all its files
+    remarks: dict[str, str] | None = None
+    has_namesake: bool = False
+
+    def remark(self, name: str, example: str) -> None:
+        self.remarks = {name: example} | (self.remarks or {})
+
+
+def _pair_family(names: Sequence[str], positions: list[int], chosen: str | None) -> list[Group]:
+    images: list[Group] = []
+    owners: dict[str, list[Group]] = defaultdict(list)
+    others: dict[str, list[int]] = defaultdict(list)
+    for position in positions:
+        name = names[position]
+        if is_image(name, chosen):
+            images.append(group := Group(name.rpartition(".")[0], position))
+            if any(names[other.first] == name for other in owners[name]):
+                group.remark(REPEATS, name)
+            owners[name].append(group)
+            owners[group.key].append(group)
+        else:
+            others[name].append(position)
+
+    def attach(groups: list[Group], suffix: str, copies: list[int]) -> None:
+        # An archive can hold a name twice. Equal counts pair up in order; anything else would be a guess.
+        repeats = len({names[group.first] for group in groups}) < len(groups)
+        for number, group in enumerate(groups):
+            if len(copies) == len(groups):
+                group.sidecars.setdefault(suffix, copies[number])
+            elif len(copies) == 1 and not repeats:
+                group.sidecars.setdefault(suffix, copies[0])
+            else:
+                group.problem = "ambiguous_members", f"{len(groups)} images, {len(copies)} .{suffix}"
+
+    unowned = []
+    for name, copies in others.items():
+        prefix = next(filter(owners.__contains__, prefixes(name)), None)
+        if prefix:
+            attach(owners[prefix], name[len(prefix) + 1 :].lower(), copies)
+        else:
+            unowned.append(name)
+    if not unowned:
+        return images
+    heirs: dict[str, list[Group]] = defaultdict(list)  # `a.input.jpg` may have `a.txt`
+    for group in images:
+        for prefix in prefixes(group.key):
+            heirs[prefix].append(group)
+    orphans: dict[str, Group] = {}
+    for name in sorted(unowned, key=len, reverse=True):
+        stem, suffix = split_suffix(name)
+        if stem in heirs:
+            attach(heirs[stem], suffix.lower(), others[name])
+        else:
+            key = stem if images else family(name)
+            orphan = orphans.setdefault(key, Group(key, others[name][0]))
+            orphan.strays += tuple(others[name])
+            if others[name][0] <= orphan.first:
+                orphan.first, orphan.problem = others[name][0], ("no_image", name)
+    return [*images, *orphans.values()]
+
+
+def pair_by_name(names: Sequence[str], positions: Iterable[int], chosen: str | None) -> list[Group]:
+    """The samples that the files at these positions make. `chosen` is the images' suffix."""
+    families: dict[str, list[int]] = defaultdict(list)
+    for position in positions:
+        families[family(names[position])].append(position)
+    return [group for members in families.values() for group in _pair_family(names, members, chosen)]
