@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from wdsprep.errors import Corrupt, SourceError, TransientError, UsageError, describe
+from wdsprep.errors import Blame, Corrupt, NotDamage, SourceError, TransientError, UsageError, describe
 from wdsprep.format import tar
 from wdsprep.limits import Limits, exceeds
 from wdsprep.storage.liveness import beat
@@ -20,11 +20,20 @@ else:
     from backports import zstd
 
 
+def _open_zstd(stream: Any) -> Any:
+    """Allows the largest window, as `zstd --long=31` writes it. By default the library refuses one over 128 MiB."""
+    window = zstd.DecompressionParameter.window_log_max
+    _, largest = window.bounds()
+    return zstd.open(stream, options={window: largest})
+
+
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b\x08": gzip.open,
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ\x00": lzma.open,
-    b"\x28\xb5\x2f\xfd": zstd.open,
+    b"\x28\xb5\x2f\xfd": _open_zstd,
+    # A zstd file may begin with any of 16 kinds of skippable frame, and one from pzstd always does.
+    **{bytes([first]) + b"\x2a\x4d\x18": _open_zstd for first in range(0x50, 0x60)},
 }
 
 
@@ -92,6 +101,8 @@ class Decompressed(io.RawIOBase):
         except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             if str(error).startswith("Not a gzipped file"):  # all before it has passed its checksum
                 raise SourceError("stray bytes follow the compressed data") from None
+            if isinstance(error, zstd.ZstdError) and "Allocation error" in str(error):
+                raise NotDamage("there is not enough memory for its zstd window", Blame.WORKER) from None
             if self._compressed and not getattr(error, "errno", None):
                 raise Corrupt(f"the compressed data is damaged ({describe(error)})") from None
             raise TransientError(f"reading failed ({describe(error)})") from None
