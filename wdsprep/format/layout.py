@@ -71,7 +71,7 @@ def offsets_name(shard: str) -> str:
 
 
 def shard_pattern(names: Sequence[str]) -> str:
-    """A brace pattern for exactly these shards, in order; a glob where that would fill the screen."""
+    """A brace pattern for exactly these shards, in order."""
     runs: list[list[str]] = []
     for name in names:
         number = name.removeprefix("shard-").removesuffix(".tar")
@@ -84,6 +84,4 @@ def shard_pattern(names: Sequence[str]) -> str:
     numbers = ",".join(parts)
     if len(parts) != 1:
         numbers = "{" + numbers + "}"
-    if len(numbers) >= 400:  # too long to show or type
-        return "shard-*.tar"
     return f"shard-{numbers}.tar"

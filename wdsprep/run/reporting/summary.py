@@ -1,5 +1,6 @@
 """The closing words of a run."""
 
+import glob
 from collections.abc import Mapping, Sequence
 
 from wdsprep.errors import Blame
@@ -9,8 +10,10 @@ from wdsprep.records import Failure
 from wdsprep.run.options import Result
 from wdsprep.run.reporting.progress import Totals
 from wdsprep.sources import NOT_NAMED
+from wdsprep.storage.addresses import is_url
 from wdsprep.text import counted, human_bytes, human_time
 
+_LONGEST_PATTERN = 400  # a longer one is too long to show or type
 _PACE = {
     "device": "The device set the pace",
     "workers": "The workers set the pace: more --workers, more units or a faster source would help",
@@ -84,6 +87,23 @@ def _state(result: Result) -> str:
     return "This part is complete" if result.complete else "Incomplete"
 
 
+def describe_shards(pattern: str, url: str) -> list[str]:
+    """Where the shards are, and a line of Python that reads them.
+
+    webdataset expands braces but no glob, and needs another program for each kind of store.
+    """
+    is_too_long = len(pattern) - len(url) > _LONGEST_PATTERN
+    would_be_expanded = any(mark in url for mark in ("{", "}", "\\", "::"))
+    shown, argument = pattern, repr(pattern)
+    if is_too_long or would_be_expanded:
+        shown = f"{url}/shard-*.tar"
+        argument = f"sorted(glob.glob({glob.escape(url) + '/shard-*.tar'!r}))"
+    reader = f"webdataset.WebDataset({argument}, shardshuffle=100).decode()"
+    if is_url(url):
+        reader = f"wdsprep.Loader({url!r}, batch_size=1)"
+    return [f"Shards: {shown}", f"Read them with: {reader}"]
+
+
 def describe_dataset(
     manifest: Manifest, result: Result, url: str, failures: Mapping[str, Failure], missing: int
 ) -> list[str]:
@@ -95,8 +115,7 @@ def describe_dataset(
         lines.append(f"The join matched {matched:,} of {manifest.read:,} samples ({matched / manifest.read:.1%}).")
     lines += describe_notes(manifest)
     if result.shards:
-        lines.append(f"Shards: {result.shards}")
-        lines.append(f"Read them with: webdataset.WebDataset({result.shards!r}, shardshuffle=100).decode()")
+        lines += describe_shards(result.shards, url)
     elif result.complete:
         lines.append("The part that finishes last writes the manifest.")
     else:
