@@ -137,6 +137,10 @@ class Hub(Site):
         if action == "revision":
             return request.reply(200, json.dumps({"id": "own/name", "sha": commit}).encode())
         if action == "tree":
+            if name:
+                files = {path: data for path, data in files.items() if path.startswith(f"{name.rstrip('/')}/")}
+                if not files:
+                    return request.reply(404, headers={"X-Error-Code": "EntryNotFound"})
             start = int(query.get("cursor", [0])[0])
             page = [
                 {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}

@@ -9,7 +9,7 @@ from wdsprep.plan.plan import refusal
 from wdsprep.records import Basis, Receipt, Unit, Version
 from wdsprep.sources.base import Listing
 from wdsprep.sources.kinds import VOID
-from wdsprep.storage import Folder
+from wdsprep.storage import Folder, versions
 from wdsprep.text import first_few
 
 
@@ -35,6 +35,8 @@ def _brought_up_to_date(old: Unit, new: Unit, is_finished: bool, warn: Callable[
     new = dataclasses.replace(new, index=old.index)
     if new.version == old.version:
         return new
+    if new.kind != VOID and versions.is_unchanged(old.source, old.version.text, new.version.text):
+        return dataclasses.replace(new, version=old.version)
     is_command = new.version.basis is Basis.COMMAND
     if is_command and is_finished:
         warn("a pipe: command has changed, and is taken to give the tar of the same name that it gave before")
@@ -88,5 +90,6 @@ def updated_units(
         if not receipts[unit.index].damage:
             refused.append((unit.label, unit.version.text, now.text + where))
     if refused:
-        raise refusal(folder, "source", refused, ", or add --update to encode again what has changed")
+        advice = ", or add --update to encode again what has changed" + versions.advice(*refused[0])
+        raise refusal(folder, "source", refused, advice)
     return units

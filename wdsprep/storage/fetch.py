@@ -14,8 +14,10 @@ from wdsprep.errors import Rejected, TransientError
 from wdsprep.processes import in_background
 from wdsprep.storage import retry
 from wdsprep.storage.addresses import is_http
+from wdsprep.storage.content_encoding import decoded
 from wdsprep.storage.http import is_transient, requested_pause
 from wdsprep.storage.liveness import limited_wait
+from wdsprep.storage.session import certificate_fault
 
 UNREACHABLE = "download_unreachable"  # may pass, unlike `download_failed`
 _DEADLINE_IN_TIMEOUTS = 6
@@ -46,6 +48,10 @@ class Fetcher:
     def longest_seconds(self) -> float:
         return self.tries * (self.timeout * _DEADLINE_IN_TIMEOUTS + _LONGEST_PAUSE) + 2**self.tries
 
+    def _check_size(self, data: bytes | bytearray) -> None:
+        if len(data) > self.max_bytes:
+            raise Rejected("too_large", f"the download exceeds limits.member_bytes ({self.max_bytes:,})")
+
     def _download(self, url: str, deadline: float) -> bytes:
         request = urllib.request.Request(
             quote(url, safe="%/:=&?~#+!$,;'@()*[]|"), None, {"User-Agent": self.user_agent}
@@ -56,11 +62,12 @@ class Fetcher:
             data = bytearray()
             while time.monotonic() < deadline and (chunk := response.read1(2**16)):
                 data += chunk
-                if len(data) > self.max_bytes:
-                    raise Rejected("too_large", f"the download exceeds limits.member_bytes ({self.max_bytes:,})")
+                self._check_size(data)
             if response.length or time.monotonic() >= deadline:
                 raise TransientError("the download was cut off or too slow")
-            return bytes(data)
+        content = decoded(bytes(data), response.headers.get("Content-Encoding", ""), self.max_bytes + 1)
+        self._check_size(content)
+        return content
 
     def _attempt(self, url: str) -> bytes:
         """In a thread that can be left behind: a timeout alone never ends a server that trickles headers."""
@@ -77,6 +84,8 @@ class Fetcher:
         except (ValueError, http.client.InvalidURL):
             raise Rejected("bad_url", "the URL is malformed") from None
         except (OSError, http.client.HTTPException) as error:
+            if fault := certificate_fault(error):  # another try would not help, but it may be our fault, like an outage
+                raise Rejected(UNREACHABLE, fault) from None
             raise TransientError(str(getattr(error, "reason", error)) or "timed out") from None
 
     def __call__(self, url: str) -> bytes:

@@ -5,7 +5,7 @@ import hashlib
 import io
 import os
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from wdsprep.errors import NotDamage, SourceError
 from wdsprep.records import Basis, Version
@@ -48,9 +48,7 @@ class File:
             return cls(location, public_name(location), *http.stat(location))
         from wdsprep.storage import objects
 
-        with objects.as_os_errors(location):
-            filesystem, path = objects.connect(location)
-            info = filesystem.info(path)
+        info = objects.info_of(location)
         return cls(location, public_name(location), info["size"], objects.stamp_of(info))
 
     @property
@@ -72,11 +70,10 @@ class File:
         if self.is_command:
             return CommandOutput(self.location.removeprefix("pipe:"))
         if is_http(self.location):
-            from wdsprep.storage.http import HttpDownload
+            from wdsprep.storage.http import Expected, HttpDownload
 
-            expected: dict[str, Any] = {"size": self.size, "version": self.stamp.text}
-            if self.name.startswith("hf://"):  # it is pinned by its commit, and its ETag is the CDN's own
-                del expected["version"]
+            # A file on the Hub is pinned by its commit, and its ETag is the CDN's own.
+            expected = Expected(self.size, self.stamp.text, is_pinned=self.name.startswith("hf://"))
             return Resuming(functools.partial(HttpDownload, self.location, expected=expected), self.size)
         from wdsprep.storage.objects import ObjectDownload
 
@@ -102,8 +99,21 @@ class File:
                 raise
             return  # its signature may have expired since it was opened
         has_other_size = None not in (self.size, now.size) and self.size != now.size
-        if has_other_size or (self.stamp and now.stamp and self.stamp != now.stamp):
+        has_other_stamp = bool(self.stamp and now.stamp and self.stamp != now.stamp)
+        if has_other_stamp and not has_other_size and is_http(self.location):
+            self._check_other_replicas()
+        elif has_other_size or has_other_stamp:
             raise NotDamage(f"it changed while the job was running ({self.version.text}, now {now.version.text})")
+
+    def _check_other_replicas(self) -> None:
+        from wdsprep.storage import http
+
+        try:
+            http.check_version(self.location, http.Expected(self.size, self.stamp.text))
+        except NotDamage:
+            raise
+        except SourceError as error:
+            raise NotDamage(f"it seems to have changed while the job was running, and then {error}") from None
 
     def sketch(self) -> str:
         """A digest of the size and of a few blocks all over a local file. Empty for any other."""

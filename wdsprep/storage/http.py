@@ -1,11 +1,11 @@
 """Large files over HTTP. No message here holds a URL: it might be signed."""
 
+import contextlib
 import email.utils
-import os
 import re
-import threading
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,9 +14,12 @@ import urllib3
 
 from wdsprep.errors import NotDamage, SourceError, TransientError, Unreachable
 from wdsprep.records import Basis, Version
-from wdsprep.storage.retry import network_timeout, retrying
+from wdsprep.storage import session, versions
+from wdsprep.storage.retry import retrying
 
-_local = threading.local()
+_LARGEST_PLAIN_DOWNLOAD = 50 * 10**9  # above this, the Hub's CDN answers 400 unless the range has an end
+_RANGE_BYTES = 10 * 10**9
+_TRIES_FOR_A_REPLICA = 10
 
 
 class Refused(Unreachable):
@@ -25,28 +28,6 @@ class Refused(Unreachable):
     def __init__(self, response: requests.Response) -> None:
         super().__init__(f"the server answers {response.status_code} {response.reason}")
         self.status, self.headers = response.status_code, response.headers
-
-
-def _session() -> requests.Session:
-    if getattr(_local, "process", None) != os.getpid():  # a forked worker must not share its parent's sockets
-        _local.process, _local.session = os.getpid(), requests.Session()
-    return _local.session
-
-
-def hub_endpoint() -> str:
-    from huggingface_hub import constants
-
-    return constants.ENDPOINT.rstrip("/")
-
-
-def _authorization(url: str) -> dict[str, str]:
-    """The Hub's token, for the Hub alone. requests drops the header on a redirect to another host."""
-    from huggingface_hub import get_token
-
-    is_the_hub = urlsplit(url)[:2] == urlsplit(hub_endpoint())[:2]
-    if is_the_hub and (token := get_token()):
-        return {"Authorization": f"Bearer {token}"}
-    return {}
 
 
 def is_transient(status: int) -> bool:
@@ -69,8 +50,10 @@ def _get(url: str, span: str | None) -> requests.Response:
     if span:
         headers["Range"] = f"bytes={span}"
     try:
-        response = _session().get(url, headers=headers | _authorization(url), stream=True, timeout=network_timeout())
+        response = session.get(url, headers)
     except (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError) as error:
+        if fault := session.certificate_fault(error):
+            raise Unreachable(fault) from None
         raise TransientError(f"cannot reach {urlsplit(url).hostname} ({type(error).__name__})") from None
     except (requests.RequestException, ValueError) as error:
         raise SourceError(f"the request failed ({type(error).__name__})") from None
@@ -141,23 +124,73 @@ def stat(url: str) -> tuple[int | None, Version]:
         raise
 
 
+def _span_from(offset: int, size: int | None) -> str | None:
+    """The range to ask for. Where it ends before the file does, `Resuming` asks for the next one."""
+    if size and size > _LARGEST_PLAIN_DOWNLOAD:
+        stop = min(size, (offset // _RANGE_BYTES + 1) * _RANGE_BYTES)
+        return f"{offset}-{stop - 1}"
+    if offset:
+        return f"{offset}-"
+    return None
+
+
+@dataclass
+class Expected:
+    """What every response for one file must state. What is not yet known is learnt from the first that states it."""
+
+    size: int | None
+    stamp: str
+    is_pinned: bool = False  # the URL names one version, so the stamp does not matter
+
+    def has_size(self, size: int | None) -> bool:
+        return not (self.size and size) or self.size == size
+
+    def has_stamp(self, stamp: str, size: int | None) -> bool:
+        if self.is_pinned or (versions.ignores_etags() and self.size and size):
+            return True
+        return not (self.stamp and stamp) or self.stamp == stamp
+
+
+def _as_text(size: int | None, stamp: str) -> str:
+    if size is None:
+        return stamp
+    return f"{size} bytes, {stamp}".removesuffix(", ")
+
+
+def _get_version(url: str, span: str | None, expected: Expected) -> requests.Response:
+    """A response of the expected version. Raises NotDamage if the server has that version no more.
+
+    The replicas behind one name may each have an ETag of their own. So while only that differs, the server is asked
+    again, on a new connection. No byte is taken from a response with another ETag.
+    """
+    for _ in range(_TRIES_FOR_A_REPLICA):
+        with contextlib.ExitStack() as unless_taken:
+            response = unless_taken.enter_context(_get(url, span))
+            _, size, stamp = _describe(response)
+            if not expected.has_size(size):
+                break
+            if expected.has_stamp(stamp.text, size):
+                expected.size, expected.stamp = expected.size or size, expected.stamp or stamp.text
+                unless_taken.pop_all()
+                return response
+    planned, now = _as_text(expected.size, expected.stamp), _as_text(size, stamp.text)
+    raise NotDamage(f"it changed while the job was running ({planned}, now {now}){versions.advice(url, planned, now)}")
+
+
+def check_version(url: str, expected: Expected) -> None:
+    """Raises NotDamage if the server has that version no more."""
+    retrying(lambda: _get_version(url, "0-0", expected)).close()
+
+
 class HttpDownload:
     """One response. It always starts from the original URL, since a redirect's target may work only once."""
 
-    def __init__(self, url: str, offset: int, expected: dict[str, int | str | None]) -> None:
-        """`expected` holds `size` and `version`. What it lacks is learnt here, and holds from then on."""
-        self._response = _get(url, f"{offset}-" if offset else None)
-        try:
-            self.position, size, stamp = _describe(self._response)
-            for name, value in (("size", size), ("version", stamp.text)):
-                if value and (known := expected.get(name) or value) != value:
-                    raise NotDamage(f"it changed while the job was running ({known}, now {value})")
-                expected[name] = expected.get(name) or value
-            if self.position > offset:
-                raise SourceError("the server answers with another range than the one asked for")
-        except SourceError:
+    def __init__(self, url: str, offset: int, expected: Expected) -> None:
+        self._response = _get_version(url, _span_from(offset, expected.size), expected)
+        self.position, _, _ = _describe(self._response)
+        if self.position > offset:
             self.close()
-            raise
+            raise SourceError("the server answers with another range than the one asked for")
 
     def read(self, size: int) -> bytes:
         try:

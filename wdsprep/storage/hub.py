@@ -2,12 +2,13 @@
 
 import re
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 from wdsprep.errors import SourceError, UsageError, describe
 from wdsprep.records import Basis, Version
 from wdsprep.storage import http
 from wdsprep.storage.files import File
+from wdsprep.storage.session import hub_endpoint, hub_token
 
 _ADDRESS = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?")
 _RESOLVE = re.compile(r"/datasets/([\w.-]+/[\w.-]+)/(?:resolve|blob)/([^/]+)/([^?#]+).*")
@@ -15,13 +16,18 @@ _RESOLVE = re.compile(r"/datasets/([\w.-]+/[\w.-]+)/(?:resolve|blob)/([^/]+)/([^
 
 def access_error(repository: str, gated: bool) -> UsageError:
     """Says which step is missing after a 401 or a 403."""
-    from huggingface_hub import get_token
+    from huggingface_hub import constants
 
-    if gated and get_token():
+    if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN:
+        return UsageError(
+            f"the Hub refuses {repository}, and HF_HUB_DISABLE_IMPLICIT_TOKEN keeps your token from being sent: "
+            "check the name or, if it is gated or private, unset that variable"
+        )
+    if gated and hub_token():
         return UsageError(f"{repository} is gated, and your token has no access: accept the terms on its Hub page")
     if gated:
         return UsageError(f"{repository} is gated: run `hf auth login`, and accept the terms on its Hub page")
-    if get_token():
+    if hub_token():
         return UsageError(f"the Hub refuses {repository}: check the name, and that your token may read it")
     return UsageError(f"the Hub refuses {repository}: check the name or, if it is private, run `hf auth login`")
 
@@ -32,22 +38,27 @@ def parse_address(source: str) -> tuple[str, str, str] | None:
         if not (match := _ADDRESS.fullmatch(source)):
             raise UsageError(f"{source}: write a Hub dataset as hf://datasets/OWNER/NAME[@REV][/PATTERN]")
         return match[1], unquote(match[2] or "main"), match[3] or ""
-    if "/datasets/" in source and source.startswith(endpoint := http.hub_endpoint()):
+    if "/datasets/" in source and source.startswith(endpoint := hub_endpoint()):
         match = _RESOLVE.fullmatch(source.removeprefix(endpoint))
         return (match[1], unquote(match[2]), unquote(match[3])) if match else None
     return None
 
 
+def _all_pages(tree: str) -> list[Any]:
+    """Only the query of a next page's link is used, since a mirror passes on links that name the Hub itself."""
+    entries, link = http.get_json(f"{tree}?recursive=true")
+    while link:
+        page, link = http.get_json(f"{tree}?{urlsplit(link).query}")
+        entries += page
+    return entries
+
+
 def _ask(repository: str, revision: str) -> tuple[str, list[Any]]:
     """Through our own client: huggingface_hub's lists with no timeout, and does not retry the first page."""
-    api = f"{http.hub_endpoint()}/api/datasets/{repository}"
+    api = f"{hub_endpoint()}/api/datasets/{repository}"
     try:
         commit = http.get_json(f"{api}/revision/{quote(revision, safe='')}?expand=sha")[0]["sha"]
-        entries, page = [], f"{api}/tree/{commit}?recursive=true"
-        while page:
-            listed, page = http.get_json(page)
-            entries += listed
-        return commit, entries
+        return commit, _all_pages(f"{api}/tree/{commit}")
     except http.Refused as refusal:
         code = refusal.headers.get("X-Error-Code")
         if code == "RevisionNotFound":
@@ -68,7 +79,7 @@ def list_dataset(repository: str, revision: str) -> dict[str, File]:
     commit, entries = _ask(repository, revision)
     return {
         entry["path"]: File(
-            f"{http.hub_endpoint()}/datasets/{repository}/resolve/{commit}/{quote(entry['path'])}",
+            f"{hub_endpoint()}/datasets/{repository}/resolve/{commit}/{quote(entry['path'])}",
             f"hf://datasets/{repository}/{entry['path']}",
             entry["size"],
             Version(f"blob {entry['oid']}", Basis.DIGEST),

@@ -10,6 +10,7 @@ import fsspec
 
 from wdsprep.errors import NotDamage, SourceError, TransientError, UsageError, describe, missing_extra
 from wdsprep.records import Basis, Version
+from wdsprep.storage import gcs
 from wdsprep.storage.addresses import scrub, scrub_text
 from wdsprep.storage.liveness import limited_wait
 from wdsprep.storage.retry import network_timeout
@@ -26,12 +27,20 @@ def _limit_tries(filesystem: Any, timeout: float) -> None:
     filesystem.config_kwargs = filesystem.config_kwargs | limits
 
 
+def _new_filesystem(root: str) -> Any:
+    """With no listings cache, which would hide other nodes' writes."""
+    options = {"use_listings_cache": False, "skip_instance_cache": True}
+    if root.partition("://")[0] in gcs.PROTOCOLS:
+        return gcs.filesystem(**options)
+    return fsspec.core.url_to_fs(root, **options)[0]
+
+
 @functools.cache
 def _filesystem(root: str, process: int, single_try: bool, timeout: float) -> Any:
-    """One per process, since they break in a fork. No listings cache: it would hide other nodes' writes."""
+    """One per process, since they break in a fork."""
     protocol = root.partition("://")[0]
     try:
-        filesystem = fsspec.core.url_to_fs(root, use_listings_cache=False, skip_instance_cache=True)[0]
+        filesystem = _new_filesystem(root)
     except ImportError as error:
         if protocol in _EXTRAS:
             raise missing_extra(f"{protocol}://", *_EXTRAS[protocol]) from error
@@ -50,7 +59,7 @@ def connect(url: str, single_try: bool = False) -> tuple[Any, str]:
 
 
 def is_denial(error: Exception) -> bool:
-    return isinstance(error, PermissionError) or "Credentials" in type(error).__name__
+    return isinstance(error, PermissionError) or "Credentials" in type(error).__name__ or gcs.is_denial(error)
 
 
 @contextlib.contextmanager
@@ -67,7 +76,15 @@ def as_os_errors(url: str) -> Iterator[None]:
         raise OSError(message) from None
 
 
+def info_of(url: str) -> Mapping[str, Any]:
+    with as_os_errors(url):
+        filesystem, path = connect(url)
+        return filesystem.info(path)
+
+
 def stamp_of(info: Mapping[str, Any]) -> Version:
+    if gcs.is_object(info):
+        return Version(gcs.stamp(info))
     for name in _VERSION_FIELDS:
         if info.get(name):
             value = str(info[name]).strip('"')
@@ -103,16 +120,35 @@ def read_object(url: str, span: tuple[int, int] | None) -> bytes:
         return filesystem.cat_file(path, start=start, end=stop)
 
 
+def _check_readable(url: str, info: Mapping[str, Any], stamp: Version) -> None:
+    encoding = gcs.content_encoding(info)
+    if encoding:
+        name = scrub(url).split("/", 3)[-1]
+        raise NotDamage(
+            f"{name} is stored with Content-Encoding: {encoding}, so the store does not tell its real size and it "
+            "would be cut short; upload it again without that encoding (gsutil's -z or -Z), or name a local copy"
+        )
+    now = stamp_of(info)
+    if stamp and now != stamp:
+        raise NotDamage(f"it changed while the job was running ({stamp.text}, now {now.text})")
+
+
 class ObjectDownload:
     def __init__(self, url: str, offset: int, stamp: Version) -> None:
         filesystem, path = connect(url)
+        options: dict[str, Any] = {"block_size": 16 * 2**20}
+        if url.partition("://")[0] in gcs.PROTOCOLS:
+            options["cache_type"] = "readahead"  # by default, gcsfs may fetch hundreds of megabytes ahead for each file
         with reading(url):
-            self._file = filesystem.open(path, "rb", block_size=16 * 2**20)
-            now = stamp_of(getattr(self._file, "details", None) or filesystem.info(path))
+            self._file = filesystem.open(path, "rb", **options)
+            info = getattr(self._file, "details", None) or filesystem.info(path)
             self._file.seek(offset)
         self._url, self.position = url, offset
-        if stamp and now != stamp:
-            raise NotDamage(f"it changed while the job was running ({stamp.text}, now {now.text})")
+        try:
+            _check_readable(url, info, stamp)
+        except NotDamage:
+            self.close()
+            raise
 
     def read(self, size: int) -> bytes:
         with reading(self._url), limited_wait():  # it gives no sign until a whole block has come
