@@ -11,7 +11,7 @@ from wdsprep.errors import NotDamage, SourceError, TransientError
 from wdsprep.format.manifest import ShardEntry
 from wdsprep.reader.checksums import CHUNK, CheckedShard, DamagedCopy, block_checksums
 from wdsprep.reader.files import Files, OpenShard, Span, damaged
-from wdsprep.storage.addresses import scrub
+from wdsprep.storage.addresses import is_http, scrub
 from wdsprep.storage.files import File, read_remote
 from wdsprep.storage.retry import retrying
 
@@ -55,7 +55,9 @@ class RemoteFiles(Files):
         with open(descriptor, "wb", closefd=False) as copy:
             copy.seek(0)
             # NotDamage says that the size or the stamp is not what it was, which the checksum then shows.
-            with _as_os_errors(f"{self.url}/{shard.name}"), contextlib.suppress(NotDamage), remote.open() as source:
+            # From an object store it is a refusal that the user must see.
+            changes = [NotDamage] if is_http(self.root) else []
+            with _as_os_errors(f"{self.url}/{shard.name}"), contextlib.suppress(*changes), remote.open() as source:
                 while chunk := source.read(CHUNK):
                     copy.write(chunk)
                     yield chunk

@@ -22,6 +22,7 @@ from wdsprep.sources import list_units
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.kinds import PREPARED, VOID
 from wdsprep.sources.selection import join
+from wdsprep.storage import versions
 from wdsprep.storage.addresses import is_url, public_name
 from wdsprep.storage.files import File
 
@@ -124,10 +125,14 @@ def _sort_receipts(draft: Draft, receipts: Mapping[int, Receipt], ledger: Ledger
                 draft.receipts[index] = receipt
 
 
+def _is_the_same_table(named: Named, stored: Plan) -> bool:
+    return len(named.tables) == 1 and versions.is_unchanged(named.tables[0].name, stored.join, named.join_version)
+
+
 def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger) -> Draft:
     if changes := recipe.changes_from(stored.recipe):
         raise refusal(ledger.folder, "recipe", changes)
-    if named.join_version != stored.join:
+    if named.join_version != stored.join and not _is_the_same_table(named, stored):
         raise refusal(ledger.folder, "joined table", [(named.tables[0].name, stored.join, named.join_version)])
     if named.copied_models != stored.copied_models:
         change = "copied from a prepared dataset", stored.copied_models, named.copied_models

@@ -5,6 +5,7 @@ sources > plan > rounds of units > [each rank: workers > device > writer] > rece
 
 import contextlib
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 
 from wdsprep.errors import (
@@ -198,7 +199,8 @@ class Job:
         left_to_me = sum(map(self._is_mine, missing))
         complete, shards = is_final or (is_a_part and not left_to_me), ""
         if is_final:
-            shards = f"{url}/{layout.shard_pattern([shard.name for shard in manifest.shards])}"
+            escaped = re.sub(r"[{}\\]", r"\\\g<0>", url)  # webdataset would expand the folder's own braces
+            shards = f"{escaped}/{layout.shard_pattern([shard.name for shard in manifest.shards])}"
         done = {plan.units[receipt.unit].label for receipt in receipts} if self._failures else set()
         failures = {source: failure for source, failure in self._failures.items() if not (complete or source in done)}
         result = Result(
