@@ -83,10 +83,10 @@ def samples(out):
                 assert suffix.removesuffix(".npy") not in sample, f"{member.name} is stored twice"
                 if suffix.endswith(".npy"):
                     sample[suffix[:-4]] = np.load(io.BytesIO(data))
-                elif suffix in ("png", "jpg"):
+                elif suffix.endswith(("png", "jpg")):
                     sample[suffix] = np.asarray(Image.open(io.BytesIO(data)))
                 else:
-                    sample[suffix] = data.decode() if suffix == "txt" else json.loads(data)
+                    sample[suffix] = data.decode() if suffix.endswith("txt") else json.loads(data)
     return list(found.values())
 
 
@@ -280,3 +280,12 @@ def adm_crop(image, size):
     image = image.resize((round(image.width * scale), round(image.height * scale)), Image.BICUBIC)
     left, top = (image.width - size) // 2, (image.height - size) // 2
     return image.crop((left, top, left + size, top + size))
+
+
+def packed(folder, packing, files):
+    """The files as a source named `in`: a folder, a zip, a tar or a tar.gz."""
+    if packing == "folder":
+        return write_files(folder / "in", files)
+    if packing == "zip":
+        return write(folder / "in.zip", zip_bytes(files))
+    return write_tar(folder / f"in.{packing}", files, "w:gz" if packing == "tar.gz" else "w")

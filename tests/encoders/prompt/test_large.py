@@ -158,8 +158,7 @@ def test_a_dry_run_gives_the_bytes(tmp_path, cli, family):
     model, source = pipelines.saved(tmp_path / "model", family), tmp_path / "in"
     kit.write_files(source, kit.pairs(range(10, 50)))
     command = ["encode", source, "--model", model, "--size", 64, "--out", tmp_path / "out", *CPU]
-    told = [cli(*command, "--dry-run").out]
-    cli(*command)
+    told = [cli(*command, "--dry-run").out, cli(*command).err]
     stored = sum(shard["bytes"] for shard in kit.manifest(tmp_path / "out")["shards"])
     for text in told:
         samples, each, total = re.search(r"About (\d+) samples of ([\d.]+) kB: ([\d.]+ [kM])B", text).groups()
