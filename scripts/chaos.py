@@ -70,13 +70,10 @@ def run_calmly(world: World, remote_tars: int) -> None:
         world.server.files[str(path.relative_to(world.scratch))] = path.read_bytes()
 
 
-def torment(episode: Episode, job: Job, count: int, changes_sources: bool) -> None:
+def torment(episode: Episode, job: Job, count: int, kinds: faults.Weighted) -> None:
     """Deals passing faults, once the job is at work and for as long as it is."""
     world, before = episode.world, len(episode.receipts())
     episode.wait_until(lambda: len(episode.receipts()) > before or job not in episode.running, "a new receipt")
-    kinds = faults.PASSING | (faults.CHANGES if changes_sources else {})
-    if changes_sources and world.dice.random() < 0.6:  # another job would overtake this one before its fatal fault
-        del kinds["overlapping job"]
     goal = world.faults.total() + count
     while world.faults.total() < goal and job in episode.running and job.ranks():
         (name,) = world.dice.choices(list(kinds), [weight for _, weight in kinds.values()])
@@ -118,8 +115,10 @@ def play(episode: Episode, wanted: int, fatal_faults: Iterator[str]) -> None:
         is_stormy = start < STORMY_STARTS and count > 0
         world.server.seconds_per_tar = SECONDS_PER_TAR * bool(count) / (1 if is_stormy else 2)
         ranks = world.dice.choice([1, 2, 3] if world.network.nodes == 1 else [1, 1, 1, 2])
-        job = episode.start(ranks)
-        torment(episode, job, count if start < MOST_STARTS // 2 else 0, changes_sources=is_stormy)
+        # With both changes and overlaps, the job is mostly overtaken before its fatal fault.
+        extras = world.dice.choice([faults.CHANGES, faults.OVERLAPS, faults.CHANGES | faults.OVERLAPS])
+        job, kinds = episode.start(ranks), faults.PASSING | (extras if is_stormy else faults.OVERLAPS)
+        torment(episode, job, count if start < MOST_STARTS // 2 else 0, kinds)
         world.server.seconds_per_tar = SECONDS_PER_TAR * is_stormy
         episode.let_brief_faults_pass()
         if is_stormy and job in episode.running and job.workers():

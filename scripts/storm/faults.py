@@ -18,6 +18,7 @@ from scripts.storm.oracle import Wrong
 from scripts.storm.store import LOSE_THE_ANSWER, Rule, no_fault
 
 Fault = Callable[[Episode, Job], bool]
+Weighted = dict[str, tuple[Fault, int]]  # by name: a fault, and how often it comes
 
 
 def _one_of(episode: Episode, processes: Sequence[psutil.Process]) -> list[psutil.Process]:
@@ -125,6 +126,13 @@ def start_overlapping_job(episode: Episode, job: Job) -> bool:
     return True
 
 
+def kill_overlapping_job(episode: Episode, job: Job) -> bool:
+    """Once it is at work."""
+    victims = [rank for other in episode.running if other is not job and other.workers() for rank in other.ranks()]
+    send(victims, signal.SIGKILL)
+    return bool(victims)
+
+
 def damage_cache(episode: Episode, job: Job) -> bool:
     """A Loader reads the undisturbed dataset through a cache, in which a caption then changes."""
     world = episode.world
@@ -163,9 +171,11 @@ def fill_disk(episode: Episode, job: Job) -> bool:
 
 
 def lasting_outage(episode: Episode, job: Job) -> bool:
-    with contextlib.suppress(BlockingIOError), outage(episode):
-        episode.wait_until(lambda: not job.ranks(), "the ranks to give up on their output")
-        return True
+    for _ in range(100):  # a job may have the lock just now
+        with contextlib.suppress(BlockingIOError), outage(episode):
+            episode.wait_until(lambda: not job.ranks(), "the ranks to give up on their output")
+            return True
+        time.sleep(0.05)
     return False
 
 
@@ -189,8 +199,7 @@ def lasting_freeze(episode: Episode, job: Job) -> bool:
     return True
 
 
-# By name: the fault, and how often it comes.
-PASSING: dict[str, tuple[Fault, int]] = {
+PASSING: Weighted = {
     "SIGKILL to a worker": (_signal_one(signal.SIGKILL, Job.workers), 4),
     "worker frozen and thawed": (freeze_worker, 3),
     "worker frozen for good": (_signal_one(signal.SIGSTOP, Job.workers), 2),
@@ -199,10 +208,13 @@ PASSING: dict[str, tuple[Fault, int]] = {
     "connection cut": (cut_connection, 3),
     "link cut and mended": (cut_link, 2),
     "output down and up": (take_output_down, 3),
-    "overlapping job": (start_overlapping_job, 2),
     "cache damaged": (damage_cache, 1),
 }
-CHANGES: dict[str, tuple[Fault, int]] = {
+OVERLAPS: Weighted = {
+    "overlapping job": (start_overlapping_job, 6),
+    "SIGKILL to an overlapping job": (kill_overlapping_job, 1),
+}
+CHANGES: Weighted = {
     "source rewritten": (rewrite_source, 4),
     "source renamed": (rename_source, 3),
 }
