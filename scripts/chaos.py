@@ -34,10 +34,11 @@ from scripts.storm.sources import FILTER, SIZES, Server, Sources
 from wdsprep import commands
 
 TIMEOUTS = {"WDSPREP_STALL_TIMEOUT": "5", "WDSPREP_RANK_TIMEOUT": "15", "WDSPREP_NETWORK_TIMEOUT": "2"}
-FAULTS_PER_START = 40
+FAULTS_PER_START = 70
 STORMY_STARTS = 3  # of each episode. Later ones get no fatal fault and no changed source.
 MOST_STARTS = 12  # an episode that needs more makes no headway
 SECONDS_PER_TAR = 3.0
+_NEARLY_DONE = 0.9  # of the remote tars. One process then finishes in peace, since a storm would find no work to hit.
 
 
 def recipe_flags(scratch: Path, with_vae: bool) -> list[str]:
@@ -75,11 +76,14 @@ def torment(episode: Episode, job: Job, count: int, kinds: faults.Weighted) -> N
     world, before = episode.world, len(episode.receipts())
     episode.wait_until(lambda: len(episode.receipts()) > before or job not in episode.running, "a new receipt")
     goal = world.faults.total() + count
-    while world.faults.total() < goal and job in episode.running and job.ranks():
+    while world.faults.total() < goal:
+        target = next((each for each in episode.running if each.ranks()), None)  # the job, or one that has overtaken it
+        if not target:
+            return
         (name,) = world.dice.choices(list(kinds), [weight for _, weight in kinds.values()])
-        if kinds[name][0](episode, job):
+        if kinds[name][0](episode, target):
             world.faults[name] += 1
-        time.sleep(world.dice.uniform(0.05, 0.5))
+        time.sleep(world.dice.uniform(0.05, 0.4))
         episode.check_jobs_that_ended()
 
 
@@ -112,9 +116,11 @@ def play(episode: Episode, wanted: int, fatal_faults: Iterator[str]) -> None:
     older = frozen_older_job(episode)
     for start in range(MOST_STARTS):
         count = min(FAULTS_PER_START, max(0, wanted - world.faults.total()))
+        if len(episode.receipts()) > _NEARLY_DONE * len(episode.sources.items("remote")):
+            count = 0
         is_stormy = start < STORMY_STARTS and count > 0
         world.server.seconds_per_tar = SECONDS_PER_TAR * bool(count) / (1 if is_stormy else 2)
-        ranks = world.dice.choice([1, 2, 3] if world.network.nodes == 1 else [1, 1, 1, 2])
+        ranks = world.dice.choice([1, 2, 3] if world.network.nodes == 1 else [1, 1, 1, 2]) if count else 0
         # With both changes and overlaps, the job is mostly overtaken before its fatal fault.
         extras = world.dice.choice([faults.CHANGES, faults.OVERLAPS, faults.CHANGES | faults.OVERLAPS])
         job, kinds = episode.start(ranks), faults.PASSING | (extras if is_stormy else faults.OVERLAPS)
@@ -129,7 +135,7 @@ def play(episode: Episode, wanted: int, fatal_faults: Iterator[str]) -> None:
         world.server.seconds_per_tar = 0
         episode.settle()
         state = f"{len(episode.receipts())} units done in {episode.out}"
-        print(f"{world.faults.total()} faults; {world.network.nodes} x {ranks} ranks; {state}", flush=True)
+        print(f"{world.faults.total()} faults; {world.network.nodes * ranks or 1} ranks; {state}", flush=True)
         if episode.is_complete:
             break
     else:

@@ -101,7 +101,7 @@ class Job:
         receipt = Receipt(unit=0, identity=str(self.generation), recipe="", shards=shards, runtime=runtime, **counts)
         files = {name: folder.temporary(self.data) for name in SHARDS}
         with contextlib.suppress(Killed, OutputError):
-            self.ledger.generation = self.generation
+            self.ledger.follow(self.generation)
             folder.create(layout.plan_name(self.generation), b"plan")
             clear_uploads(folder, before=self.generation)
             self.ledger.commit(receipt, files)

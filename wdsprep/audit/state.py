@@ -29,7 +29,8 @@ class State:
         ledger, files = Ledger(open_folder(location)), open_files(location, None, DEFAULT_CACHE_BYTES)
         finished, complete = ledger.finished(), ledger.folder.exists(layout.MANIFEST)
         plan = load_plan(ledger.folder)
-        ledger.generation = plan.generation if plan else 0
+        if plan:
+            ledger.follow(plan.generation, plan.is_demonstration)
         if complete or not plan:
             return cls(ledger, plan, finished, True, Store(files, read_manifest(files)))
         receipts = [receipt for receipt in ledger.receipts(sorted(finished)) if receipt]

@@ -48,9 +48,19 @@ class Ledger:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.generation = 0  # of the plan that this job follows
+        self._replaceable_plan: bytes | None = None
+
+    def follow(self, generation: int, is_replaceable: bool = False) -> None:
+        """Sets the fence. A demonstration's plan is replaceable: another may take its very name."""
+        self.generation, self._replaceable_plan = generation, None
+        if is_replaceable:
+            self._replaceable_plan = self.folder.read(layout.plan_name(generation))
 
     def check_fence(self) -> None:
-        if self.folder.exists(layout.plan_name(self.generation + 1)):
+        own, following = layout.plan_name(self.generation), layout.plan_name(self.generation + 1)
+        if self.folder.exists(following) or (
+            self._replaceable_plan and self.folder.read(own) != self._replaceable_plan
+        ):
             raise Overtaken(f"another job has changed the plan of {self.folder.url}, so this one has stopped")
 
     @contextlib.contextmanager

@@ -134,9 +134,9 @@ def save_plan(folder: Folder, plan: Plan) -> bool:
 
 
 def remove_demonstration(ledger: Ledger) -> None:
-    """Inside `fenced`: empties a folder that holds a demonstration. Its plan stays until the next is saved."""
+    """Under the lock: empties a folder that holds a demonstration. The plan goes last, so a kill leaves one."""
     state = layout.RECEIPTS, layout.STAGED, layout.FAILURES, layout.OFFSETS, layout.SKIPPED, layout.TUNING
-    for name in (*layout.SUMMARY_FILES, *state, *filter(layout.is_output_name, ledger.folder.names())):
+    for name in (*layout.SUMMARY_FILES, *state, *filter(layout.is_output_name, ledger.folder.names()), layout.PLANS):
         ledger.check_fence()
         ledger.folder.remove(name)
 

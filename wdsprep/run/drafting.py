@@ -1,5 +1,6 @@
 """From a call and what the output folder holds to the plan that this run follows."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -199,20 +200,24 @@ def _saved(plan: Plan, after: Plan | None, ledger: Ledger) -> bool:
     if not after:
         with ledger.folder.lock():
             return save_plan(ledger.folder, plan)
-    ledger.generation = after.generation
-    try:
-        with ledger.fenced():
-            if _is_to_be_replaced(after, plan.recipe):
-                remove_demonstration(ledger)
-            ledger.remove_summary()
-            return save_plan(ledger.folder, plan)
-    except Overtaken:
-        return False
+    ledger.follow(after.generation, after.is_demonstration)
+    with contextlib.suppress(Overtaken), ledger.fenced():
+        ledger.remove_summary()
+        return save_plan(ledger.folder, plan)
+    return False
+
+
+def _remove_demonstration(recipe: Recipe, ledger: Ledger) -> None:
+    with ledger.folder.lock():
+        plan = load_plan(ledger.folder)
+        if plan and _is_to_be_replaced(plan, recipe):  # else another job has replaced it
+            ledger.follow(plan.generation, is_replaceable=True)
+            remove_demonstration(ledger)
 
 
 def _make_way(draft: Draft, ledger: Ledger, is_new_plan: bool) -> None:
     """Removes what earlier plans have left that does not fit this one. A kill leaves that to the next run."""
-    ledger.generation = draft.plan.generation
+    ledger.follow(draft.plan.generation, draft.plan.is_demonstration)
     clear_uploads(ledger.folder, before=ledger.generation)
     if is_new_plan and ledger.generation:  # with no lock, a job on the old plan may have finished in between
         finished = ledger.finished()
@@ -225,14 +230,13 @@ def _make_way(draft: Draft, ledger: Ledger, is_new_plan: bool) -> None:
 
 def freeze(draft: Draft, ledger: Ledger) -> Draft:
     """Saves the plan if it has changed. If another job saves first, this one joins that plan."""
+    if draft.stored is None and _is_to_be_replaced(load_plan(ledger.folder), draft.plan.recipe):
+        _remove_demonstration(draft.plan.recipe, ledger)
     is_new_plan = False
     while not is_new_plan and draft.changes_the_plan:
-        last = draft.stored
-        if not last and _is_to_be_replaced(found := load_plan(ledger.folder), draft.plan.recipe):
-            last = found
-        if last:
-            draft.plan = dataclasses.replace(draft.plan, generation=last.generation + 1)
-        is_new_plan = _saved(draft.plan, last, ledger)
+        if draft.stored:
+            draft.plan = dataclasses.replace(draft.plan, generation=draft.stored.generation + 1)
+        is_new_plan = _saved(draft.plan, draft.stored, ledger)
         if not is_new_plan:
             pins, draft = draft.plan.pins, _joined_draft(draft, ledger)
             check_models(ledger, draft.plan, pins)

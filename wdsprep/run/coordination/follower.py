@@ -89,7 +89,7 @@ class Follower:
             if order.begun.tuning_name == self._setup.record.name:
                 self._setup.models.adopt(order.begun.tuning)
             plan = Plan.from_json(order.begun.plan)
-            self.site.ledger.generation = plan.generation
+            self.site.ledger.follow(plan.generation, plan.is_demonstration)
             self._rank = Rank(self.cluster, self._setup, plan)
         units = self._rank.plan.units
         tasks = [
