@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import functools
 import gc
 import itertools
@@ -188,3 +189,13 @@ def on_decoding(monkeypatch):
         monkeypatch.setattr(simplejpeg, "decode_jpeg", spy)
 
     return arrange
+
+
+@pytest.fixture
+def no_locks(monkeypatch):
+    """As on some network file systems."""
+
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr("fcntl.flock", refuse)

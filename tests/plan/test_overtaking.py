@@ -42,11 +42,13 @@ def assert_is_sound(out, numbers):
     assert {shard["name"]: shard["sha256"] for shard in kit.manifest(out)["shards"]} == kit.digests(out)
 
 
-@pytest.mark.parametrize("where", ["disk", "bucket"])
+@pytest.mark.parametrize("where", ["disk", "disk with no locks", "bucket"])
 @pytest.mark.parametrize("older", ["with a limit", "with fewer sources"])
 def test_an_overtaken_job_changes_nothing_and_says_so(tmp_path, encode, start_frozen, capfd, request, older, where):
     tars, out = sorted(kit.write_tars(tmp_path / "in", 4, 4).iterdir()), tmp_path / "out"
     fetch = lambda: out  # noqa: E731
+    if where == "disk with no locks":
+        request.getfixturevalue("no_locks")
     if where == "bucket":
         out, fetch = request.getfixturevalue("bucket").url, request.getfixturevalue("fetch")
     job = start_frozen(*([*tars, "--limit", 6] if older == "with a limit" else tars[:2]), "--out", out)
@@ -138,3 +140,17 @@ def test_a_manifest_that_belies_the_receipts_is_written_again(tmp_path, encode):
     out = encode(source, NO_VAE)
     kit.edit_json(out / "manifest.json", lambda x: x | {"shards": [x["shards"][0] | {"sha256": "0" * 64}]})
     assert_is_sound(encode(source, NO_VAE, out), range(2))
+
+
+def test_the_job_of_a_demonstration_is_overtaken_by_the_plan_that_takes_its_name(tmp_path):
+    from wdsprep.errors import Overtaken
+    from wdsprep.plan.ledger import Ledger
+    from wdsprep.storage import open_folder
+
+    plan = kit.write(tmp_path / ".wdsprep/plans/000000.json", "a demonstration")
+    manifest, ledger = kit.write(tmp_path / "manifest.json", "{}"), Ledger(open_folder(str(tmp_path)))
+    ledger.follow(0, is_replaceable=True)
+    plan.write_text("a real run")
+    with pytest.raises(Overtaken):
+        ledger.revoke(0)
+    assert manifest.exists()

@@ -24,7 +24,10 @@ def test_a_short_storm():
 
 
 @pytest.mark.parametrize(("sizes", "limit"), [([3], None), ([1, 1, 1, 3], 4)], ids=["plain", "staged under a limit"])
-def test_a_kill_at_each_step_of_the_commit(tmp_path, encode, sizes, limit):
+@pytest.mark.parametrize("locks", ["locks", pytest.param("no locks", marks=pytest.mark.slow)])
+def test_a_kill_at_each_step_of_the_commit(tmp_path, encode, sizes, limit, locks, request):
+    if locks == "no locks":
+        request.getfixturevalue("no_locks")
     for number, size in enumerate(sizes):
         kit.write_tar(tmp_path / f"in/{number}.tar", {"bad.jpg": b""} | kit.pairs(range(number, number + size)))
     fields = NO_VAE | {"shard_bytes": 13_000, "limit": limit}
@@ -190,7 +193,7 @@ def test_a_disk_that_turns_read_only_ends_the_run(tmp_path, encode, monkeypatch)
 
     source = kit.write_tars(tmp_path / "in", 2, 30)
     monkeypatch.setattr(UnitOutput, "add", refuse)
-    encode(source, NO_VAE, complete=False, batch_size=1)
+    encode(source, NO_VAE, complete=False, batch_size=1, workers=1)
     assert "Read-only" in encode.result.failures[str(source / "000.tar")]
 
 
