@@ -108,7 +108,7 @@ class Assignment(Message, frozen=True):
     cap: int | None
     staged: bool
     failed_before: bool
-    was_given_up: bool
+    was_given_up: bool = False
 
 
 class Begun(Message, frozen=True):
