@@ -1,3 +1,5 @@
+import itertools
+
 import kit
 import models
 import pytest
@@ -37,8 +39,52 @@ def plain(tmp_path_factory):
     return root / "out"
 
 
+def _write_bucketed(root, name, counts, sizes):
+    """Each caption is the name and a number, and each label is that number modulo 5."""
+    numbers = itertools.count()
+    for shard, count in enumerate(counts):
+        files = {}
+        for n in itertools.islice(numbers, count):
+            files |= {f"{n}.jpg": kit.jpeg(n, sizes[n % len(sizes)]), f"{n}.txt": f"{name} {n}", f"{n}.cls": str(n % 5)}
+        kit.write_tar(root / f"in-{name}/{shard:02d}.tar", files)
+    recipe = {"vae": "none", "image": {"size": 8, "buckets": ["8x8", "16x4", "4x16"], "keep": "png", "flip": True}}
+    options = {"device": "cpu", "threads": 1, "workers": 1, "quiet": True}
+    wdsprep.prepare(root / f"in-{name}", root / name, recipe=recipe, **options)
+    return root / name
+
+
+@pytest.fixture(scope="package")
+def trio(tmp_path_factory):
+    """Three datasets that can be mixed, of 23, 10 and 4 samples. Some of their buckets hold a single sample."""
+    root, square, wide, tall = tmp_path_factory.mktemp("trio"), (16, 16), (32, 8), (8, 32)
+    return [
+        _write_bucketed(root, "a", [7, 1, 9, 6], [square, wide] * 6 + [tall]),
+        _write_bucketed(root, "b", [4, 6], [square, square, tall]),
+        _write_bucketed(root, "c", [4], [wide]),
+    ]
+
+
+@pytest.fixture(scope="package")
+def sharded(tmp_path_factory):
+    """24 shards of five samples, in two buckets."""
+    return _write_bucketed(tmp_path_factory.mktemp("sharded"), "s", [5] * 24, [(16, 16), (32, 8)])
+
+
 @pytest.fixture
-def served(plain, site):
+def serve(site):
+    """Puts a dataset on a web server, in a folder of that name, and gives its URL."""
+
+    def add(dataset, folder=""):
+        for path in dataset.rglob("*"):
+            if path.is_file():
+                site.add(str(folder / path.relative_to(dataset)), path.read_bytes())
+        return f"{site.url}/{folder}"
+
+    return add
+
+
+@pytest.fixture
+def served(plain, site, serve):
     """A web server that holds `plain`."""
-    site.files = {str(path.relative_to(plain)): path.read_bytes() for path in plain.rglob("*") if path.is_file()}
+    serve(plain)
     return site

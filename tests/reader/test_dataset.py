@@ -1,3 +1,4 @@
+import contextlib
 import pickle
 import shutil
 
@@ -8,6 +9,17 @@ import servers
 import torch
 
 import wdsprep
+from wdsprep.reader.locks import locked
+
+
+def size_of(cache):
+    """Holds the lock under which downloads in the background take room."""
+    with locked(cache / "locks" / "room", "measuring"):
+        size = 0
+        for path in cache.glob("*.shard*"):
+            with contextlib.suppress(FileNotFoundError):
+                size += path.stat().st_size
+        return size
 
 
 def test_it_gives_what_tarfile_gives(rich):
@@ -63,7 +75,7 @@ def test_a_remote_folder_goes_through_a_bounded_cache(rich, tmp_path, request, w
     for remote, local in zip(wdsprep.Loader(url, 3, window=1, **cache), wdsprep.Loader(rich, 3, window=1), strict=True):
         assert remote["key"] == local["key"]
         assert torch.equal(remote["latent"], local["latent"])
-        assert sum(path.stat().st_size for path in (tmp_path / "cache").glob("*.shard*")) <= 450_000
+        assert size_of(tmp_path / "cache") <= 450_000
     assert len([key for batch in wdsprep.Loader(url, 1, workers=2, **cache) for key in batch["key"]]) == 61
 
 

@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 import wdsprep
 from wdsprep.reader.order import Order
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*can never be drawn")
+
 EVERYTHING = {"draw": True, "flip": True, "caption_dropout": 0.3, "window": 2}
 counts = st.dictionaries(st.sampled_from(["8x8", "8x16", "16x8"]), st.integers(1, 30), min_size=1)
 
@@ -77,8 +79,8 @@ def test_resuming_at_every_step_gives_the_same_batches(rich):
         loader = wdsprep.Loader(rich, 4, rank=1, world_size=2, workers=step % 3, **EVERYTHING)
         loader.load_state_dict(state)
         same([batch for batch, _ in batches(loader)], unbroken[step:])
-    with pytest.raises(wdsprep.UsageError, match="another world_size .stored 2, now 1"):
-        wdsprep.Loader(rich, 4).load_state_dict(state)
+    with pytest.raises(wdsprep.UsageError, match="another batch_size .stored 4, now 8"):
+        wdsprep.Loader(rich, 8).load_state_dict(state)
 
 
 def test_the_seed_and_the_epoch_decide_the_order(rich):

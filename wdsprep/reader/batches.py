@@ -1,28 +1,20 @@
 """Reads and collates one batch, with the random choices that training wants."""
 
-import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from wdsprep.errors import UsageError
-from wdsprep.format.arrays import to_npy
-from wdsprep.format.columns import Role, main_latent, with_role
-from wdsprep.reader.files import MAX_OPEN
-from wdsprep.reader.members import decode_columns, with_ranges
+from wdsprep.format.columns import Role, with_role
+from wdsprep.reader.choices import Choices, Draws
+from wdsprep.reader.members import decode_columns
 from wdsprep.reader.order import Pick
-from wdsprep.reader.padding import restore_padding, with_masks
-from wdsprep.reader.store import Store
+from wdsprep.reader.padding import restore_padding
+from wdsprep.reader.selection import Selection
+from wdsprep.reader.store import RawSample, Store
 
-
-@dataclasses.dataclass(frozen=True)
-class Choices:
-    draw: bool
-    flip: bool
-    caption_dropout: float
-    pad: str
+BatchReader = Callable[[str, Sequence[Pick], Sequence[Sequence[str]]], list[RawSample]]
 
 
 def _mirror_record(record: dict[str, Any]) -> None:
@@ -33,77 +25,63 @@ def _mirror_record(record: dict[str, Any]) -> None:
 
 
 class Collator:
-    def __init__(self, store: Store, names: list[str], choices: Choices) -> None:
-        self.store, self.choices = store, choices
-        self._columns = [store.columns[name] for name in with_masks(names, store.columns)]
-        self._check()
-        if choices.flip:  # each is then drawn in place of the column that it mirrors
-            self._columns = [column for column in self._columns if not column.mirrors]
-        self._names = with_ranges([column.name for column in self._columns], store.columns)
-        mirror_of = {column.mirrors: name for name, column in store.columns.items()}
-        self._mirrored = [mirror_of.get(name, name) for name in self._names]
-        self._empty: dict[str, bytes] = {}  # the members of a sample whose caption is dropped
-        if choices.caption_dropout:
-            self._empty = {column.name: b"" for column in with_role(self._columns, Role.CAPTION)}
-            self._empty |= {name: to_npy(array) for name, array in store.empty_caption().items()}
+    """Makes the batches of one dataset. `widened` gives the dtype for each column that a mix stores in several."""
 
-    def _check(self) -> None:
-        choices, url, latent = self.choices, self.store.files.url, main_latent(self._columns)
-        if choices.draw and not (latent and latent.settings["content"] == "moments"):
-            raise UsageError(f"draw=True needs the column latent, encoded with vae.latent=moments; {url} was not")
-        if choices.flip and not self.store.manifest.recipe["image"]["flip"]:
-            raise UsageError(f"flip=True needs a dataset that was encoded with image.flip=true; {url} was not")
-        if choices.caption_dropout and all(column.caption is None for column in self._columns):
-            raise UsageError("caption_dropout needs a caption or a text encoding among the columns")
-        if not 0 <= choices.caption_dropout <= 1 or choices.pad not in ("max_length", "longest"):
-            raise UsageError('caption_dropout must lie between 0 and 1, and pad be "max_length" or "longest"')
+    def __init__(self, store: Store, names: list[str], choices: Choices, widened: Mapping[str, np.dtype]) -> None:
+        self.store, self._choices, self._widened = store, choices, widened
+        self._selection = Selection(store, names, choices)
 
-    @functools.cached_property
-    def _rows(self) -> Any:
-        @functools.lru_cache(MAX_OPEN)
-        def by_bucket(shard: int) -> dict[str, np.ndarray]:
-            sizes = self.store.table(shard)[:, :2]
-            names = self.store.shards[shard].buckets
-            return {name: np.flatnonzero((sizes == [int(x) for x in name.split("x")]).all(1)) for name in names}
+    def _read(self, read: BatchReader, bucket: str, picks: Sequence[Pick], draws: Draws) -> dict[str, Any]:
+        samples = read(bucket, picks, self._selection.stored_names(draws))
+        members = self._selection.as_columns([members for _, members in samples], draws)
+        return {"key": [key for key, _ in samples], **decode_columns(members, self.store.columns)}
 
-        return by_bucket
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_rows"}
-
-    def _read(self, bucket: str, picks: Sequence[Pick], flips: np.ndarray, drops: np.ndarray) -> dict[str, Any]:
-        store, samples = self.store, []
-        for (shard, row, stray), flip in zip(picks, flips.tolist(), strict=True):
-            if len(store.shards[shard].buckets) > 1:
-                row = self._rows(shard)[bucket][row]
-            samples.append(store.read(shard, row, self._mirrored if flip else self._names, stray))
-        members = {name: [sample[at] for _, sample in samples] for at, name in enumerate(self._names)}
-        for name in self._empty.keys() & members.keys():
-            for at in np.flatnonzero(drops):
-                members[name][at] = self._empty[name]
-        return {"key": [key for key, _ in samples], **decode_columns(members, store.columns)}
+    def _widen(self, batch: dict[str, Any]) -> None:
+        for name, dtype in self._widened.items():
+            if isinstance(batch.get(name), list):
+                batch[name] = [row.astype(dtype, copy=False) for row in batch[name]]
+            elif name in batch:
+                batch[name] = batch[name].astype(dtype, copy=False)
 
     def _flip_the_rest(self, batch: dict[str, Any], flips: np.ndarray) -> None:
         """What has no stored mirror image."""
-        for column in with_role(self._columns, Role.IMAGE):
+        for column in with_role(self._selection.columns, Role.IMAGE):
             batch[column.name][flips] = batch[column.name][flips][..., ::-1]
-        for column in with_role(self._columns, Role.RECORD):
+        for column in with_role(self._selection.columns, Role.RECORD):
             for at in np.flatnonzero(flips):
                 _mirror_record(batch[column.name][at])
 
-    def __call__(self, bucket: str, picks: Sequence[Pick], seed: Sequence[int]) -> dict[str, Any]:
-        choices, random = self.choices, np.random.default_rng(seed)
-        flips, drops = random.random((2, len(picks))) < [[0.5 * choices.flip], [choices.caption_dropout]]
-        batch = self._read(bucket, picks, flips, drops)
-        restore_padding(batch, self._columns, choices.pad)
+    def _drop_labels(self, batch: dict[str, Any], drops: np.ndarray) -> None:
+        no_class = self._choices.num_classes
+        for column in with_role(self._selection.columns, Role.LABEL):
+            labels = batch[column.name]
+            if labels.max() >= no_class:
+                raise UsageError(
+                    f"{self.store.files.url} has the label {labels.max()}, but label_dropout counts on labels below "
+                    f"{no_class}; give the number of classes as num_classes"
+                )
+            labels[drops] = no_class
+
+    def _draw_latents(self, batch: dict[str, Any], draws: Draws) -> None:
+        """In the manifest's order, so that the noise does not depend on the order of `columns`."""
+        for column in with_role(self.store.columns.values(), Role.LATENT):
+            if column.name in batch:
+                mean, std = np.split(batch[column.name].astype(np.float32), 2, 1 + column.axes.index("channel"))
+                batch[column.name] = mean + std * draws.noise(mean.shape)
+
+    def __call__(self, read: BatchReader, bucket: str, picks: Sequence[Pick], seed: Sequence[int]) -> dict[str, Any]:
+        choices = self._choices
+        draws = Draws(choices, len(picks), seed)
+        batch = self._read(read, bucket, picks, draws)
+        self._widen(batch)
+        restore_padding(batch, self._selection.columns, choices.pad)
         if choices.flip:
-            batch["flipped"] = flips
-            self._flip_the_rest(batch, flips)
+            batch["flipped"] = draws.flips
+            self._flip_the_rest(batch, draws.flips)
         if choices.caption_dropout:
-            batch["dropped"] = drops
-        if choices.draw:  # in the manifest's order, so that the draws do not depend on the order of `columns`
-            for column in with_role(self.store.columns.values(), Role.LATENT):
-                if column.name in batch:
-                    mean, std = np.split(batch[column.name].astype(np.float32), 2, 1 + column.axes.index("channel"))
-                    batch[column.name] = mean + std * random.standard_normal(mean.shape, np.float32)
+            batch["dropped"] = draws.caption_drops
+        if choices.label_dropout:
+            self._drop_labels(batch, draws.label_drops())
+        if choices.draw:
+            self._draw_latents(batch, draws)
         return batch

@@ -18,7 +18,7 @@ from typing import BinaryIO
 
 from wdsprep.format.manifest import ShardEntry
 from wdsprep.reader.checksums import CHUNK, CheckedShard, block_checksums, checksums_size
-from wdsprep.reader.files import MAX_OPEN, OpenShard, Span, damaged
+from wdsprep.reader.files import OpenShard, Span, damaged
 from wdsprep.reader.locks import is_at, locked
 from wdsprep.reader.parallel import in_parallel
 from wdsprep.reader.remote import RemoteFiles
@@ -34,8 +34,8 @@ class CachedFiles(RemoteFiles):
 
     cache_bytes: int
 
-    def __init__(self, url: str, cache: str | os.PathLike[str] | None, cache_bytes: int) -> None:
-        super().__init__(url, MAX_OPEN)
+    def __init__(self, url: str, cache: str | os.PathLike[str] | None, cache_bytes: int, max_open: int) -> None:
+        super().__init__(url, max_open)
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         self.cache, self.cache_bytes = Path(cache or Path(home, "wdsprep")), cache_bytes
         self._last_sweep, self._has_announced = 0.0, False
@@ -157,15 +157,19 @@ class CachedFiles(RemoteFiles):
         super()._distrust(shard)
         self._path(shard, _CHECKSUMS).unlink(missing_ok=True)
 
-    def _is_cached(self, shard: ShardEntry) -> bool:
+    def is_cached(self, shard: ShardEntry) -> bool:
         return shard.name in self._open or (self._path(shard).exists() and self._path(shard, _CHECKSUMS).exists())
+
+    def bring(self, shard: ShardEntry) -> None:
+        """Puts the shard into the cache, and does not keep it open. Any thread may call this."""
+        self._obtain(shard)
 
     def prefetch(self, shards: Sequence[ShardEntry], threads: int) -> None:
         """Fetches several at once. It fills at most half the cache, or they might evict each other unread."""
         wanted: list[ShardEntry] = []
         size = 0
         for shard in shards:
-            if not self._is_cached(shard) and (not wanted or size + shard.bytes <= self.cache_bytes / 2):
+            if not self.is_cached(shard) and (not wanted or size + shard.bytes <= self.cache_bytes / 2):
                 wanted.append(shard)
                 size += shard.bytes
         if not wanted:
@@ -176,11 +180,7 @@ class CachedFiles(RemoteFiles):
         if not self._has_announced:
             self._has_announced = True
             _log.warning("wdsprep: %s: %d (%.1f MB) for the next batch", activity, len(wanted), size / 1e6)
-
-        def bring(shard: ShardEntry) -> None:
-            self._obtain(shard)  # and closes it again, since a large batch may need more shards than may be open
-
-        in_parallel(bring, wanted, threads, activity)
+        in_parallel(self.bring, wanted, threads, activity)
 
     def pieces(self, shard: ShardEntry, spans: Sequence[Span], stray: bool = False) -> list[bytes]:
         if stray and not self._path(shard).exists():

@@ -18,7 +18,7 @@ from wdsprep.reader.files import DEFAULT_CACHE_BYTES, Files, open_files
 from wdsprep.reader.store import Store, read_document
 
 
-def _choose_columns(store: Store, chosen: Sequence[str] | None) -> list[str]:
+def choose_columns(store: Store, chosen: Sequence[str] | None) -> list[str]:
     offered = [name for name, column in store.columns.items() if column.role is not Role.RANGE]
     if chosen is None:
         return offered
@@ -38,14 +38,20 @@ def as_tensor(value: Any) -> Any:
 
 
 class Opened:
-    """What Dataset and Loader share."""
+    """What Dataset and Loader share. If there are several datasets, these attributes describe the first."""
 
-    def __init__(self, files: Files, columns: Sequence[str] | None) -> None:
-        self.manifest: dict[str, Any] = read_document(files)
-        self._store = Store(files, Manifest.from_json(self.manifest, files.url))
-        self.columns = _choose_columns(self._store, columns)
-        if demonstration := self._store.manifest.demonstration:
-            warnings.warn(f"{files.url}: {demonstration}", stacklevel=3)
+    def __init__(self, datasets: Sequence[Files], columns: Sequence[str] | None) -> None:
+        documents = [read_document(files) for files in datasets]
+        self._stores = [
+            Store(files, Manifest.from_json(document, files.url))
+            for files, document in zip(datasets, documents, strict=True)
+        ]
+        self.manifest: dict[str, Any] = documents[0]
+        self._store = self._stores[0]
+        self.columns = choose_columns(self._store, columns)
+        for store in self._stores:
+            if store.manifest.demonstration:
+                warnings.warn(f"{store.files.url}: {store.manifest.demonstration}", stacklevel=3)
 
     def empty_caption(self) -> dict[str, torch.Tensor]:
         """Each text column's value for the caption "", for classifier-free guidance."""
@@ -67,7 +73,7 @@ class Dataset(Opened, torch.utils.data.Dataset[dict[str, Any]]):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
-        super().__init__(open_files(path, cache_dir, cache_bytes), columns)
+        super().__init__([open_files(path, cache_dir, cache_bytes)], columns)
         self._starts = list(itertools.accumulate((shard.samples for shard in self._store.shards), initial=0))
 
     def __len__(self) -> int:

@@ -81,14 +81,16 @@ def _locate(path: str | os.PathLike[str]) -> str:
     return os.path.abspath(os.path.expanduser(location))
 
 
-def open_files(path: str | os.PathLike[str], cache: str | os.PathLike[str] | None, cache_bytes: int) -> Files:
+def open_files(
+    path: str | os.PathLike[str], cache: str | os.PathLike[str] | None, cache_bytes: int, max_open: int = MAX_OPEN
+) -> Files:
     """For training, which reads a dataset many times. Remote shards stay in `cache`, or else in the home cache."""
     location = _locate(path)
     if os.path.isabs(location):
-        return Files(location)
+        return Files(location, max_open)
     from wdsprep.reader.cache import CachedFiles
 
-    return CachedFiles(location, cache, cache_bytes)
+    return CachedFiles(location, cache, cache_bytes, max_open)
 
 
 def open_uncached(path: str | os.PathLike[str], shards_at_once: int) -> Files:

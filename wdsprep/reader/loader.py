@@ -1,8 +1,7 @@
 """Batches for training: one bucket each, as many on every rank, and resumable at any step."""
 
-import hashlib
-import math
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,76 +9,87 @@ import torch
 
 from wdsprep.errors import UsageError
 from wdsprep.processes import unchanged
-from wdsprep.reader.batches import Choices, Collator
-from wdsprep.reader.dataset import Opened, as_tensor
-from wdsprep.reader.files import DEFAULT_CACHE_BYTES, open_files
-from wdsprep.reader.order import MAX_WINDOW_SHARDS, Order
+from wdsprep.reader.agreement import check_mix, widened_dtypes
+from wdsprep.reader.batches import Collator
+from wdsprep.reader.choices import Choices
+from wdsprep.reader.dataset import Opened
+from wdsprep.reader.epoch import Epoch, Reading, Streams
+from wdsprep.reader.files import DEFAULT_CACHE_BYTES, MAX_OPEN, open_files
+from wdsprep.reader.mix import Locations, is_mix, parse_mix
+from wdsprep.reader.order import MAX_WINDOW_SHARDS
+from wdsprep.reader.schedule import Schedule, Settings
+from wdsprep.reader.shares import Leg, Place
+from wdsprep.reader.states import from_state, to_state
 from wdsprep.reader.store import Store
+from wdsprep.reader.trainers import Seat, find_seat, refuse_harmful_wrappers, seat_in_process_group
 
 _WINDOW_SAMPLES = 2_000_000
 _RANKS_PER_CACHE = 8
-_DOWNLOADS = 8  # at once, for all the workers of a Loader together
 
 
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if (rank is None) != (world_size is None):
-        raise UsageError("give both rank and world_size, or neither")
-    if rank is not None and world_size is not None:
-        return rank, world_size
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+def _cache_room(stores: Sequence[Store], world_size: int) -> int:
+    """The bytes of the cache that one rank may fill with one remote dataset."""
+    sizes = [store.files.cache_bytes for store in stores if store.files.cache_bytes is not None]
+    if not sizes:
+        return 0
+    return sizes[0] // (min(world_size, _RANKS_PER_CACHE) * len(sizes))
 
 
-def _default_window(store: Store, world_size: int) -> int:
-    window = min(MAX_WINDOW_SHARDS, _WINDOW_SAMPLES // max(shard.samples for shard in store.shards))
-    if store.files.cache_bytes is not None:  # each rank of a node needs room for its window, and for the next
-        largest = max(shard.bytes for shard in store.shards)
-        window = min(window, store.files.cache_bytes // (2 * min(world_size, _RANKS_PER_CACHE) * largest))
+def _default_window(stores: Sequence[Store], world_size: int) -> int:
+    most_samples = max(shard.samples for store in stores for shard in store.shards)
+    window = min(MAX_WINDOW_SHARDS, _WINDOW_SAMPLES // most_samples) // len(stores)
+    for store in stores:
+        if store.files.cache_bytes is not None:  # there must be room for a window, and for the next
+            largest = max(shard.bytes for shard in store.shards)
+            window = min(window, _cache_room(stores, world_size) // (2 * largest))
     return max(1, window)
 
 
-class _Epoch(torch.utils.data.Dataset[dict[str, Any]]):
-    """Any batch by its number, so the number of workers cannot matter."""
-
-    def __init__(self, collator: Collator, settings: Mapping[str, Any], epoch: int, workers: int) -> None:
-        self._collator, self._settings, self._seed = collator, settings, (settings["seed"], epoch)
-        self._downloads = math.ceil(_DOWNLOADS / max(1, workers))
-        self._order: Order | None = None
-
-    def __getitem__(self, number: int) -> dict[str, Any]:
-        if self._order is None:
-            settings = self._settings
-            seed = self._seed if settings["shuffle"] else None
-            counts = [shard.buckets for shard in self._collator.store.shards]
-            self._order = Order(counts, settings["batch_size"], settings["window"], seed)
-        bucket, picks = self._order.batch(number)
-        self._collator.store.prefetch((pick.shard for pick in picks if not pick.stray), self._downloads)
-        batch = self._collator(bucket, picks, (*self._seed, 3, number))
-        return {name: as_tensor(value) for name, value in batch.items()}
+def _count_classes(store: Store, num_classes: int | None) -> int:
+    named = len(store.manifest.classes)
+    if num_classes is None:
+        return named
+    if num_classes < max(1, named):
+        raise UsageError(f"num_classes is {num_classes}, and must be at least {max(1, named)} for {store.files.url}")
+    return num_classes
 
 
-class Loader(Opened):
+class _Sampler:
+    """Lightning tells a loader the trainer's epoch through `loader.sampler.set_epoch`, before each loop."""
+
+    def __init__(self, loader: "Loader") -> None:
+        self.set_epoch = loader._follow_trainer
+
+
+class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
     """Iterate over it once per epoch. `batch_size` is per rank.
 
     Every rank gets `len(loader)` full batches, and no sample comes twice in an epoch; `leftovers` samples
-    sit each epoch out. Rank and world size come from torch.distributed or torchrun unless they are given.
+    sit the epoch out. Rank and world size come from torch.distributed or torchrun unless they are given.
 
+    `path` may be a list of datasets, which are mixed by size, or a dict of datasets and their weights. A mix adds
+    `dataset`. An epoch of a mix by weight lasts until all datasets are read, so some are read more than once.
+
+    every_sample     no leftovers: short batches are filled with repeats; adds `repeated`
+    keep_place       after `break`, the next loop goes on with the next batch; if False, it starts the epoch again
     draw             a fresh latent from the stored moments
     flip             the mirror image half the time, in all columns together; adds `flipped`
     caption_dropout  the chance that a sample gets the empty caption's encodings; adds `dropped`
+    label_dropout    the chance that a sample gets the label `num_classes`, by default the number of class names
     pad              how far trimmed text is padded: "max_length" or "longest"; adds its mask
     window           how many shards are shuffled together
     """
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: Locations,
         batch_size: int,
         *,
         columns: Sequence[str] | None = None,
         shuffle: bool = True,
         seed: int = 0,
+        every_sample: bool = False,
+        keep_place: bool = True,
         workers: int = 0,
         pin_memory: bool = False,
         rank: int | None = None,
@@ -87,82 +97,175 @@ class Loader(Opened):
         draw: bool = False,
         flip: bool = False,
         caption_dropout: float = 0.0,
+        label_dropout: float = 0.0,
+        num_classes: int | None = None,
         pad: str = "max_length",
         window: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
-        super().__init__(open_files(path, cache_dir, cache_bytes), columns)
-        store = self._store
-        self._rank, world_size = _place(rank, world_size)
-        if batch_size < 1 or seed < 0 or not 0 <= self._rank < world_size or (window is not None and window < 1):
+        locations, shares = parse_mix(path)
+        max_open = max(2, MAX_OPEN // len(locations))
+        super().__init__([open_files(each, cache_dir, cache_bytes, max_open) for each in locations], columns)
+        stores, seat = self._stores, find_seat(rank, world_size)
+        if batch_size < 1 or seed < 0 or not 0 <= seat.rank < seat.world_size or (window is not None and window < 1):
             raise UsageError("batch_size and window must be positive, seed not negative, and rank below world_size")
-        self._collator = Collator(store, self.columns, Choices(draw, flip, caption_dropout, pad))
-        self._workers, self._pin_memory = workers, pin_memory
-        self._settings: dict[str, Any] = {
-            "dataset": hashlib.sha256("".join(shard.sha256 for shard in store.shards).encode()).hexdigest()[:16],
-            "batch_size": batch_size,
-            "world_size": world_size,
-            "shuffle": shuffle,
-            "seed": seed,
-            "window": window or _default_window(store, world_size),
-        }
-        self._steps = sum(count // batch_size for count in store.manifest.buckets.values()) // world_size
-        if not self._steps:
-            raise UsageError(
-                f"{store.files.url} has too few samples of one size to give {world_size} ranks a batch of "
-                f"{batch_size}; lower batch_size"
-            )
-        self.leftovers: int = store.manifest.samples - self._steps * world_size * batch_size
-        self._go_to(0, 0)
+        check_mix(stores, columns)
 
-    def _go_to(self, epoch: int, step: int) -> None:
-        self._epoch, self._step, self._used_up = epoch, step, False
+        choices = Choices(draw, flip, caption_dropout, label_dropout, _count_classes(self._store, num_classes), pad)
+        widened = widened_dtypes(stores, self.columns)
+        collators = [Collator(store, self.columns, choices, widened) for store in stores]
+        self._reading = Reading(collators, Streams(workers, shuffle), workers, is_mix(path))
+        settings = Settings(batch_size, shuffle, seed, every_sample)
+        self._schedule = Schedule([store.manifest for store in stores], shares, settings)
+        self._keep_place, self._pin_memory = keep_place, pin_memory
+        self._chosen_window = window  # by the user, or by a state
+        self._seat_was_given, self._has_warned = rank is not None, False
+        self._is_new = True  # it has given no batch, and has not been told where to start
+        self._trainers_epoch: int | None = None
+        self._go_to(Place(0))
+        self._take_seat(seat)
+
+    def _go_to(self, place: Place) -> None:
+        self._place = place
+        self._has_given = False  # whether this process got a batch since
+        self._used_up = False  # whether that was the epoch's last
+
+    def _take_seat(self, seat: Seat) -> None:
+        self._check_enough_samples(seat.world_size)
+        self._seat, self._steps = seat, self._schedule.steps(seat.world_size)
+        self._default_window = _default_window(self._stores, seat.world_size)
+        never_drawn = self._schedule.never_drawn(seat.world_size)
+        if never_drawn and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{never_drawn:,} samples of {self._name} can never be drawn, because they fill no batch; "
+                "every_sample=True includes them",
+                stacklevel=3,
+            )
+
+    def _check_enough_samples(self, world_size: int) -> None:
+        advice = f"a batch of {self._schedule.settings.batch_size}; lower batch_size, or give every_sample=True"
+        if not self._schedule.steps(world_size):
+            raise UsageError(f"{self._name} has too few samples of one size to give {world_size} ranks {advice}")
+        for store, batches in zip(self._stores, self._schedule.batches, strict=True):
+            if self._schedule.weights and not batches:
+                raise UsageError(f"{store.files.url} has too few samples of one size for {advice}")
+
+    def _current_seat(self) -> Seat:
+        """Lightning starts its process group after the user's code has made the Loader."""
+        seat = seat_in_process_group()
+        if seat and seat != self._seat and not self._seat_was_given:
+            if self._has_given and self._keep_place:
+                raise UsageError(
+                    f"the Loader gave batches as rank {self._seat.rank} of {self._seat.world_size}, and this process "
+                    f"has since become rank {seat.rank} of {seat.world_size}; use a new Loader for training"
+                )
+            self._take_seat(seat)
+        return self._seat
+
+    @property
+    def _name(self) -> str:
+        return " + ".join(store.files.url for store in self._stores)
+
+    @property
+    def _window(self) -> int:
+        return self._chosen_window or self._default_window
 
     @property
     def epoch(self) -> int:
-        return self._epoch
+        return self._place.epoch
+
+    @property
+    def leftovers(self) -> int:
+        """How many samples sit the current epoch out, over all ranks."""
+        return self._schedule.leftovers(self._place, self._current_seat().world_size)
+
+    @property
+    def sampler(self) -> _Sampler:
+        return _Sampler(self)
 
     def __len__(self) -> int:
+        """The steps of a whole epoch, wherever the Loader stands in it."""
+        self._current_seat()
         return self._steps
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """The rest of the current epoch. When that is used up, `epoch` moves on."""
+        refuse_harmful_wrappers(self, self._current_seat().world_size)
+        return self._loop()
+
+    def _find_start(self) -> Place:
         if self._used_up:  # the caller took the last batch, and did not ask for another
-            self._go_to(self._epoch + 1, 0)
-        self._store.in_use, first = self._settings["window"] + 1, self._rank * self._steps
+            return Place(self.epoch + 1)
+        if self._keep_place:
+            return self._place
+        if self._schedule.is_finished(self._place):
+            return Place(self.epoch + 1)
+        return Place(self.epoch)
+
+    def _loop(self) -> Iterator[dict[str, Any]]:
+        """Nothing is decided before the first batch is asked for, since Lightning sets the epoch only then."""
+        rank, world_size = self._current_seat()
+        start = self._find_start()
+        self._go_to(start)
+        earlier, first = start.split(world_size)
+        shares = self._schedule.shares(start, world_size)
+        for store in self._stores:
+            store.in_use = self._window + 1
+        room = _cache_room(self._stores, world_size)
         batches = torch.utils.data.DataLoader(
-            _Epoch(self._collator, self._settings, self.epoch, self._workers),
+            Epoch(self._schedule, self._reading, start.epoch, shares, rank, self._window, room),
             batch_size=None,
-            sampler=range(first + self._step, first + self._steps),
+            sampler=range(first, shares.steps),
             collate_fn=unchanged,
-            num_workers=self._workers,
+            num_workers=self._reading.workers,
             pin_memory=self._pin_memory,
             generator=torch.Generator(),  # or each epoch would take a number from the trainer's own stream
         )
-        for batch in batches:
-            self._step += 1
-            self._used_up = self._step == self._steps
-            yield batch
-        self._go_to(self._epoch + 1, 0)
+        try:
+            for steps, batch in enumerate(batches, first + 1):
+                self._place = Place(start.epoch, (*earlier, Leg(world_size, steps)))
+                self._is_new, self._has_given, self._used_up = False, True, steps == shares.steps
+                yield batch
+        finally:
+            for stream in self._reading.streams.in_use():
+                stream.pause()
+        self._go_to(Place(start.epoch + 1))
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. Naming the current one keeps the place in it."""
-        if epoch == self._epoch:
-            self._go_to(epoch, self._step)
+        self._is_new = False
+        if epoch == self.epoch and self._keep_place:
+            self._used_up = False
         else:
-            self._go_to(epoch, 0)
+            self._go_to(Place(epoch))
+
+    def _follow_trainer(self, epoch: int) -> None:
+        """Unlike `set_epoch`, this never gives up the rest of an epoch.
+
+        Lightning loads no state from a checkpoint that it saved between two epochs, so a new Loader starts at the
+        trainer's epoch. And after a state from an epoch's last batch, it may begin the next epoch with no empty loop.
+        """
+        is_finished = self._schedule.is_finished(self._place)
+        if self._is_new:
+            self._go_to(Place(epoch))
+        elif is_finished and epoch > self.epoch:
+            self._go_to(Place(self.epoch + 1))
+        elif self._keep_place and self._has_given and not is_finished and epoch == self._trainers_epoch:
+            warnings.warn(
+                "this loop goes on where the last one stopped, and lacks the batches before that; "
+                "give a Loader for validation keep_place=False",
+                stacklevel=2,
+            )
+        self._trainers_epoch = epoch
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, and the same on every rank."""
-        return self._settings | {"epoch": self.epoch, "step": self._step}
+        return to_state(self._schedule, self._place, self._current_seat().world_size, self._window)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, value in self._settings.items():
-            if name != "window" and state.get(name) != value:
-                raise UsageError(
-                    f"the state has another {name} (stored {state.get(name)}, now {value}); "
-                    "go back to it, or start a new epoch with set_epoch instead"
-                )
-        self._settings["window"] = state["window"]  # its default depends on the cache, which may differ here
-        self._go_to(state["epoch"], state["step"])
+        """Go to the state's place. If it comes from another number of ranks, these share the rest of its epoch."""
+        place, self._chosen_window = from_state(self._schedule, state)
+        self._go_to(place)
+        self._is_new = False

@@ -1,9 +1,9 @@
-"""Which samples make which batch of an epoch: a pure function of the manifest's counts and a seed.
+"""Which samples make which batch in one pass over a dataset: a pure function of the manifest's counts and a seed.
 
 The shards are shuffled and cut into windows. Each bucket's samples form one stream, window after window,
 shuffled within each, and every `batch_size` of them make a batch. A batch belongs to the window in which
-it ends, and a window's batches are shuffled too. Each rank takes an equal, unbroken run of the result,
-so it touches few windows. Memory holds one window, and a few numbers per shard.
+it ends, and a window's batches are shuffled too. So an unbroken run of batches touches few windows.
+Memory holds one window, and a few numbers per shard.
 """
 
 import functools
@@ -19,20 +19,44 @@ class Pick(NamedTuple):
     shard: int
     nth: int  # among the shard's samples of this bucket
     stray: bool  # left over from an earlier window
+    repeated: bool = False  # it only fills a short batch, and has its own turn elsewhere
+
+
+def permutation(count: int, seed: Sequence[int]) -> np.ndarray:
+    # Sorting a bit generator's raw output, because numpy promises that to stay the same, and not `permutation`.
+    return np.argsort(np.random.PCG64(list(seed)).random_raw(count), kind="stable")
+
+
+def count_batches(buckets: Mapping[str, int], batch_size: int, every_sample: bool) -> int:
+    """The length of an `Order`, from the number of samples in each bucket."""
+    if every_sample:
+        return sum(-(-count // batch_size) for count in buckets.values())
+    return sum(count // batch_size for count in buckets.values())
 
 
 class Order:
     def __init__(
-        self, shards: Sequence[Mapping[str, int]], batch_size: int, window: int, seed: Sequence[int] | None
+        self,
+        shards: Sequence[Mapping[str, int]],
+        batch_size: int,
+        window: int,
+        seed: Sequence[int] | None,
+        every_sample: bool = False,
     ) -> None:
-        """`shards` holds each one's samples by bucket, and `window` counts shards. Only a seed shuffles."""
+        """`shards` holds each one's samples by bucket, and `window` counts shards. Only a seed shuffles.
+
+        With `every_sample`, the samples that are left at the end of a bucket's stream make a batch too.
+        """
         self.buckets = sorted({bucket for shard in shards for bucket in shard})
         self._shards, self._batch_size, self._seed = shards, batch_size, seed
         order = self._permutation(len(shards), 0)
         self._windows = [order[start : start + window] for start in range(0, len(shards), window)]
         counts = [[0] * len(self.buckets), *(self._counts(members).sum(0) for members in self._windows)]
         self._streams = np.cumsum(counts, 0)  # [window, bucket]: where the window starts in the bucket's stream
-        self._first_batches = (self._streams // batch_size).sum(1)
+        self._ended = self._streams // batch_size  # [window, bucket]: how many batches end before the window
+        if every_sample:
+            self._ended += (self._streams == self._streams[-1]) & (self._streams % batch_size > 0)
+        self._first_batches = self._ended.sum(1)
         self._batches = functools.lru_cache(2)(self._list_batches)
         self._samples = functools.lru_cache(2 * len(self.buckets))(self._list_samples)
 
@@ -42,15 +66,14 @@ class Order:
     def _permutation(self, count: int, *stream: int) -> np.ndarray:
         if self._seed is None:
             return np.arange(count)
-        # Sorting a bit generator's raw output, because numpy promises that to stay the same, and not `permutation`.
-        return np.argsort(np.random.PCG64([*self._seed, *stream]).random_raw(count), kind="stable")
+        return permutation(count, [*self._seed, *stream])
 
     def _counts(self, members: np.ndarray) -> np.ndarray:
         return np.array([[self._shards[shard].get(name, 0) for name in self.buckets] for shard in members])
 
     def _list_batches(self, window: int) -> np.ndarray:
         """Rows of bucket, and number among the bucket's batches."""
-        first, last = self._streams[window : window + 2] // self._batch_size
+        first, last = self._ended[window : window + 2]
         rows = np.array(
             [np.repeat(np.arange(len(first)), last - first), np.concatenate(list(map(np.arange, first, last)))]
         )
@@ -60,10 +83,8 @@ class Order:
         counts = [self._shards[shard].get(self.buckets[bucket], 0) for shard in self._windows[window]]
         return self._permutation(sum(counts), 2, window, bucket), np.cumsum([0, *counts])
 
-    def batch(self, number: int) -> tuple[str, list[Pick]]:
-        home = int(np.searchsorted(self._first_batches, number, "right")) - 1
-        bucket, nth = self._batches(home)[number - self._first_batches[home]].tolist()
-        positions = np.arange(nth * self._batch_size, (nth + 1) * self._batch_size)
+    def _picks(self, bucket: int, positions: np.ndarray, home: int) -> list[Pick]:
+        """The samples at these places in a bucket's stream, for a batch of the window `home`."""
         windows = np.searchsorted(self._streams[:, bucket], positions, "right") - 1
         picks = []
         for window in np.unique(windows).tolist():
@@ -72,4 +93,36 @@ class Order:
             members = np.searchsorted(starts, samples, "right") - 1
             shards, ranks = self._windows[window][members].tolist(), (samples - starts[members]).tolist()
             picks += [Pick(shard, rank, window != home) for shard, rank in zip(shards, ranks, strict=True)]
+        return picks
+
+    def window_of(self, number: int) -> int:
+        return int(np.searchsorted(self._first_batches, number, "right")) - 1
+
+    def batch(self, number: int) -> tuple[str, list[Pick]]:
+        home = self.window_of(number)
+        bucket, nth = self._batches(home)[number - self._first_batches[home]].tolist()
+        start, total = nth * self._batch_size, int(self._streams[-1, bucket])
+        picks = self._picks(bucket, np.arange(start, min(start + self._batch_size, total)), home)
+        if len(picks) < self._batch_size:
+            # Going backwards from the batch's start, it repeats its own samples only if the bucket has no others.
+            fillers = (start - 1 - np.arange(self._batch_size - len(picks))) % total
+            picks += [pick._replace(repeated=True) for pick in self._picks(bucket, fillers, home)]
         return self.buckets[bucket], picks
+
+    def shards_for(self, window: int, numbers: range) -> list[int]:
+        """The window's shards that these batches draw on. If they are shuffled, any of them may be."""
+        if window >= len(self._windows):
+            return []
+        first, stop = self._first_batches[window : window + 2].tolist()
+        start, stop = max(first, numbers.start), min(stop, numbers.stop)
+        if start >= stop:
+            return []
+        if self._seed is not None:
+            return self._windows[window].tolist()
+        rows, members = self._batches(window)[start - first : stop - first], list[int]()
+        for bucket in np.unique(rows[:, 0]).tolist():
+            nths = rows[rows[:, 0] == bucket, 1]
+            low, high = np.array([nths[0], nths[-1] + 1]) * self._batch_size - self._streams[window, bucket]
+            _, starts = self._samples(window, bucket)
+            members += np.flatnonzero(np.maximum(starts[:-1], low) < np.minimum(starts[1:], high)).tolist()
+        return self._windows[window][list(dict.fromkeys(members))].tolist()

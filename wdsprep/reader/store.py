@@ -13,12 +13,15 @@ from wdsprep.errors import SourceError, UsageError
 from wdsprep.format import layout, tar
 from wdsprep.format.arrays import from_npy
 from wdsprep.format.manifest import Manifest, ShardEntry, damaged_manifest
-from wdsprep.reader.files import MAX_OPEN, Files, damaged
+from wdsprep.reader.files import MAX_OPEN, Files, Span, damaged
 from wdsprep.reader.members import decode_sample, with_ranges
+from wdsprep.reader.order import Pick
 from wdsprep.reader.parallel import in_parallel
 
 _KEY_BYTES = 24
 _MAX_TABLE_BYTES = 256 * 2**20
+
+RawSample = tuple[str, list[bytes]]  # a key, and the bytes of some members
 
 
 def read_document(files: Files) -> dict[str, Any]:
@@ -71,10 +74,11 @@ class Store:
         self.shards, self.columns = self.manifest.shards, self.manifest.columns
         self._places = {name: 2 + 2 * number for number, name in enumerate(self.columns)}
         self._tables: OrderedDict[int, np.ndarray] = OrderedDict()
+        self._bucket_rows: dict[int, dict[str, np.ndarray]] = {}  # only of shards whose tables are kept
         self.in_use = 1  # how many shards are read in turns; their tables stay, however large
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_tables": OrderedDict()}
+        return vars(self) | {"_tables": OrderedDict(), "_bucket_rows": {}}
 
     def _stored_table(self, shard: ShardEntry) -> np.ndarray | None:
         """None if the table beside the shard is gone, or does not fit it."""
@@ -109,7 +113,8 @@ class Store:
         while len(self._tables) > MAX_OPEN or (
             len(self._tables) > self.in_use and sum(x.nbytes for x in self._tables.values()) > _MAX_TABLE_BYTES
         ):
-            self._tables.popitem(last=False)
+            oldest, _ = self._tables.popitem(last=False)
+            self._bucket_rows.pop(oldest, None)
 
     def table(self, shard: int) -> np.ndarray:
         """Read from beside the shard or, if that is gone, rebuilt."""
@@ -118,29 +123,57 @@ class Store:
         self._tables.move_to_end(shard)
         return self._tables[shard]
 
+    def fetch_tables(self, numbers: Sequence[int], threads: int) -> bool:
+        """Fetches these shards' tables several at once. False if one is gone, and must be rebuilt from its shard."""
+        lacking = [number for number in numbers[:MAX_OPEN] if number not in self._tables]
+        shards = [self.shards[number] for number in lacking]
+        tables = in_parallel(self._stored_table, shards, threads, f"fetching offsets from {self.files.url}")
+        for number, table in zip(lacking, tables, strict=True):
+            if table is not None:
+                self._keep_table(number, table)
+        return all(table is not None for table in tables)
+
     def prefetch(self, numbers: Iterable[int], threads: int) -> None:
         """Fetches these shards and their tables several at once, where reading would fetch them one by one."""
         if self.files.cache_bytes is None:
             return
         distinct = list(dict.fromkeys(numbers))
         self.files.prefetch([self.shards[number] for number in distinct], threads)
-        lacking = [number for number in distinct[:MAX_OPEN] if number not in self._tables]
-        shards = [self.shards[number] for number in lacking]
-        tables = in_parallel(self._stored_table, shards, threads, f"fetching offsets from {self.files.url}")
-        for number, shard, table in zip(lacking, shards, tables, strict=True):
-            if table is None:
-                table = self._rebuilt_table(shard)
-            self._keep_table(number, table)
+        self.fetch_tables(distinct, threads)
 
     def forget(self) -> None:
         self._tables.clear()
+        self._bucket_rows.clear()
 
-    def read(self, shard: int, row: int, names: Sequence[str], stray: bool = False) -> tuple[str, list[bytes]]:
-        """A sample's key, and the bytes of the named columns."""
+    def row(self, shard: int, bucket: str, nth: int) -> int:
+        """Where the shard's nth sample of that bucket stands among all its samples."""
+        buckets = self.shards[shard].buckets
+        if len(buckets) == 1:
+            return nth
+        if shard not in self._bucket_rows:
+            sizes = self.table(shard)[:, :2]
+            self._bucket_rows[shard] = {
+                name: np.flatnonzero((sizes == [int(side) for side in name.split("x")]).all(1)) for name in buckets
+            }
+        return self._bucket_rows[shard][bucket][nth]
+
+    def spans(self, shard: int, row: int, names: Sequence[str]) -> list[Span]:
+        """Where a sample's key lies, and then each of the named columns."""
         numbers = self.table(shard)[row].tolist()
-        spans = [(numbers[at], numbers[at + 1]) for at in map(self._places.__getitem__, names)]
-        head, *members = self.files.pieces(self.shards[shard], [(numbers[2] - tar.BLOCK, _KEY_BYTES), *spans], stray)
+        members = [(numbers[at], numbers[at + 1]) for at in map(self._places.__getitem__, names)]
+        return [(numbers[2] - tar.BLOCK, _KEY_BYTES), *members]
+
+    def read(self, shard: int, row: int, names: Sequence[str], stray: bool = False) -> RawSample:
+        """A sample's key, and the bytes of the named columns."""
+        head, *members = self.files.pieces(self.shards[shard], self.spans(shard, row, names), stray)
         return head.partition(b".")[0].decode("ascii", "replace"), members
+
+    def read_batch(self, bucket: str, picks: Sequence[Pick], names: Sequence[Sequence[str]]) -> list[RawSample]:
+        """`names` has the columns to read for each pick."""
+        return [
+            self.read(shard, self.row(shard, bucket, nth), wanted, stray)
+            for (shard, nth, stray, _), wanted in zip(picks, names, strict=True)
+        ]
 
     def sample(self, shard: int, row: int, names: Sequence[str]) -> tuple[str, dict[str, Any]]:
         """The same, decoded."""

@@ -1,0 +1,66 @@
+"""What the Loader must know of the program around it: its rank, and wrappers that would spoil its batches."""
+
+import inspect
+import os
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+from wdsprep.errors import UsageError
+
+_ACCELERATE = "accelerate.data_loader"
+_LIGHTNING = ("lightning.pytorch.utilities.combined_loader", "pytorch_lightning.utilities.combined_loader")
+
+
+class Seat(NamedTuple):
+    rank: int
+    world_size: int
+
+
+def seat_in_process_group() -> Seat | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return Seat(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    return None
+
+
+def find_seat(rank: int | None, world_size: int | None) -> Seat:
+    if (rank is None) != (world_size is None):
+        raise UsageError("give both rank and world_size, or neither")
+    if rank is not None and world_size is not None:
+        return Seat(rank, world_size)
+    return seat_in_process_group() or Seat(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def refuse_harmful_wrappers(loader: object, world_size: int) -> None:
+    """Call it when a loop starts. A wrapper tells its dataset nothing, so only the call stack shows who is looping."""
+    is_wrapped, modules = False, set()
+    for frame in _callers():
+        module = str(frame.f_globals.get("__name__"))
+        modules.add(module)
+        if module.startswith(("torch.utils.data", _ACCELERATE)):
+            is_wrapped |= getattr(frame.f_locals.get("self"), "dataset", None) is loader
+    if _ACCELERATE in modules and (is_wrapped or world_size > 1):
+        raise UsageError(
+            "accelerate would share out the Loader's batches a second time, and read past its state; "
+            "loop over the Loader itself, with no DataLoader around it, and move each batch to accelerator.device"
+        )
+    worker = torch.utils.data.get_worker_info()
+    if worker and worker.dataset is loader:
+        raise UsageError(
+            "each worker of a DataLoader around the Loader would give the same batches; "
+            "give that DataLoader num_workers=0, and the Loader workers=N"
+        )
+    if is_wrapped and modules.intersection(_LIGHTNING):
+        raise UsageError(
+            "Lightning cannot tell the epoch to a Loader inside a DataLoader, so a resumed run would repeat the first "
+            "epoch; give Lightning the Loader itself"
+        )
