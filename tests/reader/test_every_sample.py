@@ -39,7 +39,7 @@ def test_more_ranks_than_batches(trio):
     assert third["png"].shape == (16, 3, 4, 16)
 
 
-@pytest.mark.parametrize(("shuffle", "world", "never"), [(True, 1, 1), (False, 1, 3), (False, 2, 7)])
+@pytest.mark.parametrize(("shuffle", "world", "never"), [(True, 1, 1), (False, 1, 7), (False, 3, 11)])
 def test_one_warning_counts_the_samples_that_never_come(trio, shuffle, world, never):
     seen = set()
     for rank in range(world):

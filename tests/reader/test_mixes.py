@@ -48,7 +48,7 @@ def test_an_epoch_by_weight_reads_every_dataset_and_has_the_shares(trio):
     assert len(by_dataset[1]) == 3 * 23
     laps = [tuple(by_dataset[1][start : start + 10]) for start in range(0, 60, 10)]
     assert len(set(laps)) == 6
-    assert all(sorted(lap) == kit.captions(b) for lap in laps)
+    assert all(sorted(lap) == sorted(kit.captions(b)) for lap in laps)
 
 
 def test_every_rank_gets_the_shares_and_not_in_lockstep(trio):

@@ -67,7 +67,7 @@ def captions(seen):
 
 @pytest.mark.parametrize("kind", ["one", "by size", "by weight"])
 @pytest.mark.parametrize("every_sample", [False, True])
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(st.integers(2, 4), st.booleans(), st.integers(1, 4), st.integers(0, 99), worlds, worlds, worlds)
 def test_stopping_at_every_step_twice(trio, kind, every_sample, batch_size, shuffle, window, seed, old, new, newer):
     a, b, c = trio

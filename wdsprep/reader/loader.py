@@ -21,7 +21,13 @@ from wdsprep.reader.schedule import Schedule, Settings
 from wdsprep.reader.shares import Leg, Place
 from wdsprep.reader.states import from_state, to_state
 from wdsprep.reader.store import Store
-from wdsprep.reader.trainers import Seat, find_seat, refuse_harmful_wrappers, seat_in_process_group
+from wdsprep.reader.trainers import (
+    Seat,
+    find_seat,
+    refuse_repeating_wrappers,
+    refuse_second_sharding,
+    seat_in_process_group,
+)
 
 _WINDOW_SAMPLES = 2_000_000
 _RANKS_PER_CACHE = 8
@@ -79,6 +85,8 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
     pad              how far trimmed text is padded: "max_length" or "longest"; adds its mask
     window           how many shards are shuffled together
     """
+
+    batch_sampler = None  # Lightning reads this from whatever has a `sampler`
 
     def __init__(
         self,
@@ -192,7 +200,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """The rest of the current epoch. When that is used up, `epoch` moves on."""
-        refuse_harmful_wrappers(self, self._current_seat().world_size)
+        refuse_second_sharding(self, self._current_seat().world_size)
         return self._loop()
 
     def _find_start(self) -> Place:
@@ -206,6 +214,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
 
     def _loop(self) -> Iterator[dict[str, Any]]:
         """Nothing is decided before the first batch is asked for, since Lightning sets the epoch only then."""
+        refuse_repeating_wrappers(self)
         rank, world_size = self._current_seat()
         start = self._find_start()
         self._go_to(start)

@@ -2,8 +2,6 @@
 
 import inspect
 import os
-from collections.abc import Iterator
-from types import FrameType
 from typing import NamedTuple
 
 import torch
@@ -33,32 +31,40 @@ def find_seat(rank: int | None, world_size: int | None) -> Seat:
     return seat_in_process_group() or Seat(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
 
 
-def _callers() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
+def _callers(loader: object) -> tuple[set[str], bool]:
+    """The modules on the call stack, and whether a DataLoader there has `loader` as its dataset.
+
+    A wrapper tells its dataset nothing, so only the stack shows who is looping.
+    """
+    modules, is_wrapped, frame = set(), False, inspect.currentframe()
     while frame:
-        yield frame
-        frame = frame.f_back
-
-
-def refuse_harmful_wrappers(loader: object, world_size: int) -> None:
-    """Call it when a loop starts. A wrapper tells its dataset nothing, so only the call stack shows who is looping."""
-    is_wrapped, modules = False, set()
-    for frame in _callers():
         module = str(frame.f_globals.get("__name__"))
         modules.add(module)
         if module.startswith(("torch.utils.data", _ACCELERATE)):
             is_wrapped |= getattr(frame.f_locals.get("self"), "dataset", None) is loader
+        frame = frame.f_back
+    return modules, is_wrapped
+
+
+def refuse_second_sharding(loader: object, world_size: int) -> None:
+    """Call it in `__iter__`, which accelerate calls on every rank, though it may then read on only one."""
+    modules, is_wrapped = _callers(loader)
     if _ACCELERATE in modules and (is_wrapped or world_size > 1):
         raise UsageError(
             "accelerate would share out the Loader's batches a second time, and read past its state; "
             "loop over the Loader itself, with no DataLoader around it, and move each batch to accelerator.device"
         )
+
+
+def refuse_repeating_wrappers(loader: object) -> None:
+    """Call it for the first batch. An error in `__iter__` would be hidden by another one in Lightning's teardown."""
     worker = torch.utils.data.get_worker_info()
     if worker and worker.dataset is loader:
         raise UsageError(
             "each worker of a DataLoader around the Loader would give the same batches; "
             "give that DataLoader num_workers=0, and the Loader workers=N"
         )
+    modules, is_wrapped = _callers(loader)
     if is_wrapped and modules.intersection(_LIGHTNING):
         raise UsageError(
             "Lightning cannot tell the epoch to a Loader inside a DataLoader, so a resumed run would repeat the first "
