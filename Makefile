@@ -4,6 +4,7 @@ NPROC ?=
 BIN := .venv/bin
 SAMPLE := sample/photos.tar
 TEST_EXTRAS := sample,urls,formats,s3,gs,hdf5,wandb,dev
+READERS := megatron-energon==7.4.1 mosaicml-streaming==0.13.0 litdata==0.2.78 webdataset==1.0.2
 
 # Single quotes keep `$(...)`, `;` and spaces in a path from the shell. wdsprep expands ranges and globs itself.
 quote = '$(subst ','\'',$(1))'
@@ -25,7 +26,7 @@ encode: .venv/.run $(if $(value SHARDS),,$(SAMPLE))
 test: .venv/.dev
 	$(BIN)/pytest -n 2 -m 'not slow' $(ARGS)
 
-test-slow: .venv/.dev
+test-slow: .venv/.dev .venv/.readers
 	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
 # The oldest version of each package that setup.cfg allows. It downloads another torch, so CI leaves it out.
@@ -40,7 +41,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.bench
+bench: .venv/.bench .venv/.readers
 	$(BIN)/python -m scripts.bench $(PHOTOS) $(ARGS)
 
 # This installs nothing, so that it runs with no network: in .venv if `make test` has made one, else in $(PYTHON).
@@ -67,3 +68,12 @@ $(BIN)/python:
 	$(BIN)/pip install --no-deps --upgrade --target .venv/webdataset-0.2.111 webdataset==0.2.111
 	$(BIN)/pip install --no-deps --upgrade --target .venv/webdataset-1.0.2 webdataset==1.0.2
 	touch $@ .venv/.run
+
+# Other projects' loaders need other versions of NumPy and transformers, so they get an environment of their own.
+# A .pth file lets it borrow torch from .venv. pip never changes a package that it finds that way.
+site_packages = $(1)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+.venv/.readers: .venv/.dev Makefile
+	$(BIN)/python -m venv .venv/readers
+	$(call site_packages,$(BIN)) > "$$($(call site_packages,.venv/readers/bin))/borrowed.pth"
+	.venv/readers/bin/pip install --no-warn-conflicts $(READERS)
+	touch $@

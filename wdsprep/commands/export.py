@@ -1,38 +1,21 @@
 """`wdsprep export`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from wdsprep.commands import flags
-from wdsprep.errors import UsageError
-from wdsprep.export import FORMATS
+from wdsprep.export import ALL
 
 
 def export(
     folder: flags.Folder,
-    format: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(FORMATS)}.")],
+    format: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(ALL)}.")],
     out: Annotated[str, Option(metavar="PATH", help="A folder or, for features, edm2 and repa, also a .zip.")],
     encoder: Annotated[str | None, Option(metavar="NAME", help="The text or vision encoder, if several fit.")] = None,
     safe: Annotated[bool, Option("--spreadsheet-safe", help="In metadata.csv, disarm cells such as =1+1.")] = False,
 ) -> None:
-    """Write a dataset in the file layout of an older script."""
-    from wdsprep.export import find_format, target
-    from wdsprep.export.feed import Feed
-    from wdsprep.reader.files import open_uncached
-    from wdsprep.reader.store import Store
-    from wdsprep.run.reporting.console import Console
-    from wdsprep.run.reporting.progress import counting
+    """Write a dataset for another loader, for the Hugging Face Hub, or for an older script."""
+    from wdsprep.export.api import export_dataset
 
-    plan = find_format(format)
-    if "://" in out:
-        raise UsageError(f"--out {out}: name a local folder or zip")
-    # A format may read two columns side by side, one of them a little ahead of the other.
-    console, store = Console(), Store(open_uncached(folder, shards_at_once=2))
-    feed = Feed(store, format, console.warn, encoder, safe)
-    planned, path = plan(feed), Path(out).expanduser()
-    with counting(console, store.manifest.samples, "samples") as feed.advance:
-        write = target.write_zip if out.lower().endswith(".zip") else target.write_folder
-        write(planned, path, store.files.url, format)
-    console.say(f"Exported {store.manifest.samples:,} samples to {out}.")
+    export_dataset(folder, out, format=format, encoder=encoder, spreadsheet_safe=safe)

@@ -1,18 +1,19 @@
-"""A dataset in the file layouts that older training code reads.
+"""A dataset in the file layouts that other training code reads.
 
-A format is a function that takes a `Feed`, checks that the dataset suits it, and returns an `Export`. A new one
-is a file with that function, and a line here.
+A format is a function that checks that the dataset suits it, and returns an `Export`. A new one is a file with that
+function, and a line here.
 """
 
 import importlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from wdsprep.errors import UsageError
 
 if TYPE_CHECKING:
-    from wdsprep.export.feed import Export, Feed
+    from wdsprep.export.feed import Export
 
+# The layouts of older scripts. Each function takes the `Feed` of one dataset.
 FORMATS = {
     "npz": "wdsprep.export.arrays:npz",
     "pt": "wdsprep.export.arrays:pt",
@@ -22,10 +23,17 @@ FORMATS = {
     "edm2": "wdsprep.export.trees:edm2",
     "repa": "wdsprep.export.trees:repa",
 }
+# The layouts of other libraries' loaders. They hold every column and every split, so each function takes `Splits`.
+FOR_LOADERS = {
+    "energon": "wdsprep.export.energon:energon",
+    "mds": "wdsprep.export.mds:mds",
+    "hub": "wdsprep.export.hub:hub",
+}
+ALL = FORMATS | FOR_LOADERS
 
 
-def find_format(name: str) -> "Callable[[Feed], Export]":
-    if name not in FORMATS:
-        raise UsageError(f"--format {name}: choose one of {', '.join(FORMATS)}")
-    module, function = FORMATS[name].split(":")
+def find_format(name: str) -> "Callable[[Any], Export]":
+    if name not in ALL:
+        raise UsageError(f"--format {name}: choose one of {', '.join(ALL)}")
+    module, function = ALL[name].split(":")
     return getattr(importlib.import_module(module), function)

@@ -18,7 +18,7 @@ _PIECE_BYTES = 4 * 2**20
 
 @dataclass(frozen=True)
 class Export:
-    names: list[str]  # the files and folders that it makes at the top, in the order in which to publish them
+    names: list[str]  # the files and folders that it makes, in the order in which to publish them
     write: Callable[[Path], None]  # into an empty folder
     write_zip: Callable[[Path, Callable[[int], bytes]], None] | None = None  # to a file, with its comment
 

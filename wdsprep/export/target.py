@@ -55,12 +55,13 @@ def _staging(parent: Path, name: str) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _sync(path: Path) -> None:
+def _sync_all(paths: list[Path]) -> None:
     """One call for a tree of a million files, where each file's own would take hours."""
-    if path.is_dir():
+    if any(path.is_dir() for path in paths):
         return os.sync()
-    with open(path, "rb") as file:
-        os.fsync(file.fileno())
+    for path in paths:
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
 
 
 def write_zip(export: Export, path: Path, dataset: str, format: str) -> None:
@@ -77,8 +78,13 @@ def write_zip(export: Export, path: Path, dataset: str, format: str) -> None:
                 raise _not_ours(path)
     with _staging(path.parent, path.name) as staging:
         export.write_zip(staging / "new", mark)
-        _sync(staging / "new")
+        _sync_all([staging / "new"])
         (staging / "new").replace(path)
+
+
+def _lies_inside(name: str) -> bool:
+    """Whoever can write the journal must not be able to name a file outside its folder."""
+    return name != JOURNAL and not {"", ".", ".."} & set(name.split("/"))
 
 
 def _own_entries(export: Export, folder: Path, owner: str) -> list[str]:
@@ -87,7 +93,7 @@ def _own_entries(export: Export, folder: Path, owner: str) -> list[str]:
     for line in (folder / JOURNAL).read_text().splitlines() if (folder / JOURNAL).exists() else ():
         with contextlib.suppress(ValueError):  # a line that a kill cut short
             name, dataset, stamp = json.loads(line)
-            if dataset == owner and "/" not in name and not name.startswith("."):
+            if dataset == owner and _lies_inside(name):
                 stamps.setdefault(name, set()).add(stamp)
     own = [name for name in stamps if os.path.lexists(folder / name) and _stamp(folder / name) in stamps[name]]
     if taken := next((name for name in export.names if os.path.lexists(folder / name) and name not in own), None):
@@ -103,14 +109,13 @@ def write_folder(export: Export, folder: Path, dataset: str, format: str) -> Non
     with _staging(folder, owner) as staging:
         (new := staging / "new").mkdir()
         export.write(new)
-        for name in export.names[:1] if (new / export.names[0]).is_dir() else export.names:
-            _sync(new / name)
+        _sync_all([new / name for name in export.names])
         replaced = _own_entries(export, folder, owner)
         with open(folder / JOURNAL, "a") as journal:
             journal.write("".join(f"\n{json.dumps([name, owner, _stamp(new / name)])}" for name in export.names))
         # All of the old goes before any of the new comes, so that the two are never mixed.
         (old := staging / "old").mkdir()
-        for name in reversed(replaced):
-            (folder / name).rename(old / name)
+        for number, name in enumerate(reversed(replaced)):
+            (folder / name).rename(old / str(number))
         for name in export.names:
             (new / name).rename(folder / name)

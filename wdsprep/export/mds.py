@@ -1,0 +1,153 @@
+"""The format mds: shards and an index for MosaicML streaming and for LitData."""
+
+import collections
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from wdsprep.errors import UsageError
+from wdsprep.export.feed import Export
+from wdsprep.export.mds_encodings import Field, SampleEncoder
+from wdsprep.export.shards import checked_chunks, companions, sample_bounds
+from wdsprep.export.splits import Splits
+from wdsprep.format import layout
+from wdsprep.reader.store import Store
+from wdsprep.storage.addresses import fingerprint
+
+_INDEX = "index.json"
+_SHARD_BYTES = 64 * 2**20  # what both libraries advise
+_MOST_BYTES = 2**32 - 1  # offsets are uint32
+# The manifest gets another name, since it describes tars that are not here.
+_COMPANIONS = {layout.EMPTY_CAPTION: layout.EMPTY_CAPTION, layout.MANIFEST: "source-manifest.json"}
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """The rows of a tar that make one MDS shard."""
+
+    name: str
+    tar: int
+    rows: range
+
+
+def _pieces(store: Store) -> list[_Piece]:
+    limit = _SHARD_BYTES
+    if any(column.range_of for column in store.columns.values()):
+        limit //= 4  # a uint8 code becomes a float32
+    pieces: list[_Piece] = []
+    for number, shard in enumerate(store.shards):
+        step = math.ceil(shard.samples / math.ceil(shard.bytes / limit))
+        for start in range(0, shard.samples, step):
+            rows = range(start, min(start + step, shard.samples))
+            pieces.append(_Piece(f"shard.{len(pieces):05d}.mds", number, rows))
+    return pieces
+
+
+def _settings(fields: Sequence[Field]) -> dict[str, Any]:
+    return {
+        "version": 2,
+        "format": "mds",
+        "compression": None,
+        "hashes": ["xxh64"],
+        "size_limit": None,
+        "column_names": [field.name for field in fields],
+        "column_encodings": [field.encoding for field in fields],
+        "column_sizes": [field.size for field in fields],
+    }
+
+
+def _write_shard(path: Path, samples: Sequence[bytes], settings: dict[str, Any]) -> dict[str, Any]:
+    """A count, the samples' offsets, the settings and the samples. Returns the shard's entry for the index."""
+    described = json.dumps(settings, sort_keys=True).encode()
+    first = 4 * (len(samples) + 2) + len(described)
+    offsets = np.cumsum([first, *map(len, samples)])
+    if offsets[-1] > _MOST_BYTES:
+        raise UsageError("these samples are too large for an MDS shard, which holds 4 GiB; use --format energon")
+    digest = xxhash.xxh64()
+    with open(path, "wb") as file:
+        for data in (np.array([len(samples), *offsets], "<u4").tobytes(), described, *samples):
+            digest.update(data)
+            file.write(data)
+    raw_data = {"basename": path.name, "bytes": int(offsets[-1]), "hashes": {"xxh64": digest.hexdigest()}}
+    return settings | {"samples": len(samples), "raw_data": raw_data, "zip_data": None}
+
+
+def _litdata_index(shards: Sequence[dict[str, Any]], fields: Sequence[Field]) -> dict[str, Any]:
+    """The same shards under LitData's own keys, which streaming ignores.
+
+    LitData can work these out itself only for compressed shards, and it deletes those once it has unpacked them.
+    """
+    chunks = [
+        {
+            "filename": shard["raw_data"]["basename"],
+            "chunk_bytes": shard["raw_data"]["bytes"],
+            "chunk_size": shard["samples"],
+            "column_sizes": shard["column_sizes"],
+            "dim": None,
+        }
+        for shard in shards
+    ]
+    leaf: dict[str, Any] = {"type": None, "context": None, "children_spec": []}
+    names = json.dumps([field.name for field in fields])
+    tree = {"type": "builtins.dict", "context": names, "children_spec": [leaf] * len(fields)}
+    config = {
+        "format": "mds",
+        "data_format": [field.serializer for field in fields],
+        "data_spec": json.dumps([1, tree]),
+        "chunk_bytes": max(chunk["chunk_bytes"] for chunk in chunks),
+        "chunk_size": None,
+        "compression": None,
+        "encryption": None,
+    }
+    # LitData empties its cache of a remote dataset when `updated_at` changes.
+    return {"chunks": chunks, "config": config, "updated_at": fingerprint(json.dumps(shards), 32)}
+
+
+def _check_tar(store: Store, number: int) -> None:
+    """Damage would get a new, valid checksum in the export, so it has to be found now."""
+    collections.deque(checked_chunks(store, store.shards[number]), maxlen=0)
+    sample_bounds(store, number)
+
+
+def _companions(store: Store) -> dict[str, bytes]:
+    return {_COMPANIONS[name]: data for name, data in companions(store).items() if name in _COMPANIONS}
+
+
+def _write_split(store: Store, folder: Path, advance: Callable[[int], None]) -> None:
+    folder.mkdir(exist_ok=True)
+    encoder, shards = SampleEncoder(store), []
+    settings = _settings(encoder.fields)
+    for piece in _pieces(store):
+        if piece.rows.start == 0:
+            store.forget()
+            _check_tar(store, piece.tar)
+        samples = [encoder.encode(piece.tar, row) for row in piece.rows]
+        shards.append(_write_shard(folder / piece.name, samples, settings))
+        samples.clear()  # before the next shard's are read
+        advance(len(piece.rows))
+    for name, data in _companions(store).items():
+        (folder / name).write_bytes(data)
+    index = {"version": 2, "shards": shards} | _litdata_index(shards, encoder.fields)
+    (folder / _INDEX).write_text(json.dumps(index))
+
+
+def mds(splits: Splits) -> Export:
+    splits.check_for_copy("mds")
+    for column in splits.manifest.columns.values():
+        if column.dtype == "bool":
+            splits.warn(f"MDS has no booleans, so {column.name} is written as uint8")
+
+    def write(folder: Path) -> None:
+        for part in splits.parts:
+            _write_split(part.store, folder / part.folder, splits.advance)
+
+    if splits.has_subfolders:
+        return Export([part.name for part in splits.parts], write)
+    store = splits.parts[0].store
+    return Export([*(piece.name for piece in _pieces(store)), *_companions(store), _INDEX], write)

@@ -1,0 +1,89 @@
+"""Columns and samples as MosaicML's MDS format encodes them."""
+
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+
+from wdsprep.format.arrays import dequantize, from_npy
+from wdsprep.format.columns import Column
+from wdsprep.reader.files import damaged
+from wdsprep.reader.store import Store
+
+KEY = "key"
+_SIDES_ARE_UINT32 = 2  # in the low bits of an array's first byte
+
+
+@dataclass(frozen=True)
+class Field:
+    """One column of an MDS shard."""
+
+    name: str
+    encoding: str  # as MosaicML streaming calls it
+    serializer: str  # as LitData calls it
+    size: int | None = None  # None where samples differ
+
+
+def _ranges(store: Store) -> dict[str, str]:
+    """For each column of uint8 codes, the column that says what they stand for."""
+    return {column.range_of: name for name, column in store.columns.items() if column.range_of}
+
+
+def _field(column: Column, is_quantized: bool) -> Field:
+    if column.dtype == "text":
+        return Field(column.name, "str", "str")
+    if column.dtype == "json":
+        return Field(column.name, "json", "json")
+    if column.dtype == "int":
+        return Field(column.name, "int", "int", size=8)
+    if column.dtype == "image":
+        encoding = "png" if column.member.endswith("png") else "jpeg"
+        return Field(column.name, encoding, "image")
+    dtype = column.dtype
+    if is_quantized:
+        dtype = "float32"
+    elif dtype == "bool":  # MDS has no such type
+        dtype = "uint8"
+    return Field(column.name, f"ndarray:{dtype}", f"ndarray:{dtype}")
+
+
+def _encode_array(array: np.ndarray) -> bytes:
+    """The number of axes, the length of each, and the values."""
+    return struct.pack(f"<B{array.ndim}I", array.ndim << 2 | _SIDES_ARE_UINT32, *array.shape) + array.tobytes()
+
+
+class SampleEncoder:
+    """Gives each sample the columns and values that `wdsprep.Dataset` gives it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._ranges = store, _ranges(store)
+        fields = [_field(x, x.name in self._ranges) for x in store.columns.values() if not x.range_of]
+        self.fields = sorted([Field(KEY, "str", "str"), *fields], key=lambda field: field.name)
+
+    def _array(self, name: str, members: dict[str, bytes]) -> np.ndarray:
+        array = from_npy(members[name])
+        if array.dtype != self._store.columns[name].dtype:  # its bytes would be read as the manifest's type
+            raise damaged(f"the column {name}", f"holds {array.dtype}, which is not what the manifest says")
+        return array
+
+    def _value(self, name: str, members: dict[str, bytes]) -> bytes:
+        if name == KEY:
+            return members[KEY]
+        column = self._store.columns[name]
+        if column.dtype == "int":
+            return struct.pack("<q", int(members[name]))
+        if not column.is_array:  # text, JSON and images are the same bytes in both formats
+            return members[name]
+        array = self._array(name, members)
+        if name in self._ranges:
+            array = dequantize(array, self._array(self._ranges[name], members))
+        return _encode_array(array)
+
+    def encode(self, shard: int, row: int) -> bytes:
+        """The length of each value whose size varies, and then all the values."""
+        names = list(self._store.columns)
+        key, stored = self._store.read(shard, row, names)
+        members = dict(zip(names, stored, strict=True)) | {KEY: key.encode()}
+        values = [self._value(field.name, members) for field in self.fields]
+        lengths = [len(value) for field, value in zip(self.fields, values, strict=True) if field.size is None]
+        return b"".join([struct.pack(f"<{len(lengths)}I", *lengths), *values])
