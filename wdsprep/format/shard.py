@@ -55,6 +55,16 @@ class ShardWriter:
             self._rows.extend((self.size + tar.BLOCK, length))
             self.size += tar.BLOCK + length + len(padding)
 
+    def add_packed(self, data: memoryview, table: np.ndarray) -> None:
+        """Appends samples that are in tar form already. `table` is as `finish` gives it, with offsets into `data`."""
+        table = table.astype(np.int64)
+        table[:, 2::2] += self.size
+        self._rows.frombytes(table.tobytes())
+        self._buckets.update(zip(table[:, 0].tolist(), table[:, 1].tolist(), strict=True))
+        self._end_block()
+        self._blocks.append(data)
+        self.size += len(data)
+
     def flush(self) -> None:
         """Hashes and writes in large blocks. Both let go of the GIL, so several shards can grow at once."""
         self._end_block()
