@@ -82,6 +82,8 @@ class _Lane:
 
 
 class Writer:
+    output_type = UnitOutput
+
     def __init__(
         self, plan: Plan, ledger: Ledger, tasks: Mapping[int, Task], tally: Tally, runtime: Callable[[], Runtime]
     ) -> None:
@@ -103,7 +105,7 @@ class Writer:
         if isinstance(event, Begin):
             if event.unit in self._open:
                 self._end(event.unit, None)
-            output = UnitOutput(self._tasks[event.unit], self._plan, self._ledger.folder)
+            output = self.output_type(self._tasks[event.unit], self._plan, self._ledger.folder)
             self._open[event.unit] = _Lane(output)
             with self._tally.lock:
                 self._tally.unfinished.add(output)
