@@ -56,6 +56,20 @@ class Checksummed(BaseModel, frozen=True):
     sha256: str
 
 
+class RemixedDataset(BaseModel, frozen=True):
+    path: str  # empty in an anonymous dataset
+    samples: int
+    digest: str  # of its shards, columns and classes
+
+
+class Remixed(BaseModel, frozen=True):
+    """How `remix` made a dataset."""
+
+    datasets: list[RemixedDataset]
+    settings: dict[str, Any]  # the flags that decide the result
+    side: str = ""  # of a split, such as `train`
+
+
 class Manifest(BaseModel, frozen=True, defer_build=True):
     format_version: int = layout.FORMAT_VERSION
     samples: int
@@ -71,6 +85,7 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     latent_statistics: Statistics | None
     runtimes: list[Runtime]
     demonstration: str | None = None
+    remix: Remixed | None = None
     versions: dict[str, str] | None = None
     empty_caption: Checksummed | None = None
     shards: list[ShardEntry]
@@ -84,7 +99,8 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
         return sum(shard.bytes for shard in self.shards)
 
     def as_json(self) -> dict[str, Any]:
-        absent = {name for name in ("demonstration", "versions", "empty_caption") if getattr(self, name) is None}
+        optional = "demonstration", "remix", "versions", "empty_caption"
+        absent = {name for name in optional if getattr(self, name) is None}
         return self.model_dump(exclude=absent)
 
     @classmethod

@@ -80,6 +80,7 @@ def summarize(plan: Plan, receipts: Sequence[Receipt]) -> Manifest:
         latent_statistics=_latent_statistics(receipts),
         runtimes=[runtimes[name] for name in sorted(runtimes)],
         demonstration=DEMONSTRATION if plan.is_demonstration else None,
+        remix=plan.remix,
         shards=[
             ShardEntry(source=plan.units[receipt.unit].source, **vars(shard))
             for receipt in receipts

@@ -10,7 +10,7 @@ from typing import Any
 from wdsprep.errors import UsageError
 from wdsprep.format import layout
 from wdsprep.format.columns import Column
-from wdsprep.format.manifest import ModelRecord
+from wdsprep.format.manifest import ModelRecord, Remixed
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.upgrade import upgraded
 from wdsprep.recipe import Recipe
@@ -29,6 +29,7 @@ class Plan:
     join: str = ""  # the version of the joined table
     sources: Sequence[str] = ()  # as they were named, less their credentials
     generation: int = 0  # counts up when a later run changes the plan
+    remix: Remixed | None = None  # only in a dataset that `remix` makes
 
     @property
     def pins(self) -> dict[str, str]:
@@ -81,6 +82,7 @@ class Plan:
             "join": self.join,
             "sources": list(self.sources),
             "units": list(map(_unit_as_json, self.units)),
+            **({"remix": self.remix.model_dump()} if self.remix else {}),
         }
 
     @classmethod
@@ -97,6 +99,7 @@ class Plan:
             join=data["join"],
             sources=data["sources"],
             generation=data["generation"],
+            remix=Remixed.model_validate(data["remix"]) if "remix" in data else None,
         )
 
 
