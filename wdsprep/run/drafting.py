@@ -153,6 +153,8 @@ def draft_plan(
         raise UsageError("name at least one source")
     check_unused(ledger.folder)
     stored = load_plan(ledger.folder)
+    if stored and stored.remix:
+        raise UsageError(f"{ledger.folder.url} is the output of `wdsprep remix`; choose another --out to encode into")
     if _is_to_be_replaced(stored, recipe):  # `freeze` does that, once this run is known to have its models
         stored = None
     listing = Listing(warn)
