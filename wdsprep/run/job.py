@@ -47,13 +47,16 @@ class Job:
             self.cluster = join_cluster(self.console.warn)
             with contextlib.closing(self.cluster):
                 if isinstance(self.cluster, Ranks) and self.cluster.rank:
-                    from wdsprep.run.coordination.follower import Follower
-
-                    return Follower(self.cluster, self.recipe, self.site).follow()
+                    return self._follow(self.cluster)
                 return self._lead_to_the_end()
         except LeaderLost as lost:
             self.console.warn(f"{lost}; run the same command again to go on")
             return Result(complete=False)
+
+    def _follow(self, cluster: Ranks) -> Result:
+        from wdsprep.run.coordination.follower import Follower
+
+        return Follower(cluster, self.recipe, self.site).follow()
 
     def _lead(self) -> Result:
         with self.console.if_long("Still listing the sources"):
