@@ -45,10 +45,12 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """What `prepare` returns. The counts are the whole dataset's, earlier runs included."""
+    """What `prepare` and `remix` return. The counts are the whole dataset's, earlier runs included."""
 
     complete: bool  # with `part`: that part is
     samples: int = 0
     skipped: dict[str, int] = field(default_factory=dict)  # reason to count
     failures: dict[str, str] = field(default_factory=dict)  # source to error
     shards: str = ""  # a pattern for webdataset; empty until the manifest is written
+    sides: dict[str, int] = field(default_factory=dict)  # of a split by `remix`: name to samples
+    unmatched: dict[str, int] = field(default_factory=dict)  # a list of `remix` to its entries that match nothing
