@@ -60,15 +60,15 @@ def changed_settings(stored: Sequence[Column], encoders: Sequence[Encoder]) -> l
         if column.name in now and not column.copied:
             old, new = (json.loads(json.dumps(x.as_json())) for x in (column, now[column.name]))
             changes += [(f"{column.name}.{key}", old.get(key), new.get(key)) for key in old | new]
-    return [change for change in changes if not _is_same(*change[1:])]
+    return [change for change in changes if not is_same(*change[1:])]
 
 
-def _is_same(old: Any, new: Any) -> bool:
+def is_same(old: Any, new: Any) -> bool:
     """A scale that was computed on another machine may differ in its last digits."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return old.keys() == new.keys() and all(_is_same(old[key], new[key]) for key in old)
+        return old.keys() == new.keys() and all(is_same(old[key], new[key]) for key in old)
     if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(map(_is_same, old, new))
+        return len(old) == len(new) and all(map(is_same, old, new))
     if isinstance(old, float) and isinstance(new, float):
         return math.isclose(old, new)
     return old == new
