@@ -3,7 +3,7 @@ OUT ?= latents
 NPROC ?=
 BIN := .venv/bin
 SAMPLE := sample/photos.tar
-TEST_EXTRAS := sample,urls,formats,s3,gs,hdf5,wandb,dev
+TEST_EXTRAS := sample,urls,formats,s3,gs,dedup,hdf5,wandb,dev
 
 # Single quotes keep `$(...)`, `;` and spaces in a path from the shell. wdsprep expands ranges and globs itself.
 quote = '$(subst ','\'',$(1))'

@@ -13,7 +13,7 @@ LAYERS = [
     {"sources", "encoders"},
     {"recipe"},
     {"plan", "pipeline"},
-    {"run", "export", "audit"},
+    {"run", "export", "audit", "remixing"},
     {"commands"},
     {"encode", "__main__", "__init__"},
 ]

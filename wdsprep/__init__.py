@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from wdsprep.format.fixed_range import from_fixed_uint8, to_fixed_uint8
     from wdsprep.reader.dataset import Dataset
     from wdsprep.reader.loader import Loader
+    from wdsprep.remixing.api import remix
     from wdsprep.run.api import prepare
     from wdsprep.run.options import Result
 
@@ -24,6 +25,7 @@ __all__ = [
     "decode_latents",
     "from_fixed_uint8",
     "prepare",
+    "remix",
     "to_fixed_uint8",
 ]
 
@@ -35,6 +37,7 @@ _HOMES = {
     "decode_latents": "encoders.vae.decode",
     "from_fixed_uint8": "format.fixed_range",
     "prepare": "run.api",
+    "remix": "remixing.api",
     "to_fixed_uint8": "format.fixed_range",
 }
 

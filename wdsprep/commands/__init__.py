@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import wdsprep
-from wdsprep.commands import audit, download, encode, export, recipes
+from wdsprep.commands import audit, download, encode, export, recipes, remix
 from wdsprep.errors import AlreadyReported, SourceError, UsageError, describe
 from wdsprep.processes import die_with_parent
 from wdsprep.run.reporting.console import Console
@@ -20,6 +20,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 for _command in (
     encode.encode,
     download.download,
+    remix.remix,
     audit.inspect,
     audit.verify,
     audit.preview,

@@ -1,0 +1,6 @@
+"""`wdsprep remix`: a new dataset from the samples of complete ones, with no model.
+
+datasets --survey--> facts about each sample --decide--> index --copy--> shards + receipts
+
+`RemixJob._lead` in `job.py` is the whole story.
+"""

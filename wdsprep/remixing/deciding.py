@@ -1,0 +1,148 @@
+"""Between the two passes: from the surveys to the index. It depends on the inputs and the flags, and on nothing else."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from wdsprep.errors import UsageError
+from wdsprep.format import tar
+from wdsprep.remixing import duplicates
+from wdsprep.remixing.dropped import DroppedSamples
+from wdsprep.remixing.index import COPIED, UNMATCHED, Decision, ListReport, Piece, Workspace
+from wdsprep.remixing.inputs import InputShard
+from wdsprep.remixing.request import EXACT, is_share
+from wdsprep.remixing.setup import Setup
+from wdsprep.remixing.splitting import choose_sides
+from wdsprep.remixing.survey import Survey, survey_shard
+from wdsprep.run.reporting.console import Console
+from wdsprep.run.reporting.progress import counting
+
+_USUAL_SHARD_SAMPLES = 10_000
+_USUAL_SHARD_BYTES = 500 * 10**6
+_EXAMPLES = 10
+
+
+def _even_shard_samples(count: int, total_bytes: int) -> int:
+    shards = max(math.ceil(count / _USUAL_SHARD_SAMPLES), math.ceil(total_bytes / _USUAL_SHARD_BYTES))
+    return math.ceil(count / shards)
+
+
+class Decider:
+    """Samples are known by their number among all of the inputs'."""
+
+    def __init__(self, setup: Setup, workspace: Workspace, console: Console) -> None:
+        self._setup, self._request, self._workspace, self._console = setup, setup.request, workspace, console
+        self._count = sum(shard.entry.samples for shard in setup.shards)
+
+    def decide(self) -> Decision:
+        """Saves the pieces of the index, but not the decision itself."""
+        lists = self._report_lists()
+        is_kept, twins = self._selected(), None
+        if self._request.dedup and is_kept.any():
+            twins = self._twins(is_kept)
+            is_kept &= twins == duplicates.NONE
+
+        dropped, dropped_pieces = DroppedSamples(self._setup, self._surveys, twins), []
+        if not is_kept.all():
+            dropped_pieces = dropped.save(self._workspace)
+        if not is_kept.any():
+            reasons = [f"{n:,} as {x} ({dropped.examples[x]})".removesuffix(" ()") for x, n in dropped.counts.items()]
+            raise UsageError(f"every sample would be dropped: {'; '.join(reasons)}. Check the lists and the conditions")
+
+        members = self._sides(is_kept)
+        rows = self._gather("rows")
+        sides = {side: self._cut(rows, samples) for side, samples in members.items()}
+        sides[self._request.sides[0]] += dropped_pieces
+        return Decision(origin=self._setup.origin, sides=sides, dropped=dropped.counts, lists=lists)
+
+    def _surveys(self) -> Iterator[tuple[InputShard, slice, Survey]]:
+        start = 0
+        for shard in self._setup.shards:
+            data = self._workspace.folder.read(self._workspace.survey_name(self._setup.digest, shard.number))
+            # It is missing if its rank has died, or if another job has finished and cleared up.
+            yield shard, slice(start, start + shard.entry.samples), Survey(data or survey_shard(shard, self._setup))
+            start += shard.entry.samples
+
+    def _gather(self, name: str, is_wanted: np.ndarray | None = None) -> np.ndarray:
+        """One of the surveys' arrays, for all samples or for those of a mask. No second copy is ever held."""
+        count = self._count if is_wanted is None else int(is_wanted.sum())
+        whole, filled = None, 0
+        for _, span, survey in self._surveys():
+            values = survey.array(name)
+            if is_wanted is not None:
+                values = values[is_wanted[span]]
+            if whole is None:
+                whole = np.empty((count, *values.shape[1:]), values.dtype)
+            whole[filled : filled + len(values)] = values
+            filled += len(values)
+        assert whole is not None and filled == count
+        return whole
+
+    def _selected(self) -> np.ndarray:
+        is_selected = np.ones(self._count, bool)
+        if self._request.selects:
+            for _, span, survey in self._surveys():
+                is_selected[span][list(survey.verdicts())] = False
+        return is_selected
+
+    def _report_lists(self) -> list[ListReport]:
+        reports, lines = [], []
+        for number, names in enumerate(self._setup.selection.lists):
+            found = np.concatenate([survey.found_in_list(number) for _, _, survey in self._surveys()])
+            matches = names.matches_per_entry(found)
+            unmatched = names.texts(matches == 0)
+            lines += [f"{names.flag} {names.name}: {text}\n" for text in unmatched]
+            counts = {"entries": names.entries, "unmatched": len(unmatched), "ambiguous": int((matches > 1).sum())}
+            reports.append(ListReport(flag=names.flag, name=names.name, examples=unmatched[:_EXAMPLES], **counts))
+        if lines and not self._request.anonymous:
+            self._workspace.folder.write(UNMATCHED, "".join(lines).encode())
+        return reports
+
+    def _twins(self, is_selected: np.ndarray) -> np.ndarray:
+        """Only selected samples take part, so the one that stays is never dropped for another reason."""
+        similarity, samples = self._request.similarity, np.flatnonzero(is_selected)
+
+        def gather(*names: str) -> list[np.ndarray]:
+            return [self._gather(name, is_selected) for name in names]
+
+        with counting(self._console, len(samples), "samples searched for duplicates") as advance:
+            if similarity:
+                vectors, areas = gather("embedding", "area")
+                found = duplicates.similar_embeddings(vectors, similarity.cosine, areas, advance)
+            elif self._request.dedup == EXACT:
+                found = duplicates.equal_files(*gather("file_hash"))
+            else:
+                file_hashes, phashes, contrasts, areas = gather("file_hash", "phash", "contrast", "area")
+                found = duplicates.similar_pictures(file_hashes, phashes, contrasts, areas, advance)
+        twins, has_twin = np.full(self._count, duplicates.NONE), found != duplicates.NONE
+        twins[samples[has_twin]] = samples[found[has_twin]]
+        return twins
+
+    def _sides(self, is_kept: np.ndarray) -> dict[str, np.ndarray]:
+        """The samples of each, in the inputs' order."""
+        kept, split = np.flatnonzero(is_kept), self._request.split
+        if not split:
+            return {"": kept}
+        chosen = choose_sides(self._gather("identity", is_kept), split)
+        sides = {side: kept[chosen == number] for number, side in enumerate(self._request.sides)}
+        for side, samples in sides.items():
+            if not len(samples):
+                fix = "make the others smaller"
+                if side in split:
+                    fix = "give a larger share, or a count" if is_share(split[side]) else "give a larger count"
+                raise UsageError(f"--split: none of the {len(kept):,} samples would go to {side}; {fix}")
+        return sides
+
+    def _cut(self, rows: np.ndarray, samples: np.ndarray) -> list[Piece]:
+        """Shuffles one side in place, and cuts it into shards."""
+        if self._request.shuffle is not None:
+            np.random.default_rng(self._request.shuffle).shuffle(samples)
+        total_bytes = int(rows["blocks"][samples].sum(dtype=np.int64)) * tar.BLOCK
+        size = self._request.shard_samples or _even_shard_samples(len(samples), total_bytes)
+        pieces = []
+        for start in range(0, len(samples), size):
+            own = rows[samples[start : start + size]]
+            own_bytes = int(own["blocks"].sum(dtype=np.int64)) * tar.BLOCK
+            pieces.append(self._workspace.save_piece(COPIED, own.tobytes(), len(own), own_bytes))
+        return pieces

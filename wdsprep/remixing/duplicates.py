@@ -1,0 +1,180 @@
+"""Finds duplicates with faiss.
+
+Samples are taken from the largest picture down. One is dropped only if it is close to a sample that has stayed, and
+the index holds only those. So a chain of small steps never joins different pictures, and a million copies of one
+picture cost no more than a million different ones.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+NONE = -1  # in place of a twin: the sample stays
+Advance = Callable[[int], None]
+
+_BATCH = 512
+
+_HASH_SIDE = 16  # a perceptual hash has a bit for each of 16 x 16 waves
+_HASH_BITS = _HASH_SIDE**2
+_MOST_DIFFERENT_BITS = 20  # copies differ in a few, and different photos in about half
+_TABLES, _TABLE_BITS = 3, 32
+# A picture with less than this is nearly blank, or a plain ramp. Its hash says too little to tell it from another.
+_LEAST_SET_BITS = 104
+_LEAST_CONTRAST = 5
+
+_CELLS_TO_SEARCH = 16
+_POINTS_PER_CELL = 40  # to train the index on
+_ROUNDING = 1e-6  # so that a cosine of 1 finds equal vectors
+
+
+class _Search(Protocol):
+    def add(self, points: np.ndarray) -> None: ...
+
+    def nearest(self, points: np.ndarray) -> np.ndarray:
+        """For each point, the number of the closest one that was added, if it is close enough. Otherwise NONE."""
+
+    def close_pairs(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of one batch: point N is close to `others[limits[N] : limits[N + 1]]`."""
+
+
+class _Hashes:
+    """Multi-index hashing. Each table looks up 32 of the bits, and every way to flip one of them."""
+
+    def __init__(self, faiss: Any) -> None:
+        self._faiss = faiss
+        self._index = faiss.IndexBinaryMultiHash(_HASH_BITS, _TABLES, _TABLE_BITS)
+        self._index.nflip = 1
+
+    def add(self, points: np.ndarray) -> None:
+        self._index.add(points)
+
+    def nearest(self, points: np.ndarray) -> np.ndarray:
+        distances, numbers = self._index.search(points, 1)
+        return np.where(distances[:, 0] <= _MOST_DIFFERENT_BITS, numbers[:, 0], NONE)
+
+    def close_pairs(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        batch = self._faiss.IndexBinaryFlat(_HASH_BITS)
+        batch.add(points)
+        limits, _, others = batch.range_search(points, _MOST_DIFFERENT_BITS + 1)
+        return limits, others
+
+
+class _Embeddings:
+    """An inverted file: k-means cuts the space into cells, and a search looks only into the nearest few."""
+
+    def __init__(self, faiss: Any, vectors: np.ndarray, cosine: float) -> None:
+        self._faiss, self._least = faiss, cosine - _ROUNDING
+        count, width = vectors.shape
+        cells = max(1, min(4 * math.isqrt(count), count // _POINTS_PER_CELL))
+        self._index = faiss.index_factory(width, f"IVF{cells},Flat", faiss.METRIC_INNER_PRODUCT)
+        self._index.nprobe, self._index.cp.min_points_per_centroid = _CELLS_TO_SEARCH, 1
+        examples = np.random.default_rng(0).permutation(count)[: cells * _POINTS_PER_CELL]
+        self._index.train(_normalized(vectors[examples]))
+
+    def add(self, points: np.ndarray) -> None:
+        self._index.add(points)
+
+    def nearest(self, points: np.ndarray) -> np.ndarray:
+        cosines, numbers = self._index.search(points, 1)
+        return np.where(cosines[:, 0] > self._least, numbers[:, 0], NONE)
+
+    def close_pairs(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        batch = self._faiss.IndexFlatIP(points.shape[1])
+        batch.add(points)
+        limits, _, others = batch.range_search(points, self._least)
+        return limits, others
+
+
+def _normalized(vectors: np.ndarray) -> np.ndarray:
+    """A vector of zeros stays one, and so is close to nothing."""
+    vectors = vectors.astype(np.float32)
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return vectors / np.where(lengths > 0, lengths, 1)
+
+
+def _bit_order() -> np.ndarray:
+    """The slowest waves change least in a copy. They are dealt out to the tables, which take a code's first bits."""
+    down, across = np.divmod(np.arange(_HASH_BITS), _HASH_SIDE)
+    slowest_first = np.roll(np.argsort(down**2 + across**2, kind="stable"), -1)  # the very first is always set
+    in_tables = _TABLES * _TABLE_BITS
+    return np.concatenate([slowest_first[:in_tables].reshape(-1, _TABLES).T.ravel(), slowest_first[in_tables:]])
+
+
+def _twins_in_batch(search: _Search, points: np.ndarray) -> np.ndarray:
+    limits, others = search.close_pairs(points)
+    twins = np.full(len(points), NONE)
+    for number in np.flatnonzero(np.diff(limits) > 1).tolist():  # each point is close to itself
+        close = others[limits[number] : limits[number + 1]]
+        earlier = close[close < number]
+        staying = earlier[twins[earlier] == NONE]
+        if len(staying):
+            twins[number] = staying.min()
+    return twins
+
+
+def _find_twins(
+    search: _Search, points_of: Callable[[np.ndarray], np.ndarray], queue: np.ndarray, count: int, advance: Advance
+) -> np.ndarray:
+    """`queue` holds the numbers of the samples that take part, the most deserving first."""
+    twins, stayed, indexed = np.full(count, NONE), np.empty(len(queue), np.int64), 0
+    for start in range(0, len(queue), _BATCH):
+        samples = queue[start : start + _BATCH]
+        advance(len(samples))
+        points = points_of(samples)
+        nearest = search.nearest(points)
+        is_new = nearest == NONE
+        twins[samples[~is_new]] = stayed[nearest[~is_new]]
+        if not is_new.any():
+            continue
+        samples, points = samples[is_new], points[is_new]
+        nearest = _twins_in_batch(search, points)
+        is_new = nearest == NONE
+        twins[samples[~is_new]] = samples[nearest[~is_new]]
+        search.add(points[is_new])
+        stayed[indexed : indexed + is_new.sum()] = samples[is_new]
+        indexed += is_new.sum()
+    return twins
+
+
+def _largest_first(samples: np.ndarray, areas: np.ndarray) -> np.ndarray:
+    return samples[np.argsort(-areas[samples], kind="stable")]
+
+
+def equal_files(file_hashes: np.ndarray) -> np.ndarray:
+    """For each sample, the number of the first with the same file. NONE for that first one."""
+    _, first, groups = np.unique(file_hashes, return_index=True, return_inverse=True)
+    twins = first[groups]
+    twins[first] = NONE
+    return twins
+
+
+def similar_pictures(
+    file_hashes: np.ndarray, phashes: np.ndarray, contrasts: np.ndarray, areas: np.ndarray, advance: Advance
+) -> np.ndarray:
+    """For each sample, the number of the one that stays in its place, or NONE."""
+    import faiss
+
+    order, originals = _bit_order(), equal_files(file_hashes)
+    has_detail = (np.bitwise_count(phashes).sum(1, np.int16) >= _LEAST_SET_BITS) & (contrasts >= _LEAST_CONTRAST)
+    queue = _largest_first(np.flatnonzero(has_detail & (originals == NONE)), areas)
+    advance(len(areas) - len(queue))
+
+    def codes(samples: np.ndarray) -> np.ndarray:
+        return np.packbits(np.unpackbits(phashes[samples], axis=1).take(order, axis=1), axis=1)
+
+    twins = _find_twins(_Hashes(faiss), codes, queue, len(areas), advance)
+    repeats = np.flatnonzero(originals != NONE)
+    their_twins = twins[originals[repeats]]  # a file's first sample may itself have given way to a larger picture
+    twins[repeats] = np.where(their_twins == NONE, originals[repeats], their_twins)
+    return twins
+
+
+def similar_embeddings(vectors: np.ndarray, cosine: float, areas: np.ndarray, advance: Advance) -> np.ndarray:
+    """For each sample, the number of the one that stays in its place, or NONE."""
+    import faiss
+
+    queue = _largest_first(np.arange(len(areas)), areas)
+    search = _Embeddings(faiss, vectors, cosine)
+    return _find_twins(search, lambda samples: _normalized(vectors[samples]), queue, len(areas), advance)

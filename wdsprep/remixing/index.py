@@ -1,0 +1,101 @@
+"""The index, which says where each sample of the result comes from, and the place where it is kept.
+
+It is cut into pieces, one for each unit. A piece's name is a hash of its content, and the decision, which lists the
+pieces, is written once. So jobs that decide at the same time cannot mix their answers.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from wdsprep.errors import UsageError
+from wdsprep.format import layout
+from wdsprep.format.manifest import Remixed
+from wdsprep.storage import Folder
+
+# A sample's shard among all the inputs', its place there in tar blocks, a checksum of those, and its bucket.
+ROW = np.dtype([(name, "<u4") for name in ("shard", "start", "blocks", "checksum", "width", "height")])
+
+# The kinds of unit. A piece of the first holds rows, and one of the second the lines of a list of skipped samples.
+COPIED, DROPPED = "remix", "dropped"
+
+DECISION = f"{layout.STATE}/remix/decision.json"
+UNMATCHED = f"{layout.STATE}/unmatched.txt"
+_PIECES = f"{layout.STATE}/remix/pieces"
+_SURVEYS = f"{layout.STATE}/remix/surveys"
+
+
+class Piece(BaseModel, frozen=True):
+    kind: str
+    digest: str
+    samples: int
+    bytes: int = 0  # that are to be read for it
+
+
+class ListReport(BaseModel, frozen=True):
+    flag: str
+    name: str
+    entries: int
+    unmatched: int
+    ambiguous: int  # entries that match several samples
+    examples: list[str]  # of the unmatched
+
+
+class Decision(BaseModel, frozen=True):
+    origin: Remixed
+    sides: dict[str, list[Piece]]
+    dropped: dict[str, int]  # by reason
+    lists: list[ListReport]
+
+    def kept(self, side: str) -> int:
+        return sum(piece.samples for piece in self.sides[side] if piece.kind == COPIED)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Lies in the first of a job's datasets, where all ranks and parts can reach it."""
+
+    folder: Folder
+
+    def _damaged(self, name: str) -> UsageError:
+        return UsageError(f"{self.folder.url}/{name} is missing or damaged; restore it, or start anew in another --out")
+
+    def decision(self) -> Decision | None:
+        data = self.folder.read(DECISION)
+        if data is None:
+            return None
+        try:
+            return Decision.model_validate_json(data)
+        except ValidationError:
+            raise self._damaged(DECISION) from None
+
+    def save_decision(self, decision: Decision) -> bool:
+        """False if another job was first."""
+        return self.folder.create(DECISION, json.dumps(decision.model_dump()).encode())
+
+    def save_piece(self, kind: str, data: bytes, samples: int, size: int = 0) -> Piece:
+        self.folder.write(f"{_PIECES}/{_digest(data)}", data)
+        return Piece(kind=kind, digest=_digest(data), samples=samples, bytes=size)
+
+    def piece(self, digest: str) -> bytes:
+        data = self.folder.read(f"{_PIECES}/{digest}")
+        if data is None or _digest(data) != digest:
+            raise self._damaged(f"{_PIECES}/{digest}")
+        return data
+
+    def rows(self, digest: str) -> np.ndarray:
+        return np.frombuffer(self.piece(digest), ROW)
+
+    def survey_name(self, job: str, shard: int) -> str:
+        """`job` is a digest of the call."""
+        return f"{_SURVEYS}/{job}-{shard:06d}.npz"
+
+    def remove_surveys(self) -> None:
+        self.folder.remove(_SURVEYS)

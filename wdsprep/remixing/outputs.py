@@ -1,0 +1,125 @@
+"""The datasets that a remix makes: their folders, their plans and their manifests."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from wdsprep.errors import UsageError
+from wdsprep.format import layout, tar
+from wdsprep.format.manifest import Manifest, Remixed
+from wdsprep.plan import completion
+from wdsprep.plan.ledger import Ledger
+from wdsprep.plan.plan import Plan, check_unused, load_plan, refusal, save_plan
+from wdsprep.recipe import differences
+from wdsprep.records import Basis, Receipt, Unit, Version
+from wdsprep.remixing.index import DECISION, Decision, Piece
+from wdsprep.remixing.request import TRAIN
+from wdsprep.remixing.setup import Setup, meaning_of
+from wdsprep.storage import Folder, open_folder
+
+
+def side_folder(top: Folder, side: str) -> Folder:
+    if not side:
+        return top
+    folder = open_folder(top.location(side))
+    folder.patience = top.patience
+    return folder
+
+
+def check_same_call(folder: Folder, stored: Remixed, setup: Setup) -> None:
+    changes = list(differences((), meaning_of(stored), meaning_of(setup.origin)))
+    if changes:
+        raise refusal(folder, "call", changes)
+
+
+def check_out(top: Folder, setup: Setup) -> None:
+    """Refuses an `--out` that is an input, or that holds anything but this very remix."""
+    sides = setup.request.sides
+    folders = [side_folder(top, side) for side in sides]
+    for dataset in setup.inputs:
+        url = dataset.store.files.url if dataset.is_remote else open_folder(dataset.store.files.url).url
+        if any(f"{folder.url}/".startswith(f"{url}/") for folder in folders):
+            raise UsageError(f"the result would be written into its own input {url}; choose another --out")
+    if not setup.request.split and top.exists(f"{TRAIN}/{DECISION}"):
+        raise UsageError(f"{top.url} was started with --split; add that again, or choose another --out")
+    for folder in dict.fromkeys([top, *folders]):
+        check_unused(folder)
+        stored = load_plan(folder)
+        if stored and not stored.remix:
+            raise UsageError(f"{folder.url} is the output of `wdsprep encode`; choose another --out")
+        if stored and stored.remix:
+            check_same_call(folder, stored.remix, setup)
+
+
+def _units(side: str, pieces: Sequence[Piece]) -> list[Unit]:
+    units, start = [], 0
+    for index, piece in enumerate(pieces):
+        span = start, start + piece.samples
+        units.append(Unit(piece.kind, side or "remix", Version(piece.digest, Basis.DIGEST), span, piece.samples, index))
+        start += piece.samples
+    return units
+
+
+def make_plan(setup: Setup, decision: Decision, side: str) -> Plan:
+    """Each unit is one piece of the index, and gives at most one shard."""
+    schema, pieces = setup.schema, decision.sides[side]
+    # A new label may take another tar block, and nothing else grows.
+    largest = max(piece.bytes + piece.samples * tar.BLOCK for piece in pieces) + len(tar.END)
+    return Plan(
+        recipe=schema.recipe.model_copy(update={"shard_bytes": max(schema.recipe.shard_bytes, largest)}),
+        models=schema.models,
+        columns=schema.columns,
+        classes=schema.classes,
+        units=_units(side, pieces),
+        sources=[dataset.path for dataset in decision.origin.datasets if dataset.path],
+        remix=decision.origin.model_copy(update={"side": side}),
+    )
+
+
+def _store_empty_caption(setup: Setup, folder: Folder) -> None:
+    names = {column.name for column in setup.schema.columns if column.is_array and column.caption is not None}
+    if not names or folder.exists(layout.EMPTY_CAPTION):
+        return
+    arrays = {name: array for name, array in setup.inputs[0].store.empty_caption().items() if name in names}
+    buffer = io.BytesIO()
+    np.savez(buffer, allow_pickle=False, **arrays)
+    folder.create(layout.EMPTY_CAPTION, buffer.getvalue())
+
+
+@dataclass(frozen=True)
+class Output:
+    side: str
+    plan: Plan
+    ledger: Ledger
+
+    @classmethod
+    def stored(cls, top: Folder, side: str) -> "Output":
+        folder = side_folder(top, side)
+        plan = load_plan(folder)
+        if not (plan and plan.remix):
+            raise UsageError(f"{folder.url} holds no plan of this remix; all ranks and parts need the same --out")
+        return cls(side, plan, Ledger(folder))
+
+    @classmethod
+    def begin(cls, top: Folder, side: str, setup: Setup, decision: Decision) -> "Output":
+        """Saves its plan, unless an earlier run or another part has."""
+        folder, plan = side_folder(top, side), make_plan(setup, decision, side)
+        if not folder.exists(layout.plan_name(0)):
+            save_plan(folder, plan)
+        output = cls.stored(top, side)
+        if output.plan.units != plan.units:
+            raise UsageError(f"{folder.url} is from another remix; move it away, or choose another --out")
+        _store_empty_caption(setup, folder)
+        return output
+
+    def audit(self) -> tuple[list[Receipt], list[Unit]]:
+        """The receipts that hold, and the units that lack one."""
+        return completion.audit(self.plan, self.ledger, self.plan.units)
+
+    def manifest(self, setup: Setup, receipts: Sequence[Receipt]) -> Manifest:
+        """Its runtimes are those in which the columns were computed."""
+        runtimes = {str(runtime): runtime for dataset in setup.inputs for runtime in dataset.manifest.runtimes}
+        manifest = completion.summarize(self.plan, receipts)
+        return manifest.model_copy(update={"runtimes": [runtimes[name] for name in sorted(runtimes)]})

@@ -1,0 +1,47 @@
+"""What a remix tells of its decision."""
+
+from collections.abc import Callable
+
+from wdsprep.format.columns import Role
+from wdsprep.remixing.facts import main_column
+from wdsprep.remixing.index import COPIED, Decision
+from wdsprep.remixing.lists import is_hash
+from wdsprep.remixing.setup import Setup
+from wdsprep.run.reporting.summary import describe_counts
+from wdsprep.text import counted
+
+
+def warn_about_lists(decision: Decision, setup: Setup, warn: Callable[[str], None], full_list: str | None) -> None:
+    """Warnings, so that even `--quiet` shows a takedown that has missed."""
+    is_measured = all(main_column(x.manifest.columns.values(), Role.MEASURES) for x in setup.inputs)
+    for report, names in zip(decision.lists, setup.selection.lists, strict=True):
+        start = f"{names.flag} {names.name}"
+        if not report.entries:
+            warn(f"{start} has no entries")
+        if report.unmatched:
+            text = f"{start}: {report.unmatched:,} of {report.entries:,} entries match no sample"
+            if report.examples:
+                text += f": {', '.join(report.examples)}"
+            if full_list and report.unmatched > len(report.examples):
+                text += f". All are in {full_list}"
+            if not is_measured and any(map(is_hash, report.examples)):
+                text += ". File hashes are stored only with --set measure=true"
+            warn(text)
+        if report.ambiguous:
+            warn(f"{start}: {report.ambiguous:,} of {report.entries:,} entries match several samples, and apply to all")
+
+
+def unmatched_counts(decision: Decision, setup: Setup) -> dict[str, int]:
+    pairs = zip(decision.lists, setup.selection.lists, strict=True)
+    return {names.name: report.unmatched for report, names in pairs if report.unmatched}
+
+
+def describe_decision(decision: Decision) -> list[str]:
+    read, dropped = sum(dataset.samples for dataset in decision.origin.datasets), sum(decision.dropped.values())
+    lines = [f"Read {read:,} samples: {read - dropped:,} kept, {dropped:,} dropped."]
+    if dropped:
+        lines.append(f"Dropped: {describe_counts(decision.dropped)}.")
+    for side, pieces in decision.sides.items():
+        shards = sum(piece.kind == COPIED for piece in pieces)
+        lines.append(f"{side or 'Result'}: {counted(decision.kept(side), 'sample')} in {counted(shards, 'shard')}.")
+    return lines

@@ -1,0 +1,168 @@
+"""`--keep`, `--drop`, `--join` and `--where`: what can be decided from one sample alone."""
+
+import hashlib
+import json
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from wdsprep.remixing import lists
+from wdsprep.remixing.facts import Facts
+from wdsprep.remixing.request import Request
+from wdsprep.sources.fields import lookup
+from wdsprep.sources.selection.filters import parse_condition
+
+Verdict = tuple[str, str]  # why a sample is dropped: a reason and a detail
+_JOINED = "join"  # `--where` reaches a column of the joined table as join.NAME, whatever else has its name
+
+
+def _hashes(names: Iterable[str]) -> np.ndarray:
+    """They stand in for names, in 16 bytes each. That is too wide for two names ever to share one."""
+    data = bytearray()
+    for name in names:
+        data += xxhash.xxh3_128_digest(name.encode("utf-8", "backslashreplace"))
+    return np.frombuffer(data, "S16")
+
+
+def _find(known: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """Each name's place among the sorted hashes, or -1."""
+    if not len(known):
+        return np.full(len(names), -1)
+    hashes = _hashes(names)
+    places = np.minimum(np.searchsorted(known, hashes), len(known) - 1)
+    return np.where(known[places] == hashes, places, -1)
+
+
+class NameList:
+    """One list of `--keep` or `--drop`."""
+
+    def __init__(self, flag: str, location: str) -> None:
+        self.flag, self._files = flag, lists.files_of(location)
+        self.name, self.entries = self._files[0].name, 0
+        self._entry_of_name = array("q")
+        self._known, self._place_of_name = np.unique(_hashes(self._names()), return_inverse=True)
+        self.digest = hashlib.sha256(self._known.tobytes()).hexdigest()[:16]
+
+    def _names(self) -> Iterator[str]:
+        for entry in lists.read_entries(self._files):
+            for name in entry:
+                for spelling in lists.spellings(name):
+                    self._entry_of_name.append(self.entries)
+                    yield spelling
+            self.entries += 1
+
+    def find(self, names: Sequence[str]) -> np.ndarray:
+        return _find(self._known, names)
+
+    def matches_per_entry(self, found: np.ndarray) -> np.ndarray:
+        """`found` holds every place that `find` gave, for all samples."""
+        per_name = np.bincount(found, minlength=len(self._known))[self._place_of_name]
+        matches = np.zeros(self.entries, np.int64)
+        np.maximum.at(matches, np.frombuffer(self._entry_of_name, np.int64), per_name)
+        return matches
+
+    def texts(self, chosen: np.ndarray) -> list[str]:
+        """Of the entries that the mask marks. It reads the list again."""
+        if not chosen.any():
+            return []
+        entries = zip(lists.read_entries(self._files), chosen, strict=True)
+        return [" ".join(entry) for entry, is_chosen in entries if is_chosen]
+
+
+class JoinedTable:
+    """The keys of `--join`, with the columns that `--where` names. Of rows with one key, the first counts."""
+
+    def __init__(self, location: str, on: str, fields: Sequence[str]) -> None:
+        self.on, self._rows = on, list[dict[str, Any]]()
+        self._digest = hashlib.sha256()
+        wanted = [name.removeprefix(f"{_JOINED}.") for name in fields]
+        keys = self._keys(lists.read_join(lists.files_of(location), on, wanted))
+        self._known, self._first_rows = np.unique(_hashes(keys), return_index=True)
+        self.digest = self._digest.hexdigest()[:16]
+
+    def _keys(self, rows: Iterable[tuple[str, dict[str, Any]]]) -> Iterator[str]:
+        nothing: dict[str, Any] = {}
+        for key, row in rows:
+            self._digest.update(json.dumps([key, row], default=str).encode())
+            self._rows.append(row or nothing)
+            yield key
+
+    def names(self, fields: dict[str, Any]) -> list[str]:
+        """What a sample may be called in the table."""
+        values = [lookup(fields, self.on)]
+        if self.on == "key":
+            values += fields["source_key"], fields["meta"].get("key")
+        return list(filter(None, map(lists.as_text, values)))
+
+    def row(self, names: Sequence[str]) -> dict[str, Any] | None:
+        for place in _find(self._known, names).tolist():
+            if place >= 0:
+                return self._rows[self._first_rows[place]]
+        return None
+
+
+def _list_names(facts: Facts, fields: dict[str, Any]) -> list[str]:
+    """All by which a list may name the sample. img2dataset keeps the downloaded file's hash in the metadata."""
+    hashes = facts.measures.get("sha256"), fields["meta"].get("sha256"), fields["meta"].get("md5")
+    values = facts.key, facts.record["source_key"], fields["url"], *hashes
+    return list(dict.fromkeys(filter(None, map(lists.as_text, values))))
+
+
+class Selection:
+    def __init__(self, request: Request) -> None:
+        self._conditions = {text: parse_condition(text) for text in request.where}
+        self.lists = [NameList("--drop", location) for location in request.drop]
+        self.lists += [NameList("--keep", location) for location in request.keep]
+        self._keeps_only_listed = bool(request.keep)
+        self.table = None
+        if request.join:
+            fields = [condition.field for condition in self._conditions.values()]
+            self.table = JoinedTable(request.join, request.join_on or "url", fields)
+
+    def _check_fields(self, fields: dict[str, Any]) -> Verdict | None:
+        if self.table:
+            names = self.table.names(fields)
+            row = self.table.row(names)
+            if row is None:
+                return "not_in_join", next(iter(names), f"it has no {self.table.on}")
+            # The table's columns come before the source's metadata, and after wdsprep's own names.
+            overriding = {name: x for name, x in row.items() if fields.get(name) is fields["meta"].get(name)}
+            fields = fields | overriding | {_JOINED: row}
+        for text, condition in self._conditions.items():
+            if condition.holds(fields):
+                continue
+            value = lookup(fields, condition.field)
+            if value is None:
+                return "missing_field", f"no {condition.field} among {', '.join(sorted(fields)[:40])}"
+            return "filtered", f"{text} is false for {value!r}"
+        return None
+
+    def judge(self, samples: Sequence[Facts]) -> tuple[list[Verdict | None], list[np.ndarray]]:
+        """Each sample's verdict, and for each list the places of the names that were found in it."""
+        all_fields = [facts.fields() for facts in samples]
+        owners, names = list[int](), list[str]()
+        if self.lists:
+            for row, (facts, fields) in enumerate(zip(samples, all_fields, strict=True)):
+                own = _list_names(facts, fields)
+                owners += [row] * len(own)
+                names += own
+        listed: dict[str, dict[int, str]] = {"--drop": {}, "--keep": {}}
+        found = []
+        for name_list in self.lists:
+            places = name_list.find(names)
+            found.append(places[places >= 0])
+            for at in np.flatnonzero(places >= 0).tolist():
+                listed[name_list.flag].setdefault(owners[at], names[at])
+
+        verdicts: list[Verdict | None] = []
+        for row, fields in enumerate(all_fields):
+            if row in listed["--drop"]:
+                verdicts.append(("in_drop_list", f"listed as {listed['--drop'][row]}"))
+            elif self._keeps_only_listed and row not in listed["--keep"]:
+                verdicts.append(("not_in_keep_list", ""))
+            else:
+                verdicts.append(self._check_fields(fields))
+        return verdicts, found

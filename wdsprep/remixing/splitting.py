@@ -1,0 +1,37 @@
+"""`--split`: a sample's side follows from a random number that belongs to its image."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from wdsprep.remixing.request import is_share
+
+
+def _lowest(identities: np.ndarray, count: int) -> np.ndarray:
+    """The lowest identities that have `count` samples together. An image with too many to fit is passed over."""
+    values, sizes = np.unique(identities, return_counts=True)
+    whole = int(np.searchsorted(np.cumsum(sizes), count, side="right"))
+    is_chosen, room = np.arange(len(values)) < whole, count - int(sizes[:whole].sum())
+    while room:
+        fitting = np.flatnonzero(~is_chosen & (sizes <= room))
+        if not len(fitting):
+            break
+        is_chosen[fitting[0]] = True
+        room -= int(sizes[fitting[0]])
+    return values[is_chosen]
+
+
+def choose_sides(identities: np.ndarray, split: Mapping[str, float]) -> np.ndarray:
+    """Each sample's side: 0 for train, and from 1 on those of `split`.
+
+    A share is a fixed band of the identities, so no other sample has a say. Counts are taken from what is left.
+    """
+    sides, shares = np.zeros(len(identities), np.int16), 0.0
+    for side, size in enumerate(split.values(), 1):
+        if is_share(size):
+            shares += size
+            sides[(sides == 0) & (identities < np.uint64(int(shares * 2**64)))] = side
+    for side, size in enumerate(split.values(), 1):
+        if not is_share(size):
+            sides[np.isin(identities, _lowest(identities[sides == 0], int(size)))] = side
+    return sides
