@@ -3,8 +3,8 @@ OUT ?= latents
 NPROC ?=
 BIN := .venv/bin
 SAMPLE := sample/photos.tar
-TEST_EXTRAS := sample,urls,formats,s3,gs,hdf5,wandb,dev
 READERS := megatron-energon==7.4.1 mosaicml-streaming==0.13.0 litdata==0.2.78 webdataset==1.0.2
+TEST_EXTRAS := sample,urls,formats,s3,gs,dedup,hdf5,wandb,dev
 
 # Single quotes keep `$(...)`, `;` and spaces in a path from the shell. wdsprep expands ranges and globs itself.
 quote = '$(subst ','\'',$(1))'

@@ -10,7 +10,7 @@ from typing import Any
 from wdsprep.errors import UsageError
 from wdsprep.format import layout
 from wdsprep.format.columns import Column
-from wdsprep.format.manifest import ModelRecord
+from wdsprep.format.manifest import ModelRecord, Remixed
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.origins import Origin
 from wdsprep.plan.upgrade import upgraded
@@ -39,6 +39,7 @@ class Plan:
     origins: Sequence[Origin] = ()
     follows_origin: bool = False  # its keys are still those of its one origin
     stored_index: str = ""  # the file in which the workers look up the prepared samples, if they need one
+    remix: Remixed | None = None  # only in a dataset that `remix` makes
 
     @property
     def pins(self) -> dict[str, str]:
@@ -105,6 +106,7 @@ class Plan:
             "origins": list(map(_origin_as_json, self.origins)),
             "follows_origin": self.follows_origin,
             "stored_index": self.stored_index,
+            **({"remix": self.remix.model_dump()} if self.remix else {}),
         }
 
     @classmethod
@@ -126,6 +128,7 @@ class Plan:
             origins=list(map(_origin, data.get("origins", []))),
             follows_origin=data.get("follows_origin", False),
             stored_index=data.get("stored_index", ""),
+            remix=Remixed.model_validate(data["remix"]) if "remix" in data else None,
         )
 
 
