@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
-from PIL import Image
+from PIL import Image, ImageCms
 
 from scripts.storm.store import free_port
 
@@ -39,6 +39,12 @@ def saved(image, format="JPEG", **options):
 
 def jpeg(seed, size=(48, 40)):
     return saved(picture(seed, size), quality=95)
+
+
+def swapped_profile():
+    """sRGB with red and blue exchanged, so that the right result is known without a colour engine."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    return profile.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
 
 
 def tar_bytes(members, mode="w", **options):

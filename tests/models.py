@@ -184,7 +184,12 @@ EVERY_KIND = {
 }
 
 
+def encoder_fields(kind, path):
+    """Adds that encoder to a recipe."""
+    field, build = EVERY_KIND[kind]
+    return {field: build(path)}
+
+
 def fields_for(kind, path):
     """For a recipe with that one encoder."""
-    field, build = EVERY_KIND[kind]
-    return {"vae": "none", "image.size": 32, "image.flip": True} | {field: build(path)}
+    return {"vae": "none", "image.size": 32, "image.flip": True} | encoder_fields(kind, path)

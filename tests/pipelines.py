@@ -78,8 +78,10 @@ def _qwen3(kind, layers):
 
 def _qwen25_vl():
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": WIDTH}
+    marks = {"image_token_id": "<|image_pad|>", "vision_start_token_id": "<|vision_start|>"}
+    ids = {name: chat_tokenizer().convert_tokens_to_ids(mark) for name, mark in marks.items()}
     return tf.Qwen2_5_VLForConditionalGeneration(
-        tf.Qwen2_5_VLConfig(text_config=_language(**_rope()), vision_config=vision)
+        tf.Qwen2_5_VLConfig(text_config=_language(**_rope()), vision_config=vision, **ids)
     )
 
 
@@ -199,6 +201,11 @@ def _qwen():
     return df.QwenImagePipeline, _parts(
         _qwen25_vl(), chat_tokenizer(), df.AutoencoderKLQwenImage(**_VIDEO), transformer
     )
+
+
+def _qwen_edit(kind):
+    images, videos = tf.Qwen2VLImageProcessor(), tf.Qwen2VLVideoProcessor()
+    return kind, _qwen()[1] | {"processor": tf.Qwen2VLProcessor(images, chat_tokenizer(), videos, chat_template=CHAT)}
 
 
 def _qwen21():
@@ -321,11 +328,16 @@ BUILDERS = {
     "ERNIE-Image": _ernie,
     "PRX": _prx,
 }
+EDITORS = {
+    "FLUX.1 Kontext": lambda: (df.FluxKontextPipeline, _flux()[1]),
+    "Qwen-Image-Edit": lambda: _qwen_edit(df.QwenImageEditPipeline),
+    "Qwen-Image-Edit Plus": lambda: _qwen_edit(df.QwenImageEditPlusPipeline),
+}
 
 
 def build(family, **replaced):
     torch.manual_seed(0)
-    kind, parts = BUILDERS[family]()
+    kind, parts = (BUILDERS | EDITORS)[family]()
     parts = {"scheduler": df.FlowMatchEulerDiscreteScheduler()} | parts | replaced
     required = [name for name, x in inspect.signature(kind).parameters.items() if x.default is x.empty]
     for part in parts.values():

@@ -6,7 +6,7 @@ import zlib
 import kit
 import numpy as np
 import pytest
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageOps
 
 from wdsprep.errors import Rejected
 from wdsprep.images import decode, formats
@@ -27,12 +27,6 @@ def exif(orientation):
     tags = Image.Exif()
     tags[0x0112] = orientation
     return tags
-
-
-def swapped_profile():
-    """sRGB with red and blue exchanged, so that the right result is known without a colour engine."""
-    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    return profile.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
 
 
 def png(rows, depth, color_type, width, **chunks):
@@ -72,7 +66,7 @@ JPEGS = {
     "cmyk": lambda image: kit.saved(image.convert("CMYK")),
     "progressive": lambda image: kit.saved(image, progressive=True),
     "rotated": lambda image: kit.saved(image, exif=exif(6)),
-    "profiled": lambda image: kit.saved(image, icc_profile=swapped_profile()),
+    "profiled": lambda image: kit.saved(image, icc_profile=kit.swapped_profile()),
     "broken exif": lambda image: kit.saved(image, exif=b"Exif\0\0MM\0*\xff\xff\xff\xff"),
     "broken profile": lambda image: kit.saved(image, icc_profile=b"nonsense"),
     "stray bytes": lambda image: kit.saved(image).replace(b"\xff\xdb", b"\0\0\0\xff\xdb", 1),
@@ -91,7 +85,7 @@ def test_the_fast_path_agrees_with_pillow(kind, monkeypatch):
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_a_profile_is_converted_to_srgb(format):
-    data = kit.saved(kit.picture(2), format, icc_profile=swapped_profile())
+    data = kit.saved(kit.picture(2), format, icc_profile=kit.swapped_profile())
     stored = np.asarray(Image.open(io.BytesIO(data)))
     assert kit.psnr(load(data), stored[..., ::-1]) > 45
     np.testing.assert_array_equal(load(data, color="ignore"), stored)
@@ -207,10 +201,10 @@ def test_heic_and_jpeg_xl_come_out_upright_and_in_srgb(tmp_path):
     picture, turned = kit.picture(4, (64, 48)), kit.picture(4, (64, 48)).transpose(Image.Transpose.ROTATE_270)
     assert kit.psnr(load(heic(picture)), picture) > 40
     assert kit.psnr(load(heic(picture, exif=exif(6).tobytes())), turned) > 40
-    assert kit.psnr(load(heic(picture, icc_profile=swapped_profile())), np.asarray(picture)[..., ::-1]) > 40
+    assert kit.psnr(load(heic(picture, icc_profile=kit.swapped_profile())), np.asarray(picture)[..., ::-1]) > 40
     np.testing.assert_array_equal(load(jxl(picture)), picture)
 
-    jpeg = kit.saved(picture, exif=exif(6), icc_profile=swapped_profile())
+    jpeg = kit.saved(picture, exif=exif(6), icc_profile=kit.swapped_profile())
     with Image.open(kit.write(tmp_path / "a.jpg", jpeg)) as image:
         repacked = kit.saved(image, "JXL", lossless_jpeg=True)
     assert kit.psnr(load(repacked), load(jpeg)) > 50

@@ -84,7 +84,7 @@ def coco(tmp_path):
 
 
 def test_the_image_is_encoded_once_and_one_model_encodes_each_caption(tmp_path, coco, encode, monkeypatch):
-    fields = models.fields_for("t5 text", tmp_path / "t5") | {"text.t.padding": "trim"}
+    fields = models.encoder_fields("t5 text", tmp_path / "t5") | {"text.t.padding": "trim"}
     one_each = {x["txt"]: x for x in kit.samples(encode(coco, NO_VAE | fields | {"source.coco.captions": "all"}))}
     images, loads, latents, load = [], [], VaeEncoder.latents, TextEncoder.load
     monkeypatch.setattr(VaeEncoder, "latents", lambda *given: images.append(len(given[2])) or latents(*given))

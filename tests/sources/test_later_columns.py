@@ -23,12 +23,12 @@ def files(count=9):
 
 @pytest.fixture(scope="module")
 def vision(tmp_path_factory):
-    return models.fields_for("dino", tmp_path_factory.mktemp("dino"))
+    return models.encoder_fields("dino", tmp_path_factory.mktemp("dino"))
 
 
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
-    return models.fields_for("t5 text", tmp_path_factory.mktemp("t5"))
+    return models.encoder_fields("t5 text", tmp_path_factory.mktemp("t5"))
 
 
 def assert_same(out, expected, keys_too=True):
@@ -138,8 +138,8 @@ def test_a_list_of_urls_is_not_fetched_again(tmp_path, encode, vision, site):
     site.log.clear()
     assert_same(encode(old, vision, recipe=None), at_once)
     os.rename(old / ".wdsprep/raw", tmp_path / "raw")
-    with pytest.raises(Exception, match="Say where the downloads are with --raw"):
-        assert encode(old, vision, recipe=None, complete=False) is None, encode.result
+    with pytest.raises(UsageError, match="Say where the downloads are with --raw"):
+        encode(old, vision, recipe=None)
     assert_same(encode(old, vision, recipe=None, raw=tmp_path / "raw"), at_once)
     assert site.log == []
 

@@ -1,95 +1,25 @@
-"""A contact sheet: each sample's crop beside what its stored latent decodes to."""
+"""Chooses the samples of a preview, and gathers each one's crop, decoded latent, views and captions."""
 
 import math
 import os
 import random
-import textwrap
-import unicodedata
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from wdsprep.audit.replay import choose_units, find_rows, replay
+from wdsprep.audit.sheet import Card
 from wdsprep.audit.state import State
 from wdsprep.encoders.vae.decode import decode_latents
 from wdsprep.errors import SourceError, UsageError, describe
-from wdsprep.format.columns import CAPTION, LABEL, Role, with_role
+from wdsprep.format.columns import LABEL, Column, Role, with_role
 from wdsprep.reader.store import Store
 from wdsprep.records import MAIN
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.options import Options
 from wdsprep.run.reporting.summary import describe_shape
-
-_TILE, _GAP, _MARGIN, _HEAD, _FOOT = 256, 4, 24, 64, 60
-_PAPER, _INK, _FAINT, _EMPTY = "#ffffff", "#1b1f24", "#6a737d", "#f0f2f4"
-
-
-@dataclass(frozen=True, slots=True)
-class Card:
-    key: str
-    caption: str
-    source: np.ndarray | None  # [H, W, 3]
-    decoded: np.ndarray
-
-    @property
-    def psnr(self) -> float | None:
-        if self.source is None or self.source.shape != self.decoded.shape:  # an RAE decodes to a size of its own
-            return None
-        return 10 * math.log10(255**2 / max(float(np.mean((self.source.astype(float) - self.decoded) ** 2)), 1e-10))
-
-
-def _write(
-    draw: ImageDraw.ImageDraw, at: tuple[int, int], text: str, size: int, color: str, anchor: str = "la"
-) -> None:
-    try:
-        font = ImageFont.truetype("DejaVuSans.ttf", size - 1)
-    except OSError:  # Pillow's own font knows little beyond ASCII
-        font = ImageFont.load_default(size)  # type: ignore[assignment]
-        text = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
-    draw.text(at, text, color, font, anchor)
-
-
-def draw_sheet(cards: Sequence[Card], title: str) -> Image.Image:
-    across = min(len(cards), 2)
-    if len(cards) > 8:
-        across = 3
-    width, height = 2 * _TILE + _GAP, _TILE + _FOOT
-    rows = math.ceil(len(cards) / across)
-    sheet = Image.new("RGB", (across * (width + _MARGIN) + _MARGIN, _HEAD + rows * (height + _GAP) + _GAP), _PAPER)
-    draw = ImageDraw.Draw(sheet)
-    _write(draw, (_MARGIN, 14), textwrap.shorten(title, 52 * across, placeholder="..."), 17, _INK)
-    _write(draw, (_MARGIN, 38), "Left: the source's crop. Right: the stored latent, decoded.", 14, _FAINT)
-    for number, card in enumerate(cards):
-        left, top = _MARGIN + number % across * (width + _MARGIN), _HEAD + number // across * (height + _GAP)
-        for x, pixels in ((left, card.source), (left + _TILE + _GAP, card.decoded)):
-            if pixels is None:
-                draw.rectangle((x, top, x + _TILE - 1, top + _TILE - 1), _EMPTY)
-                _write(draw, (x + _TILE // 2, top + _TILE // 2), "source not at hand", 14, _FAINT, "mm")
-            else:
-                sheet.paste(
-                    ImageOps.pad(Image.fromarray(pixels), (_TILE, _TILE), Image.Resampling.LANCZOS, _EMPTY), (x, top)
-                )
-        _write(
-            draw,
-            (left, top + _TILE + 7),
-            "".join(textwrap.wrap(card.caption, 68, max_lines=1, placeholder="...")),
-            14,
-            _INK,
-        )
-        _write(
-            draw,
-            (left, top + _TILE + 28),
-            f"{card.key}   {card.decoded.shape[1]} x {card.decoded.shape[0]}",
-            13,
-            _FAINT,
-        )
-        if card.psnr is not None:
-            _write(draw, (left + width, top + _TILE + 28), f"PSNR {card.psnr:.1f} dB", 13, _INK, "ra")
-    return sheet
 
 
 def _source_crops(
@@ -109,12 +39,33 @@ def _any_places(store: Store, count: int, seed: int) -> list[tuple[int, int]]:
     return sorted(places, key=lambda place: place[::-1])
 
 
-def _caption(sample: Mapping[str, Any], classes: Sequence[str]) -> str:
-    """Or else the sample's class."""
-    caption, label = sample.get(CAPTION.name, ""), int(sample.get(LABEL.name, -1))
-    if caption or label < 0:
-        return caption
-    return classes[label] if label < len(classes) else f"class {label}"
+def _captions(sample: Mapping[str, Any], columns: Sequence[Column], classes: Sequence[str]) -> list[str]:
+    """A sample that has no first caption shows its class there."""
+    captions, label = [sample[column.name] for column in columns] or [""], int(sample.get(LABEL.name, -1))
+    if not captions[0] and label >= 0:
+        captions[0] = classes[label] if label < len(classes) else f"class {label}"
+    return captions
+
+
+def _view_columns(columns: Iterable[Column]) -> list[Column]:
+    """The column that shows each view. A latent goes before a kept image, since it is what a model trains on."""
+    shown: dict[str | None, Column] = {}
+    for column in with_role(columns, Role.LATENT, Role.WEIGHTS, Role.IMAGE):
+        is_first_choice = column.view not in shown or column.role is Role.LATENT
+        if column.view != MAIN and not column.mirrors and is_first_choice:
+            shown[column.view] = column
+    return list(shown.values())
+
+
+def _as_picture(column: Column, value: np.ndarray, decode: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """uint8 [H, W, 3]."""
+    if column.role is Role.LATENT:
+        return decode(value)
+    if column.role is Role.WEIGHTS:
+        stride = column.settings["stride"]
+        value = (value.astype(np.float32) * 255).round().astype(np.uint8)
+        value = value.repeat(3, 0).repeat(stride, 1).repeat(stride, 2)
+    return value.transpose(1, 2, 0)
 
 
 def make_cards(
@@ -138,15 +89,24 @@ def make_cards(
         warn(f"showing the latents alone: {describe(error)}")
     places = list(find_rows(state, list(crops)).values()) or _any_places(store, count, seed)
 
-    names = [latent.name, *kept, *(name for name in (CAPTION.name, LABEL.name) if name in store.columns)]
-    device, document, cards = Hardware.detect(options).device, manifest.as_json(), []
+    device, document = Hardware.detect(options).device, manifest.as_json()
+
+    def decode(stored: np.ndarray) -> np.ndarray:
+        pixels = decode_latents(torch.from_numpy(stored).to(device), document, trust_remote_code=trusted)
+        return pixels.permute(1, 2, 0).cpu().numpy()
+
+    columns = store.columns.values()
+    views, captions = _view_columns(columns), with_role(columns, Role.CAPTION)
+    names = [*kept, *(column.name for column in [latent, *views, *captions, *with_role(columns, Role.LABEL)])]
+    cards = []
     for shard, row in sorted(places[:count]):
         key, sample = store.sample(shard, row, names)
-        decoded = decode_latents(torch.from_numpy(sample[latent.name]).to(device), document, trust_remote_code=trusted)
         source = crops.get(key)
         if kept:
             source = sample[kept[0]].transpose(1, 2, 0)
-        cards.append(Card(key, _caption(sample, manifest.classes), source, decoded.permute(1, 2, 0).cpu().numpy()))
+        pictures = {str(column.view): _as_picture(column, sample[column.name], decode) for column in views}
+        texts = _captions(sample, captions, manifest.classes)
+        cards.append(Card(key, texts, source, decode(sample[latent.name]), pictures))
     return cards
 
 

@@ -21,7 +21,12 @@ _SAMPLES = 2  # per unit
 
 def _difference(name: str, column: Column, stored: Any, fresh: Any) -> tuple[float, str | None]:
     """The error, and the fault if it is one. A plug-in's codes may differ in a few places, as floats do."""
-    if column.is_array and fresh.shape == stored.shape and (fresh.dtype.kind == "f" or column.role is Role.OUTPUT):
+    if column.role is Role.MEASURES:  # the other measures follow from the file
+        stored, fresh = stored["sha256"], fresh["sha256"]
+    if column.role is Role.IMAGE:  # two machines may round a pixel differently
+        stored, fresh = stored.astype(np.float32), fresh.astype(np.float32)
+    has_same_shape = isinstance(fresh, np.ndarray) and fresh.shape == stored.shape
+    if has_same_shape and (fresh.dtype.kind == "f" or column.role is Role.OUTPUT):
         error = float(column_distances(column, torch.tensor(stored)[None], torch.tensor(fresh)[None]))
         return error, None if error <= _TOLERANCE else f"{name} is {error:.0%} away from its source's"
     if np.array_equal(stored, fresh):
@@ -35,7 +40,7 @@ def verify_deeply(
     """Faults by shard, the number of samples compared, and the largest relative error."""
     units = [unit for unit in choose_units(state, seed) if unit not in map(layout.unit_of_shard, bad)]
     columns, faults, count, worst = state.manifest.columns, {}, 0, 0.0
-    names = [name for name, column in columns.items() if column.role not in (Role.RECORD, Role.IMAGE)]
+    names = [name for name, column in columns.items() if column.role is not Role.RECORD]
     with replay(state, units, _SAMPLES, sources, options, trusted) as (setup, batches):
         setup.models.load(setup.models.make_check())
         rows = find_rows(state, [key for batch in batches for key in batch.keys])

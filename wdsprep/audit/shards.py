@@ -28,9 +28,9 @@ class Verdict:
 
 
 def _expected_shape(column: Column, size: Sequence[int]) -> list[int | None]:
-    """A latent's sides follow from the sample's size."""
+    """The sides of the main latent, and of the weights on it, follow from the sample's size."""
     shape = dict(zip(column.axes, column.shape, strict=True))
-    if column.role is Role.LATENT and column.view == MAIN:
+    if column.role is Role.WEIGHTS or (column.role is Role.LATENT and column.view == MAIN):
         shape["width"], shape["height"] = (side // column.settings["stride"] for side in size)
     return list(shape.values())
 

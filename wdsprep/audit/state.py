@@ -7,9 +7,11 @@ from wdsprep.format.manifest import Manifest
 from wdsprep.plan.completion import summarize
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan, load_plan
-from wdsprep.reader.files import DEFAULT_CACHE_BYTES, open_files
+from wdsprep.reader.files import open_uncached
 from wdsprep.reader.store import Store, read_manifest
 from wdsprep.storage import open_folder
+
+_SHARDS_AT_ONCE = 4  # `preview` and `verify --deep` go twice through the first shards of four units
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class State:
 
     @classmethod
     def of(cls, location: str) -> "State":
-        ledger, files = Ledger(open_folder(location)), open_files(location, None, DEFAULT_CACHE_BYTES)
+        ledger, files = Ledger(open_folder(location)), open_uncached(location, _SHARDS_AT_ONCE)
         finished, complete = ledger.finished(), ledger.folder.exists(layout.MANIFEST)
         plan = load_plan(ledger.folder)
         if plan:

@@ -1,20 +1,14 @@
 """`wdsprep inspect`, `verify` and `preview`."""
 
-import dataclasses
 import json
 import os
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
 from wdsprep.commands import flags
 from wdsprep.errors import UsageError
 from wdsprep.run.reporting.console import Console
-
-if TYPE_CHECKING:
-    from wdsprep.audit.state import State
-
-_SHARDS_AT_ONCE = 4  # `preview` and `verify --deep` go twice through the first shards of four units
 
 _Sources = Annotated[
     list[str] | None, Option("--source", metavar="SOURCE", help="Where the sources are now. Repeatable.")
@@ -23,18 +17,6 @@ _Seed = Annotated[int, Option(metavar="N", help="Chooses the units.")]
 _Trust = Annotated[
     bool, Option("--trust-remote-code", help="Let the dataset's models and plug-ins run their own code.")
 ]
-
-
-def _open_state(folder: str) -> "State":
-    """The folder's state, with a store that keeps no copy of a remote shard once the command has ended."""
-    from wdsprep.audit.state import State
-    from wdsprep.reader.files import open_uncached
-    from wdsprep.reader.store import Store
-
-    state = State.of(folder)
-    return dataclasses.replace(
-        state, store=Store(open_uncached(folder, shards_at_once=_SHARDS_AT_ONCE), state.manifest)
-    )
 
 
 def inspect(folder: flags.Folder, as_json: Annotated[bool, Option("--json", help="For programs.")] = False) -> None:
@@ -60,11 +42,12 @@ def verify(
 ) -> int:
     """Check every shard: checksum, counts, shapes, finite values and unique keys."""
     from wdsprep.audit import verification
+    from wdsprep.audit.state import State
     from wdsprep.run.options import Options
     from wdsprep.run.reporting.progress import counting
     from wdsprep.run.reporting.summary import describe_size
 
-    state, console = _open_state(folder), Console()
+    state, console = State.of(folder), Console()
     options = Options(device=device, precision="fp32", form="library", raw=raw)
     with counting(console, len(state.manifest.shards), "shards") as advance:
         faults = verification.verify(state, advance)
@@ -99,15 +82,17 @@ def preview(
     device: flags.Device = "auto",
     trusted: _Trust = False,
 ) -> None:
-    """Draw source crops beside their decoded latents, with captions and PSNR."""
+    """Draw source crops beside their decoded latents and views, with captions and PSNR."""
     if not out.lower().endswith((".png", ".jpg", ".jpeg", ".webp")) or not os.path.isdir(os.path.dirname(out) or "."):
         raise UsageError(f"--out {out}: name a .png, .jpg or .webp file in a folder that exists")
-    from wdsprep.audit import preview as sheets
+    from wdsprep.audit.preview import make_cards, title_of
+    from wdsprep.audit.sheet import draw_sheet
+    from wdsprep.audit.state import State
     from wdsprep.run.options import Options
 
-    state, console = _open_state(folder), Console()
-    cards = sheets.make_cards(state, count, sources or (), Options(device=device, raw=raw), trusted, seed, console.warn)
-    sheets.draw_sheet(cards, sheets.title_of(state)).save(out, quality=90)
+    state, console = State.of(folder), Console()
+    cards = make_cards(state, count, sources or (), Options(device=device, raw=raw), trusted, seed, console.warn)
+    draw_sheet(cards, title_of(state)).save(out, quality=90)
     scores = sorted(card.psnr for card in cards if card.psnr is not None)
     message = f"Wrote {out}: {len(cards)} samples"
     if scores:

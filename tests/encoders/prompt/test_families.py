@@ -111,7 +111,8 @@ def source(tmp_path_factory):
 
 
 def test_every_family_has_a_small_pipeline():
-    assert {family.name for family in FAMILIES.values()} == pipelines.BUILDERS.keys() == TEXT_ARGUMENTS.keys()
+    assert {family.name for family in FAMILIES.values()} == {*pipelines.BUILDERS, *pipelines.EDITORS}
+    assert pipelines.BUILDERS.keys() == TEXT_ARGUMENTS.keys()
 
 
 def check_members(family, pipeline, out):

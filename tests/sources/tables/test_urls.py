@@ -135,3 +135,20 @@ def test_an_accepted_outage_is_fetched_again_unless_it_is_accepted_again(site, t
     with pytest.raises(UsageError, match="download_unreachable"):
         encode(source, {"vae": "none"}, raw=raw, accept_damaged=True)
     assert len(kit.samples(encode(source, {"vae": "none"}, raw=raw))) == 3
+
+
+def test_resizing_keeps_profiles_the_background_and_the_size_and_skips_a_damaged_jpeg(site, tmp_path, encode):
+    whole = kit.jpeg(0, (200, 200))
+    images = {
+        "profiled": kit.saved(Image.new("RGB", (400, 300), (202, 30, 30)), "PNG", icc_profile=kit.swapped_profile()),
+        "transparent": kit.saved(Image.new("RGBA", (64, 64), (90, 90, 90, 0)), "PNG"),
+        "damaged": whole[: len(whole) // 2] + whole[-2:],
+    }
+    source = kit.write(tmp_path / "urls.txt", "\n".join(site.add(*item) for item in images.items()))
+    resizing = {"source.download.resize_mode": "center_crop", "source.download.image_size": 64}
+    out = encode(source, resizing | {"vae": "none", "image.keep": True, "image.background": [0, 0, 0]})
+    profiled, transparent = kit.samples(out)
+    assert abs(profiled["png"].astype(int) - (30, 30, 202)).max() <= 3
+    assert [profiled["json"][name] for name in ("width", "height", "crop")] == [400, 300, [50, 0, 350, 300]]
+    assert transparent["png"].max() == 0
+    assert [skip["reason"] for skip in kit.skips(out)] == ["failed_to_resize"]
