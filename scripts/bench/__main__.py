@@ -14,6 +14,7 @@ from wdsprep.run.device.hardware import cpu_has_bf16
 ROWS = ("job", "vae", "workers", "overhead", "text", "prompt", "loader")
 SLOW_ROWS = (
     *("traffic", "kernels", "pacing", "writer", "still", "release"),
+    *("sizes", "recipes"),
     *("error", "join", "folder", "plan", "growth", "export"),
 )
 

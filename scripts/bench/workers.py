@@ -3,7 +3,7 @@
 import functools
 import io
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,11 @@ from PIL import Image
 
 from scripts.bench.kit import Setup, line, plain_pixels, race, verdict
 from wdsprep.encoders.base import Encoder
-from wdsprep.format.columns import CAPTION, RECORD, Column
+from wdsprep.format.columns import CAPTION, RECORD, Column, Role
 from wdsprep.pipeline.unit import run_unit
 from wdsprep.pipeline.work import Work
 from wdsprep.recipe import Recipe
-from wdsprep.records import MAIN, Batch, Task, Unit
+from wdsprep.records import Batch, Task, Unit
 from wdsprep.run.device.hardware import keep_large_blocks
 from wdsprep.sources.base import Context
 from wdsprep.sources.selection.join import Join
@@ -37,11 +37,14 @@ class _WantsPixels(Encoder):
         return {}
 
 
-def batches(tar: str, join: Join | None = None, color: str = "srgb") -> Iterator[Batch]:
-    recipe = Recipe.model_validate({"image": {"color": color}})
-    encoder = _WantsPixels()
-    encoder.view = recipe.all_views()[MAIN]
-    work = Work(recipe, [encoder], [CAPTION, RECORD], Context(recipe.source, recipe.limits), 32, join=join)
+def batches(tar: str, join: Join | None = None, color: str = "srgb", sizes: Sequence[int] = (256,)) -> Iterator[Batch]:
+    views = {f"size{size}": {"size": size} for size in sizes[1:]}
+    recipe, encoders = Recipe.model_validate({"image": {"color": color, "size": sizes[0]}, "views": views}), []
+    for view in recipe.all_views().values():
+        encoders.append(_WantsPixels())
+        encoders[-1].view = view
+    latents = [Column.array(name, Role.LATENT, "float16", (), encoder="pixels", view=name) for name in views]
+    work = Work(recipe, encoders, [*latents, CAPTION, RECORD], Context(recipe.source, recipe.limits), 32, join=join)
     events = run_unit(Task(Unit("tar", tar, index=0, access=File.local(tar))), work)
     return (event for event in events if isinstance(event, Batch))
 
