@@ -215,6 +215,7 @@ class Shard(BaseModel, frozen=True):
     bytes: int
     sha256: str
     buckets: dict[str, int]
+    view_buckets: dict[str, int] = {}  # samples by the sizes of all their views, if those of other views can vary
 
 
 class Sums(BaseModel, frozen=True):

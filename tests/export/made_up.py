@@ -13,8 +13,10 @@ from wdsprep.format.arrays import to_npy
 from wdsprep.format.columns import CAPTION, LABEL, RECORD, Column, Role
 from wdsprep.format.manifest import Manifest, ShardEntry
 from wdsprep.format.shard import ShardWriter
+from wdsprep.format.view_sizes import sized_columns
 
-LATENT = {"content": "sample", "input_range": "signed", "normalization": {"shift": [0.5, 0], "scale": [2, 2]}}
+LATENT = {"content": "sample", "input_range": "signed", "stride": 8}
+LATENT |= {"normalization": {"shift": [0.5, 0], "scale": [2, 2]}}
 PLAIN = [Column.array("latent", Role.LATENT, "float16", (2, 3, 3), view="image", settings=LATENT), CAPTION]
 # Every kind of column, under names that say little about them.
 EVERY_KIND = [
@@ -68,7 +70,7 @@ def write_dataset(folder, counts, columns=PLAIN, seed=0, **fields):
     for unit, count in enumerate(counts):
         name = layout.shard_name(unit, 0)
         with open(folder / name, "wb") as file:
-            writer = ShardWriter(name, file, [column.member for column in columns])
+            writer = ShardWriter(name, file, [column.member for column in columns], sized_columns(columns))
             for position in range(count):
                 writer.add(layout.sample_key(unit, position), (8, 6), [_member(x, random, position) for x in columns])
             shard, offsets = writer.finish()

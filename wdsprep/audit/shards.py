@@ -12,6 +12,7 @@ from wdsprep.format.arrays import from_npy, to_npy
 from wdsprep.format.columns import RECORD, Column, Role
 from wdsprep.format.manifest import ShardEntry
 from wdsprep.format.shard import bucket_name
+from wdsprep.format.view_sizes import count_view_buckets
 from wdsprep.reader.members import decode_column
 from wdsprep.reader.store import scan_offsets
 from wdsprep.records import MAIN
@@ -66,7 +67,7 @@ def _read_shard(folder: Folder, columns: Mapping[str, Column], shard: ShardEntry
     with file.open(ahead=True) as handle:
         stream = HashingReader(handle)
         try:
-            table = scan_offsets(stream.read_at, [column.member for column in columns.values()], check)
+            table = scan_offsets(stream.read_at, list(columns.values()), check)
         except (SourceError, ValueError, KeyError, TypeError, SyntaxError, OSError) as error:
             fault = describe(error).removeprefix("ValueError: ")
         checksum = stream.finish()
@@ -78,6 +79,8 @@ def _read_shard(folder: Folder, columns: Mapping[str, Column], shard: ShardEntry
         return Verdict(fault)
     if len(keys) != shard.samples or Counter(map(bucket_name, table[:, :2].tolist())) != shard.buckets:
         return Verdict(f"its {len(keys):,} samples are not those that the manifest counts")
+    if count_view_buckets(table, len(columns)) != shard.view_buckets:
+        return Verdict("the sizes of its views are not those that the manifest counts")
     stored_offsets = folder.read(layout.offsets_name(shard.name))
     return Verdict(None, keys, stored_offsets not in (None, to_npy(table)))
 

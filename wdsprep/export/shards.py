@@ -22,7 +22,7 @@ def sample_bounds(store: Store, number: int) -> np.ndarray:
 
     Each member must begin where the one before it ends, or else the table of offsets is damaged.
     """
-    shard, table = store.shards[number], store.table(number)
+    shard, table = store.shards[number], store.table(number)[:, : 2 + 2 * len(store.columns)]
     offsets, sizes = table[:, 2::2].ravel(), table[:, 3::2].ravel()
     headers, ends = offsets - tar.BLOCK, offsets + sizes + -sizes % tar.BLOCK
     if headers[0] != 0 or not np.array_equal(headers[1:], ends[:-1]):

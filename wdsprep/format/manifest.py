@@ -24,6 +24,7 @@ class ShardEntry(BaseModel, frozen=True):
     bytes: int
     sha256: str
     buckets: dict[str, int]
+    view_buckets: dict[str, int] = {}
 
     @field_validator("name")
     @classmethod
@@ -104,7 +105,11 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
         absent = {name for name in optional if getattr(self, name) is None}
         if not self.examples:
             absent.add("examples")
-        return self.model_dump(exclude=absent)
+        document = self.model_dump(exclude=absent)
+        for shard in document["shards"]:
+            if not shard["view_buckets"]:
+                del shard["view_buckets"]
+        return document
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any], where: str) -> "Manifest":

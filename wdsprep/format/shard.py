@@ -10,6 +10,8 @@ import numpy as np
 
 from wdsprep.format import tar
 from wdsprep.format.arrays import ArrayView, Member
+from wdsprep.format.columns import Column
+from wdsprep.format.view_sizes import count_view_buckets, size_of
 from wdsprep.records import Shard, Size
 
 
@@ -22,14 +24,16 @@ def stored_size(members: Sequence[Member]) -> int:
 
 
 class ShardWriter:
-    """Appends samples to a tar, hashing it and noting where each member lies."""
+    """Appends samples to a tar, hashing it and noting where each member lies. `sized` are the `sized_columns`."""
 
-    def __init__(self, name: str, file: BinaryIO, suffixes: Sequence[str]) -> None:
+    def __init__(self, name: str, file: BinaryIO, suffixes: Sequence[str], sized: Sequence[Column] = ()) -> None:
         self.name, self.size = name, 0
         self._file = file
         self._suffixes = [b"." + suffix.encode() for suffix in suffixes]
+        self._sized = [(suffixes.index(column.member), column) for column in sized]
         self._hash = hashlib.sha256()
         self._rows = array("q")
+        self._view_sizes = array("q")
         self._buckets: Counter[Size] = Counter()
         self._blocks: list[bytes | memoryview] = []  # not yet written
         self._small: list[bytes] = []  # what comes after them, to be joined into one
@@ -42,6 +46,8 @@ class ShardWriter:
         stem = key.encode()
         self._rows.extend(size)
         self._buckets[size] += 1
+        for at, column in self._sized:
+            self._view_sizes.extend(size_of(column, members[at]))
         for suffix, member in zip(self._suffixes, members, strict=True):
             length = len(member)
             header, padding = tar.header(stem + suffix, length), tar.padding(length)
@@ -56,7 +62,11 @@ class ShardWriter:
             self.size += tar.BLOCK + length + len(padding)
 
     def add_packed(self, data: memoryview, table: np.ndarray) -> None:
-        """Appends samples that are in tar form already. `table` is as `finish` gives it, with offsets into `data`."""
+        """Appends samples that are in tar form already. `table` has their sizes, and their members' places in `data`."""
+        for row in range(len(table)):
+            for at, column in self._sized:
+                offset, length = table[row, 2 + 2 * at : 4 + 2 * at].tolist()
+                self._view_sizes.extend(size_of(column, bytes(data[offset : offset + length])))
         table = table.astype(np.int64)
         table[:, 2::2] += self.size
         self._rows.frombytes(table.tobytes())
@@ -74,14 +84,17 @@ class ShardWriter:
             self._file.write(block)
 
     def finish(self) -> tuple[Shard, np.ndarray]:
-        """The shard's record, and a row per sample: width, height, then each member's offset and size."""
+        """The shard's record, and a row per sample: width, height, each member's offset and size, the views' sizes."""
         self._small.append(tar.END)
         self.flush()
+        samples = self._buckets.total()
+        table = np.hstack([np.array(x, np.int64).reshape(samples, -1) for x in (self._rows, self._view_sizes)])
         shard = Shard(
             name=self.name,
-            samples=self._buckets.total(),
+            samples=samples,
             bytes=self.size + len(tar.END),
             sha256=self._hash.hexdigest(),
             buckets={bucket_name(size): count for size, count in sorted(self._buckets.items())},
+            view_buckets=count_view_buckets(table, len(self._suffixes)),
         )
-        return shard, np.frombuffer(self._rows, np.int64).reshape(shard.samples, -1)
+        return shard, table

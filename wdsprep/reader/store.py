@@ -12,7 +12,9 @@ import numpy as np
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.format import layout, tar
 from wdsprep.format.arrays import from_npy
+from wdsprep.format.columns import RECORD, Column
 from wdsprep.format.manifest import Manifest, ShardEntry, damaged_manifest
+from wdsprep.format.view_sizes import size_of, sized_columns
 from wdsprep.reader.files import MAX_OPEN, Files, Span, damaged
 from wdsprep.reader.members import decode_sample, with_ranges
 from wdsprep.reader.order import Pick
@@ -43,13 +45,15 @@ def read_manifest(files: Files) -> Manifest:
 
 def scan_offsets(
     read_at: Callable[[int, int], bytes],
-    members: Sequence[str],
+    columns: Sequence[Column],
     check: Callable[[str, list[bytes]], None] | None = None,
 ) -> np.ndarray:
     """A shard's table of offsets, from the tar alone. Raises SourceError or ValueError.
 
-    `check` is given each sample's key and members. Without it, only the JSON members are read.
+    `check` is given each sample's key and members. Without it, only the members that show a size are read.
     """
+    members, sized = [column.member for column in columns], sized_columns(columns)
+    with_sizes = {RECORD.member, *(column.member for column in sized)}
     rows, entries = list[list[int]](), tar.entries(read_at)
     while True:
         key, places, contents = "", list[int](), []
@@ -57,15 +61,17 @@ def scan_offsets(
             key = key or entry.name.partition(".")[0]
             if entry.name != f"{key}.{member}":
                 raise ValueError(f"{entry.name} stands where {key}.{member} should")
-            contents.append(read_at(entry.offset, entry.size) if check or member == "json" else b"")
+            contents.append(read_at(entry.offset, entry.size) if check or member in with_sizes else b"")
             places += entry.offset, entry.size
         if not contents:
-            return np.array(rows, np.int64).reshape(len(rows), 2 + 2 * len(members))
+            return np.array(rows, np.int64).reshape(len(rows), 2 + 2 * len(members) + 2 * len(sized))
         if len(contents) < len(members):
             raise ValueError(f"{key} lacks members")
         if check:
             check(key, contents)
-        rows.append([*json.loads(contents[members.index("json")])["size"], *places])
+        rows.append([*json.loads(contents[members.index(RECORD.member)])["size"], *places])
+        for column in sized:
+            rows[-1] += size_of(column, contents[members.index(column.member)])
 
 
 class Store:
@@ -82,20 +88,21 @@ class Store:
 
     def _stored_table(self, shard: ShardEntry) -> np.ndarray | None:
         """None if the table beside the shard is gone, or does not fit it."""
+        last = 2 * len(self.columns)  # where a row has its last member's offset
         try:
             table = from_npy(self.files.read(layout.offsets_name(shard.name)) or b"")
-            end = int(table[-1, -2] + table[-1, -1])
+            end = int(table[-1, last] + table[-1, last + 1])
         except (ValueError, IndexError, PermissionError):  # a bucket that may not be listed refuses a missing file
             return None
-        has_its_shape = table.shape == (shard.samples, 2 + 2 * len(self.columns))
+        has_its_shape = table.shape == (shard.samples, last + 2 + 2 * len(sized_columns(self.columns.values())))
         if has_its_shape and end + -end % tar.BLOCK + len(tar.END) == shard.bytes:
             return table
         return None
 
     def _rebuilt_table(self, shard: ShardEntry) -> np.ndarray:
-        members = [column.member for column in self.columns.values()]
+        columns = list(self.columns.values())
         try:
-            table = scan_offsets(lambda offset, size: self.files.pieces(shard, [(offset, size)])[0], members)
+            table = scan_offsets(lambda offset, size: self.files.pieces(shard, [(offset, size)])[0], columns)
         except (SourceError, ValueError, KeyError) as error:
             raise damaged(shard.name, f"cannot be read ({error})") from None
         if len(table) != shard.samples:

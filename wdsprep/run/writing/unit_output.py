@@ -11,6 +11,7 @@ from wdsprep.format import layout, tar
 from wdsprep.format.arrays import Member, as_member, dequantize, to_npy
 from wdsprep.format.columns import Column, main_latent
 from wdsprep.format.shard import ShardWriter, stored_size
+from wdsprep.format.view_sizes import sized_columns
 from wdsprep.plan.plan import Plan
 from wdsprep.reader.members import decode_columns, with_ranges
 from wdsprep.records import Batch, End, Receipt, Runtime, Shard, Sums, Task
@@ -51,7 +52,7 @@ class UnitOutput:
             self._close_shard()
         if not self._shard:
             name = layout.shard_name(self.task.unit.index, len(self._shards))
-            self._shard = ShardWriter(name, self._open(name).file, self._suffixes)
+            self._shard = ShardWriter(name, self._open(name).file, self._suffixes, sized_columns(self._plan.columns))
         return self._shard
 
     def _latents(self, latent: Column, batch: Batch, arrays: Arrays) -> np.ndarray:
