@@ -3,6 +3,7 @@ import itertools
 import kit
 import models
 import pytest
+from reader.faceted import write_faceted
 
 import wdsprep
 
@@ -28,6 +29,11 @@ def rich(tmp_path_factory, vae_path):
     }
     wdsprep.prepare(root / "in", root / "out", recipe=recipe, device="cpu", threads=1, quiet=True)
     return root / "out"
+
+
+@pytest.fixture(scope="package")
+def faceted(tmp_path_factory, vae_path):
+    return write_faceted(tmp_path_factory.mktemp("faceted"), vae_path)
 
 
 @pytest.fixture(scope="package")

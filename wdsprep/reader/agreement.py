@@ -9,7 +9,6 @@ import numpy as np
 from wdsprep.errors import UsageError
 from wdsprep.format.columns import Column, Role
 from wdsprep.format.manifest import Manifest
-from wdsprep.reader.dataset import choose_columns
 from wdsprep.reader.padding import with_masks
 from wdsprep.reader.store import Store
 
@@ -84,8 +83,7 @@ def _check_classes(first: Store, other: Store, name: str) -> None:
         warnings.warn(f"{both} have no class names, so a label is taken to mean the same in both", stacklevel=4)
 
 
-def _check_same_columns(stores: Sequence[Store]) -> None:
-    offered = [choose_columns(store, None) for store in stores]
+def _check_same_columns(stores: Sequence[Store], offered: Sequence[Mapping[str, str]]) -> None:
     common = [name for name in offered[0] if all(name in names for names in offered)]
     for store, names in zip(stores, offered, strict=True):
         if len(names) > len(common):
@@ -95,17 +93,16 @@ def _check_same_columns(stores: Sequence[Store]) -> None:
             )
 
 
-def check_mix(stores: Sequence[Store], chosen: Sequence[str] | None) -> None:
-    """`chosen` is the Loader's `columns`."""
+def check_mix(stores: Sequence[Store], names: Sequence[Mapping[str, str]]) -> None:
+    """For each dataset, `names` leads from the names in a batch to the stored ones."""
     roots = [store.files.root for store in stores]
     for store in stores:
         if roots.count(store.files.root) > 1:
             raise UsageError(f"{store.files.url} is in the mix twice; name it once, and give it a weight")
-    if chosen is None:
-        _check_same_columns(stores)
+    _check_same_columns(stores, names)
     first = stores[0]
     for other in stores[1:]:
-        for name in with_masks(choose_columns(other, chosen), other.columns):
+        for name in with_masks(list(names[0].values()), first.columns):
             _check_column(first, other, name)
             if first.columns[name].role is Role.LABEL:
                 _check_classes(first, other, name)

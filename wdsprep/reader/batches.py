@@ -25,16 +25,34 @@ def _mirror_record(record: dict[str, Any]) -> None:
 
 
 class Collator:
-    """Makes the batches of one dataset. `widened` gives the dtype for each column that a mix stores in several."""
+    """Makes the batches of one dataset.
 
-    def __init__(self, store: Store, names: list[str], choices: Choices, widened: Mapping[str, np.dtype]) -> None:
+    `names` leads from a column's name in the batch to its stored one, which it keeps until the batch is done.
+    `widened` gives the dtype for each column that a mix stores in several.
+    """
+
+    def __init__(
+        self, store: Store, names: Mapping[str, str], choices: Choices, widened: Mapping[str, np.dtype]
+    ) -> None:
         self.store, self._choices, self._widened = store, choices, widened
-        self._selection = Selection(store, names, choices)
+        self._selection = Selection(store, list(names.values()), choices)
+        self._in_batch = {stored: name for name, stored in names.items()}
+
+    def _draw_captions(self, read: BatchReader, bucket: str, picks: Sequence[Pick], draws: Draws) -> np.ndarray:
+        """A missing caption is stored as empty text, so the texts are read first."""
+        if not self._selection.captions:
+            return np.zeros(len(picks), np.int64)
+        samples = read(bucket, picks, [self._selection.captions] * len(picks))
+        return draws.captions(np.array([[len(text) > 0 for text in texts] for _, texts in samples]))
 
     def _read(self, read: BatchReader, bucket: str, picks: Sequence[Pick], draws: Draws) -> dict[str, Any]:
-        samples = read(bucket, picks, self._selection.stored_names(draws))
+        captions = self._draw_captions(read, bucket, picks, draws)
+        samples = read(bucket, picks, self._selection.stored_names(captions, draws.flips))
         members = self._selection.as_columns([members for _, members in samples], draws)
-        return {"key": [key for key, _ in samples], **decode_columns(members, self.store.columns)}
+        batch = {"key": [key for key, _ in samples], **decode_columns(members, self.store.columns)}
+        if self._choices.caption_weights:
+            batch["caption_index"] = captions
+        return batch
 
     def _widen(self, batch: dict[str, Any]) -> None:
         for name, dtype in self._widened.items():
@@ -45,7 +63,7 @@ class Collator:
 
     def _flip_the_rest(self, batch: dict[str, Any], flips: np.ndarray) -> None:
         """What has no stored mirror image."""
-        for column in with_role(self._selection.columns, Role.IMAGE):
+        for column in with_role(self._selection.columns, Role.IMAGE, Role.WEIGHTS):
             batch[column.name][flips] = batch[column.name][flips][..., ::-1]
         for column in with_role(self._selection.columns, Role.RECORD):
             for at in np.flatnonzero(flips):
@@ -67,7 +85,7 @@ class Collator:
         for column in with_role(self.store.columns.values(), Role.LATENT):
             if column.name in batch:
                 mean, std = np.split(batch[column.name].astype(np.float32), 2, 1 + column.axes.index("channel"))
-                batch[column.name] = mean + std * draws.noise(mean.shape)
+                batch[column.name] = mean + std * draws.noise(column, mean.shape)
 
     def __call__(self, read: BatchReader, bucket: str, picks: Sequence[Pick], seed: Sequence[int]) -> dict[str, Any]:
         choices = self._choices
@@ -84,4 +102,4 @@ class Collator:
             self._drop_labels(batch, draws.label_drops())
         if choices.draw:
             self._draw_latents(batch, draws)
-        return batch
+        return {self._in_batch.get(name, name): value for name, value in batch.items()}

@@ -11,13 +11,16 @@ from wdsprep.errors import UsageError
 from wdsprep.processes import unchanged
 from wdsprep.reader.agreement import check_mix, widened_dtypes
 from wdsprep.reader.batches import Collator
-from wdsprep.reader.choices import Choices
+from wdsprep.reader.bucketing import Bucketing
+from wdsprep.reader.choices import Choices, parse_caption_weights
 from wdsprep.reader.dataset import Opened
 from wdsprep.reader.epoch import Epoch, Reading, Streams
 from wdsprep.reader.files import DEFAULT_CACHE_BYTES, MAX_OPEN, open_files
 from wdsprep.reader.mix import Locations, is_mix, parse_mix
+from wdsprep.reader.naming import name_columns
 from wdsprep.reader.order import MAX_WINDOW_SHARDS
 from wdsprep.reader.schedule import Schedule, Settings
+from wdsprep.reader.selection import count_captions, views_in
 from wdsprep.reader.shares import Leg, Place
 from wdsprep.reader.states import from_state, to_state
 from wdsprep.reader.store import Store
@@ -28,6 +31,7 @@ from wdsprep.reader.trainers import (
     refuse_second_sharding,
     seat_in_process_group,
 )
+from wdsprep.records import MAIN
 
 _WINDOW_SAMPLES = 2_000_000
 _RANKS_PER_CACHE = 8
@@ -60,6 +64,37 @@ def _count_classes(store: Store, num_classes: int | None) -> int:
     return num_classes
 
 
+def _check_caption_weights(stores: Sequence[Store], weights: Sequence[float]) -> None:
+    """In a mix, a dataset may have fewer captions than another. The rest count as missing."""
+    fullest = max(stores, key=count_captions)
+    if weights and len(weights) != count_captions(fullest):
+        raise UsageError(
+            f"caption_weights needs a weight for each caption; it has {len(weights)}, and {fullest.files.url} stores "
+            f"{count_captions(fullest)} for each sample"
+        )
+
+
+def _refuse_taken_names(columns: Sequence[str], added: Mapping[str, bool]) -> None:
+    """A plug-in's column may have the name of something that the Loader adds."""
+    for name in columns:
+        if added.get(name):
+            raise UsageError(f"the Loader adds {name} to each batch, and a column has that name; leave it out of columns")
+
+
+def _make_collators(stores: Sequence[Store], names: Sequence[Mapping[str, str]], choices: Choices) -> list[Collator]:
+    """Also tells each store which samples may share a batch."""
+    check_mix(stores, names)
+    _check_caption_weights(stores, choices.caption_weights)
+    stored = list(names[0].values())
+    for store in stores:
+        views = views_in([store.columns[name] for name in stored])
+        if choices.view is None:
+            views.append(MAIN)
+        store.bucketing = Bucketing.for_views(store.manifest, views)
+    widened = widened_dtypes(stores, stored)
+    return [Collator(store, names[0], choices, widened) for store in stores]
+
+
 class _Sampler:
     """Lightning tells a loader the trainer's epoch through `loader.sampler.set_epoch`, before each loop."""
 
@@ -76,10 +111,12 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
     `path` may be a list of datasets, which are mixed by size, or a dict of datasets and their weights. A mix adds
     `dataset`. An epoch of a mix by weight lasts until all datasets are read, so some are read more than once.
 
+    view             that view's latents come as `latent`
+    caption_weights  one caption is drawn for each sample, and comes under the plain names; adds `caption_index`
     every_sample     no leftovers: short batches are filled with repeats; adds `repeated`
     keep_place       after `break`, the next loop goes on with the next batch; if False, it starts the epoch again
     draw             a fresh latent from the stored moments
-    flip             the mirror image half the time, in all columns together; adds `flipped`
+    flip             the mirror image half the time, in all views and columns together; adds `flipped`
     caption_dropout  the chance that a sample gets the empty caption's encodings; adds `dropped`
     label_dropout    the chance that a sample gets the label `num_classes`, by default the number of class names
     pad              how far trimmed text is padded: "max_length" or "longest"; adds its mask
@@ -94,6 +131,8 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         batch_size: int,
         *,
         columns: Sequence[str] | None = None,
+        view: str | None = None,
+        caption_weights: Sequence[float] | None = None,
         shuffle: bool = True,
         seed: int = 0,
         every_sample: bool = False,
@@ -114,18 +153,21 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
     ) -> None:
         locations, shares = parse_mix(path)
         max_open = max(2, MAX_OPEN // len(locations))
-        super().__init__([open_files(each, cache_dir, cache_bytes, max_open) for each in locations], columns)
+        super().__init__([open_files(each, cache_dir, cache_bytes, max_open) for each in locations], None)
         stores, seat = self._stores, find_seat(rank, world_size)
         if batch_size < 1 or seed < 0 or not 0 <= seat.rank < seat.world_size or (window is not None and window < 1):
             raise UsageError("batch_size and window must be positive, seed not negative, and rank below world_size")
-        check_mix(stores, columns)
 
-        choices = Choices(draw, flip, caption_dropout, label_dropout, _count_classes(self._store, num_classes), pad)
-        widened = widened_dtypes(stores, self.columns)
-        collators = [Collator(store, self.columns, choices, widened) for store in stores]
+        classes, weights = _count_classes(self._store, num_classes), parse_caption_weights(caption_weights)
+        choices = Choices(draw, flip, caption_dropout, label_dropout, classes, pad, view, weights)
+        names = [name_columns(store, columns, choices) for store in stores]
+        self.columns = list(names[0])
+        added = {"dataset": is_mix(path), "repeated": every_sample, "caption_index": bool(weights)}
+        _refuse_taken_names(self.columns, added)
+        collators = _make_collators(stores, names, choices)
         self._reading = Reading(collators, Streams(workers, shuffle), workers, is_mix(path))
         settings = Settings(batch_size, shuffle, seed, every_sample)
-        self._schedule = Schedule([store.manifest for store in stores], shares, settings)
+        self._schedule = Schedule([x.manifest for x in stores], [x.bucketing for x in stores], shares, settings)
         self._keep_place, self._pin_memory = keep_place, pin_memory
         self._chosen_window = window  # by the user, or by a state
         self._seat_was_given, self._has_warned = rank is not None, False

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsprep.format.columns import Column, Role
+from wdsprep.format.columns import Column, Role, numbered
 
 
 def _padded_rows(rows: Sequence[np.ndarray], length: int = 0) -> np.ndarray:
@@ -32,7 +32,7 @@ def _pad_text(batch: dict[str, Any], column: Column, pad: str) -> None:
     length = column.settings["max_length"] if pad == "max_length" else 0
     mask = _padded_rows([np.ones(len(row)) for row in rows], length)
     batch[column.name] = _spread(rows, mask, column.settings["pad_id"] if column.role is Role.TOKENS else 0)
-    batch.setdefault(f"{column.encoder}_mask", mask)
+    batch.setdefault(numbered(f"{column.encoder}_mask", column.caption or 0), mask)
 
 
 def _pad_prompt(batch: dict[str, Any], column: Column, pad: str) -> None:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 from wdsprep.format.manifest import Manifest
+from wdsprep.reader.bucketing import Bucketing
 from wdsprep.reader.mix import Mix, quotas
 from wdsprep.reader.order import Order, count_batches
 from wdsprep.reader.shares import Place, Shares
@@ -22,10 +24,29 @@ class Settings:
     every_sample: bool
 
 
+def _totals(shards: Sequence[Mapping[str, int]]) -> Counter[str]:
+    totals = Counter[str]()
+    for counts in shards:
+        totals.update(counts)
+    return totals
+
+
 class Schedule:
-    def __init__(self, manifests: Sequence[Manifest], shares: Sequence[Fraction] | None, settings: Settings) -> None:
+    def __init__(
+        self,
+        manifests: Sequence[Manifest],
+        bucketings: Sequence[Bucketing],
+        shares: Sequence[Fraction] | None,
+        settings: Settings,
+    ) -> None:
         self.settings, self.weights, self._manifests = settings, shares, manifests
-        self.batches = [count_batches(each.buckets, settings.batch_size, settings.every_sample) for each in manifests]
+        self.bucketings = bucketings
+        self._counts = [  # by dataset, shard and bucket
+            [bucketing.counts(shard) for shard in manifest.shards]
+            for manifest, bucketing in zip(manifests, bucketings, strict=True)
+        ]
+        self._buckets = [_totals(shards) for shards in self._counts]
+        self.batches = [count_batches(each, settings.batch_size, settings.every_sample) for each in self._buckets]
         self._quotas = quotas(self.batches, shares)
         self._total = sum(self._quotas)
         digests = (hashlib.sha256("".join(x.sha256 for x in each.shards).encode()).hexdigest() for each in manifests)
@@ -44,8 +65,7 @@ class Schedule:
         seed = self._shuffling(epoch)
         if dataset or lap:
             seed = self._shuffling(epoch, _LATER_PASSES, dataset, lap)
-        counts = [shard.buckets for shard in self._manifests[dataset].shards]
-        return Order(counts, self.settings.batch_size, window, seed, self.settings.every_sample)
+        return Order(self._counts[dataset], self.settings.batch_size, window, seed, self.settings.every_sample)
 
     def draws_seed(self, epoch: int, number: int) -> tuple[int, ...]:
         return self.settings.seed, epoch, _DRAWS, number
@@ -86,7 +106,7 @@ class Schedule:
         if self.settings.every_sample:
             return 0
         if self.settings.shuffle:
-            return sum(count for each in self._manifests for count in each.buckets.values() if count < size)
+            return sum(count for each in self._buckets for count in each.values() if count < size)
         mix, taken = self.mix(0), self.steps(world_size) * world_size
         drawn = sum(min(batches, mix.given_before(taken, dataset)) for dataset, batches in enumerate(self.batches))
         return sum(each.samples for each in self._manifests) - drawn * size

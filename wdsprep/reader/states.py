@@ -4,18 +4,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from wdsprep.errors import UsageError
+from wdsprep.reader.bucketing import Bucketing
 from wdsprep.reader.schedule import Schedule
 from wdsprep.reader.shares import Leg, Place
 
 # A state leaves these out where they have these values, as the first release's states do.
-_DEFAULTS: dict[str, Any] = {"weights": None, "every_sample": False, "earlier": []}
+_DEFAULTS: dict[str, Any] = {"weights": None, "every_sample": False, "bucketing": None, "earlier": []}
 
 
 def _fixed(schedule: Schedule) -> dict[str, Any]:
     """What must stay the same for a state to mean the same batches."""
-    settings, weights = schedule.settings, None
+    settings, weights, bucketing = schedule.settings, None, None
     if schedule.weights:
         weights = [float(share) for share in schedule.weights]
+    if any(each != Bucketing() for each in schedule.bucketings):
+        bucketing = " + ".join(f"by the sizes of [{', '.join(each.views)}]" for each in schedule.bucketings)
     return {
         "dataset": schedule.fingerprint,
         "weights": weights,
@@ -23,6 +26,7 @@ def _fixed(schedule: Schedule) -> dict[str, Any]:
         "shuffle": settings.shuffle,
         "seed": settings.seed,
         "every_sample": settings.every_sample,
+        "bucketing": bucketing,
     }
 
 

@@ -15,6 +15,7 @@ from wdsprep.format.arrays import from_npy
 from wdsprep.format.columns import RECORD, Column
 from wdsprep.format.manifest import Manifest, ShardEntry, damaged_manifest
 from wdsprep.format.view_sizes import size_of, sized_columns
+from wdsprep.reader.bucketing import Bucketing
 from wdsprep.reader.files import MAX_OPEN, Files, Span, damaged
 from wdsprep.reader.members import decode_sample, with_ranges
 from wdsprep.reader.order import Pick
@@ -81,6 +82,7 @@ class Store:
         self._places = {name: 2 + 2 * number for number, name in enumerate(self.columns)}
         self._tables: OrderedDict[int, np.ndarray] = OrderedDict()
         self._bucket_rows: dict[int, dict[str, np.ndarray]] = {}  # only of shards whose tables are kept
+        self.bucketing = Bucketing()  # a Loader sets its own before it reads
         self.in_use = 1  # how many shards are read in turns; their tables stay, however large
 
     def __getstate__(self) -> dict[str, Any]:
@@ -154,14 +156,11 @@ class Store:
 
     def row(self, shard: int, bucket: str, nth: int) -> int:
         """Where the shard's nth sample of that bucket stands among all its samples."""
-        buckets = self.shards[shard].buckets
-        if len(buckets) == 1:
+        entry = self.shards[shard]
+        if len(entry.view_buckets or entry.buckets) == 1:
             return nth
         if shard not in self._bucket_rows:
-            sizes = self.table(shard)[:, :2]
-            self._bucket_rows[shard] = {
-                name: np.flatnonzero((sizes == [int(side) for side in name.split("x")]).all(1)) for name in buckets
-            }
+            self._bucket_rows[shard] = self.bucketing.rows(entry, self.table(shard), len(self.columns))
         return self._bucket_rows[shard][bucket][nth]
 
     def spans(self, shard: int, row: int, names: Sequence[str]) -> list[Span]:
