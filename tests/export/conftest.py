@@ -2,6 +2,7 @@ import kit
 import models
 import pytest
 from export import made_up
+from reader.faceted import write_faceted
 
 import wdsprep
 
@@ -26,6 +27,11 @@ def encoded(tmp_path_factory, vae_path):
     }
     wdsprep.prepare(root / "in", root / "out", recipe=recipe, device="cpu", threads=1, quiet=True)
     return root / "out"
+
+
+@pytest.fixture(scope="package")
+def faceted(tmp_path_factory, vae_path):
+    return write_faceted(tmp_path_factory.mktemp("faceted"), vae_path)
 
 
 @pytest.fixture

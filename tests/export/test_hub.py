@@ -67,6 +67,13 @@ def test_each_split_comes_with_every_kind_of_column(split, cli, tmp_path, stream
         assert_same_samples(map(decode, table), split / name)
 
 
+def test_views_captions_and_measures_come_whole(faceted, cli, tmp_path):
+    cli("export", faceted, "--format", "hub", "--out", tmp_path / "x")
+    decode, _ = run_card(tmp_path / "x")
+    assert_same_samples(map(decode, datasets.load_dataset(str(tmp_path / "x"), split="train")), faceted)
+    cli("verify", tmp_path / "x")
+
+
 def test_datasets_notices_a_lost_shard(cli, tmp_path):
     cli("export", write_dataset(tmp_path / "plain", [2, 2]), "--format", "hub", "--out", tmp_path / "x")
     (tmp_path / "x/shard-000001.tar").unlink()

@@ -36,12 +36,13 @@ def read(reader, jobs):
     return found
 
 
-def test_energon(encoded, split, cli):
+def test_energon(encoded, faceted, split, cli):
     shutil.copytree(encoded, "latents")
+    cli("export", faceted, "--format", "energon", "--out", "faceted")
     for dataset, out in (("latents", "linked"), ("latents", "latents"), (split, "linked-split"), (split, split)):
         cli("export", dataset, "--format", "energon", "--out", out)
     jobs = {f"{folder}={name}": split / name for folder in ("split", "linked-split") for name in SPLITS}
-    found = read("energon", jobs | {"latents=": encoded, "linked=": encoded})
+    found = read("energon", jobs | {"latents=": encoded, "linked=": encoded, "faceted=": faceted})
 
     latents = {sample["key"]: sample["latent"] for sample in wdsprep.Dataset(encoded)}
     assert len({batch.shape for _, batch in found["batches"]}) == 3
@@ -50,10 +51,12 @@ def test_energon(encoded, split, cli):
 
 
 @pytest.mark.parametrize("reader", ["streaming", "litdata"])
-def test_mds(reader, encoded, split, cli, monkeypatch, tmp_path):
+def test_mds(reader, encoded, faceted, split, cli, monkeypatch, tmp_path):
     monkeypatch.setattr("wdsprep.export.mds._SHARD_BYTES", 200_000)
     cli("export", encoded, "--format", "mds", "--out", "latents-mds")
     cli("export", split, "--format", "mds", "--out", "split-mds")
+    cli("export", faceted, "--format", "mds", "--out", "faceted")
     before = kit.everything_in("latents-mds")
-    read(reader, {f"{tmp_path}/split-mds={name}": split / name for name in SPLITS} | {"latents-mds=": encoded})
+    jobs = {f"{tmp_path}/split-mds={name}": split / name for name in SPLITS}
+    read(reader, jobs | {"latents-mds=": encoded, "faceted=": faceted})
     assert kit.everything_in("latents-mds") == before

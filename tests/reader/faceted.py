@@ -30,6 +30,7 @@ def write_faceted(root, vae_path, fields=None):
             files[f"{n}.mask.png"] = kit.saved(kit.picture(90 + n, size).convert("L"), "PNG")
         kit.write_tar(root / f"in/{shard}.tar", files)
     text = {"model": str(models.save(root / "t5", models.t5(), models.t5_tokenizer())), "max_length": 24}
+    clip = models.save(root / "clip", models.clip_text(max_position_embeddings=24), models.clip_tokenizer())
     recipe = {
         "source": {"captions": ["short", "long", "tags"]},
         "image": {"size": 32, "buckets": ["32x32", "32x16", "16x32"], "flip": True, "crop": "random"},
@@ -43,7 +44,7 @@ def write_faceted(root, vae_path, fields=None):
         },
         "text": {
             "t": text | {"padding": "trim", "outputs": ["tokens", "hidden"]},
-            "u": text | {"outputs": ["tokens", "hidden", "pooled"]},
+            "u": {"model": str(clip), "max_length": 24, "outputs": ["tokens", "hidden", "pooled"]},
         },
         "measure": True,
     }

@@ -299,9 +299,7 @@ def test_a_pipelines_captions_are_each_padded_by_their_own_mask(tmp_path, encode
 
 
 def test_a_prompt_that_saw_a_picture_is_flipped_and_never_dropped(tmp_path, encode):
-    from reader.editing import saved_editing_pipeline
-
-    out = encode_with(saved_editing_pipeline(tmp_path / "model"), tmp_path, encode, {"prompt.view": "control"})
+    out = encode_with(pipelines.saved(tmp_path / "model", "Qwen-Image-Edit"), tmp_path, encode, {})
     raw, loader, seen = stored(out), Loader(out, 4, flip=True, caption_weights=[1, 1]), set()
     for sample in each_sample(batch for _ in range(5) for batch in loader):
         name = "prompt_hidden" + "_flip" * bool(sample["flipped"]) + SUFFIXES[sample["caption_index"]]

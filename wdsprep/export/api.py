@@ -47,6 +47,8 @@ def export_dataset(
         # An export that was moved to its dataset's place is now the dataset. Its shards must never be replaced.
         owner += " in place"
     planned = plan(source)
+    if isinstance(source, Feed):
+        source.warn_of_what_is_left_out()
 
     write: Callable[..., None] = target.write_folder
     if out.lower().endswith(".zip"):

@@ -12,6 +12,7 @@ from wdsprep.format.columns import Column, Role
 from wdsprep.format.manifest import Manifest
 from wdsprep.reader.members import decode_columns, with_ranges
 from wdsprep.reader.store import Store
+from wdsprep.records import MAIN
 
 _PIECE_BYTES = 4 * 2**20
 
@@ -75,7 +76,19 @@ class Feed:
         return column.name
 
     def _by_role(self, encoder: str) -> dict[Role, Column]:
-        return {x.role: x for x in self.store.columns.values() if x.encoder == encoder and not x.mirrors}
+        """Of the first caption, and of the image that is not flipped."""
+        own = [column for column in self.store.columns.values() if column.encoder == encoder]
+        return {column.role: column for column in own if not column.mirrors and not column.caption}
+
+    def warn_of_what_is_left_out(self) -> None:
+        """The older scripts know one picture and one caption for a sample."""
+        columns = self.store.columns.values()
+        views = dict.fromkeys(column.view for column in columns if column.view not in (None, MAIN))
+        left_out = [f"the view {view}" for view in views]
+        if any(column.caption for column in columns):
+            left_out.append("all captions but the first")
+        if left_out:
+            self.warn(f"the format {self.format} leaves out {', '.join(left_out)}; energon, mds and hub hold them all")
 
     def outputs(self, section: str, *roles: Role) -> list[str]:
         """The names of the columns with these roles, of the one text or vision encoder that has them all."""
