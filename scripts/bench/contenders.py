@@ -42,10 +42,6 @@ def _samples(job: Job, shard: str) -> Iterator[dict[str, Any]]:
         yield {name: sample[member] for name, member in job.members.items()}
 
 
-def _samples_as_tensors(job: Job, shard: str) -> Iterator[dict[str, Any]]:
-    return map(torch.utils.data.default_convert, _samples(job, shard))
-
-
 def open_wdsprep(job: Job) -> Epoch:
     import wdsprep
 
@@ -64,19 +60,15 @@ def open_webdataset(job: Job) -> Epoch:
 
 
 def open_litdata(job: Job) -> Epoch:
-    """Its own chunks, which it maps into memory, and not MDS."""
+    """Its own chunks, and not MDS. They hold NumPy arrays, which it reads many times as fast as tensors."""
     import litdata
 
     folder = f"{job.tars}-litdata"
-    write = functools.partial(_yield_tensors, job)
+    write = functools.partial(_samples, job)
     litdata.optimize(write, job.shards, folder, chunk_bytes="64MB", num_workers=1, verbose=False)
     dataset = litdata.StreamingDataset(folder, shuffle=True, drop_last=True)
     loader = litdata.StreamingDataLoader(dataset, batch_size=job.batch_size)
     return lambda: loader
-
-
-def _yield_tensors(job: Job, shard: str) -> Iterator[dict[str, Any]]:
-    yield from (_samples if os.environ.get("NP") else _samples_as_tensors)(job, shard)
 
 
 def open_streaming(job: Job) -> Epoch:

@@ -8,13 +8,13 @@ import numpy as np
 from wdsprep.errors import UsageError
 from wdsprep.format.columns import Role, with_role
 from wdsprep.reader.choices import Choices, Draws
-from wdsprep.reader.members import decode_columns
+from wdsprep.reader.members import Fetched, decode_columns
 from wdsprep.reader.order import Pick
 from wdsprep.reader.padding import restore_padding
 from wdsprep.reader.selection import Selection
-from wdsprep.reader.store import RawSample, Store
+from wdsprep.reader.store import Store
 
-BatchReader = Callable[[str, Sequence[Pick], Sequence[Sequence[str]]], list[RawSample]]
+BatchReader = Callable[[str, Sequence[Pick], Sequence[tuple[str, ...]]], Sequence[tuple[str, Sequence[Fetched]]]]
 
 
 def _mirror_record(record: dict[str, Any]) -> None:
@@ -43,7 +43,7 @@ class Collator:
         if not self._selection.captions:
             return np.zeros(len(picks), np.int64)
         samples = read(bucket, picks, [self._selection.captions] * len(picks))
-        return draws.captions(np.array([[len(text) > 0 for text in texts] for _, texts in samples]))
+        return draws.captions(np.array([[text != b"" for text in texts] for _, texts in samples]))
 
     def _read(self, read: BatchReader, bucket: str, picks: Sequence[Pick], draws: Draws) -> dict[str, Any]:
         captions = self._draw_captions(read, bucket, picks, draws)

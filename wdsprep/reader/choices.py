@@ -58,9 +58,11 @@ class Draws:
 
     def __init__(self, choices: Choices, count: int, seed: Sequence[int]) -> None:
         self._choices, self._count, self._seed = choices, count, seed
-        self._main = np.random.default_rng(seed)
-        chances = [[0.5 * choices.flip], [choices.caption_dropout]]
-        self.flips, self.caption_drops = self._main.random((2, count)) < chances
+        self.flips = self.caption_drops = np.zeros(count, bool)
+        if choices.flip or choices.caption_dropout or choices.draw:  # a generator costs as much as ten samples
+            self._main = np.random.default_rng(seed)
+            chances = [[0.5 * choices.flip], [choices.caption_dropout]]
+            self.flips, self.caption_drops = self._main.random((2, count)) < chances
 
     def _uniform(self, stream: int) -> np.ndarray:
         """A number from 0 to 1 for each sample."""
@@ -83,7 +85,7 @@ class Draws:
 
     def noise(self, latent: Column, shape: tuple[int, ...]) -> np.ndarray:
         """Each view has its own, whichever others are read."""
-        generator = self._main
-        if latent.view != MAIN:
-            generator = np.random.default_rng([*self._seed, _VIEW_STREAM, zlib.crc32(latent.name.encode())])
-        return generator.standard_normal(shape, np.float32)
+        if latent.view == MAIN:
+            return self._main.standard_normal(shape, np.float32)
+        own = np.random.default_rng([*self._seed, _VIEW_STREAM, zlib.crc32(latent.name.encode())])
+        return own.standard_normal(shape, np.float32)

@@ -10,6 +10,7 @@ import torch
 
 from wdsprep.reader.batches import BatchReader, Collator
 from wdsprep.reader.dataset import as_tensor
+from wdsprep.reader.local import LocalReader
 from wdsprep.reader.order import Order
 from wdsprep.reader.schedule import Schedule
 from wdsprep.reader.shares import Shares
@@ -59,6 +60,7 @@ class Epoch(torch.utils.data.Dataset[dict[str, Any]]):
         self._schedule, self._reading, self._epoch, self._shares = schedule, reading, epoch, shares
         self._rank, self._window, self._room = rank, window, room
         self._mix = schedule.mix(epoch)
+        self._local = [LocalReader(collator.store) for collator in reading.collators]
         self._orders: dict[int, tuple[int, Order]] = {}  # each dataset's current lap, and its order
 
     def _order(self, dataset: int, lap: int) -> Order:
@@ -70,7 +72,7 @@ class Epoch(torch.utils.data.Dataset[dict[str, Any]]):
         """`run` numbers batches in the epoch, and `first` is the number in `order` of the first of them."""
         collator = self._reading.collators[dataset]
         if collator.store.files.cache_bytes is None:
-            return collator.store.read_batch
+            return self._local[dataset].read_batch
         count = self._mix.given_before(run.stop, dataset) - self._mix.given_before(run.start, dataset)
         stream = self._reading.streams.get(dataset, collator, self._room)
         stream.expect(order, range(first, min(first + count, len(order))))

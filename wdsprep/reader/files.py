@@ -63,14 +63,19 @@ class Files:
     def prefetch(self, shards: Sequence[ShardEntry], threads: int) -> None:
         """Gets ready to read these shards. Local ones need nothing."""
 
-    def pieces(self, shard: ShardEntry, spans: Sequence[Span], stray: bool = False) -> list[bytes]:
-        """The bytes of each span. `stray` says that the rest of the shard will not be wanted soon."""
-        if shard.name not in self._open:
+    def opened(self, shard: ShardEntry) -> OpenShard:
+        """It stays open at least until another shard is asked for."""
+        name = shard.name
+        if name not in self._open:
             if len(self._open) >= self._max_open:
                 self._open.popitem(last=False)
-            self._open[shard.name] = self._open_shard(shard)
-        self._open.move_to_end(shard.name)
-        return self._open[shard.name].pieces(spans)
+            self._open[name] = self._open_shard(shard)
+        self._open.move_to_end(name)
+        return self._open[name]
+
+    def pieces(self, shard: ShardEntry, spans: Sequence[Span], stray: bool = False) -> list[bytes]:
+        """The bytes of each span. `stray` says that the rest of the shard will not be wanted soon."""
+        return self.opened(shard).pieces(spans)
 
 
 def _locate(path: str | os.PathLike[str]) -> str:

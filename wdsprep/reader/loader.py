@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -254,6 +254,19 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
             return Place(self.epoch + 1)
         return Place(self.epoch)
 
+    def _read(self, epoch: Epoch, steps: range) -> Iterable[dict[str, Any]]:
+        if not (self._reading.workers or self._pin_memory):
+            return (epoch[step] for step in steps)
+        return torch.utils.data.DataLoader(
+            epoch,
+            batch_size=None,
+            sampler=steps,
+            collate_fn=unchanged,
+            num_workers=self._reading.workers,
+            pin_memory=self._pin_memory,
+            generator=torch.Generator(),  # or each epoch would take a number from the trainer's own stream
+        )
+
     def _loop(self) -> Iterator[dict[str, Any]]:
         """Nothing is decided before the first batch is asked for, since Lightning sets the epoch only then."""
         refuse_repeating_wrappers(self)
@@ -265,15 +278,8 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         for store in self._stores:
             store.in_use = self._window + 1
         room = _cache_room(self._stores, world_size)
-        batches = torch.utils.data.DataLoader(
-            Epoch(self._schedule, self._reading, start.epoch, shares, rank, self._window, room),
-            batch_size=None,
-            sampler=range(first, shares.steps),
-            collate_fn=unchanged,
-            num_workers=self._reading.workers,
-            pin_memory=self._pin_memory,
-            generator=torch.Generator(),  # or each epoch would take a number from the trainer's own stream
-        )
+        epoch = Epoch(self._schedule, self._reading, start.epoch, shares, rank, self._window, room)
+        batches = self._read(epoch, range(first, shares.steps))
         try:
             for steps, batch in enumerate(batches, first + 1):
                 self._place = Place(start.epoch, (*earlier, Leg(world_size, steps)))

@@ -2,8 +2,8 @@
 
 import io
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,45 @@ from wdsprep.format.arrays import dequantize, from_npy, npy_data_start, parse_np
 from wdsprep.format.columns import Column
 
 
-def _arrays(members: Sequence[bytes]) -> np.ndarray | list[np.ndarray]:
+class UnreadArray(NamedTuple):
+    """A large member whose values are still on the disk, so that they can be read straight into their batch."""
+
+    header: bytes
+    read_into: Callable[[np.ndarray], None]
+
+
+Fetched = bytes | UnreadArray
+
+
+def _header(member: Fetched) -> bytes:
+    if isinstance(member, UnreadArray):
+        return member.header
+    return member[: npy_data_start(member)]
+
+
+def _large_arrays(members: Sequence[Fetched]) -> np.ndarray | list[np.ndarray]:
+    kinds = [parse_npy_header(_header(member)) for member in members]
+    arrays: np.ndarray | list[np.ndarray]
+    if len(set(kinds)) == 1:
+        dtype, shape = kinds[0]
+        arrays = np.empty((len(members), *shape), dtype)
+    else:
+        arrays = [np.empty(shape, dtype) for dtype, shape in kinds]
+    for member, array in zip(members, arrays, strict=True):
+        if isinstance(member, UnreadArray):
+            member.read_into(array)
+        else:
+            array[...] = from_npy(member)
+    return arrays
+
+
+def _arrays(members: Sequence[Any]) -> np.ndarray | list[np.ndarray]:
     """Stacked if their shapes agree."""
+    if UnreadArray in map(type, members):
+        return _large_arrays(members)
     start = npy_data_start(members[0])
     head = members[0][:start]
-    if not all(member.startswith(head) for member in members):
+    if not all([member.startswith(head) for member in members]):
         return [from_npy(member).copy() for member in members]
     dtype, shape = parse_npy_header(head)
     data = bytearray().join([memoryview(member)[start:] for member in members])
@@ -30,7 +64,8 @@ def _images(members: Sequence[bytes]) -> np.ndarray:
     )
 
 
-def decode_column(dtype: str, members: Sequence[bytes]) -> Any:
+def decode_column(dtype: str, members: Sequence[Any]) -> Any:
+    """The members are bytes. Those of an array may also be `UnreadArray`s."""
     if dtype == "text":
         return [member.decode() for member in members]
     if dtype == "json":
@@ -46,7 +81,7 @@ def with_ranges(names: Sequence[str], columns: Mapping[str, Column]) -> list[str
     return list(dict.fromkeys([*names, *ranges]))
 
 
-def decode_columns(members: Mapping[str, Sequence[bytes]], columns: Mapping[str, Column]) -> dict[str, Any]:
+def decode_columns(members: Mapping[str, Sequence[Fetched]], columns: Mapping[str, Column]) -> dict[str, Any]:
     """Latents stored as uint8 come back as float32, and their ranges are used up."""
     values = {name: decode_column(columns[name].dtype, column) for name, column in members.items()}
     for name in members:

@@ -87,7 +87,7 @@ class Order:
         """The samples at these places in a bucket's stream, for a batch of the window `home`."""
         windows = np.searchsorted(self._streams[:, bucket], positions, "right") - 1
         picks = []
-        for window in np.unique(windows).tolist():
+        for window in sorted(set(windows.tolist())):
             order, starts = self._samples(window, bucket)
             samples = order[positions[windows == window] - self._streams[window, bucket]]
             members = np.searchsorted(starts, samples, "right") - 1

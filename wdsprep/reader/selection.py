@@ -8,7 +8,7 @@ from wdsprep.errors import UsageError
 from wdsprep.format.arrays import to_npy
 from wdsprep.format.columns import CAPTION, Column, Role, with_role
 from wdsprep.reader.choices import Choices, Draws
-from wdsprep.reader.members import with_ranges
+from wdsprep.reader.members import Fetched, with_ranges
 from wdsprep.reader.padding import with_masks
 from wdsprep.reader.store import Store
 from wdsprep.records import MAIN
@@ -106,9 +106,9 @@ def _of_caption(store: Store, name: str, number: int) -> str:
     return wanted
 
 
-def _mirror_images(names: Sequence[str], columns: Mapping[str, Column]) -> list[str]:
+def _mirror_images(names: Sequence[str], columns: Mapping[str, Column]) -> tuple[str, ...]:
     mirror_of = {column.mirrors: name for name, column in columns.items()}
-    return [mirror_of.get(name, name) for name in names]
+    return tuple(mirror_of.get(name, name) for name in names)
 
 
 class Selection:
@@ -125,23 +125,23 @@ class Selection:
             self.columns = [column for column in self.columns if not column.mirrors]
         self._names = with_ranges([column.name for column in self.columns], store.columns)
 
-        self.captions: list[str] = []  # the text of each caption, if there are several to draw from
+        self.captions: tuple[str, ...] = ()  # the text of each caption, if there are several to draw from
         by_caption = [self._names]
         if choices.caption_weights and count_captions(store) > 1:
             numbers = range(count_captions(store))
-            self.captions = [_of_caption(store, CAPTION.name, number) for number in numbers]
+            self.captions = tuple(_of_caption(store, CAPTION.name, number) for number in numbers)
             by_caption = [[_of_caption(store, name, number) for name in self._names] for number in numbers]
-        self._stored = [(each, _mirror_images(each, store.columns)) for each in by_caption]
+        self._stored = [(tuple(each), _mirror_images(each, store.columns)) for each in by_caption]
 
         self._empty: dict[str, bytes] = {}
         if choices.caption_dropout:
             self._empty = _empty_members(store, self.columns)
 
-    def stored_names(self, captions: np.ndarray, flips: np.ndarray) -> list[list[str]]:
+    def stored_names(self, captions: np.ndarray, flips: np.ndarray) -> list[tuple[str, ...]]:
         return [self._stored[caption][flip] for caption, flip in zip(captions.tolist(), flips.tolist(), strict=True)]
 
-    def as_columns(self, samples: Sequence[Sequence[bytes]], draws: Draws) -> dict[str, list[bytes]]:
-        members = {name: [sample[at] for sample in samples] for at, name in enumerate(self._names)}
+    def as_columns(self, samples: Sequence[Sequence[Fetched]], draws: Draws) -> dict[str, list[Fetched]]:
+        members = dict(zip(self._names, map(list, zip(*samples, strict=True)), strict=True))
         for name, empty in self._empty.items():
             for at in np.flatnonzero(draws.caption_drops):
                 members[name][at] = empty

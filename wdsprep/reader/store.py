@@ -21,10 +21,15 @@ from wdsprep.reader.members import decode_sample, with_ranges
 from wdsprep.reader.order import Pick
 from wdsprep.reader.parallel import in_parallel
 
-_KEY_BYTES = 24
+KEY_BYTES = 24
 _MAX_TABLE_BYTES = 256 * 2**20
 
 RawSample = tuple[str, list[bytes]]  # a key, and the bytes of some members
+
+
+def key_in(header: bytes) -> str:
+    """The key of the sample that has a member with this tar header."""
+    return header[: header.find(b".")].decode("ascii", "replace")
 
 
 def read_document(files: Files) -> dict[str, Any]:
@@ -79,7 +84,7 @@ class Store:
     def __init__(self, files: Files, manifest: Manifest | None = None) -> None:
         self.files, self.manifest = files, manifest or read_manifest(files)
         self.shards, self.columns = self.manifest.shards, self.manifest.columns
-        self._places = {name: 2 + 2 * number for number, name in enumerate(self.columns)}
+        self.places = {name: 2 + 2 * number for number, name in enumerate(self.columns)}  # in a table's row
         self._tables: OrderedDict[int, np.ndarray] = OrderedDict()
         self._bucket_rows: dict[int, dict[str, np.ndarray]] = {}  # only of shards whose tables are kept
         self.bucketing = Bucketing()  # a Loader sets its own before it reads
@@ -166,13 +171,13 @@ class Store:
     def spans(self, shard: int, row: int, names: Sequence[str]) -> list[Span]:
         """Where a sample's key lies, and then each of the named columns."""
         numbers = self.table(shard)[row].tolist()
-        members = [(numbers[at], numbers[at + 1]) for at in map(self._places.__getitem__, names)]
-        return [(numbers[2] - tar.BLOCK, _KEY_BYTES), *members]
+        members = [(numbers[at], numbers[at + 1]) for at in map(self.places.__getitem__, names)]
+        return [(numbers[2] - tar.BLOCK, KEY_BYTES), *members]
 
     def read(self, shard: int, row: int, names: Sequence[str], stray: bool = False) -> RawSample:
         """A sample's key, and the bytes of the named columns."""
         head, *members = self.files.pieces(self.shards[shard], self.spans(shard, row, names), stray)
-        return head.partition(b".")[0].decode("ascii", "replace"), members
+        return key_in(head), members
 
     def read_batch(self, bucket: str, picks: Sequence[Pick], names: Sequence[Sequence[str]]) -> list[RawSample]:
         """`names` has the columns to read for each pick."""
