@@ -12,16 +12,24 @@ import numpy as np
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.format import layout, tar
 from wdsprep.format.arrays import from_npy
+from wdsprep.format.columns import RECORD, Column
 from wdsprep.format.manifest import Manifest, ShardEntry, damaged_manifest
+from wdsprep.format.view_sizes import size_of, sized_columns
+from wdsprep.reader.bucketing import Bucketing
 from wdsprep.reader.files import MAX_OPEN, Files, Span, damaged
 from wdsprep.reader.members import decode_sample, with_ranges
 from wdsprep.reader.order import Pick
 from wdsprep.reader.parallel import in_parallel
 
-_KEY_BYTES = 24
+KEY_BYTES = 24
 _MAX_TABLE_BYTES = 256 * 2**20
 
 RawSample = tuple[str, list[bytes]]  # a key, and the bytes of some members
+
+
+def key_in(header: bytes) -> str:
+    """The key of the sample that has a member with this tar header."""
+    return header[: header.find(b".")].decode("ascii", "replace")
 
 
 def read_document(files: Files) -> dict[str, Any]:
@@ -43,13 +51,15 @@ def read_manifest(files: Files) -> Manifest:
 
 def scan_offsets(
     read_at: Callable[[int, int], bytes],
-    members: Sequence[str],
+    columns: Sequence[Column],
     check: Callable[[str, list[bytes]], None] | None = None,
 ) -> np.ndarray:
     """A shard's table of offsets, from the tar alone. Raises SourceError or ValueError.
 
-    `check` is given each sample's key and members. Without it, only the JSON members are read.
+    `check` is given each sample's key and members. Without it, only the members that show a size are read.
     """
+    members, sized = [column.member for column in columns], sized_columns(columns)
+    with_sizes = {RECORD.member, *(column.member for column in sized)}
     rows, entries = list[list[int]](), tar.entries(read_at)
     while True:
         key, places, contents = "", list[int](), []
@@ -57,24 +67,27 @@ def scan_offsets(
             key = key or entry.name.partition(".")[0]
             if entry.name != f"{key}.{member}":
                 raise ValueError(f"{entry.name} stands where {key}.{member} should")
-            contents.append(read_at(entry.offset, entry.size) if check or member == "json" else b"")
+            contents.append(read_at(entry.offset, entry.size) if check or member in with_sizes else b"")
             places += entry.offset, entry.size
         if not contents:
-            return np.array(rows, np.int64).reshape(len(rows), 2 + 2 * len(members))
+            return np.array(rows, np.int64).reshape(len(rows), 2 + 2 * len(members) + 2 * len(sized))
         if len(contents) < len(members):
             raise ValueError(f"{key} lacks members")
         if check:
             check(key, contents)
-        rows.append([*json.loads(contents[members.index("json")])["size"], *places])
+        rows.append([*json.loads(contents[members.index(RECORD.member)])["size"], *places])
+        for column in sized:
+            rows[-1] += size_of(column, contents[members.index(column.member)])
 
 
 class Store:
     def __init__(self, files: Files, manifest: Manifest | None = None) -> None:
         self.files, self.manifest = files, manifest or read_manifest(files)
         self.shards, self.columns = self.manifest.shards, self.manifest.columns
-        self._places = {name: 2 + 2 * number for number, name in enumerate(self.columns)}
+        self.places = {name: 2 + 2 * number for number, name in enumerate(self.columns)}  # in a table's row
         self._tables: OrderedDict[int, np.ndarray] = OrderedDict()
         self._bucket_rows: dict[int, dict[str, np.ndarray]] = {}  # only of shards whose tables are kept
+        self.bucketing = Bucketing()  # a Loader sets its own before it reads
         self.in_use = 1  # how many shards are read in turns; their tables stay, however large
 
     def __getstate__(self) -> dict[str, Any]:
@@ -82,20 +95,21 @@ class Store:
 
     def _stored_table(self, shard: ShardEntry) -> np.ndarray | None:
         """None if the table beside the shard is gone, or does not fit it."""
+        last = 2 * len(self.columns)  # where a row has its last member's offset
         try:
             table = from_npy(self.files.read(layout.offsets_name(shard.name)) or b"")
-            end = int(table[-1, -2] + table[-1, -1])
+            end = int(table[-1, last] + table[-1, last + 1])
         except (ValueError, IndexError, PermissionError):  # a bucket that may not be listed refuses a missing file
             return None
-        has_its_shape = table.shape == (shard.samples, 2 + 2 * len(self.columns))
+        has_its_shape = table.shape == (shard.samples, last + 2 + 2 * len(sized_columns(self.columns.values())))
         if has_its_shape and end + -end % tar.BLOCK + len(tar.END) == shard.bytes:
             return table
         return None
 
     def _rebuilt_table(self, shard: ShardEntry) -> np.ndarray:
-        members = [column.member for column in self.columns.values()]
+        columns = list(self.columns.values())
         try:
-            table = scan_offsets(lambda offset, size: self.files.pieces(shard, [(offset, size)])[0], members)
+            table = scan_offsets(lambda offset, size: self.files.pieces(shard, [(offset, size)])[0], columns)
         except (SourceError, ValueError, KeyError) as error:
             raise damaged(shard.name, f"cannot be read ({error})") from None
         if len(table) != shard.samples:
@@ -147,26 +161,23 @@ class Store:
 
     def row(self, shard: int, bucket: str, nth: int) -> int:
         """Where the shard's nth sample of that bucket stands among all its samples."""
-        buckets = self.shards[shard].buckets
-        if len(buckets) == 1:
+        entry = self.shards[shard]
+        if len(entry.view_buckets or entry.buckets) == 1:
             return nth
         if shard not in self._bucket_rows:
-            sizes = self.table(shard)[:, :2]
-            self._bucket_rows[shard] = {
-                name: np.flatnonzero((sizes == [int(side) for side in name.split("x")]).all(1)) for name in buckets
-            }
+            self._bucket_rows[shard] = self.bucketing.rows(entry, self.table(shard), len(self.columns))
         return self._bucket_rows[shard][bucket][nth]
 
     def spans(self, shard: int, row: int, names: Sequence[str]) -> list[Span]:
         """Where a sample's key lies, and then each of the named columns."""
         numbers = self.table(shard)[row].tolist()
-        members = [(numbers[at], numbers[at + 1]) for at in map(self._places.__getitem__, names)]
-        return [(numbers[2] - tar.BLOCK, _KEY_BYTES), *members]
+        members = [(numbers[at], numbers[at + 1]) for at in map(self.places.__getitem__, names)]
+        return [(numbers[2] - tar.BLOCK, KEY_BYTES), *members]
 
     def read(self, shard: int, row: int, names: Sequence[str], stray: bool = False) -> RawSample:
         """A sample's key, and the bytes of the named columns."""
         head, *members = self.files.pieces(self.shards[shard], self.spans(shard, row, names), stray)
-        return head.partition(b".")[0].decode("ascii", "replace"), members
+        return key_in(head), members
 
     def read_batch(self, bucket: str, picks: Sequence[Pick], names: Sequence[Sequence[str]]) -> list[RawSample]:
         """`names` has the columns to read for each pick."""
