@@ -1,0 +1,131 @@
+"""What the manual's examples take for granted: a reader's files, and the models that they name."""
+
+import functools
+import json
+import re
+
+import kit
+import models
+import pipelines
+import servers
+import transformers as tf
+
+import wdsprep
+
+COUNT, SIZE = 8, (640, 480)
+URLS = [f"https://photos.example/{n}.jpg" for n in range(4 * COUNT)]  # only ever metadata
+
+
+def _captioned(encoding="utf-8", caption="A cat on a sofa."):
+    files = {f"{n}.jpg": kit.jpeg(n, SIZE) for n in range(COUNT)}
+    return files | {f"{n}.txt": caption.encode(encoding) for n in range(COUNT)}
+
+
+def _pets():
+    return {f"{kind}/{name}": data for kind in ("cat", "dog") for name, data in _captioned().items()}
+
+
+def _edits():
+    files = {f"{n}.target.png": kit.saved(kit.picture(n, SIZE), "PNG") for n in range(COUNT)}
+    files |= {f"{n}.source.png": kit.saved(kit.picture(n + COUNT, (320, 240)), "PNG") for n in range(COUNT)}
+    return files | {f"{n}.txt": "make it winter" for n in range(COUNT)}
+
+
+def _subject():
+    masks = {f"{n}-masklabel.png": kit.saved(kit.picture(n, SIZE).convert("L"), "PNG") for n in range(COUNT)}
+    return masks | {f"{n}.jpg": kit.jpeg(n, SIZE) for n in range(COUNT)}
+
+
+def _described():
+    rows = "".join(f"{n}.jpg,A cat.,A tabby cat sleeps on sofa number {n}.\n" for n in range(COUNT))
+    return {f"{n}.jpg": kit.jpeg(n, SIZE) for n in range(COUNT)} | {"metadata.csv": "file_name,short,long\n" + rows}
+
+
+def _tars():
+    def members(n):
+        metadata = {"url": URLS[n], "aesthetic": 4 + n % 3, "language": "en"}
+        return {f"{n}.jpg": kit.jpeg(n, (320, 256)), f"{n}.txt": f"photo {n}", f"{n}.json": json.dumps(metadata)}
+
+    shares = [range(start, start + COUNT) for start in range(0, len(URLS), COUNT)]
+    tars = [[member for n in share for member in members(n).items()] for share in shares]
+    return {f"{number:05d}.tar": kit.tar_bytes(tar) for number, tar in enumerate(tars)}
+
+
+def _folder(files):
+    return lambda path, site: kit.write_files(path, files())
+
+
+def _url_list(path, site):
+    urls = [site.add(f"{n}.jpg", kit.jpeg(n, SIZE)) for n in range(COUNT)]
+    kit.write(path, kit.parquet_bytes({"URL": urls, "TEXT": kit.numbered(range(COUNT))}))
+
+
+def _captions_by_url(path, site):
+    kit.write(path, kit.parquet_bytes({"url": URLS, "short": ["a cat"] * len(URLS), "long": URLS}))
+
+
+def _captions_by_key(path, site):
+    kit.write(path, "key,text\n" + "".join(f"{n},new caption {n}\n" for n in range(len(URLS))))
+
+
+def _dataset(path, site):
+    source = kit.write_files(path.with_name(f"source-of-{path.name}"), _tars())
+    wdsprep.prepare(source, path, set={"model": "Qwen/Qwen-Image", "image.size": 64}, quiet=True)
+
+
+# By the name that an example gives it: a function that makes it, given its path and a web server.
+INPUTS = {
+    "photos": _folder(_captioned),
+    "chinese-photos": _folder(functools.partial(_captioned, "gbk", "一只猫坐在窗台上")),
+    "pets": _folder(_pets),
+    "imagenet/train": _folder(_pets),
+    "edits": _folder(_edits),
+    "subject": _folder(_subject),
+    "described": _folder(_described),
+    "data": _folder(_tars),
+    "list.parquet": _url_list,
+    "captions.parquet": _captions_by_url,
+    "captions.csv": _captions_by_key,
+    "latents": _dataset,
+    "scripts": lambda path, site: path.symlink_to(kit.ROOT / "scripts"),
+}
+
+
+def _pipeline(family):
+    return lambda path: pipelines.saved(path, family)
+
+
+def _dinov2(path):
+    models.save(path, tf.Dinov2Model(tf.Dinov2Config(**models.TINY, image_size=56, patch_size=14)))
+
+
+# By its name on the Hub: a function that saves a small model of the same class, with random weights.
+MODELS = {
+    "stable-diffusion-v1-5/stable-diffusion-v1-5": _pipeline("SD 1.5"),
+    "Qwen/Qwen-Image": _pipeline("Qwen-Image"),
+    "black-forest-labs/FLUX.1-Kontext-dev": _pipeline("FLUX.1 Kontext"),
+    "black-forest-labs/FLUX.2-dev": _pipeline("FLUX.2"),
+    "stabilityai/sd-vae-ft-mse": lambda path: models.save(path, kit.small_vae()),
+    "google-t5/t5-small": lambda path: models.save(path, models.t5(), models.t5_tokenizer()),
+    "facebook/dinov2-small": _dinov2,
+    "facebook/dinov2-base": _dinov2,
+}
+
+
+def files_of(folder):
+    return {str(name): data for name, data in kit.snapshot(folder).items()}
+
+
+class ModelHub(servers.Hub):
+    """Serves several repositories, as commits of the tests' one."""
+
+    def __init__(self, repositories):
+        super().__init__()
+        self._heads = {name: self.commit(files) for name, files in repositories.items()}
+
+    def answer(self, request, path, query):
+        for name, head in self._heads.items():
+            if f"{name}/" in path:
+                path = re.sub(r"/main\b", f"/{head}", path.replace(name, "own/name"), count=1)
+                break
+        return super().answer(request, path, query)

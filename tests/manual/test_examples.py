@@ -1,0 +1,209 @@
+"""Runs the manual's commands and Python blocks, as a reader would who follows one page in an empty folder."""
+
+import contextlib
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import kit
+import pipelines
+import pytest
+import torch
+import typer
+from manual import pages, props
+
+from wdsprep import commands
+from wdsprep.recipe.loading import load_recipe
+
+# Why a command is not run, and what tells such a command.
+NOT_RUN = {
+    "it installs packages from an outside host": r"^(pip install|make (encode|test))\b",
+    "it reads or writes at an outside host": r"\b(https?|hf|s3|gs)://|^hf upload|--nnodes",
+    "it needs Slurm": r"\b(sbatch|srun|scancel|scontrol|squeue|sacct)\b",
+    "it needs a GPU": r"^make gpu-report",
+    "it is a long benchmark or stress run": r"^make bench|scripts[./](bench|chaos|fuzz)",
+}
+NEEDS_AN_EARLIER_ONE = "it reads the output of a command that is not run"
+# These libraries need an environment of their own, in which tests/export/test_outside_readers.py runs their blocks.
+OTHER_ENVIRONMENT = re.compile(r"^(from megatron|import streaming|import litdata)\b", re.MULTILINE)
+HAS_ITS_OWN_TEST = {"remix.md"}
+SHOWN_ONLY = {"", "text", "json"}
+
+
+def words_of(command):
+    return shlex.split(command, comments=True)
+
+
+def output_of(command):
+    words = words_of(command)
+    if "--out" in words:
+        return words[words.index("--out") + 1]
+    return None
+
+
+def reasons_not_to_run(page):
+    """For each command of the page; None for one that is run."""
+    reasons, made, not_made = {}, set(props.INPUTS), set()
+    for command in (x for block in pages.blocks(page) if block.language == "sh" for x in block.commands):
+        words = words_of(command)
+        reason = next((why for why, pattern in NOT_RUN.items() if re.search(pattern, " ".join(words))), None)
+        if not reason and (set(words) - {output_of(command)}) & (not_made - made):
+            reason = NEEDS_AN_EARLIER_ONE
+        reasons[command] = reason
+        (not_made if reason else made).add(output_of(command))
+    return reasons
+
+
+@pytest.mark.parametrize("page", pages.PAGES)
+def test_every_block_is_of_a_kind_that_is_checked(page):
+    assert {block.language for block in pages.blocks(page)} <= {"sh", "python", "yaml", *SHOWN_ONLY}
+
+
+@pytest.mark.parametrize("page", pages.PAGES)
+def test_a_command_that_is_not_run_still_has_real_flags_and_targets(page):
+    subcommands = typer.main.get_command(commands.app).commands
+    targets = re.findall(r"^([\w-]+):", (kit.ROOT / "Makefile").read_text(), re.MULTILINE)
+    for command in (command for command, reason in reasons_not_to_run(page).items() if reason):
+        program, name, *arguments = words_of(command)
+        if program == "wdsprep":
+            subcommands[name].make_context(name, arguments)  # raises on an unknown or missing flag
+        if program == "make":
+            assert name in targets
+
+
+@pytest.fixture(scope="module")
+def repositories(tmp_path_factory):
+    found = {}
+    for name, save in props.MODELS.items():
+        folder = tmp_path_factory.mktemp("model")
+        save(folder)
+        found[name] = props.files_of(folder)
+    return found
+
+
+@pytest.fixture
+def model_hub(repositories, monkeypatch, tmp_path):
+    """This process and its children get every model from a Hub on loopback."""
+    with contextlib.closing(props.ModelHub(repositories)) as hub:
+        settings = hub.client_settings(tmp_path) | {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_TELEMETRY": True}
+        for name, value in settings.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        for name in ("HF_HUB_CACHE", "HF_TOKEN_PATH", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"):
+            monkeypatch.setenv(name, str(settings[name]))
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+        monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+        yield hub
+
+
+class Reader:
+    """Follows a page. `printed` has what its commands printed, and `names` the variables of its Python blocks."""
+
+    def __init__(self, cli, site):
+        self._cli, self._site, self._provided = cli, site, set()
+        self.printed, self.names = "", {"__name__": "__main__"}
+
+    def _provide_inputs(self, words):
+        """Each is made when the page first names it, unless the page has made it."""
+        for name, make in props.INPUTS.items():
+            is_named = any(f"{word}/".startswith(f"{name}/") for word in words)
+            if is_named and name not in self._provided and not os.path.exists(name):
+                make(Path(name).absolute(), self._site)
+                self._provided.add(name)
+
+    def type(self, command):
+        words = words_of(command)
+        self._provide_inputs(word for word in words if word != output_of(command))
+        needs_a_shell = re.search(r"[*?{<>|&;$]", re.sub(r"'[^']*'|#.*", "", command))
+        if words[0] == "wdsprep" and not needs_a_shell:  # in this process, which has imported the libraries
+            result = self._cli(*words[1:])
+            self.printed += result.out + result.err
+            return
+        on_two_ranks = re.sub(r"--nproc.per.node[= ]\w+", "--nproc_per_node=2", command)
+        result = subprocess.run(["bash", "-eo", "pipefail", "-c", on_two_ranks], capture_output=True, text=True)
+        assert result.returncode == 0, f"{command}\n{result.stdout}{result.stderr}"
+        self.printed += result.stdout + result.stderr
+
+    def execute(self, code):
+        self._provide_inputs(re.findall(r'"([^"]+)"', code))
+        exec(code, self.names)
+
+    def follow(self, page):
+        blocks, reasons = pages.blocks(page), reasons_not_to_run(page)
+        for block in blocks:
+            if block.file_name:
+                with open(block.file_name, "a") as file:
+                    file.write(f"{block.code}\n")
+        for block in blocks:
+            if block.language == "yaml":
+                load_recipe(block.file_name or kit.write(Path("shown.yaml"), block.code))
+            elif block.language == "python" and not block.file_name and not OTHER_ENVIRONMENT.search(block.code):
+                self.execute(block.code)
+            elif block.language == "sh":
+                for command in (command for command in block.commands if not reasons[command]):
+                    self.type(command)
+
+
+@pytest.fixture
+def reader(model_hub, cli, site, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    return Reader(cli, site)
+
+
+CHECKED_MORE_CLOSELY = {"README.md", "captions.md", "views.md", "pipelines.md"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", sorted(pages.PAGES.keys() - CHECKED_MORE_CLOSELY - HAS_ITS_OWN_TEST))
+def test_a_pages_examples_run(reader, page):
+    reader.follow(page)
+    assert "Traceback" not in reader.printed
+
+
+@pytest.mark.slow
+def test_the_readme_leads_from_photos_to_a_training_step(reader):
+    reader.follow("README.md")
+    trained = reader.names["unet"]
+    untrained = type(trained).from_pretrained(reader.names["model"], subfolder="unet")
+    assert 0 < (trained.conv_in.weight.cpu() - untrained.conv_in.weight).norm() < 1
+    assert (len(kit.samples("latents")), os.path.exists("sheet.png")) == (props.COUNT, True)
+
+
+@pytest.mark.slow
+def test_the_pipelines_page(reader):
+    transformer = pipelines.build("Qwen-Image").transformer.requires_grad_()
+    reader.names |= {"transformer": transformer, "optimizer": torch.optim.SGD(transformer.parameters(), 0.1)}
+    reader.follow("pipelines.md")
+    assert reader.names["loss"].isfinite()
+
+
+@pytest.mark.slow
+def test_the_captions_page_shows_what_is_printed(reader):
+    reader.follow("captions.md")
+    (shown,) = (block.code for block in pages.blocks("captions.md") if block.language == "text")
+    assert shown in reader.printed
+    assert set(kit.captions("chinese-latents")) == {"一只猫坐在窗台上"}
+
+
+@pytest.mark.slow
+def test_the_views_page_stores_the_columns_that_it_names(reader):
+    reader.follow("views.md")
+    named = {
+        "sizes": {"latent", "mid_latent", "hi_latent"},
+        "pairs": {"latent", "control_latent", "prompt_hidden"},
+        "masked": {"mask_weights"},
+        "mixed": {"caption_1.txt", "prompt_hidden_1"},
+        "with-features": {"latent", "t5_hidden", "dino_patches", "hi_latent"},
+        "with-dino": {"latent", "dino_patches"},
+    }
+    for out, columns in named.items():
+        assert columns <= kit.manifest(out)["columns"].keys(), out
+        assert kit.manifest(out)["samples"] == props.COUNT, out
+    assert set(kit.captions("masked")) == {"a photo of sks dog"}
+    assert kit.captions("with-trigger")[-1] == "a photo of sks dog. A cat on a sofa."
