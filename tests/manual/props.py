@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import shutil
 
 import kit
 import models
@@ -12,8 +13,8 @@ import transformers as tf
 
 import wdsprep
 
-COUNT, SIZE = 8, (640, 480)
-URLS = [f"https://photos.example/{n}.jpg" for n in range(4 * COUNT)]  # only ever metadata
+COUNT, SIZE = 4, (640, 480)
+URLS = [f"https://photos.example/{n}.jpg" for n in range(8 * COUNT)]  # only ever metadata
 
 
 def _captioned(encoding="utf-8", caption="A cat on a sofa."):
@@ -91,21 +92,27 @@ INPUTS = {
 }
 
 
+def _quick_vae(path):
+    """With attention or 3-D convolutions, even a small VAE takes seconds for an image of 1024 px."""
+    shutil.rmtree(path, ignore_errors=True)
+    kit.small_vae((4, 4, 4, 4), mid_block_add_attention=False, norm_num_groups=1).save_pretrained(path)
+
+
 def _pipeline(family):
-    return lambda path: pipelines.saved(path, family)
+    return lambda path: _quick_vae(pipelines.saved(path, family) / "vae")
 
 
 def _dinov2(path):
     models.save(path, tf.Dinov2Model(tf.Dinov2Config(**models.TINY, image_size=56, patch_size=14)))
 
 
-# By its name on the Hub: a function that saves a small model of the same class, with random weights.
+# By its name on the Hub: a function that saves a small model with random weights in its place.
 MODELS = {
     "stable-diffusion-v1-5/stable-diffusion-v1-5": _pipeline("SD 1.5"),
     "Qwen/Qwen-Image": _pipeline("Qwen-Image"),
     "black-forest-labs/FLUX.1-Kontext-dev": _pipeline("FLUX.1 Kontext"),
     "black-forest-labs/FLUX.2-dev": _pipeline("FLUX.2"),
-    "stabilityai/sd-vae-ft-mse": lambda path: models.save(path, kit.small_vae()),
+    "stabilityai/sd-vae-ft-mse": _quick_vae,
     "google-t5/t5-small": lambda path: models.save(path, models.t5(), models.t5_tokenizer()),
     "facebook/dinov2-small": _dinov2,
     "facebook/dinov2-base": _dinov2,

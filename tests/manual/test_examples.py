@@ -1,9 +1,11 @@
 """Runs the manual's commands and Python blocks, as a reader would who follows one page in an empty folder."""
 
 import contextlib
+import itertools
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -44,13 +46,18 @@ def output_of(command):
     return None
 
 
+def inputs_of(command):
+    words = words_of(command)
+    return [word for before, word in itertools.pairwise(words) if before != "--out"]
+
+
 def reasons_not_to_run(page):
     """For each command of the page; None for one that is run."""
     reasons, made, not_made = {}, set(props.INPUTS), set()
     for command in (x for block in pages.blocks(page) if block.language == "sh" for x in block.commands):
         words = words_of(command)
         reason = next((why for why, pattern in NOT_RUN.items() if re.search(pattern, " ".join(words))), None)
-        if not reason and (set(words) - {output_of(command)}) & (not_made - made):
+        if not reason and set(inputs_of(command)) & (not_made - made):
             reason = NEEDS_AN_EARLIER_ONE
         reasons[command] = reason
         (not_made if reason else made).add(output_of(command))
@@ -117,7 +124,7 @@ class Reader:
 
     def type(self, command):
         words = words_of(command)
-        self._provide_inputs(word for word in words if word != output_of(command))
+        self._provide_inputs(inputs_of(command))
         needs_a_shell = re.search(r"[*?{<>|&;$]", re.sub(r"'[^']*'|#.*", "", command))
         if words[0] == "wdsprep" and not needs_a_shell:  # in this process, which has imported the libraries
             result = self._cli(*words[1:])
@@ -127,6 +134,17 @@ class Reader:
         result = subprocess.run(["bash", "-eo", "pipefail", "-c", on_two_ranks], capture_output=True, text=True)
         assert result.returncode == 0, f"{command}\n{result.stdout}{result.stderr}"
         self.printed += result.stdout + result.stderr
+
+    def type_all(self, block):
+        """An example may give its output the name that an earlier one did. It does not mean to resume that job."""
+        in_use = set()
+        for command in block:
+            in_use.update(inputs_of(command))
+            output = output_of(command)
+            if output and output not in in_use:
+                shutil.rmtree(output, ignore_errors=True)
+                in_use.add(output)
+            self.type(command)
 
     def execute(self, code):
         self._provide_inputs(re.findall(r'"([^"]+)"', code))
@@ -144,8 +162,7 @@ class Reader:
             elif block.language == "python" and not block.file_name and not OTHER_ENVIRONMENT.search(block.code):
                 self.execute(block.code)
             elif block.language == "sh":
-                for command in (command for command in block.commands if not reasons[command]):
-                    self.type(command)
+                self.type_all([command for command in block.commands if not reasons[command]])
 
 
 @pytest.fixture
