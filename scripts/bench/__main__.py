@@ -15,6 +15,7 @@ ROWS = ("job", "vae", "workers", "overhead", "text", "prompt", "loader")
 SLOW_ROWS = (
     *("traffic", "kernels", "pacing", "writer", "still", "release"),
     *("error", "join", "folder", "plan", "growth", "export"),
+    *("measure", "remix", "near"),
 )
 
 

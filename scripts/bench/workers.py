@@ -13,7 +13,7 @@ from PIL import Image
 
 from scripts.bench.kit import Setup, line, plain_pixels, race, verdict
 from wdsprep.encoders.base import Encoder
-from wdsprep.format.columns import CAPTION, RECORD, Column
+from wdsprep.format.columns import CAPTION, MEASURES, RECORD, Column
 from wdsprep.pipeline.unit import run_unit
 from wdsprep.pipeline.work import Work
 from wdsprep.recipe import Recipe
@@ -37,11 +37,12 @@ class _WantsPixels(Encoder):
         return {}
 
 
-def batches(tar: str, join: Join | None = None, color: str = "srgb") -> Iterator[Batch]:
+def batches(tar: str, join: Join | None = None, color: str = "srgb", measure: bool = False) -> Iterator[Batch]:
     recipe = Recipe.model_validate({"image": {"color": color}})
     encoder = _WantsPixels()
     encoder.view = recipe.all_views()[MAIN]
-    work = Work(recipe, [encoder], [CAPTION, RECORD], Context(recipe.source, recipe.limits), 32, join=join)
+    columns = [*[MEASURES] * measure, CAPTION, RECORD]
+    work = Work(recipe, [encoder], columns, Context(recipe.source, recipe.limits), 32, join=join)
     events = run_unit(Task(Unit("tar", tar, index=0, access=File.local(tar))), work)
     return (event for event in events if isinstance(event, Batch))
 

@@ -162,6 +162,8 @@ def list_revisits(parents: Sequence[Parent], context: Context, listing: Listing)
                 f"the new columns need the images that {parent.name} was made from, and it does not say where they "
                 f"are: it is anonymous, or has no {layout.STATE} folder. Encode from the original sources"
             )
+        if parent.manifest.remix and parent.manifest.remix.settings["shuffle"] is not None:
+            listing.warn(f"{parent.name} is shuffled, and the result will be in its sources' order; shuffle that again")
         label = f" (for {parent.name})" if len(parents) > 1 else ""
         for origin in parent.origins:
             listing.units += _revisits(parent, origin, context, label)

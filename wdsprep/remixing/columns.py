@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from wdsprep.errors import UsageError
-from wdsprep.format.columns import Column, Role, with_role
+from wdsprep.format.columns import Column, Role, main_latent, with_role
 from wdsprep.recipe import Recipe
 from wdsprep.records import MAIN
 
@@ -25,6 +25,11 @@ def _companions(column: Column, columns: Sequence[Column]) -> list[Column]:
     """Without these, the Loader could not decode the column, or would not flip or draw it with the others."""
     needed = column.mirrors, column.range_of, column.settings.get("mask")
     linked = [other for other in columns if other.name in needed or column.name in (other.mirrors, other.range_of)]
+    captions, latent = with_role(columns, Role.CAPTION), main_latent(columns)
+    if column.caption is not None and len(captions) > 1:  # the texts tell which captions a sample has
+        linked += captions
+    if column.role is Role.WEIGHTS and latent:
+        linked.append(latent)
     return linked + _for_other_captions(column, columns)
 
 
@@ -61,20 +66,32 @@ def _trim_encoders(fields: dict[str, Any], recipe: Recipe, kept: Sequence[Column
             fields[section][name]["outputs"] = roles
 
 
+def _trim_views(fields: dict[str, Any], kept: Sequence[Column]) -> None:
+    """A view that has lost its latent may still be stored as pixels, and the other way round."""
+    if not any(column.view == MAIN for column in with_role(kept, Role.IMAGE)):
+        fields["image"]["keep"] = False
+    for name, view in list(fields["views"].items()):
+        roles = {column.role for column in kept if column.view == name}
+        if not roles:
+            del fields["views"][name]
+        elif Role.IMAGE not in roles:
+            view["keep"] = False
+        if view["store"] == "latent" and Role.LATENT not in roles:
+            view["store"] = "pixels"
+
+
 def trimmed_recipe(recipe: Recipe, columns: Sequence[Column], kept: Sequence[Column]) -> dict[str, Any]:
     """The recipe's fields, less what made only the columns that go."""
     fields = recipe.model_dump(mode="json")
     lost = [column for column in columns if column not in kept]
+    if not lost:
+        return fields
     _trim_encoders(fields, recipe, kept, lost)
-    for column in lost:
-        if column.role is Role.MEASURES:
-            fields["measure"] = False
-        elif column.role is Role.CAPTION:
-            fields["source"]["store_captions"] = False
-        elif column.role is Role.LABEL:
-            fields["source"]["store_labels"] = False
-        elif column.role is Role.IMAGE and column.view == MAIN:
-            fields["image"]["keep"] = False
-    for view in {column.view for column in lost} - {column.view for column in kept}:
-        fields.get("views", {}).pop(view, None)
+    _trim_views(fields, kept)
+    if with_role(lost, Role.MEASURES):
+        fields["measure"] = False
+    if with_role(lost, Role.CAPTION):
+        fields["source"] |= {"store_captions": False, "captions": None}
+    if with_role(lost, Role.LABEL):
+        fields["source"]["store_labels"] = False
     return fields

@@ -35,20 +35,22 @@ class Decider:
         self._setup, self._request, self._workspace, self._console = setup, setup.request, workspace, console
         self._count = sum(shard.entry.samples for shard in setup.shards)
 
-    def decide(self) -> Decision:
-        """Saves the pieces of the index, but not the decision itself."""
-        lists = self._report_lists()
+    def choose(self) -> tuple[np.ndarray, DroppedSamples]:
+        """Whether each sample stays, and what is to be said of the others."""
         is_kept, twins = self._selected(), None
         if self._request.dedup and is_kept.any():
             twins = self._twins(is_kept)
             is_kept &= twins == duplicates.NONE
+        return is_kept, DroppedSamples(self._setup, self._surveys, twins)
 
-        dropped, dropped_pieces = DroppedSamples(self._setup, self._surveys, twins), []
+    def decide(self) -> Decision:
+        """Saves the pieces of the index, but not the decision itself."""
+        is_kept, dropped = self.choose()
+        if not is_kept.any():
+            raise UsageError(f"every sample would be dropped: {dropped.describe()}. Check the lists and the conditions")
+        lists, dropped_pieces = self._report_lists(), []
         if not is_kept.all():
             dropped_pieces = dropped.save(self._workspace)
-        if not is_kept.any():
-            reasons = [f"{n:,} as {x} ({dropped.examples[x]})".removesuffix(" ()") for x, n in dropped.counts.items()]
-            raise UsageError(f"every sample would be dropped: {'; '.join(reasons)}. Check the lists and the conditions")
 
         members = self._sides(is_kept)
         rows = self._gather("rows")

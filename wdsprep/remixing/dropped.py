@@ -26,8 +26,7 @@ class DroppedSamples:
     def __init__(self, setup: Setup, surveys: Surveys, twins: np.ndarray | None) -> None:
         """`twins` gives, for each sample of the inputs, the one that stays in its place."""
         self._setup, self._surveys, self._twins = setup, surveys, twins
-        self.counts = Counter[str]()
-        self.examples: dict[str, str] = {}  # a detail for each reason
+        self.counts = Counter[str]()  # of those that have been saved, by reason
 
     def _describe(self, shard: InputShard, key: str, source_key: str) -> Line:
         line = {"key": key, "dataset": shard.dataset.number}
@@ -47,7 +46,7 @@ class DroppedSamples:
                 lines[span.start + row] = self._describe(shard, *names[row])
         return lines
 
-    def _lines(self) -> Iterator[Line]:
+    def lines(self) -> Iterator[Line]:
         stayed = self._stayed()
         for shard, span, survey in self._surveys():
             names = survey.names()
@@ -63,11 +62,19 @@ class DroppedSamples:
             for row in sorted(found):
                 yield self._describe(shard, *names[row]) | found[row]
 
+    def describe(self) -> str:
+        """Each reason's count, with an example."""
+        counts, examples = Counter[str](), dict[str, str]()
+        for line in self.lines():
+            counts[line["reason"]] += 1
+            examples.setdefault(line["reason"], line["detail"])
+        texts = [f"{count:,} as {reason} ({examples[reason]})" for reason, count in counts.items()]
+        return "; ".join(text.removesuffix(" ()") for text in texts)
+
     def save(self, workspace: Workspace) -> list[Piece]:
         pieces, waiting = [], list[bytes]()
-        for line in self._lines():
+        for line in self.lines():
             self.counts[line["reason"]] += 1
-            self.examples.setdefault(line["reason"], line["detail"])
             if self._setup.request.anonymous:  # it may quote a URL or a field
                 line["detail"] = ""
             waiting.append(json.dumps(line).encode() + b"\n")

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,8 +43,10 @@ class Facts:
     @property
     def identity(self) -> str:
         """Equal for all samples of one image, wherever their source lies. Empty for an anonymous one with no hash."""
-        if self.measures or self.record["url"]:
-            return self.measures.get("sha256") or self.record["url"]
+        if self.measures:
+            return self.measures["sha256"]
+        if self.record["url"]:
+            return self.record["url"]
         if self.record["source_key"]:
             return f"{posixpath.basename(self.record['source'])}/{self.record['source_key']}"
         return ""
@@ -56,13 +58,13 @@ class Facts:
                 return parsed
         return {}
 
-    def fields(self) -> dict[str, Any]:
-        """wdsprep's own names come before the source's, which `meta.NAME` still reaches."""
+    def fields(self, cells: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """wdsprep's own names go before a joined table's `cells`, and those before the source's metadata."""
         metadata, sides = self.metadata(), (self.record["width"], self.record["height"])
-        own = {"key": self.key, "min_side": min(sides), "aspect": max(sides) / min(sides), "meta": metadata}
-        fields = metadata | self.record | self.measures | self.columns | own
-        fields["url"] = self.record["url"] or metadata.get("url")
-        return fields
+        own = self.measures | self.columns | {"min_side": min(sides), "aspect": max(sides) / min(sides)}
+        own |= self.record | {"key": self.key, "url": self.record["url"] or metadata.get("url"), "meta": metadata}
+        others = {**metadata, **(cells or {})}
+        return own | {name: value for name, value in others.items() if name not in own}
 
 
 def as_number(member: bytes) -> float:

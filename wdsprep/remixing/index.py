@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 from wdsprep.errors import UsageError
 from wdsprep.format import layout
 from wdsprep.format.manifest import Remixed
+from wdsprep.sources.selection.join_index import INDEXES
 from wdsprep.storage import Folder
 
 # A sample's shard among all the inputs', its place there in tar blocks, a checksum of those, and its bucket.
@@ -97,5 +98,7 @@ class Workspace:
         """`job` is a digest of the call."""
         return f"{_SURVEYS}/{job}-{shard:06d}.npz"
 
-    def remove_surveys(self) -> None:
+    def clear_up(self) -> None:
+        """Removes what only the decision needed. The pieces stay, so that a damaged shard can be made again."""
         self.folder.remove(_SURVEYS)
+        self.folder.remove(INDEXES)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from wdsprep.errors import UsageError
 from wdsprep.format.manifest import Manifest, ShardEntry
-from wdsprep.reader.files import MAX_OPEN, open_uncached
+from wdsprep.reader.files import MAX_OPEN, open_files, open_uncached
 from wdsprep.reader.store import Store
 from wdsprep.storage.addresses import fingerprint, is_url
 from wdsprep.text import storable
@@ -20,10 +20,9 @@ class Input:
     @classmethod
     def at(cls, location: str, number: int, datasets: int) -> "Input":
         """Of a remote dataset, one shard at a time lies in a temporary file."""
-        shards_at_once = max(1, MAX_OPEN // datasets)
         if is_url(location.removeprefix("file://")):
-            shards_at_once = 1
-        return cls(number, Store(open_uncached(location, shards_at_once)))
+            return cls(number, Store(open_uncached(location, shards_at_once=1)))
+        return cls(number, Store(open_files(location, None, 0, max_open=max(1, MAX_OPEN // datasets))))
 
     @property
     def manifest(self) -> Manifest:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -52,9 +53,12 @@ class RemixJob(Job):
         self.request, self.top = request, self.ledger.folder
         self.workspace = Workspace(side_folder(self.top, request.sides[0]))
 
+    def _setup(self) -> Setup:
+        return Setup(self.request, self.workspace.folder, self.console.warn)
+
     def _lead(self) -> Result:
         with self.console.if_long("Still reading the manifests and the lists"):
-            setup = Setup(self.request)
+            setup = self._setup()
         check_out(self.top, setup)
         rank = RemixRank(self.cluster, setup, self.top, self.workspace)
 
@@ -65,6 +69,7 @@ class RemixJob(Job):
         check_same_call(self.top, decision.origin, setup)
         full_list = None if self.request.anonymous else f"{self.workspace.folder.url}/{UNMATCHED}"
         report.warn_about_lists(decision, setup, self.console.warn, full_list)
+        report.warn_about_conditions(decision, self.console.warn)
 
         outputs = [Output.begin(self.top, side, setup, decision) for side in self.request.sides]
         self._write(setup, rank, decision, outputs)
@@ -74,7 +79,7 @@ class RemixJob(Job):
         rank = None
         while isinstance(order := cluster.receive(), Round):
             try:
-                rank = rank or RemixRank(cluster, Setup(self.request), self.top, self.workspace)
+                rank = rank or RemixRank(cluster, self._setup(), self.top, self.workspace)
                 reply = rank.run([Chore.model_validate(task.access) for task in order.tasks])
             except LeaderLost:
                 raise
@@ -108,6 +113,9 @@ class RemixJob(Job):
 
     def _survey(self, setup: Setup, rank: RemixRank) -> None:
         """Every part needs every shard's survey. Each starts at a place of its own, so that they share the work."""
+        if setup.selection.table:
+            with self.console.if_long("Still indexing the joined table"):
+                setup.selection.table.build_index()
         part, parts = self.site.options.part or (0, 1)
         chores = [Chore(shard=shard.number) for shard in setup.shards]
         first = len(chores) * part // parts
@@ -157,7 +165,8 @@ class RemixJob(Job):
             is_final = not missing and completion.finalize(output.plan, output.ledger, manifest)
             left_to_me, shards = sum(map(self._is_mine, missing)), ""
             if is_final:
-                shards = f"{url}/{layout.shard_pattern([shard.name for shard in manifest.shards])}"
+                escaped = re.sub(r"[{}\\]", r"\\\g<0>", url)  # webdataset would expand the folder's own braces
+                shards = f"{escaped}/{layout.shard_pattern([shard.name for shard in manifest.shards])}"
             complete = is_final or (bool(self.site.options.part) and not left_to_me)
             result = Result(complete=complete, samples=manifest.samples, skipped=manifest.skipped, shards=shards)
             results[output.side] = result
@@ -165,7 +174,7 @@ class RemixJob(Job):
                 lines.append(f"\n{output.side}:")
             lines += summary.describe_dataset(manifest, result, url, self._failures, left_to_me)
         if all(result.shards for result in results.values()):
-            self.workspace.remove_surveys()
+            self.workspace.clear_up()
         self.console.say("\n".join(lines))
 
         complete, first = all(result.complete for result in results.values()), results[self.request.sides[0]]
@@ -179,11 +188,11 @@ class RemixJob(Job):
             unmatched=report.unmatched_counts(decision, setup),
         )
 
-    def decide_alone(self) -> tuple[Setup, Decision]:
-        """The first pass and the decision, in this process alone."""
-        self.cluster, setup = Cluster(), Setup(self.request)
+    def survey_alone(self) -> tuple[Setup, Decider]:
+        """The first pass, in this process alone."""
+        self.cluster, setup = Cluster(), self._setup()
         self._survey(setup, RemixRank(self.cluster, setup, self.top, self.workspace))
-        return setup, Decider(setup, self.workspace, self.console).decide()
+        return setup, Decider(setup, self.workspace, self.console)
 
 
 @contextlib.contextmanager
@@ -196,8 +205,10 @@ def scratch_job(request: Request, quiet: bool) -> Iterator[RemixJob]:
 def dry_run(request: Request, quiet: bool) -> Result:
     """Gives the counts that the real run would."""
     with scratch_job(request, quiet) as job:
-        setup, decision = job.decide_alone()
+        setup, decider = job.survey_alone()
+        decision = decider.decide()
     report.warn_about_lists(decision, setup, job.console.warn, None)
+    report.warn_about_conditions(decision, job.console.warn)
     job.console.say("\n".join([*report.describe_decision(decision), "This was a dry run, so nothing was written."]))
     return Result(
         complete=False,

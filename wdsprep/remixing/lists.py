@@ -1,19 +1,19 @@
-"""Reads the lists of `--keep` and `--drop`, and the table of `--join`."""
+"""Reads the lists of `--keep` and `--drop`."""
 
 import contextlib
 import io
 import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.limits import Limits
-from wdsprep.sources.fields import URL_NAMES
-from wdsprep.sources.members import is_image
+from wdsprep.sources.fields import URL_NAMES, plain_name
+from wdsprep.sources.names import spelling, without_image_suffix
 from wdsprep.sources.selection.join import JoinSpec, find_tables
-from wdsprep.sources.tables.delimited import plain_name, read_delimited
-from wdsprep.sources.tables.table import Row, Table, read_table
+from wdsprep.sources.tables.delimited import read_delimited
+from wdsprep.sources.tables.table import Table, read_table
 from wdsprep.storage.addresses import is_url
 from wdsprep.storage.compression import Decompressed
 from wdsprep.storage.files import File
@@ -24,10 +24,15 @@ _LINES_TO_LOOK_AT = 50
 _LONGEST_LINE = 2**24
 
 # A row's entry is in the first of these groups in which it has a value. A key may name several samples, so it is last.
-_ENTRY_COLUMNS = (("sha256", "md5", "hash", *URL_NAMES), ("key", "__key__"), ("source_key", "file_name", "filename"))
+_ENTRY_COLUMNS = (
+    ("sha256", "md5", "hash", *URL_NAMES),
+    ("key", "__key__"),
+    ("source_key", "file_name", "filename", "file_path", "image_path", "path"),
+)
 _HEADERS = [name for group in _ENTRY_COLUMNS for name in group]
 _PLAIN_HEADERS = set(map(plain_name, _HEADERS))
 _HASH = re.compile(r"[0-9a-fA-F]{64}|[0-9a-fA-F]{32}")
+_CHECKSUM_LINE = re.compile(rf"({_HASH.pattern}) [ *].+")  # as sha256sum and md5sum print it
 
 Entry = tuple[str, ...]  # the names of one sample
 
@@ -47,9 +52,9 @@ def spellings(name: str) -> list[str]:
     """What a sample that this names may be called. A source key is a file's name without its suffix."""
     if _HASH.fullmatch(name):
         return [name, name.lower()]
-    if is_image(name) and not is_url(name):
-        return [name, name.rpartition(".")[0]]
-    return [name]
+    if is_url(name):
+        return [name]
+    return list(dict.fromkeys([name, spelling(name), without_image_suffix(spelling(name))]))
 
 
 def is_hash(name: str) -> bool:
@@ -96,9 +101,12 @@ def _is_a_table(file: File) -> bool:
 def _entries_of_lines(handle: BinaryIO, name: str) -> Iterator[Entry]:
     header = "one entry a line"
     _, rows = read_delimited(itertools.chain([header], _lines(handle, name)), name, [header], _LONGEST_LINE)
-    for row in rows:
+    for number, row in enumerate(rows):
         text = as_text(row[header])
-        if plain_name(text) not in _PLAIN_HEADERS:
+        with_file_name = _CHECKSUM_LINE.fullmatch(text)
+        if with_file_name:
+            yield (with_file_name[1],)
+        elif number or plain_name(text) not in _PLAIN_HEADERS:
             yield (text,)
 
 
@@ -127,19 +135,3 @@ def read_entries(files: Sequence[File]) -> Iterator[Entry]:
         read = _entries_of_table if _is_a_table(file) else _entries_of_lines
         with _opened(file) as handle:
             yield from read(handle, file.name)
-
-
-def read_join(files: Sequence[File], on: str, wanted: Collection[str]) -> Iterator[tuple[str, Row]]:
-    """Each row's key, and those of the `wanted` fields that the table has."""
-    usual = [on, on.rpartition(".")[2]]
-    if on == "url":
-        usual += URL_NAMES
-    for file in files:
-        with _opened(file) as handle:
-            table = read_table(handle, file.name, usual, _LIMITS)
-            key = table.column(None, usual, "--join-on, and give it the name that the samples have for it") or ""
-            found = {name: table.column(name) for name in wanted}
-            columns = {name: column for name, column in found.items() if column}
-            for row in table.rows(list({key, *columns.values()})):
-                if as_text(row.get(key)):
-                    yield as_text(row[key]), {name: row.get(column) for name, column in columns.items()}

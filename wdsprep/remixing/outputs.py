@@ -1,5 +1,6 @@
 """The datasets that a remix makes: their folders, their plans and their manifests."""
 
+import dataclasses
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -83,9 +84,10 @@ def _store_empty_caption(setup: Setup, folder: Folder) -> None:
     if not names or folder.exists(layout.EMPTY_CAPTION):
         return
     arrays = {name: array for name, array in setup.inputs[0].store.empty_caption().items() if name in names}
-    buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **arrays)
-    folder.create(layout.EMPTY_CAPTION, buffer.getvalue())
+    if arrays:
+        buffer = io.BytesIO()
+        np.savez(buffer, allow_pickle=False, **arrays)
+        folder.create(layout.EMPTY_CAPTION, buffer.getvalue())
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Output:
         """Saves its plan, unless an earlier run or another part has."""
         folder, plan = side_folder(top, side), make_plan(setup, decision, side)
         if not folder.exists(layout.plan_name(0)):
-            save_plan(folder, plan)
+            save_plan(folder, dataclasses.replace(plan, origins=setup.image_origins))
         output = cls.stored(top, side)
         if output.plan.units != plan.units:
             raise UsageError(f"{folder.url} is from another remix; move it away, or choose another --out")

@@ -10,6 +10,12 @@ from wdsprep.remixing.setup import Setup
 from wdsprep.run.reporting.summary import describe_counts
 from wdsprep.text import counted
 
+_CAUSES = {
+    "missing_field": "a field that it names is not there",
+    "not_a_number": "it compares a number with text",
+    "not_text": "it compares text with a number, so leave the quotes out",
+}
+
 
 def warn_about_lists(decision: Decision, setup: Setup, warn: Callable[[str], None], full_list: str | None) -> None:
     """Warnings, so that even `--quiet` shows a takedown that has missed."""
@@ -29,6 +35,13 @@ def warn_about_lists(decision: Decision, setup: Setup, warn: Callable[[str], Non
             warn(text)
         if report.ambiguous:
             warn(f"{start}: {report.ambiguous:,} of {report.entries:,} entries match several samples, and apply to all")
+
+
+def warn_about_conditions(decision: Decision, warn: Callable[[str], None]) -> None:
+    """Such samples were dropped for what may be a slip, and not for their values."""
+    for reason, cause in _CAUSES.items():
+        if reason in decision.dropped:
+            warn(f"--where drops {counted(decision.dropped[reason], 'sample')} as {reason}: {cause}")
 
 
 def unmatched_counts(decision: Decision, setup: Setup) -> dict[str, int]:

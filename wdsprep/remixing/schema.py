@@ -17,12 +17,8 @@ from wdsprep.remixing.columns import choose_columns, trimmed_recipe
 from wdsprep.remixing.inputs import Input
 from wdsprep.text import first_few
 
-_CHOICE_OF_SAMPLES = (
-    "join",
-    "filter",
-    "limit",
-    "shard_bytes",
-)  # these have done their work, and are not true of a remix
+# These have done their work, and are not true of a remix.
+_CHOICE_OF_SAMPLES = "join", "filter", "limit", "shard_bytes"
 
 
 @dataclass(frozen=True)
@@ -88,11 +84,13 @@ def _check_mergeable(first: Input, ours: Schema, other: Input, theirs: Schema) -
 
 
 def _merged_recipe(schemas: Sequence[Schema], anonymous: bool) -> dict[str, Any]:
-    """The section `source` stays if it is true of all samples. Whether captions are stripped is always told."""
+    """The section `source` stays if it is true of all samples. What the stored captions are like is always told."""
     fields = schemas[0].recipe.model_dump(mode="json")
     sources = [schema.recipe.source for schema in schemas]
     if anonymous or any(source != sources[0] for source in sources):
         fields["source"] = {"strip": all(source.strip for source in sources)}
+        if sources[0].caption_count > 1:
+            fields["source"]["captions"] = sources[0].caption_count
     return fields
 
 

@@ -1,22 +1,24 @@
 """`--keep`, `--drop`, `--join` and `--where`: what can be decided from one sample alone."""
 
 import hashlib
-import json
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from wdsprep.errors import Rejected
 from wdsprep.remixing import lists
 from wdsprep.remixing.facts import Facts
+from wdsprep.remixing.joining import JOINED, JoinedTable
 from wdsprep.remixing.request import Request
-from wdsprep.sources.fields import lookup
-from wdsprep.sources.selection.filters import parse_condition
+from wdsprep.sources.names import spelling
+from wdsprep.sources.selection.filters import FilterSpec, parse_condition
+from wdsprep.sources.selection.join import JoinSpec
+from wdsprep.storage import Folder
 
 Verdict = tuple[str, str]  # why a sample is dropped: a reason and a detail
-_JOINED = "join"  # `--where` reaches a column of the joined table as join.NAME, whatever else has its name
 
 
 def _hashes(names: Iterable[str]) -> np.ndarray:
@@ -49,9 +51,9 @@ class NameList:
     def _names(self) -> Iterator[str]:
         for entry in lists.read_entries(self._files):
             for name in entry:
-                for spelling in lists.spellings(name):
+                for spelled in lists.spellings(name):
                     self._entry_of_name.append(self.entries)
-                    yield spelling
+                    yield spelled
             self.entries += 1
 
     def find(self, names: Sequence[str]) -> np.ndarray:
@@ -72,72 +74,35 @@ class NameList:
         return [" ".join(entry) for entry, is_chosen in entries if is_chosen]
 
 
-class JoinedTable:
-    """The keys of `--join`, with the columns that `--where` names. Of rows with one key, the first counts."""
-
-    def __init__(self, location: str, on: str, fields: Sequence[str]) -> None:
-        self.on, self._rows = on, list[dict[str, Any]]()
-        self._digest = hashlib.sha256()
-        wanted = [name.removeprefix(f"{_JOINED}.") for name in fields]
-        keys = self._keys(lists.read_join(lists.files_of(location), on, wanted))
-        self._known, self._first_rows = np.unique(_hashes(keys), return_index=True)
-        self.digest = self._digest.hexdigest()[:16]
-
-    def _keys(self, rows: Iterable[tuple[str, dict[str, Any]]]) -> Iterator[str]:
-        nothing: dict[str, Any] = {}
-        for key, row in rows:
-            self._digest.update(json.dumps([key, row], default=str).encode())
-            self._rows.append(row or nothing)
-            yield key
-
-    def names(self, fields: dict[str, Any]) -> list[str]:
-        """What a sample may be called in the table."""
-        values = [lookup(fields, self.on)]
-        if self.on == "key":
-            values += fields["source_key"], fields["meta"].get("key")
-        return list(filter(None, map(lists.as_text, values)))
-
-    def row(self, names: Sequence[str]) -> dict[str, Any] | None:
-        for place in _find(self._known, names).tolist():
-            if place >= 0:
-                return self._rows[self._first_rows[place]]
-        return None
-
-
 def _list_names(facts: Facts, fields: dict[str, Any]) -> list[str]:
     """All by which a list may name the sample. img2dataset keeps the downloaded file's hash in the metadata."""
     hashes = facts.measures.get("sha256"), fields["meta"].get("sha256"), fields["meta"].get("md5")
-    values = facts.key, facts.record["source_key"], fields["url"], *hashes
+    values, source_key = [facts.key, fields["url"], *hashes], facts.record["source_key"]
+    if source_key:
+        values += source_key, spelling(source_key), f"{facts.record['source']}/{source_key}"
     return list(dict.fromkeys(filter(None, map(lists.as_text, values))))
 
 
 class Selection:
-    def __init__(self, request: Request) -> None:
-        self._conditions = {text: parse_condition(text) for text in request.where}
+    def __init__(self, request: Request, folder: Folder, warn: Callable[[str], None]) -> None:
+        """`folder` takes the index of a joined table."""
+        self._filter = FilterSpec(where=tuple(request.where))
         self.lists = [NameList("--drop", location) for location in request.drop]
         self.lists += [NameList("--keep", location) for location in request.keep]
         self._keeps_only_listed = bool(request.keep)
         self.table = None
         if request.join:
-            fields = [condition.field for condition in self._conditions.values()]
-            self.table = JoinedTable(request.join, request.join_on or "url", fields)
+            spec = JoinSpec(table=request.join, on=request.join_on or "url")
+            self.table = JoinedTable(spec, [parse_condition(text).field for text in request.where], folder, warn)
 
-    def _check_fields(self, fields: dict[str, Any]) -> Verdict | None:
-        if self.table:
-            names = self.table.names(fields)
-            row = self.table.row(names)
-            if row is None:
-                return "not_in_join", next(iter(names), f"it has no {self.table.on}")
-            # The table's columns come before the source's metadata, and after wdsprep's own names.
-            overriding = {name: x for name, x in row.items() if fields.get(name) is fields["meta"].get(name)}
-            fields = fields | overriding | {_JOINED: row}
-        for text, condition in self._conditions.items():
-            if condition.holds(fields):
-                continue
-            value = lookup(fields, condition.field)
-            if value is None:
-                return "missing_field", f"no {condition.field} among {', '.join(sorted(fields)[:40])}"
-            return "filtered", f"{text} is false for {value!r}"
+    def _check_fields(self, facts: Facts, fields: dict[str, Any]) -> Verdict | None:
+        try:
+            if self.table:
+                cells = self.table.cells(facts, fields)
+                fields = facts.fields(cells) | {JOINED: cells}
+            self._filter.check_fields(fields)
+        except Rejected as rejected:
+            return rejected.reason, rejected.detail
         return None
 
     def judge(self, samples: Sequence[Facts]) -> tuple[list[Verdict | None], list[np.ndarray]]:
@@ -164,5 +129,5 @@ class Selection:
             elif self._keeps_only_listed and row not in listed["--keep"]:
                 verdicts.append(("not_in_keep_list", ""))
             else:
-                verdicts.append(self._check_fields(fields))
+                verdicts.append(self._check_fields(samples[row], fields))
         return verdicts, found

@@ -3,17 +3,20 @@
 import functools
 import importlib.util
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from wdsprep.errors import UsageError, missing_extra
 from wdsprep.format.columns import Column, Role
 from wdsprep.format.manifest import Remixed, RemixedDataset
+from wdsprep.plan.origins import Origin
 from wdsprep.remixing.facts import main_column
 from wdsprep.remixing.inputs import Input, open_inputs, shards_of
+from wdsprep.remixing.origins import merged_origins
 from wdsprep.remixing.request import EXACT, Request
 from wdsprep.remixing.schema import merge_schemas
 from wdsprep.remixing.selection import Selection
+from wdsprep.storage import Folder
 from wdsprep.storage.addresses import fingerprint
 
 
@@ -29,7 +32,8 @@ def _check_dedup(request: Request, inputs: Sequence[Input]) -> None:
         columns = dataset.manifest.columns
         if not similarity and not main_column(columns.values(), Role.MEASURES):
             raise UsageError(
-                f"--dedup {request.dedup} needs measures, and {dataset.name} has none; encode with --set measure=true"
+                f"--dedup {request.dedup} needs measures, and {dataset.name} has none; "
+                f"add them with `wdsprep encode {dataset.name} --out DIR --set measure=true`"
             )
         embeddings = [name for name, column in columns.items() if _is_an_embedding(column)]
         if similarity and similarity.column not in embeddings:
@@ -44,14 +48,15 @@ def _check_dedup(request: Request, inputs: Sequence[Input]) -> None:
 
 
 class Setup:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, folder: Folder, warn: Callable[[str], None]) -> None:
+        """`folder` is the workspace's."""
         self.request = request
         self.inputs = open_inputs(request.datasets)
         self.shards = shards_of(self.inputs)
         self.schema = merge_schemas(self.inputs, request.columns, request.anonymous)
         if request.dedup:
             _check_dedup(request, self.inputs)
-        self.selection = Selection(request)
+        self.selection = Selection(request, folder, warn)
 
     def _settings(self) -> dict[str, Any]:
         """Lists are known by their content, so they may move, and an edited one is noticed."""
@@ -66,7 +71,7 @@ class Setup:
             "keep": [entries.digest for entries in self.selection.lists if entries.flag == "--keep"],
             "drop": [entries.digest for entries in self.selection.lists if entries.flag == "--drop"],
             "where": where,
-            "join": table and [table.on, table.digest],
+            "join": table and [table.spec.on, table.version],
             "dedup": request.dedup,
             "columns": [column.name for column in self.schema.columns],
             "anonymous": request.anonymous,
@@ -82,6 +87,12 @@ class Setup:
             for dataset in self.inputs
         ]
         return Remixed(datasets=datasets, settings=self._settings())
+
+    @functools.cached_property
+    def image_origins(self) -> list[Origin]:
+        if self.request.anonymous:
+            return []
+        return merged_origins(self.inputs)
 
     @functools.cached_property
     def digest(self) -> str:

@@ -7,10 +7,9 @@ import numpy as np
 
 from wdsprep.encoders.base import Arrays
 from wdsprep.format import layout
-from wdsprep.format.columns import Column, Role
+from wdsprep.format.columns import Column, Role, with_role
 from wdsprep.reader.members import decode_columns, with_ranges
 from wdsprep.records import Batch
-from wdsprep.remixing.facts import main_column
 from wdsprep.remixing.packed import Packed
 from wdsprep.run.writing.unit_output import UnitOutput
 from wdsprep.run.writing.writer import Writer
@@ -51,9 +50,13 @@ class _RemixedUnit(UnitOutput):
 
     def _count_gaps(self, packed: Packed) -> None:
         gaps, columns = {}, self._columns.values()
-        if caption := main_column(columns, Role.CAPTION):
-            gaps["empty_captions"] = int((packed.sizes[:, packed.members.index(caption.member)] == 0).sum())
-        if label := main_column(columns, Role.LABEL):
+        captions = with_role(columns, Role.CAPTION)
+        if captions:
+            is_empty = packed.sizes[:, [packed.members.index(caption.member) for caption in captions]] == 0
+            gaps["empty_captions"] = int(is_empty.all(1).sum())
+        if len(captions) > 1:
+            gaps |= {f"{x.member}_missing": count for x, count in zip(captions, is_empty.sum(0).tolist(), strict=True)}
+        for label in with_role(columns, Role.LABEL):
             gaps["missing_labels"] = packed.column(label.member).count(b"-1")
         self.notes.update({name: count for name, count in gaps.items() if count})
 

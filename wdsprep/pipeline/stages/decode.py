@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from wdsprep.errors import Rejected
 from wdsprep.format.columns import Role
 from wdsprep.images.decode import Decoded, decode_whole
-from wdsprep.images.measures import measure
+from wdsprep.images.measures import Thumbnail, measure, take_thumbnail
 from wdsprep.images.resize import cut_pixels, least_share
 from wdsprep.images.weights import cut_mask
 from wdsprep.pipeline.stages.items import Group, Quota, Selected
@@ -23,26 +23,26 @@ from wdsprep.storage.liveness import beat
 
 class _Pictures(NamedTuple):
     pixels: dict[str, np.ndarray]  # by view
-    measures: dict[str, Any]
+    thumbnail: Thumbnail | None  # of the main image, if that is measured
 
 
 def _cut_views(work: Work, item: Selected) -> _Pictures:
     """Views of one image share its decoding. One whose pixels nothing uses is decoded too, which proves it sound."""
-    pictures, images = _Pictures({}, {}), dict[object, Decoded]()
+    pixels, thumbnail, images = {}, None, dict[object, Decoded]()
     for view in work.views:
         cut, spec = item.cuts[view.name], view.spec
         if view.store == "weights":
-            pictures.pixels[view.name] = cut_mask(cut.data, cut.header, cut.crop, spec, alpha_only=view.image == MAIN)
+            pixels[view.name] = cut_mask(cut.data, cut.header, cut.crop, spec, alpha_only=view.image == MAIN)
             continue
         shrink = least_share(cut.crop, spec)
         way = cut.image, spec.color, spec.background, shrink
         if way not in images:
             images[way] = decode_whole(cut.data, cut.header, spec, shrink)
-        if view.name in work.used_views:
-            pictures.pixels[view.name] = cut_pixels(images[way], cut.crop, spec, work.exact_resize)
         if view.name == MAIN and work.computes(Role.MEASURES):
-            pictures.measures.update(measure(cut.data, images[way]))
-    return pictures
+            thumbnail = take_thumbnail(cut.data, images[way])
+        if view.name in work.used_views:
+            pixels[view.name] = cut_pixels(images[way], cut.crop, spec, work.exact_resize)
+    return _Pictures(pixels, thumbnail)
 
 
 def _pictures(work: Work, item: Selected) -> _Pictures | Skip:
@@ -63,7 +63,9 @@ def decode(groups: Iterable[Group], work: Work, quota: Quota) -> Iterator[Group]
                 if isinstance(result, Skip):
                     decoded.skips.append(result)
                     continue
-                decoded.samples.append(dataclasses.replace(item, measures=result.measures))
+                if result.thumbnail:
+                    item = dataclasses.replace(item, measures=measure(result.thumbnail))
+                decoded.samples.append(item)
                 for name, pixels in result.pixels.items():
                     decoded.pixels[name].append(pixels)
             quota.kept += len(decoded.samples)
