@@ -16,6 +16,7 @@ SLOW_ROWS = (
     *("traffic", "kernels", "pacing", "writer", "still", "release"),
     *("sizes", "recipes"),
     *("error", "join", "folder", "plan", "growth", "export"),
+    *("measure", "remix", "near"),
 )
 
 

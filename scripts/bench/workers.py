@@ -13,7 +13,7 @@ from PIL import Image
 
 from scripts.bench.kit import Setup, line, plain_pixels, race, verdict
 from wdsprep.encoders.base import Encoder
-from wdsprep.format.columns import CAPTION, RECORD, Column, Role
+from wdsprep.format.columns import CAPTION, MEASURES, RECORD, Column, Role
 from wdsprep.pipeline.unit import run_unit
 from wdsprep.pipeline.work import Work
 from wdsprep.recipe import Recipe
@@ -37,14 +37,18 @@ class _WantsPixels(Encoder):
         return {}
 
 
-def batches(tar: str, join: Join | None = None, color: str = "srgb", sizes: Sequence[int] = (256,)) -> Iterator[Batch]:
+def batches(
+    tar: str, join: Join | None = None, color: str = "srgb", sizes: Sequence[int] = (256,), measure: bool = False
+) -> Iterator[Batch]:
     views = {f"size{size}": {"size": size} for size in sizes[1:]}
     recipe, encoders = Recipe.model_validate({"image": {"color": color, "size": sizes[0]}, "views": views}), []
     for view in recipe.all_views().values():
         encoders.append(_WantsPixels())
         encoders[-1].view = view
-    latents = [Column.array(name, Role.LATENT, "float16", (), encoder="pixels", view=name) for name in views]
-    work = Work(recipe, encoders, [*latents, CAPTION, RECORD], Context(recipe.source, recipe.limits), 32, join=join)
+    columns = [Column.array(name, Role.LATENT, "float16", (), encoder="pixels", view=name) for name in views]
+    if measure:
+        columns.append(MEASURES)
+    work = Work(recipe, encoders, [*columns, CAPTION, RECORD], Context(recipe.source, recipe.limits), 32, join=join)
     events = run_unit(Task(Unit("tar", tar, index=0, access=File.local(tar))), work)
     return (event for event in events if isinstance(event, Batch))
 
