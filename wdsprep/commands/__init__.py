@@ -39,6 +39,10 @@ def _root(
     if version or not context.invoked_subcommand:
         print(wdsprep.__version__ if version else context.get_help())
         raise typer.Exit
+    if context.invoked_subcommand in ("encode", "download", "remix"):
+        from wdsprep.run.coordination.srun import tasks_as_ranks
+
+        context.with_resource(tasks_as_ranks(Console().warn))
 
 
 def _fail(message: str, status: int) -> int:

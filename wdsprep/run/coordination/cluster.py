@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 from wdsprep.errors import UsageError
 from wdsprep.run.coordination.claims import Claims, SharedClaims
 from wdsprep.run.coordination.messages import Message, Order, Report, Seat, Status, parse_order
+from wdsprep.run.coordination.srun import unjoined_tasks
 from wdsprep.run.coordination.store import LeaderLost, Store, connect, is_too_long
 from wdsprep.storage.liveness import AwakeTimer
 
@@ -170,6 +171,11 @@ class Ranks(Cluster):
 
 
 def join_cluster(warn: Callable[[str], None]) -> Cluster:
+    if unjoined_tasks() > 1:  # the command line has joined them by now, so this is a call from Python
+        warn(
+            "each of srun's tasks that makes this call does all of its work. To share the work, run the wdsprep "
+            "command, or start the script with torchrun. If each task is meant to work alone, set WORLD_SIZE=1"
+        )
     if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
         return Cluster()
     if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():

@@ -41,7 +41,9 @@ def connect(host: bool = False) -> Any:
     from torch.distributed import TCPStore
 
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    return TCPStore(address, port, is_master=host, timeout=timedelta(seconds=rank_timeout()), wait_for_workers=False)
+    timeout = timedelta(seconds=rank_timeout())
+    # `multi_tenant` lets the ranks go on with the server at which srun's tasks have met.
+    return TCPStore(address, port, is_master=host, timeout=timeout, wait_for_workers=False, multi_tenant=True)
 
 
 class Store:
