@@ -15,7 +15,7 @@ ROWS = ("job", "vae", "workers", "overhead", "text", "prompt", "loader")
 SLOW_ROWS = (
     *("traffic", "kernels", "pacing", "writer", "still", "release"),
     *("sizes", "recipes"),
-    *("error", "join", "folder", "plan", "growth", "export"),
+    *("error", "join", "folder", "plan", "cluster", "growth", "export"),
     *("measure", "remix", "near"),
 )
 
