@@ -10,6 +10,7 @@ import numpy as np
 
 from wdsprep.errors import UsageError
 from wdsprep.format.columns import Column
+from wdsprep.reader.arguments import check_chance
 from wdsprep.records import MAIN
 
 _LABEL_STREAM, _CAPTION_STREAM, _VIEW_STREAM = 1, 2, 3
@@ -43,10 +44,10 @@ class Choices:
     caption_weights: tuple[float, ...]
 
     def __post_init__(self) -> None:
-        if not 0 <= self.caption_dropout <= 1 or self.pad not in ("max_length", "longest"):
-            raise UsageError('caption_dropout must lie between 0 and 1, and pad be "max_length" or "longest"')
-        if not 0 <= self.label_dropout <= 1:
-            raise UsageError(f"label_dropout must lie between 0 and 1, and is {self.label_dropout}")
+        check_chance("caption_dropout", self.caption_dropout)
+        check_chance("label_dropout", self.label_dropout)
+        if self.pad not in ("max_length", "longest"):
+            raise UsageError(f'pad must be "max_length" or "longest", and is {self.pad!r}')
 
 
 class Draws:

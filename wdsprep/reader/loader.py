@@ -10,6 +10,7 @@ import torch
 from wdsprep.errors import UsageError
 from wdsprep.processes import unchanged
 from wdsprep.reader.agreement import check_mix, widened_dtypes
+from wdsprep.reader.arguments import whole_number
 from wdsprep.reader.batches import Collator
 from wdsprep.reader.bucketing import Bucketing
 from wdsprep.reader.choices import Choices, parse_caption_weights
@@ -59,7 +60,7 @@ def _count_classes(store: Store, num_classes: int | None) -> int:
     named = len(store.manifest.classes)
     if num_classes is None:
         return named
-    if num_classes < max(1, named):
+    if whole_number("num_classes", num_classes, 0) < max(1, named):
         raise UsageError(f"num_classes is {num_classes}, and must be at least {max(1, named)} for {store.files.url}")
     return num_classes
 
@@ -151,12 +152,16 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
+        settings = Settings(
+            whole_number("batch_size", batch_size, 1), bool(shuffle), whole_number("seed", seed, 0), bool(every_sample)
+        )
+        workers = whole_number("workers", workers, 0)
+        if window is not None:
+            window = whole_number("window", window, 1)
         locations, shares = parse_mix(path)
         max_open = max(2, MAX_OPEN // len(locations))
         super().__init__([open_files(each, cache_dir, cache_bytes, max_open) for each in locations], None)
         stores, seat = self._stores, find_seat(rank, world_size)
-        if batch_size < 1 or seed < 0 or not 0 <= seat.rank < seat.world_size or (window is not None and window < 1):
-            raise UsageError("batch_size and window must be positive, seed not negative, and rank below world_size")
 
         classes, weights = _count_classes(self._store, num_classes), parse_caption_weights(caption_weights)
         choices = Choices(draw, flip, caption_dropout, label_dropout, classes, pad, view, weights)
@@ -166,7 +171,6 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         _refuse_taken_names(self.columns, added)
         collators = _make_collators(stores, names, choices)
         self._reading = Reading(collators, Streams(workers, shuffle), workers, is_mix(path))
-        settings = Settings(batch_size, shuffle, seed, every_sample)
         self._schedule = Schedule([x.manifest for x in stores], [x.bucketing for x in stores], shares, settings)
         self._keep_place, self._pin_memory = keep_place, pin_memory
         self._chosen_window = window  # by the user, or by a state
@@ -292,6 +296,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. Naming the current one keeps the place in it."""
+        epoch = whole_number("epoch", epoch, 0)
         self._is_new = False
         if epoch == self.epoch and self._keep_place:
             self._used_up = False

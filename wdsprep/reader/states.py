@@ -40,6 +40,8 @@ def to_state(schedule: Schedule, place: Place, world_size: int, window: int) -> 
 
 def from_state(schedule: Schedule, state: Mapping[str, Any]) -> tuple[Place, int]:
     """The place, and the window. The default of that depends on the cache and the ranks, which may differ now."""
+    if not isinstance(state, Mapping) or "dataset" not in state:
+        raise UsageError("this is not a Loader's state; give load_state_dict just what the Loader's state_dict gave")
     stored = _DEFAULTS | dict(state)
     for name, value in _fixed(schedule).items():
         if stored.get(name) != value:

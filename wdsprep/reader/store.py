@@ -37,6 +37,8 @@ def read_document(files: Files) -> dict[str, Any]:
     data = files.read(layout.MANIFEST)
     if data is None and files.read(f"{layout.PLANS}/000000.json"):
         raise UsageError(f"{files.url} is not complete; run its `wdsprep encode` command again")
+    if data is None and files.read(f"train/{layout.MANIFEST}"):
+        raise UsageError(f"{files.url} holds a dataset for each split; name one of them, such as {files.url}/train")
     if data is None:
         raise UsageError(f"{files.url} has no {layout.MANIFEST}; name the --out folder of `wdsprep encode`")
     try:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from wdsprep.errors import UsageError
+from wdsprep.reader.arguments import whole_number
 
 _ACCELERATE = "accelerate.data_loader"
 _LIGHTNING = ("lightning.pytorch.utilities.combined_loader", "pytorch_lightning.utilities.combined_loader")
@@ -23,12 +24,25 @@ def seat_in_process_group() -> Seat | None:
     return None
 
 
+def _seat_in_environment() -> Seat:
+    rank, world_size = os.environ.get("RANK", "0"), os.environ.get("WORLD_SIZE", "1")
+    if not (rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size)):
+        raise UsageError(
+            f"the environment has RANK={rank} and WORLD_SIZE={world_size}, which is no rank of a job; "
+            "correct them, or give the Loader rank and world_size"
+        )
+    return Seat(int(rank), int(world_size))
+
+
 def find_seat(rank: int | None, world_size: int | None) -> Seat:
     if (rank is None) != (world_size is None):
         raise UsageError("give both rank and world_size, or neither")
-    if rank is not None and world_size is not None:
-        return Seat(rank, world_size)
-    return seat_in_process_group() or Seat(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+    if rank is None:
+        return seat_in_process_group() or _seat_in_environment()
+    seat = Seat(whole_number("rank", rank, 0), whole_number("world_size", world_size, 1))
+    if seat.rank >= seat.world_size:
+        raise UsageError(f"rank counts from 0, so it must be below world_size; they are {rank} and {world_size}")
+    return seat
 
 
 def _callers(loader: object) -> tuple[set[str], bool]:
