@@ -48,6 +48,7 @@ def test_ranks_get_equal_steps_and_share_nothing(rich, world, batch_size, window
     assert len(set(seen)) == len(seen) == 61 - loaders[0].leftovers
 
 
+@pytest.mark.slow
 def test_two_gloo_ranks_finish_an_epoch(rich, tmp_path):
     script = f"""
 import json, torch, torch.distributed as dist, wdsprep
@@ -141,6 +142,7 @@ def test_what_the_dataset_cannot_give_is_refused(tmp_path, encode, options, mess
         wdsprep.Loader(encode(kit.write_tars(tmp_path / "in", 1, 3)), 2, **options)
 
 
+@pytest.mark.slow
 def test_the_example_trains_under_torchrun(rich, tmp_path):
     script, checkpoint = kit.ROOT / "scripts/train_example.py", tmp_path / "model.pt"
     command = [
