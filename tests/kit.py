@@ -164,11 +164,11 @@ def _heed_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def start(*arguments, launcher=(), **environment):
+def start(*arguments, launcher=(), module="wdsprep.encode", **environment):
     """`python -m wdsprep.encode`, or with `launcher` the same under torchrun with those flags."""
     prefix = ["-m", "torch.distributed.run", "--master_addr=127.0.0.1", *launcher] if launcher else []
     return subprocess.Popen(
-        [sys.executable, *prefix, "-m", "wdsprep.encode", *map(str, arguments)],
+        [sys.executable, *prefix, "-m", module, *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -295,3 +295,19 @@ def packed(folder, packing, files):
     if packing == "zip":
         return write(folder / "in.zip", zip_bytes(files))
     return write_tar(folder / f"in.{packing}", files, "w:gz" if packing == "tar.gz" else "w")
+
+
+def caption_numbers(out):
+    """Of captions such as "caption 7"."""
+    return [int(caption.split()[1]) for caption in captions(out)]
+
+
+def stored_members(out):
+    """Each sample's members as they are stored, without its key."""
+    found = {}
+    for shard in sorted(Path(out).glob("shard-*.tar")):
+        with tarfile.open(shard) as tar:
+            for member in tar:
+                key, _, suffix = member.name.partition(".")
+                found.setdefault(key, {})[suffix] = tar.extractfile(member).read()
+    return list(found.values())

@@ -87,7 +87,9 @@ def _fed_pixels(setup: Setup, source: Path, recipe: str, color: str) -> list[np.
     from diffusers import AutoencoderKL
 
     out, vae = tempfile.mkdtemp(dir=setup.scratch), tempfile.mkdtemp(dir=setup.scratch)
-    AutoencoderKL(block_out_channels=(4,) * 4, norm_num_groups=4, down_block_types=("DownEncoderBlock2D",) * 4).save_pretrained(vae)
+    AutoencoderKL(
+        block_out_channels=(4,) * 4, norm_num_groups=4, down_block_types=("DownEncoderBlock2D",) * 4
+    ).save_pretrained(vae)
     fields = {"vae": {"model": vae}, "text": None, "vision": None, "image.keep": "png", "image.color": color}
     wdsprep.prepare(source, out, recipe=recipe, set=fields, device=setup.device, quiet=True)
     dataset = wdsprep.Dataset(out)

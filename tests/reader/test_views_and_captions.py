@@ -150,7 +150,9 @@ def test_a_drawn_caption_comes_with_its_own_encodings(faceted, pad):
     raw, empty = stored(faceted), np.load(faceted / "empty-caption.npz")
     columns = ["txt", "t_hidden", "u_pooled", "u_tokens"]
     batches = list(Loader(faceted, 4, columns=columns, caption_weights=[1, 1, 1], caption_dropout=0.2, pad=pad))
-    assert all(batch["t_mask"][:, -1].any() if pad == "longest" else batch["t_mask"].shape[1] == 24 for batch in batches)
+    assert all(
+        batch["t_mask"][:, -1].any() if pad == "longest" else batch["t_mask"].shape[1] == 24 for batch in batches
+    )
     for sample in each_sample(batches):
         own, number = raw[sample["key"]], sample["caption_index"]
         assert sample["txt"] == ("" if sample["dropped"] else own[TEXTS[number]])
@@ -181,7 +183,9 @@ def test_neither_a_missing_caption_nor_a_weightless_one_is_drawn_while_there_is_
     is_present, weights = zip(*captions, strict=True)
     draws = Draws(Choices(False, False, 0, 0, 0, "longest", None, weights), 50, [seed])
     present = set(np.flatnonzero(is_present))
-    assert set(draws.captions(np.array([is_present] * 50))) <= (present & set(np.flatnonzero(weights)) or present or {0})
+    assert set(draws.captions(np.array([is_present] * 50))) <= (
+        present & set(np.flatnonzero(weights)) or present or {0}
+    )
 
 
 def test_drawing_captions_changes_no_other_draw(faceted):

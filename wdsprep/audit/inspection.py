@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from wdsprep.audit.spread import Spread, spread_of
 from wdsprep.audit.state import State
 from wdsprep.format import layout
 from wdsprep.format.manifest import Manifest
@@ -36,6 +37,7 @@ class Inspection:
     units: tuple[int, int] | None  # finished and planned; None for a copy that left .wdsprep behind
     failures: list[dict[str, str]]
     examples: dict[str, list[dict[str, str]]]  # of skipped samples, by reason
+    spread: Spread | None
 
     @classmethod
     def of(cls, location: str) -> "Inspection":
@@ -44,7 +46,7 @@ class Inspection:
             units = len(state.finished), len(state.plan.units)
         if not state.complete:
             failures = state.ledger.failures(state.finished)
-        return cls(state.manifest, state.complete, units, failures, _examples(state))
+        return cls(state.manifest, state.complete, units, failures, _examples(state), spread_of(state.store))
 
     @property
     def bytes_per_sample(self) -> int | None:
@@ -61,6 +63,7 @@ class Inspection:
             "bytes": self.manifest.total_bytes,
             "bytes_per_sample": self.bytes_per_sample,
             "skipped_examples": self.examples,
+            "spread": self.spread and self.spread.as_json(),
         } | {name: value for name, value in self.manifest.as_json().items() if name != "shards"}
 
     def _totals(self) -> list[str]:
@@ -83,6 +86,11 @@ class Inspection:
         if manifest.latent_statistics:
             lines.append("Latents, per channel:")
             lines += [f"  {name:<5}{_numbers(values)}" for name, values in manifest.latent_statistics]
+        if self.spread:
+            lines += self.spread.lines()
+        if manifest.remix:
+            names = [dataset.path or "an unnamed dataset" for dataset in manifest.remix.datasets]
+            lines.append(f"Remixed from: {first_few(names)}")
         if manifest.classes:
             lines.append(f"Classes: {len(manifest.classes):,}")
         for reason, count in Counter(manifest.skipped).most_common():

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from wdsprep.audit.originals import Place, find_originals
 from wdsprep.audit.replay import choose_units, find_rows, replay
 from wdsprep.audit.sheet import Card
 from wdsprep.audit.state import State
 from wdsprep.encoders.vae.decode import decode_latents
 from wdsprep.errors import SourceError, UsageError, describe
-from wdsprep.format.columns import LABEL, Column, Role, with_role
+from wdsprep.format.columns import LABEL, RECORD, Column, Role, with_role
+from wdsprep.images.geometry import chance_of, choose_crop
+from wdsprep.images.resize import cut_pixels
 from wdsprep.reader.store import Store
 from wdsprep.records import MAIN
 from wdsprep.run.device.hardware import Hardware
@@ -32,7 +35,33 @@ def _source_crops(
         return {key: x for batch in batches for key, x in zip(batch.keys, batch.tensors.get(tensor, ()), strict=False)}
 
 
-def _any_places(store: Store, count: int, seed: int) -> list[tuple[int, int]]:
+def _recorded_crops(state: State, places: Sequence[Place], options: Options) -> dict[str, np.ndarray]:
+    """By key, for a remix, whose units are not those of its images' sources."""
+    records, crops = dict(state.store.sample(*place, [RECORD.name]) for place in places), {}
+    for key, decoded in find_originals(state, places, options):
+        assert state.plan
+        spec, size = state.plan.recipe.image, decoded.header.size
+        chance = chance_of(spec, size, records[key][RECORD.name]["crop_top_left"])
+        crops[key] = cut_pixels(decoded, choose_crop(spec, size, chance), spec, exact=True)
+    return crops
+
+
+def kept_images(store: Store) -> list[str]:
+    return [column.name for column in with_role(store.columns.values(), Role.IMAGE) if column.view in (None, MAIN)]
+
+
+def latent_decoder(state: State, options: Options, trusted: bool) -> Callable[[np.ndarray], np.ndarray]:
+    """From a stored latent to uint8 [H, W, 3]."""
+    device, document = Hardware.detect(options).device, state.manifest.as_json()
+
+    def decode(stored: np.ndarray) -> np.ndarray:
+        pixels = decode_latents(torch.from_numpy(stored).to(device), document, trust_remote_code=trusted)
+        return pixels.permute(1, 2, 0).cpu().numpy()
+
+    return decode
+
+
+def any_places(store: Store, count: int, seed: int) -> list[Place]:
     """The shard and row of the first samples of a few shards, taking turns."""
     shards = random.Random(seed).sample(range(len(store.shards)), min(count, len(store.shards)))
     places = [(shard, row) for shard in shards for row in range(min(count, store.shards[shard].samples))]
@@ -81,20 +110,17 @@ def make_cards(
     if not latent or not store.shards:
         raise UsageError(f"{store.files.url} holds no latents to preview")
     kept = [column.name for column in with_role(store.columns.values(), Role.IMAGE) if column.view == latent.view]
-    crops: dict[str, np.ndarray] = {}
+    crops, places = dict[str, np.ndarray](), any_places(store, count, seed)[:count]
     try:
-        if not kept:
+        if manifest.remix and not kept:
+            crops = _recorded_crops(state, places, options)
+        elif not kept:
             crops = _source_crops(state, count, sources, options, trusted, seed)
+            places = list(find_rows(state, list(crops)).values()) or places
     except (UsageError, SourceError, OSError) as error:
         warn(f"showing the latents alone: {describe(error)}")
-    places = list(find_rows(state, list(crops)).values()) or _any_places(store, count, seed)
 
-    device, document = Hardware.detect(options).device, manifest.as_json()
-
-    def decode(stored: np.ndarray) -> np.ndarray:
-        pixels = decode_latents(torch.from_numpy(stored).to(device), document, trust_remote_code=trusted)
-        return pixels.permute(1, 2, 0).cpu().numpy()
-
+    decode = latent_decoder(state, options, trusted)
     columns = store.columns.values()
     views, captions = _view_columns(columns), with_role(columns, Role.CAPTION)
     names = [*kept, *(column.name for column in [latent, *views, *captions, *with_role(columns, Role.LABEL)])]

@@ -1,4 +1,4 @@
-"""Draws a contact sheet: a card for each sample, with its pictures side by side and its captions below."""
+"""Draws contact sheets: cards with a sample's pictures side by side, or strips with one picture of each sample."""
 
 import math
 import textwrap
@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-_TILE, _GAP, _MARGIN, _HEAD, _LINE = 256, 4, 24, 64, 21
+TILE, TILES_ACROSS = 256, 6
+_GAP, _MARGIN, _HEAD, _LINE = 4, 24, 64, 21
 _LETTERS_IN_A_TILE = 34
 _PAPER, _INK, _FAINT, _EMPTY = "#ffffff", "#1b1f24", "#6a737d", "#f0f2f4"
 
@@ -34,7 +35,30 @@ class Card:
 
     @property
     def size(self) -> tuple[int, int]:
-        return len(self.pictures) * (_TILE + _GAP) - _GAP, _TILE + len(self.captions) * _LINE + 39
+        return len(self.pictures) * (TILE + _GAP) - _GAP, TILE + len(self.captions) * _LINE + 39
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    pixels: np.ndarray | None  # [H, W, 3]
+    lines: Sequence[str]
+
+    def with_line(self, line: str) -> "Tile":
+        return Tile(self.pixels, [line, *self.lines])
+
+
+@dataclass(frozen=True, slots=True)
+class Strip:
+    heading: str
+    tiles: Sequence[Tile]
+
+    @property
+    def row_height(self) -> int:
+        return TILE + 14 + _LINE * max(len(tile.lines) for tile in self.tiles)
+
+    @property
+    def height(self) -> int:
+        return _MARGIN + math.ceil(len(self.tiles) / TILES_ACROSS) * self.row_height
 
 
 def _write(
@@ -52,27 +76,34 @@ def _sides(pixels: np.ndarray) -> str:
     return f"{pixels.shape[1]} x {pixels.shape[0]}"
 
 
+def _one_line(text: str, tiles: int) -> str:
+    return "".join(textwrap.wrap(text, _LETTERS_IN_A_TILE * tiles, max_lines=1, placeholder="..."))
+
+
+def _draw_picture(sheet: Image.Image, pixels: np.ndarray | None, left: int, top: int) -> None:
+    if pixels is None:
+        draw = ImageDraw.Draw(sheet)
+        draw.rectangle((left, top, left + TILE - 1, top + TILE - 1), _EMPTY)
+        _write(draw, (left + TILE // 2, top + TILE // 2), "source not at hand", 14, _FAINT, "mm")
+    else:
+        sheet.paste(ImageOps.pad(Image.fromarray(pixels), (TILE, TILE), Image.Resampling.LANCZOS, _EMPTY), (left, top))
+
+
 def _draw_card(sheet: Image.Image, card: Card, left: int, top: int) -> None:
     draw = ImageDraw.Draw(sheet)
-    edges = [left + number * (_TILE + _GAP) for number in range(len(card.pictures))]
+    edges = [left + number * (TILE + _GAP) for number in range(len(card.pictures))]
     for x, pixels in zip(edges, card.pictures, strict=True):
-        if pixels is None:
-            draw.rectangle((x, top, x + _TILE - 1, top + _TILE - 1), _EMPTY)
-            _write(draw, (x + _TILE // 2, top + _TILE // 2), "source not at hand", 14, _FAINT, "mm")
-        else:
-            tile = ImageOps.pad(Image.fromarray(pixels), (_TILE, _TILE), Image.Resampling.LANCZOS, _EMPTY)
-            sheet.paste(tile, (x, top))
+        _draw_picture(sheet, pixels, x, top)
 
-    y = top + _TILE + 7
+    y = top + TILE + 7
     for caption in card.captions:
-        line = textwrap.wrap(caption, _LETTERS_IN_A_TILE * len(edges), max_lines=1, placeholder="...")
-        _write(draw, (left, y), "".join(line), 14, _INK)
+        _write(draw, (left, y), _one_line(caption, len(edges)), 14, _INK)
         y += _LINE
     _write(draw, (left, y), f"{card.key}   {_sides(card.decoded)}", 13, _FAINT)
     if card.psnr is not None:
-        _write(draw, (edges[1] + _TILE, y), f"PSNR {card.psnr:.1f} dB", 13, _INK, "ra")
+        _write(draw, (edges[1] + TILE, y), f"PSNR {card.psnr:.1f} dB", 13, _INK, "ra")
     for x, (name, pixels) in zip(edges[2:], card.views.items(), strict=True):
-        _write(draw, (x + _TILE, y), f"{name}   {_sides(pixels)}", 13, _FAINT, "ra")
+        _write(draw, (x + TILE, y), f"{name}   {_sides(pixels)}", 13, _FAINT, "ra")
 
 
 def _cards_across(cards: Sequence[Card]) -> int:
@@ -93,4 +124,24 @@ def draw_sheet(cards: Sequence[Card], title: str) -> Image.Image:
     for number, card in enumerate(cards):
         row, place = divmod(number, across)
         _draw_card(sheet, card, _MARGIN + place * (width + _MARGIN), _HEAD + row * (height + _GAP))
+    return sheet
+
+
+def draw_strips(strips: Sequence[Strip], title: str) -> Image.Image:
+    across = max([2, *(min(len(strip.tiles), TILES_ACROSS) for strip in strips)])
+    top = 2 * _MARGIN
+    size = across * (TILE + _GAP) - _GAP + 2 * _MARGIN, top + sum(strip.height for strip in strips)
+    sheet = Image.new("RGB", size, _PAPER)
+    draw = ImageDraw.Draw(sheet)
+    _write(draw, (_MARGIN, 14), textwrap.shorten(title, 28 * across, placeholder="..."), 17, _INK)
+    for strip in strips:
+        _write(draw, (_MARGIN, top), strip.heading, 15, _INK)
+        for number, tile in enumerate(strip.tiles):
+            row, place = divmod(number, TILES_ACROSS)
+            left, y = _MARGIN + place * (TILE + _GAP), top + _MARGIN + row * strip.row_height
+            _draw_picture(sheet, tile.pixels, left, y)
+            for line, text in enumerate(tile.lines):
+                color = _FAINT if line else _INK
+                _write(draw, (left, y + TILE + 5 + line * _LINE), _one_line(text, 1), 13, color)
+        top += strip.height
     return sheet

@@ -53,7 +53,15 @@ def verify(
         faults = verification.verify(state, advance)
     for name, fault in sorted(faults.items()):
         console.say(f"Bad: {name}: {fault}")
-    if deep:
+    command = "`wdsprep remix`" if state.manifest.remix else "`wdsprep encode`"
+    if deep and state.manifest.remix:
+        from wdsprep.audit.copies import verify_copies
+
+        more, count = verify_copies(state, set(faults), sources or (), seed)
+        lines = [f"Bad: {name}: {fault}" for name, fault in more.items()]
+        console.say("\n".join([*lines, f"Compared {count} samples with the datasets that they were copied from."]))
+        faults |= more
+    elif deep:
         from wdsprep.audit.recomputation import verify_deeply
 
         more, count, worst = verify_deeply(state, set(faults), sources or (), options, trusted, seed)
@@ -63,9 +71,9 @@ def verify(
         )
         faults |= more
     if faults and repair:
-        console.say(f"Units to do again: {verification.repair(state, faults)}. Run the `wdsprep encode` command again.")
+        console.say(f"Units to do again: {verification.repair(state, faults)}. Run the {command} command again.")
     elif faults:
-        console.say("To have the bad shards made again, add --repair, then run the `wdsprep encode` command again.")
+        console.say(f"To have the bad shards made again, add --repair, then run the {command} command again.")
     else:
         unfinished = "" if state.complete else " The job is not complete."
         console.say(f"Good: {describe_size(state.manifest)}.{unfinished}")
@@ -76,25 +84,25 @@ def preview(
     folder: flags.Folder,
     out: Annotated[str, Option(metavar="FILE", help="The picture to write: .png, .jpg or .webp.")],
     count: Annotated[int, Option(metavar="N", min=1, max=96, help="How many samples.")] = 8,
+    where: Annotated[
+        list[str] | None, Option(metavar="EXPR", help="Show what `remix --where EXPR` would drop. Repeatable.")
+    ] = None,
+    dedup: Annotated[str | None, Option(metavar="HOW", help="Show the groups that `remix --dedup HOW` finds.")] = None,
     sources: _Sources = None,
     raw: flags.Raw = None,
     seed: _Seed = 0,
     device: flags.Device = "auto",
     trusted: _Trust = False,
 ) -> None:
-    """Draw source crops beside their decoded latents and views, with captions and PSNR."""
+    """Draw source crops beside their decoded latents and views, or what `remix` would drop."""
     if not out.lower().endswith((".png", ".jpg", ".jpeg", ".webp")) or not os.path.isdir(os.path.dirname(out) or "."):
         raise UsageError(f"--out {out}: name a .png, .jpg or .webp file in a folder that exists")
-    from wdsprep.audit.preview import make_cards, title_of
-    from wdsprep.audit.sheet import draw_sheet
+    from wdsprep.audit.drawing import Drawing
     from wdsprep.audit.state import State
     from wdsprep.run.options import Options
 
-    state, console = State.of(folder), Console()
-    cards = make_cards(state, count, sources or (), Options(device=device, raw=raw), trusted, seed, console.warn)
-    draw_sheet(cards, title_of(state)).save(out, quality=90)
-    scores = sorted(card.psnr for card in cards if card.psnr is not None)
-    message = f"Wrote {out}: {len(cards)} samples"
-    if scores:
-        message += f", PSNR {scores[0]:.1f} to {scores[-1]:.1f} dB"
-    console.say(f"{message}.")
+    options, console = Options(device=device, raw=raw, source=tuple(sources or ())), Console()
+    drawing = Drawing(State.of(folder), options, trusted, count, seed, console.warn)
+    sheet, summary = drawing.of_dropped(where or [], dedup) if where or dedup else drawing.of_samples()
+    sheet.save(out, quality=90)
+    console.say(f"Wrote {out}: {summary}.")

@@ -62,7 +62,7 @@ class ShardWriter:
             self.size += tar.BLOCK + length + len(padding)
 
     def add_packed(self, data: memoryview, table: np.ndarray) -> None:
-        """Appends samples that are in tar form already. `table` has their sizes, and their members' places in `data`."""
+        """Appends samples that are in tar form. `table` has their sizes, and their members' places in `data`."""
         for row in range(len(table)):
             for at, column in self._sized:
                 offset, length = table[row, 2 + 2 * at : 4 + 2 * at].tolist()

@@ -1,6 +1,6 @@
 """A few numbers about a whole image, by which `remix` filters and finds duplicates.
 
-All but the file's hash come from one grey thumbnail of a fixed size, so they do not depend on the recipe's size or crop.
+All but the file's hash come from one grey thumbnail of a fixed size, whatever the recipe's size or crop.
 Every sum is of whole numbers that a float64 holds exactly, so its order, and with that the processor, does not matter.
 Stored measures are compared with those of later releases: never change how one is computed.
 """

@@ -89,7 +89,7 @@ class Parent:
         return fingerprint(" ".join(shard.sha256 for shard in self.manifest.shards), 16)
 
 
-def _listed_again(origin: Origin, parent: Parent, context: Context) -> list[Unit]:
+def listed_again(origin: Origin, parent: Parent, context: Context) -> list[Unit]:
     """The origin's units, each with its access if it is among the sources that are named now."""
     names = context.originals or origin.names
     if not context.originals and any(name.startswith("pipe:") for name in names):
@@ -124,7 +124,7 @@ def _revisits(parent: Parent, origin: Origin, context: Context, label: str) -> I
     manifest, shards = parent.manifest, parent.shards() if parent.follows_origin else {}
     name, digest = parent.name, parent.digest
     sizes = {shard.name: shard.samples for shard in manifest.shards}
-    for unit in _listed_again(origin, parent, context):
+    for unit in listed_again(origin, parent, context):
         if unit.index not in (shards or origin.sketches):  # it gave no sample, and only keeps the others' numbers
             yield Unit(VOID, unit.source + label, Version("no samples"), (unit.index, unit.index))
             continue

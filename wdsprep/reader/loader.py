@@ -78,7 +78,9 @@ def _refuse_taken_names(columns: Sequence[str], added: Mapping[str, bool]) -> No
     """A plug-in's column may have the name of something that the Loader adds."""
     for name in columns:
         if added.get(name):
-            raise UsageError(f"the Loader adds {name} to each batch, and a column has that name; leave it out of columns")
+            raise UsageError(
+                f"the Loader adds {name} to each batch, and a column has that name; leave it out of columns"
+            )
 
 
 def _make_collators(stores: Sequence[Store], names: Sequence[Mapping[str, str]], choices: Choices) -> list[Collator]:

@@ -1,4 +1,4 @@
-"""Between the two passes: from the surveys to the index. It depends on the inputs and the flags, and on nothing else."""
+"""Between the two passes: from the surveys to the index. It depends only on the inputs and the flags."""
 
 import math
 from collections.abc import Iterator

@@ -17,7 +17,7 @@ from wdsprep.sources.tables.table import Table, read_table
 from wdsprep.storage.addresses import is_url
 from wdsprep.storage.compression import Decompressed
 from wdsprep.storage.files import File
-from wdsprep.text import decode_lines, storable
+from wdsprep.text import Decoder, storable
 
 _LIMITS = Limits()
 _LINES_TO_LOOK_AT = 50
@@ -78,7 +78,7 @@ def _opened(file: File) -> Iterator[BinaryIO]:
 def _lines(handle: BinaryIO, name: str) -> Iterator[str]:
     plain = io.BufferedReader(Decompressed(handle, _LIMITS))
     try:
-        for line in decode_lines(plain, plain.peek(1024)[:1024], _LONGEST_LINE):
+        for line in Decoder().lines(plain, plain.peek(1024)[:1024], _LONGEST_LINE):
             yield line.lstrip("\ufeff")
     except UnicodeError as error:
         raise UsageError(f"{name} is damaged text ({error}); save it again as UTF-8") from None

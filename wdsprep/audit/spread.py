@@ -1,0 +1,71 @@
+"""How each number that `remix --where` can test is spread over a dataset."""
+
+import math
+import random
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from wdsprep.format.columns import MEASURES, RECORD
+from wdsprep.reader.members import decode_column
+from wdsprep.reader.store import Store
+from wdsprep.remixing.facts import as_number, one_number_columns
+from wdsprep.storage.addresses import is_url
+
+PERCENTILES = 0, 1, 5, 10, 25, 50, 75, 90, 99, 100
+_MOST_SAMPLES = 20_000
+_MOST_SHARDS = 200
+_MOST_REMOTE_SHARDS = 4  # each is downloaded whole
+
+
+@dataclass(frozen=True)
+class Spread:
+    samples: int  # that were looked at
+    percentiles: dict[str, list[float]]  # by field, at each of PERCENTILES
+
+    def as_json(self) -> dict[str, object]:
+        return {"samples": self.samples, "percentiles": list(PERCENTILES), "fields": self.percentiles}
+
+    def lines(self) -> list[str]:
+        width = max(map(len, self.percentiles))
+        heads = "".join(f"{f'{percentile}%':>9}" for percentile in PERCENTILES)
+        lines = [f"Spread over {self.samples:,} samples, by the share that lies below each value:"]
+        lines.append(f"  {'':<{width}}{heads}")
+        for name, values in self.percentiles.items():
+            lines.append(f"  {name:<{width}}" + "".join(f" {value:>8.5g}" for value in values))
+        return lines
+
+
+def _numbers(store: Store, members: dict[str, bytes]) -> dict[str, float]:
+    (record,) = decode_column(RECORD.dtype, [members[RECORD.name]])
+    sides = record["width"], record["height"]
+    numbers = {"min_side": min(sides), "aspect": max(sides) / min(sides)}
+    if MEASURES.name in members:
+        (measures,) = decode_column(MEASURES.dtype, [members[MEASURES.name]])
+        numbers |= {name: measures[name] for name in ("sharpness", "contrast")}
+    return numbers | {x.name: as_number(members[x.name]) for x in one_number_columns(store.columns.values())}
+
+
+def spread_of(store: Store) -> Spread | None:
+    """None if the dataset has neither measures nor a column of one number. A large one is sampled."""
+    names = [column.name for column in one_number_columns(store.columns.values())]
+    if MEASURES.name in store.columns:
+        names.append(MEASURES.name)
+    if not names or not store.shards:
+        return None
+    names.append(RECORD.name)
+
+    draws = random.Random(0)
+    most_shards = _MOST_REMOTE_SHARDS if is_url(store.files.url) else _MOST_SHARDS
+    shards = sorted(draws.sample(range(len(store.shards)), min(most_shards, len(store.shards))))
+    share = min(1, _MOST_SAMPLES / sum(store.shards[shard].samples for shard in shards))
+    values = defaultdict[str, list[float]](list)
+    for shard in shards:
+        count = store.shards[shard].samples
+        for row in sorted(draws.sample(range(count), math.ceil(count * share))):
+            _, members = store.read(shard, row, names)
+            for name, number in _numbers(store, dict(zip(names, members, strict=True))).items():
+                values[name].append(float(number))
+    percentiles = {name: np.percentile(x, PERCENTILES, method="nearest").tolist() for name, x in values.items()}
+    return Spread(len(values["min_side"]), percentiles)
