@@ -11,11 +11,13 @@ import sys
 from pathlib import Path
 
 import kit
+import numpy as np
 import pipelines
 import pytest
 import torch
 import typer
 from manual import pages, props
+from PIL import Image
 
 from wdsprep import commands
 from wdsprep.recipe.loading import load_recipe
@@ -31,7 +33,6 @@ NOT_RUN = {
 NEEDS_AN_EARLIER_ONE = "it reads the output of a command that is not run"
 # These libraries need an environment of their own, in which tests/export/test_outside_readers.py runs their blocks.
 OTHER_ENVIRONMENT = re.compile(r"^(from megatron|import streaming|import litdata)\b", re.MULTILINE)
-HAS_ITS_OWN_TEST = {"remix.md"}
 SHOWN_ONLY = {"", "text", "json"}
 
 
@@ -173,11 +174,11 @@ def reader(model_hub, cli, site, tmp_path, monkeypatch):
     return Reader(cli, site)
 
 
-CHECKED_MORE_CLOSELY = {"README.md", "captions.md", "views.md", "pipelines.md"}
+CHECKED_MORE_CLOSELY = {"README.md", "captions.md", "views.md", "pipelines.md", "remix.md"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", sorted(pages.PAGES.keys() - CHECKED_MORE_CLOSELY - HAS_ITS_OWN_TEST))
+@pytest.mark.parametrize("page", sorted(pages.PAGES.keys() - CHECKED_MORE_CLOSELY))
 def test_a_pages_examples_run(reader, page):
     reader.follow(page)
     assert "Traceback" not in reader.printed
@@ -224,3 +225,22 @@ def test_the_views_page_stores_the_columns_that_it_names(reader):
         assert kit.manifest(out)["samples"] == props.COUNT, out
     assert set(kit.captions("masked")) == {"a photo of sks dog"}
     assert kit.captions("with-trigger")[-1] == "a photo of sks dog. A cat on a sofa."
+
+
+@pytest.mark.slow
+def test_the_remix_page_measures_cleans_encodes_shuffles_and_splits(reader):
+    detailed = [np.random.default_rng(n).integers(0, 256, (48, 64, 3), np.uint8) for n in range(8)]
+    photos = {str(n): Image.fromarray(pixels).resize((640, 480)) for n, pixels in enumerate(detailed)}
+    photos |= {"copy": photos["0"].resize((320, 240)), "blurred": kit.picture(0, (640, 480))}
+    for name, photo in photos.items():
+        kit.write_files(Path("photos"), {f"{name}.jpg": kit.saved(photo), f"{name}.txt": f"caption {name}"})
+    kit.write(Path("takedown.txt"), "3.jpg\n")
+    reader.follow("remix.md")
+    assert {skip["source_key"]: skip["reason"] for skip in kit.skips("cleaned")} == {
+        "copy": "duplicate",
+        "blurred": "filtered",
+    }
+    train, val = kit.caption_numbers("final/train"), kit.caption_numbers("final/val")
+    assert (sorted(train + val), len(val)) == (list(range(8)), 2)
+    assert next(iter(reader.names["train"]))["latent"].shape == (2, 4, 32, 32)
+    assert kit.caption_numbers("after-takedown") == [0, 1, 2, 4, 5, 6, 7]

@@ -53,7 +53,11 @@ def test_the_measures_are_what_scipy_gives(photos, encode, tmp_path):
 
 def test_measures_do_not_depend_on_the_crop_and_rank_blur_and_haze(photos, encode, tmp_path):
     photo = photos[0]
-    images = {"sharp": photo, "blurred": photo.filter(ImageFilter.GaussianBlur(6)), "hazy": photo.point(lambda x: x // 4)}
+    images = {
+        "sharp": photo,
+        "blurred": photo.filter(ImageFilter.GaussianBlur(6)),
+        "hazy": photo.point(lambda x: x // 4),
+    }
     files = {f"{name}.jpg": kit.saved(image) for name, image in images.items()}
     ours = measures_of(encode, tmp_path / "in", files)
     assert ours == measures_of(encode, tmp_path / "in", files, **{"image.size": 200, "image.crop": "random"})
@@ -131,7 +135,11 @@ def test_real_dinov2_features_agree_with_a_brute_force_search(photos, encode, re
         cropped = photo.crop((20, 20, photo.width, photo.height))
         for name, image in {"whole": photo, "cropped": cropped, "mirrored": scaled(photo, 0.8).transpose(0)}.items():
             files[f"{name}{n}.jpg"] = kit.saved(image)
-    fields = {"vae": None, "image.size": 224, "vision.dino": {"model": real("facebook/dinov2-small"), "outputs": "pooled"}}
+    fields = {
+        "vae": None,
+        "image.size": 224,
+        "vision.dino": {"model": real("facebook/dinov2-small"), "outputs": "pooled"},
+    }
     dataset = encode(kit.write_files(tmp_path / "in", files), fields)
     records, vectors = kit.stack(dataset, "json"), kit.stack(dataset, "dino_pooled").astype(float)
     areas = np.array([record["width"] * record["height"] for record in records])

@@ -71,7 +71,7 @@ def test_stock_webdataset_and_the_loader_read_the_result(sorted_set, remix):
 def test_the_result_can_be_exported_and_remixed_again(sorted_set, remix, cli, tmp_path):
     first = remix(sorted_set, shuffle=0, split={"val": 0.2})
     cli("export", first, "--format", "hub", "--out", tmp_path / "hub")
-    cli("export", first / "val", "--format", "npz", "--out", tmp_path / "npz")
+    cli("export", first / "val", "--format", "pt", "--out", tmp_path / "pt")
     assert by_caption(remix([first / "train", first / "val"], shuffle=1)) == by_caption(sorted_set)
 
 
@@ -93,7 +93,7 @@ def test_the_samples_of_one_image_go_to_one_side(tmp_path, encode, remix, size):
         "annotations": [{"id": n, "image_id": n // 3, "caption": f"caption {n}"} for n in range(36)],
     }
     source = kit.write(tmp_path / "captions.json", json.dumps(coco))
-    dataset = encode(source, {"source.images": str(tmp_path / "images"), "source.coco_captions": "all"})
+    dataset = encode(source, {"source.coco": {"folder": str(tmp_path / "images"), "captions": "all"}})
     images = Counter(n // 3 for n in kit.caption_numbers(remix(dataset, split={"val": size}) / "val"))
     assert set(images.values()) == {3}
     assert len(images) < 12
