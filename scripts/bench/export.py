@@ -10,6 +10,8 @@ import numpy as np
 
 from scripts.bench.kit import Setup, ceiling, line, peak_memory
 
+EXPORTS = ("energon", "mds", "hub", "npz", "pt", "npy", "hdf5", "features", "features.zip", "edm2.zip", "repa.zip")
+
 
 def _write(path: Path, samples: int, kind: str) -> None:
     from scripts.bench.synthetic import make_plan, write_dataset
@@ -54,7 +56,7 @@ def run(setup: Setup) -> None:
     for samples in sizes:
         for kind in ("plain", "edm2", "repa"):
             _write(setup.scratch / f"{kind}-{samples}", samples, kind)
-    for name in ("npz", "pt", "npy", "hdf5", "features", "features.zip", "edm2.zip", "repa.zip"):
+    for name in EXPORTS:
         format, peaks = name.removesuffix(".zip"), []
         for samples in sizes:
             dataset = setup.scratch / f"{format if format in ('edm2', 'repa') else 'plain'}-{samples}"

@@ -1,8 +1,11 @@
 """A wrong argument is named when the Loader is made, and not at some step of the training."""
 
+import inspect
 import io
+import re
 import shutil
 
+import kit
 import numpy as np
 import pytest
 import torch
@@ -61,3 +64,9 @@ def test_a_folder_of_splits_is_told_from_a_dataset(plain, tmp_path):
     shutil.copytree(plain, tmp_path / "train")
     with pytest.raises(wdsprep.UsageError, match=f"name one of them, such as {tmp_path}/train"):
         wdsprep.Loader(tmp_path, 4)
+
+
+def test_the_manuals_table_has_every_argument():
+    table = (kit.ROOT / "docs/training.md").read_text().partition("\n## Arguments\n")[2].partition("\n## ")[0]
+    first_cells = " ".join(re.findall(r"^\|([^|]+)\|", table, re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", first_cells)) == inspect.signature(wdsprep.Loader).parameters.keys()

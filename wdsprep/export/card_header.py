@@ -35,6 +35,7 @@ def _json_feature(column: Column, store: Store) -> Feature:
     examples = []
     for number, shard in enumerate(store.shards[:_JSON_EXAMPLES]):
         _, (member,) = store.read(number, 0, [column.name])
+        store.forget()
         try:
             examples.append(json.loads(member))
         except ValueError:
