@@ -9,6 +9,7 @@ import inspect
 import diffusers as df
 import kit
 import models
+import pytest
 import tokenizers
 import torch
 import transformers as tf
@@ -21,6 +22,13 @@ CHAT = (
     "{% if enable_thinking is defined and not enable_thinking %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
 )
 SPECIAL = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>", "[IMG]", "[IMG_BREAK]", "[IMG_END]"]
+
+
+def recent(name):
+    """A class that the oldest diffusers that we allow does not have."""
+    if not hasattr(df, name):
+        pytest.skip(f"diffusers {df.__version__} has no {name}")
+    return getattr(df, name)
 
 
 def _downloaded(name, **options):
@@ -127,7 +135,7 @@ def _flux2_vae():
 
 
 def qwen21_vae():
-    return df.AutoencoderKLQwenImage21(**_VIDEO | {"decoder_base_dim": 4, "dim_mult": [1] * 5})
+    return recent("AutoencoderKLQwenImage21")(**_VIDEO | {"decoder_base_dim": 4, "dim_mult": [1] * 5})
 
 
 def hunyuan_vae():
@@ -211,7 +219,7 @@ def _qwen_edit(kind):
 def _qwen21():
     config = {"in_channels": 4, "out_channels": 4, "context_in_dim": WIDTH, "axes_dims_rope": (4, 2, 2)}
     images, videos = tf.Qwen2VLImageProcessor(), tf.Qwen3VLVideoProcessor()
-    return df.QwenImage21Pipeline, {
+    return recent("QwenImage21Pipeline"), {
         "text_encoder": _qwen3_vl(tf.Qwen3VLForConditionalGeneration),
         "processor": tf.Qwen3VLProcessor(images, chat_tokenizer(), videos, chat_template=CHAT),
         "vae": qwen21_vae(),
@@ -283,7 +291,7 @@ def _krea():
     text = {"text_num_attention_heads": 2, "text_num_key_value_heads": 2, "text_intermediate_size": 8}
     text |= {"text_hidden_dim": WIDTH, "num_text_layers": 3}
     config = {"num_key_value_heads": 1, "intermediate_size": 8, "timestep_embed_dim": 8, "axes_dims_rope": (4, 2, 2)}
-    transformer = df.Krea2Transformer2DModel(16, **_HEADS, **text, **config)
+    transformer = recent("Krea2Transformer2DModel")(16, **_HEADS, **text, **config)
     parts = _parts(_qwen3_vl(tf.Qwen3VLModel), chat_tokenizer(), df.AutoencoderKLQwenImage(**_VIDEO), transformer)
     return df.Krea2Pipeline, parts | {"text_encoder_select_layers": (1, 2, 3)}
 

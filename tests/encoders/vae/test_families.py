@@ -72,10 +72,11 @@ def refiner(vae, x):
     return first
 
 
-def h3(kind):
+def h3(name):
     sizes = {"block_out_channels": (8, 8), "spatial_downsample_factors": (2, 2), "temporal_downsample_factors": (1, 2)}
     decoder = {"decoder_num_layers": 1, "decoder_num_attention_heads": 1, "decoder_attention_head_dim": 48}
-    return lambda: kind(latent_channels=4, layers_per_block=1, norm_num_groups=4, **sizes, **decoder, **STATS)
+    config = {"latent_channels": 4, "layers_per_block": 1, "norm_num_groups": 4, **sizes, **decoder, **STATS}
+    return lambda: pipelines.recent(name)(**config)
 
 
 def as_bytes(x):
@@ -160,8 +161,8 @@ FAMILIES = {
         lambda: df.AutoencoderKLHunyuanImageRefiner(3, 3, 4, (8, 16, 16), 1, 4, temporal_compression_ratio=2),
         refiner,
     ),
-    "minimax": (h3(df.AutoencoderKLMiniMaxH3Image), minimax),
-    "p-h3": (h3(df.AutoencoderKLPH3Image), p_h3),
+    "minimax": (h3("AutoencoderKLMiniMaxH3Image"), minimax),
+    "p-h3": (h3("AutoencoderKLPH3Image"), p_h3),
     "kvae": (
         lambda: df.AutoencoderKLKVAE(channels=32, num_enc_blocks=1, num_dec_blocks=1, z_channels=4, ch_mult=(1, 2)),
         lambda vae, x: vae.encode(x).latent_dist.mode(),  # no pipeline uses it
