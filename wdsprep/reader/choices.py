@@ -53,8 +53,8 @@ class Choices:
 class Draws:
     """Every random choice for the samples of one batch. They depend only on the batch's seed.
 
-    Flips, caption drops and the main view's noise come from one stream, in that order, and saved states rely on it. Any other draw
-    takes a stream of its own, with a number above 0, so that asking for it changes nothing else in the batch.
+    Flips, caption drops and the main view's noise come from one stream, in that order, and saved states rely on it.
+    Any other draw takes a stream of its own, with a number above 0, so that asking for it changes nothing else.
     """
 
     def __init__(self, choices: Choices, count: int, seed: Sequence[int]) -> None:
@@ -75,7 +75,7 @@ class Draws:
     def captions(self, is_present: np.ndarray) -> np.ndarray:
         """Each sample's caption, among those that it has. `is_present` is `[sample, caption]`.
 
-        If all that it has have the weight 0, they are equally likely. If it has none, it gets the first, which is empty.
+        If all that it has have the weight 0, they are equally likely. With none, it gets the first, which is empty.
         """
         weights = is_present * np.array(self._choices.caption_weights[: is_present.shape[1]])
         has_no_weight = ~weights.any(1)

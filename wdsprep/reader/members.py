@@ -49,7 +49,7 @@ def _arrays(members: Sequence[Any]) -> np.ndarray | list[np.ndarray]:
         return _large_arrays(members)
     start = npy_data_start(members[0])
     head = members[0][:start]
-    if not all([member.startswith(head) for member in members]):
+    if any(member[:start] != head for member in members):
         return [from_npy(member).copy() for member in members]
     dtype, shape = parse_npy_header(head)
     data = bytearray().join([memoryview(member)[start:] for member in members])
