@@ -56,7 +56,7 @@ def test_a_sample_that_kills_the_preparation_of_its_batch_is_found(tmp_path, enc
     from wdsprep.pipeline.stages import prepare
 
     record = prepare._record
-    monkeypatch.setattr(prepare, "_record", lambda x, unit: die(x) if x.sample.key == "00005" else record(x, unit))
+    monkeypatch.setattr(prepare, "_record", lambda x, *more: die(x) if x.sample.key == "00005" else record(x, *more))
     out = encode(kit.write_tars(tmp_path / "in", 1, 8), NO_VAE)
     assert kit.captions(out) == kit.numbered([0, 1, 2, 3, 4, 6, 7])
 

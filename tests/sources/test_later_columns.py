@@ -138,9 +138,9 @@ def test_a_list_of_urls_is_not_fetched_again(tmp_path, encode, vision, site):
     site.log.clear()
     assert_same(encode(old, vision, recipe=None), at_once)
     os.rename(old / ".wdsprep/raw", tmp_path / "raw")
-    with pytest.raises(UsageError, match="Say where the downloads are with --raw"):
-        encode(old, vision, recipe=None)
-    assert_same(encode(old, vision, recipe=None, raw=tmp_path / "raw"), at_once)
+    new = encode(old, vision, recipe=None, complete=False)
+    assert "Say where the downloads are with --raw" in json.dumps(encode.result.failures)
+    assert_same(encode(old, vision, out=new, recipe=None, raw=tmp_path / "raw"), at_once)
     assert site.log == []
 
 

@@ -18,7 +18,6 @@ from typing import Any, BinaryIO
 from wdsprep import sources
 from wdsprep.errors import NotDamage, Rejected
 from wdsprep.format import layout
-from wdsprep.images.decode import read_header
 from wdsprep.records import MAIN, Sample, Skip, Unit
 from wdsprep.sources import stored
 from wdsprep.sources.base import Context, Damage, Listing, Source, leave_uncorrected
@@ -152,6 +151,8 @@ class _Indexed:
 
 
 def _is_its_image(row: stored.Row, sample: Sample, context: Context | None) -> bool:
+    from wdsprep.images.decode import read_header  # a finished job's rerun must not wait for NumPy and Pillow
+
     try:
         data = sample.images[MAIN]()
         if row.sha256 or not context:

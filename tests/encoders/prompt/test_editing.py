@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from wdsprep import UsageError
 
-CAPTIONS = ["make it red", "", "把猫换成狗, " * 20]
+CAPTIONS = ["make it red", "", "把猫换成狗, " * 20 + "好"]
 FIELDS = {"image.size": 64, "image.buckets": None, "views.control.file": "source.png", "image.flip": True}
 
 

@@ -204,6 +204,8 @@ def test_a_family_gives_what_its_pipeline_feeds_the_denoiser(tmp_path, cli, sour
     pipeline, out = pipelines.build(family), tmp_path / "out"
     pipeline.save_pretrained(tmp_path / "pipeline")
     flags = ["--size", 64, "--set", "image.keep=true", "--set", "vae.latent=mean", "--precision", "fp32"]
+    if family == "HiDream":  # its small denoiser magnifies float16's rounding to about 0.1%
+        flags += ["--set", "prompt.store=float32"]
     ran = cli(
         "encode", source, "--model", tmp_path / "pipeline", "--out", out, *flags, "--device", "cpu", "--threads", 1
     )

@@ -412,7 +412,6 @@ def test_an_entry_of_the_vaes_config_keeps_the_familys_corrections(saved):
 def test_text_is_added_to_latents_that_name_the_same_vae_in_another_way(tmp_path, saved, cli, source):
     model, first = saved("FLUX.1"), tmp_path / "first"
     cli("encode", source, "--vae", model / "vae", "--size", 32, "--out", first, *CPU)
-    second = ["encode", first, "--model", model, "--out", tmp_path / "second", *CPU]
-    assert f"add --vae {model / 'vae'};" in cli(*second, status=2).err
-    cli(*second, "--vae", model / "vae")
+    cli("encode", first, "--model", model, "--out", tmp_path / "second", *CPU)
     assert "prompt_hidden" in kit.samples(tmp_path / "second")[0]
+    assert kit.distance(kit.stack(tmp_path / "second"), kit.stack(first)) < 1e-3

@@ -6,6 +6,7 @@ import time
 
 import kit
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -136,7 +137,7 @@ class TestOverflow:
         assert kit.distance(kit.stack(out), run.exact) < 0.05
 
 
-def test_a_worker_that_dies_while_the_model_changes_costs_only_its_units(
+def test_a_worker_that_dies_while_the_model_changes_costs_only_a_retry(
     tmp_path, encode, tamper, like_a_gpu, monkeypatch
 ):
     unload, killed = Runner._unload, []
@@ -145,8 +146,9 @@ def test_a_worker_that_dies_while_the_model_changes_costs_only_its_units(
         unload(self)
         if multiprocessing.active_children() and not killed:
             killed.append(multiprocessing.active_children()[0])
-            killed[0].kill()
-            time.sleep(30)  # torch's signal handler cuts it short
+            worker = psutil.Process(killed[0].pid)
+            worker.kill()
+            kit.wait_for(lambda: kit.is_gone(worker))
 
     def overflow(net, pixels, z):
         return z * torch.nan if multiprocessing.active_children() and net.dtype != torch.float32 else z
@@ -154,9 +156,8 @@ def test_a_worker_that_dies_while_the_model_changes_costs_only_its_units(
     source = kit.write_tars(tmp_path / "in", 6, 16)
     monkeypatch.setattr(Runner, "_unload", unload_and_kill)
     tamper(overflow)
-    out = encode(source, complete=False, **AS_A_GPU)
-    assert kit.digests(out)
-    assert kit.captions(encode(source, out=out, **AS_A_GPU)) == kit.numbered(range(96))
+    assert kit.captions(encode(source, **AS_A_GPU)) == kit.numbered(range(96))
+    assert killed
 
 
 def test_a_model_that_fits_only_in_half_precision_is_checked_on_all_cores(source, encode, monkeypatch, capfd):

@@ -1,4 +1,5 @@
 import hashlib
+import tarfile
 import json
 import os
 import shutil
@@ -69,7 +70,10 @@ def test_img2datasets_own_settings(site, tmp_path, encode):
     columns = {"url": [site.add("a.jpg", image)] * 2, "md5": [hashlib.md5(image).hexdigest(), "0"]}
     settings = {"resize_mode": "keep_ratio", "image_size": 20, "verify_hash": ["md5", "md5"]}
     out = encode(kit.write(tmp_path / "a.parquet", kit.parquet_bytes(columns)), {"source.download": settings})
-    assert [(s["json"]["width"], s["json"]["height"]) for s in kit.samples(out)] == [(24, 20)]
+    assert [(s["json"]["width"], s["json"]["height"]) for s in kit.samples(out)] == [(48, 40)]  # the original's
+    (downloaded,) = (out / ".wdsprep/raw").glob("*.tar")
+    with tarfile.open(downloaded) as tar:
+        assert [Image.open(tar.extractfile(x)).size for x in tar if x.name.endswith(".jpg")] == [(24, 20)]
     assert "hash mismatch" in kit.skips(out)[0]["detail"]
 
 

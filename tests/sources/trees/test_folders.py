@@ -68,7 +68,7 @@ def test_metadata_tables_give_captions_labels_and_fields(offer, encode):
     [
         ({"a.jpg": IMAGE, "metadata.csv": "file_name,text\nC:\\b.jpg,x"}, "names none of its images"),
         ({"a.jpg": IMAGE, "dataset.json": '{"labels": [["a.jpg", "cat"]]}'}, "not a whole number"),
-        ({"a.jpg": IMAGE, "dataset.json": "[1"}, "must hold"),
+        ({"a.jpg": IMAGE, "dataset.json": '{"labels": [1'}, "must hold"),
         ({"a.npy": "1", "b.npy": "2"}, "no images.*2 .npy"),
     ],
 )

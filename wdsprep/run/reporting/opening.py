@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from wdsprep.format.columns import LABEL, RECORD, Role, with_role
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch
-from wdsprep.sources.kinds import VOID
+from wdsprep.sources.kinds import REVISIT, VOID
 from wdsprep.text import counted, first_few
 
 _LONGEST_CAPTION = 120
@@ -39,6 +39,8 @@ def describe_input(plan: Plan, origins: Mapping[str, str], batch: Batch) -> list
     """`origins` says where the sources have their captions and labels."""
     kinds = Counter(kind for kind, _ in {(unit.kind, unit.source) for unit in plan.units} if kind != VOID)
     sources = ", ".join(f"{counted(count, 'source')} of the kind {kind}" for kind, count in sorted(kinds.items()))
+    if REVISIT in kinds:
+        sources = f"a prepared dataset, with its images from {counted(kinds[REVISIT], 'source')}"
     captions = labels = "none"
     if with_role(plan.columns, Role.CAPTION):
         captions = f"from {_caption_origin(plan, origins.get('captions', '')) or 'later samples'}"
