@@ -17,7 +17,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -28,8 +28,9 @@ from scripts.bench.kit import Setup, line
 from scripts.bench.synthetic import RUNTIME
 from wdsprep.format import layout
 from wdsprep.plan.ledger import Ledger
-from wdsprep.records import Receipt, Shard, Sums, Task, Unit
+from wdsprep.records import Receipt, Shard, Sums, Unit
 from wdsprep.run.coordination.claims import Claims
+from wdsprep.run.coordination.posting import Tasks
 from wdsprep.run.rank import Rank
 
 UNITS, RANKS, SAMPLES_PER_UNIT = 100_000, 512, 10_000
@@ -72,7 +73,7 @@ class Launch:
         self.processes = [_FORK.Process(target=self._be_rank, args=(rank,)) for rank in range(ranks)]
 
     def _be_rank(self, number: int) -> None:
-        def drain(rank: Rank, claims: Claims, tasks: Sequence[Task]) -> None:
+        def drain(rank: Rank, claims: Claims, tasks: Tasks) -> None:
             recipe = rank.plan.recipe.digest()
             while (claimed := claims.take(held=0)) is not None:
                 unit = tasks[claimed].unit

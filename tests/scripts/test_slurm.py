@@ -97,7 +97,9 @@ def test_an_array_from_1_and_then_only_its_failed_tasks(slurm, tmp_path, encode)
 
 def test_plain_srun_shares_the_work(slurm, tmp_path, encode):
     source, out = kit.write_tars(tmp_path / "in", 9, 4), tmp_path / "out"
-    log = slurm.run("srun", "--nodes=2", "--ntasks=3", "--gpus-per-task=1", "wdsprep", "encode", source, "--out", out, *FLAGS)
+    log = slurm.run(
+        "srun", "--nodes=2", "--ntasks=3", "--gpus-per-task=1", "wdsprep", "encode", source, "--out", out, *FLAGS
+    )
     assert "Units to encode: 9, on 3 x cpu" in log
     assert samples_per_run(log) == [36]
     assert "warning" not in log

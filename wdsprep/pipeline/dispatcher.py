@@ -10,14 +10,14 @@ import dataclasses
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from wdsprep.pipeline.recovery import Loss, Recovery
 from wdsprep.pipeline.work import Work
 from wdsprep.pipeline.worker_process import Mailbox, WorkerProcess
-from wdsprep.pipeline.workers import Instruction, Order, import_what_workers_need
+from wdsprep.pipeline.workers import Instruction, import_what_workers_need
 from wdsprep.records import Batch, Begin, End, Event, Task, has_samples
 from wdsprep.sources import is_downloaded
 from wdsprep.storage.liveness import AwakeTimer, stall_timeout
@@ -57,7 +57,6 @@ class _Worker:
 
 @dataclass(eq=False)
 class _OpenUnit:
-    number: int  # of its task
     recovery: Recovery
     worker: _Worker
     sender: WorkerProcess | None = None  # of its events. The worker may have another process by now.
@@ -74,15 +73,18 @@ class Dispatcher:
     def __init__(
         self,
         claims: TaskSource,
-        tasks: Sequence[Task],
+        fetch_task: Callable[[int], Task],
         work: Work,
         workers: int,
         cores: int,
         share: bool,
         warn: Callable[[str], None],
     ) -> None:
-        """With fewer busy workers than `cores`, the spare cores decode each unit's batches together."""
-        self._claims, self._tasks, self._work, self._warn = claims, tasks, work, warn
+        """`fetch_task` is called once with each number that is claimed.
+
+        With fewer busy workers than `cores`, the spare cores decode each unit's batches together.
+        """
+        self._claims, self._fetch_task, self._work, self._warn = claims, fetch_task, work, warn
         self._count, self._cores, self._share = workers, cores, share
         self._workers: list[_Worker] = []
         self._mailbox = Mailbox()
@@ -93,7 +95,7 @@ class Dispatcher:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Starts the workers, and ends them afterwards."""
-        import_what_workers_need(self._tasks)
+        import_what_workers_need()
         try:
             for _ in range(self._count):
                 self._workers.append(_Worker(self._new_process()))
@@ -106,7 +108,7 @@ class Dispatcher:
                 worker.process.close()
 
     def _new_process(self) -> WorkerProcess:
-        return WorkerProcess(self._tasks, self._work, _batches_ahead(self._count), self._share, self._mailbox)
+        return WorkerProcess(self._work, _batches_ahead(self._count), self._share, self._mailbox)
 
     @property
     def is_over(self) -> bool:
@@ -121,8 +123,8 @@ class Dispatcher:
         number = self._claims.take(len(self._open))
         if number is None:
             return None
-        task = self._tasks[number]
-        unit = self._open[task.unit.index] = _OpenUnit(number, Recovery(task), worker)
+        task = self._fetch_task(number)
+        unit = self._open[task.unit.index] = _OpenUnit(Recovery(task), worker)
         worker.unread.append(task.unit.index)
         return unit
 
@@ -131,7 +133,7 @@ class Dispatcher:
         if worker.process.is_ended:
             worker.process = self._new_process()
         worker.quiet_since, unit.sender = self._timer.seconds(), worker.process
-        worker.process.instruct(Instruction(self._threads, Order(unit.number, unit.task.careful, unit.task.culprits)))
+        worker.process.instruct(Instruction(self._threads, unit.task))
 
     def _deal(self) -> None:
         """Gives a task to every worker that has none, then to those that can download one ahead."""

@@ -40,7 +40,9 @@ class _OnlyTask:
 
 def _from_a_worker(task: Task, work: Work) -> Generator[Event, None, None]:
     """A sample may crash whoever decodes it, and a source may stall whoever reads it."""
-    dispatcher = Dispatcher(_OnlyTask(), [task], work, workers=1, cores=1, share=False, warn=lambda text: None)
+    dispatcher = Dispatcher(
+        _OnlyTask(), lambda number: task, work, workers=1, cores=1, share=False, warn=lambda text: None
+    )
     with dispatcher.running():
         while not dispatcher.is_over:
             event = dispatcher.next_event(prefer=lambda unit: True)

@@ -12,7 +12,8 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -24,7 +25,7 @@ from wdsprep.pipeline.recovery import Loss
 from wdsprep.pipeline.work import Work
 from wdsprep.pipeline.workers import Instruction, Worker
 from wdsprep.processes import is_stopped, is_worker_death, kill_with_descendants, unchanged
-from wdsprep.records import Event, Task
+from wdsprep.records import Event
 from wdsprep.storage.liveness import stall_timeout
 
 _EXIT_SECONDS = 1  # a process that waits for a dead mount may outlast even SIGKILL
@@ -69,15 +70,24 @@ def _start(worker: Worker) -> Any:
             return events
 
 
+def _send_all(instructions: queue.SimpleQueue[Instruction | None], pipe: Connection) -> None:
+    """Until a None. It needs a thread, since a task may not fit into the pipe, and its worker may be busy or frozen."""
+    with pipe, contextlib.suppress(OSError):  # the worker has died, which is noticed elsewhere
+        while instruction := instructions.get():
+            pipe.send(instruction)
+
+
 class WorkerProcess:
-    def __init__(self, tasks: Sequence[Task], work: Work, ahead: int, share: bool, mailbox: Mailbox) -> None:
-        reading, self._instructions = multiprocessing.Pipe(duplex=False)
+    def __init__(self, work: Work, ahead: int, share: bool, mailbox: Mailbox) -> None:
+        reading, writing = multiprocessing.Pipe(duplex=False)
         self.pulse, self.is_ended = Pulse(), False
         with reading:
-            self._events = _start(Worker(reading, self.pulse, tasks, work, ahead, share))
+            self._events = _start(Worker(reading, self.pulse, work, ahead, share))
         (self._process,) = self._events._workers
         self._error = ""
         threading.Thread(target=self._receive, args=(mailbox,), name="receiver", daemon=True).start()
+        self._instructions = queue.SimpleQueue[Instruction | None]()
+        threading.Thread(target=_send_all, args=(self._instructions, writing), name="sender", daemon=True).start()
 
     def _receive(self, mailbox: Mailbox) -> None:
         try:
@@ -88,8 +98,7 @@ class WorkerProcess:
             mailbox.put((self, None))
 
     def instruct(self, instruction: Instruction) -> None:
-        with contextlib.suppress(OSError):  # it has died, which is noticed elsewhere
-            self._instructions.send(instruction)
+        self._instructions.put(instruction)
 
     @property
     def is_alive(self) -> bool:
@@ -120,6 +129,6 @@ class WorkerProcess:
     def close(self) -> None:
         self.kill()
         self._process.join(_EXIT_SECONDS)
-        self._instructions.close()
+        self._instructions.put(None)
         for indexes in self._events._index_queues:
             indexes.close()

@@ -6,10 +6,10 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from PIL import Image
@@ -23,19 +23,10 @@ from wdsprep.pipeline.work import Work
 from wdsprep.processes import die_with_parent, die_with_parent_even_if_frozen
 from wdsprep.records import Batch, Event, Task
 from wdsprep.sources import fetch_unit
-from wdsprep.sources.kinds import source_of
 from wdsprep.storage.liveness import send_beats_to
 from wdsprep.text import decode_text
 
 _SHARE_FROM_BYTES = 2**17  # a smaller array passes through the pipe faster than through shared memory
-
-
-class Order(NamedTuple):
-    """A task by its number, with what has been learnt about it since the workers were started."""
-
-    number: int
-    careful: bool
-    culprits: Mapping[int, tuple[str, str]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,22 +34,20 @@ class Instruction:
     """From the device's process to one worker. Workers never wait for each other, only for these."""
 
     threads: int  # to decode with from now on
-    order: Order | None = None  # what to do next
+    task: Task | None = None  # what to do next
     batches: int = 0  # how many more it may send
 
 
-def import_what_workers_need(tasks: Sequence[Task]) -> None:
+def import_what_workers_need() -> None:
     """Before the fork, so that not every worker pays for it."""
     decode_text(b"any text")
     with pillow_settings():
         Image.init()
-    for kind in {task.unit.kind for task in tasks}:
-        source_of(kind)
 
 
 class _Inbox:
-    def __init__(self, connection: Connection, tasks: Sequence[Task], batches: int) -> None:
-        self._connection, self._all_tasks = connection, tasks
+    def __init__(self, connection: Connection, batches: int) -> None:
+        self._connection = connection
         self.tasks: deque[Task] = deque()
         self.batches, self.threads = batches, 1
 
@@ -66,9 +55,8 @@ class _Inbox:
         instruction: Instruction = self._connection.recv()
         self.threads = instruction.threads
         self.batches += instruction.batches
-        if order := instruction.order:
-            task = self._all_tasks[order.number]
-            self.tasks.append(dataclasses.replace(task, careful=order.careful, culprits=order.culprits))
+        if instruction.task:
+            self.tasks.append(instruction.task)
 
     def next_task(self) -> Task:
         while not self.tasks:
@@ -84,10 +72,8 @@ class _Inbox:
 class Worker(IterableDataset[Event]):
     """Never ends by itself. `ahead` is how many batches it may have waiting for the device."""
 
-    def __init__(
-        self, connection: Connection, pulse: Pulse, tasks: Sequence[Task], work: Work, ahead: int, share: bool
-    ) -> None:
-        self.connection, self.pulse, self.tasks = connection, pulse, tasks
+    def __init__(self, connection: Connection, pulse: Pulse, work: Work, ahead: int, share: bool) -> None:
+        self.connection, self.pulse = connection, pulse
         self.work, self.ahead, self.share = work, ahead, share
         self.parent = os.getpid()
 
@@ -102,7 +88,7 @@ class Worker(IterableDataset[Event]):
         die_with_parent(self.parent)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report
         send_beats_to(self.pulse.beat)
-        inbox = _Inbox(self.connection, self.tasks, self.ahead)
+        inbox = _Inbox(self.connection, self.ahead)
         # Whoever lets go of shared memory last pays for freeing it, and the device's process has the least time.
         sent = deque[dict[str, Any]](maxlen=self.ahead + 1)
         with pillow_settings():

@@ -87,8 +87,11 @@ class Plan:
 
     def means_the_same_as(self, other: "Plan") -> bool:
         """A plan of the first release lacks some notes on its units, which is no reason to save a new one."""
-        outlines = [dataclasses.replace(plan, units=[], origins=()).as_json() for plan in (self, other)]
-        return self.units == other.units and outlines[0] == outlines[1]
+        return self.units == other.units and self.outline() == other.outline()
+
+    def outline(self) -> dict[str, Any]:
+        """As JSON, without the units."""
+        return dataclasses.replace(self, units=[], origins=()).as_json()
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -101,7 +104,7 @@ class Plan:
             "classes": self.classes,
             "join": self.join,
             "sources": list(self.sources),
-            "units": list(map(_unit_as_json, self.units)),
+            "units": list(map(unit_as_json, self.units)),
             "raw": self.raw,
             "origins": list(map(_origin_as_json, self.origins)),
             "follows_origin": self.follows_origin,
@@ -119,7 +122,7 @@ class Plan:
             models=data["models"],
             columns=list(map(_column, data["columns"])),
             classes=data["classes"],
-            units=[_unit(index, row) for index, row in enumerate(data["units"])],
+            units=[unit_from_json(index, row) for index, row in enumerate(data["units"])],
             join=data["join"],
             sources=data["sources"],
             generation=data["generation"],
@@ -137,12 +140,12 @@ def _column(entry: dict[str, Any]) -> Column:
     return dataclasses.replace(Column.from_json(stated), copied=entry["copied"])
 
 
-def _unit_as_json(unit: Unit) -> list[Any]:
+def unit_as_json(unit: Unit) -> list[Any]:
     row = [unit.kind, unit.source, unit.version.text, unit.span, unit.estimate, unit.version.basis]
     return [*row, unit.first] if unit.first else row
 
 
-def _unit(index: int, row: Sequence[Any]) -> Unit:
+def unit_from_json(index: int, row: Sequence[Any]) -> Unit:
     kind, source, version, span, estimate, basis, *first = row
     return Unit(
         kind, source, Version(version, Basis(basis)), span and tuple(span), estimate, index, first="".join(first)
@@ -153,14 +156,14 @@ def _origin_as_json(origin: Origin) -> dict[str, Any]:
     return {
         "names": list(origin.names),
         "reading": dataclasses.asdict(origin.reading) | {"view_files": list(origin.reading.view_files)},
-        "units": list(map(_unit_as_json, origin.units)),
+        "units": list(map(unit_as_json, origin.units)),
         "sketches": [list(pair) for pair in origin.sketches.items()],
         "cut_short": list(origin.cut_short),
     }
 
 
 def _origin(data: dict[str, Any]) -> Origin:
-    units = [_unit(index, row) for index, row in enumerate(data["units"])]
+    units = [unit_from_json(index, row) for index, row in enumerate(data["units"])]
     return Origin(data["names"], Reading(**data["reading"]), units, dict(data["sketches"]), data["cut_short"])
 
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 from wdsprep.errors import Blame, OutputError, UsageError
 from wdsprep.pipeline.dispatcher import Dispatcher, batches_in_shared_memory
@@ -14,6 +14,7 @@ from wdsprep.records import Batch, End, Event, Failure, Runtime, Task, has_sampl
 from wdsprep.run.coordination.claims import Claims
 from wdsprep.run.coordination.cluster import Cluster
 from wdsprep.run.coordination.messages import Report, Status
+from wdsprep.run.coordination.posting import Tasks
 from wdsprep.run.device.engine import Flight
 from wdsprep.run.startup import Setup
 from wdsprep.run.writing.writer import Tally, Writer
@@ -104,8 +105,8 @@ class Rank:
         return self.cluster.stopping.is_set() or self.tally.must_stop
 
     @contextlib.contextmanager
-    def _writer(self, tasks: Sequence[Task]) -> Iterator[Writer]:
-        writer = Writer(self.plan, self.ledger, {task.unit.index: task for task in tasks}, self.tally, self.runtime)
+    def _writer(self, tasks: Mapping[int, Task]) -> Iterator[Writer]:
+        writer = Writer(self.plan, self.ledger, tasks, self.tally, self.runtime)
         try:
             try:
                 yield writer
@@ -137,15 +138,22 @@ class Rank:
             )
         return needed <= placement.shared_memory
 
-    def _drain(self, claims: Claims, tasks: Sequence[Task]) -> None:
-        """Starts the workers and the writer, and runs the loop."""
+    def _drain(self, claims: Claims, tasks: Tasks) -> None:
+        """Starts the workers and the writer, and runs the loop. It looks only at the tasks that it claims."""
+        claimed: dict[int, Task] = {}  # by unit
+
+        def fetch_task(number: int) -> Task:
+            task = tasks[number]
+            claimed[task.unit.index] = task
+            return task
+
         workers = min(self.workers, math.ceil(len(tasks) / self.cluster.world))
         share = self._may_share_memory(workers)
-        dispatcher = Dispatcher(claims, tasks, self.work, workers, self.workers, share, self.warn)
-        with self._writer(tasks) as writer, dispatcher.running():
+        dispatcher = Dispatcher(claims, fetch_task, self.work, workers, self.workers, share, self.warn)
+        with self._writer(claimed) as writer, dispatcher.running():
             self._loop(dispatcher, writer)
 
-    def run(self, tasks: Sequence[Task]) -> Report:
+    def run(self, tasks: Tasks) -> Report:
         """Works until no task of the round is left to claim, and reports."""
         claims, error = self.cluster.claims(len(tasks)), None
         try:

@@ -12,18 +12,21 @@ import threading
 import time
 import uuid
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from wdsprep.errors import UsageError
 from wdsprep.run.coordination.claims import Claims, SharedClaims
-from wdsprep.run.coordination.messages import Message, Order, Report, Seat, Status, parse_order
+from wdsprep.run.coordination.messages import Message, Order, PostedTask, Report, Seat, Status, parse_order
 from wdsprep.run.coordination.srun import unjoined_tasks
-from wdsprep.run.coordination.store import LeaderLost, Store, connect, is_too_long
+from wdsprep.run.coordination.store import LeaderLost, Store, connect, is_too_long, pause_between_looks, rank_timeout
 from wdsprep.storage.liveness import AwakeTimer
 
-_BEAT_SECONDS = 0.5
+_SHORTEST_BEAT_SECONDS = 0.5
+_BEATS_PER_SECOND = 256  # of all ranks together. Rank 0 reads them in the process that feeds its device.
+_BEATS_PER_TIMEOUT = 10
 _CHUNK = 4 * 2**20  # the store refuses a value over 8 MiB
+_KEYS_PER_REQUEST = 2000
 
 
 Reply = TypeVar("Reply", Seat, Report)
@@ -33,6 +36,21 @@ class _Beat(Message, frozen=True):
     count: int
     stop: bool
     status: Status
+
+
+def _beat_seconds(world: int) -> float:
+    unhurried = min(world / _BEATS_PER_SECOND, rank_timeout() / _BEATS_PER_TIMEOUT)
+    return max(_SHORTEST_BEAT_SECONDS, unhurried)
+
+
+def _entries(key: str, message: Message) -> Iterator[tuple[str, bytes]]:
+    """The store's keys and values for a message: its chunks, and last their number, which says that all are there."""
+    # Not pydantic's own JSON, which refuses a file name that is not UTF-8.
+    data = zlib.compress(json.dumps(message.model_dump()).encode(), 1)
+    starts = range(0, len(data), _CHUNK)
+    for number, start in enumerate(starts):
+        yield f"{key}/{number}", data[start : start + _CHUNK]
+    yield key, str(len(starts)).encode()
 
 
 class Cluster:
@@ -88,16 +106,30 @@ class Ranks(Cluster):
         self._store.set(f"wdsprep/hello/{self.rank}", token)
         return self._store.get(f"wdsprep/welcome/{token}").decode()
 
-    def _listen(self, store: Any, rank: int) -> None:
-        key = f"{self._prefix}/beat/{rank}"
-        if rank in self._heard or store.check([key]):
-            beat = _Beat.model_validate(json.loads(store.get(key)))
+    def _beat_key(self, rank: int) -> str:
+        return f"{self._prefix}/beat/{rank}"
+
+    def _is_beating(self, store: Any, rank: int) -> bool:
+        """On the leader, it also welcomes a rank that asks for the prefix."""
+        if rank in self._heard or store.check([self._beat_key(rank)]):
+            return True
+        hello = f"wdsprep/hello/{rank}"
+        if self.rank == 0 and store.check([hello]):
+            store.set(f"wdsprep/welcome/{store.get(hello).decode()}", self._prefix)
+        return False
+
+    def _listen(self, store: Any) -> None:
+        """The leader listens to all, and the others to the leader."""
+        others = [0] if self.rank else range(1, self.world)
+        ranks = [rank for rank in others if self._is_beating(store, rank)]
+        if not ranks:
+            return
+        for rank, data in zip(ranks, store.multi_get(list(map(self._beat_key, ranks))), strict=True):
+            beat = _Beat.model_validate(json.loads(data))
             if rank not in self._heard or beat != self._heard[rank][1]:
                 self._heard[rank] = self._timer.seconds(), beat
             if rank == 0 and beat.stop:
                 self.stopping.set()
-        elif self.rank == 0 and store.check([hello := f"wdsprep/hello/{rank}"]):
-            store.set(f"wdsprep/welcome/{store.get(hello).decode()}", self._prefix)
 
     def _beat(self) -> None:
         with contextlib.suppress(RuntimeError):
@@ -105,34 +137,54 @@ class Ranks(Cluster):
             while not self._closed.is_set():
                 count += 1
                 beat = _Beat(count=count, stop=self.stopping.is_set(), status=self.status())
-                store.set(f"{self._prefix}/beat/{self.rank}", json.dumps(beat.model_dump()))
-                for rank in [0] if self.rank else range(1, self.world):
-                    self._listen(store, rank)
+                store.set(self._beat_key(self.rank), json.dumps(beat.model_dump()))
+                self._listen(store)
                 if self.rank and self._silent(0):
                     break
-                self._closed.wait(_BEAT_SECONDS if self._heard else 0.05)
+                self._closed.wait(_beat_seconds(self.world) if self._heard else 0.05)
         self.stopping.set()
 
     def _silent(self, rank: int) -> bool:
         silence = self._timer.seconds() - self._heard.get(rank, (0.0,))[0]
         return is_too_long(silence, f"rank {rank}", self._warn)
 
-    def _put(self, key: str, message: Message) -> None:
-        # Not pydantic's own JSON, which refuses a file name that is not UTF-8.
-        data = zlib.compress(json.dumps(message.model_dump()).encode(), 1)
-        chunks = [data[start : start + _CHUNK] for start in range(0, len(data), _CHUNK)]
-        for number, chunk in enumerate(chunks):
-            self._store.set(f"{self._prefix}/{key}/{number}", chunk)
-        self._store.set(f"{self._prefix}/{key}", str(len(chunks)))
+    def _put_all(self, messages: Iterable[tuple[str, Message]]) -> None:
+        """Each under its key, many in one request."""
+        request: dict[str, bytes] = {}
+        size = 0
+        for key, message in messages:
+            for name, value in _entries(f"{self._prefix}/{key}", message):
+                if len(request) == _KEYS_PER_REQUEST or size + len(value) > _CHUNK:
+                    self._store.set_many(request)
+                    request, size = {}, 0
+                request[name] = value
+                size += len(value)
+        if request:
+            self._store.set_many(request)
 
-    def _take(self, key: str, sender: int) -> dict[str, Any] | None:
+    def _put(self, key: str, message: Message) -> None:
+        self._put_all([(key, message)])
+
+    def _read(self, key: str) -> dict[str, Any]:
         key = f"{self._prefix}/{key}"
-        while not self._store.has(key):
-            if self._silent(sender):
-                return None
-            time.sleep(0.05)
         chunks = [self._store.get(f"{key}/{number}") for number in range(int(self._store.get(key)))]
         return json.loads(zlib.decompress(b"".join(chunks)))
+
+    def _take(self, key: str, sender: int) -> dict[str, Any] | None:
+        """Waits for a message. None if its sender falls silent first."""
+        while not self._store.has(f"{self._prefix}/{key}"):
+            if self._silent(sender):
+                return None
+            time.sleep(pause_between_looks(self.world if self.rank else 1))
+        return self._read(key)
+
+    def post(self, tasks: Iterable[PostedTask]) -> None:
+        """From the leader, for its next order."""
+        self._put_all((f"task/{self._orders + 1}/{number}", task) for number, task in enumerate(tasks))
+
+    def posted(self, number: int) -> PostedTask:
+        """A task of the last order."""
+        return PostedTask.model_validate(self._read(f"task/{self._orders}/{number}"))
 
     def send(self, order: Order) -> None:
         self._orders += 1

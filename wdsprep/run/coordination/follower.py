@@ -6,16 +6,17 @@ from wdsprep.encoders import checkpoint
 from wdsprep.errors import AlreadyReported, Blame, OutputError, UsageError, describe
 from wdsprep.plan.plan import Plan
 from wdsprep.recipe import Recipe
-from wdsprep.records import Failure, Task
+from wdsprep.records import Failure
 from wdsprep.run.coordination.cluster import Ranks
-from wdsprep.run.coordination.messages import Check, Finish, Introduce, Load, Report, Round, Seat
+from wdsprep.run.coordination.messages import Check, Encode, Finish, Introduce, Load, Order, Report, Seat
+from wdsprep.run.coordination.posting import PostedTasks
 from wdsprep.run.coordination.store import LeaderLost
 from wdsprep.run.device.placement import describe_seat, device_for
 from wdsprep.run.options import Result
 from wdsprep.run.rank import Rank
 from wdsprep.run.site import Site
 from wdsprep.run.startup import Setup, start_rank
-from wdsprep.sources import with_access
+from wdsprep.sources.kinds import source_of
 
 
 def _import_model_libraries(recipe: Recipe) -> None:
@@ -41,14 +42,14 @@ class Follower:
         with self._exits:
             while not isinstance(order := self.cluster.receive(), Finish):
                 report = self._fault or self._try(order)
-                if isinstance(order, Round):
+                if isinstance(order, Encode):
                     self.cluster.reply(report.model_copy(update={"status": self.cluster.status()}))
         self.cluster.reply(Report(status=self.cluster.status()))
         if order.usage_error:
             raise AlreadyReported(order.usage_error)
         return order.result
 
-    def _try(self, order: Introduce | Load | Check | Round) -> Report:
+    def _try(self, order: Order) -> Report:
         try:
             return self._carry_out(order) or Report()
         except LeaderLost:
@@ -62,7 +63,7 @@ class Follower:
             self.console.warn(f"{self._name}: {describe(error)}")
         return self._fault
 
-    def _carry_out(self, order: Introduce | Load | Check | Round) -> Report | None:
+    def _carry_out(self, order: Order) -> Report | None:
         match order:
             case Introduce():
                 self.cluster.reply(self._seat())
@@ -74,7 +75,7 @@ class Follower:
                 self._setup.models.preload()
             case Check():
                 self._setup.models.load(order)
-            case Round():
+            case Encode():
                 return self._play(order)
         return None
 
@@ -84,19 +85,16 @@ class Follower:
         except Exception as error:  # rank 0 waits for this reply
             return Seat(error=describe(error))
 
-    def _play(self, order: Round) -> Report:
+    def _play(self, order: Encode) -> Report:
         if order.begun:
             if order.begun.tuning_name == self._setup.record.name:
                 self._setup.models.adopt(order.begun.tuning)
             plan = Plan.from_json(order.begun.plan)
             self.site.ledger.follow(plan.generation, plan.is_demonstration)
             self._rank = Rank(self.cluster, self._setup, plan)
-        units = self._rank.plan.units
-        tasks = [
-            Task(with_access(units[x.unit], x.access), x.cap, x.staged, x.failed_before, x.was_given_up)
-            for x in order.tasks
-        ]
-        report = self._rank.run(tasks)
+        for kind in order.kinds:
+            source_of(kind)  # imports its libraries before the workers are forked
+        report = self._rank.run(PostedTasks(self.cluster, order.count))
         if report.error:
             self.console.warn(report.error)
         return report

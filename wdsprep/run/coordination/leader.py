@@ -14,8 +14,9 @@ from wdsprep.pipeline.skips import explain_skips, is_hopeless
 from wdsprep.plan.schedule import Schedule
 from wdsprep.recipe import Recipe
 from wdsprep.records import Batch, Failure, Task, Unit
-from wdsprep.run.coordination.cluster import Cluster
-from wdsprep.run.coordination.messages import Assignment, Begun, Introduce, Load, Placement, Report, Round, Seat
+from wdsprep.run.coordination.cluster import Cluster, Ranks
+from wdsprep.run.coordination.messages import Begun, Introduce, Load, Placement, Report, Seat
+from wdsprep.run.coordination.posting import post_round
 from wdsprep.run.device.placement import describe_seat, device_for, place_ranks
 from wdsprep.run.drafting import Draft
 from wdsprep.run.first_look import make_check
@@ -25,19 +26,6 @@ from wdsprep.run.reporting.summary import describe_run
 from wdsprep.run.reporting.tracking import tracking
 from wdsprep.run.site import Site
 from wdsprep.run.startup import Setup
-from wdsprep.sources import access_as_json
-
-
-def _assignment(task: Task) -> Assignment:
-    access = access_as_json(task.unit)
-    return Assignment(
-        unit=task.unit.index,
-        access=access,
-        cap=task.cap,
-        staged=task.staged,
-        failed_before=task.failed_before,
-        was_given_up=task.was_given_up,
-    )
 
 
 class Leader:
@@ -62,7 +50,7 @@ class Leader:
 
     def load_models(self, setup: Setup, draft: Draft, batches: Sequence[Batch], pending: Sequence[Unit]) -> None:
         """All ranks load, check and race at the same time. Only the fp32 references are computed here alone."""
-        outline, is_new = dataclasses.replace(draft.plan, units=[], origins=()).as_json(), draft.stored is None
+        outline, is_new = draft.plan.outline(), draft.stored is None
         self.cluster.send(
             Load(plan=outline, is_new=is_new, placements=self._placements, file_digests=checkpoint.file_digests)
         )
@@ -74,8 +62,8 @@ class Leader:
         return Totals.of(self.cluster.statuses())
 
     def _play(self, rank: Rank, tasks: Sequence[Task], begun: Begun | None) -> None:
-        if self.cluster.world > 1:
-            self.cluster.send(Round(tasks=list(map(_assignment, tasks)), begun=begun))
+        if isinstance(self.cluster, Ranks):
+            post_round(self.cluster, tasks, begun)
         own = rank.run(tasks)
         if own.error:
             self.cluster.stopping.set()
@@ -95,11 +83,7 @@ class Leader:
         failed_before = self.ledger.failed_sources(plan.units)
         begun = None
         if world > 1:
-            begun = Begun(
-                plan=dataclasses.replace(plan, origins=()).as_json(),
-                tuning_name=setup.record.name,
-                tuning=setup.models.tuning,
-            )
+            begun = Begun(plan=plan.outline(), tuning_name=setup.record.name, tuning=setup.models.tuning)
 
         def stop_if_hopeless(now: Totals) -> None:
             skipped = now.skipped - now.skipped_ahead

@@ -3,8 +3,10 @@
     Introduce    ->  Seat       which cards and cores do you see?
     Load                        here is your device: load the models
     Check                       here are a few samples and their fp32 outputs: check and race your models
-    Round ...    ->  Report     encode these units
+    Encode ...   ->  Report     claim and encode the units of this round
     Finish       ->  Report     this is how the job ended
+
+`remix` sends only a Round for each of its passes, and then Finish.
 
 Messages travel as JSON. Anyone who can reach the store's port can write to it, so nothing is unpickled.
 """
@@ -87,7 +89,7 @@ class Introduce(Message, frozen=True):
 
 class Load(Message, frozen=True):
     order: Literal["load"] = "load"
-    plan: dict[str, Any]  # with its models and columns, but not yet its units
+    plan: dict[str, Any]  # its outline, with the models and columns that are known so far
     is_new: bool  # so nothing in the output folder applies to it
     placements: list[Placement]
     file_digests: dict[str, str]  # of local models' files, so that a shared disk is hashed once
@@ -111,18 +113,34 @@ class Assignment(Message, frozen=True):
     was_given_up: bool = False
 
 
+class PostedTask(Assignment, frozen=True):
+    """A whole task. It waits in the store for the one rank that claims it."""
+
+    planned: list[Any]  # the unit's row of the plan
+
+
 class Begun(Message, frozen=True):
     """What was settled while the other ranks loaded their models."""
 
-    plan: dict[str, Any]
+    plan: dict[str, Any]  # its outline
     tuning_name: str
     tuning: Tuning
 
 
+class Encode(Message, frozen=True):
+    """A round whose tasks are posted one by one, so that the order's size does not depend on their number."""
+
+    order: Literal["encode"] = "encode"
+    count: int  # of its tasks
+    kinds: list[str]  # of their sources
+    begun: Begun | None = None  # in the first round
+
+
 class Round(Message, frozen=True):
+    """A round whose tasks are all sent to every rank."""
+
     order: Literal["round"] = "round"
     tasks: list[Assignment]
-    begun: Begun | None = None  # in the first round
 
 
 class Finish(Message, frozen=True):
@@ -131,7 +149,7 @@ class Finish(Message, frozen=True):
     usage_error: str | None = None
 
 
-Order = Introduce | Load | Check | Round | Finish
+Order = Introduce | Load | Check | Encode | Round | Finish
 
 
 def parse_order(data: Any) -> Order:

@@ -16,12 +16,11 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from wdsprep.run.coordination.store import LeaderLost, Store, is_too_long, rank_timeout
+from wdsprep.run.coordination.store import LeaderLost, Store, is_too_long, pause_between_looks, rank_timeout
 from wdsprep.storage.liveness import AwakeTimer
 
 _FIRST_PORT, _PORTS = 20000, 10000  # below the ports that Linux hands out by itself
 _PORTS_PER_JOB = 7  # so that the first steps of neighbouring jobs do not meet
-_PAUSE_SECONDS = 0.2
 _TO_WORK_ALONE = "If each task is meant to work alone, set WORLD_SIZE=1"
 
 Warn = Callable[[str], None]
@@ -97,7 +96,7 @@ class _RollCall:
         while not self._store.has(f"{self._prefix}/{key}"):
             if is_too_long(timer.seconds(), who, warn):
                 return False
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(pause_between_looks(self._tasks if self._task else 1))
         return True
 
     def _call(self) -> _Place:
@@ -128,7 +127,7 @@ class _RollCall:
             except LeaderLost:
                 if time.monotonic() > deadline:
                     raise
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(pause_between_looks(self._tasks))
 
     def _ask_for_place(self) -> _Place:
         self._store = Store(host=False, warn=self._warn)

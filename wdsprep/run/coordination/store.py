@@ -5,7 +5,7 @@ Ctrl-C reach it.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent import futures
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -18,6 +18,8 @@ from wdsprep.storage.patience import POLL_SECONDS
 T = TypeVar("T")
 
 _NOTICE_SECONDS = 30
+_SHORTEST_PAUSE_SECONDS = 0.05
+_LOOKS_PER_SECOND = 500  # of all processes that wait for a key
 
 
 class LeaderLost(Exception):
@@ -35,6 +37,11 @@ def is_too_long(silence: float, who: str, warn: Callable[[str], None]) -> bool:
     if silence > min(_NOTICE_SECONDS, limit / 2):
         warn(f"waiting for {who}, which is silent, and counts as dead after {limit:g} s (WDSPREP_RANK_TIMEOUT)")
     return silence > limit
+
+
+def pause_between_looks(waiting: int) -> float:
+    """For each of so many processes that wait for a key. The store's load then does not grow with their number."""
+    return max(_SHORTEST_PAUSE_SECONDS, waiting / _LOOKS_PER_SECOND)
 
 
 def connect(host: bool = False) -> Any:
@@ -73,6 +80,9 @@ class Store:
 
     def set(self, key: str, value: str | bytes) -> None:
         self._ask(lambda: self._client.set(key, value))
+
+    def set_many(self, values: Mapping[str, bytes]) -> None:
+        self._ask(lambda: self._client.multi_set(list(values), list(values.values())))
 
     def add(self, key: str, amount: int) -> int:
         return self._ask(lambda: self._client.add(key, amount))
