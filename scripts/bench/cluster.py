@@ -32,6 +32,7 @@ from wdsprep.records import Receipt, Shard, Sums, Unit
 from wdsprep.run.coordination.claims import Claims
 from wdsprep.run.coordination.posting import Tasks
 from wdsprep.run.rank import Rank
+from wdsprep.sources.kinds import source_of
 
 UNITS, RANKS, SAMPLES_PER_UNIT = 100_000, 512, 10_000
 _FORK = multiprocessing.get_context("fork")
@@ -87,6 +88,8 @@ class Launch:
                 claims.finish()
                 rank.after_unit()
 
+        if number:
+            os.nice(10)  # on a cluster, rank 0 and its store do not queue for a core behind all other ranks
         os.environ.update(self._variables, RANK=str(number))
         with mock.patch.object(Rank, "_drain", drain):
             result = wdsprep.prepare(self._pattern, self._out, set={"vae": "none"}, device="cpu", quiet=True)
@@ -137,6 +140,7 @@ def _write_sources(setup: Setup, units: int) -> str:
 def _import_before_the_fork() -> None:
     for name in ("api", "first_look", "coordination.leader", "coordination.follower"):
         importlib.import_module(f"wdsprep.run.{name}")
+    source_of("tar")
     gc.set_threshold(100_000)  # as the command does
     gc.freeze()  # so that the ranks go on sharing these pages
 

@@ -15,16 +15,21 @@ from wdsprep.format import layout
 from wdsprep.storage.folder import Folder, Temporary
 from wdsprep.storage.patience import POLL_SECONDS, Wait
 
-_LONGEST_LOCK_PAUSE_SECONDS = 0.02
+_FIRST_LOCK_PAUSE_SECONDS, _LONGEST_LOCK_PAUSE_SECONDS = 0.02, 0.5
 
 
 def _take_lock(file: BinaryIO, wait: Wait) -> bool:
-    """False on a file system that has no locks. It polls, since a blocking `flock` has no limit and no voice."""
+    """False on a file system that has no locks. It polls, since a blocking `flock` has no limit and no voice.
+
+    The pauses grow, so that hundreds of waiting ranks do not flood the file server that the lock's holder needs.
+    """
+    pause = _FIRST_LOCK_PAUSE_SECONDS
     while True:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            wait.pause(random.uniform(0, _LONGEST_LOCK_PAUSE_SECONDS))
+            wait.pause(random.uniform(0, pause))
+            pause = min(1.5 * pause, _LONGEST_LOCK_PAUSE_SECONDS)
         except OSError:
             return False
         else:

@@ -12,6 +12,7 @@ Messages travel as JSON. Anyone who can reach the store's port can write to it, 
 """
 
 import base64
+import functools
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, TypeAdapter
@@ -152,5 +153,10 @@ class Finish(Message, frozen=True):
 Order = Introduce | Load | Check | Encode | Round | Finish
 
 
+@functools.cache
+def _order_parser() -> TypeAdapter[Order]:
+    return TypeAdapter[Order](Annotated[Order, Field(discriminator="order")])
+
+
 def parse_order(data: Any) -> Order:
-    return TypeAdapter[Order](Annotated[Order, Field(discriminator="order")]).validate_python(data)
+    return _order_parser().validate_python(data)
