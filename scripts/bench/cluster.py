@@ -4,7 +4,9 @@ Each rank is a forked process that calls `wdsprep.prepare`, so the listing, the 
 lock, the ledger and the manifest are real. Only the workers and the device are left out: a rank commits each unit as
 soon as it has claimed it, with a shard of one byte and a receipt for 10,000 samples.
 
-For another size: python -m scripts.bench.cluster UNITS RANKS
+It needs about 10 GB of memory. TMPDIR decides which file system is measured. For another size:
+
+    python -m scripts.bench.cluster UNITS RANKS
 """
 
 import gc
@@ -12,6 +14,8 @@ import importlib
 import json
 import multiprocessing
 import os
+import resource
+import signal
 import socket
 import statistics
 import sys
@@ -28,6 +32,7 @@ from scripts.bench.kit import Setup, line
 from scripts.bench.synthetic import RUNTIME
 from wdsprep.format import layout
 from wdsprep.plan.ledger import Ledger
+from wdsprep.processes import die_with_parent
 from wdsprep.records import Receipt, Shard, Sums, Unit
 from wdsprep.run.coordination.claims import Claims
 from wdsprep.run.coordination.posting import Tasks
@@ -63,8 +68,9 @@ def _commit(ledger: Ledger, unit: Unit, recipe: str) -> None:
 class Launch:
     """One start of all ranks. Each waits with its first unit until `go`, so that starting is timed by itself."""
 
-    def __init__(self, pattern: str, out: Path, ranks: int) -> None:
-        self._pattern, self._out = pattern, out
+    def __init__(self, pattern: str, out: Path, ranks: int, tasks_to_do: int) -> None:
+        """A rank that claims a task past `tasks_to_do` holds it until it is killed."""
+        self._pattern, self._out, self._tasks_to_do = pattern, out, tasks_to_do
         self.cpu_to_start = _FORK.RawArray("d", ranks)  # seconds, by rank
         self.commits = _FORK.RawArray("q", ranks)
         self._gate, self._gate_opener = os.pipe()
@@ -81,6 +87,8 @@ class Launch:
                 if not self.cpu_to_start[number]:
                     self.cpu_to_start[number] = time.process_time()
                     os.read(self._gate, 1)
+                if claimed >= self._tasks_to_do:
+                    signal.pause()
                 _commit(rank.ledger, unit, recipe)
                 rank.tally.units += 1
                 rank.tally.written += SAMPLES_PER_UNIT
@@ -88,6 +96,7 @@ class Launch:
                 claims.finish()
                 rank.after_unit()
 
+        die_with_parent()
         if number:
             os.nice(10)  # on a cluster, rank 0 and its store do not queue for a core behind all other ranks
         os.environ.update(self._variables, RANK=str(number))
@@ -98,9 +107,9 @@ class Launch:
     def seconds_until(self, condition: Callable[[], bool]) -> float:
         began = time.perf_counter()
         while not condition():
-            if self.processes[0].exitcode:
-                raise RuntimeError("rank 0 has failed")
-            time.sleep(0.05)
+            if any(process.exitcode for process in self.processes):
+                raise RuntimeError("a rank has failed")
+            time.sleep(0.1)
         return time.perf_counter() - began
 
     def start(self) -> float:
@@ -146,10 +155,14 @@ def _import_before_the_fork() -> None:
 
 
 def simulate(setup: Setup, units: int, ranks: int) -> None:
+    if units < 2 * ranks:
+        raise SystemExit(f"{ranks} ranks need at least {2 * ranks} units, so that each gets one in both runs")
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each rank has two pipes and two sockets
     pattern, out = _write_sources(setup, units), setup.scratch / "cluster"
     _import_before_the_fork()
 
-    first = Launch(pattern, out, ranks)
+    first = Launch(pattern, out, ranks, units // 2)
     try:
         line(f"start, until each of {ranks} ranks holds a unit", f"{first.start():.1f} s", first.describe_ranks())
         first.go()
@@ -158,7 +171,8 @@ def simulate(setup: Setup, units: int, ranks: int) -> None:
     finally:
         first.kill()
 
-    left, second = units - len(os.listdir(out / layout.RECEIPTS)), Launch(pattern, out, ranks)
+    left = units - len(os.listdir(out / layout.RECEIPTS))
+    second = Launch(pattern, out, ranks, left)
     try:
         line(f"resume after a kill, with {left:,} units left", f"{second.start():.1f} s", second.describe_ranks())
         second.go()

@@ -1,14 +1,17 @@
 """The order in which real workers' batches reach the device."""
 
+import dataclasses
 import itertools
 import multiprocessing
 import os
+import signal
 
 import kit
 import pytest
 
 from wdsprep.pipeline import dispatcher
 from wdsprep.pipeline.dispatcher import Dispatcher
+from wdsprep.plan.schedule import Schedule
 from wdsprep.processes import ResizablePool
 from wdsprep.records import End, has_samples
 
@@ -62,6 +65,25 @@ def test_a_stalled_unit_holds_no_other_back(tmp_path, site, encode):
     times = kit.receipt_times(out)
     assert max(times, key=times.get) == "000001.json"
     assert len(site.hits("1.tar")) == 1
+
+
+def test_a_frozen_worker_is_replaced_though_its_task_does_not_fit_into_its_pipe(tmp_path, encode, monkeypatch):
+    next_round, new_process = Schedule.next_round, Dispatcher._new_process
+
+    def large_tasks(self):
+        return [dataclasses.replace(task, culprits={10**6: ("", "x" * 2**21)}) for task in next_round(self)]
+
+    def frozen_at_first(self):
+        process = new_process(self)
+        if not self._work.is_a_look and kit.is_first_time(tmp_path / "frozen"):
+            os.kill(process._process.pid, signal.SIGSTOP)
+        return process
+
+    monkeypatch.setattr(Schedule, "next_round", large_tasks)
+    monkeypatch.setattr(Dispatcher, "_new_process", frozen_at_first)
+    monkeypatch.setenv("WDSPREP_STALL_TIMEOUT", "3")
+    assert len(kit.samples(encode(kit.write_tars(tmp_path / "in", 2, 3), NO_VAE, workers=1))) == 6
+    assert (tmp_path / "frozen").exists()
 
 
 def test_a_worker_runs_only_a_few_batches_ahead(tmp_path, encode, turns, monkeypatch):
