@@ -29,7 +29,6 @@ ClusterName=test
 SlurmctldHost=login
 SlurmUser=root
 AuthInfo=socket={folder}/munge.socket,cred_expire=5
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
@@ -42,7 +41,7 @@ SelectTypeParameters=CR_CPU
 MailProg=/bin/true
 MpiDefault=none
 GresTypes=gpu
-NodeName=node[08-09] CPUs=96 Gres=gpu:8
+NodeName=node[08-09] Port=[6818-6819] CPUs=96 Gres=gpu:8
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -115,7 +114,7 @@ class Slurm:
 
     def wait_until(self, condition, job=None):
         """Fails at once if that job ends first."""
-        for _ in range(2400):
+        for _ in range(1200):
             if condition():
                 return
             assert not job or ACTIVE.intersection(self.states(job).values()), self.log(job)

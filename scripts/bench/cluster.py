@@ -32,7 +32,7 @@ from scripts.bench.kit import Setup, line
 from scripts.bench.synthetic import RUNTIME
 from wdsprep.format import layout
 from wdsprep.plan.ledger import Ledger
-from wdsprep.processes import die_with_parent
+from wdsprep.processes import die_with_parent_even_if_frozen
 from wdsprep.records import Receipt, Shard, Sums, Unit
 from wdsprep.run.coordination.claims import Claims
 from wdsprep.run.coordination.posting import Tasks
@@ -96,7 +96,7 @@ class Launch:
                 claims.finish()
                 rank.after_unit()
 
-        die_with_parent()
+        die_with_parent_even_if_frozen()
         if number:
             os.nice(10)  # on a cluster, rank 0 and its store do not queue for a core behind all other ranks
         os.environ.update(self._variables, RANK=str(number))
