@@ -35,6 +35,7 @@ from wdsprep.plan.ledger import Ledger
 from wdsprep.processes import die_with_parent_even_if_frozen
 from wdsprep.records import Receipt, Shard, Sums, Unit
 from wdsprep.run.coordination.claims import Claims
+from wdsprep.run.coordination.messages import Introduce, parse_order
 from wdsprep.run.coordination.posting import Tasks
 from wdsprep.run.rank import Rank
 from wdsprep.sources.kinds import source_of
@@ -98,7 +99,7 @@ class Launch:
 
         die_with_parent_even_if_frozen()
         if number:
-            os.nice(10)  # on a cluster, rank 0 and its store do not queue for a core behind all other ranks
+            os.nice(19)  # on a cluster, rank 0 and its store do not queue for a core behind all other ranks
         os.environ.update(self._variables, RANK=str(number))
         with mock.patch.object(Rank, "_drain", drain):
             result = wdsprep.prepare(self._pattern, self._out, set={"vae": "none"}, device="cpu", quiet=True)
@@ -150,6 +151,7 @@ def _import_before_the_fork() -> None:
     for name in ("api", "first_look", "coordination.leader", "coordination.follower"):
         importlib.import_module(f"wdsprep.run.{name}")
     source_of("tar")
+    parse_order(Introduce().model_dump())  # builds the messages' schemas
     gc.set_threshold(100_000)  # as the command does
     gc.freeze()  # so that the ranks go on sharing these pages
 

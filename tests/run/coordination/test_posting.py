@@ -55,17 +55,17 @@ def test_every_task_of_each_round_arrives_whole(ranks):
 
 
 def test_what_a_rank_reads_for_one_task_does_not_grow_with_the_round(ranks, monkeypatch):
-    sizes, get = [], Store.get
+    sizes, get_many = [], Store.get_many
 
-    def measured_get(store, key):
-        value = get(store, key)
-        sizes.append(len(value))
-        return value
+    def measured(store, keys):
+        values = get_many(store, keys)
+        sizes.extend(map(len, values))
+        return values
 
     def bytes_read(count):
         sizes.clear()
         assert deal(ranks, [Task(slice_of_a_folder(index)) for index in range(count)])[1].unit.index == 1
         return sum(sizes)
 
-    monkeypatch.setattr(Store, "get", measured_get)
-    assert bytes_read(5000) < 1.1 * bytes_read(2)
+    monkeypatch.setattr(Store, "get_many", measured)
+    assert 0 < bytes_read(5000) < 1.1 * bytes_read(2)

@@ -19,7 +19,15 @@ from wdsprep.errors import UsageError
 from wdsprep.run.coordination.claims import Claims, SharedClaims
 from wdsprep.run.coordination.messages import Message, Order, PostedTask, Report, Seat, Status, parse_order
 from wdsprep.run.coordination.srun import unjoined_tasks
-from wdsprep.run.coordination.store import LeaderLost, Store, connect, is_too_long, pause_between_looks, rank_timeout
+from wdsprep.run.coordination.store import (
+    LONGEST_PAUSE_SECONDS,
+    LeaderLost,
+    Store,
+    connect,
+    is_too_long,
+    pause_between_looks,
+    rank_timeout,
+)
 from wdsprep.storage.liveness import AwakeTimer
 
 _SHORTEST_BEAT_SECONDS = 0.5
@@ -39,7 +47,7 @@ class _Beat(Message, frozen=True):
 
 
 def _beat_seconds(world: int) -> float:
-    unhurried = min(world / _BEATS_PER_SECOND, rank_timeout() / _BEATS_PER_TIMEOUT)
+    unhurried = min(world / _BEATS_PER_SECOND, rank_timeout() / _BEATS_PER_TIMEOUT, LONGEST_PAUSE_SECONDS)
     return max(_SHORTEST_BEAT_SECONDS, unhurried)
 
 
@@ -167,8 +175,9 @@ class Ranks(Cluster):
 
     def _read(self, key: str) -> dict[str, Any]:
         key = f"{self._prefix}/{key}"
-        chunks = [self._store.get(f"{key}/{number}") for number in range(int(self._store.get(key)))]
-        return json.loads(zlib.decompress(b"".join(chunks)))
+        count, first = self._store.get_many([key, f"{key}/0"])
+        rest = [self._store.get(f"{key}/{number}") for number in range(1, int(count))]
+        return json.loads(zlib.decompress(b"".join([first, *rest])))
 
     def _take(self, key: str, sender: int) -> dict[str, Any] | None:
         """Waits for a message. None if its sender falls silent first."""

@@ -19,7 +19,8 @@ T = TypeVar("T")
 
 _NOTICE_SECONDS = 30
 _SHORTEST_PAUSE_SECONDS = 0.05
-_LOOKS_PER_SECOND = 500  # of all processes that wait for a key
+LONGEST_PAUSE_SECONDS = 2  # an AwakeTimer takes a longer one for a suspension
+_LOOKS_PER_SECOND = 256  # of all processes that wait for a key
 
 
 class LeaderLost(Exception):
@@ -40,8 +41,8 @@ def is_too_long(silence: float, who: str, warn: Callable[[str], None]) -> bool:
 
 
 def pause_between_looks(waiting: int) -> float:
-    """For each of so many processes that wait for a key. The store's load then does not grow with their number."""
-    return max(_SHORTEST_PAUSE_SECONDS, waiting / _LOOKS_PER_SECOND)
+    """For each of so many processes that wait for a key. The more they are, the less often each asks the store."""
+    return min(max(_SHORTEST_PAUSE_SECONDS, waiting / _LOOKS_PER_SECOND), LONGEST_PAUSE_SECONDS)
 
 
 def connect(host: bool = False) -> Any:
@@ -80,6 +81,9 @@ class Store:
 
     def set(self, key: str, value: str | bytes) -> None:
         self._ask(lambda: self._client.set(key, value))
+
+    def get_many(self, keys: list[str]) -> list[bytes]:
+        return self._ask(lambda: self._client.multi_get(keys))
 
     def set_many(self, values: Mapping[str, bytes]) -> None:
         self._ask(lambda: self._client.multi_set(list(values), list(values.values())))
