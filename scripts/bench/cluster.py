@@ -1,10 +1,15 @@
-"""A billion samples in 100,000 units on 512 ranks, killed halfway and resumed.
+"""A billion samples in 100,000 units on 512 ranks, started, killed, resumed and finished.
 
 Each rank is a forked process that calls `wdsprep.prepare`, so the listing, the plan, torch's store, the claims, the
 lock, the ledger and the manifest are real. Only the workers and the device are left out: a rank commits each unit as
 soon as it has claimed it, with a shard of one byte and a receipt for 10,000 samples.
 
-For another size: python -m scripts.bench.cluster UNITS RANKS
+The ranks commit the first and the last 2% of the units. Between their two runs, one process commits the rest: hundreds
+of ranks on a few cores would spend most of that time queueing for a core.
+
+It needs about 10 GB of memory. TMPDIR decides which file system is measured. For another size:
+
+    python -m scripts.bench.cluster UNITS RANKS
 """
 
 import gc
@@ -12,12 +17,14 @@ import importlib
 import json
 import multiprocessing
 import os
+import resource
+import signal
 import socket
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -28,9 +35,15 @@ from scripts.bench.kit import Setup, line
 from scripts.bench.synthetic import RUNTIME
 from wdsprep.format import layout
 from wdsprep.plan.ledger import Ledger
-from wdsprep.records import Receipt, Shard, Sums, Task, Unit
+from wdsprep.plan.plan import load_plan
+from wdsprep.processes import die_with_parent_even_if_frozen
+from wdsprep.records import Receipt, Shard, Sums, Unit
 from wdsprep.run.coordination.claims import Claims
+from wdsprep.run.coordination.messages import Introduce, parse_order
+from wdsprep.run.coordination.posting import Tasks
 from wdsprep.run.rank import Rank
+from wdsprep.sources.kinds import source_of
+from wdsprep.storage import open_folder
 
 UNITS, RANKS, SAMPLES_PER_UNIT = 100_000, 512, 10_000
 _FORK = multiprocessing.get_context("fork")
@@ -58,11 +71,21 @@ def _commit(ledger: Ledger, unit: Unit, recipe: str) -> None:
     shard.discard()
 
 
+def _commit_between_the_runs(out: Path, first: int, stop: int) -> None:
+    ledger = Ledger(open_folder(str(out)))
+    plan = load_plan(ledger.folder)
+    assert plan
+    recipe = plan.recipe.digest()
+    for unit in plan.units[first:stop]:
+        _commit(ledger, unit, recipe)
+
+
 class Launch:
     """One start of all ranks. Each waits with its first unit until `go`, so that starting is timed by itself."""
 
-    def __init__(self, pattern: str, out: Path, ranks: int) -> None:
-        self._pattern, self._out = pattern, out
+    def __init__(self, pattern: str, out: Path, ranks: int, tasks_to_do: int) -> None:
+        """A rank that claims a task past `tasks_to_do` holds it until it is killed."""
+        self._pattern, self._out, self._tasks_to_do = pattern, out, tasks_to_do
         self.cpu_to_start = _FORK.RawArray("d", ranks)  # seconds, by rank
         self.commits = _FORK.RawArray("q", ranks)
         self._gate, self._gate_opener = os.pipe()
@@ -72,13 +95,15 @@ class Launch:
         self.processes = [_FORK.Process(target=self._be_rank, args=(rank,)) for rank in range(ranks)]
 
     def _be_rank(self, number: int) -> None:
-        def drain(rank: Rank, claims: Claims, tasks: Sequence[Task]) -> None:
+        def drain(rank: Rank, claims: Claims, tasks: Tasks) -> None:
             recipe = rank.plan.recipe.digest()
             while (claimed := claims.take(held=0)) is not None:
                 unit = tasks[claimed].unit
                 if not self.cpu_to_start[number]:
                     self.cpu_to_start[number] = time.process_time()
                     os.read(self._gate, 1)
+                if claimed >= self._tasks_to_do:
+                    signal.pause()
                 _commit(rank.ledger, unit, recipe)
                 rank.tally.units += 1
                 rank.tally.written += SAMPLES_PER_UNIT
@@ -86,6 +111,9 @@ class Launch:
                 claims.finish()
                 rank.after_unit()
 
+        die_with_parent_even_if_frozen()
+        if number:
+            os.nice(19)  # on a cluster, rank 0 and its store do not queue for a core behind all other ranks
         os.environ.update(self._variables, RANK=str(number))
         with mock.patch.object(Rank, "_drain", drain):
             result = wdsprep.prepare(self._pattern, self._out, set={"vae": "none"}, device="cpu", quiet=True)
@@ -94,9 +122,9 @@ class Launch:
     def seconds_until(self, condition: Callable[[], bool]) -> float:
         began = time.perf_counter()
         while not condition():
-            if self.processes[0].exitcode:
-                raise RuntimeError("rank 0 has failed")
-            time.sleep(0.05)
+            if any(process.exitcode for process in self.processes):
+                raise RuntimeError("a rank has failed")
+            time.sleep(0.1)
         return time.perf_counter() - began
 
     def start(self) -> float:
@@ -136,24 +164,37 @@ def _write_sources(setup: Setup, units: int) -> str:
 def _import_before_the_fork() -> None:
     for name in ("api", "first_look", "coordination.leader", "coordination.follower"):
         importlib.import_module(f"wdsprep.run.{name}")
+    source_of("tar")
+    parse_order(Introduce().model_dump())  # builds the messages' schemas
     gc.set_threshold(100_000)  # as the command does
     gc.freeze()  # so that the ranks go on sharing these pages
 
 
 def simulate(setup: Setup, units: int, ranks: int) -> None:
+    if units < 2 * ranks:
+        raise SystemExit(f"{ranks} ranks need at least {2 * ranks} units, so that each gets one in both runs")
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each rank has two pipes and two sockets
     pattern, out = _write_sources(setup, units), setup.scratch / "cluster"
     _import_before_the_fork()
 
-    first = Launch(pattern, out, ranks)
+    per_run = max(ranks, units // 50)
+    first = Launch(pattern, out, ranks, per_run)
     try:
         line(f"start, until each of {ranks} ranks holds a unit", f"{first.start():.1f} s", first.describe_ranks())
         first.go()
-        seconds = first.seconds_until(lambda: sum(first.commits) >= units // 2)
-        line("claims and commits", f"{sum(first.commits) / seconds:,.0f} units/s")
+        seconds = first.seconds_until(lambda: sum(first.commits) >= per_run)
+        line("claims and commits, by all ranks at once", f"{sum(first.commits) / seconds:,.0f} units/s")
     finally:
         first.kill()
 
-    left, second = units - len(os.listdir(out / layout.RECEIPTS)), Launch(pattern, out, ranks)
+    began = time.perf_counter()
+    _commit_between_the_runs(out, per_run, units - per_run)
+    line("commits, by one process", f"{(units - 2 * per_run) / (time.perf_counter() - began):,.0f} units/s")
+    gc.collect()
+
+    left = units - len(os.listdir(out / layout.RECEIPTS))
+    second = Launch(pattern, out, ranks, left)
     try:
         line(f"resume after a kill, with {left:,} units left", f"{second.start():.1f} s", second.describe_ranks())
         second.go()

@@ -5,7 +5,7 @@ Ctrl-C reach it.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent import futures
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -18,6 +18,9 @@ from wdsprep.storage.patience import POLL_SECONDS
 T = TypeVar("T")
 
 _NOTICE_SECONDS = 30
+_SHORTEST_PAUSE_SECONDS = 0.05
+LONGEST_PAUSE_SECONDS = 2  # an AwakeTimer takes a longer one for a suspension
+_LOOKS_PER_SECOND = 256  # of all processes that wait for a key
 
 
 class LeaderLost(Exception):
@@ -35,6 +38,11 @@ def is_too_long(silence: float, who: str, warn: Callable[[str], None]) -> bool:
     if silence > min(_NOTICE_SECONDS, limit / 2):
         warn(f"waiting for {who}, which is silent, and counts as dead after {limit:g} s (WDSPREP_RANK_TIMEOUT)")
     return silence > limit
+
+
+def pause_between_looks(waiting: int) -> float:
+    """For each of so many processes that wait for a key. The more they are, the less often each asks the store."""
+    return min(max(_SHORTEST_PAUSE_SECONDS, waiting / _LOOKS_PER_SECOND), LONGEST_PAUSE_SECONDS)
 
 
 def connect(host: bool = False) -> Any:
@@ -73,6 +81,12 @@ class Store:
 
     def set(self, key: str, value: str | bytes) -> None:
         self._ask(lambda: self._client.set(key, value))
+
+    def get_many(self, keys: list[str]) -> list[bytes]:
+        return self._ask(lambda: self._client.multi_get(keys))
+
+    def set_many(self, values: Mapping[str, bytes]) -> None:
+        self._ask(lambda: self._client.multi_set(list(values), list(values.values())))
 
     def add(self, key: str, amount: int) -> int:
         return self._ask(lambda: self._client.add(key, amount))
