@@ -133,7 +133,7 @@ def test_a_units_access_reaches_another_rank_whatever_its_name(tmp_path, kind):
     import json
 
     from wdsprep import sources
-    from wdsprep.run.coordination.messages import Assignment
+    from wdsprep.run.coordination.messages import PostedTask
     from wdsprep.sources.base import Context, Listing
 
     path, files = tmp_path / "caf\udce9", kit.pairs([0])
@@ -141,6 +141,8 @@ def test_a_units_access_reaches_another_rank_whatever_its_name(tmp_path, kind):
     kit.write(path, contents[kind]) if kind in contents else kit.write_files(path, files)
     sources.list_units([str(path)], Context(Recipe().source, Recipe().limits), listing := Listing(print))
     (unit,) = listing.units
-    sent = Assignment(unit=0, access=sources.access_as_json(unit), cap=None, staged=False, failed_before=False)
-    received = Assignment.model_validate(json.loads(json.dumps(sent.model_dump())))
+    sent = PostedTask(
+        unit=0, planned=[], access=sources.access_as_json(unit), cap=None, staged=False, failed_before=False
+    )
+    received = PostedTask.model_validate(json.loads(json.dumps(sent.model_dump())))
     assert sources.with_access(unit, received.access).access == unit.access

@@ -65,10 +65,6 @@ def _captions_by_url(path, site):
     kit.write(path, kit.parquet_bytes({"url": URLS, "short": ["a cat"] * len(URLS), "long": URLS}))
 
 
-def _captions_by_key(path, site):
-    kit.write(path, "key,text\n" + "".join(f"{n},new caption {n}\n" for n in range(len(URLS))))
-
-
 def _dataset(path, site):
     source = kit.write_files(path.with_name(f"source-of-{path.name}"), _tars())
     wdsprep.prepare(source, path, set={"model": "Qwen/Qwen-Image", "image.size": 64}, quiet=True)
@@ -86,7 +82,6 @@ INPUTS = {
     "data": _folder(_tars),
     "list.parquet": _url_list,
     "captions.parquet": _captions_by_url,
-    "captions.csv": _captions_by_key,
     "latents": _dataset,
     "scripts": lambda path, site: path.symlink_to(kit.ROOT / "scripts"),
 }

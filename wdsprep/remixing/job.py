@@ -1,6 +1,7 @@
 """A remix from its datasets to its manifests. `RemixJob._lead` is the whole story."""
 
 import contextlib
+import functools
 import math
 import os
 import re
@@ -17,22 +18,16 @@ from wdsprep.remixing import report
 from wdsprep.remixing.deciding import Decider
 from wdsprep.remixing.index import UNMATCHED, Decision, Workspace
 from wdsprep.remixing.outputs import Output, check_out, check_same_call, side_folder
-from wdsprep.remixing.rank import Chore, RemixRank
+from wdsprep.remixing.rank import RemixRank
 from wdsprep.remixing.request import Request
 from wdsprep.remixing.setup import Setup
 from wdsprep.run.coordination.cluster import Cluster, Ranks
-from wdsprep.run.coordination.messages import Assignment, Finish, Report, Round
+from wdsprep.run.coordination.messages import Chore, Finish, Remix, Report
 from wdsprep.run.coordination.store import LeaderLost
 from wdsprep.run.job import Job
 from wdsprep.run.options import Options, Result
 from wdsprep.run.reporting import summary
 from wdsprep.run.reporting.progress import Progress, Totals, watching
-
-
-def _as_round(chores: Sequence[Chore]) -> Round:
-    unused = {"cap": None, "staged": False, "failed_before": False, "was_given_up": False}
-    tasks = [{"unit": number, "access": chore.model_dump(), **unused} for number, chore in enumerate(chores)]
-    return Round(tasks=list(map(Assignment.model_validate, tasks)))
 
 
 def _without_names(decision: Decision) -> Decision:
@@ -77,10 +72,10 @@ class RemixJob(Job):
 
     def _follow(self, cluster: Ranks) -> Result:
         rank = None
-        while isinstance(order := cluster.receive(), Round):
+        while isinstance(order := cluster.receive(), Remix):
             try:
                 rank = rank or RemixRank(cluster, self._setup(), self.top, self.workspace)
-                reply = rank.run([Chore.model_validate(task.access) for task in order.tasks])
+                reply = rank.run(order, functools.partial(cluster.posted, Chore))
             except LeaderLost:
                 raise
             except Exception as error:  # one bad machine must not take the other ranks down
@@ -95,9 +90,11 @@ class RemixJob(Job):
     def _play(self, rank: RemixRank, chores: Sequence[Chore], progress: Progress) -> None:
         """One pass, on all ranks."""
         with watching(self.console, progress, lambda: Totals.of(self.cluster.statuses()), lambda totals: None):
-            self.cluster.send(_as_round(chores))
+            order = Remix(count=len(chores), is_survey=chores[0].shard is not None)
+            self.cluster.post(chores)
+            self.cluster.send(order)
             try:
-                own = rank.run(chores)
+                own = rank.run(order, chores.__getitem__)
             except OSError as error:  # the other ranks' replies must still be awaited
                 own = Report(failures={self.top.url: Failure(Blame.OUTPUT, describe(error))})
             if own.error:

@@ -3,10 +3,9 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
-from pydantic import BaseModel
 
 from wdsprep.errors import Blame, OutputError, SourceError, UsageError, blame_for, describe
 from wdsprep.records import Begin, End, Failure, Runtime, Task, Unit
@@ -20,19 +19,12 @@ from wdsprep.remixing.survey import survey_shard
 from wdsprep.remixing.writing import CopiedBatch, DroppedBatch, RemixWriter
 from wdsprep.run.coordination.claims import Claims
 from wdsprep.run.coordination.cluster import Cluster
-from wdsprep.run.coordination.messages import Report
+from wdsprep.run.coordination.messages import Chore, Remix, Report
 from wdsprep.run.writing.writer import Tally, Writer
 from wdsprep.storage import Folder
 
 _SECONDS_FOR_LAST_COMMITS = 2  # after Ctrl-C
 _RUNTIME = Runtime(device="copy", precisions={}, forms={}, batch_size=0, threads=1)
-
-
-class Chore(BaseModel, frozen=True):
-    """What a rank claims: a shard to survey, or units to write in one go through the inputs."""
-
-    shard: int | None = None
-    units: list[tuple[str, int]] = []  # the side and the number of each
 
 
 class _Stopped(Exception):
@@ -51,16 +43,16 @@ class RemixRank:
         self._rewriter = Rewriter(setup.shards, setup.schema.columns, setup.schema.classes, setup.request.anonymous)
         self._tally = Tally()
 
-    def run(self, chores: Sequence[Chore]) -> Report:
-        """Works until no chore is left to claim, and reports. The chores are all of one pass."""
+    def run(self, order: Remix, chore: Callable[[int], Chore]) -> Report:
+        """Works until no chore is left to claim, and reports. `chore` gives one by its number."""
         self._tally, error = Tally(), None
         self._cluster.status = functools.partial(self._tally.status, {})
-        claimed = self._claimed(self._cluster.claims(len(chores)), chores)
+        claimed = self._claimed(self._cluster.claims(order.count), chore)
         try:
-            if chores[0].shard is None:
-                self._write_all(claimed)
-            else:
+            if order.is_survey:
                 self._survey_all(claimed)
+            else:
+                self._write_all(claimed)
         except _Stopped:
             pass
         except UsageError as problem:
@@ -73,10 +65,10 @@ class RemixRank:
         if self._cluster.stopping.is_set() or self._tally.must_stop:
             raise _Stopped
 
-    def _claimed(self, claims: Claims, chores: Sequence[Chore]) -> Iterator[Chore]:
+    def _claimed(self, claims: Claims, chore: Callable[[int], Chore]) -> Iterator[Chore]:
         while (number := claims.take(held=0)) is not None:
             self._go_on()
-            yield chores[number]
+            yield chore(number)
             claims.finish()
 
     def _survey_all(self, chores: Iterator[Chore]) -> None:

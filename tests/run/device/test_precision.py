@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import time
 
 import kit
 import numpy as np

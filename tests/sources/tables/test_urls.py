@@ -1,10 +1,10 @@
 import hashlib
-import tarfile
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from collections import Counter
 
 import kit

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from wdsprep.errors import UsageError
 from wdsprep.run.coordination.claims import Claims, SharedClaims
-from wdsprep.run.coordination.messages import Message, Order, PostedTask, Report, Seat, Status, parse_order
+from wdsprep.run.coordination.messages import Chore, Message, Order, PostedTask, Report, Seat, Status, parse_order
 from wdsprep.run.coordination.srun import unjoined_tasks
 from wdsprep.run.coordination.store import (
     LONGEST_PAUSE_SECONDS,
@@ -38,6 +38,7 @@ _KEYS_PER_REQUEST = 2000
 
 
 Reply = TypeVar("Reply", Seat, Report)
+Posted = TypeVar("Posted", PostedTask, Chore)
 
 
 class _Beat(Message, frozen=True):
@@ -69,6 +70,9 @@ class Cluster:
     def __init__(self) -> None:
         self.status: Callable[[], Status] = Status  # this rank's progress
         self.stopping = threading.Event()  # set on the leader, it reaches every rank
+
+    def post(self, tasks: Iterable[Posted]) -> None:
+        """From the leader, for its next order."""
 
     def send(self, order: Order) -> None:
         """From the leader to all."""
@@ -187,13 +191,12 @@ class Ranks(Cluster):
             time.sleep(pause_between_looks(self.world if self.rank else 1))
         return self._read(key)
 
-    def post(self, tasks: Iterable[PostedTask]) -> None:
-        """From the leader, for its next order."""
+    def post(self, tasks: Iterable[Posted]) -> None:
         self._put_all((f"task/{self._orders + 1}/{number}", task) for number, task in enumerate(tasks))
 
-    def posted(self, number: int) -> PostedTask:
+    def posted(self, kind: type[Posted], number: int) -> Posted:
         """A task of the last order."""
-        return PostedTask.model_validate(self._read(f"task/{self._orders}/{number}"))
+        return kind.model_validate(self._read(f"task/{self._orders}/{number}"))
 
     def send(self, order: Order) -> None:
         self._orders += 1

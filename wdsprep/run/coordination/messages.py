@@ -6,7 +6,7 @@
     Encode ...   ->  Report     claim and encode the units of this round
     Finish       ->  Report     this is how the job ended
 
-`remix` sends only a Round for each of its passes, and then Finish.
+`remix` sends only a Remix for each of its passes, and then Finish.
 
 Messages travel as JSON. Anyone who can reach the store's port can write to it, so nothing is unpickled.
 """
@@ -103,10 +103,11 @@ class Check(Message, frozen=True):
     samples: int  # how many each device is likely to encode
 
 
-class Assignment(Message, frozen=True):
-    """A task, less what the plan says about its unit."""
+class PostedTask(Message, frozen=True):
+    """A task of `encode`. It waits in the store for the one rank that claims it."""
 
     unit: int
+    planned: list[Any]  # the unit's row of the plan
     access: Any  # as JSON
     cap: int | None
     staged: bool
@@ -114,10 +115,11 @@ class Assignment(Message, frozen=True):
     was_given_up: bool = False
 
 
-class PostedTask(Assignment, frozen=True):
-    """A whole task. It waits in the store for the one rank that claims it."""
+class Chore(Message, frozen=True):
+    """A task of `remix`, posted in the same way: a shard to survey, or units to write in one go through the inputs."""
 
-    planned: list[Any]  # the unit's row of the plan
+    shard: int | None = None
+    units: list[tuple[str, int]] = []  # the side and the number of each
 
 
 class Begun(Message, frozen=True):
@@ -137,11 +139,12 @@ class Encode(Message, frozen=True):
     begun: Begun | None = None  # in the first round
 
 
-class Round(Message, frozen=True):
-    """A round whose tasks are all sent to every rank."""
+class Remix(Message, frozen=True):
+    """One of the two passes of `remix`."""
 
-    order: Literal["round"] = "round"
-    tasks: list[Assignment]
+    order: Literal["remix"] = "remix"
+    count: int  # of its chores
+    is_survey: bool
 
 
 class Finish(Message, frozen=True):
@@ -150,7 +153,7 @@ class Finish(Message, frozen=True):
     usage_error: str | None = None
 
 
-Order = Introduce | Load | Check | Encode | Round | Finish
+Order = Introduce | Load | Check | Encode | Remix | Finish
 
 
 @functools.cache

@@ -52,6 +52,6 @@ class PostedTasks:
     def __getitem__(self, number: int) -> Task:
         if not 0 <= number < self._count:
             raise IndexError(number)
-        posted = self._cluster.posted(number)
+        posted = self._cluster.posted(PostedTask, number)
         unit = with_access(unit_from_json(posted.unit, posted.planned), posted.access)
         return Task(unit, posted.cap, posted.staged, posted.failed_before, posted.was_given_up)
