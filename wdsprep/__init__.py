@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from wdsprep.run.api import prepare
     from wdsprep.run.options import Result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Dataset",
     "Loader",

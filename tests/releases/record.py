@@ -1,7 +1,8 @@
 """Records what a release promises: `PYTHONPATH=tests python tests/releases/record.py`.
 
-It writes VERSION.json, the public surface, and VERSION.tar.xz, a finished and an unfinished dataset with their
-sources and models. The tests hold every later version to all such files, so never change one that was released.
+It writes VERSION.json, the public surface, and VERSION.tar.xz, which holds finished and unfinished datasets and
+remixes, their sources and models, and loaders' states. The tests hold every later version to all such files, so never
+change one that was released.
 """
 
 import contextlib
@@ -32,6 +33,16 @@ RECIPE = {
 }
 OPTIONS = {"device": "cpu", "precision": "fp32", "threads": 1, "quiet": True}
 READING = {"batch_size": 2, "flip": True, "caption_dropout": 0.5, "seed": 3}
+VIEWS = {
+    "source": {"captions": ["short", "long"]},
+    "image": {"size": 8},
+    "vae": {"model": "own/name"},
+    "text": RECIPE["text"],
+    "views": {"hi": {"size": 16}, "mask": {"file": "-mask.png", "store": "weights"}},
+    "measure": True,
+}
+REMIXING = {"shuffle": 1, "shard_samples": 2, "split": {"val": 2}, "dedup": "exact", "quiet": True}
+MIXING = {"batch_size": 1, "view": "hi", "caption_weights": [1, 1], "every_sample": True, "rank": 0, "seed": 3}
 
 
 def _fields(prefix, tree):
@@ -74,6 +85,29 @@ def plain(batches):
     return [[batch["key"], batch["flipped"].tolist(), batch["txt"]] for batch in batches]
 
 
+def mix(root, world_size):
+    return wdsprep.Loader({root / "views": 1, root / "remixed/train": 2}, world_size=world_size, **MIXING)
+
+
+def draws(batches):
+    return [[batch["dataset"].tolist(), batch["key"], batch["txt"]] for batch in batches]
+
+
+def _write_views_and_remixes(root):
+    for n in range(8):
+        captions = json.dumps({"short": f"short {n}", "long": f"a longer caption {n}"})
+        mask = kit.saved(kit.picture(n).convert("L"), "PNG")
+        kit.write_files(root / "masked", {f"{n}.jpg": kit.jpeg(n % 7), f"{n}-mask.png": mask, f"{n}.json": captions})
+    wdsprep.prepare(root / "masked", root / "views", recipe=VIEWS, **OPTIONS)
+    wdsprep.remix(root / "views", root / "remixed", **REMIXING)
+    wdsprep.remix(root / "views", root / "half-remixed", part=(0, 2), **REMIXING)
+    loader = mix(root, 2)
+    next(iter(loader))
+    state, alone = loader.state_dict(), mix(root, 1)
+    alone.load_state_dict(state)
+    kit.write(root / "mix.json", json.dumps({"state": state, "rest": {2: draws(loader), 1: draws(alone)}}))
+
+
 def _write_inputs(root):
     kit.small_vae((4, 4)).save_pretrained(root / "models/vae")
     models.save(root / "models/text_encoder", models.t5(8))
@@ -106,6 +140,7 @@ def main():
         loader = wdsprep.Loader(root / "finished", **READING)
         next(iter(loader))
         kit.write(root / "loader.json", json.dumps({"state": loader.state_dict(), "rest": plain(loader)}))
+        _write_views_and_remixes(root)
         with tarfile.open(HERE / f"{wdsprep.__version__}.tar.xz", "w:xz") as tar:
             tar.add(root, ".", filter=_anonymous)
     kit.write(HERE / f"{wdsprep.__version__}.json", json.dumps(surface(), indent=0) + "\n")

@@ -11,6 +11,7 @@ from releases import record
 import wdsprep
 
 VERSIONS = sorted(path.stem for path in record.HERE.glob("*.json"))
+since_remix = pytest.mark.parametrize("root", VERSIONS[1:], indirect=True)
 
 
 @pytest.fixture(params=VERSIONS)
@@ -57,3 +58,35 @@ def test_an_unfinished_run_goes_on_to_the_same_samples(root, name):
     for ours, old in zip(wdsprep.Dataset(out), wdsprep.Dataset(root / "finished"), strict=True):
         assert [ours[x] for x in ("key", "txt", "cls", "json")] == [old[x] for x in ("key", "txt", "cls", "json")]
         assert max(kit.distance(ours[x], old[x]) for x in ("latent", "latent_flip", "t_hidden")) < 0.01
+
+
+@since_remix
+def test_views_captions_and_measures_open_whole(root, cli):
+    for out in (root / "views", root / "remixed/train"):
+        cli("verify", out)
+        for ours, raw in zip(wdsprep.Dataset(out), kit.samples(out), strict=True):
+            assert {"hi_latent", "mask_weights", "t_hidden_1", "caption_1.txt", "measures.json"} < raw.keys()
+            for name, value in raw.items():
+                np.testing.assert_array_equal(ours[name], value, name)
+
+
+@since_remix
+def test_images_still_get_the_same_measures(root):
+    wdsprep.prepare(root / "masked", root / "again", recipe=record.VIEWS, **record.OPTIONS)
+    assert list(kit.stack(root / "again", "measures.json")) == list(kit.stack(root / "views", "measures.json"))
+
+
+@since_remix
+@pytest.mark.parametrize("name", ["half-remixed", "anew"])
+def test_a_remix_comes_to_the_same_bytes(root, name):
+    assert wdsprep.remix(root / "views", root / name, **record.REMIXING).complete
+    for side in ("train", "val"):
+        assert kit.digests(root / name / side) == kit.digests(root / "remixed" / side) != {}
+
+
+@since_remix
+@pytest.mark.parametrize("world_size", [2, 1])
+def test_the_state_of_a_mix_resumes_on_any_world_size(root, world_size):
+    saved, loader = json.loads((root / "mix.json").read_text()), record.mix(root, world_size)
+    loader.load_state_dict(saved["state"])
+    assert record.draws(loader) == saved["rest"][str(world_size)] != []
