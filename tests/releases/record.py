@@ -1,4 +1,4 @@
-"""Records what a release promises: `PYTHONPATH=tests python tests/releases/record.py`.
+"""Records what a release promises: `PYTHONPATH=.:tests python tests/releases/record.py`.
 
 It writes VERSION.json, the public surface, and VERSION.tar.xz, which holds finished and unfinished datasets and
 remixes, their sources and models, and loaders' states. The tests hold every later version to all such files, so never
