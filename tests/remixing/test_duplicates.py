@@ -155,3 +155,14 @@ def test_a_set_without_measures_is_told_how_to_get_them(encode, cli, tmp_path):
     cli("encode", dataset, "--out", tmp_path / "measured", "--set", "measure=true")
     cli("remix", tmp_path / "measured", "--out", tmp_path / "x", "--dedup", "near")
     assert kit.stack(tmp_path / "x").tolist() == kit.stack(dataset).tolist()
+
+
+@pytest.mark.parametrize(("dedup", "copy"), [("near", "large"), ("exact", "same")])
+def test_a_takedown_says_which_copies_of_it_stay(photos, encode, cli, tmp_path, dedup, copy):
+    files = {"other.jpg": kit.saved(photos[1]), "large.jpg": kit.saved(photos[0])}
+    files["same.jpg"] = files["taken-down.jpg"] = kit.saved(scaled(photos[0], 0.5))
+    dataset, out = encode(kit.write_files(tmp_path / "in", files), MEASURE), tmp_path / "out"
+    flags = "--dedup", dedup, "--drop", kit.write(tmp_path / "list.txt", "taken-down.jpg"), "--quiet"
+    assert f"stay in the result (1): {copy}. To remove" in cli("remix", dataset, "--out", out, *flags).err
+    cli("remix", out, "--out", tmp_path / "again", "--drop", out / ".wdsprep/copies.txt")
+    assert set(source_keys(out)) - set(source_keys(tmp_path / "again")) == {copy}

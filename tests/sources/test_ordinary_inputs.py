@@ -326,3 +326,21 @@ def test_the_first_lines_say_what_the_input_was_taken_for(tmp_path, cli, flags):
     told = result.out + result.err
     assert "1 source of the kind folder. Captions: from .txt files. Labels: from the folders' names (cat, dog)." in told
     assert r"First sample: cat/a, 48x40, caption 'a \x1b[31m cat', label 0 (cat)" in told
+
+
+@pytest.mark.parametrize(("text", "warns"), [("A tabby cat sleeps on a sofa.", True), ("CC BY 2.0", False)])
+def test_sentences_under_an_unknown_header_are_pointed_out(tmp_path, cli, text, warns):
+    source = kit.write_files(tmp_path / "in", {"a.jpg": kit.jpeg(0), "metadata.csv": f"file_name,long\na.jpg,{text}"})
+    err = cli("encode", source, "--out", tmp_path / "plain", "--vae", "none").err
+    assert ("sentences in long. To use them, add --caption-col" in err) == warns
+    assert (
+        "warning" not in cli("encode", source, "--out", tmp_path / "out", "--vae", "none", "--caption-col", "long").err
+    )
+    assert kit.captions(tmp_path / "out") == [text]
+
+
+@pytest.mark.parametrize(("buckets", "warns"), [("image.buckets=true", True), ("image.buckets.step=16", False)])
+def test_buckets_that_are_too_coarse_for_the_size_are_pointed_out(tmp_path, cli, buckets, warns):
+    source = kit.write_files(tmp_path / "in", {"a.jpg": kit.jpeg(0, (400, 300))})
+    err = cli("encode", source, "--out", tmp_path / "out", "--vae", "none", "--size", 128, "--set", buckets).err
+    assert ("Choose a smaller step" in err) == warns == ("128x128" in kit.manifest(tmp_path / "out")["buckets"])

@@ -83,10 +83,10 @@ class Gallery:
         tiles, strips = self.tiles(find_rows(self.state, keys).values()), []
         if chosen.filtered:
             failing = [tiles[line["key"]].with_line(line["detail"]) for line in chosen.filtered]
-            strips.append(Strip("Dropped by --where", failing))
+            strips.append(Strip("Each of these fails a condition of --where", failing))
         for stays, *dropped in chosen.groups:
             group = [tiles[stays].with_line("stays"), *(tiles[key].with_line("dropped") for key in dropped)]
-            strips.append(Strip("Duplicates", group))
+            strips.append(Strip("A group of duplicates", group))
         total = sum(chosen.counts.values())
         verdict = f"{total:,} of {self.state.manifest.samples:,} samples would be dropped"
         return strips, f"{verdict} ({describe_counts(chosen.counts)})"

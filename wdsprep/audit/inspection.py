@@ -95,7 +95,7 @@ class Inspection:
             lines.append(f"Classes: {len(manifest.classes):,}")
         for reason, count in Counter(manifest.skipped).most_common():
             lines.append(f"Skipped as {reason}: {count:,}")
-            lines += [f"  {x['key']} in {x['source']}: {x['detail']}".rstrip(": ") for x in self.examples[reason]]
+            lines += [_describe_skip(skip) for skip in self.examples[reason]]
         lines += [f"Failed: {failure['source']}: {failure['error']}" for failure in self.failures[:10]]
         return lines + describe_notes(manifest)
 
@@ -105,3 +105,8 @@ def _numbers(values: list[float]) -> str:
     if len(values) > 8:
         shown.append("...")
     return " ".join(shown)
+
+
+def _describe_skip(skip: dict[str, str]) -> str:
+    """A sample that `remix` dropped is better known by its source key than by its old KEY."""
+    return f"  {skip.get('source_key') or skip['key']} in {skip['source']}: {skip['detail']}".rstrip(": ")

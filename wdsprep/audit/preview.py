@@ -142,4 +142,6 @@ def title_of(state: State) -> str:
     model = state.manifest.models[latent.encoder]["model"]
     if model.startswith("/"):
         model = os.path.basename(model)
+    if None in latent.shape:
+        return f"{model}: {latent.shape[0]} channels, {latent.dtype}, in buckets"
     return f"{model}: {describe_shape(latent.shape)}, {latent.dtype}"

@@ -44,7 +44,8 @@ class Tile:
     lines: Sequence[str]
 
     def with_line(self, line: str) -> "Tile":
-        return Tile(self.pixels, [line, *self.lines])
+        wrapped = textwrap.wrap(line, _LETTERS_IN_A_TILE, max_lines=2, placeholder="...")
+        return Tile(self.pixels, [*wrapped, *self.lines])
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +129,7 @@ def draw_sheet(cards: Sequence[Card], title: str) -> Image.Image:
 
 
 def draw_strips(strips: Sequence[Strip], title: str) -> Image.Image:
-    across = max([2, *(min(len(strip.tiles), TILES_ACROSS) for strip in strips)])
+    across = max([3, *(min(len(strip.tiles), TILES_ACROSS) for strip in strips)])
     top = 2 * _MARGIN
     size = across * (TILE + _GAP) - _GAP + 2 * _MARGIN, top + sum(strip.height for strip in strips)
     sheet = Image.new("RGB", size, _PAPER)

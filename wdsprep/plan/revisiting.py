@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -76,6 +77,12 @@ class Parent:
     def name(self) -> str:
         return open_folder(self.location).url
 
+    @functools.cached_property
+    def share_kept(self) -> float:
+        """Of the samples that its sources are thought to hold."""
+        in_sources = sum(unit.estimate for origin in self.origins for unit in origin.units)
+        return min(1, self.manifest.samples / max(1, in_sources))
+
     def shards(self) -> dict[int, list[ShardAccess]]:
         """By unit."""
         members, found = [column.member for column in self.manifest.columns.values()], defaultdict(list)
@@ -145,7 +152,7 @@ def _revisits(parent: Parent, origin: Origin, context: Context, label: str) -> I
             may_download=MEASURES.name in manifest.columns,
             is_cut_short=unit.index in origin.cut_short,
         )
-        content, estimate = digest, unit.estimate
+        content, estimate = digest, math.ceil(unit.estimate * parent.share_kept)
         if own:
             content = fingerprint(" ".join(shard.sha256 for shard in own), 16)
             estimate = sum(sizes[shard.file.name.rpartition("/")[2]] for shard in own)

@@ -1,5 +1,6 @@
 """Between the two passes: from the surveys to the index. It depends only on the inputs and the flags."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -9,9 +10,10 @@ from wdsprep.errors import UsageError
 from wdsprep.format import tar
 from wdsprep.remixing import duplicates
 from wdsprep.remixing.dropped import DroppedSamples
-from wdsprep.remixing.index import COPIED, UNMATCHED, Decision, ListReport, Piece, Workspace
+from wdsprep.remixing.index import COPIED, COPIES, UNMATCHED, Decision, ListReport, Piece, Workspace
 from wdsprep.remixing.inputs import InputShard
 from wdsprep.remixing.request import EXACT, is_share
+from wdsprep.remixing.selection import IN_DROP_LIST
 from wdsprep.remixing.setup import Setup
 from wdsprep.remixing.splitting import choose_sides
 from wdsprep.remixing.survey import Survey, survey_shard
@@ -51,12 +53,22 @@ class Decider:
         lists, dropped_pieces = self._report_lists(), []
         if not is_kept.all():
             dropped_pieces = dropped.save(self._workspace)
+        copies = self._copies_of_listed(is_kept)
+        if copies and not self._request.anonymous:
+            self._workspace.folder.write(COPIES, "".join(f"{name}\n" for name in copies).encode())
 
         members = self._sides(is_kept)
         rows = self._gather("rows")
         sides = {side: self._cut(rows, samples) for side, samples in members.items()}
         sides[self._request.sides[0]] += dropped_pieces
-        return Decision(origin=self._setup.origin, sides=sides, dropped=dropped.counts, lists=lists)
+        return Decision(
+            origin=self._setup.origin,
+            sides=sides,
+            dropped=dropped.counts,
+            lists=lists,
+            copies_of_listed=len(copies),
+            examples_of_copies=copies[:_EXAMPLES],
+        )
 
     def _surveys(self) -> Iterator[tuple[InputShard, slice, Survey]]:
         start = 0
@@ -101,25 +113,51 @@ class Decider:
             self._workspace.folder.write(UNMATCHED, "".join(lines).encode())
         return reports
 
-    def _twins(self, is_selected: np.ndarray) -> np.ndarray:
-        """Only selected samples take part, so the one that stays is never dropped for another reason."""
-        similarity, samples = self._request.similarity, np.flatnonzero(is_selected)
+    def _search(self, *groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The duplicates among the samples of these masks, and the sample that stays for each.
 
-        def gather(*names: str) -> list[np.ndarray]:
-            return [self._gather(name, is_selected) for name in names]
+        If there are several masks, the first one's samples go before all others, however small they are.
+        """
+        similarity, samples = self._request.similarity, np.concatenate([np.flatnonzero(mask) for mask in groups])
+
+        def gather(name: str) -> np.ndarray:
+            first, *others = (self._gather(name, mask) for mask in groups)
+            if others and name == "area":
+                first[:] = np.iinfo(first.dtype).max
+            return np.concatenate([first, *others]) if others else first
 
         with counting(self._console, len(samples), "samples searched for duplicates") as advance:
             if similarity:
-                vectors, areas = gather("embedding", "area")
-                found = duplicates.similar_embeddings(vectors, similarity.cosine, areas, advance)
+                found = duplicates.similar_embeddings(gather("embedding"), similarity.cosine, gather("area"), advance)
             elif self._request.dedup == EXACT:
-                found = duplicates.equal_files(*gather("file_hash"))
+                found = duplicates.equal_files(gather("file_hash"))
             else:
-                file_hashes, phashes, contrasts, areas = gather("file_hash", "phash", "contrast", "area")
+                file_hashes, phashes, contrasts, areas = map(gather, ("file_hash", "phash", "contrast", "area"))
                 found = duplicates.similar_pictures(file_hashes, phashes, contrasts, areas, advance)
-        twins, has_twin = np.full(self._count, duplicates.NONE), found != duplicates.NONE
-        twins[samples[has_twin]] = samples[found[has_twin]]
+        has_twin = found != duplicates.NONE
+        return samples[has_twin], samples[found[has_twin]]
+
+    def _twins(self, is_selected: np.ndarray) -> np.ndarray:
+        """Only selected samples take part, so the one that stays is never dropped for another reason."""
+        twins, (copies, staying) = np.full(self._count, duplicates.NONE), self._search(is_selected)
+        twins[copies] = staying
         return twins
+
+    def _copies_of_listed(self, is_kept: np.ndarray) -> list[str]:
+        """The names of the samples that stay, although they are duplicates of one that `--drop` names."""
+        if not (self._request.drop and self._request.dedup):
+            return []
+        is_listed, is_a_copy = np.zeros((2, self._count), bool)
+        for _, span, survey in self._surveys():
+            is_listed[span][[row for row, (reason, _) in survey.verdicts().items() if reason == IN_DROP_LIST]] = True
+        if not is_listed.any():
+            return []
+        copies, originals = self._search(is_listed, is_kept)
+        is_a_copy[copies[is_listed[originals] & is_kept[copies]]] = True
+        names = []
+        for _, span, survey in self._surveys():
+            names += [source_key or key for key, source_key in itertools.compress(survey.names(), is_a_copy[span])]
+        return names
 
     def _sides(self, is_kept: np.ndarray) -> dict[str, np.ndarray]:
         """The samples of each, in the inputs' order."""

@@ -25,6 +25,7 @@ COPIED, DROPPED = "remix", "dropped"
 
 DECISION = f"{layout.STATE}/remix/decision.json"
 UNMATCHED = f"{layout.STATE}/unmatched.txt"
+COPIES = f"{layout.STATE}/copies.txt"
 _PIECES = f"{layout.STATE}/remix/pieces"
 _SURVEYS = f"{layout.STATE}/remix/surveys"
 
@@ -50,6 +51,8 @@ class Decision(BaseModel, frozen=True):
     sides: dict[str, list[Piece]]
     dropped: dict[str, int]  # by reason
     lists: list[ListReport]
+    copies_of_listed: int  # samples that stay, although `--drop` names a duplicate of theirs
+    examples_of_copies: list[str]
 
     def kept(self, side: str) -> int:
         return sum(piece.samples for piece in self.sides[side] if piece.kind == COPIED)

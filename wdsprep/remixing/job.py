@@ -16,7 +16,7 @@ from wdsprep.recipe import Recipe
 from wdsprep.records import Failure
 from wdsprep.remixing import report
 from wdsprep.remixing.deciding import Decider
-from wdsprep.remixing.index import UNMATCHED, Decision, Workspace
+from wdsprep.remixing.index import Decision, Workspace
 from wdsprep.remixing.outputs import Output, check_out, check_same_call, side_folder
 from wdsprep.remixing.rank import RemixRank
 from wdsprep.remixing.request import Request
@@ -32,7 +32,7 @@ from wdsprep.run.reporting.progress import Progress, Totals, watching
 
 def _without_names(decision: Decision) -> Decision:
     lists = [entries.model_copy(update={"name": "", "examples": []}) for entries in decision.lists]
-    return decision.model_copy(update={"lists": lists})
+    return decision.model_copy(update={"lists": lists, "examples_of_copies": []})
 
 
 def _spool_bytes() -> int:
@@ -62,8 +62,8 @@ class RemixJob(Job):
             self._survey(setup, rank)
             decision = self.workspace.decision() or self._decide(setup)
         check_same_call(self.top, decision.origin, setup)
-        full_list = None if self.request.anonymous else f"{self.workspace.folder.url}/{UNMATCHED}"
-        report.warn_about_lists(decision, setup, self.console.warn, full_list)
+        lists_are_in = None if self.request.anonymous else self.workspace.folder.url
+        report.warn_about_lists(decision, setup, self.console.warn, lists_are_in)
         report.warn_about_conditions(decision, self.console.warn)
 
         outputs = [Output.begin(self.top, side, setup, decision) for side in self.request.sides]

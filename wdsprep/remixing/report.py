@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from wdsprep.format.columns import Role
 from wdsprep.remixing.facts import main_column
-from wdsprep.remixing.index import COPIED, Decision
+from wdsprep.remixing.index import COPIED, COPIES, UNMATCHED, Decision
 from wdsprep.remixing.lists import is_hash
 from wdsprep.remixing.setup import Setup
 from wdsprep.run.reporting.summary import describe_counts
@@ -17,8 +17,8 @@ _CAUSES = {
 }
 
 
-def warn_about_lists(decision: Decision, setup: Setup, warn: Callable[[str], None], full_list: str | None) -> None:
-    """Warnings, so that even `--quiet` shows a takedown that has missed."""
+def warn_about_lists(decision: Decision, setup: Setup, warn: Callable[[str], None], folder: str | None) -> None:
+    """Warnings, so that even `--quiet` shows a takedown that has missed. `folder` has the full lists."""
     is_measured = all(main_column(x.manifest.columns.values(), Role.MEASURES) for x in setup.inputs)
     for report, names in zip(decision.lists, setup.selection.lists, strict=True):
         start = f"{names.flag} {names.name}"
@@ -28,13 +28,20 @@ def warn_about_lists(decision: Decision, setup: Setup, warn: Callable[[str], Non
             text = f"{start}: {report.unmatched:,} of {report.entries:,} entries match no sample"
             if report.examples:
                 text += f": {', '.join(report.examples)}"
-            if full_list and report.unmatched > len(report.examples):
-                text += f". All are in {full_list}"
+            if folder and report.unmatched > len(report.examples):
+                text += f". All are in {folder}/{UNMATCHED}"
             if not is_measured and any(map(is_hash, report.examples)):
                 text += ". File hashes are stored only with --set measure=true"
             warn(text)
         if report.ambiguous:
             warn(f"{start}: {report.ambiguous:,} of {report.entries:,} entries match several samples, and apply to all")
+    if decision.copies_of_listed:
+        text = f"duplicates of what --drop names stay in the result ({decision.copies_of_listed:,})"
+        if decision.examples_of_copies:
+            text += f": {', '.join(decision.examples_of_copies)}"
+        if folder:
+            text += f". To remove them too, remix the result with --drop {folder}/{COPIES}"
+        warn(text)
 
 
 def warn_about_conditions(decision: Decision, warn: Callable[[str], None]) -> None:

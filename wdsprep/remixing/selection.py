@@ -18,6 +18,7 @@ from wdsprep.sources.selection.filters import FilterSpec, parse_condition
 from wdsprep.sources.selection.join import JoinSpec
 from wdsprep.storage import Folder
 
+IN_DROP_LIST = "in_drop_list"
 Verdict = tuple[str, str]  # why a sample is dropped: a reason and a detail
 
 
@@ -125,7 +126,7 @@ class Selection:
         verdicts: list[Verdict | None] = []
         for row, fields in enumerate(all_fields):
             if row in listed["--drop"]:
-                verdicts.append(("in_drop_list", f"listed as {listed['--drop'][row]}"))
+                verdicts.append((IN_DROP_LIST, f"listed as {listed['--drop'][row]}"))
             elif self._keeps_only_listed and row not in listed["--keep"]:
                 verdicts.append(("not_in_keep_list", ""))
             else:

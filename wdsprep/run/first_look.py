@@ -20,7 +20,7 @@ from wdsprep.records import Batch, Unit
 from wdsprep.run import sizing
 from wdsprep.run.coordination.messages import Check
 from wdsprep.run.drafting import Draft
-from wdsprep.run.reporting.opening import describe_input
+from wdsprep.run.reporting.opening import describe_input, doubts_about
 from wdsprep.run.startup import Setup, model_records
 
 _SAMPLES_TO_FIND_A_CAPTION = 200
@@ -110,6 +110,8 @@ def look_at_data(setup: Setup, draft: Draft, units: Sequence[Unit], say: Callabl
     origins = findings.seen.origins | draft.named.listing.origins
     for line in describe_input(draft.plan, origins, findings.batches[0]):
         say(line)
+    for doubt in doubts_about(draft.plan, findings.batches[0]):
+        setup.site.console.warn(doubt)
     return findings.batches
 
 

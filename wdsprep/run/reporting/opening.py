@@ -1,16 +1,20 @@
 """The first lines of a new dataset's run: what wdsprep has taken its input for."""
 
+import contextlib
 import json
 from collections import Counter
 from collections.abc import Mapping
 
 from wdsprep.format.columns import LABEL, RECORD, Role, with_role
+from wdsprep.images.spec import ImageSpec
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch
 from wdsprep.sources.kinds import REVISIT, VOID
 from wdsprep.text import counted, first_few
 
 _LONGEST_CAPTION = 120
+_WORDS_OF_A_SENTENCE = 4
+_USUAL_ASPECT = 2  # few photos are longer than this
 
 
 def _caption_origin(plan: Plan, found: str) -> str:
@@ -49,3 +53,37 @@ def describe_input(plan: Plan, origins: Mapping[str, str], batch: Batch) -> list
     if LABEL in plan.columns and plan.classes:
         labels += f" ({first_few(plan.classes)})"
     return [f"Input: {sources}. Captions: {captions}. Labels: {labels}.", _describe_sample(plan, batch)]
+
+
+def _fields_like_captions(batch: Batch) -> list[str]:
+    def is_a_sentence(value: object) -> bool:
+        return isinstance(value, str) and sum(map(str.isalpha, value.split())) >= _WORDS_OF_A_SENTENCE
+
+    names = []
+    for record in batch.members[RECORD.member]:
+        with contextlib.suppress(ValueError, AttributeError):  # metadata need not be a JSON object
+            names += [name for name, value in json.loads(json.loads(record)["meta"]).items() if is_a_sentence(value)]
+    return list(dict.fromkeys(names))
+
+
+def _has_too_coarse_buckets(image: ImageSpec) -> bool:
+    if not image.buckets or image.buckets.sizes or image.buckets.max_aspect < _USUAL_ASPECT:
+        return False
+    return all(not 1 < max(size) / min(size) < _USUAL_ASPECT for size in image.sizes)
+
+
+def doubts_about(plan: Plan, batch: Batch) -> list[str]:
+    """Warnings of what the user is unlikely to have meant."""
+    doubts, image = [], plan.recipe.image
+    found_no_captions = not with_role(plan.columns, Role.CAPTION) and plan.recipe.source.store_captions is None
+    if found_no_captions and (names := _fields_like_captions(batch)):
+        doubts.append(
+            f"no captions are stored, but the metadata has sentences in {first_few(names)}. To use them, add "
+            "--caption-col FIELD, or --set source.captions=FIELD,FIELD for several"
+        )
+    if image.buckets and _has_too_coarse_buckets(image):
+        doubts.append(
+            f"in steps of {image.buckets.step} px, no bucket of this size has the shape of a usual photo, so most are "
+            "cut to a square. Choose a smaller step, as in --set image.buckets.step=16"
+        )
+    return doubts

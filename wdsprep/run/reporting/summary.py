@@ -98,10 +98,10 @@ def _state(result: Result) -> str:
     return "This part is complete" if result.complete else "Incomplete"
 
 
-def describe_shards(pattern: str, url: str) -> list[str]:
+def describe_shards(pattern: str, url: str, buckets: int) -> list[str]:
     """Where the shards are, and a line of Python that reads them.
 
-    webdataset expands braces but no glob, and needs another program for each kind of store.
+    webdataset expands braces but no glob, needs another program for each kind of store, and cannot batch by bucket.
     """
     is_too_long = len(pattern) - len(url) > _LONGEST_PATTERN
     would_be_expanded = any(mark in url for mark in ("{", "}", "\\", "::"))
@@ -110,7 +110,7 @@ def describe_shards(pattern: str, url: str) -> list[str]:
         shown = f"{url}/shard-*.tar"
         argument = f"sorted(glob.glob({glob.escape(url) + '/shard-*.tar'!r}))"
     reader = f"webdataset.WebDataset({argument}, shardshuffle=100).decode()"
-    if is_url(url):
+    if is_url(url) or buckets > 1:
         reader = f"wdsprep.Loader({url!r}, batch_size=1)"
     return [f"Shards: {shown}", f"Read them with: {reader}"]
 
@@ -120,13 +120,14 @@ def describe_dataset(
 ) -> list[str]:
     lines = [f"{_state(result)}: {describe_size(manifest)} ({human_bytes(manifest.total_bytes)})."]
     if result.skipped:
-        lines.append(f"Skipped: {describe_counts(result.skipped)}. Each is listed in {url}/.wdsprep/skipped.")
+        verb = "Dropped" if manifest.remix else "Skipped"
+        lines.append(f"{verb}: {describe_counts(result.skipped)}. Each is listed in {url}/.wdsprep/skipped.")
     if manifest.recipe["join"] and manifest.read:
         matched = manifest.read - result.skipped.get("not_in_join", 0)
         lines.append(f"The join matched {matched:,} of {manifest.read:,} samples ({matched / manifest.read:.1%}).")
     lines += describe_notes(manifest)
     if result.shards:
-        lines += describe_shards(result.shards, url)
+        lines += describe_shards(result.shards, url, len(manifest.buckets))
     elif result.complete:
         lines.append("The part that finishes last writes the manifest.")
     else:
