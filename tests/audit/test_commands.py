@@ -126,6 +126,7 @@ def test_inspect_tells_the_state_of_a_running_and_a_finished_job(source, encode,
     assert "no manifest.json" in cli("inspect", source, status=2).err
 
 
+@pytest.mark.slow
 def test_preview_and_decoding_with_the_real_vae(tmp_path, encode, cli, real):
     fields = {"vae.model": real("stabilityai/sd-vae-ft-mse"), "image.size": 64, "vae.store": "uint8"}
     out = encode(source := kit.write_tars(tmp_path / "in", 2, 1), fields)

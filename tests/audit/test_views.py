@@ -62,6 +62,7 @@ def test_a_preview_has_the_views_side_by_side(tmp_path, source, encode, cli):
 
 
 @pytest.mark.parametrize("member", ["control_latent.npy", "ref.png", "mask_weights.npy", "caption_1.txt"])
+@pytest.mark.slow
 def test_only_deep_sees_a_view_or_a_caption_of_another_sample(tmp_path, source, encode, cli, monkeypatch, member):
     def swapped(self, batch, arrays):
         for made in (batch.members, arrays):

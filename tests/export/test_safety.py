@@ -81,6 +81,7 @@ def test_the_fixed_range_mapping():
     assert torch.equal(wdsprep.to_fixed_uint8(torch.from_numpy(latents)), torch.from_numpy(codes))
 
 
+@pytest.mark.slow
 def test_wandb_gets_settings_and_progress_but_no_token(tmp_path, source):
     arguments = (
         f"pipe:TOKEN=s3cret cat {source}/000.tar",

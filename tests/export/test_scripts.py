@@ -152,6 +152,7 @@ def test_cc12m_cleaned(tmp_path, cli, site, mse, monkeypatch):
     assert_close(torch.cat([file["latents"] for file in files]).numpy(), latents)
 
 
+@pytest.mark.slow
 def test_coco_clip(tmp_path, cli, site, mse):
     images = [
         {"id": n, "file_name": f"{n}.jpg", "coco_url": site.add(f"{n}.jpg", kit.jpeg(n, (90, 70)))} for n in range(6)
@@ -202,6 +203,7 @@ def test_coco_clip(tmp_path, cli, site, mse):
         assert_close(np.load(tmp_path / "x" / name), values)
 
 
+@pytest.mark.slow
 def test_urls_sdxl(tmp_path, cli, site, vae_path):
     import cv2
     import open_clip

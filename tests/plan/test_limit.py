@@ -92,6 +92,7 @@ def test_rounds_are_as_wide_as_the_world(tmp_path, encode, rounds_for, limit, ex
 
 
 @pytest.mark.parametrize("limit", [3, 6, 9, 15, 16, 23, 30, 38])
+@pytest.mark.slow
 def test_the_bytes_do_not_depend_on_how_the_rounds_fell(source, encode, rounds_for, limit):
     fields = {"limit": limit, "vae": "none", "image.keep": True}
     alone = encode(source, fields)

@@ -18,12 +18,17 @@ FORK = multiprocessing.get_context("fork")
 NO_VAE = {"vae": "none", "image.keep": True}
 
 
+@pytest.mark.slow
 def test_a_short_storm():
     output = subprocess.check_output([sys.executable, kit.ROOT / "scripts/chaos.py", "--faults", "10"], text=True)
     assert "Identical after" in output
 
 
-@pytest.mark.parametrize(("sizes", "limit"), [([3], None), ([1, 1, 1, 3], 4)], ids=["plain", "staged under a limit"])
+@pytest.mark.parametrize(
+    ("sizes", "limit"),
+    [([3], None), pytest.param([1, 1, 1, 3], 4, marks=pytest.mark.slow)],
+    ids=["plain", "staged under a limit"],
+)
 @pytest.mark.parametrize("locks", ["locks", pytest.param("no locks", marks=pytest.mark.slow)])
 def test_a_kill_at_each_step_of_the_commit(tmp_path, encode, sizes, limit, locks, request):
     if locks == "no locks":
@@ -108,6 +113,7 @@ def test_too_little_shared_memory(tmp_path, encode, monkeypatch, capfd, when):
     assert ("--shm-size=1g" in capfd.readouterr().err) == (when == "known at the start")
 
 
+@pytest.mark.slow
 def test_a_dead_node_does_not_hang_the_leader(tmp_path, site):
     for number in range(2):
         site.add(f"{number}.tar", kit.tar_bytes(kit.pairs([number])))
@@ -145,6 +151,7 @@ def test_a_frozen_launcher_does_not_hang_its_ranks(tmp_path, site):
     assert "lost contact with node 0" in output
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_job_with_fresh_claims(tmp_path, site):
     import psutil
 

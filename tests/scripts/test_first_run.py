@@ -33,6 +33,7 @@ def serve_vae(hub, vae_path, without=""):
     hub.commit({path.name: path.read_bytes() for path in vae_path.iterdir() if path.suffix != without})
 
 
+@pytest.mark.slow
 def test_make_encode_demonstrates_offline_and_never_stands_in_for_the_users_shards(tmp_path, source, vae_path, cli):
     if not os.path.exists(f"{sys.prefix}/.run"):
         pytest.skip("needs the .venv that `make test` sets up")

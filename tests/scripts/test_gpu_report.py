@@ -17,9 +17,10 @@ FORMS = ("triton", "library", "compiled")
 
 @pytest.mark.parametrize(
     ("cases", "compiles"),
-    [(["buckets"], False), pytest.param(["256", "1024"], True, marks=pytest.mark.slow)],
+    [(["buckets"], False), (["256", "1024"], True)],
     ids=["traced only", "compiled"],
 )
+@pytest.mark.slow
 def test_the_small_report_runs_every_part(tmp_path, cases, compiles):
     command = [sys.executable, "-m", "scripts.gpu_report", "--small", "--json", tmp_path / "r.json", "--cases", *cases]
     environment = os.environ | {"TORCH_COMPILE_DISABLE": str(int(not compiles))}

@@ -131,6 +131,7 @@ def test_a_limit_and_an_object_store(tmp_path, encode, vision, bucket):
     assert_same(encode(f"{bucket.url}/old", vision, recipe=None), expected)
 
 
+@pytest.mark.slow
 def test_a_list_of_urls_is_not_fetched_again(tmp_path, encode, vision, site):
     rows = "".join(f"{site.add(f'{n}.jpg', kit.jpeg(n))},{n}\n" for n in range(4))
     source, fields = kit.write(tmp_path / "list.csv", "url,n\n" + rows), {"filter.where": "n > 0"}

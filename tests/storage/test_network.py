@@ -144,6 +144,7 @@ def test_a_hub_model_stays_at_the_revision_that_the_dataset_began_with(hub, enco
     assert kit.manifest(out)["models"]["latent"]["revision"] == commit
 
 
+@pytest.mark.slow
 def test_output_to_s3_under_torchrun(bucket, tmp_path, encode, small):
     source = kit.write_tars(tmp_path / "in", 6, 3)
     table = kit.write(tmp_path / "t.csv", "key,text\n" + "".join(f"{i:05d},new {i}\n" for i in range(18)))
@@ -173,6 +174,7 @@ def test_a_sources_name_leaves_its_secret_out(source):
     assert public_name(source).endswith("/0.tar")
 
 
+@pytest.mark.slow
 def test_a_cached_model_needs_no_hub_to_resume(hub, encode, tmp_path, vae_path):
     hub.commit({f"vae/{path.name}": path.read_bytes() for path in vae_path.iterdir()})
     source = kit.write_tars(tmp_path / "in", 2, 1)

@@ -52,6 +52,7 @@ def test_the_manuals_commands_run(manual, cli):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_two_ranks_match_the_same_modules_called_directly(manual):
     changes = "image.keep=true", "image.flip=true", "vae.store=float32", "custom.codes.store=float32"
     flags = ["--recipe", "mine.yaml", "--device", "cpu", "--precision", "fp32", *(f"--set={x}" for x in changes)]

@@ -199,7 +199,11 @@ def check_denoiser(family, pipeline, out):
     assert kit.distance(output(with_batch(family, own, other)), exact) > 3e-3  # so the text does matter
 
 
-@pytest.mark.parametrize("family", pipelines.BUILDERS)
+QUICK = ["SD 1.5", "FLUX.1", "Qwen-Image", "PixArt-Sigma"]
+SLOW = [pytest.param(family, marks=pytest.mark.slow) for family in pipelines.BUILDERS if family not in QUICK]
+
+
+@pytest.mark.parametrize("family", QUICK + SLOW)
 def test_a_family_gives_what_its_pipeline_feeds_the_denoiser(tmp_path, cli, source, family):
     pipeline, out = pipelines.build(family), tmp_path / "out"
     pipeline.save_pretrained(tmp_path / "pipeline")

@@ -148,6 +148,7 @@ def test_what_is_no_known_pipeline_is_refused(tmp_path, saved, cli, source, vae_
 
 
 @pytest.mark.parametrize("family", ["SD3", "Z-Image"])
+@pytest.mark.slow
 def test_a_pipeline_needs_no_denoiser(tmp_path, saved, with_model, family):
     whole = kit.digests(with_model(saved(family)))
     model = shutil.copytree(saved(family), tmp_path / "model")
@@ -164,6 +165,7 @@ def test_sd3_without_its_t5_has_zeros_in_its_place(tmp_path, with_model):
     assert kit.distance(sample["prompt_hidden"], pipeline.encode_prompt(sample["txt"], None, None)[0][0]) < 1e-3
 
 
+@pytest.mark.slow
 def test_hidreams_llama_may_lie_elsewhere(tmp_path, saved, with_model, hub):
     model = shutil.copytree(saved("HiDream"), tmp_path / "model")
     hub.commit(published(model / "text_encoder_4") | published(model / "tokenizer_4"))

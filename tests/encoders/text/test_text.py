@@ -135,6 +135,7 @@ def test_a_missing_tokenizer_or_missing_captions_are_early_errors(tmp_path, run,
     [("google-t5/t5-small", "T5EncoderModel", True), ("google/siglip-base-patch16-224", "SiglipTextModel", False)],
 )
 @torch.no_grad()
+@pytest.mark.slow
 def test_real_weights(run, real, name, kind, masked):
     inputs = padded(tf.AutoTokenizer.from_pretrained(real(name)), 64)
     mask = inputs["attention_mask"] if masked else None

@@ -99,6 +99,7 @@ class TestFusedBf16:
         assert kit.distance(kit.stack(out) / 0.18215, exact) < 0.02
 
     @torch.no_grad()
+    @pytest.mark.slow
     def test_the_real_vae_is_closer_to_fp32_than_diffusers_in_bf16(self, tmp_path, encode, real):
         import skimage.data
 

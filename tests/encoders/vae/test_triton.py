@@ -127,6 +127,7 @@ def test_half_precision_is_no_further_from_fp32_than_diffusers_is(dtype):
 
 
 @pytest.mark.parametrize(("model", "input_range"), [("five groups", "unit"), ("flux2", "signed")])
+@pytest.mark.slow
 def test_a_whole_job_with_buckets_and_flips_matches_the_librarys_form(tmp_path, encode, model, input_range):
     sizes = [(48, 24), (24, 48), (48, 24)]
     source = kit.write_tar(tmp_path / "a.tar", {f"{n}.jpg": kit.jpeg(n, size) for n, size in enumerate(sizes)})

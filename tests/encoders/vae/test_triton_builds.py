@@ -28,6 +28,7 @@ def test_one_image_moves_under_900_megabytes_with_no_pass_for_layout_or_padding(
     assert not {"clone", "copy_", "constant_pad_nd"} & by_operator.keys()
 
 
+@pytest.mark.slow
 def test_no_bucket_or_batch_size_compiles_a_kernel_anew():
     others = [(1, 8, 8), (3, 72, 40), (17, 832, 1216), (64, 1024, 1024)]
     first, all_shapes = with_the_real_compiler(

@@ -163,6 +163,7 @@ def test_a_moco_v3_checkpoint(tmp_path, run):
 
 @pytest.mark.parametrize("name", ["facebook/dinov2-small", "facebook/vit-mae-base", "google/siglip-base-patch16-224"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_real_weights(run, real, name):
     import skimage.data
 

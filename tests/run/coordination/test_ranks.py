@@ -26,6 +26,7 @@ def test_two_ranks_give_the_bytes_of_one_process_and_survive_a_cut_tar(tmp_path,
     assert kit.digests(tmp_path / "out") == {k: v for k, v in expected.items() if k != "shard-000003.tar"}
 
 
+@pytest.mark.slow
 def test_two_nodes_give_the_bytes_of_one_process(tmp_path, source, encode, small):
     launcher = ["--nnodes=2", *kit.ranks(1)]
     arguments = source, "--out", tmp_path / "out", *small, "--workers", 2
@@ -37,6 +38,7 @@ def test_two_nodes_give_the_bytes_of_one_process(tmp_path, source, encode, small
     assert kit.digests(tmp_path / "out") == kit.digests(encode(source))
 
 
+@pytest.mark.slow
 def test_sigkill_then_resume_at_another_world_size(tmp_path, encode, small):
     source, out = kit.write_tars(tmp_path / "in", 40, 16), tmp_path / "out"
     launcher = kit.start(source, "--out", out, *small, launcher=kit.ranks(2))
@@ -88,6 +90,7 @@ assert result.complete
 """
 
 
+@pytest.mark.slow
 def test_ranks_load_at_the_same_time_and_only_the_first_hashes_and_runs_fp32(tmp_path, source, vae_path):
     script = kit.write(tmp_path / "spy.py", SPY.format(folder=str(tmp_path), vae=str(vae_path), source=str(source)))
     # As under srun: no LOCAL_RANK, and no store but rank 0's.

@@ -161,6 +161,7 @@ class TestCompiled:
         return graphs
 
     @pytest.mark.parametrize("buckets", [None, ["32x32", "48x16", "16x48"]])
+    @pytest.mark.slow
     def test_one_graph_serves_short_batches_flips_and_buckets(self, tmp_path, encode, graphs, buckets):
         sizes = [(40, 40)] * 5 + [(60, 20)] * 3 + [(20, 60)]
         source = kit.write_tar(tmp_path / "a.tar", {f"{n}.jpg": kit.jpeg(n, size) for n, size in enumerate(sizes)})
@@ -171,6 +172,7 @@ class TestCompiled:
             assert kit.distance(sample["latent_flip"], expected["latent_flip"]) < 1e-4
 
     @pytest.mark.parametrize("from_call", [1, 2], ids=["in the check", "in the run"])
+    @pytest.mark.slow
     def test_out_of_memory_halves_the_size_that_really_ran(self, source, encode, graphs, tamper, capfd, from_call):
         def scarce(net, pixels, z):
             sizes.extend([len(pixels)] * (type(net).__name__ == "CompiledNet"))

@@ -55,6 +55,7 @@ def test_an_outage_is_not_done_and_a_download_is_reused(site, tmp_path, cli, enc
     assert kit.captions(encode(raw)) == kit.numbered(range(6))
 
 
+@pytest.mark.slow
 def test_under_torchrun_each_wanted_row_is_fetched_once(site, tmp_path, small):
     source = url_list(site, tmp_path / "a.csv", 16)
     flags = ["--caption-col", "alt", "--set", "source.unit_size=4", "--set", "filter.where=score != 5"]
@@ -109,6 +110,7 @@ def test_without_the_extra_the_error_gives_the_install_command(site, tmp_path, e
         encode(url_list(site, tmp_path / "a.csv", 1))
 
 
+@pytest.mark.slow
 def test_two_lists_that_look_alike_stay_two_and_resizing_keeps_rotation_and_depth(site, tmp_path, encode):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -131,6 +133,7 @@ def test_a_lists_own_key_label_and_nested_caption(site, tmp_path, encode):
     assert [(sample["txt"], sample["cls"]) for sample in kit.samples(out)] == [("text 2", 7)]
 
 
+@pytest.mark.slow
 def test_an_accepted_outage_is_fetched_again_unless_it_is_accepted_again(site, tmp_path, cli, encode):
     source, raw = url_list(site, tmp_path / "a.csv", 3), tmp_path / "raw"
     site.every = servers.status(503)
