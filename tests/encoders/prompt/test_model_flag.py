@@ -296,7 +296,8 @@ def test_the_other_commands_and_readers_take_a_pipelines_columns(tmp_path, saved
 )
 def test_a_near_miss_names_the_model_flag(tmp_path, saved, cli, source, family, flags, warning):
     model, flags = saved(family), [flag.format(saved(family)) for flag in flags]
-    err = cli("encode", source, "--out", tmp_path / "out", *flags, "--size", 64, *CPU).err
+    small = "--size", 64, "--set", "image.buckets=false"
+    err = cli("encode", source, "--out", tmp_path / "out", *flags, *small, *CPU).err
     assert ("warning" in err) == bool(warning)
     assert not warning or (warning in err and f"use --model {model}" in err)
 
