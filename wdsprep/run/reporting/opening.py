@@ -81,7 +81,7 @@ def doubts_about(plan: Plan, batch: Batch) -> list[str]:
             f"no captions are stored, but the metadata has sentences in {first_few(names)}. To use them, add "
             "--caption-col FIELD, or --set source.captions=FIELD,FIELD for several"
         )
-    if image.buckets and _has_too_coarse_buckets(image):
+    if image.buckets and not plan.recipe.model and _has_too_coarse_buckets(image):  # a pipeline chooses its own step
         doubts.append(
             f"in steps of {image.buckets.step} px, no bucket of this size has the shape of a usual photo, so most are "
             "cut to a square. Choose a smaller step, as in --set image.buckets.step=16"

@@ -24,6 +24,8 @@ class Convolution:
 
     def __call__(self, x: torch.Tensor, plus: torch.Tensor | None = None) -> torch.Tensor:
         """`plus` is added before the result is rounded."""
+        if plus is not None and plus.shape[1:3] == (1, 1):  # older versions of torch cannot tell one pixel's layout
+            return self(x) + plus
         operator, x = torch.ops.mkldnn._convolution_pointwise, x.permute(0, 3, 1, 2)
         arguments = self._weight, self._bias, *self._geometry
         if plus is None:
