@@ -101,6 +101,7 @@ def test_the_image_is_encoded_once_and_one_model_encodes_each_caption(tmp_path, 
 
 
 @pytest.mark.parametrize("family", ["HunyuanImage", "FLUX.1"])
+@pytest.mark.slow
 def test_a_pipeline_encodes_each_caption(tmp_path, coco, encode, family):
     fields = NO_VAE | {"model": pipelines.saved(tmp_path / "model", family), "prompt.store": "float32"}
     one_each = {x["txt"]: x for x in kit.samples(encode(coco, fields | {"source.coco.captions": "all"}, recipe=None))}

@@ -52,6 +52,7 @@ def source(tmp_path):
 
 
 @pytest.mark.parametrize("family", pipelines.EDITORS)
+@pytest.mark.slow
 def test_an_editing_pair_is_what_the_pipeline_feeds_its_denoiser(tmp_path, encode, cli, source, family):
     pipeline = pipelines.build(family)
     pipeline.save_pretrained(tmp_path / "pipeline")

@@ -154,6 +154,7 @@ def test_models_that_do_not_fit_together_get_two_commands_that_work(tmp_path, cl
 
 
 @pytest.mark.parametrize("family", ["FLUX.1", "Qwen-Image"])
+@pytest.mark.slow
 def test_a_dry_run_gives_the_bytes(tmp_path, cli, family):
     model, source = pipelines.saved(tmp_path / "model", family), tmp_path / "in"
     kit.write_files(source, kit.pairs(range(10, 50)))

@@ -188,6 +188,7 @@ def test_prx_as_it_is_published_has_the_config_of_a_whole_t5gemma(tmp_path, save
 
 
 @pytest.mark.parametrize("family", ["SDXL", "FLUX.2"])
+@pytest.mark.slow
 def test_the_hub_is_never_asked_for_the_denoisers_weights(tmp_path, saved, with_model, hub, source, family):
     files = published(saved(family))
     first = hub.commit(files)

@@ -116,6 +116,7 @@ def test_the_encoder_matches_diffusers_in_fp32(name):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.slow
 def test_half_precision_is_no_further_from_fp32_than_diffusers_is(dtype):
     vae, (x, pixels) = models.shaken(MODELS["odd widths"][0]()).to(DEVICE), photos(2, 44, 20)
     exact = vae.encode(x).latent_dist.parameters

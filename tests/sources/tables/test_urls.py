@@ -37,6 +37,7 @@ def test_each_failure_has_its_reason(site, tmp_path, encode):
     }
 
 
+@pytest.mark.slow
 def test_an_outage_is_not_done_and_a_download_is_reused(site, tmp_path, cli, encode):
     source, raw = url_list(site, tmp_path / "a.csv", 7), tmp_path / "raw"
     flags = ["--out", raw, "--caption-col", "alt", "--rows", 6, "--set", "source.unit_size=3"]
