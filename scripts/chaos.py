@@ -9,6 +9,7 @@ filled; otherwise the ranks' writes are made to fail by a limit on file size. Li
 
 import argparse
 import contextlib
+import fcntl
 import itertools
 import json
 import os
@@ -90,6 +91,8 @@ def torment(episode: Episode, job: Job, count: int, kinds: faults.Weighted) -> N
 def _is_locked(episode: Episode) -> bool:
     time.sleep(0.1)  # a signal takes a moment to stop a process
     with contextlib.suppress(BlockingIOError), faults.outage(episode):
+        with open(f"{episode.out}/.wdsprep/locks/gate", "ab") as gate:
+            fcntl.flock(gate, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return False
     return True
 

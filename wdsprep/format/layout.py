@@ -22,7 +22,10 @@ SKIPPED = f"{STATE}/skipped"
 RAW = f"{STATE}/raw"
 TUNING = f"{STATE}/tuning"
 TEMPORARY = f"{STATE}/tmp"
+LOCK = f"{STATE}/lock"
+LOCK_GATE = f"{STATE}/locks/gate"
 
+_UNIT_LOCKS = 64  # units whose numbers differ by a multiple of this share a lock file
 _SHARD = re.compile(r"shard-(\d{6,})(_\d{3,})?\.tar")
 
 
@@ -60,6 +63,10 @@ def receipt_name(unit: int) -> str:
 
 def failure_name(unit: int) -> str:
     return f"{FAILURES}/{unit:06d}.json"
+
+
+def unit_lock_name(unit: int) -> str:
+    return f"{STATE}/locks/{unit % _UNIT_LOCKS:02d}"
 
 
 def skips_name(unit: int) -> str:

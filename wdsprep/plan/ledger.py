@@ -64,9 +64,9 @@ class Ledger:
             raise Overtaken(f"another job has changed the plan of {self.folder.url}, so this one has stopped")
 
     @contextlib.contextmanager
-    def fenced(self) -> Iterator[bool]:
-        """Surrounds a change. Gives whether other jobs are locked out meanwhile."""
-        with self.folder.lock() as is_locked:
+    def fenced(self, unit: int | None = None) -> Iterator[bool]:
+        """Surrounds a change to one unit, or to the whole dataset. Gives whether other jobs are locked out of it."""
+        with self.folder.lock(unit) as is_locked:
             self.check_fence()
             yield is_locked
 
@@ -119,7 +119,7 @@ class Ledger:
         unit, proof = receipt.unit, self.folder.temporary(receipt.model_dump_json().encode())
         placed = {_place(name, staged): file for name, file in {**files, layout.receipt_name(unit): proof}.items()}
         try:
-            with self.fenced() as is_locked:
+            with self.fenced(unit) as is_locked:
                 if not staged:
                     self._revoke(unit, False, lambda found: _is_as_good(found, receipt), is_locked)
                     self._revoke(unit, True, _never, is_locked)
@@ -131,7 +131,7 @@ class Ledger:
     def promote(self, receipt: Receipt) -> None:
         """Move a staged unit into the dataset, unless another job has. Safe to repeat after a crash."""
         moves = [[_place(name, True), name] for name in (*_files(receipt), layout.receipt_name(receipt.unit))]
-        with self.fenced() as is_locked:
+        with self.fenced(receipt.unit) as is_locked:
             if self.receipt(receipt.unit, staged=True) == receipt and self._lacks(receipt.unit, staged=False):
                 self._handover(receipt.unit, staged=False).move(moves, is_locked)
 
@@ -146,7 +146,7 @@ class Ledger:
 
     def revoke(self, unit: int, staged: bool = False, unless: Callable[[Receipt], bool] = _never) -> None:
         """Make a unit pending again. `unless` spares a receipt that another job has put right meanwhile."""
-        with self.fenced() as is_locked:
+        with self.fenced(unit) as is_locked:
             if not staged and self._lacks(unit, staged):  # the receipt itself is what was lost
                 self.remove_summary(lambda: self._lacks(unit, staged))
             self._revoke(unit, staged, unless, is_locked)
@@ -180,7 +180,7 @@ class Ledger:
             "blame": failure.blame,
             "identity": unit.version.text,
         }
-        with self.fenced():
+        with self.fenced(unit.index):
             self.folder.write(layout.failure_name(unit.index), json.dumps(record).encode())
 
     def failures(self, finished: Collection[int] = ()) -> list[dict[str, str]]:

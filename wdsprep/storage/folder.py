@@ -84,8 +84,8 @@ class Folder(ABC):
     def location(self, name: str) -> str:
         """A path or URL from which it can be streamed. This may hold credentials."""
 
-    def lock(self) -> contextlib.AbstractContextManager[bool]:
-        """Keeps other jobs' commits out, where the storage has locks. Gives whether it has."""
+    def lock(self, unit: int | None = None) -> contextlib.AbstractContextManager[bool]:
+        """Keeps others from changing this unit, or anything at all. Gives whether the storage has locks for that."""
         return contextlib.nullcontext(False)
 
     def remove_if(self, name: str, is_due: Callable[[], bool]) -> bool:

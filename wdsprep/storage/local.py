@@ -1,48 +1,24 @@
 """An output folder on a local or network file system."""
 
 import contextlib
-import fcntl
 import os
-import random
 import shutil
-import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 from wdsprep.errors import UsageError
 from wdsprep.format import layout
 from wdsprep.storage.folder import Folder, Temporary
-from wdsprep.storage.patience import POLL_SECONDS, Wait
-
-_FIRST_LOCK_PAUSE_SECONDS, _LONGEST_LOCK_PAUSE_SECONDS = 0.02, 0.5
-
-
-def _take_lock(file: BinaryIO, wait: Wait) -> bool:
-    """False on a file system that has no locks. It polls, since a blocking `flock` has no limit and no voice.
-
-    The pauses grow, so that hundreds of waiting ranks do not flood the file server that the lock's holder needs.
-    """
-    pause = _FIRST_LOCK_PAUSE_SECONDS
-    while True:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            wait.pause(random.uniform(0, pause))
-            pause = min(1.5 * pause, _LONGEST_LOCK_PAUSE_SECONDS)
-        except OSError:
-            return False
-        else:
-            return True
+from wdsprep.storage.locks import FolderLocks
 
 
 class LocalFolder(Folder):
     def __init__(self, path: str) -> None:
         super().__init__()
-        self._threads = threading.Lock()
         self.root = Path(path).expanduser().resolve()
         self.url = str(self.root)
         self.spool = self.root / layout.TEMPORARY
+        self._locks = FolderLocks(self.root)
         if self.root.exists() and not self.root.is_dir():
             raise UsageError(f"{path} is a file; name a folder")
 
@@ -117,24 +93,5 @@ class LocalFolder(Folder):
     def location(self, name: str) -> str:
         return f"{self.url}/{name}"
 
-    @contextlib.contextmanager
-    def lock(self) -> Iterator[bool]:
-        path = self.root / layout.STATE / "lock"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        wait = Wait(self.patience, f"the lock {path}", "another job holds it, and may be suspended")
-        with self._turn(wait), open(path, "ab") as file:
-            try:
-                yield _take_lock(file, wait)
-            finally:
-                with contextlib.suppress(OSError):  # closing is not enough: a forked worker shares the file
-                    fcntl.flock(file, fcntl.LOCK_UN)
-
-    @contextlib.contextmanager
-    def _turn(self, wait: Wait) -> Iterator[None]:
-        """This process's threads queue up here, so that only one of them polls the file."""
-        while not self._threads.acquire(timeout=POLL_SECONDS):
-            wait.check()
-        try:
-            yield
-        finally:
-            self._threads.release()
+    def lock(self, unit: int | None = None) -> contextlib.AbstractContextManager[bool]:
+        return self._locks.holding(unit, self.patience)
