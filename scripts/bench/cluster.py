@@ -4,8 +4,7 @@ Each rank is a forked process that calls `wdsprep.prepare`, so the listing, the 
 lock, the ledger and the manifest are real. Only the workers and the device are left out: a rank commits each unit as
 soon as it has claimed it, with a shard of one byte and a receipt for 10,000 samples.
 
-The ranks commit the first and the last 2% of the units. Between their two runs, one process commits the rest: hundreds
-of ranks on a few cores would spend most of that time queueing for a core.
+The ranks are killed when 98% of the units are done, and new ranks do the rest.
 
 It needs about 10 GB of memory. TMPDIR decides which file system is measured. For another size:
 
@@ -35,7 +34,6 @@ from scripts.bench.kit import Setup, line
 from scripts.bench.synthetic import RUNTIME
 from wdsprep.format import layout
 from wdsprep.plan.ledger import Ledger
-from wdsprep.plan.plan import load_plan
 from wdsprep.processes import die_with_parent_even_if_frozen
 from wdsprep.records import Receipt, Shard, Sums, Unit
 from wdsprep.run.coordination.claims import Claims
@@ -43,7 +41,6 @@ from wdsprep.run.coordination.messages import Introduce, parse_order
 from wdsprep.run.coordination.posting import Tasks
 from wdsprep.run.rank import Rank
 from wdsprep.sources.kinds import source_of
-from wdsprep.storage import open_folder
 
 UNITS, RANKS, SAMPLES_PER_UNIT = 100_000, 512, 10_000
 _FORK = multiprocessing.get_context("fork")
@@ -69,15 +66,6 @@ def _commit(ledger: Ledger, unit: Unit, recipe: str) -> None:
     shard = ledger.folder.temporary(b"0")
     ledger.commit(receipt, {name: shard})
     shard.discard()
-
-
-def _commit_between_the_runs(out: Path, first: int, stop: int) -> None:
-    ledger = Ledger(open_folder(str(out)))
-    plan = load_plan(ledger.folder)
-    assert plan
-    recipe = plan.recipe.digest()
-    for unit in plan.units[first:stop]:
-        _commit(ledger, unit, recipe)
 
 
 class Launch:
@@ -178,20 +166,15 @@ def simulate(setup: Setup, units: int, ranks: int) -> None:
     pattern, out = _write_sources(setup, units), setup.scratch / "cluster"
     _import_before_the_fork()
 
-    per_run = max(ranks, units // 50)
-    first = Launch(pattern, out, ranks, per_run)
+    before_the_kill = units - max(ranks, units // 50)
+    first = Launch(pattern, out, ranks, before_the_kill)
     try:
         line(f"start, until each of {ranks} ranks holds a unit", f"{first.start():.1f} s", first.describe_ranks())
         first.go()
-        seconds = first.seconds_until(lambda: sum(first.commits) >= per_run)
+        seconds = first.seconds_until(lambda: sum(first.commits) >= before_the_kill)
         line("claims and commits, by all ranks at once", f"{sum(first.commits) / seconds:,.0f} units/s")
     finally:
         first.kill()
-
-    began = time.perf_counter()
-    _commit_between_the_runs(out, per_run, units - per_run)
-    line("commits, by one process", f"{(units - 2 * per_run) / (time.perf_counter() - began):,.0f} units/s")
-    gc.collect()
 
     left = units - len(os.listdir(out / layout.RECEIPTS))
     second = Launch(pattern, out, ranks, left)
