@@ -16,21 +16,23 @@ class _Buckets:
     def __init__(self) -> None:
         self.waiting: dict[Sizes, list[Selected]] = defaultdict(list)
         self.skips: list[Skip] = []
-        self.count = self.held_bytes = 0
-        self.progress = 0.0
+        self.count = self.held_bytes = self._ever_added = 0
+        self._share_read = 0.0
 
     def add(self, item: Selected) -> None:
         self.waiting[item.sizes].append(item)
         self.count += 1
+        self._ever_added += 1
         self.held_bytes += item.held_bytes
-        self.progress = item.sample.progress
+        self._share_read = item.sample.progress
 
     def take(self, sizes: Sizes = ()) -> Group:
         """One bucket's samples, and all skips so far."""
         samples, skips, self.skips = self.waiting.pop(sizes, []), self.skips, []
         self.count -= len(samples)
         self.held_bytes -= sum(item.held_bytes for item in samples)
-        return Group(samples, skips, self.progress)
+        share_waiting = self.count / max(1, self._ever_added)
+        return Group(samples, skips, self._share_read * (1 - share_waiting))
 
     def heaviest(self) -> Sizes:
         return max(self.waiting, key=lambda sizes: sum(item.held_bytes for item in self.waiting[sizes]))
