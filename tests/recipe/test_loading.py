@@ -22,6 +22,13 @@ def test_the_documented_defaults(tmp_path, encoding):
     assert load_recipe(kit.write(tmp_path / "r.yaml", DEFAULTS.replace("\n", "\r\n").encode(encoding))) == Recipe()
 
 
+@pytest.mark.parametrize(
+    "section", sorted(set(Recipe.model_fields) - {"vae", "prompt", "measure", "seed", "shard_bytes"})
+)
+def test_a_section_whose_lines_are_all_commented_out_has_its_defaults(tmp_path, section):
+    assert load_recipe(kit.write(tmp_path / "r.yaml", f"{section}:\n  # size: 512\n")) == Recipe()
+
+
 def test_set_changes_one_field_and_a_stored_recipe_reads_back():
     recipe = with_set("vae.latent=moments", "image.size=640x384", "image.buckets.step=32", "filter.where=a >= 5")
     assert (recipe.vae.latent, recipe.vae.store, recipe.image.size) == ("moments", "float16", (640, 384))

@@ -17,6 +17,7 @@ from wdsprep.text import decode_text
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("builtin").glob("*.yaml"))}
 _MAX_BYTES = 2**20
+_PLAIN_SECTIONS = "source", "filter", "image", "limits"
 
 
 def _parse_yaml(text: str, where: str) -> Any:
@@ -56,6 +57,9 @@ def _read(recipe: str | os.PathLike[str]) -> dict[str, Any]:
             raise UsageError(
                 f"{recipe} has an empty `{name}:`; write `{name}: none`, or leave the line out for the default"
             )
+    for name in _PLAIN_SECTIONS:
+        if fields.get(name, "") is None:  # all its lines are commented out
+            del fields[name]
     _find_plugins(fields, path.parent)
     return fields
 
