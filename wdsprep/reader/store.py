@@ -36,7 +36,7 @@ def read_document(files: Files) -> dict[str, Any]:
     """The manifest as the JSON that is stored."""
     data = files.read(layout.MANIFEST)
     if data is None and files.read(f"{layout.PLANS}/000000.json"):
-        raise UsageError(f"{files.url} is not complete; run its `wdsprep encode` command again")
+        raise UsageError(f"{files.url} is not complete; run the command that writes it again")
     if data is None and files.read(f"train/{layout.MANIFEST}"):
         raise UsageError(f"{files.url} holds a dataset for each split; name one of them, such as {files.url}/train")
     if data is None:

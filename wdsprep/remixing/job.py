@@ -16,7 +16,7 @@ from wdsprep.recipe import Recipe
 from wdsprep.records import Failure
 from wdsprep.remixing import report
 from wdsprep.remixing.deciding import Decider
-from wdsprep.remixing.index import Decision, Workspace
+from wdsprep.remixing.index import COPIED, Decision, Workspace
 from wdsprep.remixing.outputs import Output, check_out, check_same_call, side_folder
 from wdsprep.remixing.rank import RemixRank
 from wdsprep.remixing.request import Request
@@ -150,7 +150,8 @@ class RemixJob(Job):
         pending = [(output.side, unit.index) for output in outputs for unit in output.audit()[1] if self._is_mine(unit)]
         if pending:
             share = sum(len(self.share(output.plan)) for output in outputs)
-            self.console.note(f"Units to write: {len(pending):,}")
+            shards = sum(decision.sides[side][number].kind == COPIED for side, number in pending)
+            self.console.note(f"Shards to write: {shards:,}")
             self._play(rank, self._chores(setup, decision, pending), Progress(share, share - len(pending), None))
 
     def _finish(self, setup: Setup, decision: Decision, outputs: Sequence[Output]) -> Result:

@@ -95,7 +95,7 @@ def describe_run(totals: Totals, world: int, runtime: str, elapsed: float) -> li
 def _state(result: Result) -> str:
     if result.shards:
         return "Complete"
-    return "This part is complete" if result.complete else "Incomplete"
+    return "This part is complete. All parts so far" if result.complete else "Incomplete"
 
 
 def describe_shards(pattern: str, url: str, buckets: int) -> list[str]:
