@@ -78,21 +78,26 @@ def write_tars(folder, count, size):
     return folder
 
 
-def samples(out):
-    """Every sample of a dataset, through `tarfile`."""
-    found = {}
+def _members(out):
     for shard in sorted(Path(out).glob("shard-*.tar")):
         with tarfile.open(shard) as tar:
             for member in tar:
                 key, _, suffix = member.name.partition(".")
-                data, sample = tar.extractfile(member).read(), found.setdefault(key, {"key": key})
-                assert suffix.removesuffix(".npy") not in sample, f"{member.name} is stored twice"
-                if suffix.endswith(".npy"):
-                    sample[suffix[:-4]] = np.load(io.BytesIO(data))
-                elif suffix.endswith(("png", "jpg")):
-                    sample[suffix] = np.asarray(Image.open(io.BytesIO(data)))
-                else:
-                    sample[suffix] = data.decode() if suffix.endswith("txt") else json.loads(data)
+                yield key, suffix, tar.extractfile(member).read()
+
+
+def samples(out):
+    """Every sample of a dataset, through `tarfile`."""
+    found = {}
+    for key, suffix, data in _members(out):
+        sample = found.setdefault(key, {"key": key})
+        assert suffix.removesuffix(".npy") not in sample, f"{key}.{suffix} is stored twice"
+        if suffix.endswith(".npy"):
+            sample[suffix[:-4]] = np.load(io.BytesIO(data))
+        elif suffix.endswith(("png", "jpg")):
+            sample[suffix] = np.asarray(Image.open(io.BytesIO(data)))
+        else:
+            sample[suffix] = data.decode() if suffix.endswith("txt") else json.loads(data)
     return list(found.values())
 
 
@@ -305,9 +310,6 @@ def caption_numbers(out):
 def stored_members(out):
     """Each sample's members as they are stored, without its key."""
     found = {}
-    for shard in sorted(Path(out).glob("shard-*.tar")):
-        with tarfile.open(shard) as tar:
-            for member in tar:
-                key, _, suffix = member.name.partition(".")
-                found.setdefault(key, {})[suffix] = tar.extractfile(member).read()
+    for key, suffix, data in _members(out):
+        found.setdefault(key, {})[suffix] = data
     return list(found.values())

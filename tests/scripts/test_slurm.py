@@ -7,6 +7,8 @@ import kit
 import pytest
 import slurm as daemons
 
+import wdsprep
+
 pytestmark = pytest.mark.slow
 
 SCRIPT = kit.ROOT / "scripts/encode.sbatch"
@@ -104,3 +106,24 @@ def test_plain_srun_shares_the_work(slurm, tmp_path, encode):
     assert samples_per_run(log) == [36]
     assert "warning" not in log
     assert kit.digests(out) == kit.digests(encode(source, {"vae": "none"}))
+
+
+def test_plain_srun_shares_a_download_and_a_remix(slurm, tmp_path):
+    site = kit.write_files(tmp_path / "site", {f"{i}.jpg": kit.jpeg(i) for i in range(12)})
+    source = kit.write(tmp_path / "urls.txt", "\n".join(f"http://127.0.0.1:8000/{i}.jpg" for i in range(12)))
+    requests, raw, out = tmp_path / "requests.log", tmp_path / "raw", tmp_path / "out"
+    serve = 'python -u -m http.server --bind 127.0.0.1 --directory "$1" 8000 >"$2" 2>&1 &'
+    slurm.run("sh", "-c", serve, "sh", site, requests)
+    kit.wait_for(lambda: requests.exists() and "Serving" in requests.read_text())
+    srun, units = ("srun", "--nodes=2", "--ntasks=2", "wdsprep"), ("--set", "source.unit_size=3")
+
+    slurm.run(*srun, "download", source, "--out", raw, *units)
+    assert sorted(map(int, re.findall(r"GET /(\d+)\.jpg", requests.read_text()))) == list(range(12))
+    slurm.run("wdsprep", "encode", source, "--out", out, "--raw", raw, *units, *FLAGS)
+    assert kit.manifest(out)["samples"] == 12
+
+    log = slurm.run(*srun, "remix", out, "--out", tmp_path / "shared", "--shuffle", 7, "--shard-samples", 2)
+    assert log.count("Shards to write: 6") == 1
+    alone = wdsprep.remix(out, tmp_path / "alone", shuffle=7, shard_samples=2, quiet=True)
+    assert alone.complete
+    assert kit.digests(tmp_path / "shared") == kit.digests(tmp_path / "alone")
