@@ -6,6 +6,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import sys
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
@@ -104,6 +105,14 @@ def short_pauses(monkeypatch):
 def site():
     with contextlib.closing(servers.Site()) as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def _forget_the_hubs_address():
+    """transformers keeps its first Hub client, and would spend 47 s on retries once that loopback Hub has closed."""
+    yield
+    if module := sys.modules.get("transformers.utils.hub"):
+        module._hf_api = None
 
 
 @pytest.fixture
