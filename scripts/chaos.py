@@ -33,6 +33,7 @@ from scripts.storm.jobs import Job, children, send
 from scripts.storm.oracle import Wrong
 from scripts.storm.sources import FILTER, SIZES, Server, Sources
 from wdsprep import commands
+from wdsprep.format import layout
 
 TIMEOUTS = {"WDSPREP_STALL_TIMEOUT": "5", "WDSPREP_RANK_TIMEOUT": "15", "WDSPREP_NETWORK_TIMEOUT": "2"}
 FAULTS_PER_START = 70
@@ -91,7 +92,7 @@ def torment(episode: Episode, job: Job, count: int, kinds: faults.Weighted) -> N
 def _is_locked(episode: Episode) -> bool:
     time.sleep(0.1)  # a signal takes a moment to stop a process
     with contextlib.suppress(BlockingIOError), faults.outage(episode):
-        with open(f"{episode.out}/.wdsprep/locks/gate", "ab") as gate:
+        with open(f"{episode.out}/{layout.LOCK_GATE}", "ab") as gate:
             fcntl.flock(gate, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return False
     return True

@@ -16,6 +16,7 @@ from scripts.storm.episode import PATIENCE, Episode
 from scripts.storm.jobs import Job, children, send
 from scripts.storm.oracle import Wrong
 from scripts.storm.store import LOSE_THE_ANSWER, Rule, no_fault
+from wdsprep.format import layout
 
 Fault = Callable[[Episode, Job], bool]
 Weighted = dict[str, tuple[Fault, int]]  # by name: a fault, and how often it comes
@@ -78,7 +79,7 @@ def outage(episode: Episode) -> Iterator[None]:
     """A local folder's lock is held. A store refuses, loses its answers, or lets requests through only afterwards."""
     proxy, over = episode.world.proxy, threading.Event()
     if episode.is_local or not proxy:
-        with open(f"{episode.out}/.wdsprep/lock", "ab") as lock:
+        with open(f"{episode.out}/{layout.LOCK}", "ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             yield
         return
