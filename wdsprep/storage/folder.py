@@ -85,7 +85,7 @@ class Folder(ABC):
         """A path or URL from which it can be streamed. This may hold credentials."""
 
     def lock(self, unit: int | None = None) -> contextlib.AbstractContextManager[bool]:
-        """Keeps others from changing this unit, or anything at all. Gives whether the storage has locks for that."""
+        """Locks one unit, or with None the whole folder. Gives whether the storage has locks."""
         return contextlib.nullcontext(False)
 
     def remove_if(self, name: str, is_due: Callable[[], bool]) -> bool:

@@ -2,6 +2,10 @@
 
 A change to the whole dataset, such as a new plan, holds the folder's lock alone. A change to one unit shares that lock
 and also holds the unit's own, so that ranks commit different units at the same time.
+
+Commits could overlap for ever, and a new plan would then never get its turn. So everyone first takes one more lock, the
+gate, and lets it go once they have the folder's. A job that waits for the whole folder holds the gate alone, which
+keeps new commits out until those under way have ended.
 """
 
 import contextlib
@@ -57,7 +61,6 @@ class FolderLocks:
         path = self._root / layout.LOCK
         wait = Wait(patience, f"the lock {path}", "another job holds it, and may be suspended")
         with self._turn(wait), contextlib.ExitStack() as held:
-            # Whoever waits for the whole folder keeps the gate shut. Overlapping commits would starve it otherwise.
             with _held(self._root / layout.LOCK_GATE, mode, wait):
                 has_locks = held.enter_context(_held(path, mode, wait))
             if has_locks and unit is not None:
