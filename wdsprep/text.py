@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 _STRINGS_AND_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 
 
-def is_unicode(data: bytes) -> bool:
+def _is_unicode(data: bytes) -> bool:
     """Whether it is valid UTF-8, UTF-16 or UTF-32. The encoding of any other text can only be guessed."""
     try:
         data.decode(json.detect_encoding(data))
@@ -20,45 +20,42 @@ def is_unicode(data: bytes) -> bool:
     return True
 
 
-def _decode_as(data: bytes, encoding: str) -> str:
-    """A set of files in an old encoding often has some in UTF-8 too, which their bytes nearly always show."""
-    text = data.decode(encoding, "replace")
-    # A few Chinese or Japanese characters can pass for UTF-8 by chance, but only for its letters of two bytes.
-    passes_by_chance = len(text) < len(data) and max(data) < 0xE0 and "\ufffd" not in text
-    if is_unicode(data) and not passes_by_chance:
-        return decode_text(data)
-    return data.decode(encoding)
-
-
 def decode_text(data: bytes, encoding: str | None = None) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, or else `encoding`, or else Windows-1252.
+    """In the encoding that a byte-order mark states, or else in `encoding`, which alone can raise UnicodeError.
 
-    The order is fixed. A statistical detector would take some short UTF-8 captions for another encoding. Only with an
-    `encoding` can this raise UnicodeError.
+    With neither, the order is fixed: Unicode, and then Windows-1252. A statistical detector would take some short UTF-8
+    captions for another encoding.
     """
     if not data:
         return ""
-    if encoding:
-        return _decode_as(data, encoding)
-    from bs4.dammit import UnicodeDammit  # a finished job's rerun decodes nothing, and this takes a while to import
+    from bs4 import dammit  # a finished job's rerun decodes nothing, and this takes a while to import
 
-    return UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252", "latin-1"]).unicode_markup or ""
+    if encoding:
+        body, stated = dammit.EncodingDetector.strip_byte_order_mark(data)
+        return body.decode(stated or encoding)
+    encodings = [json.detect_encoding(data), "cp1252", "latin-1"]
+    return dammit.UnicodeDammit(data, user_encodings=encodings).unicode_markup or ""
 
 
 @dataclass
 class Decoder:
-    """Decodes many texts, and counts those whose encoding it had to guess."""
+    """Decodes many texts, and counts those that it may have read in the wrong encoding."""
 
     encoding: str | None = None
-    guesses: int = 0
+    doubts: int = 0
     example: str = ""
 
     def decode(self, data: bytes) -> str:
         text = decode_text(data, self.encoding)
-        if not (self.encoding or is_unicode(data)):
-            self.guesses += 1
+        if self._is_doubtful(data, text):
+            self.doubts += 1
             self.example = self.example or text.strip()[:80]
         return text
+
+    def _is_doubtful(self, data: bytes, text: str) -> bool:
+        if self.encoding:
+            return _is_unicode(data) and decode_text(data) != text
+        return not _is_unicode(data)
 
     def lines(self, stream: BinaryIO, head: bytes, longest: int) -> Iterator[str]:
         """Of a stream that starts with `head`, one by one, since a table may be larger than memory."""

@@ -58,6 +58,27 @@ def test_an_unfinished_run_is_refused_and_a_finished_one_stands(tmp_path, encode
     assert (kit.digests(begun), kit.digests(finished)) == before
 
 
+def test_a_table_that_was_decoded_otherwise_is_named(tmp_path, encode):
+    """That release read whatever was valid UTF-8 as such, even in the middle of a line in another encoding."""
+    table = "file_name,text\na.jpg,一只猫\nb.jpg,雪地里的两只狗\n".encode("gbk")
+    source = kit.write_files(tmp_path / "in", TWO | {"metadata.csv": table})
+    piecewise = mock.patch("wdsprep.text.Decoder.decode", lambda _, data: data.decode(errors="replace"))
+    with as_the_first_release(), piecewise:
+        out = encode(source, FIELDS, part=(0, 2))
+    with pytest.raises(
+        UsageError, match="an earlier version .* other captions from .*metadata.csv, which is not UTF-8"
+    ):
+        encode(source, FIELDS, out)
+
+
+def test_a_run_with_a_table_in_windows_1252_goes_on(tmp_path, encode):
+    table = "file_name,text\na.jpg,a café\nb.jpg,a dog’s toy\n".encode("cp1252")
+    source = kit.write_files(tmp_path / "in", TWO | {"metadata.csv": table})
+    with as_the_first_release():
+        out = encode(source, FIELDS, part=(0, 2))
+    assert kit.captions(encode(source, FIELDS, out)) == ["a café", "a dog’s toy"]
+
+
 def test_a_run_that_was_read_rightly_goes_on(tmp_path, encode):
     source = kit.write_files(
         tmp_path / "in", {f"{name}/{x}": data for name in "xy" for x, data in kit.pairs([1]).items()}

@@ -42,21 +42,37 @@ def keys(samples):
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
-@pytest.mark.parametrize(("encoding", "texts"), [("gbk", ["猫", "a cat’s “toy”"]), ("cp932", ["窓辺に座る猫", "表示"])])
+@pytest.mark.parametrize(
+    ("encoding", "texts"), [("gbk", ["窗台上的猫", "a cat’s “toy”"]), ("cp932", ["窓辺に座る猫", "表示"])]
+)
 def test_captions_in_an_old_encoding(tmp_path, run, packing, encoding, texts):
     files = TWO | {"a.txt": texts[0].encode(encoding), "b.txt": texts[1].encode(encoding)}
-    source = kit.packed(tmp_path, packing, files | {"c.jpg": kit.jpeg(2), "c.txt": "雪地里的狗"})
+    source = kit.packed(tmp_path, packing, files | {"c.jpg": kit.jpeg(2), "c.txt": "\ufeff雪地里的狗"})
     assert column(run(source, {"source.encoding": encoding}), "txt") == [*texts, "雪地里的狗"]
     assert not run.warnings
     run(source)
-    count = {"gbk": "1 sample ", "cp932": "2 samples"}[encoding]  # the bytes of 猫 are valid UTF-8
-    assert f"captions of {count}" in run.warnings
+    assert "captions of 2 samples" in run.warnings
     assert "source.encoding" in run.warnings
 
 
-@given(st.text(st.characters(min_codepoint=0x4E00, max_codepoint=0x9FA5), min_size=4))
-def test_chinese_comes_back_from_gbk_and_from_utf8(text):
-    assert decode_text(text.encode("gbk"), "gbk") == decode_text(text.encode(), "gbk") == text
+@given(
+    st.text(st.characters(min_codepoint=0x4E00, max_codepoint=0x9FA5), min_size=1),
+    st.sampled_from(["gbk", "utf-8-sig", "utf-16"]),
+)
+def test_the_named_encoding_counts_unless_a_byte_order_mark_states_another(text, saved_as):
+    assert decode_text(text.encode(saved_as), "gbk") == text
+
+
+def test_text_that_is_also_utf8_is_read_in_the_named_encoding_with_a_warning(tmp_path, run):
+    cat = "猫".encode("gbk")
+    assert cat.decode() == "è"
+    sidecars = {"a.txt": cat, "b.txt": "café"}
+    table = {"metadata.csv": b"file_name,text\na.jpg," + cat + "\nb.jpg,café\n".encode()}
+    for name, files, count in (("1", sidecars, "captions of 2 samples"), ("2", table, "2 lines of")):
+        source = kit.write_files(tmp_path / name, TWO | files)
+        assert column(run(source, {"source.encoding": "gbk"}), "txt")[0] == "猫"
+        assert count in run.warnings
+        assert "valid as UTF-8 too" in run.warnings
 
 
 def test_tables_and_names_in_an_old_encoding(tmp_path, run):

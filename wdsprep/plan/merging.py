@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from wdsprep.errors import ReadsOtherwise
 from wdsprep.plan.moves import Moves, is_gone
-from wdsprep.plan.plan import refusal
+from wdsprep.plan.plan import Plan, refusal
 from wdsprep.records import Basis, Receipt, Unit, Version
 from wdsprep.sources.base import Listing
 from wdsprep.sources.kinds import VOID
@@ -84,13 +85,22 @@ def match_units(
     return *merge_units(planned, listed, receipts, listing.warn), moves.planned_as
 
 
+def _refuse_another_decoding(changed: Sequence[Unit], listing: Listing) -> None:
+    """A unit's version covers the captions from its table, so it changes when the table is decoded otherwise."""
+    for unit in changed:
+        if table := listing.doubtful_tables.get(unit.source):
+            raise ReadsOtherwise(f"read other captions from {table}, which is not UTF-8 (or the source has changed)")
+
+
 def updated_units(
-    planned: Sequence[Unit], listing: Listing, receipts: Mapping[int, Receipt], updating: bool, folder: Folder
+    stored: Plan, listing: Listing, receipts: Mapping[int, Receipt], updating: bool, folder: Folder
 ) -> list[Unit]:
     """All units. Refuses a finished one that has changed, unless this is an update or the unit was damaged."""
-    units, changes, planned_as = match_units(planned, listing, receipts, updating)
+    units, changes, planned_as = match_units(stored.units, listing, receipts, updating)
     if updating:
         return _without_what_is_gone(units, listing.warn)
+    if stored.has_an_older_reading:
+        _refuse_another_decoding([change.unit for change in changes], listing)
     new_names, refused = {old: new for new, old in planned_as.items()}, []
     for unit, now in changes:
         where = f" at {new_names[unit.source]}" if unit.source in new_names else ""

@@ -140,7 +140,7 @@ def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger)
         raise refusal(ledger.folder, "source", [change])
 
     receipts, unsound = Standing(stored, ledger).sort_out()
-    units = updated_units(stored.units, named.listing, receipts, named.context.updating, ledger.folder)
+    units = updated_units(stored, named.listing, receipts, named.context.updating, ledger.folder)
     classes = list(dict.fromkeys(stored.classes + named.listing.classes))
     sources = _source_names(stored, units, named)
     plan = dataclasses.replace(stored, recipe=recipe, units=units, classes=classes, sources=sources)

@@ -107,6 +107,7 @@ class Listing:
     captions: bool = False  # known to be there, without reading a sample
     labels: bool = False
     origins: dict[str, str] = field(default_factory=dict)  # where "captions" and "labels" come from, in words
+    doubtful_tables: dict[str, str] = field(default_factory=dict)  # by source: one that may be in another encoding
     beside: Sequence[File] = ()  # the tables that lie beside the archive that is being listed
 
 

@@ -12,7 +12,7 @@ from wdsprep.sources.base import Context
 from wdsprep.sources.kinds import kind_by_name
 from wdsprep.sources.names import CAPTION_SUFFIXES
 from wdsprep.sources.pairing import Group
-from wdsprep.sources.remarks import NOT_UTF8
+from wdsprep.sources.remarks import kind_of_doubt
 from wdsprep.text import Decoder, parse_json
 
 
@@ -37,7 +37,7 @@ class _Sidecars:
         try:
             return self.decoder.decode(self._read(self._positions[suffix]))
         except UnicodeError:
-            raise Rejected("bad_encoding", f"its .{suffix} is neither UTF-8 nor {self.decoder.encoding}") from None
+            raise Rejected("bad_encoding", f"its .{suffix} is not valid {self.decoder.encoding}") from None
 
     def metadata(self) -> tuple[str, dict[str, Any]]:
         """The JSON member as text, and its fields."""
@@ -99,8 +99,8 @@ def to_sample(
             label = sidecars.label(parsed)
     except Rejected as rejected:
         return Skip(group.key, rejected.reason, rejected.detail)
-    if sidecars.decoder.guesses:
-        group.remark(NOT_UTF8, sidecars.decoder.example)
+    if sidecars.decoder.doubts:
+        group.remark(kind_of_doubt(sidecars.decoder), sidecars.decoder.example)
     pictures = [name for name in map(picture_name, context.view_files) if name in group.sidecars]
     positions = {MAIN: group.first} | {name: group.sidecars[name] for name in pictures}
     return Sample(

@@ -59,7 +59,7 @@ class FolderLocks:
         """Locks one unit, or with None the whole folder. Gives whether the file system has locks."""
         mode = fcntl.LOCK_EX if unit is None else fcntl.LOCK_SH
         path = self._root / layout.LOCK
-        wait = Wait(patience, f"the lock {path}", "another job holds it, and may be suspended")
+        wait = Wait(patience, f"the lock {path}", "another job or rank holds it, and may be suspended")
         with self._turn(wait), contextlib.ExitStack() as held:
             with _held(self._root / layout.LOCK_GATE, mode, wait):
                 has_locks = held.enter_context(_held(path, mode, wait))

@@ -9,7 +9,7 @@ from wdsprep.format import layout
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context
 from wdsprep.sources.names import spelling, without_image_suffix
-from wdsprep.sources.remarks import warn_of_guesses
+from wdsprep.sources.remarks import warn_of_doubts
 from wdsprep.sources.selection.join import JoinSpec, as_key
 from wdsprep.sources.spec import SourceSpec
 from wdsprep.sources.tables.table import Row, Table, read_table
@@ -69,7 +69,7 @@ def _rows(
             file.check_unchanged()
         except SourceError as error:
             raise SourceError(f"{file.name}: {error}") from None
-        warn_of_guesses(decoder, file.name, warn)
+        warn_of_doubts(decoder, file.name, warn)
 
 
 def index_name(spec: JoinSpec, source: SourceSpec, identity: str) -> str:

@@ -20,7 +20,7 @@ from wdsprep.storage.compression import read_whole
 from wdsprep.storage.fetch import Fetcher, is_outage
 from wdsprep.storage.files import File
 from wdsprep.storage.prefetch import ahead
-from wdsprep.text import decode_text, is_unicode, parse_json
+from wdsprep.text import Decoder, parse_json
 
 
 def _choose_member(file: File, names: list[str], chosen: str | None) -> str:
@@ -46,10 +46,10 @@ def _load(file: File, context: Context) -> tuple[str, bytes]:
         return file.name, read_whole(handle, file.name, context.limits)
 
 
-def _records(name: str, data: bytes, context: Context) -> list[tuple[dict[str, Any], list[str]]]:
+def _records(name: str, data: bytes, decoder: Decoder, context: Context) -> list[tuple[dict[str, Any], list[str]]]:
     """Each image with its captions, in the order in which the annotations first name it."""
     try:
-        document = parse_json(decode_text(data, context.spec.encoding), context.limits.json_depth)
+        document = parse_json(decoder.decode(data), context.limits.json_depth)
         images = {str(image["id"]): image for image in document["images"]}
         captions: dict[str, list[str]] = {}
         for annotation in document["annotations"]:
@@ -120,11 +120,14 @@ class Coco(Source[CocoAccess]):
 
     def list_units(self, found: File, context: Context, listing: Listing) -> None:
         name, data = _load(found, context)
-        records = _records(name, data, context)
+        decoder = Decoder(context.spec.encoding)
+        records = _records(name, data, decoder, context)
         folder = _image_folder(found, name, [image for image, _ in records[:100]], context)
         access = functools.partial(CocoAccess, folder)
         listing.captions, listing.origins["captions"] = True, "its annotations"
-        if not (context.spec.encoding or is_unicode(data)):
+        if decoder.doubts and decoder.encoding:
+            listing.warn(f"{name} is read as {decoder.encoding}, but looks like UTF-8; if it is, unset source.encoding")
+        elif decoder.doubts:
             listing.warn(f"{name} is not UTF-8, and is read as Windows-1252; if that is wrong, set source.encoding")
         pieces = even_pieces(len(records), context.spec)
         listing.units += packed_units("coco", name, pieces, lambda n: (records[n], None), access)

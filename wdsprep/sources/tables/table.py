@@ -102,7 +102,7 @@ def _lines(plain: BinaryIO, head: bytes, name: str, limits: Limits, decoder: Dec
     except UnicodeError as error:
         if decoder.encoding:
             raise UsageError(
-                f"{name} is neither UTF-8 nor {decoder.encoding} ({error}); check source.encoding"
+                f"{name} is not valid {decoder.encoding} ({error}); check source.encoding, which must suit all the text"
             ) from None
         raise UsageError(f"{name} is damaged text ({error}); save it again as UTF-8") from None
 

@@ -20,15 +20,13 @@ from wdsprep.sources.packing import unpack
 from wdsprep.sources.trees import catalog
 from wdsprep.storage.archives import ZIP_DAMAGE, open_zip
 from wdsprep.storage.files import File
-from wdsprep.text import decode_text
 
 
 def _name(info: zipfile.ZipInfo, encoding: str | None) -> str:
     name = info.filename
     if not info.flag_bits & 0x800 and not name.isascii():  # many tools write UTF-8, or a code page, without saying so
         with contextlib.suppress(UnicodeError):
-            data = name.encode("cp437")
-            name = decode_text(data, encoding) if encoding else data.decode()
+            name = name.encode("cp437").decode(encoding or "utf-8")
     return tidy(name.replace("\\", "/"))
 
 

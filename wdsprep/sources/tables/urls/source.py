@@ -16,7 +16,7 @@ from wdsprep.format import layout
 from wdsprep.records import Sample, Skip, Unit, as_captions
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context, Damage, Listing, Source
-from wdsprep.sources.remarks import warn_of_guesses
+from wdsprep.sources.remarks import warn_of_doubts
 from wdsprep.sources.spec import PACING, SourceSpec
 from wdsprep.sources.tables.table import Table, column_origins, open_parquet, parquet_rows, read_table
 from wdsprep.sources.tables.urls.download import ORIGINAL_SIZE, Download, download, load_download
@@ -160,7 +160,7 @@ class UrlLists(Source[ListAccess]):
             rows = found
             if not table.parquet:
                 rows = _as_parquet(table, found, tag, listing.rows, open_folder(context.raw))
-        warn_of_guesses(decoder, found.name, listing.warn)
+        warn_of_doubts(decoder, found.name, listing.warn)
         with rows.open() as handle:
             count = open_parquet(handle).metadata.num_rows
         if listing.rows:
