@@ -60,7 +60,7 @@ def test_an_unfinished_run_is_refused_and_a_finished_one_stands(tmp_path, encode
 
 def test_a_table_that_was_decoded_otherwise_is_named(tmp_path, encode):
     """That release read whatever was valid UTF-8 as such, even in the middle of a line in another encoding."""
-    table = "file_name,text\na.jpg,一只猫\nb.jpg,雪地里的两只狗\n".encode("gbk")
+    table = "file_name,text\na.jpg,雪地里的两只狗\nb.jpg,窗台上的猫\n".encode("gbk")
     source = kit.write_files(tmp_path / "in", TWO | {"metadata.csv": table})
     piecewise = mock.patch("wdsprep.text.Decoder.decode", lambda _, data: data.decode(errors="replace"))
     with as_the_first_release(), piecewise:
