@@ -8,6 +8,7 @@ from torch.nn.utils import parametrize
 from wdsprep.encoders import layers
 from wdsprep.encoders.checkpoint import Checkpoint, loading, weight_files
 from wdsprep.encoders.prompt.parts import Part
+from wdsprep.encoders.prompt.quantization import bits_of
 
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 _IMAGE_TOWERS = ("visual", "vision_tower", "multi_modal_projector")
@@ -42,6 +43,18 @@ def without_weights(part: Part, config: Any) -> Any:
         model = part.find_class()(config)
     _drop_unused(model, part.sees_picture)
     return model
+
+
+def least_bytes(model: torch.nn.Module, config: Any) -> int:
+    """The room that the weights take in half precision or, if the model is quantised, as they are stored.
+
+    `model` comes from `without_weights`, so nothing need be downloaded. Tied weights count once.
+    """
+    bits = 0.0
+    for path, weight in model.named_parameters():
+        name = path.rpartition(".")[0]
+        bits += weight.numel() * bits_of(name, model.get_submodule(name), weight, config)
+    return int(bits) // 8
 
 
 def _narrow_type(checkpoint: Checkpoint) -> torch.dtype | None:

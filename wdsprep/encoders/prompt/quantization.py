@@ -1,0 +1,34 @@
+"""What a quantised model's config says about the size of its weights."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+_HALF_PRECISION_BITS = 16
+_FEWEST_BITS = 1  # for a method that states no width in a way that we know, so that its model is never refused unseen
+
+
+def _stated_bits(settings: Mapping[str, Any]) -> float:
+    """For each quantised weight, without its share of the scales."""
+    if settings.get("load_in_4bit"):
+        return 4
+    if settings.get("load_in_8bit") or settings.get("quant_method") in ("fp8", "fbgemm_fp8", "eetq"):
+        return 8
+    return settings.get("bits") or _FEWEST_BITS
+
+
+def _is_left_alone(name: str, settings: Mapping[str, Any]) -> bool:
+    """Whether the config lists this module, or one that holds it, among those that are not quantised."""
+    listed = settings.get("llm_int8_skip_modules") or settings.get("modules_to_not_convert") or ()
+    return any(re.search(rf"(^|\.){re.escape(entry)}(\.|$)", name) for entry in listed)
+
+
+def bits_of(name: str, module: torch.nn.Module, weight: torch.Tensor, config: Any) -> float:
+    """The fewest bits that each value of this weight takes on a device. `name` is the module's, within its model."""
+    settings = getattr(config, "quantization_config", None)
+    is_a_matrix = weight.ndim > 1 and not isinstance(module, torch.nn.Embedding)
+    if not settings or not is_a_matrix or _is_left_alone(name, settings):
+        return _HALF_PRECISION_BITS
+    return _stated_bits(settings)
