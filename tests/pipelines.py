@@ -193,7 +193,7 @@ def _flux2_transformer(**more):
 
 
 def _flux2():
-    processor = tf.PixtralProcessor(tf.PixtralImageProcessor(), chat_tokenizer(), chat_template=CHAT)
+    processor = tf.PixtralProcessor(tf.PixtralImageProcessor(), chat_tokenizer("left"), chat_template=CHAT)
     encoder = _mistral(tf.Mistral3ForConditionalGeneration, 33)
     return df.Flux2Pipeline, _parts(encoder, processor, _flux2_vae(), _flux2_transformer())
 
