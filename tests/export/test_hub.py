@@ -74,6 +74,15 @@ def test_views_captions_and_measures_come_whole(faceted, cli, tmp_path):
     cli("verify", tmp_path / "x")
 
 
+def test_datasets_knows_each_splits_size_from_the_card(split, cli, tmp_path):
+    cli("export", split, "--format", "hub", "--out", tmp_path / "x")
+    stated = datasets.load_dataset_builder(str(tmp_path / "x")).info.splits
+    assert stated.keys() == {"train", "test", "val"}
+    for name, sizes in stated.items():
+        shard_bytes = sum(path.stat().st_size for path in (tmp_path / "x" / name).glob("shard-*.tar"))
+        assert (sizes.num_examples, sizes.num_bytes) == (len(kit.samples(split / name)), shard_bytes)
+
+
 def test_datasets_notices_a_lost_shard(cli, tmp_path):
     cli("export", write_dataset(tmp_path / "plain", [2, 2]), "--format", "hub", "--out", tmp_path / "x")
     (tmp_path / "x/shard-000001.tar").unlink()

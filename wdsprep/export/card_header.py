@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow
 import yaml
 
-from wdsprep.export.splits import Splits
+from wdsprep.export.splits import Split, Splits
 from wdsprep.format.columns import Column
 from wdsprep.reader.files import damaged
 from wdsprep.reader.store import Store
@@ -54,12 +54,18 @@ def _feature(column: Column, store: Store) -> Feature:
     return feature
 
 
+def _split_sizes(part: Split) -> dict[str, Any]:
+    """`datasets` needs all three. It checks the count, and takes the bytes as a guide to the room that it needs."""
+    manifest = part.store.manifest
+    return {"name": part.name, "num_bytes": manifest.total_bytes, "num_examples": manifest.samples}
+
+
 def card_header(splits: Splits, store: Store) -> str:
     """`store` is a local copy of one of the splits."""
     features = [{"name": column.member, **_feature(column, store)} for column in store.columns.values()]
     features += [{"name": name, "dtype": "string"} for name in ("__key__", "__url__")]
     files = [{"split": part.name, "path": f"{part.folder}shard-*.tar"} for part in splits.parts]
-    counts = [{"name": part.name, "num_examples": part.store.manifest.samples} for part in splits.parts]
+    counts = [_split_sizes(part) for part in splits.parts]
     header = {
         "tags": ["webdataset", "wdsprep"],
         "configs": [{"config_name": "default", "data_files": files}],
