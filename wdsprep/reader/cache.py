@@ -21,12 +21,18 @@ from wdsprep.reader.checksums import CHUNK, CheckedShard, block_checksums, check
 from wdsprep.reader.files import OpenShard, Span, damaged
 from wdsprep.reader.locks import is_at, locked
 from wdsprep.reader.parallel import in_parallel
+from wdsprep.reader.quota import Quota
 from wdsprep.reader.remote import RemoteFiles
+from wdsprep.storage.retry import on_too_many_requests
 
 _SHARD, _CHECKSUMS, _DOWNLOAD = ".shard", ".shard-checksums", ".shard-download"
 _ABANDONED_SECONDS = 3600
 
 _log = logging.getLogger(__name__)
+
+
+class _OverQuota(Exception):
+    """Ends the tries at a single sample."""
 
 
 class CachedFiles(RemoteFiles):
@@ -39,6 +45,26 @@ class CachedFiles(RemoteFiles):
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         self.cache, self.cache_bytes = Path(cache or Path(home, "wdsprep")), cache_bytes
         self._last_sweep, self._has_announced = 0.0, False
+        self.quota = Quota(url, self.cache / "locks")
+
+    def read(self, name: str, span: tuple[int, int] | None = None) -> bytes | None:
+        with on_too_many_requests(self.quota.note_refusal):
+            return super().read(name, span)
+
+    def read_single(self, shard: ShardEntry, start: int, stop: int) -> bytes | None:
+        """One sample's bytes, straight from the server. None if it has a quota, or does not give that range."""
+
+        def give_up() -> None:
+            self.quota.note_refusal()
+            raise _OverQuota
+
+        if self.quota.applies():
+            return None
+        with contextlib.suppress(_OverQuota), on_too_many_requests(give_up):
+            data = super().read(shard.name, (start, stop))
+            if data and len(data) == stop - start:
+                return data
+        return None
 
     def _path(self, shard: ShardEntry, suffix: str = _SHARD) -> Path:
         if not re.fullmatch(r"[0-9a-f]{64}", shard.sha256):
@@ -118,7 +144,8 @@ class CachedFiles(RemoteFiles):
             os.ftruncate(descriptor, 0)  # a killed process may have left a part
             self._make_room(shard.bytes + checksums_size(shard))
             os.ftruncate(descriptor, shard.bytes + checksums_size(shard))
-        checksums = self._download(shard, descriptor)
+        with on_too_many_requests(self.quota.note_refusal):
+            checksums = self._download(shard, descriptor)
         with self._room_lock():
             download = self._path(shard, _DOWNLOAD)
             if is_at(descriptor, download):  # or else this process stalled, and another has taken over
@@ -185,8 +212,7 @@ class CachedFiles(RemoteFiles):
     def pieces(self, shard: ShardEntry, spans: Sequence[Span], stray: bool = False) -> list[bytes]:
         if stray and not self._path(shard).exists():
             start, stop = min(offset for offset, _ in spans), max(offset + size for offset, size in spans)
-            data = self.read(shard.name, (start, stop)) or b""
-            if len(data) == stop - start:
+            if data := self.read_single(shard, start, stop):
                 return [data[offset - start : offset - start + size] for offset, size in spans]
         pieces = super().pieces(shard, spans)
         if time.monotonic() - self._last_sweep > 5:

@@ -30,7 +30,7 @@ class EarlyReads:
 
     def _fetch(self, request: tuple[int, Span]) -> bytes:
         shard, (start, size) = request
-        return self._files.read(self._store.shards[shard].name, (start, start + size)) or b""
+        return self._files.read_single(self._store.shards[shard], start, start + size) or b""
 
     def _cut(self, data: bytes, spans: Sequence[Span], names: Sequence[str]) -> RawSample | None:
         """None unless each member lies whole behind its own header. `data` begins with the sample's key."""
@@ -44,7 +44,7 @@ class EarlyReads:
         return key.decode("ascii", "replace"), members
 
     def read(self, wanted: Sequence[Wanted]) -> list[RawSample] | None:
-        """None if the server does not give ranges, or gives something else than was asked for."""
+        """None if the server has a quota, does not give ranges, or gives something else than was asked for."""
         spans = [self._store.spans(*each) for each in wanted]
         requests = []
         for (shard, _, _), places in zip(wanted, spans, strict=True):
@@ -52,9 +52,9 @@ class EarlyReads:
             requests.append((shard, (start, stop - start)))
         answers = in_parallel(self._fetch, requests, _REQUESTS, f"reading samples from {self._files.url}")
         samples = []
-        for (_, _, names), places, (_, (_, size)), data in zip(wanted, spans, requests, answers, strict=True):
+        for (_, _, names), places, data in zip(wanted, spans, answers, strict=True):
             sample = self._cut(data, places, names)
-            if sample is None or len(data) != size:
+            if sample is None:
                 return None
             samples.append(sample)
         for (shard, span), data in zip(requests, answers, strict=True):

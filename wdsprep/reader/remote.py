@@ -34,11 +34,20 @@ def _as_os_errors(what: str) -> Iterator[None]:
         raise OSError(f"cannot fetch {what}: {error}") from None
 
 
+def _address(url: str) -> str:
+    """On the Hub, a file's own URL takes one request. Through fsspec it takes an API call, and one for each block."""
+    if not url.startswith("hf://datasets/"):
+        return url
+    from wdsprep.storage.hub import folder_url
+
+    return folder_url(url)
+
+
 class RemoteFiles(Files):
     """Each open shard is a temporary file with no name, so not even a killed process leaves one behind."""
 
     def __init__(self, url: str, max_open: int) -> None:
-        super().__init__(url, max_open)
+        super().__init__(_address(url), max_open)
         self.url = scrub(url)
 
     def read(self, name: str, span: tuple[int, int] | None = None) -> bytes | None:

@@ -1,7 +1,8 @@
 """Reads the batches of a remote dataset, and keeps the downloads ahead of them.
 
 The shards of the current window and the next are fetched in the background. A shuffled batch draws on the whole
-window, so while more than a few of its shards are missing, their samples are read early (see early.py).
+window, so while more than a few of its shards are missing, their samples are read early (see early.py). That is
+never done on a server that has a quota of requests (see quota.py).
 """
 
 import logging
@@ -98,7 +99,7 @@ class Stream:
 
     def _read_early(self, bucket: str, picks: Sequence[Pick], names: Sequence[Sequence[str]]) -> dict[int, RawSample]:
         """The samples that were read early, by their places in the batch."""
-        if not self._may_read_early or len(self._missing) <= _FEW_SHARDS:
+        if not self._may_read_early or len(self._missing) <= _FEW_SHARDS or self._files.quota.applies():
             return {}
         self._queue_upcoming()
         self._report()
@@ -119,7 +120,8 @@ class Stream:
         self._confirm(self._early.unconfirmed.keys() - set(self._missing))
         early = self._read_early(bucket, picks, names)
         rest = [at for at in range(len(picks)) if at not in early]
-        self._wait_for(list(dict.fromkeys(picks[at].shard for at in rest if not picks[at].stray)))
+        strays_need_shards = self._files.quota.applies()
+        self._wait_for(list(dict.fromkeys(picks[at].shard for at in rest if strays_need_shards or not picks[at].stray)))
         self._queue_upcoming()  # only now, so that a waiting batch has the network to itself
         samples = self._store.read_batch(bucket, [picks[at] for at in rest], [names[at] for at in rest])
         by_place = early | dict(zip(rest, samples, strict=True))

@@ -15,7 +15,7 @@ import urllib3
 from wdsprep.errors import NotDamage, SourceError, TransientError, Unreachable
 from wdsprep.records import Basis, Version
 from wdsprep.storage import session, versions
-from wdsprep.storage.retry import retrying
+from wdsprep.storage.retry import TooManyRequests, retrying
 
 _LARGEST_PLAIN_DOWNLOAD = 50 * 10**9  # above this, the Hub's CDN answers 400 unless the range has an end
 _RANGE_BYTES = 10 * 10**9
@@ -60,7 +60,8 @@ def _get(url: str, span: str | None) -> requests.Response:
     if response.status_code not in (200, 206):
         response.close()
         if is_transient(response.status_code):
-            raise TransientError(str(Refused(response)), requested_pause(response.headers))
+            fault = TooManyRequests if response.status_code == 429 else TransientError
+            raise fault(str(Refused(response)), requested_pause(response.headers))
         raise Refused(response)
     return response
 

@@ -44,6 +44,14 @@ def parse_address(source: str) -> tuple[str, str, str] | None:
     return None
 
 
+def folder_url(address: str) -> str:
+    """Where the files of a folder such as hf://datasets/OWNER/NAME/train are served."""
+    parsed = parse_address(address)
+    assert parsed
+    repository, revision, folder = parsed
+    return f"{hub_endpoint()}/datasets/{repository}/resolve/{quote(revision, safe='')}/{quote(folder)}".rstrip("/")
+
+
 def _all_pages(tree: str) -> list[Any]:
     """Only the query of a next page's link is used, since a mirror passes on links that name the Hub itself."""
     entries, link = http.get_json(f"{tree}?recursive=true")

@@ -13,7 +13,7 @@ from wdsprep.records import Basis, Version
 from wdsprep.storage import gcs
 from wdsprep.storage.addresses import scrub, scrub_text
 from wdsprep.storage.liveness import limited_wait
-from wdsprep.storage.retry import network_timeout
+from wdsprep.storage.retry import TooManyRequests, network_timeout
 
 _EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gs"), "gcs": ("gcsfs", "gs")}
 S3_PROTOCOLS = ("s3", "s3a")
@@ -100,6 +100,17 @@ class ObjectRefused(SourceError):
         self.status = 403 if isinstance(error, PermissionError) else 404
 
 
+def _asks_for_fewer_requests(error: BaseException | None) -> bool:
+    """gcsfs's errors have the status as their `code`. Those of s3fs come from botocore's, which hold the answer."""
+    if error is None:
+        return False
+    answer = getattr(error, "response", None)
+    if isinstance(answer, dict):
+        status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        return status == 429 or answer.get("Error", {}).get("Code") == "SlowDown"
+    return getattr(error, "code", None) == 429 or _asks_for_fewer_requests(error.__cause__ or error.__context__)
+
+
 @contextlib.contextmanager
 def reading(url: str) -> Iterator[None]:
     """Sorts a store's errors into those that last and those that may pass."""
@@ -109,12 +120,13 @@ def reading(url: str) -> Iterator[None]:
     except (FileNotFoundError, PermissionError) as error:
         raise ObjectRefused(error) from None
     except OSError as error:
-        raise TransientError(str(error)) from None
+        fault = TooManyRequests if _asks_for_fewer_requests(error) else TransientError
+        raise fault(str(error)) from None
 
 
 def read_object(url: str, span: tuple[int, int] | None) -> bytes:
     """One try at a small file, or at a range of a large one."""
-    filesystem, path = connect(url)
+    filesystem, path = connect(url, single_try=True)
     start, stop = span or (None, None)
     with reading(url):
         return filesystem.cat_file(path, start=start, end=stop)
