@@ -5,10 +5,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.functional import pixel_unshuffle
 
-from wdsprep.encoders.vae.pixels import to_input
+from wdsprep.encoders.vae.pixels import to_input, with_alpha
 
 if TYPE_CHECKING:
     from wdsprep.encoders.vae.encoder import VaeEncoder
+
+
+def _in_the_exact_layout(norm: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    """On a CPU, torch's channels-last GroupNorm loses digits when a group's mean is far above its deviation.
+
+    Its kernel for the usual layout does not. The model in fp32 is what all forms are held to, so it gets that one.
+    """
+    x, *others = inputs
+    return x.contiguous() if x.is_cpu else x, *others
 
 
 class DiffusersEncoder(torch.nn.Module):
@@ -31,12 +40,13 @@ class DiffusersEncoder(torch.nn.Module):
             for module in vae.modules():
                 if isinstance(module, torch.nn.Conv2d):
                     module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+                if isinstance(module, torch.nn.GroupNorm) and dtype == torch.float32:
+                    module.register_forward_pre_hook(_in_the_exact_layout)
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        x = to_input(pixels, self.input_range)
-        if self.alpha:  # opaque, since transparency has been laid on the background
-            x = torch.cat([x, torch.ones_like(x[:, :1])], 1)
-        x = x.to(self.dtype, memory_format=self.memory_format)
+        if self.alpha:
+            pixels = with_alpha(pixels)
+        x = to_input(pixels, self.input_range).to(self.dtype, memory_format=self.memory_format)
         if self.time_axis:
             return self._encode(x[:, :, None])[:, :, 0]
         return self._encode(x)

@@ -5,8 +5,13 @@ import torch
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # each channel's mean and deviation
 
 
+def with_alpha(pixels: torch.Tensor) -> torch.Tensor:
+    """uint8 [B, H, W, 3] with a fourth channel. It is opaque, since transparency has been laid on the background."""
+    return torch.nn.functional.pad(pixels, (0, 1), value=255)
+
+
 def to_input(pixels: torch.Tensor, input_range: str) -> torch.Tensor:
-    """uint8 [B, H, W, 3] to float32 [B, 3, H, W]."""
+    """uint8 [B, H, W, C] to float32 [B, C, H, W]."""
     x = pixels.permute(0, 3, 1, 2).float()
     if input_range == "signed":
         return x / 127.5 - 1
