@@ -1,19 +1,19 @@
-"""Every Triton kernel that SD's encoder launches, compiled for four generations of GPU. It needs no GPU."""
+"""Every Triton kernel that the VAEs of SD, Qwen-Image and Wan 2.2 launch, compiled for four generations of GPU."""
 
 import re
 import subprocess
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from scripts.bench.kit import Setup, line
-from scripts.bench.launches import Launch, fake_sd_encoder, watching_launches
+from scripts.bench.launches import ARCHITECTURES, Launch, fake_encoder, watching_launches
 
-ARCHITECTURES = (75, 80, 90, 100)
+GENERATIONS = (75, 80, 90, 100)
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Compiled:
     atomics: int
 
 
-def variants(dtype: torch.dtype, shapes: Iterable[tuple[int, int, int]], architecture: int = 90) -> dict[str, Any]:
+def variants(dtype: torch.dtype, shapes: Sequence[tuple[int, int, int]], architecture: int = 90) -> dict[str, Any]:
     """What Triton would compile for these batch sizes, widths and heights, by its own rules of specialisation."""
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend
@@ -43,9 +43,10 @@ def variants(dtype: torch.dtype, shapes: Iterable[tuple[int, int, int]], archite
         _, signature, constants, attributes = kernel._pack_args(backend, {}, bound, specialization, options)
         found[f"{kernel.__name__} {specialization}"] = ASTSource(kernel, signature, constants, attributes)
 
-    with fake_sd_encoder(dtype) as encode, watching_launches(note):
-        for shape in shapes:
-            encode(*shape)
+    for model in ARCHITECTURES:
+        with fake_encoder(model, dtype) as encode, watching_launches(note):
+            for shape in shapes:
+                encode(*shape)
     return found
 
 
@@ -75,10 +76,10 @@ def _inspect(source: Any, architecture: int) -> Compiled:
 
 
 def compile_all() -> Iterator[Compiled]:
-    for architecture in ARCHITECTURES:
+    for architecture in GENERATIONS:
         has_bf16 = architecture >= 80
         for dtype in (torch.float16, torch.float32, *[torch.bfloat16] * has_bf16):
-            for source in variants(dtype, [(32, 256, 256), (4, 1024, 1024)], architecture).values():
+            for source in variants(dtype, [(32, 256, 256)], architecture).values():
                 yield _inspect(source, architecture)
 
 

@@ -10,6 +10,30 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from scripts.stand_in import sd_architecture
+from wdsprep.encoders.vae.blueprint import read_blueprint
+
+
+def _seeded(name: str, **config: Any) -> Any:
+    import diffusers
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return getattr(diffusers, name)(**config).eval().requires_grad_(False)
+
+
+def qwen_image_architecture() -> Any:
+    """The VAE of Qwen-Image and Wan 2.1 at its published width, with seeded random weights."""
+    return _seeded("AutoencoderKLQwenImage")
+
+
+def wan_22_architecture() -> Any:
+    """Wan 2.2's encoder at its published width, with seeded random weights."""
+    patches = {"patch_size": 2, "in_channels": 12, "out_channels": 12}
+    statistics = {"latents_mean": [0.0] * 48, "latents_std": [1.0] * 48}
+    return _seeded("AutoencoderKLWan", base_dim=160, z_dim=48, is_residual=True, **patches, **statistics)
+
+
+ARCHITECTURES = {"SD": sd_architecture, "Qwen-Image": qwen_image_architecture, "Wan 2.2": wan_22_architecture}
 
 
 @dataclass(frozen=True)
@@ -31,12 +55,12 @@ def watching_launches(watch: Callable[[Launch], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def fake_sd_encoder(dtype: torch.dtype) -> Iterator[Callable[[int, int, int], Any]]:
-    """Gives a function of batch size, width and height that runs SD's architecture in the Triton form."""
+def fake_encoder(model: str, dtype: torch.dtype) -> Iterator[Callable[[int, int, int], Any]]:
+    """Gives a function of batch size, width and height that runs one of `ARCHITECTURES` in the Triton form."""
     from wdsprep.encoders.vae.gpu.encoder import TritonEncoder
 
     with torch.device("meta"):
-        encoder = TritonEncoder(sd_architecture(), dtype, signed=True)
+        encoder = TritonEncoder(read_blueprint(ARCHITECTURES[model]()), dtype, signed=True)
     with FakeTensorMode(), torch.no_grad():
         for module in encoder.modules():
             for name, x in list(module.named_parameters(recurse=False)):

@@ -21,16 +21,27 @@ def with_the_real_compiler(code):
 def test_one_image_moves_under_900_megabytes_with_no_pass_for_layout_or_padding():
     from scripts.bench import traffic
 
-    by_operator = traffic.triton_form()
-    assert sum(by_operator.values()) <= 900 < sum(traffic.library_form().values())
+    by_operator = traffic.triton_form("SD", 256)
+    assert sum(by_operator.values()) <= 900 < sum(traffic.diffusers_form("SD", 256).values())
     kernels = {"add_and_measure", "add_and_pad", "normalize", "softmax"}
     assert {name for name, megabytes in by_operator.items() if megabytes > 5} == {"convolution", "bmm", *kernels}
     assert not {"clone", "copy_", "constant_pad_nd"} & by_operator.keys()
 
 
+@pytest.mark.parametrize(
+    ("model", "side"), [("Qwen-Image", 1024), pytest.param("Wan 2.2", 256, marks=pytest.mark.slow)]
+)
+def test_wans_architecture_moves_at_most_60_percent_of_the_2d_forms_bytes(model, side):
+    from scripts.bench import traffic
+
+    by_operator = traffic.triton_form(model, side)
+    assert sum(by_operator.values()) <= 0.6 * sum(traffic.diffusers_form(model, side).values())
+    assert not {"clone", "copy_", "constant_pad_nd"} & by_operator.keys()
+
+
 @pytest.mark.slow
 def test_no_bucket_or_batch_size_compiles_a_kernel_anew():
-    others = [(1, 8, 8), (3, 72, 40), (17, 832, 1216), (64, 1024, 1024)]
+    others = [(1, 16, 16), (3, 80, 48), (17, 832, 1216), (64, 1024, 1024)]
     first, all_shapes = with_the_real_compiler(
         f"[sorted(kernels.variants(torch.float16, x)) for x in ([(32, 256, 256)], {others})]"
     )

@@ -5,6 +5,7 @@ import models
 import pipelines
 import pytest
 import torch
+from encoders.vae import wan_models
 
 from wdsprep.run.device.engine import Engine
 
@@ -35,6 +36,17 @@ def test_each_form_matches_the_cpu_and_repeats_its_bytes(source, encode, form, p
     assert kit.runtime(out) == (form, precision.replace("auto", "fp16"))
     assert worst_distance(out, encode(source, fields)) < bound
     assert kit.digests(encode(source, fields, batch_size=4, **options)) == kit.digests(out)
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("fp32", 1e-4), ("auto", 0.015)])
+@pytest.mark.parametrize("kind", ["qwen-image", "wan 2.2"])
+def test_wans_architecture_takes_the_triton_form_and_matches_the_cpu(tmp_path, encode, kind, precision, bound):
+    files = {f"{n}.png": kit.saved(kit.picture(n, (32, 32)), "PNG") for n in range(9)}
+    source = kit.write_files(tmp_path / "exact", files)
+    fields = {"vae.model": models.save(tmp_path / "vae", wan_models.build(kind, 24)), "vae.store": "float32"}
+    out = encode(source, fields, device="cuda", precision=precision, batch_size=4)
+    assert kit.runtime(out) == ("triton", precision.replace("auto", "fp16"))
+    assert worst_distance(out, encode(source, fields)) < bound
 
 
 def test_the_default_is_the_triton_form(tmp_path, source, vae_path):

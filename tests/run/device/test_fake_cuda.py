@@ -10,6 +10,7 @@ import models
 import numpy as np
 import pytest
 import torch
+from encoders.vae import wan_models
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -116,12 +117,17 @@ def batch_for(encoder, unit=0):
 
 
 def bound(kind, path):
-    (encoder,) = load_recipe(None, models.fields_for(kind, path).items()).bind()
+    if kind in models.EVERY_KIND:
+        fields = models.fields_for(kind, path)
+    else:
+        fields = {"vae": str(models.save(path, wan_models.build(kind, 4))), "image.size": 32, "image.flip": True}
+    (encoder,) = load_recipe(None, fields.items()).bind()
     encoder.examine(torch.device("cpu"))
     return encoder
 
 
-FAST_FORMS = [("kl", "triton"), ("flux2", "triton"), ("qwen-image", "2d"), ("wan", "2d")]
+FAST_FORMS = [(kind, "triton") for kind in ("kl", "flux2", "qwen-image", "wan", "wan 2.2", "qwen-image 2.1")]
+FAST_FORMS += [("qwen-image", "2d"), ("wan", "2d")]
 
 
 @pytest.mark.parametrize(("kind", "form"), [*((kind, "library") for kind in models.EVERY_KIND), *FAST_FORMS])

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from wdsprep.encoders.forms import LIBRARY, Form
+from wdsprep.encoders.vae.blueprint import Blueprint, read_blueprint
 from wdsprep.encoders.vae.compiled import CompiledNet
 from wdsprep.encoders.vae.cpu import winograd
-from wdsprep.encoders.vae.cpu.fused import FusedEncoder
+from wdsprep.encoders.vae.cpu.encoder import CpuEncoder
+from wdsprep.encoders.vae.cpu.fused import Bf16
 from wdsprep.encoders.vae.net import DiffusersEncoder, LatentNet
 from wdsprep.encoders.vae.still import use_2d_convolutions
 
@@ -19,18 +21,32 @@ if TYPE_CHECKING:
 
 _KL_CLASSES = ("AutoencoderKL", "AutoencoderKLFlux2")
 _CAUSAL_CLASSES = ("AutoencoderKLQwenImage", "AutoencoderKLWan")
+_WAN_CLASSES = (*_CAUSAL_CLASSES, "AutoencoderKLQwenImage21")  # the last has the same layers, already in 2-D
 
 
-def _why_not_kl(encoder: "VaeEncoder") -> str | None:
-    """None for the architecture of SD's VAE, at any width and depth."""
-    config = encoder.config
+def _why_no_blueprint(encoder: "VaeEncoder") -> str | None:
+    """None for the architectures of SD's VAE and of Wan's, at any width and depth."""
+    config, name = encoder.config, encoder.config.get("_class_name")
     if encoder.spec.trust_remote_code:
         return "it does not serve a model that may bring its own code"
-    if config["_class_name"] not in _KL_CLASSES:
-        return f"it serves {' and '.join(_KL_CLASSES)}, and {encoder.spec.model} is an {config['_class_name']}"
+    if name in _WAN_CLASSES:
+        return None
+    if name not in _KL_CLASSES:
+        return f"it serves {', '.join(_KL_CLASSES + _WAN_CLASSES)}, and {encoder.spec.model} is an {name}"
     if config["act_fn"] not in ("silu", "swish") or set(config["down_block_types"]) != {"DownEncoderBlock2D"}:
         return f"it serves only DownEncoderBlock2D with SiLU, and {encoder.spec.model} has other blocks"
     return None
+
+
+def _blueprint(encoder: "VaeEncoder") -> Blueprint:
+    return read_blueprint(encoder.load_encoder_half(torch.float32))
+
+
+def _last_width(encoder: "VaeEncoder") -> int:
+    config = encoder.config
+    if config["_class_name"] in _WAN_CLASSES:
+        return config["base_dim"] * config["dim_mult"][-1]
+    return config["block_out_channels"][-1]
 
 
 def _missing_for_gpu_kernels() -> str | None:
@@ -55,7 +71,7 @@ class Triton(Form):
     def unsuited(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> str | None:
         if device.type != "cuda" and not (device.type == "cpu" and _is_interpreted()):
             return "it needs a CUDA device or, to try it slowly on a CPU, TRITON_INTERPRET=1"
-        return _why_not_kl(encoder)
+        return _why_no_blueprint(encoder)
 
     def missing(self, device: torch.device) -> str | None:
         if _is_interpreted() and importlib.util.find_spec("triton"):
@@ -65,7 +81,7 @@ class Triton(Form):
     def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         from wdsprep.encoders.vae.gpu.encoder import TritonEncoder
 
-        raw = TritonEncoder(encoder.load_encoder_half(torch.float32), dtype, encoder.input_range == "signed")
+        raw = TritonEncoder(_blueprint(encoder), dtype, encoder.input_range == "signed")
         return LatentNet(raw, encoder, dtype).to(device)
 
 
@@ -78,12 +94,10 @@ class Fused(Form):
     def unsuited(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> str | None:
         if (device.type, dtype) != ("cpu", torch.bfloat16):
             return "it runs in bf16 on a CPU"
-        return _why_not_kl(encoder)
+        return _why_no_blueprint(encoder)
 
     def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
-        raw = DiffusersEncoder(encoder.load_encoder_half(torch.float32), encoder, torch.float32, channels_last=True)
-        raw.vae.encoder = FusedEncoder(raw.vae.encoder)
-        return LatentNet(raw, encoder, dtype)
+        return LatentNet(CpuEncoder(_blueprint(encoder), Bf16(), encoder.input_range), encoder, dtype)
 
 
 class Winograd(Form):
@@ -95,16 +109,14 @@ class Winograd(Form):
     def unsuited(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> str | None:
         if (device.type, dtype) != ("cpu", torch.float32):
             return "it runs in fp32 on a CPU"
-        if reason := _why_not_kl(encoder):
+        if reason := _why_no_blueprint(encoder):
             return reason
-        if encoder.config["block_out_channels"][-1] < winograd.MIN_CHANNELS:
+        if _last_width(encoder) < winograd.MIN_CHANNELS:
             return "the model is too narrow to gain from it"
         return None
 
     def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
-        net = encoder.load(device, dtype)
-        winograd.replace_blocks(net)
-        return net
+        return LatentNet(CpuEncoder(_blueprint(encoder), winograd.Fp32(), encoder.input_range), encoder, dtype)
 
 
 class Still(Form):

@@ -4,9 +4,11 @@ Unlike `conv2d`, those keep their weights packed and can add their result to a t
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+
+from wdsprep.encoders.vae.blueprint import Filters
+from wdsprep.encoders.vae.cpu.norms import Activation, silu
 
 _STRIP_VALUES = 2**19  # per two threads: a strip's temporaries stay in the cache
 
@@ -34,24 +36,27 @@ class Convolution:
 
 
 class Direct:
-    """SiLU, a 3x3 convolution, and the sum with a residual. It may overwrite both of its inputs."""
+    """An activation, a 3x3 convolution, and the sum with a residual. A bare SiLU overwrites its input."""
 
-    def __init__(self, conv: Any) -> None:
+    def __init__(self, conv: Filters) -> None:
         self._conv = Convolution(conv.weight, conv.bias, (1, 1))
 
-    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
-        return self._conv(torch.nn.functional.silu(x, inplace=True), residual)
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None, activate: Activation = silu) -> torch.Tensor:
+        activated = x if activate is silu else torch.empty_like(x)
+        activate(x, activated)
+        return self._conv(activated, residual)
 
 
 class RowPairs:
     """The same with a third fewer multiplications: Winograd's F(2, 3) down the image.
 
     Two rows come from four 1x3 convolutions instead of six. Larger tiles lose too many of bf16's eight bits.
+    The result is written over the residual.
     """
 
-    def __init__(self, conv: Any) -> None:
+    def __init__(self, conv: Filters) -> None:
         above, middle, below = conv.weight.split(1, 2)
-        self._filters = conv.out_channels
+        self._filters = len(conv.weight)
         self._sum = Convolution((above + middle + below) / 2, conv.bias, (0, 1))
         self._difference = Convolution((above - middle + below) / 2, None, (0, 1))
         self._above, self._below = Convolution(above, None, (0, 1)), Convolution(below, None, (0, 1))
@@ -68,7 +73,7 @@ class RowPairs:
         lower = self._below(torch.sub(b, d, out=rows), slope)
         return self._sum(torch.add(b, c, out=rows)), upper, lower
 
-    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None, activate: Activation = silu) -> torch.Tensor:
         batch, height, width, channels = x.shape
         result = x.new_empty(batch, height, width, self._filters) if residual is None else residual
         values = _STRIP_VALUES * max(1, torch.get_num_threads() // 2)
@@ -79,7 +84,7 @@ class RowPairs:
             inside, first = x[:, max(top - 1, 0) : top + rows + 1], int(top == 0)
             last = first + inside.shape[1]
             strip[:, :first], strip[:, last:] = 0, 0
-            torch.ops.aten.silu.out(inside, out=strip[:, first:last])
+            activate(inside, strip[:, first:last])
             shared, *own = self._terms(strip)
             for parity, sign in enumerate((1, -1)):
                 target = result[:, top + parity : top + rows : 2]

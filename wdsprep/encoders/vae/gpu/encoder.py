@@ -1,129 +1,199 @@
-"""diffusers' plain VAE encoder, rebuilt to move as few bytes as a GPU allows.
+"""A VAE's encoder, rebuilt to move as few bytes as a GPU allows.
 
 Tensors stay [B, H, W, C] from the pixels to the moments, which is the layout that tensor cores work in.
-Convolutions are cuDNN's, with no bias, since torch would add that in a pass of its own. A bias goes along
-as a vector, and the next kernel that touches the tensor adds it.
+Convolutions are cuDNN's, with no bias, since torch would add that in a pass of its own. A layer hands its bias and
+its residual on, and the next kernel that touches the tensor adds them.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 from torch.nn import functional
 
+from wdsprep.encoders.vae import blueprint
 from wdsprep.encoders.vae.gpu import operations
-from wdsprep.encoders.vae.gpu.operations import Measured
+from wdsprep.encoders.vae.pixels import with_alpha
+
+
+@dataclass(slots=True)
+class _Sum:
+    """The activation `values + bias + residual`, which has not been added up yet.
+
+    A norm adds it up as it reads it. If there is a residual, the norm leaves the whole sum in `values`. If there is
+    none, it spares that write, and `values` still lacks the bias. Each layer's `owed_bias` says what its output
+    lacks after that norm, so the next layer can make it part of a bias of its own when it is built.
+    """
+
+    values: torch.Tensor
+    bias: torch.Tensor
+    residual: torch.Tensor | None = None
+
+    def take_residual(self) -> torch.Tensor | None:
+        """Its memory is free as soon as the caller has added it."""
+        residual, self.residual = self.residual, None
+        return residual
 
 
 def _frozen(values: torch.Tensor) -> nn.Parameter:
     return nn.Parameter(values, requires_grad=False)
 
 
-class _Convolution(nn.Module):
-    """Leaves adding `bias` to its caller."""
-
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor, dtype: torch.dtype, halves: bool = False) -> None:
+class _GroupNorm(nn.Module):
+    def __init__(self, norm: nn.GroupNorm) -> None:
         super().__init__()
-        self.weight = _frozen(weight.to(dtype).contiguous(memory_format=torch.channels_last))
-        self.bias = _frozen(bias)
-        self.stride, self.padding = 1, weight.shape[-1] // 2
-        if halves:
-            self.stride, self.padding = 2, 0
+        self.norm, self.zeros = norm, _frozen(torch.zeros_like(norm.bias))
+
+    def forward(self, x: _Sum, silu: bool) -> torch.Tensor:
+        if (residual := x.take_residual()) is None:
+            return operations.group_norm(operations.measure(x.values, x.bias), self.norm, silu)
+        measured = operations.add_and_measure(x.values, x.bias, residual, self.zeros)
+        del residual
+        return operations.group_norm(measured, self.norm, silu)
+
+
+class _RmsNorm(nn.Module):
+    def __init__(self, norm: blueprint.RmsNorm) -> None:
+        super().__init__()
+        self.gain = _frozen(norm.gain)
+
+    def forward(self, x: _Sum, silu: bool) -> torch.Tensor:
+        return operations.rms_norm(x.values, x.bias, x.take_residual(), self.gain, silu)
+
+
+def _norm(norm: blueprint.Norm) -> nn.Module:
+    if isinstance(norm, blueprint.RmsNorm):
+        return _RmsNorm(norm)
+    return _GroupNorm(norm)
+
+
+class _Convolution(nn.Module):
+    """Leaves adding the bias to its caller."""
+
+    def __init__(self, filters: blueprint.Filters, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = _frozen(filters.weight.to(dtype).contiguous(memory_format=torch.channels_last))
+        self.stride, self.padding = filters.stride, filters.padding
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         result = functional.conv2d(x.permute(0, 3, 1, 2), self.weight, None, self.stride, self.padding)
         return result.permute(0, 2, 3, 1).contiguous()  # it already is, so nothing is copied
 
 
-class _ResidualBlock(nn.Module):
-    """`owed_bias` is what the block's input lacks. `halving` is the convolution that ends a level."""
+def _bias_after(shortcut: blueprint.Filters, owed_bias: torch.Tensor) -> torch.Tensor:
+    """What a convolution's output lacks if its input lacked `owed_bias`. This holds only with no padding."""
+    return shortcut.weight.sum((2, 3)) @ owed_bias + shortcut.bias
 
-    def __init__(self, block: Any, owed_bias: torch.Tensor, halving: Any, dtype: torch.dtype) -> None:
+
+class _Layer(nn.Module):
+    """Takes a `_Sum`, and gives one with this `bias`."""
+
+    def __init__(self, bias: torch.Tensor, leaves_residual: bool) -> None:
         super().__init__()
-        self.norm1, self.norm2 = block.norm1, block.norm2
-        self.shortcut = self.halving = None
-        if shortcut := block.conv_shortcut:
-            owed_bias = shortcut.weight.flatten(1) @ owed_bias + shortcut.bias
-            self.shortcut = _Convolution(shortcut.weight, owed_bias, dtype)
-        self.conv1 = _Convolution(block.conv1.weight, block.conv1.bias, dtype)
-        self.conv2 = _Convolution(block.conv2.weight, block.conv2.bias + owed_bias, dtype)
-        self.owed_bias = _frozen(torch.zeros_like(owed_bias))  # what the block's output lacks
-        if halving:
-            self.halving = _Convolution(halving.weight, halving.bias, dtype, halves=True)
-            self.owed_bias = self.halving.bias
-
-    def forward(self, x: Measured) -> Measured:
-        hidden = self.conv1(operations.group_norm(x, self.norm1, silu=True))
-        hidden = operations.group_norm(operations.measure(hidden, self.conv1.bias), self.norm2, silu=True)
-        hidden = self.conv2(hidden)
-        residual = self.shortcut(x.values) if self.shortcut else x.values
-        if self.halving:
-            padded = operations.add_and_pad(hidden, self.conv2.bias, residual)
-            return operations.measure(self.halving(padded), self.owed_bias)
-        return operations.add_and_measure(hidden, self.conv2.bias, residual, self.owed_bias)
+        self.bias = _frozen(bias)
+        self.owed_bias = _frozen(torch.zeros_like(bias) if leaves_residual else bias)
 
 
-class _Attention(nn.Module):
-    def __init__(self, block: Any, owed_bias: torch.Tensor, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.norm, self.scale = block.group_norm, block.scale
-        projections, out = (block.to_q, block.to_k, block.to_v), block.to_out[0]
-        self.in_weight = _frozen(torch.cat([layer.weight for layer in projections]).to(dtype))
-        self.in_bias = _frozen(torch.cat([layer.bias for layer in projections]).to(dtype))
-        self.out_weight, self.out_bias = _frozen(out.weight.to(dtype)), _frozen(out.bias + owed_bias)
-        self.owed_bias = _frozen(torch.zeros_like(owed_bias))
+class _Residual(_Layer):
+    def __init__(self, block: blueprint.Residual, owed_bias: torch.Tensor, dtype: torch.dtype) -> None:
+        if block.shortcut:
+            owed_bias = _bias_after(block.shortcut, owed_bias)
+        super().__init__(block.conv2.bias + owed_bias, leaves_residual=True)
+        self.norm1, self.conv1 = _norm(block.norm1), _Convolution(block.conv1, dtype)
+        self.norm2, self.conv2 = _norm(block.norm2), _Convolution(block.conv2, dtype)
+        self.inner_bias = _frozen(block.conv1.bias)
+        self.shortcut = _Convolution(block.shortcut, dtype) if block.shortcut else nn.Identity()
 
-    def forward(self, x: Measured) -> Measured:
-        normal = operations.group_norm(x, self.norm, silu=False).flatten(1, 2)
+    def forward(self, x: _Sum) -> _Sum:
+        hidden = self.conv1(self.norm1(x, silu=True))
+        hidden = self.norm2(_Sum(hidden, self.inner_bias), silu=True)
+        return _Sum(self.conv2(hidden), self.bias, self.shortcut(x.values))
+
+
+class _Attention(_Layer):
+    def __init__(self, block: blueprint.Attention, owed_bias: torch.Tensor, dtype: torch.dtype) -> None:
+        super().__init__(block.out.bias + owed_bias, leaves_residual=True)
+        self.norm, self.scale = _norm(block.norm), block.scale
+        projections = block.query, block.key, block.value
+        self.in_weight = _frozen(torch.cat([filters.weight.flatten(1) for filters in projections]).to(dtype))
+        self.in_bias = _frozen(torch.cat([filters.bias for filters in projections]).to(dtype))
+        self.out_weight = _frozen(block.out.weight.flatten(1).to(dtype))
+
+    def forward(self, x: _Sum) -> _Sum:
+        normal = self.norm(x, silu=False).flatten(1, 2)
         queries, keys, values = functional.linear(normal, self.in_weight, self.in_bias).chunk(3, 2)
         attended = functional.linear(operations.attend(queries, keys, values, self.scale), self.out_weight)
-        return operations.add_and_measure(attended.view(x.values.shape), self.out_bias, x.values, self.owed_bias)
+        return _Sum(attended.view(x.values.shape), self.bias, x.values)
 
 
-def _last_convolution(vae: Any, dtype: torch.dtype) -> _Convolution:
-    """The encoder's last convolution and the 1x1 that may follow it, as one."""
-    weight, bias = vae.encoder.conv_out.weight, vae.encoder.conv_out.bias
-    if vae.quant_conv is not None:
-        mixing = vae.quant_conv.weight.flatten(1)
-        weight, bias = torch.tensordot(mixing, weight, 1), mixing @ bias + vae.quant_conv.bias
-    return _Convolution(weight, bias, dtype)
+class _Halving(_Layer):
+    """It always follows a layer that leaves a residual."""
+
+    def __init__(self, layer: blueprint.Halving, dtype: torch.dtype) -> None:
+        super().__init__(layer.conv.bias, leaves_residual=False)
+        self.conv = _Convolution(layer.conv, dtype)
+
+    def forward(self, x: _Sum) -> _Sum:
+        assert x.residual is not None
+        return _Sum(self.conv(operations.add_and_pad(x.values, x.bias, x.residual)), self.bias)
+
+
+class _Bypassed(_Layer):
+    def __init__(self, level: blueprint.Bypassed, owed_bias: torch.Tensor, dtype: torch.dtype) -> None:
+        layers = _layers(level.layers, owed_bias, dtype)
+        super().__init__(layers[-1].bias + _bias_after(level.shortcut, owed_bias), leaves_residual=True)
+        self.layers, self.shortcut = nn.Sequential(*layers), _Convolution(level.shortcut, dtype)
+
+    def forward(self, x: _Sum) -> _Sum:
+        result = self.layers(x)
+        bypass = self.shortcut(x.values)  # the first norm of the layers has added `x` up
+        if result.residual is not None:  # only in the last level, whose tensors are small
+            bypass += result.residual
+        return _Sum(result.values, self.bias, bypass)
+
+
+def _layer(layer: blueprint.Layer, owed_bias: torch.Tensor, dtype: torch.dtype) -> _Layer:
+    match layer:
+        case blueprint.Residual():
+            return _Residual(layer, owed_bias, dtype)
+        case blueprint.Attention():
+            return _Attention(layer, owed_bias, dtype)
+        case blueprint.Halving():
+            return _Halving(layer, dtype)
+        case blueprint.Bypassed():
+            return _Bypassed(layer, owed_bias, dtype)
+
+
+def _layers(layers: Sequence[blueprint.Layer], owed_bias: torch.Tensor, dtype: torch.dtype) -> list[_Layer]:
+    built = []
+    for layer in layers:
+        built.append(_layer(layer, owed_bias, dtype))
+        owed_bias = built[-1].owed_bias
+    return built
 
 
 class TritonEncoder(nn.Module):
-    """Made from the model in fp32. Takes uint8 [B, H, W, 3], and gives the moments as fp32 [B, 2C, h, w]."""
+    """Takes uint8 [B, H, W, 3], and gives the moments as fp32 [B, 2C, h, w]."""
 
-    def __init__(self, vae: Any, dtype: torch.dtype, signed: bool) -> None:
+    def __init__(self, plan: blueprint.Blueprint, dtype: torch.dtype, signed: bool) -> None:
         super().__init__()
-        encoder, self.dtype = vae.encoder, dtype
+        self.dtype, self.takes_alpha = dtype, plan.takes_alpha
         # Divided by a power of two, every pixel is exact in fp16 and in bf16. The first filters make up the rest.
         self.pixel_centre, self.pixel_divisor = 0.0, 256
         if signed:
             self.pixel_centre, self.pixel_divisor = 127.5, 128
-        self.first = _Convolution(encoder.conv_in.weight * (256 / 255), encoder.conv_in.bias, dtype)
-
-        self.blocks = nn.Sequential()
-        for level in encoder.down_blocks:
-            for block in level.resnets:
-                halving = None
-                if block is level.resnets[-1] and level.downsamplers:
-                    halving = level.downsamplers[0].conv
-                self.blocks.append(_ResidualBlock(block, self._owed_bias(), halving, dtype))
-        before, after = encoder.mid_block.resnets
-        self.blocks.append(_ResidualBlock(before, self._owed_bias(), None, dtype))
-        if attention := encoder.mid_block.attentions[0]:
-            self.blocks.append(_Attention(attention, self._owed_bias(), dtype))
-        self.blocks.append(_ResidualBlock(after, self._owed_bias(), None, dtype))
-
-        self.last_norm, self.last = encoder.conv_norm_out, _last_convolution(vae, dtype)
-
-    def _owed_bias(self) -> Any:
-        """What the output of the layers so far lacks."""
-        return self.blocks[-1].owed_bias if self.blocks else self.first.bias
+        self.first = _Convolution(replace(plan.first, weight=plan.first.weight * (256 / 255)), dtype)
+        self.layers = nn.ModuleList(_layers(plan.layers, plan.first.bias, dtype))
+        self.last_norm, self.last = _norm(plan.last_norm), _Convolution(plan.last, dtype)
+        self.first_bias, self.last_bias = _frozen(plan.first.bias), _frozen(plan.last.bias)
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        if self.takes_alpha:
+            pixels = with_alpha(pixels)
         x = pixels.to(self.dtype).sub_(self.pixel_centre).div_(self.pixel_divisor)
-        hidden = operations.measure(self.first(x), self.first.bias)
-        for block in self.blocks:  # calling `blocks` would keep the first and largest activation alive
-            hidden = block(hidden)
-        moments = self.last(operations.group_norm(hidden, self.last_norm, silu=True)) + self.last.bias
+        hidden = _Sum(self.first(x), self.first_bias)
+        for layer in self.layers:
+            hidden = layer(hidden)
+        moments = self.last(self.last_norm(hidden, silu=True)) + self.last_bias
         return moments.permute(0, 3, 1, 2)

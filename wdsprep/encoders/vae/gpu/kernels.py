@@ -175,6 +175,55 @@ def normalize(
     tl.store(out + at, _rounded(values, out.dtype.element_ty), inside)
 
 
+@triton.jit(do_not_specialize=["pixels"])
+def add_and_rms_normalize(
+    x: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    gain: tl.tensor,
+    out: tl.tensor,
+    pixels: tl.tensor,
+    shortest_length: tl.tensor,
+    CHANNELS: tl.constexpr,
+    HAS_RESIDUAL: tl.constexpr,
+    SILU: tl.constexpr,
+    TILE_PIXELS: tl.constexpr,
+    TILE_CHANNELS: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """Writes the RMS norm of `x + bias + residual`, and SiLU if asked, for all channels of a few pixels.
+
+    With a residual, `x` is also replaced by that sum. Without one, `x` is only read.
+
+    The norm looks at one pixel at a time, so `pixels` counts those of all images and all frames. A tile's sides are
+    powers of two, so a width such as 96 takes several tiles. They stay in registers, and nothing is read twice.
+    """
+    pixel = tl.program_id(0).to(tl.int64) * TILE_PIXELS + tl.arange(0, TILE_PIXELS)[:, None]
+    place = tl.arange(0, TILE_CHANNELS)[None, :]
+
+    sums = ()  # type: tuple[tl.tensor, ...]
+    squares = tl.zeros([TILE_PIXELS, TILE_CHANNELS], tl.float32)
+    for tile in tl.static_range(TILES):
+        channel = tile * TILE_CHANNELS + place
+        at, inside = pixel * CHANNELS + channel, (pixel < pixels) & (channel < CHANNELS)
+        values = tl.load(x + at, inside, 0.0).to(tl.float32) + tl.load(bias + channel, channel < CHANNELS, 0.0)
+        if HAS_RESIDUAL:
+            values += tl.load(residual + at, inside, 0.0).to(tl.float32)
+        squares += values * values
+        sums += (values,)
+    inverse_length = 1.0 / tl.maximum(tl.sqrt_rn(tl.sum(squares, 1)), shortest_length)[:, None]
+
+    for tile in tl.static_range(TILES):
+        channel = tile * TILE_CHANNELS + place
+        at, inside = pixel * CHANNELS + channel, (pixel < pixels) & (channel < CHANNELS)
+        if HAS_RESIDUAL:
+            tl.store(x + at, _rounded(sums[tile], x.dtype.element_ty), inside)
+        values = sums[tile] * inverse_length * tl.load(gain + channel, channel < CHANNELS, 0.0)
+        if SILU:
+            values /= 1.0 + tl.exp(-values)
+        tl.store(out + at, _rounded(values, out.dtype.element_ty), inside)
+
+
 @triton.jit(do_not_specialize=["height", "width"])
 def add_and_pad(
     x: tl.tensor,
@@ -186,24 +235,26 @@ def add_and_pad(
     CHANNELS: tl.constexpr,
     TILE_PIXELS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:
-    """Writes one tile of `x + bias + residual` into `out`, which has a further row and column of zeros."""
+    """Writes a few pixels of `x + bias + residual` into `out`, which has a further row and column of zeros."""
     padded_pixels = (height + 1) * (width + 1)
     pixel = tl.program_id(0) * TILE_PIXELS + tl.arange(0, TILE_PIXELS)
-    channel = tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)
-    is_channel = channel < CHANNELS
     row = pixel // (width + 1)
     column = pixel % (width + 1)
-    inside = ((row < height) & (column < width))[:, None] & is_channel[None, :]
-    at = _offsets(height * width, row * width + column, channel, CHANNELS)
+    for tile in tl.static_range(TILES):
+        channel = tile * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)
+        is_channel = channel < CHANNELS
+        inside = ((row < height) & (column < width))[:, None] & is_channel[None, :]
+        at = _offsets(height * width, row * width + column, channel, CHANNELS)
 
-    values = tl.load(x + at, inside, 0.0).to(tl.float32)
-    values += tl.load(bias + channel, is_channel, 0.0)[None, :] + tl.load(residual + at, inside, 0.0).to(tl.float32)
-    tl.store(
-        out + _offsets(padded_pixels, pixel, channel, CHANNELS),
-        _rounded(tl.where(inside, values, 0.0), out.dtype.element_ty),
-        (pixel < padded_pixels)[:, None] & is_channel[None, :],
-    )
+        values = tl.load(x + at, inside, 0.0).to(tl.float32)
+        values += tl.load(bias + channel, is_channel, 0.0)[None, :] + tl.load(residual + at, inside, 0.0).to(tl.float32)
+        tl.store(
+            out + _offsets(padded_pixels, pixel, channel, CHANNELS),
+            _rounded(tl.where(inside, values, 0.0), out.dtype.element_ty),
+            (pixel < padded_pixels)[:, None] & is_channel[None, :],
+        )
 
 
 @triton.jit(do_not_specialize=["rows", "keys"])

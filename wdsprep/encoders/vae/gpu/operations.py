@@ -1,5 +1,6 @@
 """The kernels as functions of tensors. Activations are contiguous [B, H, W, C]; biases are fp32 [C]."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,11 +8,13 @@ import torch
 from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
+from wdsprep.encoders.vae.blueprint import SHORTEST_LENGTH
 from wdsprep.encoders.vae.gpu import kernels
 
 WARPS = 8
 _TILE_VALUES = 4096  # sixteen for each thread: two loads of 16 bytes in half precision
 _TILE_CHANNELS = 128
+_MOST_TILES_ACROSS = 8
 _KEY_ALIGNMENT = 16
 _SCORES_AT_ONCE = 2**27  # 512 MB in fp32
 # An even share among 16,384 keys is below fp16's smallest normal number, so attention weights are kept larger.
@@ -41,6 +44,20 @@ class Measured:
 def _tiling(channels: int, values: int = _TILE_VALUES) -> dict[str, int]:
     tile_channels = min(next_power_of_2(channels), _TILE_CHANNELS)
     return {"CHANNELS": channels, "TILE_PIXELS": values // tile_channels, "TILE_CHANNELS": tile_channels}
+
+
+def _tiling_of_whole_pixels(channels: int) -> dict[str, int]:
+    """For a program that takes all channels of its pixels, in several tiles side by side.
+
+    A tile is as wide as a power of two that divides the width, so that no thread idles: 96 channels are three
+    tiles of 32, and 640 are five of 128. A width that would take too many such tiles gets a last tile that is
+    partly empty. Each tile gives every thread at least one load of 16 bytes.
+    """
+    tile_channels = max(math.gcd(channels, _TILE_CHANNELS), next_power_of_2(cdiv(channels, _MOST_TILES_ACROSS)))
+    tiles = cdiv(channels, tile_channels)
+    tile_values = _TILE_VALUES if tiles == 1 else _TILE_VALUES // 2
+    tile_pixels = max(1, tile_values // tile_channels)
+    return {"CHANNELS": channels, "TILE_PIXELS": tile_pixels, "TILE_CHANNELS": tile_channels, "TILES": tiles}
 
 
 def _chunk_pixels(pixels: int, tile_pixels: int) -> int:
@@ -77,11 +94,33 @@ def add_and_measure(x: torch.Tensor, bias: torch.Tensor, residual: torch.Tensor,
 
 
 def add_and_pad(x: torch.Tensor, bias: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
-    """`x + bias + residual`, with the row and the column of zeros that a halving convolution needs."""
-    images, height, width, channels = x.shape
-    out, tiling = x.new_empty(images, height + 1, width + 1, channels), _tiling(channels)
-    grid = cdiv((height + 1) * (width + 1), tiling["TILE_PIXELS"]), cdiv(channels, tiling["TILE_CHANNELS"]), images
+    """`x + bias + residual`, with the row and the column of zeros that a halving convolution needs.
+
+    Any axes may come before [H, W, C], such as a video's frames.
+    """
+    *frames, height, width, channels = x.shape
+    out, tiling = x.new_empty(*frames, height + 1, width + 1, channels), _tiling_of_whole_pixels(channels)
+    grid = cdiv((height + 1) * (width + 1), tiling["TILE_PIXELS"]), 1, math.prod(frames)
     launch(kernels.add_and_pad, grid, x, bias, residual, out, height, width, **tiling)
+    return out
+
+
+def rms_norm(
+    x: torch.Tensor, bias: torch.Tensor, residual: torch.Tensor | None, gain: torch.Tensor, silu: bool
+) -> torch.Tensor:
+    """The RMS norm of `x + bias + residual`, along the last of any number of axes.
+
+    With a residual, that sum is left in the memory of `x`. Without one, `x` is only read.
+    """
+    out, pixels, tiling = torch.empty_like(x), math.prod(x.shape[:-1]), _tiling_of_whole_pixels(x.shape[-1])
+    launch(
+        kernels.add_and_rms_normalize,
+        (cdiv(pixels, tiling["TILE_PIXELS"]),),
+        *(x, bias, residual, gain, out, pixels, SHORTEST_LENGTH),
+        HAS_RESIDUAL=residual is not None,
+        SILU=silu,
+        **tiling,
+    )
     return out
 
 
@@ -117,7 +156,7 @@ def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 def attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float) -> torch.Tensor:
     """Attention with one head, on [B, N, C]: two matrix products, and a softmax between them.
 
-    The VAE's head is 512 wide. torch's flash and cuDNN kernels stop at 256, which leaves its memory-efficient
+    A VAE's head is 384 to 768 wide. torch's flash and cuDNN kernels stop at 256, which leaves its memory-efficient
     kernel, and that does not use the matrix instructions of Hopper and later cards. cuBLAS does.
     """
     images, count, _ = queries.shape
