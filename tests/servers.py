@@ -127,6 +127,8 @@ class Hub(Site):
         return self.head
 
     def answer(self, request, path, query):
+        if path == "api/models/own/name":
+            path += "/revision/main"
         match = re.fullmatch(r"(?:api/)?(?:datasets/|models/)?own/name/(revision|tree|resolve)/([^/]+)/?(.*)", path)
         if not match:
             return request.reply(401, headers={"X-Error-Code": "RepoNotFound"})
@@ -135,7 +137,8 @@ class Hub(Site):
         if (files := self.commits.get(commit)) is None:
             return request.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         if action == "revision":
-            return request.reply(200, json.dumps({"id": "own/name", "sha": commit}).encode())
+            siblings = [{"rfilename": name} for name in files]
+            return request.reply(200, json.dumps({"id": "own/name", "sha": commit, "siblings": siblings}).encode())
         if action == "tree":
             if name:
                 files = {path: data for path, data in files.items() if path.startswith(f"{name.rstrip('/')}/")}
@@ -159,6 +162,9 @@ class Hub(Site):
         if self.faults[name] and request.headers.get("Range") != "bytes=0-0":
             self.cdn.faults[ticket] = [self.faults[name].pop(0)]
         request.reply(302, headers={"Location": self.cdn.add(ticket, files[name])})
+
+    def api_calls(self):
+        return [entry.path for entry in self.log if entry.path.startswith("api/")]
 
     def close(self):
         self.cdn.close()

@@ -30,10 +30,10 @@ def encode(
     recipe: flags.Recipe = None,
     assignments: flags.Assignments = None,
     model: Annotated[
-        str | None, Option(metavar="PIPELINE", help="Store what this diffusers pipeline trains on.")
+        str | None, Option(metavar="PIPELINE", help="Store what this pipeline or checkpoint trains on.")
     ] = None,
     size: Annotated[str | None, Option(metavar="N|WxH", help="The output size in pixels.")] = None,
-    vae: Annotated[str | None, Option(metavar="MODEL|none", help="A Hub name or a folder.")] = None,
+    vae: Annotated[str | None, Option(metavar="MODEL|none", help="A Hub name, a folder or a file.")] = None,
     text: Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A text encoder. Repeatable.")] = None,
     vision: Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A vision encoder. Repeatable.")] = None,
     kind: Annotated[str | None, Option(metavar="NAME", help="Such as tar, folder, parquet or urls.")] = None,

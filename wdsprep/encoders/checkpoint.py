@@ -1,6 +1,7 @@
 """A model's files, on the Hub or in a folder, held to one revision."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import os
@@ -15,21 +16,13 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, StringConstraints
 
 from wdsprep.encoders.base import is_out_of_memory
+from wdsprep.encoders.model_names import absolute_name, is_a_missing_path, split_revision
 from wdsprep.errors import UsageError, describe
 from wdsprep.processes import is_worker_death
 from wdsprep.text import decode_text
 
 MODEL_FILES = (".safetensors", ".bin", ".pt", ".pth", ".json", ".txt", ".model", ".py")
-
-
-def absolute_name(model: str) -> str:
-    """A stored recipe must name the same folder from any working directory."""
-    library = next((prefix for prefix in ("timm:", "open_clip:") if model.startswith(prefix)), "")
-    architecture, slash, _ = model.removeprefix(library).partition("/")
-    for prefix in (library, library + architecture + slash) if library else ("",):
-        if os.path.exists(path := os.path.expanduser(model.removeprefix(prefix))):
-            return prefix + os.path.abspath(path)
-    return model
+INDEX = "model_index.json"  # it marks a diffusers pipeline
 
 
 ModelName = Annotated[str, StringConstraints(min_length=1), AfterValidator(absolute_name)]
@@ -63,6 +56,7 @@ class ModelUnavailable(UsageError):
     """A model on the Hub cannot be had from here."""
 
     def __init__(self, model: str, cause: str) -> None:
+        self.cause = cause
         super().__init__(
             f"cannot get the model {model}: {cause}. You can name a local copy (--vae FOLDER, --model FOLDER, "
             "--text NAME=FOLDER or --vision NAME=FOLDER), run `hf auth login` if the model is gated or private, or set "
@@ -139,6 +133,7 @@ class Checkpoint:
     model: str  # a Hub repository, or an absolute path
     subfolder: str
     revision: str  # a commit, or a hash of the local files
+    weights: str | None = None  # a single file that holds the weights; `model` is then its base, which has the configs
 
     @classmethod
     def find(
@@ -154,8 +149,8 @@ class Checkpoint:
 
         A local folder's revision is a hash of its files that end in one of the `suffixes`.
         """
-        if model.startswith(("/", ".", "~")) and not os.path.exists(model):
-            raise UsageError(f"the model {model} does not exist; name a local folder or a Hub repository")
+        if is_a_missing_path(model):
+            raise UsageError(f"the model {model} does not exist; name a local file or folder, or a Hub repository")
         if os.path.isfile(model):
             return cls(model, "", _hash_files([Path(model)]))
         # A recipe's subfolder must not get in the way of a stand-alone model that replaces the recipe's.
@@ -164,14 +159,17 @@ class Checkpoint:
         if not os.path.isdir(model) and model.count("/") > 1:
             owner, name, subfolder = model.split("/", 2)
             model, usual = f"{owner}/{name}", [subfolder]
-        for folder in usual:
-            for marker in markers:
-                if not (path := cls(model, folder, revision or "main").file(marker)):
-                    continue
-                if os.path.isdir(model):
-                    files = sorted(file for file in path.parent.iterdir() if file.name.endswith(tuple(suffixes)))
-                    return cls(model, folder, _hash_files(files))
-                return cls(model, folder, path.parts[-1 - len(Path(folder, marker).parts)])  # the cache's layout
+        found = cls._first_with(markers, model, usual, revision or "main")
+        # A pipeline's own files may lie beside its index, such as a config.json by which the Hub counts downloads.
+        if found and not usual[0] and not found.subfolder and usual[1:] and found.file(INDEX):
+            found = cls._first_with(markers, model, usual[1:], found.revision) or found
+        if found and found.is_local:
+            files = sorted(
+                file for file in Path(model, found.subfolder).iterdir() if file.name.endswith(tuple(suffixes))
+            )
+            return dataclasses.replace(found, revision=_hash_files(files))
+        if found:
+            return found
         where = f"{model}/{subfolder}" if subfolder else model
         if os.path.isdir(model):
             raise UsageError(f"found no {markers[0]} at {where}; check the model's name and subfolder")
@@ -182,9 +180,50 @@ class Checkpoint:
         absent = f"found no {markers[0]} at {where} on {constants.ENDPOINT}"
         raise ModelUnavailable(model, f"{absent}, so the name or subfolder is wrong, or it is not served there")
 
+    @classmethod
+    def _first_with(
+        cls, markers: Sequence[str], model: str, folders: Sequence[str], revision: str
+    ) -> "Checkpoint | None":
+        """On the Hub, it is at the commit that `revision` stands for."""
+        for folder in folders:
+            candidate = cls(model, folder, revision)
+            for marker in markers:
+                if path := candidate.file(marker):
+                    if candidate.is_local:
+                        return candidate
+                    return cls(model, folder, path.parts[-1 - len(Path(folder, marker).parts)])  # the cache's layout
+        return None
+
+    @classmethod
+    def find_base(
+        cls, weights: str, base: str, subfolder: str | None, pin: str | None, usual: Sequence[str], marker: str
+    ) -> "Checkpoint":
+        """A single file of weights, with the configs of its base. `pin` is an earlier run's, or a base's revision."""
+        name, revision = split_revision(base)
+        if pin:
+            revision = pin.rpartition("@")[2]
+        try:
+            found = cls.find(name, subfolder, revision, usual, [marker], suffixes=[marker])
+        except ModelUnavailable as error:
+            raise UsageError(
+                f"{weights} needs the configs of {name}, which cannot be had: {error.cause}. Name a folder or another "
+                f"repository that has them after an @, as in {weights}@FOLDER. It need not hold any weights"
+            ) from error
+        return dataclasses.replace(found, weights=weights)
+
     @property
     def is_local(self) -> bool:
         return self.model.startswith("/")
+
+    @property
+    def name(self) -> str:
+        """As a user would write it."""
+        return f"{self.weights}@{self.model}" if self.weights else self.model
+
+    @property
+    def pin(self) -> str:
+        """It changes with the weights and with the configs."""
+        return f"{_hash_files([Path(self.weights)])}@{self.revision}" if self.weights else self.revision
 
     def file(self, name: str) -> Path | None:
         if self.is_local:
@@ -233,21 +272,41 @@ class Checkpoint:
             raise UsageError(f"the {name} of {self.model} holds no settings; restore it")
         return entries
 
-    def variant(self, stem: str) -> str | None:
-        """Such as "fp16", if the weights are there only as STEM.fp16.safetensors."""
+    def fetch_weights(self, stem: str) -> str | None:
+        """Returns their variant: such as "fp16", if they are there only as STEM.fp16.safetensors."""
         for variant in (None, "fp16", "bf16"):
-            if any(map(self.file, weight_files(stem, variant))):
+            if found := next(filter(self.file, weight_files(stem, variant)), None):
                 if variant:  # offline, the full weights may merely not be in the cache
                     self.check_known(weight_files(stem, None)[0], ", or name the cached folder itself")
+                if found.endswith(".json"):
+                    for shard in sorted(set(self.json(found).get("weight_map", {}).values())):
+                        self.file(shard)
                 return variant
         return None
 
+    def _is_cached(self, name: str) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        path = posixpath.join(self.subfolder, name)
+        return isinstance(try_to_load_from_cache(self.model, path, revision=self.revision), str)
+
+    def _has_unforeseen_files(self) -> bool:
+        """A model's own code may need any file, and transformers finds a lone tokenizer.model only in a listing."""
+        configs = filter(self._is_cached, ("config.json", "tokenizer_config.json"))
+        has_own_code = any("auto_map" in self.json(name) for name in configs)
+        return has_own_code or (self._is_cached("tokenizer.model") and not self._is_cached("tokenizer.json"))
+
     @property
     def arguments(self) -> Mapping[str, Any]:
-        """For `from_pretrained`, after the model's name."""
+        """For `from_pretrained`, after the model's name. It then reads only what `file` has fetched.
+
+        Left to themselves, the libraries call the Hub's API at every load, which many ranks together may not. The
+        cached folder cannot stand in for the name, since transformers chooses some tokenizers by the name.
+        """
         if self.is_local:
             return {"subfolder": self.subfolder}
-        return {"subfolder": self.subfolder, "revision": self.revision}
+        only_the_cache = not self._has_unforeseen_files()
+        return {"subfolder": self.subfolder, "revision": self.revision, "local_files_only": only_the_cache}
 
     def record(self) -> dict[str, Any]:
-        return {"model": self.model, "subfolder": self.subfolder, "revision": self.revision}
+        return {"model": self.name, "subfolder": self.subfolder, "revision": self.pin}

@@ -1,6 +1,7 @@
 """Reaching inside other people's transformers."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,8 +25,11 @@ def load_pretrained(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype, **opt
     """`kind` is a class of transformers, or its name."""
     import transformers
 
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # for a pickle, it would ask the Hub to convert it
     options["use_kernels"] = False  # or transformers may fetch compiled layers from the Hub, at no pinned revision
-    options["variant"] = checkpoint.variant("model")
+    options["variant"] = checkpoint.fetch_weights("model")
+    if checkpoint.file("adapter_config.json"):  # transformers applies it, if peft is installed
+        checkpoint.fetch_weights("adapter_model")
     with loading(checkpoint.model):
         if isinstance(kind, str):
             kind = getattr(transformers, kind)

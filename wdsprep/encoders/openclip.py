@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdsprep.encoders.checkpoint import Checkpoint, loading
+from wdsprep.encoders.tokenizer_files import VOCABULARIES, fetch_tokenizer_files
 from wdsprep.errors import UsageError
 
 PREFIX = "open_clip:"
@@ -67,9 +68,15 @@ class OpenClip:
     def tokenizer(self) -> Any:
         import open_clip
 
-        on_hub = self.checkpoint and not self.architecture and not self.checkpoint.is_local
+        address, arguments = self._address(), {}
+        repository = self.config.get("text_cfg", {}).get("hf_tokenizer_name")
+        is_a_folder = self.checkpoint and not self.architecture and self.checkpoint.is_local
+        if repository and not is_a_folder:  # a folder holds its tokenizer itself
+            vocabulary = Checkpoint.find(repository, None, None, markers=("tokenizer_config.json", *VOCABULARIES))
+            fetch_tokenizer_files(vocabulary, may_have_own_code=True)
+            address, arguments = self.architecture or self.name.removeprefix(PREFIX), dict(vocabulary.arguments)
         with loading(self.name):
-            return open_clip.get_tokenizer(self.name.removeprefix(PREFIX) if on_hub else self._address())
+            return open_clip.get_tokenizer(address, **arguments)
 
     def load(self) -> Any:
         import open_clip

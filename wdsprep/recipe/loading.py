@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from wdsprep.encoders.checkpoint import absolute_name
+from wdsprep.encoders.model_names import absolute_name
 from wdsprep.errors import UsageError
 from wdsprep.recipe import Recipe
 from wdsprep.text import decode_text

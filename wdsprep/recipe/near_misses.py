@@ -4,14 +4,14 @@ import contextlib
 import os
 from collections.abc import Collection, Iterator
 
-from wdsprep.encoders.checkpoint import Checkpoint
-from wdsprep.encoders.prompt.index import INDEX, Index
+from wdsprep.encoders.checkpoint import INDEX, Checkpoint
+from wdsprep.encoders.prompt.index import Index
 from wdsprep.encoders.text import TextSpec
 from wdsprep.encoders.vae import VaeSpec
 from wdsprep.errors import UsageError
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.loading import load_recipe
-from wdsprep.recipe.pipeline_defaults import config_changes, find_vae, vae_family
+from wdsprep.recipe.pipeline_defaults import config_changes, vae_configs, vae_family
 
 _PLAIN_PIPELINE = "StableDiffusionPipeline"  # it takes CLIP's last states, which is what `text` stores by default
 _TEXT_SETTINGS = {"max_length", "attention_mask", "layer", "final_norm", "projected", "padding", "pad_id", "tokenizer"}
@@ -29,8 +29,6 @@ def _pipeline_of(spec: TextSpec | VaeSpec, usual_part: str) -> tuple[Index, str]
         model, _, part = model.rpartition("/")
     with contextlib.suppress(UsageError):  # loading the model itself will say what is wrong
         root = Checkpoint(model or "/", "", spec.revision or "main")
-        if not is_the_part_itself and root.file("config.json"):  # a model on its own, and this file is needed anyway
-            return None
         index = Index(root, root.json(INDEX))
         if index.class_of(part):
             return index, part
@@ -75,7 +73,7 @@ def _misfits(recipe: Recipe, model: str, without: Collection[str]) -> Iterator[s
     unusable = "so the pipeline's denoiser cannot take what is stored"
     with contextlib.suppress(UsageError):  # loading the model itself will say what is wrong
         if recipe.vae and not recipe.vae.use and "latent" in names:
-            families = vae_family(find_vae(recipe.vae)), vae_family(Index.find(model).folder("vae"))
+            families = vae_family(vae_configs(recipe.vae)), vae_family(Index.find(model).folder("vae"))
             given, own = (f"{x.channels} channels for {x.stride} px" for x in families)
             if given != own:
                 yield f"{recipe.vae.model} gives {given} and the VAE of {model} gives {own}, {unusable}"

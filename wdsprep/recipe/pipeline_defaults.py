@@ -3,9 +3,11 @@
 import math
 from typing import TYPE_CHECKING, Any
 
+from wdsprep.encoders import weights_file
 from wdsprep.encoders.checkpoint import Checkpoint, loading
-from wdsprep.encoders.prompt.index import Index, split_revision
-from wdsprep.encoders.vae import VaeSpec
+from wdsprep.encoders.model_names import split_file, split_revision
+from wdsprep.encoders.prompt.index import Index
+from wdsprep.encoders.vae import VaeSpec, find_vae
 from wdsprep.errors import UsageError
 from wdsprep.images.spec import View
 from wdsprep.recipe import Recipe
@@ -29,27 +31,42 @@ def vae_family(vae: Checkpoint) -> "Family":
         return FAMILIES[config["_class_name"]](config, vae)
 
 
-def find_vae(vae: VaeSpec) -> Checkpoint:
+def vae_configs(vae: VaeSpec) -> Checkpoint:
     """For its config alone: no weights are hashed."""
-    return Checkpoint.find(vae.model, vae.subfolder, vae.revision, ("", "vae"), suffixes=())
+    return find_vae(vae.model, vae.subfolder, vae.revision, suffixes=())
 
 
 def config_changes(index: Index, vae: VaeSpec) -> dict[str, Any]:
     """The entries of this VAE's config that the pipeline would not go by."""
     if not index.family.vae_config:
         return {}
-    config = find_vae(vae).json()
+    config = vae_configs(vae).json()
     return {name: value for name, value in index.family.vae_config.items() if config.get(name) not in (None, 0, value)}
+
+
+def _with_base(vae: str, model: str, index: Index) -> str:
+    """A VAE that is alone in its file is scaled as the pipeline's own."""
+    path, base = split_file(vae)
+    if not path or base or weights_file.kind_of(path):
+        return vae
+    pipeline = model
+    if index.root.weights:
+        pipeline = split_file(model)[1] or index.root.model
+    return f"{path}@{pipeline}"
 
 
 def _vae(index: Index, model: str, given: VaeSpec) -> dict[str, Any]:
     fields = given.model_dump(exclude_unset=True)
     if given.use:
         return fields
-    if "model" not in fields:
+    if "model" in fields:
+        fields["model"] = _with_base(fields["model"], model, index)
+        located = fields
+    else:
         name, revision = split_revision(model)
+        located = {"model": name, "revision": index.root.revision} | fields  # a commit spares the Hub some requests
         fields = {"model": name, "revision": revision} | fields
-    fields["config"] = config_changes(index, VaeSpec.model_validate(fields)) | given.config
+    fields["config"] = config_changes(index, VaeSpec.model_validate(located)) | given.config
     return {"latent": index.family.latent} | fields
 
 
@@ -65,6 +82,16 @@ def _image(index: Index, recipe: Recipe, stride: int, multiple: int) -> dict[str
     if fields.get("buckets") is not None:
         fields["buckets"].setdefault("step", _step(size, multiple))
     return fields
+
+
+def _check_size_is_known(recipe: Recipe, model: str) -> None:
+    path, base = split_file(model)
+    kind = path and not base and weights_file.kind_of(path)
+    if kind and kind.name == "v2" and "size" not in recipe.image.model_fields_set:
+        raise UsageError(
+            f"{path} is a checkpoint of SD 2, and does not say for which size it was trained; "
+            "add --size 512 or --size 768"
+        )
 
 
 def _set_steps_of_views(fields: dict[str, Any], recipe: Recipe, multiple: int) -> None:
@@ -119,6 +146,7 @@ def with_pipeline_defaults(recipe: Recipe) -> Recipe:
     if not recipe.model:
         return recipe
     index = Index.find(recipe.model)
+    _check_size_is_known(recipe, recipe.model)
     stride = vae_family(index.folder("vae")).stride  # of its own VAE, which its denoiser was trained with
     multiple = stride * index.patch()
     fields = recipe.model_dump(exclude_unset=True)

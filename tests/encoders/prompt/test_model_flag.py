@@ -66,6 +66,26 @@ def test_the_size_and_the_buckets_are_the_pipelines_own(saved, family, size, ste
     assert (image.size, image.buckets.step) == (size, step)
 
 
+def test_wan_with_the_vae_of_ti2v_5b_has_that_models_size(tmp_path, saved):
+    model = shutil.copytree(saved("Wan"), tmp_path / "model")
+    edit(model / "vae/config.json", patch_size=2, in_channels=12, out_channels=12, scale_factor_spatial=16)
+    image = resolved(model).image
+    assert image.size == (1280, 704)
+    assert {(1280, 704), (704, 1280)} <= set(image.sizes)
+
+
+@pytest.mark.parametrize("place", ["folder", "Hub"])
+def test_a_config_beside_the_index_is_not_taken_for_a_parts(tmp_path, saved, with_model, hub, place):
+    model = shutil.copytree(saved("Wan"), tmp_path / "model")
+    shutil.copy(model / "transformer/config.json", model)
+    hub.commit(published(model))
+
+    def digests(name):
+        return kit.digests(with_model(name, {"text.t": name, "prompt.parts.text_encoder": name, "limit": 2}))
+
+    assert digests(model if place == "folder" else "own/name") == digests(saved("Wan"))
+
+
 def test_the_buckets_suit_the_denoisers_patches(tmp_path, saved):
     model = shutil.copytree(saved("PixArt-Sigma"), tmp_path / "model")
     edit(model / "transformer/config.json", patch_size=3, sample_size=129)

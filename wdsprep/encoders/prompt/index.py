@@ -6,21 +6,16 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from wdsprep.encoders.checkpoint import Checkpoint
+from wdsprep.encoders import weights_file
+from wdsprep.encoders.checkpoint import INDEX, Checkpoint
+from wdsprep.encoders.model_names import split_file, split_revision
 from wdsprep.encoders.prompt.families import FAMILIES, Family
 from wdsprep.errors import UsageError
 from wdsprep.records import Size
 
-INDEX = "model_index.json"
 _DENOISERS = ("transformer", "unet", "transformer_2")
-
-
-def split_revision(model: str) -> tuple[str, str | None]:
-    """A pipeline on the Hub may be named as OWNER/NAME@REVISION."""
-    if model.startswith(("/", ".", "~")):
-        return model, None
-    name, _, revision = model.partition("@")
-    return name, revision or None
+# By class and VAE stride, the models that were not trained at their family's size. This one is Wan 2.2 TI2V-5B.
+_OTHER_SIZES = {("WanPipeline", 16): (1280, 704)}
 
 
 def _refusal(model: str, kind: Any) -> UsageError:
@@ -40,16 +35,40 @@ class Index:
     @classmethod
     def find(cls, model: str, pinned: str | None = None) -> "Index":
         """Refuses a pipeline of an unknown class."""
+        path, base = split_file(model)
+        if path:
+            return cls._of_file(path, base, pinned)
         name, revision = split_revision(model)
         if os.path.exists(name) and not os.path.isfile(f"{name}/{INDEX}"):
             raise UsageError(
-                f"{name} has no {INDEX}; --model takes a diffusers pipeline's folder, as `save_pretrained` writes it. "
-                "A single model goes to --vae, --text or --vision"
+                f"{name} has no {INDEX}; --model takes a diffusers pipeline's folder, as `save_pretrained` writes it, "
+                "or a checkpoint's file. A single model goes to --vae, --text or --vision"
             )
         root = Checkpoint.find(name, None, pinned or revision, markers=[INDEX], suffixes=[INDEX])
         index = cls(root, root.json(INDEX))
         if not index.is_known:
             raise _refusal(name, index.kind)
+        return index
+
+    @classmethod
+    def _of_file(cls, path: str, base: str | None, pinned: str | None) -> "Index":
+        """The index of a single file's base."""
+        kind = weights_file.kind_of(path)
+        base = base or (kind.base if kind else None)
+        if not base:
+            raise UsageError(
+                f"{path} is no checkpoint of SD, SDXL, SD3 or FLUX.1 that wdsprep can recognise. Name the pipeline "
+                f"that it is for after an @, as in --model {path}@PIPELINE. A VAE's file goes to --vae"
+            )
+        root = Checkpoint.find_base(path, base, None, pinned, [""], INDEX)
+        index = cls(root, root.json(INDEX))
+        if not index.is_known:
+            raise _refusal(base, index.kind)
+        if kind and index.kind not in kind.pipelines:
+            raise UsageError(
+                f"{path} is a checkpoint of a {kind.pipelines[0]}, and {base} is a {index.kind}; name a base of the "
+                f"same kind, such as {path}@{kind.base}"
+            )
         return index
 
     @property
@@ -90,7 +109,7 @@ class Index:
         config = self.denoiser_config()
         cells = config.get("sample_size")
         if not (self.family.sized_by_denoiser and cells):
-            return self.family.size
+            return _OTHER_SIZES.get((self.kind, stride), self.family.size)
         if isinstance(cells, list):
             return cells[1] * stride, cells[0] * stride
         if config.get("_diffusers_version", "").startswith(tuple(f"0.{minor}." for minor in range(9))):

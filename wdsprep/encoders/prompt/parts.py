@@ -1,5 +1,6 @@
 """A pipeline's text encoders and tokenizers: where they are, and at which revision."""
 
+import dataclasses
 import hashlib
 import importlib
 import inspect
@@ -11,8 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdsprep.encoders.checkpoint import MODEL_FILES, Checkpoint, loading
+from wdsprep.encoders.model_names import split_file
 from wdsprep.encoders.prompt.index import Index
-from wdsprep.encoders.tokenizer_files import fetch_tokenizer_files
+from wdsprep.encoders.prompt.single_file import prefix_of
+from wdsprep.encoders.tokenizer_files import fetch_processor_files, fetch_tokenizer_files
 from wdsprep.errors import UsageError
 
 _TEXT_PART = re.compile(r"(text_encoder|tokenizer|processor)(_\d+)?")
@@ -26,6 +29,7 @@ class Part:
     class_name: str
     checkpoint: Checkpoint
     sees_picture: bool = False
+    prefix: str = ""  # what the names of its tensors begin with, if they lie in a whole checkpoint's file
 
     @property
     def is_encoder(self) -> bool:
@@ -65,6 +69,41 @@ def _find(model: str, subfolders: list[str], part: str, revision: str | None) ->
     return Checkpoint.find(model, None, revision, subfolders, _markers(part), _SUFFIXES)
 
 
+def _own_part(index: Index, name: str) -> Checkpoint | None:
+    """None if the pipeline lacks it. A single file has the weights, and its base has the configs and the tokenizers."""
+    own = index.folder(name)
+    if not (index.class_of(name) and own.file(_markers(name)[0])):
+        return None
+    if not (own.weights and name.startswith("text_encoder")):
+        return _find(own.model, [own.subfolder], name, own.revision)
+    if not prefix_of(own.weights, index.kind, name):
+        raise UsageError(
+            f"{own.weights} does not hold its {name}; name a file, a folder or a repository that does, as in "
+            f"--set prompt.parts.{name}={own.model}"
+        )
+    return _in_file(own.weights, index, name)
+
+
+def _in_file(path: str, index: Index, name: str) -> Checkpoint:
+    """A text encoder whose weights are in this file, and whose config is the pipeline's."""
+    own = index.folder(name)
+    if not (name.startswith("text_encoder") and own.file("config.json")):
+        raise UsageError(
+            f"a file can only stand in for the weights of a text encoder whose config.json the pipeline has; name a "
+            f"folder or a repository with --set prompt.parts.{name}=MODEL"
+        )
+    return Checkpoint.find_base(path, own.model, None, own.revision, [own.subfolder], "config.json")
+
+
+def _other_part(model: str, index: Index, name: str, pin: str | None) -> Checkpoint:
+    path, base = split_file(model)
+    if path and base and name.startswith("text_encoder"):
+        return Checkpoint.find_base(path, base, None, pin, ["", name], "config.json")
+    if path:
+        return _in_file(path, index, name)
+    return _find(model, ["", name], name, pin)
+
+
 def _declared_class(index: Index, part: str) -> tuple[str, str]:
     """For a part that the pipeline was saved without, the class that the pipeline's constructor asks for."""
     if stated := index.class_of(part):
@@ -84,17 +123,12 @@ def find_parts(index: Index, replaced: Mapping[str, str], pins: list[str]) -> tu
         raise UsageError(f"prompt.parts names {unknown[0]}, but the text parts of {index.kind} are {', '.join(names)}")
     parts, own_revisions, other_revisions = [], [index.root.revision], list[str]()
     for name in names:
-        own, elsewhere = index.folder(name), replaced.get(name)
-        is_there = index.class_of(name) and own.file(_markers(name)[0])
-        if not (elsewhere or is_there):
-            elsewhere = index.family.parts.get(name)
-        if elsewhere:
-            pin = dict(enumerate(pins)).get(len(other_revisions))
-            checkpoint = _find(elsewhere, ["", name], name, pin)
-            other_revisions.append(checkpoint.revision)
-        elif is_there:
-            checkpoint = _find(own.model, [own.subfolder], name, own.revision)
+        if name not in replaced and (own := _own_part(index, name)):
+            checkpoint = own
             own_revisions.append(checkpoint.revision)
+        elif elsewhere := replaced.get(name) or index.family.parts.get(name):
+            checkpoint = _other_part(elsewhere, index, name, dict(enumerate(pins)).get(len(other_revisions)))
+            other_revisions.append(checkpoint.pin)
         elif name.endswith("_3") and index.family.recipe == "sd3" and not index.class_of(name):
             continue  # SD3 may do without its T5
         else:
@@ -102,13 +136,16 @@ def find_parts(index: Index, replaced: Mapping[str, str], pins: list[str]) -> tu
                 f"{index.root.model} lacks its {name}, or it is not in the cache; say where it is with "
                 f"--set prompt.parts.{name}=MODEL"
             )
-        parts.append(Part(name, *_declared_class(index, name), checkpoint, index.family.sees_picture))
+        prefix = checkpoint.weights and prefix_of(checkpoint.weights, index.kind, name)
+        parts.append(Part(name, *_declared_class(index, name), checkpoint, index.family.sees_picture, prefix or ""))
         if not parts[-1].is_encoder:
             fetch_tokenizer_files(checkpoint)
+        if "Processor" in parts[-1].class_name:
+            fetch_processor_files(checkpoint)
     revision = index.root.revision
     if index.root.is_local:
         revision = f"sha256:{hashlib.sha256(' '.join(own_revisions).encode()).hexdigest()}"
-    return parts, "+".join([revision, *other_revisions])
+    return parts, "+".join([dataclasses.replace(index.root, revision=revision).pin, *other_revisions])
 
 
 def load_tokenizer(part: Part) -> Any:

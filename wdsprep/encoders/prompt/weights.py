@@ -9,6 +9,7 @@ from wdsprep.encoders import layers
 from wdsprep.encoders.checkpoint import Checkpoint, loading, weight_files
 from wdsprep.encoders.prompt.parts import Part
 from wdsprep.encoders.prompt.quantization import bits_of
+from wdsprep.encoders.prompt.single_file import build_encoder, read_encoder
 
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 _IMAGE_TOWERS = ("visual", "vision_tower", "multi_modal_projector")
@@ -61,7 +62,7 @@ def _narrow_type(checkpoint: Checkpoint) -> torch.dtype | None:
     """The half-precision type that all weights are stored in, if there is one. A config's word may be wrong."""
     from safetensors import safe_open
 
-    whole, index, *_ = weight_files("model", checkpoint.variant("model"))
+    whole, index, *_ = weight_files("model", checkpoint.fetch_weights("model"))
     types: dict[str, str] = {}
     for name in set(checkpoint.json(index).get("weight_map", {}).values()) or [whole]:
         path = checkpoint.file(name)
@@ -95,12 +96,19 @@ def _compute_in_float32(model: Any) -> None:
 
 def load_encoder(part: Part, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """Each tensor goes from its file to the device. In fp32, a half-precision model takes hardly more room."""
-    narrow = None
-    if dtype == torch.float32 and not hasattr(config, "quantization_config"):
-        narrow = _narrow_type(part.checkpoint)
-    model = layers.load_pretrained(
-        part.find_class(), part.checkpoint, narrow or dtype, config=config, device_map=device
-    )
+    narrow, may_stay_narrow = None, dtype == torch.float32 and not hasattr(config, "quantization_config")
+    if part.checkpoint.weights:
+        tensors = read_encoder(part, read_config(part, None))
+        stored = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
+        if may_stay_narrow and len(stored) == 1 and stored <= set(_NARROW.values()):
+            narrow = stored.pop()
+        model = build_encoder(part, config, tensors, device, narrow or dtype)
+    else:
+        if may_stay_narrow:
+            narrow = _narrow_type(part.checkpoint)
+        model = layers.load_pretrained(
+            part.find_class(), part.checkpoint, narrow or dtype, config=config, device_map=device
+        )
     _drop_unused(model, part.sees_picture)
     if narrow:
         _compute_in_float32(model)

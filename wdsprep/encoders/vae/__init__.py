@@ -1,16 +1,33 @@
 """The recipe's `vae` section."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import JsonValue, model_validator
 
 from wdsprep.encoders.base import Encoder, EncoderSpec
-from wdsprep.encoders.checkpoint import ModelName
+from wdsprep.encoders.checkpoint import MODEL_FILES, Checkpoint, ModelName
+from wdsprep.encoders.model_names import split_file
+from wdsprep.encoders.vae.single_file import find_vae_file
 from wdsprep.images.spec import View
 from wdsprep.plugins import PluginName
 
 DEFAULT_MODEL = "stabilityai/sd-vae-ft-mse"
 _NORMALIZATION = ("scaling_factor", "shift_factor", "latents_mean", "latents_std", "batch_norm_eps")
+
+
+def find_vae(
+    model: str,
+    subfolder: str | None,
+    revision: str | None,
+    usual: Sequence[str] = ("", "vae"),
+    suffixes: Sequence[str] = MODEL_FILES,
+) -> Checkpoint:
+    """A VAE on its own, in a pipeline or in a single file. In a folder, the files with these `suffixes` are hashed."""
+    path, base = split_file(model)
+    if path:
+        return find_vae_file(path, base, subfolder, revision, usual)
+    return Checkpoint.find(model, subfolder, revision, usual, suffixes=suffixes)
 
 
 class VaeSpec(EncoderSpec):

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.nn.functional import pixel_shuffle
 
-from wdsprep.encoders.checkpoint import Checkpoint
 from wdsprep.encoders.custom.module import UserModule
+from wdsprep.encoders.vae import find_vae
 from wdsprep.encoders.vae.encoder import load_vae
 from wdsprep.encoders.vae.pixels import from_output
 from wdsprep.errors import UsageError
@@ -28,8 +28,8 @@ def _changed(model: str) -> UsageError:
 
 @functools.lru_cache(1)
 def _library_decoder(model: str, subfolder: str, revision: str, trusted: bool, device: torch.device) -> Decoder:
-    checkpoint = Checkpoint.find(model, subfolder or None, revision)
-    if checkpoint.revision != revision:
+    checkpoint = find_vae(model, subfolder or None, revision, usual=[""])
+    if checkpoint.pin != revision:
         raise _changed(model)
     vae = load_vae(checkpoint, trusted).to(device)
 

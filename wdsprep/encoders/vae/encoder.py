@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from wdsprep.encoders.checkpoint import Checkpoint, check_complete, loading
-from wdsprep.encoders.vae import VaeSpec
+from wdsprep.encoders.vae import VaeSpec, find_vae
 from wdsprep.encoders.vae.families import FAMILIES, Family, normalization
 from wdsprep.encoders.vae.forms import FORMS
 from wdsprep.encoders.vae.latents import LatentEncoder
 from wdsprep.encoders.vae.net import DiffusersEncoder, LatentNet
+from wdsprep.encoders.vae.single_file import load_vae_file
 from wdsprep.errors import UsageError
 from wdsprep.images.spec import View
 
@@ -24,6 +25,8 @@ def load_vae(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype
     config = checkpoint.json()
     remote = trust_remote_code and "auto_map" in config
     diffusers.utils.logging.set_verbosity_error()
+    if checkpoint.weights:
+        return load_vae_file(getattr(diffusers, config["_class_name"]), checkpoint, dtype).requires_grad_(False)
     with loading(checkpoint.model):
         if remote:
             module, name = config["auto_map"]["AutoModel"].rsplit(".", 1)
@@ -36,7 +39,7 @@ def load_vae(checkpoint: Checkpoint, trust_remote_code: bool, dtype: torch.dtype
             )
         else:
             loader = getattr(diffusers, config["_class_name"])
-        variant = checkpoint.variant("diffusion_pytorch_model")
+        variant = checkpoint.fetch_weights("diffusion_pytorch_model")
         vae, report = loader.from_pretrained(
             checkpoint.model, **checkpoint.arguments, variant=variant, torch_dtype=dtype, output_loading_info=True
         )
@@ -49,7 +52,7 @@ class VaeEncoder(LatentEncoder):
 
     def __init__(self, name: str, spec: VaeSpec, view: View, pinned: str | None) -> None:
         super().__init__(name, spec, view)
-        self.checkpoint = Checkpoint.find(spec.model, spec.subfolder, pinned or spec.revision, ("", "vae"))
+        self.checkpoint = find_vae(spec.model, spec.subfolder, pinned or spec.revision)
         self.config = self.checkpoint.json()
         family = self._family(self.config)
         self.model = self.checkpoint.record() | {"class": self.config.get("_class_name")}
