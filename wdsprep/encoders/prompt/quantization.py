@@ -1,4 +1,4 @@
-"""What a quantised model's config says about the size of its weights."""
+"""What a quantised model's config says about the size of its weights, and about how they are used."""
 
 import re
 from collections.abc import Mapping
@@ -32,3 +32,20 @@ def bits_of(name: str, module: torch.nn.Module, weight: torch.Tensor, config: An
     if not settings or not is_a_matrix or _is_left_alone(name, settings):
         return _HALF_PRECISION_BITS
     return _stated_bits(settings)
+
+
+def compute_in(config: Any, dtype: torch.dtype) -> None:
+    """A 4-bit model's config names the type that it multiplies in, which must be the run's, also for the fp32 check."""
+    settings = getattr(config, "quantization_config", None)
+    if settings and settings.get("load_in_4bit"):
+        config.quantization_config = settings | {"bnb_4bit_compute_dtype": str(dtype).removeprefix("torch.")}
+
+
+def cast_the_rest(model: Any, dtype: torch.dtype) -> None:
+    """Beside bitsandbytes' matrices, transformers leaves the other weights as they are stored, whatever it is told."""
+    if getattr(model, "quantization_method", None) != "bitsandbytes":
+        return
+    stay_wide = set(model._keep_in_fp32_modules or ()) if dtype == torch.float16 else set()
+    for name, parameter in model.named_parameters():
+        if type(parameter) is torch.nn.Parameter and parameter.is_floating_point():  # a quantised one has its own class
+            parameter.data = parameter.data.to(torch.float32 if stay_wide & set(name.split(".")) else dtype)

@@ -8,7 +8,7 @@ from torch.nn.utils import parametrize
 from wdsprep.encoders import layers
 from wdsprep.encoders.checkpoint import Checkpoint, loading, weight_files
 from wdsprep.encoders.prompt.parts import Part
-from wdsprep.encoders.prompt.quantization import bits_of
+from wdsprep.encoders.prompt.quantization import bits_of, cast_the_rest, compute_in
 from wdsprep.encoders.prompt.single_file import build_encoder, read_encoder
 
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -96,6 +96,7 @@ def _compute_in_float32(model: Any) -> None:
 
 def load_encoder(part: Part, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """Each tensor goes from its file to the device. In fp32, a half-precision model takes hardly more room."""
+    compute_in(config, dtype)
     narrow, may_stay_narrow = None, dtype == torch.float32 and not hasattr(config, "quantization_config")
     if part.checkpoint.weights:
         tensors = read_encoder(part, read_config(part, None))
@@ -110,6 +111,7 @@ def load_encoder(part: Part, config: Any, device: torch.device, dtype: torch.dty
             part.find_class(), part.checkpoint, narrow or dtype, config=config, device_map=device
         )
     _drop_unused(model, part.sees_picture)
+    cast_the_rest(model, dtype)
     if narrow:
         _compute_in_float32(model)
     return model
