@@ -3,6 +3,7 @@
 import functools
 import json
 
+import tokenizers
 import torch
 import transformers as tf
 
@@ -31,6 +32,17 @@ def clip_tokenizer(pad="<|endoftext|>"):
 def t5_tokenizer():
     letters = [(letter, -1.0) for letter in "▁abcdefghijklmnopqrstuvwxyz0123456789!"]
     return tf.T5Tokenizer(vocab=[("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *letters], extra_ids=0)
+
+
+def umt5_tokenizer(t5):
+    """A T5's vocabulary, with the special tokens and the rules of UMT5's published tokenizer.json."""
+    pad, end, unknown, *pieces = map(tuple, json.loads(t5.backend_tokenizer.to_str())["model"]["vocab"])
+    vocabulary = [pad, end, ("<s>", 0.0), unknown, *(x for x in pieces if not x[0].startswith("<extra_id_"))]
+    tokenizer = tf.T5Tokenizer(vocab=vocabulary, extra_ids=0, bos_token="<s>")
+    tokenizer.backend_tokenizer.model = tokenizers.models.Unigram(vocabulary, unk_id=3)
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Replace(tokenizers.Regex(" {2,}"), " ")
+    tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    return tokenizer
 
 
 def clip_text(projection=False, seed=0, **config):

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt
 
 from wdsprep.encoders.base import Encoder, EncoderSpec, Outputs
 from wdsprep.encoders.checkpoint import ModelName
+from wdsprep.encoders.tokens import Tokenization
 from wdsprep.images.spec import View
 
 
@@ -16,6 +17,7 @@ class TextSpec(EncoderSpec):
     subfolder: str | None = None
     revision: str | None = None
     tokenizer: ModelName | None = None
+    tokenization: Tokenization | None = None
     outputs: Outputs[Literal["tokens", "mask", "hidden", "pooled"]] | None = None
     max_length: int | None = Field(default=None, ge=2, le=2**17)
     pad_id: NonNegativeInt | None = None

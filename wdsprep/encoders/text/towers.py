@@ -13,6 +13,7 @@ from wdsprep.encoders.checkpoint import Checkpoint, loading
 from wdsprep.encoders.openclip import OpenClip
 from wdsprep.encoders.text import TextSpec
 from wdsprep.encoders.tokenizer_files import VOCABULARIES, fetch_tokenizer_files
+from wdsprep.encoders.tokens import Repair, choose_repairs, repair_tokenizers, without_mark
 from wdsprep.errors import UsageError
 
 _FINAL_NORMS = ("final_layer_norm", "norm", "ln_f", "final_layernorm", "norm_f")
@@ -79,6 +80,17 @@ def _find_tokenizer(spec: TextSpec, revision: str | None) -> Checkpoint:
     return Checkpoint.find(model, None, revision, usual, VOCABULARIES)
 
 
+def _wanted_repairs(spec: TextSpec, vocabulary: Checkpoint) -> list[Repair]:
+    """A pipeline's denoiser was trained on cleaned captions. Code that loads a CLIP by itself gets no cleaning."""
+    if spec.tokenization == "library":
+        return []
+    folder = os.path.basename(f"{vocabulary.model}/{vocabulary.subfolder}".rstrip("/"))
+    is_part_of_a_pipeline = re.fullmatch(r"tokenizer(_\d+)?", folder)
+    if is_part_of_a_pipeline or spec.tokenization == "trained":
+        return [Repair.UMT5_RULES, Repair.CLIP_CLEANING]
+    return [Repair.UMT5_RULES]
+
+
 class TransformersTower(Tower):
     def __init__(self, spec: TextSpec, pinned: str | None, weights: bool) -> None:
         import transformers
@@ -86,7 +98,7 @@ class TransformersTower(Tower):
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive a fork
         self.spec = spec
         if pinned:
-            revisions: list[str | None] = [*pinned.split("+")]
+            revisions: list[str | None] = [*without_mark(pinned).split("+")]
         elif spec.tokenizer:  # from another repository, where the model's revision means nothing
             revisions = [spec.revision, None]
         else:
@@ -104,12 +116,13 @@ class TransformersTower(Tower):
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
                 vocabulary.model, **vocabulary.arguments, trust_remote_code=spec.trust_remote_code
             )
+        mark = repair_tokenizers([self.tokenizer], choose_repairs(_wanted_repairs(spec, vocabulary), pinned))
         self.tokenizer.truncation_side = "right"
         special = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
         self.pad_id = next(token for token in special if token is not None)
         self.traits = self._traits()
         used = dict.fromkeys(x.revision for x in (self.checkpoint, vocabulary) if x)
-        self.record = (self.checkpoint or vocabulary).record() | {"revision": "+".join(used)}
+        self.record = (self.checkpoint or vocabulary).record() | {"revision": "+".join(used) + mark}
 
     def _traits(self) -> Traits:
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as decoders
