@@ -1,6 +1,7 @@
 """Small diffusers pipelines of every family, with random weights and the real classes.
 
 CLIP's vocabulary is the real one. T5's is t5-small's, and the language models' is SmolLM2's, where those download.
+The rest follows the published models where their configs could be had: padding, special tokens, activations and rope.
 """
 
 import functools
@@ -47,32 +48,38 @@ def _byte_tokenizer(**options):
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
     inner.pre_tokenizer, inner.decoder = tokenizers.pre_tokenizers.ByteLevel(False), tokenizers.decoders.ByteLevel()
-    marks = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "pad_token": "<|im_end|>"}
+    marks = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
     return tf.PreTrainedTokenizerFast(tokenizer_object=inner, **marks, **options)
 
 
 @functools.cache
 def chat_tokenizer(side="right", length=700, bos=False):
     options = {"padding_side": side, "model_max_length": length, "add_bos_token": bos}
+    options["pad_token"] = "<|endoftext|>"  # no published one pads with its end token
     tokenizer = _downloaded("HuggingFaceTB/SmolLM2-135M-Instruct", **options) or _byte_tokenizer(**options)
     tokenizer.add_tokens(SPECIAL, special_tokens=True)
     tokenizer.chat_template = CHAT
     return tokenizer
 
 
+@functools.cache
+def umt5_tokenizer():
+    return models.umt5_tokenizer(t5_tokenizer())
+
+
 def _language(layers=4, **more):
+    """The table of embeddings is longer than the vocabulary, as Qwen's and T5's are."""
     sizes = {"hidden_size": WIDTH, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
-    return sizes | {"head_dim": 12, "num_hidden_layers": layers, "vocab_size": len(chat_tokenizer())} | more
+    return sizes | {"head_dim": 12, "num_hidden_layers": layers, "vocab_size": len(chat_tokenizer()) + 9} | more
 
 
-def _rope():
-    return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 2]}}
+def _rope(theta, **more):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": theta} | more}
 
 
 def t5(kind="T5", width=WIDTH, vocabulary=None):
-    config = getattr(tf, f"{kind}Config")(
-        vocab_size=vocabulary or len(t5_tokenizer()), d_model=width, d_kv=8, d_ff=16, num_layers=2, num_heads=2
-    )
+    sizes = {"vocab_size": vocabulary or len(t5_tokenizer()) + 28, "d_model": width, "d_kv": 8, "d_ff": 16}
+    config = getattr(tf, f"{kind}Config")(**sizes, num_layers=2, num_heads=2, feed_forward_proj="gated-gelu")
     return getattr(tf, f"{kind}EncoderModel")(config)
 
 
@@ -81,36 +88,38 @@ def _gemma():
 
 
 def _qwen3(kind, layers):
-    return kind(tf.Qwen3Config(**_language(layers)))
+    return kind(tf.Qwen3Config(**_language(layers, **_rope(1e6))))
 
 
 def _qwen25_vl():
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": WIDTH}
     marks = {"image_token_id": "<|image_pad|>", "vision_start_token_id": "<|vision_start|>"}
     ids = {name: chat_tokenizer().convert_tokens_to_ids(mark) for name, mark in marks.items()}
-    return tf.Qwen2_5_VLForConditionalGeneration(
-        tf.Qwen2_5_VLConfig(text_config=_language(**_rope()), vision_config=vision, **ids)
-    )
+    text = _language(**_rope(1e6, mrope_section=[2, 2, 2]))
+    return tf.Qwen2_5_VLForConditionalGeneration(tf.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **ids))
 
 
 def _qwen3_vl(kind):
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": WIDTH}
     vision |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
     image = chat_tokenizer().convert_tokens_to_ids("<|image_pad|>")
-    return kind(tf.Qwen3VLConfig(text_config=_language(**_rope()), vision_config=vision, image_token_id=image))
+    text = _language(**_rope(5e6, mrope_section=[2, 2, 2], mrope_interleaved=True))
+    return kind(tf.Qwen3VLConfig(text_config=text, vision_config=vision, image_token_id=image))
 
 
-def _mistral(kind, layers):
+def _mistral(kind, layers, model_type="mistral"):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = _language(layers, model_type="mistral", sliding_window=None)
-    return kind(tf.Mistral3Config(text_config=text, vision_config=vision | {"model_type": "pixtral"}))
+    text = _language(layers, model_type=model_type, sliding_window=None)
+    vision["model_type"] = "pixtral"
+    return kind(tf.Mistral3Config(text_config=text, vision_config=vision, tie_word_embeddings=False))
 
 
 def _clips(*projected, positions=77):
-    parts = {}
+    """The published configs have wrong ids for the special tokens, which makes CLIP pool at the highest id."""
+    parts, config = {}, {"max_position_embeddings": positions, "bos_token_id": 0, "eos_token_id": 2}
     for number, projection in enumerate(projected):
-        suffix = f"_{number + 1}" if number else ""
-        parts[f"text_encoder{suffix}"] = models.clip_text(projection, number, max_position_embeddings=positions)
+        suffix, activation = (f"_{number + 1}", "gelu") if number else ("", "quick_gelu")
+        parts[f"text_encoder{suffix}"] = models.clip_text(projection, number, hidden_act=activation, **config)
         parts[f"tokenizer{suffix}"] = models.clip_tokenizer("!" if number else "<|endoftext|>")
     return parts
 
@@ -193,14 +202,14 @@ def _flux2_transformer(**more):
 
 
 def _flux2():
-    processor = tf.PixtralProcessor(tf.PixtralImageProcessor(), chat_tokenizer("left"), chat_template=CHAT)
+    processor = tf.PixtralProcessor(tf.PixtralImageProcessor(), chat_tokenizer("left", bos=True), chat_template=CHAT)
     encoder = _mistral(tf.Mistral3ForConditionalGeneration, 33)
     return df.Flux2Pipeline, _parts(encoder, processor, _flux2_vae(), _flux2_transformer())
 
 
 def _klein():
     encoder, transformer = _qwen3(tf.Qwen3ForCausalLM, 30), _flux2_transformer(guidance_embeds=False)
-    return df.Flux2KleinPipeline, _parts(encoder, chat_tokenizer(), _flux2_vae(), transformer)
+    return df.Flux2KleinPipeline, _parts(encoder, chat_tokenizer(), _flux2_vae(), transformer, is_distilled=True)
 
 
 def _qwen():
@@ -298,13 +307,14 @@ def _krea():
 
 def _ernie():
     transformer = df.ErnieImageTransformer2DModel(16, 2, 1, 8, 8, 8, text_in_dim=WIDTH, rope_axes_dim=(4, 2, 2))
-    return df.ErnieImagePipeline, _parts(_mistral(tf.Mistral3Model, 4), chat_tokenizer(), _flux2_vae(), transformer)
+    encoder = _mistral(tf.Mistral3Model, 4, "ministral3")  # whose default rope is the published YaRN
+    return df.ErnieImagePipeline, _parts(encoder, chat_tokenizer(bos=True), _flux2_vae(), transformer)
 
 
 def _prx():
     from transformers.models.t5gemma import modeling_t5gemma
 
-    half = _language(sliding_window=8)
+    half = _language(sliding_window=4096)  # longer than any caption; transformers 4 and 5 disagree on its last place
     encoder = modeling_t5gemma.T5GemmaEncoder(
         tf.T5GemmaConfig(encoder=half, decoder=half, vocab_size=half["vocab_size"]).encoder
     )
