@@ -4,6 +4,7 @@ NPROC ?=
 BIN := .venv/bin
 SAMPLE := sample/photos.tar
 READERS := megatron-energon==7.4.1 mosaicml-streaming==0.13.0 litdata==0.2.78 webdataset==1.0.2
+EARLIER := transformers==4.57.6 diffusers==0.36.0
 TEST_EXTRAS := sample,urls,formats,s3,gs,dedup,hdf5,wandb,dev
 
 # Single quotes keep `$(...)`, `;` and spaces in a path from the shell. wdsprep expands ranges and globs itself.
@@ -27,7 +28,11 @@ test: .venv/.dev
 	$(BIN)/pytest -n 2 -m 'not slow' $(ARGS)
 
 test-slow: .venv/.dev .venv/.readers
-	$(BIN)/pytest -n 2 -m slow $(ARGS)
+	$(BIN)/pytest -n 2 -m 'slow and not truth' $(ARGS)
+
+# The stored text of each family against that of transformers 4, which most of the models date from.
+test-truth: .venv/.dev .venv/.earlier
+	$(BIN)/pytest -m truth tests/truth $(ARGS)
 
 # The oldest version of each package that setup.cfg allows. It downloads another torch, so CI leaves it out.
 test-floors: .venv/.dev
@@ -69,11 +74,13 @@ $(BIN)/python:
 	$(BIN)/pip install --no-deps --upgrade --target .venv/webdataset-1.0.2 webdataset==1.0.2
 	touch $@ .venv/.run
 
-# Other projects' loaders need other versions of NumPy and transformers, so they get an environment of their own.
-# A .pth file lets it borrow torch from .venv. pip never changes a package that it finds that way.
+# Other projects' loaders and the earlier model libraries need other versions of what .venv has, so each set gets an
+# environment of its own. A .pth file lets it borrow torch from .venv. pip never changes a package that it finds that way.
 site_packages = $(1)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
-.venv/.readers: .venv/.dev Makefile
-	$(BIN)/python -m venv .venv/readers
-	$(call site_packages,$(BIN)) > "$$($(call site_packages,.venv/readers/bin))/borrowed.pth"
-	.venv/readers/bin/pip install --no-warn-conflicts $(READERS)
+.venv/.readers: PACKAGES = $(READERS)
+.venv/.earlier: PACKAGES = $(EARLIER)
+.venv/.readers .venv/.earlier: .venv/.%: .venv/.dev Makefile
+	$(BIN)/python -m venv .venv/$*
+	$(call site_packages,$(BIN)) > "$$($(call site_packages,.venv/$*/bin))/borrowed.pth"
+	.venv/$*/bin/pip install --no-warn-conflicts $(PACKAGES)
 	touch $@
