@@ -60,8 +60,8 @@ def _get(url: str, span: str | None) -> requests.Response:
     if response.status_code not in (200, 206):
         response.close()
         if is_transient(response.status_code):
-            fault = TooManyRequests if response.status_code == 429 else TransientError
-            raise fault(str(Refused(response)), requested_pause(response.headers))
+            kind = TooManyRequests if response.status_code == 429 else TransientError
+            raise kind(str(Refused(response)), requested_pause(response.headers))
         raise Refused(response)
     return response
 

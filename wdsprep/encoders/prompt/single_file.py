@@ -18,7 +18,7 @@ Tensors = dict[str, torch.Tensor]
 _LAYER = re.compile(r"(?:(?:text_model\.)?encoder|model)\.(?:layers|block)\.(\d+)\.")
 _CLIP_L, _CLIP_G, _T5 = (f"text_encoders.{name}.transformer." for name in ("clip_l", "clip_g", "t5xxl"))
 _OPEN_CLIP = ("cond_stage_model.model.", "conditioner.embedders.1.model.")  # these have open_clip's names
-_FLUX = {"text_encoder": (_CLIP_L,), "text_encoder_2": (_T5,)}
+_FLUX: dict[str, tuple[str, ...]] = {"text_encoder": (_CLIP_L,), "text_encoder_2": (_T5,)}
 # By pipeline and part, what the names of its tensors may begin with in a whole checkpoint.
 _PREFIXES: dict[str, dict[str, tuple[str, ...]]] = {
     "StableDiffusionPipeline": {"text_encoder": ("cond_stage_model.transformer.", _OPEN_CLIP[0])},
