@@ -1,6 +1,6 @@
 """`verify --deep`: holds a few stored samples against what their sources give now."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,17 +9,32 @@ import torch
 from wdsprep.audit.replay import choose_units, find_rows, replay
 from wdsprep.audit.state import State
 from wdsprep.encoders.distance import column_distances
+from wdsprep.encoders.each_caption import by_caption
 from wdsprep.format import layout
 from wdsprep.format.arrays import as_members
-from wdsprep.format.columns import Column, Role
+from wdsprep.format.columns import Column, Role, numbered
+from wdsprep.format.known_faults import known_faults
 from wdsprep.reader.members import decode_sample
+from wdsprep.run.first_look import encode_unconditional, unconditional_inputs
 from wdsprep.run.options import Options
+from wdsprep.run.startup import Setup
 
 _TOLERANCE = 0.06  # above what a run accepts from a narrow precision, and far below any mix-up
 _SAMPLES = 2  # per unit
 
 
-def _difference(name: str, column: Column, stored: Any, fresh: Any) -> tuple[float, str | None]:
+def _arbitrary_tokens(setup: Setup, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """By column, as `Encoder.arbitrary_tokens` gives them."""
+    found = {}
+    for encoder in (runner.encoder for runner in setup.models.engine.runners):
+        for caption, own in enumerate(by_caption(tensors, encoder.name)):
+            found |= {numbered(name, caption): x for name, x in encoder.arbitrary_tokens(own).items()}
+    return found
+
+
+def _difference(
+    name: str, column: Column, stored: Any, fresh: Any, left_out: torch.Tensor | None
+) -> tuple[float, str | None]:
     """The error, and the fault if it is one. A plug-in's codes may differ in a few places, as floats do."""
     if column.role is Role.MEASURES:  # the other measures follow from the file
         stored, fresh = stored["sha256"], fresh["sha256"]
@@ -27,25 +42,38 @@ def _difference(name: str, column: Column, stored: Any, fresh: Any) -> tuple[flo
         stored, fresh = stored.astype(np.float32), fresh.astype(np.float32)
     has_same_shape = isinstance(fresh, np.ndarray) and fresh.shape == stored.shape
     if has_same_shape and (fresh.dtype.kind == "f" or column.role is Role.OUTPUT):
-        error = float(column_distances(column, torch.tensor(stored)[None], torch.tensor(fresh)[None]))
+        error = float(column_distances(column, torch.tensor(stored)[None], torch.tensor(fresh)[None], left_out))
         return error, None if error <= _TOLERANCE else f"{name} is {error:.0%} away from its source's"
     if np.array_equal(stored, fresh):
         return 0.0, None
     return 0.0, f"{name} is not its source's"
 
 
+def _has_wrong_empty_caption(state: State, setup: Setup) -> bool:
+    inputs, stored = unconditional_inputs(setup), state.store.empty_caption()
+    left_out = _arbitrary_tokens(setup, inputs.tensors)
+    for name, fresh in encode_unconditional(setup, inputs).items():
+        if _difference(name, state.manifest.columns[name], stored[name], fresh, left_out.get(name))[1]:
+            return True
+    return False
+
+
 def verify_deeply(
     state: State, bad: set[str], sources: Sequence[str], options: Options, trusted: bool, seed: int
 ) -> tuple[dict[str, str], int, float]:
-    """Faults by shard, the number of samples compared, and the largest relative error."""
+    """Faults by file, the number of samples compared, and the largest relative error."""
     units = [unit for unit in choose_units(state, seed) if unit not in map(layout.unit_of_shard, bad)]
     columns, faults, count, worst = state.manifest.columns, {}, 0, 0.0
-    names = [name for name, column in columns.items() if column.role is not Role.RECORD]
+    named_already = known_faults(state.manifest.models)
+    names = [name for name, x in columns.items() if x.role is not Role.RECORD and x.encoder not in named_already]
     with replay(state, units, _SAMPLES, sources, options, trusted) as (setup, batches):
         setup.models.load(setup.models.make_check())
+        if state.manifest.empty_caption and layout.EMPTY_CAPTION not in bad and _has_wrong_empty_caption(state, setup):
+            faults[layout.EMPTY_CAPTION] = "it is not the unconditional input that the models give"
         rows = find_rows(state, [key for batch in batches for key in batch.keys])
         for batch in batches:
             made = batch.members | as_members(setup.models.engine.encode(batch))
+            arbitrary = _arbitrary_tokens(setup, batch.tensors)
             for at, key in enumerate(batch.keys):
                 if key not in rows:
                     faults[layout.shard_name(batch.unit, 0)] = f"it lacks {key}, which its source gives"
@@ -54,7 +82,8 @@ def verify_deeply(
                 _, stored = state.store.sample(*rows[key], names)
                 fresh = decode_sample({name: made[columns[name].member][at] for name in names}, columns)
                 for name in stored:
-                    error, fault = _difference(f"{key}'s {name}", columns[name], stored[name], fresh[name])
+                    left_out = arbitrary[name][at] if name in arbitrary else None
+                    error, fault = _difference(f"{key}'s {name}", columns[name], stored[name], fresh[name], left_out)
                     worst = max(worst, error)
                     if fault:
                         faults.setdefault(state.store.shards[rows[key][0]].name, fault)

@@ -72,3 +72,11 @@ def repair(state: State, faults: Mapping[str, str]) -> int:
     for unit in sorted(units):
         state.ledger.revoke(unit)
     return len(units)
+
+
+def start_over(state: State) -> int:
+    """Makes all units pending again, those that wait beyond a limit too. Returns how many were finished."""
+    for staged in (True, False):
+        for unit in sorted(state.ledger.finished(staged)):
+            state.ledger.revoke(unit, staged)
+    return len(state.finished)

@@ -43,6 +43,7 @@ def verify(
     """Check every shard: checksum, counts, shapes, finite values and unique keys."""
     from wdsprep.audit import verification
     from wdsprep.audit.state import State
+    from wdsprep.format.known_faults import how_to_mend, known_faults
     from wdsprep.run.options import Options
     from wdsprep.run.reporting.progress import counting
     from wdsprep.run.reporting.summary import describe_size
@@ -70,14 +71,20 @@ def verify(
             + f"Encoded {count} samples again: the largest error is {worst:.2%}."
         )
         faults |= more
+    if wrong_columns := known_faults(state.manifest.models):
+        console.say("\n".join(f"Bad: {encoder}: {fault}." for encoder, fault in wrong_columns.items()))
+        if repair and not state.complete:
+            console.say(f"Units to do again: {verification.start_over(state)}. Run the {command} command again.")
+            return 1
+        console.say(how_to_mend(state.ledger.folder.url, state.complete))
     if faults and repair:
         console.say(f"Units to do again: {verification.repair(state, faults)}. Run the {command} command again.")
     elif faults:
         console.say(f"To have the bad shards made again, add --repair, then run the {command} command again.")
-    else:
+    elif not wrong_columns:
         unfinished = "" if state.complete else " The job is not complete."
         console.say(f"Good: {describe_size(state.manifest)}.{unfinished}")
-    return 1 if faults or not state.complete else 0
+    return 1 if faults or wrong_columns or not state.complete else 0
 
 
 def preview(

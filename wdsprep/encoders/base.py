@@ -41,6 +41,7 @@ class Rows:
     images: Sequence[np.ndarray] = ()
     names: Sequence[str] = ()  # for errors
     further_captions: Sequence[list[str]] = ()  # the samples' second captions, then their third, and so on
+    is_unconditional: bool = False  # the captions are empty, and stand for the input that guidance steers away from
 
 
 @dataclass(slots=True)
@@ -90,11 +91,21 @@ class Encoder(ABC):
     convolutional = False  # its cost goes by the image's area
     tokens = 1  # otherwise it goes by this, the length of one sample's sequence
     least_batch = 0  # it runs well only on this many samples at a time, even if the other models take fewer
-    parameters = 0  # how many weights it has, if it may be too large for a device or for the host
+    weight_bytes = 0  # the least room that its weights take, if they may be too large for a device or for the host
     finish_needs: tuple[str, ...] = ()  # the prepared tensors that `finish` reads
     multiple = 1  # both sides of an image must divide by it
     tolerance = 0.05  # of a narrow precision, as the relative L2 distance to fp32
     unsafe_precisions: tuple[str, ...] = ()  # they miss the tolerance on too few samples for the first check to see
+
+    @property
+    def of_one_caption(self) -> Encoder:
+        """What runs on the device, once for each of a sample's captions."""
+        return self
+
+    @property
+    def captions_tensor(self) -> str:
+        """If `prepare` gives the captions under this name, and no pixels are read, equal ones are encoded once."""
+        return f"{self.name}/captions{ON_HOST}"
 
     def examine(self, device: torch.device) -> None:  # noqa: B027
         """Called once, before all that follows. A model that no config describes is run here, to learn its shapes."""
@@ -127,6 +138,10 @@ class Encoder(ABC):
     @abstractmethod
     def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Runs on the device, and gives a tensor for each column. `tensors` holds its view's and `prepare`'s."""
+
+    def arbitrary_tokens(self, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """By column, [B, tokens]: True where the model defines no state, so that two right results may differ."""
+        return {}
 
     def count(self, outputs: Mapping[str, torch.Tensor]) -> dict[str, int]:
         """The notes that only `encode` could make. `prepare` makes all others."""

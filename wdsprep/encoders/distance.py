@@ -14,11 +14,18 @@ def distances(ours: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
     return relative.nan_to_num(torch.inf, torch.inf)
 
 
-def column_distances(column: Column | None, ours: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+def column_distances(
+    column: Column | None, ours: torch.Tensor, exact: torch.Tensor, left_out: torch.Tensor | None = None
+) -> torch.Tensor:
     """As `distances`, but a text encoder's states are also compared token by token.
 
     Inside a trained language model, the first token's state is so large that it would hide any error in the others.
+    `left_out` is [B, tokens]. The states that it marks need only be finite.
     """
+    if column and left_out is not None:
+        shape = [len(exact), *(-1 if axis == "token" else 1 for axis in column.axes)]
+        counts = ~left_out.to(exact.device).view(shape)
+        ours, exact = ours * counts, exact * counts
     whole = distances(ours, exact)
     if not (column and column.role is Role.HIDDEN and exact.numel()):
         return whole

@@ -16,5 +16,9 @@ def pack(texts: Sequence[str]) -> np.ndarray:
     return np.frombuffer(bytearray().join(row.ljust(length, _PADDING) for row in rows), np.uint8).reshape(-1, length)
 
 
-def unpack(rows: torch.Tensor) -> list[str]:
-    return [row.tobytes().rstrip(_PADDING).decode() for row in rows.numpy()]
+def as_bytes(rows: np.ndarray | torch.Tensor) -> list[bytes]:
+    return [row.tobytes().rstrip(_PADDING) for row in np.asarray(rows)]
+
+
+def unpack(rows: np.ndarray | torch.Tensor) -> list[str]:
+    return [text.decode() for text in as_bytes(rows)]

@@ -11,6 +11,7 @@ from wdsprep.encoders import SECTIONS
 from wdsprep.errors import UsageError
 from wdsprep.format import layout
 from wdsprep.format.columns import Column, Role
+from wdsprep.format.known_faults import known_faults
 from wdsprep.format.manifest import Manifest, ModelRecord
 from wdsprep.images.spec import View
 from wdsprep.recipe import Entry, Recipe
@@ -206,7 +207,8 @@ def inherit(sources: Sequence[str], out: str, recipe: Recipe) -> Inheritance | N
         return None
     old = load_recipe(manifest.recipe)
     _check_same_cut(recipe, old, manifest)
-    copied, views = _copied(recipe, old), _same_views(recipe, old)
+    copied = [name for name in _copied(recipe, old) if name not in known_faults(manifest.models)]
+    views = _same_views(recipe, old)
     columns = [
         dataclasses.replace(column, copied=True)
         for column in manifest.columns.values()

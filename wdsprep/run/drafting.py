@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from wdsprep.errors import OutputError, Overtaken, UsageError
+from wdsprep.format.known_faults import as_made_today, known_faults
 from wdsprep.format.manifest import ModelRecord
 from wdsprep.plan.handover import clear_uploads
 from wdsprep.plan.ledger import Ledger
@@ -144,6 +145,8 @@ def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger)
     classes = list(dict.fromkeys(stored.classes + named.listing.classes))
     sources = _source_names(stored, units, named)
     plan = dataclasses.replace(stored, recipe=recipe, units=units, classes=classes, sources=sources)
+    if known_faults(stored.models) and not (ledger.finished() or ledger.finished(staged=True)):
+        plan = dataclasses.replace(plan, models=as_made_today(stored.models))
     if units != stored.units:
         plan = _with_origins(plan, named)
     draft = Draft(plan, stored, named, redo=dict.fromkeys(unsound))

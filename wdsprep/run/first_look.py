@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from wdsprep.encoders.base import Rows
+from wdsprep.encoders.base import Inputs, Rows
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.format import layout
 from wdsprep.format.columns import CAPTION, Role
@@ -121,17 +121,26 @@ def make_check(setup: Setup, batches: Sequence[Batch], pending: Sequence[Unit], 
     return setup.models.make_check([batch.tensors for batch in batches], samples // world)
 
 
+def unconditional_inputs(setup: Setup) -> Inputs:
+    """What the text encoders prepare for the empty caption, which classifier-free guidance needs."""
+    rows, inputs = Rows((0, 0), [""], [], names=["the empty caption"], is_unconditional=True), Inputs()
+    for own in [encoder.prepare(rows) for encoder in setup.work.encoders if not encoder.view]:
+        inputs.tensors |= own.tensors
+        inputs.arrays |= own.arrays
+    return inputs
+
+
+def encode_unconditional(setup: Setup, inputs: Inputs) -> dict[str, np.ndarray]:
+    arrays = setup.models.engine.encode(Batch(-1, keys=[""], tensors=inputs.tensors)) | inputs.arrays
+    return {name: column[0] for name, column in arrays.items()}
+
+
 def store_empty_caption(setup: Setup, inheritance: Inheritance | None) -> None:
-    """Each text column's value for "", which classifier-free guidance needs."""
-    folder, rows = setup.site.ledger.folder, Rows((0, 0), [""], [], names=["the empty caption"])
-    inputs = [encoder.prepare(rows) for encoder in setup.work.encoders if not encoder.view]
+    folder, inputs = setup.site.ledger.folder, unconditional_inputs(setup)
     values = inheritance.empty_caption() if inheritance else {}
-    if not (inputs or values) or folder.exists(layout.EMPTY_CAPTION):
+    if not (inputs.tensors or inputs.arrays or values) or folder.exists(layout.EMPTY_CAPTION):
         return
-    tensors = {name: tensor for each in inputs for name, tensor in each.tensors.items()}
-    arrays = setup.models.engine.encode(Batch(0, keys=[""], tensors=tensors))
-    arrays |= {name: column for each in inputs for name, column in each.arrays.items()}
-    values |= {name: column[0] for name, column in arrays.items()}
+    values |= encode_unconditional(setup, inputs)
     buffer = io.BytesIO()
     np.savez(buffer, allow_pickle=False, **values)
     folder.create(layout.EMPTY_CAPTION, buffer.getvalue())

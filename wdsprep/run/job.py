@@ -19,6 +19,7 @@ from wdsprep.errors import (
     describe,
 )
 from wdsprep.format import layout
+from wdsprep.format.known_faults import how_to_mend, known_faults
 from wdsprep.plan import completion
 from wdsprep.plan.plan import Plan
 from wdsprep.plan.schedule import LimitedSchedule, Schedule
@@ -71,6 +72,9 @@ class Job:
     def _lead(self) -> Result:
         with self.console.if_long("Still listing the sources"):
             draft = draft_plan(self.sources, self.recipe, self.site.context, self.ledger, self.console.warn)
+        for fault in known_faults(draft.plan.models).values():
+            url, is_complete = self.ledger.folder.url, self.ledger.folder.exists(layout.MANIFEST)
+            raise UsageError(f"in {url}, {fault}. {how_to_mend(url, is_complete)}")
         if not self._has_work(draft):
             draft = freeze(draft, self.ledger)
             schedule = self._schedule(draft)

@@ -10,7 +10,7 @@ from wdsprep.errors import Blame, OutputError, UsageError
 from wdsprep.pipeline.dispatcher import Dispatcher, batches_in_shared_memory
 from wdsprep.plan.plan import Plan
 from wdsprep.plugins import PluginError
-from wdsprep.records import Batch, End, Event, Failure, Runtime, Task, has_samples
+from wdsprep.records import Batch, Begin, End, Event, Failure, Runtime, Task, has_samples
 from wdsprep.run.coordination.claims import Claims
 from wdsprep.run.coordination.cluster import Cluster
 from wdsprep.run.coordination.messages import Report, Status
@@ -74,11 +74,18 @@ class Rank:
                 self._land(writer)
                 self._flight = flight
             elif event:
+                self._follow_units(event)
                 self._behind.append(event)
             if not self._flight or self._flight.has_arrived():
                 self._land(writer)
         if not self._must_stop:
             self._land(writer)
+
+    def _follow_units(self, event: Event) -> None:
+        if isinstance(event, Begin):
+            self.engine.begin_unit(event.unit)
+        elif isinstance(event, End):
+            self.engine.end_unit(event.unit)
 
     def _land(self, writer: Writer) -> None:
         """Hands the batch on the device to the writer, and then the events behind it."""

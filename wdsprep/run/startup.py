@@ -114,7 +114,7 @@ def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -
         join=join,
         filters=filters,
         # Beside a model on the CPU, the time that the fast resize saves is nothing.
-        exact_resize=hardware.is_cpu and any(encoder.has_weights for encoder in encoders),
+        exact_resize=hardware.kind.is_slow and any(encoder.has_weights for encoder in encoders),
     )
 
 
@@ -122,10 +122,11 @@ def _first_tuning(work: Work, hardware: Hardware) -> Tuning:
     """If a text encoder needs a larger batch than suits the other models, those take it in several calls."""
     sample_bytes, sizes = _sample_bytes(work), [x.view.spec.size for x in work.encoders if x.view]
     area = max(map(math.prod, sizes or [work.recipe.image.size]))
-    usual = hardware.batch_size(work.encoders, area, sample_bytes)
-    batch_size = hardware.widened_batch_size(work.encoders, usual, sample_bytes)
+    encoders = [encoder.of_one_caption for encoder in work.encoders]
+    usual = hardware.batch_size(encoders, area, sample_bytes)
+    batch_size = hardware.widened_batch_size(encoders, usual, sample_bytes)
     in_several_calls = Choice(precision="auto", call_size=usual)
-    choices = {encoder.name: in_several_calls for encoder in work.encoders if not encoder.least_batch}
+    choices = {encoder.name: in_several_calls for encoder in encoders if not encoder.least_batch}
     return Tuning(batch_size=batch_size, choices=choices)
 
 

@@ -69,7 +69,7 @@ def _measure(setup: Setup, plan: Plan, trial: list[Unit], units: list[Unit]) -> 
         members = batch.members | as_members(engine.encode(batch))
         size += sum(stored_size(members[column.member]) for column in plan.columns)
     encoding = time.perf_counter() - start
-    if not setup.hardware.is_cpu:  # there, that first turn only paid for plans and allocations
+    if setup.hardware.kind.queues_work:  # there, that first turn only paid for plans and allocations
         encoding = kept * _seconds_per_sample(engine, batches)
     samples = sizing.likely_samples(plan, batches, trial, units)
     return Estimate(samples, size / kept, kept / max(encoding, reading / setup.workers))

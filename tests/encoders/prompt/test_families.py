@@ -45,6 +45,8 @@ TEXT_ARGUMENTS |= {
     "ERNIE-Image": {"text_bth": "prompt_hidden", "text_lens": "prompt_mask"},
     "PRX": PLAIN | {"attention_mask": "prompt_mask"},
 }
+READS_PADDING = ("SD 1.5", "SDXL", "SD3", "FLUX.1", "FLUX.2", "FLUX.2 Klein", "HiDream", "Chroma")
+OWN_UNCONDITIONAL = ("SDXL", "Sana", "Lumina 2")  # their guidance does not use the states of an empty prompt
 
 
 class Reached(Exception):
@@ -81,24 +83,55 @@ def text_inputs(family, arguments):
     return {column: arguments[name] for name, column in TEXT_ARGUMENTS[family].items()}
 
 
-def expected_members(family, pipeline, caption):
-    """What the denoiser is given for this caption alone, less the padding that it does not read."""
-    given = text_inputs(family, denoiser_inputs(pipeline, [caption]))
-    members = {name: x[0] for name, x in given.items() if x is not None and not name.endswith("mask")}
+def members_of(family, arguments, row):
+    """One row of what the denoiser is given, less the padding that it does not read."""
+    given = text_inputs(family, arguments)
+    members = {name: x[row] for name, x in given.items() if x is not None and not name.endswith("mask")}
     if family == "HiDream":
-        members["prompt2_hidden"] = given["prompt2_hidden"][:, 0]
+        members["prompt2_hidden"] = given["prompt2_hidden"][:, row]
     if family in ("Wan", "AuraFlow"):
         members["prompt_hidden"] = members["prompt_hidden"][members["prompt_hidden"].any(1)]
+    if family == "ERNIE-Image":
+        members["prompt_hidden"] = members["prompt_hidden"][: given["prompt_mask"][row]]
     for stream in ("prompt", "prompt2"):
         mask = given.get(f"{stream}_mask")
         if mask is not None and family not in ("Chroma", "ERNIE-Image"):
-            members[f"{stream}_hidden"] = members[f"{stream}_hidden"][mask[0].bool()]
+            members[f"{stream}_hidden"] = members[f"{stream}_hidden"][mask[row].bool()]
     return members
 
 
-def assert_close(ours, exact):
-    assert ours.shape == exact.shape
-    assert not len(exact) or kit.distance(ours, exact) < 1e-3
+def expected_members(family, pipeline, caption):
+    return members_of(family, denoiser_inputs(pipeline, [caption]), 0)
+
+
+def unconditional_members(family, pipeline):
+    """The text that guidance gives the denoiser beside the prompt's. If there is none, that of an empty prompt."""
+    denoiser, rows = denoiser_of(pipeline), []
+
+    def note(_, positional, named):
+        arguments = inspect.signature(denoiser.forward).bind(*positional, **named).arguments
+        count = len(text_inputs(family, arguments)["prompt_hidden"])
+        rows.extend(members_of(family, arguments, row) for row in range(count))
+
+    options = call_options(pipeline)
+    options |= dict.fromkeys(options.keys() & {"guidance_scale"}, 4.0)
+    with (
+        denoiser.register_forward_pre_hook(note, with_kwargs=True),
+        mock.patch.object(pipeline.scheduler, "step", side_effect=Reached),
+        pytest.raises(Reached),
+    ):
+        pipeline(prompt=["a cat"], **options)
+    if len(rows) == 1:
+        return expected_members(family, pipeline, "")
+    prompted = expected_members(family, pipeline, "a cat")["prompt_hidden"]
+    (other,) = (row for row in rows if not is_close(row["prompt_hidden"], prompted))
+    return other
+
+
+def is_close(ours, exact):
+    if ours.shape != exact.shape or not exact.any():
+        return np.array_equal(ours, exact)
+    return kit.distance(ours, exact) < 1e-3
 
 
 @pytest.fixture(scope="module")
@@ -118,11 +151,11 @@ def test_every_family_has_a_small_pipeline():
 def check_members(family, pipeline, out):
     samples, empty = kit.samples(out), wdsprep.Dataset(out).empty_caption()
     assert len(samples) == len(CAPTIONS)
-    for sample in [*samples, empty | {"txt": ""}]:
-        expected = expected_members(family, pipeline, sample["txt"])
+    pairs = [(sample, expected_members(family, pipeline, sample["txt"])) for sample in samples]
+    for sample, expected in [*pairs, (empty, unconditional_members(family, pipeline))]:
         assert {name for name in sample if name.endswith(("hidden", "pooled"))} == expected.keys()
         for name, exact in expected.items():
-            assert_close(sample[name], exact)
+            assert is_close(sample[name], exact), (name, sample.get("txt"))
 
 
 def check_latents(family, pipeline, out):
@@ -189,7 +222,7 @@ def check_denoiser(family, pipeline, out):
         return torch.stack(list(denoiser(**arguments)[0]))
 
     for pad in ("max_length", "longest"):
-        loader = wdsprep.Loader(out, 4, pad=pad, seed=4, caption_dropout=0.2)
+        loader = wdsprep.Loader(out, 4, pad=pad, seed=4, caption_dropout=0 if family in OWN_UNCONDITIONAL else 0.2)
         batch = next(iter(loader))
         own = denoiser_inputs(pipeline, batch["txt"])
         own |= {name: None for name in ("kv_cache", "kv_cache_mode") if name in own}
@@ -225,6 +258,7 @@ def test_a_family_gives_what_its_pipeline_feeds_the_denoiser(tmp_path, cli, sour
         check_members(family, pipeline, out)
         check_latents(family, pipeline, out)
         check_denoiser(family, pipeline, out)
+    assert manifest["runtimes"][0]["forms"]["prompt"] == ("library" if family in READS_PADDING else "lean")
     cli("verify", out)
     assert np.array_equal(wdsprep.decode_latents(kit.samples(out)[0]["latent"], out).shape, (3, 64, 64))
 

@@ -8,6 +8,7 @@ import kit
 import numpy as np
 import pipelines
 import pytest
+import rehearsal
 import torch
 import transformers
 
@@ -75,8 +76,7 @@ def test_weights_go_straight_to_the_device(tmp_path, monkeypatch):
 
 def test_a_bf16_model_runs_in_bf16_and_text_has_its_own_batch_size(tmp_path, encode, monkeypatch):
     exact, calls = in_half(tmp_path / "model", "Z-Image"), {"latent": set(), "prompt": set()}
-    monkeypatch.setattr(Hardware, "is_cpu", False)
-    monkeypatch.setattr(hardware, "_fast_precisions", lambda device: ["fp16", "bf16"])
+    rehearsal.take_the_gpus_path(monkeypatch, forms_of="cpu")
     monkeypatch.setattr(hardware, "BASE_AREA", 8 * 8)  # so that 32 px count as 1024 px do on a GPU
     for kind in (VaeEncoder, PromptEncoder):
 
@@ -118,9 +118,9 @@ def test_a_batch_that_is_split_or_redone_keeps_each_captions_length(tmp_path, en
 
 def test_a_model_that_fits_in_no_precision_is_refused_before_it_is_loaded(tmp_path, monkeypatch):
     encoder = bound(pipelines.saved(tmp_path, "Z-Image"))
-    small_card = dataclasses.replace(Hardware.detect(Options(device="cpu")), memory=encoder.parameters)
+    small_card = dataclasses.replace(Hardware.detect(Options(device="cpu")), memory=encoder.weight_bytes - 1)
     monkeypatch.setattr(PromptEncoder, "load", lambda *_: pytest.fail("it was loaded"))
-    with pytest.raises(UsageError, match="billion weights of prompt"):
+    with pytest.raises(UsageError, match="MB of weights of prompt"):
         compute_references(encoder, small_card, [])
 
 
@@ -186,3 +186,35 @@ def test_a_t5_as_transformers_saves_it_in_fp16_gets_no_wide_copy(tmp_path):
     assert {x.dtype for name, x in net.named_parameters() if ".q." in name} == {torch.float16}
     wo = [[x for name, x in each.named_parameters() if ".wo." in name] for each in (net, half)]
     assert all(map(torch.equal, *wo))
+
+
+@pytest.mark.slow
+def test_the_states_of_padding_on_the_left_are_not_held_against_half_precision(tmp_path, encode, cli, real):
+    """No token there has anything to attend to. With trained weights, bf16 then gives quite other states."""
+    name = real("HuggingFaceTB/SmolLM2-135M-Instruct")
+    pipeline = pipelines.build("FLUX.2 Klein")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    pipeline.register_modules(text_encoder=transformers.AutoModel.from_pretrained(name), tokenizer=tokenizer)
+    pipeline.save_pretrained(tmp_path / "model")
+    fields = {"model": tmp_path / "model", "vae": "none", "prompt.options.max_sequence_length": 64}
+    out = encode(kit.write_tars(tmp_path / "in", 1, 2), fields, recipe=None, precision="bf16")
+    assert kit.manifest(out)["runtimes"][0]["precisions"] == {"prompt": "bf16"}
+    cli("verify", out, "--deep", "--device", "cpu")
+
+
+@pytest.mark.parametrize(("places", "precision"), [(slice(0, 8), "bf16"), (slice(-8, None), "fp32")])
+def test_only_that_padding_is_left_out_of_the_checks(tmp_path, encode, cli, monkeypatch, places, precision):
+    forward = TextPipeline.forward
+
+    def with_another_kernel(self, captions, pictures=None):
+        outputs = forward(self, captions)
+        if outputs["prompt_hidden"].dtype == torch.bfloat16:
+            outputs["prompt_hidden"][:, places] *= -3
+        return outputs
+
+    monkeypatch.setattr(TextPipeline, "forward", with_another_kernel)
+    fields = {"model": pipelines.saved(tmp_path / "model", "FLUX.2"), "vae": "none"}
+    fields["prompt.options"] = {"max_sequence_length": 96, "text_encoder_out_layers": [1, 2, 3]}
+    out = encode(kit.write_tars(tmp_path / "in", 1, 2), fields, recipe=None, precision="bf16")
+    assert kit.manifest(out)["runtimes"][0]["precisions"] == {"prompt": precision}
+    cli("verify", out, "--deep", "--device", "cpu")

@@ -1,8 +1,8 @@
 import kit
 import pytest
+import rehearsal
 
 from wdsprep.encoders.vae.encoder import VaeEncoder
-from wdsprep.run.device import hardware
 
 
 @pytest.fixture
@@ -26,6 +26,5 @@ def tamper(monkeypatch):
 
 @pytest.fixture
 def like_a_gpu(monkeypatch):
-    """The CPU takes a GPU's path: whole batches in each call and in the check, and fp16 before bf16."""
-    monkeypatch.setattr(hardware.Hardware, "is_cpu", False)
-    monkeypatch.setattr(hardware, "_fast_precisions", lambda device: ["fp16", "bf16"])
+    """With the CPU's own forms, since Triton's interpreter is slow."""
+    rehearsal.take_the_gpus_path(monkeypatch, forms_of="cpu")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from wdsprep.encoders import texts
-from wdsprep.encoders.base import ON_HOST, Encoder, Inputs, Rows, flips
+from wdsprep.encoders.base import Encoder, Inputs, Rows, flips
 from wdsprep.encoders.custom import CustomSpec
 from wdsprep.encoders.custom import module as user
 from wdsprep.encoders.distance import distances
@@ -79,7 +79,7 @@ class CustomEncoder(Encoder):
     def prepare(self, rows: Rows) -> Inputs:
         tensors = {user.names_tensor(self.name): texts.pack(rows.names)}
         if not self.view:
-            tensors[f"{self.name}/captions{ON_HOST}"] = texts.pack(rows.captions)
+            tensors[self.captions_tensor] = texts.pack(rows.captions)
         return Inputs(tensors)
 
     def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
@@ -127,7 +127,7 @@ class CustomEncoder(Encoder):
     def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         names = texts.unpack(tensors[user.names_tensor(self.name)])
         if not self.view:
-            return self._as_planned(net, texts.unpack(tensors[f"{self.name}/captions{ON_HOST}"]), names)
+            return self._as_planned(net, texts.unpack(tensors[self.captions_tensor]), names)
         return {
             name + suffix: tensor.clone()  # a module may hand back the same buffer for the mirror image
             for suffix, pixels in flips(self.view, tensors[self.view.tensor])

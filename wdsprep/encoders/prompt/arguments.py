@@ -41,8 +41,8 @@ def call_settings(pipeline: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(defaults | dict(options)))
 
 
-def call_arguments(pipeline: Any, captions: list[str], device: torch.device) -> dict[str, Any]:
-    """The other arguments: one encoding for each caption, and no negative prompt."""
+def call_arguments(pipeline: Any, captions: list[str], device: torch.device, guided: bool) -> dict[str, Any]:
+    """The other arguments: one encoding for each caption and, if `guided`, one for the default negative prompt."""
     arguments = {
         "prompt": list(captions),  # Z-Image writes into the list
         "prompt_2": None,
@@ -50,7 +50,9 @@ def call_arguments(pipeline: Any, captions: list[str], device: torch.device) -> 
         "device": device,
         "batch_size": len(captions),
         "num_images_per_prompt": 1,
-        "do_classifier_free_guidance": False,
+        "do_classifier_free_guidance": guided,
     }
+    if guided:
+        arguments["negative_prompt"] = inspect.signature(pipeline.__call__).parameters["negative_prompt"].default
     taken = inspect.signature(pipeline.encode_prompt).parameters
     return {name: value for name, value in arguments.items() if name in taken}

@@ -19,18 +19,22 @@ from wdsprep.encoders.prompt import NAME, PipelinePrompt
 from wdsprep.encoders.prompt.arguments import call_settings
 from wdsprep.encoders.prompt.columns import prompt_columns
 from wdsprep.encoders.prompt.families import Padding
+from wdsprep.encoders.prompt.feeding import Fed, common_start, is_causal, leading_padding, rows_fed_to
+from wdsprep.encoders.prompt.forms import FORMS
 from wdsprep.encoders.prompt.index import Index
+from wdsprep.encoders.prompt.lean import LeanFailure
 from wdsprep.encoders.prompt.outline import Outline
 from wdsprep.encoders.prompt.parts import find_parts, pipeline_class
 from wdsprep.encoders.prompt.pipeline import TextPipeline
-from wdsprep.encoders.prompt.shortening import skip_padding
-from wdsprep.encoders.prompt.weights import load_encoder, read_config
+from wdsprep.encoders.prompt.weights import least_bytes, load_encoder, read_config
 from wdsprep.errors import Rejected, UsageError, describe
 from wdsprep.format.columns import Column, Role, with_role
+from wdsprep.format.known_faults import IMAGE_POSITIONS
 from wdsprep.images.spec import View
 from wdsprep.processes import is_worker_death
 
-_CAPTIONS, _NAMES, _CUTS = f"{NAME}/captions{ON_HOST}", f"{NAME}/names{ON_HOST}", f"{NAME}/cuts"
+_NAMES, _UNCONDITIONAL, _CUTS = f"{NAME}/names{ON_HOST}", f"{NAME}/unconditional{ON_HOST}", f"{NAME}/cuts"
+_UNLIKE_CAPTIONS = ["a", "1"]  # no tokenizer begins them with the same token
 # Long enough to outlast any template that a pipeline drops, and marked enough to show how it cleans.
 _TRIAL_CAPTION = 'A <b>Red</b> fox &amp; a sign that says "Hello",  ' + "in the snow, " * 12
 _CAPTIONS_AT_A_TIME = 32
@@ -51,6 +55,7 @@ def _without_padding(hidden: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
 
 class PromptEncoder(Encoder):
     name = section = NAME
+    forms = FORMS
 
     def __init__(self, spec: PipelinePrompt, pinned: str | None, view: View | None = None) -> None:
         import diffusers
@@ -73,8 +78,10 @@ class PromptEncoder(Encoder):
             "settings": self.settings,
             "diffusers": diffusers.__version__,
         }
-        sizes = {name: sum(map(torch.numel, x.parameters())) for name, x in self._outline[0].encoders.items()}
-        self.parameters = sum(sizes.values())
+        if view:
+            self.model |= IMAGE_POSITIONS
+        sizes = {name: least_bytes(x, self._configs[name]) for name, x in self._outline[0].encoders.items()}
+        self.weight_bytes = sum(sizes.values())
         if self._configs[max(sizes, key=sizes.__getitem__)].dtype == torch.bfloat16:
             self.unsafe_precisions = ("fp16",)  # a model that was trained in bf16 may have values beyond fp16's range
         self.tokens = max(column.settings.get("max_length") or 1 for column in self._columns)
@@ -120,6 +127,26 @@ class PromptEncoder(Encoder):
         facts = json.dumps([settings, [column.shape for column in columns], outline.tokens.hexdigest()])
         return columns, hashlib.sha256(facts.encode()).hexdigest()[:16]
 
+    @torch.inference_mode()
+    def _fed_to(self, encoder: str, captions: list[str]) -> list[Fed]:
+        """What the pipeline feeds one of its text encoders. Nothing unless that is a causal language model."""
+        pipeline = self._outline[0]
+        if not is_causal(pipeline.encoders[encoder]):
+            return []
+        return rows_fed_to(pipeline.encoders[encoder], lambda: pipeline(captions, self._blank_pictures(len(captions))))
+
+    def template_start(self, encoder: str) -> list[int]:
+        """The tokens that come before every caption, and that are the same whatever follows them."""
+        return common_start(self._fed_to(encoder, _UNLIKE_CAPTIONS))
+
+    def arbitrary_tokens(self, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """Padding before a caption has no token that it may attend to. Attention kernels differ in what they give."""
+        if self.index.family.padding is not Padding.SEEN:
+            return {}
+        language_model, states = list(self._configs)[-1], with_role(self._columns, Role.HIDDEN)[-1]
+        rows = self._fed_to(language_model, texts.unpack(tensors[self.captions_tensor]))
+        return {states.name: leading_padding(rows)} if rows else {}
+
     def columns(self) -> list[Column]:
         return list(self._columns)
 
@@ -133,7 +160,10 @@ class PromptEncoder(Encoder):
             raise Rejected("bad_caption", f"the pipeline cannot read it ({describe(error)[:200]})") from None
 
     def prepare(self, rows: Rows) -> Inputs:
-        return Inputs({_CAPTIONS: texts.pack(rows.captions), _NAMES: texts.pack(rows.names)})
+        inputs = Inputs({self.captions_tensor: texts.pack(rows.captions), _NAMES: texts.pack(rows.names)})
+        if rows.is_unconditional:
+            inputs.tensors[_UNCONDITIONAL] = np.ones(len(rows.captions), bool)
+        return inputs
 
     def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         gc.collect()  # the copy that was checked last must be gone
@@ -141,8 +171,6 @@ class PromptEncoder(Encoder):
         for part in self.parts:
             if part.is_encoder:
                 encoders[part.name] = load_encoder(part, copy.deepcopy(self._configs[part.name]), device, dtype)
-                if self.index.family.padding is not Padding.SEEN and not self.view:
-                    skip_padding(encoders[part.name])
         return TextPipeline(self.index, self.parts, encoders, self.settings, device)
 
     def _call(
@@ -152,7 +180,7 @@ class PromptEncoder(Encoder):
         try:
             return net(captions, pictures)
         except Exception as error:
-            if is_out_of_memory(error) or is_worker_death(error):
+            if is_out_of_memory(error) or is_worker_death(error) or isinstance(error, LeanFailure):
                 raise
             if len(captions) > 1:
                 for at, caption in enumerate(captions):
@@ -163,12 +191,14 @@ class PromptEncoder(Encoder):
             ) from error
 
     def encode(self, net: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        captions, names = texts.unpack(tensors[_CAPTIONS]), texts.unpack(tensors[_NAMES])
+        captions, names = texts.unpack(tensors[self.captions_tensor]), texts.unpack(tensors[_NAMES])
         if self.view:
             outputs: dict[str, torch.Tensor] = {}
             for suffix, pixels in flips(self.view, tensors[self.view.tensor]):
                 results = self._call(net, captions, names, pixels.cpu().numpy())
                 outputs |= {name + suffix: x for name, x in results.items() if not suffix or name.endswith("_hidden")}
+        elif _UNCONDITIONAL in tensors:
+            outputs = net.unconditional(len(captions))
         else:
             outputs = self._call(net, captions, names, None)
         for column in self._columns:
@@ -179,9 +209,17 @@ class PromptEncoder(Encoder):
             outputs[column.name] = torch.nn.functional.pad(
                 mask, (0, (column.shape[0] or mask.shape[1]) - mask.shape[1])
             )
-        for encoder, cuts in net.cuts.items():  # only their sum counts: a tokenizer may not see every caption
-            outputs[f"{_CUTS}/{encoder}"] = (torch.arange(len(captions), device=net.device) < sum(cuts)).int()
+        for encoder, cuts in net.cuts.items():
+            if len(cuts) != len(captions):
+                cuts = [any(cuts) and self._is_cut(caption, encoder) for caption in captions]
+            outputs[f"{_CUTS}/{encoder}"] = torch.tensor(cuts, dtype=torch.int32, device=net.device)
         return outputs
+
+    def _is_cut(self, caption: str, encoder: str) -> bool:
+        """For a tokenizer that does not see each caption once. HunyuanImage's second sees only quoted words."""
+        pipeline = self._outline[0]
+        pipeline([caption], self._blank_pictures(1))
+        return any(pipeline.cuts[encoder])
 
     def count(self, outputs: Mapping[str, torch.Tensor]) -> dict[str, int]:
         cuts = {name.rpartition("/")[2]: x for name, x in outputs.items() if name.startswith(_CUTS)}

@@ -27,7 +27,8 @@ _LLAMA = "meta-llama/Meta-Llama-3.1-8B-Instruct"
 @dataclass(frozen=True)
 class Family:
     name: str
-    # The results of `encode_prompt`, in order. A 2 marks the second stream, and _ one that is not stored.
+    # The results of `encode_prompt`, in order. A 2 marks the second stream, and _ a result that is not stored.
+    # A - marks those for the negative prompt. A family with none calls `encode_prompt` again for that.
     returns: str
     padding: Padding
     size: tuple[int, int] = (1024, 1024)  # the native size
@@ -44,18 +45,18 @@ class Family:
 
 
 SEEN, MASKED, ZEROS, NONE = Padding
+_PLAIN, _POOLED, _WITH_MASK = "hidden -hidden", "hidden -hidden pooled -pooled", "hidden mask -hidden -mask"
 
 # By the class that model_index.json names.
 FAMILIES = {
     "StableDiffusionPipeline": Family(
-        "SD 1.5", "hidden", SEEN, (512, 512), sized_by_denoiser=True, patch=1, vae_config=_SCALE_ONLY, recipe="sd15"
+        "SD 1.5", _PLAIN, SEEN, (512, 512), sized_by_denoiser=True, patch=1, vae_config=_SCALE_ONLY, recipe="sd15"
     ),
     "StableDiffusionXLPipeline": Family(
-        "SDXL", "hidden _ pooled", SEEN, sized_by_denoiser=True, patch=1, vae_config={"shift_factor": None},
-        recipe="sdxl",
+        "SDXL", _POOLED, SEEN, sized_by_denoiser=True, patch=1, vae_config={"shift_factor": None}, recipe="sdxl"
     ),
     "StableDiffusion3Pipeline": Family(
-        "SD3", "hidden _ pooled", SEEN, sized_by_denoiser=True, vae_config=_SHIFT_AND_SCALE, recipe="sd3"
+        "SD3", _POOLED, SEEN, sized_by_denoiser=True, vae_config=_SHIFT_AND_SCALE, recipe="sd3"
     ),
     "FluxPipeline": Family(
         "FLUX.1", "hidden pooled", SEEN, patch=1, packing=2, vae_config=_SHIFT_AND_SCALE, recipe="flux"
@@ -71,26 +72,24 @@ FAMILIES = {
         "Qwen-Image-Edit Plus", "hidden mask", MASKED, latent="mean", sees_picture=True, picture_area=384 * 384
     ),
     "QwenImage21Pipeline": Family("Qwen-Image 2.1", "hidden mask", MASKED, patch=1, packing=2, latent="mean"),
-    "ZImagePipeline": Family("Z-Image", "hidden", NONE, vae_config=_SHIFT_AND_SCALE),
-    "SanaPipeline": Family("Sana", "hidden mask", MASKED, sized_by_denoiser=True, patch=1, vae_config=_SCALE_ONLY),
-    "PixArtAlphaPipeline": Family(
-        "PixArt-Alpha", "hidden mask", MASKED, sized_by_denoiser=True, vae_config=_SCALE_ONLY
-    ),
-    "PixArtSigmaPipeline": Family(
-        "PixArt-Sigma", "hidden mask", MASKED, sized_by_denoiser=True, vae_config=_SCALE_ONLY
-    ),
-    "Lumina2Pipeline": Family("Lumina 2", "hidden mask", MASKED, sized_by_denoiser=True, vae_config=_SHIFT_AND_SCALE),
+    "ZImagePipeline": Family("Z-Image", _PLAIN, NONE, vae_config=_SHIFT_AND_SCALE),
+    "SanaPipeline": Family("Sana", _WITH_MASK, MASKED, sized_by_denoiser=True, patch=1, vae_config=_SCALE_ONLY),
+    "PixArtAlphaPipeline": Family("PixArt-Alpha", _WITH_MASK, MASKED, sized_by_denoiser=True, vae_config=_SCALE_ONLY),
+    "PixArtSigmaPipeline": Family("PixArt-Sigma", _WITH_MASK, MASKED, sized_by_denoiser=True, vae_config=_SCALE_ONLY),
+    "Lumina2Pipeline": Family("Lumina 2", _WITH_MASK, MASKED, sized_by_denoiser=True, vae_config=_SHIFT_AND_SCALE),
     "HiDreamImagePipeline": Family(
-        "HiDream", "hidden _ hidden2 _ pooled", SEEN, layers="before the batch", vae_config=_SHIFT_AND_SCALE,
-        parts={"text_encoder_4": _LLAMA, "tokenizer_4": _LLAMA},
+        "HiDream", "hidden -hidden hidden2 -hidden2 pooled -pooled", SEEN, layers="before the batch",
+        vae_config=_SHIFT_AND_SCALE, parts={"text_encoder_4": _LLAMA, "tokenizer_4": _LLAMA},
     ),
     # Its mask is a float tensor, which attention adds to the scores. That lowers the padding's weight, but not to zero.
-    "ChromaPipeline": Family("Chroma", "hidden _ mask", SEEN, patch=1, packing=2, vae_config=_SHIFT_AND_SCALE),
-    "AuraFlowPipeline": Family("AuraFlow", "hidden", ZEROS, vae_config=_SCALE_ONLY),
+    "ChromaPipeline": Family(
+        "Chroma", "hidden _ mask -hidden _ -mask", SEEN, patch=1, packing=2, vae_config=_SHIFT_AND_SCALE
+    ),
+    "AuraFlowPipeline": Family("AuraFlow", "hidden _ -hidden", ZEROS, vae_config=_SCALE_ONLY),
     "HunyuanImagePipeline": Family("HunyuanImage", "hidden mask hidden2 mask2", MASKED, (2048, 2048), patch=1),
-    "WanPipeline": Family("Wan", "hidden", ZEROS, (832, 480)),
+    "WanPipeline": Family("Wan", _PLAIN, ZEROS, (832, 480)),
     "Krea2Pipeline": Family("Krea 2", "hidden mask", MASKED, layers="after the tokens"),
     "ErnieImagePipeline": Family("ERNIE-Image", "hidden", MASKED, patch=1, vae_config={"batch_norm_eps": 1e-5}),
-    "PRXPipeline": Family("PRX", "hidden mask", MASKED, (512, 512), vae_config=_SHIFT_AND_SCALE),
+    "PRXPipeline": Family("PRX", _WITH_MASK, MASKED, (512, 512), vae_config=_SHIFT_AND_SCALE),
 }  # fmt: skip
 FAMILIES["Lumina2Text2ImgPipeline"] = FAMILIES["Lumina2Pipeline"]  # its name when the model was published

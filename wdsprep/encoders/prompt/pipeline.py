@@ -15,6 +15,7 @@ from wdsprep.encoders.prompt import NAME
 from wdsprep.encoders.prompt.arguments import call_arguments
 from wdsprep.encoders.prompt.cuts import watch_for_cuts
 from wdsprep.encoders.prompt.families import Family, Padding
+from wdsprep.encoders.prompt.feeding import give_image_tokens_their_places
 from wdsprep.encoders.prompt.index import Index
 from wdsprep.encoders.prompt.parts import Part, load_tokenizer, pipeline_class
 from wdsprep.errors import UsageError
@@ -39,16 +40,16 @@ def _assemble(index: Index, components: Mapping[str, Any]) -> Any:
     return pipeline
 
 
-def _named(family: Family, result: Any) -> dict[str, Any]:
-    """By column."""
+def _named(family: Family, result: Any, negative: bool) -> dict[str, Any]:
+    """By column: the results for the prompt, or else those for the negative prompt."""
     if not isinstance(result, tuple):
         result = (result,)
     named = {}
     for word, value in zip(family.returns.split(), result, strict=False):
-        if word.endswith("2"):
-            named[f"{NAME}2_{word[:-1]}"] = value
-        elif word != "_":
-            named[f"{NAME}_{word}"] = value
+        if word == "_" or word.startswith("-") != negative:
+            continue
+        stream = "2" if word.endswith("2") else ""
+        named[f"{NAME}{stream}_{word.strip('-2')}"] = value
     return named
 
 
@@ -79,6 +80,8 @@ class TextPipeline(torch.nn.Module):
         super().__init__()
         self.family, self.settings, self.device = index.family, settings, device
         self.encoders = torch.nn.ModuleDict(encoders)
+        if self.family.sees_picture:
+            give_image_tokens_their_places(encoders["text_encoder"])
         tokenizers = {part.name: load_tokenizer(part) for part in parts if not part.is_encoder}
         self.pipeline = _assemble(index, {**tokenizers, **encoders})
         # By the text encoder that each tokenizer feeds, in the last call.
@@ -107,15 +110,19 @@ class TextPipeline(torch.nn.Module):
         if pictures is None:
             return self._encode(captions)
         pairs = zip(captions, map(self._as_the_encoder_sees, pictures), strict=True)
-        rows = [self._encode([caption], image=picture) for caption, picture in pairs]
+        rows = [self._encode([caption], False, image=picture) for caption, picture in pairs]
         pad = torch.nn.utils.rnn.pad_sequence
         return {name: pad([row[name][0] for row in rows], batch_first=True) for name in rows[0]}
 
-    def _encode(self, captions: list[str], **picture: Image.Image) -> dict[str, torch.Tensor]:
-        arguments = call_arguments(self.pipeline, captions, self.device) | picture
+    def unconditional(self, count: int) -> dict[str, torch.Tensor]:
+        """What the pipeline's guidance steers away from. For SDXL that is zeros, and Sana leaves out its template."""
+        return self._encode([""] * count, guided="-" in self.family.returns)
+
+    def _encode(self, captions: list[str], guided: bool = False, **picture: Image.Image) -> dict[str, torch.Tensor]:
+        arguments = call_arguments(self.pipeline, captions, self.device, guided) | picture
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Beautiful Soup's, about every caption that looks like a URL
-            named = _named(self.family, self.pipeline.encode_prompt(**arguments, **self.settings))
+            named = _named(self.family, self.pipeline.encode_prompt(**arguments, **self.settings), guided)
         for name in [name for name in named if name.endswith("_hidden")]:
             mask = name.replace("_hidden", "_mask")
             if self.family.padding is not Padding.SEEN:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from wdsprep.encoders import openclip
+from wdsprep.encoders import openclip, texts
 from wdsprep.encoders.base import Arrays, Encoder, Inputs, Rows
 from wdsprep.encoders.text import TextSpec
 from wdsprep.encoders.text.towers import OpenClipTower, Tower, TransformersTower
@@ -111,6 +111,8 @@ class TextEncoder(Encoder):
         if full:
             cut = sum(len(row) > self.length for row in self.tower.tokenize(full, self.length + 1))
         prepared = Inputs(notes={f"{self.name}_cut": cut})
+        if self.has_weights:
+            prepared.tensors[self.captions_tensor] = texts.pack(rows.captions)
         for output, values in (("tokens", ids), ("mask", mask)):
             if output in self.outputs:
                 prepared.arrays[f"{self.name}_{output}"] = self._stored(values, lengths)

@@ -1,5 +1,6 @@
 """Which forms and precisions an encoder may run in, and the choice among them."""
 
+import weakref
 from collections.abc import Callable, Sequence
 
 from wdsprep.encoders.base import Encoder
@@ -24,7 +25,10 @@ class Chooser:
         batch_size: int,
         recorded: Choice | None,
         warn: Callable[[str], None],
+        loaded: "weakref.WeakSet[Model] | None" = None,
     ) -> None:
+        """`loaded` holds the models that are on the device. The choosers of one model's views share it."""
+        self._loaded = weakref.WeakSet[Model]() if loaded is None else loaded
         self.encoder, self.hardware, self.warn = encoder, hardware, warn
         self.probes: Sequence[Probe] = ()
         self.references: Sequence[Reference] = ()
@@ -55,11 +59,12 @@ class Chooser:
         forms = [
             form
             for form in self.encoder.forms
-            if (form.name == first or self.hardware.device.type in form.automatic_on)
+            if (form.name == first or self.hardware.kind.name in form.automatic_on)
             and not (form.name == "compiled" and self._compile == "off")
             and form.name not in self.broken
         ]
-        return sorted(forms, key=lambda form: form.name != first)
+        sure_winners = [form for form in forms if form.needs_no_race and form.name not in self.raced]
+        return sorted(forms, key=lambda form: (form not in sure_winners, form.name != first))
 
     def candidates(self, precision: str) -> list[Form]:
         device, dtype = self.hardware.device, DTYPES[precision]
@@ -87,7 +92,18 @@ class Chooser:
             return preloaded
         del preloaded
         self.hardware.free_cached_memory()
-        return Model(self.encoder, form, precision, self.hardware, self.call_size, self.warn)
+        twin = next((x for x in self._loaded if (x.form, x.precision) == (form, precision) and self._is_twin(x)), None)
+        model = Model(self.encoder, form, precision, self.hardware, self.call_size, self.warn, twin)
+        self._loaded.add(model)
+        return model
+
+    def _is_twin(self, model: Model) -> bool:
+        return model.encoder is not self.encoder and model.encoder.model == self.encoder.model
+
+    def follow(self, choice: Choice) -> None:
+        """Takes the form and the precision of another view of the same model, so that the two can share it."""
+        own_call_size = {"call_size": self._recorded.call_size}
+        self.adopt(choice.model_copy(update=own_call_size))
 
     def preload(self) -> None:
         """Loads the likeliest model while rank 0 still computes the references. `choose` reports any fault."""

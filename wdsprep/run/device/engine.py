@@ -2,36 +2,50 @@
 
 import dataclasses
 import functools
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from wdsprep.encoders import texts
 from wdsprep.encoders.base import ON_HOST, Arrays, Encoder
+from wdsprep.encoders.each_caption import by_caption
+from wdsprep.format.columns import numbered
 from wdsprep.records import Batch
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.device.model import Tensors, padded_to, to_device
+from wdsprep.run.device.repeats import CaptionMemory, Result, gathered
 from wdsprep.run.device.runner import Runner, finite_rows
 
 
 @dataclass(frozen=True, slots=True)
-class _Returning:
-    """One encoder's outputs, in host memory that the device may still be writing."""
+class _Call:
+    """What a model was given, and its outputs, in host memory that the device may still be writing."""
 
-    runner: Runner
+    inputs: Tensors
     outputs: Tensors
     finite: torch.Tensor  # for each sample
+
+
+@dataclass(frozen=True, slots=True)
+class _Turn:
+    """One encoder's part of a batch. A text encoder has one for each of a sample's captions."""
+
+    runner: Runner
+    caption: int
+    prepared: Mapping[str, Any]  # the tensors that the encoder's `finish` needs
+    call: _Call | None  # None if no caption was new
+    results: Sequence[Result] = ()  # each sample's, if not all were in the call
 
 
 @dataclass(frozen=True, slots=True)
 class Flight:
     """A launched batch."""
 
-    batch: Batch  # with only those tensors that the encoders' `finish` needs
-    inputs: Tensors  # on the device
-    returning: Sequence[_Returning]
+    batch: Batch  # without its tensors
+    turns: Sequence[_Turn]
     done: Any  # a CUDA event; None where launching already waits for the outputs
 
     def has_arrived(self) -> bool:
@@ -47,10 +61,11 @@ class Landed:
     arrays: Callable[[], Arrays]  # pads and quantises them, which is work for the writer's threads
 
 
-def _finish(outputs: Sequence[tuple[Encoder, Tensors]], tensors: Mapping[str, Any]) -> Arrays:
+def _finish(landed: Sequence[tuple[Encoder, int, Tensors, Mapping[str, Any]]]) -> Arrays:
     arrays: Arrays = {}
-    for encoder, columns in outputs:
-        arrays |= encoder.finish({name: tensor.numpy() for name, tensor in columns.items()}, tensors)
+    for encoder, caption, outputs, prepared in landed:
+        columns = encoder.finish({name: tensor.numpy() for name, tensor in outputs.items()}, prepared)
+        arrays |= {numbered(name, caption): column for name, column in columns.items()}
     return arrays
 
 
@@ -59,6 +74,14 @@ class Engine:
         self.runners, self.hardware, self.device = runners, hardware, hardware.device
         self._is_cuda = self.device.type == "cuda"
         self._copy_stream = torch.cuda.Stream(self.device) if self._is_cuda else None
+        self._memories: dict[int, dict[str, CaptionMemory]] = {}  # by open unit and by encoder
+
+    def begin_unit(self, unit: int) -> None:
+        """From here on, the unit's captions are remembered. Otherwise only those of one batch are."""
+        self._memories[unit] = defaultdict(CaptionMemory)
+
+    def end_unit(self, unit: int) -> None:
+        self._memories.pop(unit, None)
 
     def _upload(self, arrays: Mapping[str, Any]) -> Tensors:
         """On CUDA, the copy has its own stream and so overlaps the batch before.
@@ -80,42 +103,73 @@ class Engine:
     def _to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to("cpu", non_blocking=self._is_cuda)
 
+    def _call(self, runner: Runner, inputs: Tensors) -> _Call:
+        stored = runner.for_storage(runner.run(inputs))
+        outputs = {name: self._to_host(tensor) for name, tensor in stored.items()}
+        return _Call(inputs, outputs, self._to_host(finite_rows(stored)))
+
+    def _call_on_new_captions(
+        self, runner: Runner, prepared: Mapping[str, Any], inputs: Tensors, memory: CaptionMemory
+    ) -> tuple[_Call | None, Sequence[Result]]:
+        """`inputs` are the `prepared` tensors on the device."""
+        captions = texts.as_bytes(prepared[runner.encoder.captions_tensor])
+        rows, call = memory.new_rows(captions), None
+        all_are_new = len(rows) == len(captions)
+        if rows:
+            if not all_are_new:
+                own = [name for name in prepared if name.startswith(f"{runner.encoder.name}/")]
+                inputs = self._upload({name: prepared[name][rows] for name in own})
+            call = self._call(runner, inputs)
+            memory.add([captions[row] for row in rows], call.outputs)
+        results = memory.recall(captions)
+        return call, () if all_are_new else results
+
+    def _turns(self, runner: Runner, batch: Batch, inputs: Tensors, memory: CaptionMemory) -> Iterator[_Turn]:
+        encoder = runner.encoder
+        pairs = zip(by_caption(batch.tensors, encoder.name), by_caption(inputs, encoder.name), strict=True)
+        for caption, (prepared, on_device) in enumerate(pairs):
+            kept = {name: prepared[name] for name in encoder.finish_needs}
+            if encoder.view or encoder.captions_tensor not in prepared:
+                yield _Turn(runner, caption, kept, self._call(runner, on_device))
+            else:
+                yield _Turn(runner, caption, kept, *self._call_on_new_captions(runner, prepared, on_device, memory))
+
     @torch.inference_mode()
     def launch(self, batch: Batch) -> Flight:
         """Queues all of a batch's work. On CUDA, nothing here waits for the device."""
-        inputs, returning = self._upload(batch.tensors), []
+        inputs, turns = self._upload(batch.tensors), list[_Turn]()
+        memories = self._memories.get(batch.unit, defaultdict(CaptionMemory))
         for runner in self.runners:
             if runner.encoder.view and runner.encoder.view.tensor not in inputs:  # the empty caption has no pixels
                 continue
-            stored = runner.for_storage(runner.run(inputs))
-            outputs = {name: self._to_host(tensor) for name, tensor in stored.items()}
-            returning.append(_Returning(runner, outputs, self._to_host(finite_rows(stored))))
+            turns += self._turns(runner, batch, inputs, memories[runner.encoder.name])
         done = None
         if self._is_cuda:
             done = torch.cuda.Event(blocking=True)
             done.record()
-        kept = {name: batch.tensors[name] for part in returning for name in part.runner.encoder.finish_needs}
-        return Flight(dataclasses.replace(batch, tensors=kept), inputs, returning, done)
+        return Flight(dataclasses.replace(batch, tensors={}), turns, done)
 
     @torch.inference_mode()
     def land(self, flight: Flight) -> Landed:
-        """Waits for a batch's outputs, and redoes the samples whose outputs are not finite."""
+        """Waits for a batch's outputs, and redoes those that are not finite. Flights must land in their order."""
         if not flight.has_arrived():
             flight.done.synchronize()
-        notes = Counter(flight.batch.notes)
-        for part in flight.returning:
-            notes.update(part.runner.encoder.count(part.outputs))
-            if not part.finite.all():
-                notes[f"{part.runner.encoder.name}_widened"] += self._redo(part, flight.inputs)
-        outputs = [(part.runner.encoder, part.outputs) for part in flight.returning]
-        batch = dataclasses.replace(flight.batch, tensors={}, notes=notes)
-        return Landed(batch, functools.partial(_finish, outputs, flight.batch.tensors))
+        notes, landed = Counter(flight.batch.notes), []
+        for turn in flight.turns:
+            encoder, call = turn.runner.encoder, turn.call
+            if call and not call.finite.all():
+                notes[f"{encoder.name}_widened"] += self._redo(turn.runner, call)
+            outputs = call.outputs if call and not turn.results else gathered(turn.results)
+            notes.update(encoder.count(outputs))
+            landed.append((encoder, turn.caption, outputs, turn.prepared))
+        return Landed(dataclasses.replace(flight.batch, notes=notes), functools.partial(_finish, landed))
 
-    def _redo(self, part: _Returning, inputs: Tensors) -> int:
-        rows = (~part.finite).nonzero()[:, 0]
-        again = part.runner.redo({name: tensor[rows.to(tensor.device)] for name, tensor in inputs.items()})
+    def _redo(self, runner: Runner, call: _Call) -> int:
+        """In place, so that a caption's repeats get the new result too."""
+        rows = (~call.finite).nonzero()[:, 0]
+        again = runner.redo({name: tensor[rows.to(tensor.device)] for name, tensor in call.inputs.items()})
         for name, tensor in again.items():
-            part.outputs[name][rows] = padded_to(tensor.cpu(), part.outputs[name].shape[1:])
+            call.outputs[name][rows] = padded_to(tensor.cpu(), call.outputs[name].shape[1:])
         return len(rows)
 
     def encode(self, batch: Batch) -> Arrays:

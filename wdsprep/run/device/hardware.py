@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from wdsprep.encoders.base import Encoder
+from wdsprep.encoders.devices import DeviceKind, kind_of
 from wdsprep.errors import UsageError
 from wdsprep.run.coordination.messages import Placement
 from wdsprep.run.device.placement import describe_seat, place_ranks
@@ -38,18 +39,18 @@ def keep_large_blocks() -> None:
         libc.mallopt(trim_threshold, 2**31 - 1)
 
 
-def _fast_precisions(device: torch.device) -> list[str]:
-    if device.type == "cpu":
-        return ["bf16"] if cpu_has_bf16() else []
-    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8:
-        return ["fp16", "bf16"]
-    return ["fp16"]
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return cpu_has_bf16()
 
 
 def _precisions(device: torch.device, asked: str) -> list[str]:
-    if device.type == "cpu" and asked == "fp16":
+    halves = kind_of(device).half_precisions
+    if asked == "fp16" and asked not in halves:
         raise UsageError("fp16 on a CPU is hundreds of times slower than fp32; use --precision auto")
-    ladder = [name for name in DTYPES if name in (*_fast_precisions(device), asked, "fp32")]
+    fast = [name for name in halves if name != "bf16" or _has_bf16(device)]
+    ladder = [name for name in DTYPES if name in (*fast, asked, "fp32")]
     if asked == "auto":
         return ladder
     return ladder[ladder.index(asked) :]
@@ -80,7 +81,7 @@ class Hardware:
         """Without a placement, the process is taken to be alone."""
         placement = placement or place_ranks([describe_seat(options.device)], options.device, print)[0]
         device = torch.device(placement.device)
-        name, memory = device.type, 0
+        name, memory = kind_of(device).name, 0
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
             name, memory = card.name, card.total_memory
@@ -88,8 +89,8 @@ class Hardware:
         return cls(device, name, _precisions(device, options.precision), threads, placement, options.precision, memory)
 
     @property
-    def is_cpu(self) -> bool:
-        return self.device.type == "cpu"
+    def kind(self) -> DeviceKind:
+        return kind_of(self.device)
 
     def activate(self) -> None:
         torch.set_num_threads(self.threads)
@@ -106,7 +107,7 @@ class Hardware:
 
     def batch_size(self, encoders: Sequence[Encoder], area: int, sample_bytes: int) -> int:
         """As many samples as keep the costliest model busy. `sample_bytes` is what a worker holds for each."""
-        if self.is_cpu:
+        if not self.kind.needs_large_batches:
             return 8
         by_area = min(64, 32 * BASE_AREA // area)
         tokens_per_batch = 2**15 if self.memory >= _LARGE_CARD_BYTES else 2**14
@@ -120,9 +121,9 @@ class Hardware:
 
     def workers(self, has_weights: bool) -> int:
         cores = self.placement.cores
-        if self.is_cpu and has_weights:  # the model is a hundred times slower than decoding
+        if self.kind.is_slow and has_weights:  # the model is a hundred times slower than decoding
             return max(1, cores // 16)
-        cores_for_launching = 0 if self.is_cpu else 1
+        cores_for_launching = 1 if self.kind.queues_work else 0
         return max(1, min(16, cores - cores_for_launching))
 
     def images_per_call(self, area: int) -> int:

@@ -34,9 +34,14 @@ def padded_to(batch: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return padded
 
 
-def _joined(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+def stacked(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The outputs of several calls as those of one."""
     longest = max(piece.shape[1:] for piece in pieces)
-    whole = torch.cat([padded_to(piece, longest) for piece in pieces])
+    return torch.cat([padded_to(piece, longest) for piece in pieces])
+
+
+def _joined(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+    whole = stacked(pieces)
     if whole.is_floating_point():
         return whole.float()
     return whole
@@ -60,19 +65,24 @@ class Model:
         hardware: Hardware,
         call_size: int,
         warn: Callable[[str], None],
+        twin: "Model | None" = None,
     ) -> None:
+        """`twin` holds the same weights in the same form and precision, for another view."""
         self.encoder, self.form, self.precision, self.hardware = encoder, form, precision, hardware
         self.call_size = call_size  # the most samples in one call; it is halved when memory runs out
         self.warn = warn
         try:
-            self.net = form.build(encoder, hardware.device, DTYPES[precision])
+            if twin:
+                self.net: torch.nn.Module = form.share(twin.net, encoder)
+            else:
+                self.net = form.build(encoder, hardware.device, DTYPES[precision])
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             raise TooLarge(hardware.device, f"the weights of {encoder.name} in {precision}") from None
 
     def _most_per_call(self, tensors: Tensors) -> int:
-        if self.encoder.view and self.encoder.convolutional and self.hardware.is_cpu:
+        if self.encoder.view and self.encoder.convolutional and not self.hardware.kind.needs_large_batches:
             *_, height, width, _ = tensors[self.encoder.view.tensor].shape
             return min(self.call_size, self.hardware.images_per_call(height * width))
         return self.call_size

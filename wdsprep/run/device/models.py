@@ -1,5 +1,7 @@
 """All of a rank's models: their check at the start, and the record of how they run."""
 
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,7 +13,7 @@ from wdsprep.run.coordination.messages import Check
 from wdsprep.run.device.chooser import Chooser
 from wdsprep.run.device.engine import Engine
 from wdsprep.run.device.hardware import Hardware
-from wdsprep.run.device.model import TooLarge
+from wdsprep.run.device.model import Model, TooLarge
 from wdsprep.run.device.reference import Probe, compute_references
 from wdsprep.run.device.runner import Runner
 from wdsprep.run.device.tuning import Tuning
@@ -47,11 +49,12 @@ class Models:
         `two_passes` says how to run the models on pixels apart from those on captions.
         """
         self._hardware, self._batch_size, self._two_passes = hardware, start.batch_size, two_passes
-        self._runners = [
-            Runner(Chooser(encoder, hardware, options, start.batch_size, start.choices.get(encoder.name), warn), warn)
-            for encoder in encoders
-            if encoder.has_weights
-        ]
+        loaded = defaultdict[str, weakref.WeakSet[Model]](weakref.WeakSet)  # by the recipe's section
+        self._runners = []
+        for encoder in (encoder.of_one_caption for encoder in encoders if encoder.has_weights):
+            recorded = start.choices.get(encoder.name)
+            chooser = Chooser(encoder, hardware, options, start.batch_size, recorded, warn, loaded[encoder.section])
+            self._runners.append(Runner(chooser, warn))
         self.engine = Engine(self._runners, hardware)
 
     def make_check(self, probes: Sequence[Probe] = (), samples: int = 0) -> Check:
@@ -82,12 +85,15 @@ class Models:
             raise UsageError(f"{error}. {self._two_passes()}") from None
 
     def _load(self, runners: Sequence[Runner], check: Check) -> None:
+        first_views: dict[str, Runner] = {}  # by the recipe's section. Only they race, and the others follow.
         for runner in runners:
-            chooser = runner.chooser
+            chooser, first = runner.chooser, first_views.setdefault(runner.encoder.section, runner)
+            if first is not runner:
+                chooser.follow(first.choice)
             chooser.probes, chooser.references = check.probes, check.references.get(runner.encoder.name, [])
             if chooser.needs_references and not chooser.references:  # rank 0 has another kind of device
                 chooser.references = compute_references(runner.encoder, self._hardware, check.probes)
-            runner.load(check.samples)
+            runner.load(check.samples if first is runner else 0)
 
     @property
     def tuning(self) -> Tuning:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from wdsprep.encoders.devices import kind_of
 from wdsprep.encoders.forms import LIBRARY, Form
 from wdsprep.errors import UsageError, describe
 from wdsprep.processes import is_worker_death
@@ -37,7 +38,7 @@ def seconds_per_sample(model: Model, probe: Probe) -> float:
 
 
 def _shortest_job_worth(form: Form, device: torch.device) -> float:
-    if form.slow_to_build or device.type == "cpu":
+    if form.slow_to_build or kind_of(device).is_slow:
         return _WORTH_A_SLOW_TRY_SECONDS
     return _WORTH_A_QUICK_TRY_SECONDS
 
@@ -64,7 +65,7 @@ def check_and_race(
     def is_worth_a_try(form: Form, leading: Model) -> bool:
         nonlocal pace
         shortest = _shortest_job_worth(form, leading.hardware.device)
-        if form.name in lost_before or pace_at_most * samples < shortest:
+        if leading.form.needs_no_race or form.name in lost_before or pace_at_most * samples < shortest:
             return False
         pace = pace or seconds_per_sample(leading, probes[0])
         return pace * samples >= shortest

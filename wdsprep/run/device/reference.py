@@ -17,6 +17,7 @@ from wdsprep.encoders.forms import LIBRARY
 from wdsprep.errors import UsageError
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.device.model import Model, Tensors, TooLarge, count_samples, repeated, to_device
+from wdsprep.text import human_bytes
 
 Probe = Mapping[str, np.ndarray]  # a small batch of inputs
 Reference = Mapping[str, np.ndarray]  # an encoder's outputs for one probe
@@ -58,8 +59,8 @@ def _outputs(model: Model, device: torch.device, probes: Sequence[Probe]) -> lis
 
 def compute_references(encoder: Encoder, hardware: Hardware, probes: Sequence[Probe]) -> list[Reference]:
     """On the device or, if the model does not fit it in fp32, on the CPU."""
-    if hardware.memory and 2 * encoder.parameters > hardware.memory:  # it fits in no precision, so fetch no weights
-        raise TooLarge(hardware.device, f"the {encoder.parameters / 1e9:.1f} billion weights of {encoder.name}")
+    if hardware.memory and encoder.weight_bytes > hardware.memory:  # it fits in no precision, so fetch no weights
+        raise TooLarge(hardware.device, f"the {human_bytes(encoder.weight_bytes)} of weights of {encoder.name}")
     with contextlib.suppress(TooLarge):
         return _outputs(Model(encoder, LIBRARY, "fp32", hardware, 8, lambda _: None), hardware.device, probes)
     hardware.free_cached_memory()
@@ -72,7 +73,7 @@ def as_in_the_run(arrays: Mapping[str, np.ndarray], model: Model) -> Tensors:
     The check then meets the kernels, the graph and the need for memory that the run will meet.
     """
     tensors = to_device(arrays, model.hardware.device)
-    if model.hardware.is_cpu:
+    if not model.hardware.kind.needs_large_batches:
         return tensors
     return repeated(tensors, max(model.call_size, count_samples(tensors)))
 
@@ -82,8 +83,11 @@ def error_against(model: Model, probes: Sequence[Probe], references: Sequence[Re
     worst, columns = 0.0, {column.name: column for column in model.encoder.columns()}
     for probe, reference in zip(probes, references, strict=True):
         outputs = model.run(as_in_the_run(probe, model))
-        for name, exact in repeated(to_device(reference, model.hardware.device), count_samples(outputs)).items():
-            worst = max(worst, float(column_distances(columns.get(name), outputs[name], exact).max()))
+        count = count_samples(outputs)
+        left_out = repeated(model.encoder.arbitrary_tokens(probe), count)
+        for name, exact in repeated(to_device(reference, model.hardware.device), count).items():
+            errors = column_distances(columns.get(name), outputs[name], exact, left_out.get(name))
+            worst = max(worst, float(errors.max()))
     return worst
 
 

@@ -131,7 +131,7 @@ class Runner:
             self.warn(f"{name} overflows in {narrow}, so it goes on in {self.choice.precision}")
             return self.model
         hardware = self.chooser.hardware
-        if self.encoder.parameters and hardware.placement.ranks_on_host > 1:  # each would hold a copy in the host's RAM
+        if self.encoder.weight_bytes and hardware.placement.ranks_on_host > 1:  # each would hold a copy on the host
             raise TooLarge(hardware.device, f"{name} in {precision}, which it needs since it overflows in {narrow}")
         self.warn(f"{name} does not fit the device in {precision}, so the samples that overflow are redone on the CPU")
         self.load(precision=narrow)
