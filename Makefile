@@ -18,7 +18,7 @@ FLAGS = --out $(call quote,$(value OUT)) $(if $(value RECIPE),--recipe $(call qu
 STAND_IN = $(if $(value SHARDS),,$$($(BIN)/python -m scripts.stand_in $(FLAGS)))
 PHOTOS = $(if $(value IMAGES),--images $(call quote,$(value IMAGES)))
 
-.PHONY: encode test test-slow test-floors lint bench gpu-report
+.PHONY: encode test test-slow test-truth test-floors lint bench gpu-report
 unexport SHARDS OUT RECIPE IMAGES
 
 encode: .venv/.run $(if $(value SHARDS),,$(SAMPLE))

@@ -8,6 +8,7 @@ import functools
 import inspect
 
 import diffusers as df
+import ftfy
 import kit
 import models
 import pytest
@@ -114,13 +115,27 @@ def _mistral(kind, layers, model_type="mistral"):
     return kind(tf.Mistral3Config(text_config=text, vision_config=vision, tie_word_embeddings=False))
 
 
+def _cleaning(tokenizer):
+    """CLIP's tokenizer in transformers 4 first passed a text through ftfy. This one does too, until it is saved."""
+
+    class CLIPTokenizer(tf.CLIPTokenizer):
+        __module__ = tf.CLIPTokenizer.__module__
+
+        def __call__(self, text, **options):
+            return tokenizer(ftfy.fix_text(text) if isinstance(text, str) else [*map(ftfy.fix_text, text)], **options)
+
+    cleaning = object.__new__(CLIPTokenizer)
+    vars(cleaning).update(vars(tokenizer))
+    return cleaning
+
+
 def _clips(*projected, positions=77):
     """The published configs have wrong ids for the special tokens, which makes CLIP pool at the highest id."""
     parts, config = {}, {"max_position_embeddings": positions, "bos_token_id": 0, "eos_token_id": 2}
     for number, projection in enumerate(projected):
         suffix, activation = (f"_{number + 1}", "gelu") if number else ("", "quick_gelu")
         parts[f"text_encoder{suffix}"] = models.clip_text(projection, number, hidden_act=activation, **config)
-        parts[f"tokenizer{suffix}"] = models.clip_tokenizer("!" if number else "<|endoftext|>")
+        parts[f"tokenizer{suffix}"] = _cleaning(models.clip_tokenizer("!" if number else "<|endoftext|>"))
     return parts
 
 
@@ -293,7 +308,7 @@ def _hunyuan():
 def _wan():
     config = {"in_channels": 4, "out_channels": 4, "text_dim": WIDTH, "freq_dim": 8, "ffn_dim": 8}
     transformer = df.WanTransformer3DModel(**_HEADS | {"attention_head_dim": 12}, **config)
-    return df.WanPipeline, _parts(t5("UMT5"), t5_tokenizer(), df.AutoencoderKLWan(**_VIDEO), transformer)
+    return df.WanPipeline, _parts(t5("UMT5"), umt5_tokenizer(), df.AutoencoderKLWan(**_VIDEO), transformer)
 
 
 def _krea():

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, JsonValue
 
 from wdsprep.encoders.base import Encoder, EncoderSpec
 from wdsprep.encoders.checkpoint import ModelName
+from wdsprep.encoders.tokens import Tokenization
 from wdsprep.images.spec import View
 from wdsprep.records import Spec
 
@@ -22,6 +23,7 @@ PipelineName = Annotated[ModelName, AfterValidator(_folder_of_index)]
 class PromptSpec(Spec):
     options: dict[str, JsonValue] = {}  # arguments of `encode_prompt`, in place of the pipeline's defaults
     parts: dict[str, ModelName] = {}  # text encoders and tokenizers that come from elsewhere
+    tokenization: Tokenization = "trained"
     store: Literal["float16", "float32"] = "float16"
     view: str | None = None  # the picture that an editing pipeline's text encoder sees
 

@@ -19,14 +19,15 @@ from wdsprep.encoders.prompt import NAME, PipelinePrompt
 from wdsprep.encoders.prompt.arguments import call_settings
 from wdsprep.encoders.prompt.columns import prompt_columns
 from wdsprep.encoders.prompt.families import Padding
-from wdsprep.encoders.prompt.feeding import Fed, common_start, is_causal, leading_padding, rows_fed_to
+from wdsprep.encoders.prompt.feeding import common_start, leading_padding
 from wdsprep.encoders.prompt.forms import FORMS
 from wdsprep.encoders.prompt.index import Index
 from wdsprep.encoders.prompt.lean import LeanFailure
-from wdsprep.encoders.prompt.outline import Outline
 from wdsprep.encoders.prompt.parts import find_parts, pipeline_class
 from wdsprep.encoders.prompt.pipeline import TextPipeline
+from wdsprep.encoders.prompt.weightless import WeightlessPipeline
 from wdsprep.encoders.prompt.weights import least_bytes, load_encoder, read_config
+from wdsprep.encoders.tokens import choose_repairs, pipeline_repairs
 from wdsprep.errors import Rejected, UsageError, describe
 from wdsprep.format.columns import Column, Role, with_role
 from wdsprep.format.known_faults import IMAGE_POSITIONS
@@ -69,10 +70,11 @@ class PromptEncoder(Encoder):
             raise UsageError(f"the text encoder of {self.index.family.name} sees {what}; {fix}")
         self.settings = call_settings(pipeline_class(self.index), spec.options)
         self.parts, revision = find_parts(self.index, spec.parts, list(filter(None, other_pins)))
+        self._repairs = choose_repairs(pipeline_repairs(self.index.kind, spec.tokenization), pinned)
         self._configs = {part.name: read_config(part, self._depth()) for part in self.parts if part.is_encoder}
         self._columns, behaviour = self._try_out()
         self.model = self.index.root.record() | {
-            "revision": f"{revision}+prompt:{behaviour}",
+            "revision": f"{revision}+prompt:{behaviour}{self._weightless.token_mark}",
             "class": self.index.kind,
             "family": self.index.family.name,
             "settings": self.settings,
@@ -80,7 +82,7 @@ class PromptEncoder(Encoder):
         }
         if view:
             self.model |= IMAGE_POSITIONS
-        sizes = {name: least_bytes(x, self._configs[name]) for name, x in self._outline[0].encoders.items()}
+        sizes = {name: least_bytes(x, self._configs[name]) for name, x in self._weightless.encoders.items()}
         self.weight_bytes = sum(sizes.values())
         if self._configs[max(sizes, key=sizes.__getitem__)].dtype == torch.bfloat16:
             self.unsafe_precisions = ("fp16",)  # a model that was trained in bf16 may have values beyond fp16's range
@@ -90,7 +92,7 @@ class PromptEncoder(Encoder):
         self.least_batch = max(4, min(_CAPTIONS_AT_A_TIME, _VALUES_AT_A_TIME // max(values, 1)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_outline"}
+        return {name: value for name, value in vars(self).items() if name != "_weightless"}
 
     def _depth(self) -> int | None:
         """FLUX.2 reads no layer past three quarters. One more must stay, since the last one's states are normalised."""
@@ -99,22 +101,18 @@ class PromptEncoder(Encoder):
             return None
         return max(read) + 1
 
+    def _assemble(self, encoders: Mapping[str, torch.nn.Module], device: torch.device) -> TextPipeline:
+        return TextPipeline(self.index, self.parts, encoders, self.settings, device, self._repairs)
+
     @functools.cached_property
-    def _outline(self) -> tuple[TextPipeline, Outline]:
-        outline = Outline()
-        encoders = {x.name: outline.encoder(x, self._configs[x.name]) for x in self.parts if x.is_encoder}
-        return TextPipeline(self.index, self.parts, encoders, self.settings, torch.device("cpu")), outline
+    def _weightless(self) -> WeightlessPipeline:
+        return WeightlessPipeline(self.parts, self._configs, self._assemble)
 
-    def _blank_pictures(self, count: int) -> np.ndarray | None:
-        return np.zeros((count, 56, 56, 3), np.uint8) if self.view else None
-
-    @torch.inference_mode()
     def _try_out(self) -> tuple[list[Column], str]:
         """The columns, and a digest that changes if another version of diffusers treats a caption differently."""
-        pipeline, outline = self._outline
         try:
-            longer = pipeline([_TRIAL_CAPTION * 2, _TRIAL_CAPTION], self._blank_pictures(2))
-            short = pipeline([_TRIAL_CAPTION], self._blank_pictures(1))
+            longer = self._weightless([_TRIAL_CAPTION * 2, _TRIAL_CAPTION])
+            short = self._weightless([_TRIAL_CAPTION])
         except Exception as error:
             advice = "check prompt.options" if self.spec.options else "check that the pipeline runs in diffusers"
             raise UsageError(f"the encode_prompt of {self.spec.model} fails ({describe(error)}); {advice}") from error
@@ -124,27 +122,19 @@ class PromptEncoder(Encoder):
             hidden, mask = (dataclasses.replace(column, view=self.view.name) for column in columns)
             columns = [*self.with_mirrors([hidden]), mask]
         settings = {name: value for name, value in self.settings.items() if value is not None}
-        facts = json.dumps([settings, [column.shape for column in columns], outline.tokens.hexdigest()])
+        facts = json.dumps([settings, [column.shape for column in columns], self._weightless.digest_of_tokens()])
         return columns, hashlib.sha256(facts.encode()).hexdigest()[:16]
-
-    @torch.inference_mode()
-    def _fed_to(self, encoder: str, captions: list[str]) -> list[Fed]:
-        """What the pipeline feeds one of its text encoders. Nothing unless that is a causal language model."""
-        pipeline = self._outline[0]
-        if not is_causal(pipeline.encoders[encoder]):
-            return []
-        return rows_fed_to(pipeline.encoders[encoder], lambda: pipeline(captions, self._blank_pictures(len(captions))))
 
     def template_start(self, encoder: str) -> list[int]:
         """The tokens that come before every caption, and that are the same whatever follows them."""
-        return common_start(self._fed_to(encoder, _UNLIKE_CAPTIONS))
+        return common_start(self._weightless.fed_to_language_model(encoder, _UNLIKE_CAPTIONS))
 
     def arbitrary_tokens(self, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """Padding before a caption has no token that it may attend to. Attention kernels differ in what they give."""
         if self.index.family.padding is not Padding.SEEN:
             return {}
         language_model, states = list(self._configs)[-1], with_role(self._columns, Role.HIDDEN)[-1]
-        rows = self._fed_to(language_model, texts.unpack(tensors[self.captions_tensor]))
+        rows = self._weightless.fed_to_language_model(language_model, texts.unpack(tensors[self.captions_tensor]))
         return {states.name: leading_padding(rows)} if rows else {}
 
     def columns(self) -> list[Column]:
@@ -155,7 +145,7 @@ class PromptEncoder(Encoder):
         if _MARKUP.isdisjoint(caption):
             return
         try:
-            self._outline[0]([caption], self._blank_pictures(1))
+            self._weightless([caption])
         except Exception as error:
             raise Rejected("bad_caption", f"the pipeline cannot read it ({describe(error)[:200]})") from None
 
@@ -171,7 +161,7 @@ class PromptEncoder(Encoder):
         for part in self.parts:
             if part.is_encoder:
                 encoders[part.name] = load_encoder(part, copy.deepcopy(self._configs[part.name]), device, dtype)
-        return TextPipeline(self.index, self.parts, encoders, self.settings, device)
+        return self._assemble(encoders, device)
 
     def _call(
         self, net: Any, captions: list[str], names: list[str], pictures: np.ndarray | None
@@ -210,16 +200,10 @@ class PromptEncoder(Encoder):
                 mask, (0, (column.shape[0] or mask.shape[1]) - mask.shape[1])
             )
         for encoder, cuts in net.cuts.items():
-            if len(cuts) != len(captions):
-                cuts = [any(cuts) and self._is_cut(caption, encoder) for caption in captions]
+            if len(cuts) != len(captions):  # HunyuanImage's second tokenizer sees only the captions that quote words
+                cuts = [any(cuts) and self._weightless.cuts(caption, encoder) for caption in captions]
             outputs[f"{_CUTS}/{encoder}"] = torch.tensor(cuts, dtype=torch.int32, device=net.device)
         return outputs
-
-    def _is_cut(self, caption: str, encoder: str) -> bool:
-        """For a tokenizer that does not see each caption once. HunyuanImage's second sees only quoted words."""
-        pipeline = self._outline[0]
-        pipeline([caption], self._blank_pictures(1))
-        return any(pipeline.cuts[encoder])
 
     def count(self, outputs: Mapping[str, torch.Tensor]) -> dict[str, int]:
         cuts = {name.rpartition("/")[2]: x for name, x in outputs.items() if name.startswith(_CUTS)}

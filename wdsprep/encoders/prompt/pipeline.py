@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +18,7 @@ from wdsprep.encoders.prompt.families import Family, Padding
 from wdsprep.encoders.prompt.feeding import give_image_tokens_their_places
 from wdsprep.encoders.prompt.index import Index
 from wdsprep.encoders.prompt.parts import Part, load_tokenizer, pipeline_class
+from wdsprep.encoders.tokens import Repair, repair_tokenizers
 from wdsprep.errors import UsageError
 
 
@@ -76,6 +77,7 @@ class TextPipeline(torch.nn.Module):
         encoders: Mapping[str, torch.nn.Module],
         settings: Mapping[str, Any],
         device: torch.device,
+        repairs: Collection[Repair],
     ) -> None:
         super().__init__()
         self.family, self.settings, self.device = index.family, settings, device
@@ -83,6 +85,7 @@ class TextPipeline(torch.nn.Module):
         if self.family.sees_picture:
             give_image_tokens_their_places(encoders["text_encoder"])
         tokenizers = {part.name: load_tokenizer(part) for part in parts if not part.is_encoder}
+        self.token_mark = repair_tokenizers(tokenizers.values(), repairs)
         self.pipeline = _assemble(index, {**tokenizers, **encoders})
         # By the text encoder that each tokenizer feeds, in the last call.
         self.cuts = {

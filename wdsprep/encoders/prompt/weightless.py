@@ -1,0 +1,46 @@
+"""A pipeline whose text encoders have no weights. It shows what the pipeline does with a caption, at little cost."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from wdsprep.encoders.prompt.feeding import Fed, is_causal, rows_fed_to
+from wdsprep.encoders.prompt.outline import Outline
+from wdsprep.encoders.prompt.parts import Part
+from wdsprep.encoders.prompt.pipeline import TextPipeline
+
+Assemble = Callable[[Mapping[str, torch.nn.Module], torch.device], TextPipeline]  # from its text encoders
+_BLANK_PICTURE = 56, 56, 3
+
+
+class WeightlessPipeline:
+    def __init__(self, parts: Sequence[Part], configs: Mapping[str, Any], assemble: Assemble) -> None:
+        self._outline = Outline()
+        self.encoders = {x.name: self._outline.encoder(x, configs[x.name]) for x in parts if x.is_encoder}
+        self._pipeline = assemble(self.encoders, torch.device("cpu"))
+        self.token_mark = self._pipeline.token_mark
+
+    @torch.inference_mode()
+    def __call__(self, captions: list[str]) -> dict[str, torch.Tensor]:
+        """The results have their true shapes, and no meaning."""
+        pictures = None
+        if self._pipeline.family.sees_picture:
+            pictures = np.zeros((len(captions), *_BLANK_PICTURE), np.uint8)
+        return self._pipeline(captions, pictures)
+
+    def digest_of_tokens(self) -> str:
+        """Of all that its text encoders have been fed so far."""
+        return self._outline.tokens.hexdigest()
+
+    def fed_to_language_model(self, encoder: str, captions: list[str]) -> list[Fed]:
+        """Nothing, unless this text encoder is a causal language model."""
+        if not is_causal(self.encoders[encoder]):
+            return []
+        return rows_fed_to(self.encoders[encoder], lambda: self(captions))
+
+    def cuts(self, caption: str, encoder: str) -> bool:
+        """Whether this text encoder gets less than the whole caption."""
+        self([caption])
+        return any(self._pipeline.cuts[encoder])
