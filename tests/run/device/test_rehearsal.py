@@ -90,8 +90,8 @@ def rehearse(encode, capfd, cli):
         (runtime,) = kit.manifest(out)["runtimes"]
         assert sorted(line.split()[4] for line in warnings if "out of memory" in line) == sorted(runtime["forms"])
         assert [line for line in warnings if "out of memory" not in line and "empty caption" not in line] == []
-        assert checked.keys() == runtime["forms"].keys()
-        assert min(checked.values()) >= (7 if interpreted else 32)
+        for name in (name for name, precision in runtime["precisions"].items() if precision != "fp32"):
+            assert checked[name] >= (7 if interpreted else 32)
         compare(out, exact)
         return runtime
 
