@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import re
 import statistics
+import subprocess
 import tarfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -26,6 +27,7 @@ from scripts.make_sample import write_sample
 from scripts.stand_in import sd_architecture
 
 VAE = "stabilityai/sd-vae-ft-mse"
+ROOT = Path(__file__).resolve().parents[2]
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,14 @@ def plain_pixels(data: bytes, to_srgb: bool = False) -> Any:
     left, top = (image.width - side) // 2, (image.height - side) // 2
     image = image.crop((left, top, left + side, top + side)).resize((256, 256), Image.Resampling.BICUBIC)
     return torch.from_numpy(np.array(image)).permute(2, 0, 1).float() / 127.5 - 1
+
+
+def code_of(commit: str, scratch: Path) -> Path:
+    """A folder with the package as it was at that commit."""
+    (folder := scratch / commit).mkdir()
+    archive = subprocess.check_output(["git", "archive", commit, "wdsprep"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder
 
 
 def _own_process() -> ProcessPoolExecutor:

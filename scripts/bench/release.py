@@ -8,10 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from scripts.bench.kit import Setup, line, race, verdict
+from scripts.bench.kit import ROOT, Setup, code_of, line, race, verdict
 
 COMMIT = "4a2455d"
-ROOT = Path(__file__).parents[2]
 
 
 def _seconds(code: Path, vae: str, tars: list[str], scratch: Path) -> float:
@@ -23,10 +22,7 @@ def _seconds(code: Path, vae: str, tars: list[str], scratch: Path) -> float:
 
 
 def run(setup: Setup) -> None:
-    (old := setup.scratch / "release").mkdir()
-    archive = subprocess.check_output(["git", "archive", COMMIT, "wdsprep"], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
-    tars, codes = setup.tars("release", 5, 10), {"then": old, "now": ROOT}
+    tars, codes = setup.tars("release", 5, 10), {"then": code_of(COMMIT, setup.scratch), "now": ROOT}
     contenders = {name: functools.partial(_seconds, x, setup.vae, tars, setup.scratch) for name, x in codes.items()}
     seconds = race(contenders, setup.rounds)
     line(f"commit {COMMIT}, 50 photos", f"{seconds['then']:.1f} s")

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 
 from wdsprep.encoders import openclip, texts
-from wdsprep.encoders.base import Arrays, Encoder, Inputs, Rows
+from wdsprep.encoders.base import ON_HOST, Arrays, Encoder, Inputs, Rows
+from wdsprep.encoders.devices import kind_of
+from wdsprep.encoders.length_groups import LengthGroup, length_groups
 from wdsprep.encoders.text import TextSpec
 from wdsprep.encoders.text.towers import OpenClipTower, Tower, TransformersTower
 from wdsprep.errors import UsageError
@@ -33,6 +35,7 @@ class TextEncoder(Encoder):
         self.outputs: tuple[str, ...] = spec.outputs or available
         self.length = _or(spec.max_length, traits.length)
         self.tokens, self.finish_needs = self.length, (f"{name}/mask",)
+        self._lengths_tensor = f"{name}/lengths{ON_HOST}"
         self.pad_id = _or(spec.pad_id, self.tower.pad_id)
         self.masked = _or(spec.attention_mask, traits.masked)
         self.layer = spec.layer % (traits.depth + 1)  # 0 is the embeddings
@@ -112,7 +115,7 @@ class TextEncoder(Encoder):
             cut = sum(len(row) > self.length for row in self.tower.tokenize(full, self.length + 1))
         prepared = Inputs(notes={f"{self.name}_cut": cut})
         if self.has_weights:
-            prepared.tensors[self.captions_tensor] = texts.pack(rows.captions)
+            prepared.tensors = {self.captions_tensor: texts.pack(rows.captions), self._lengths_tensor: lengths}
         for output, values in (("tokens", ids), ("mask", mask)):
             if output in self.outputs:
                 prepared.arrays[f"{self.name}_{output}"] = self._stored(values, lengths)
@@ -125,14 +128,33 @@ class TextEncoder(Encoder):
     def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         return self.tower.load(dtype, self.projected).to(device)
 
-    def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        ids, mask = tensors[f"{self.name}/tokens"].long(), tensors[f"{self.name}/mask"].long()
+    def _states(self, net: torch.nn.Module, ids: torch.Tensor, mask: torch.Tensor) -> dict[str, torch.Tensor]:
         attention_mask = mask if self.masked else None
         hidden, pooled = self.tower.run(net, ids, attention_mask, self.layer, self.final_norm, self.projected)
         if self.padding != "computed":
             hidden = hidden.masked_fill(mask[..., None] == 0, 0)
         results = {"hidden": hidden, "pooled": pooled}
         return {f"{self.name}_{name}": x for name, x in results.items() if name in self.outputs and x is not None}
+
+    def _groups(self, lengths: torch.Tensor, device: torch.device) -> list[LengthGroup]:
+        """`lengths` are on the host, so nothing waits for the device."""
+        return length_groups(lengths.tolist(), kind_of(device).call_tokens)
+
+    def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        ids, mask = tensors[f"{self.name}/tokens"].long(), tensors[f"{self.name}/mask"].long()
+        if not self.shortcut:
+            return self._states(net, ids, mask)
+        short_first, outputs = mask.sum(1).argsort(stable=True), dict[str, torch.Tensor]()
+        for captions, length in self._groups(tensors[self._lengths_tensor], ids.device):
+            rows = short_first[captions]
+            states = self._states(net, ids.index_select(0, rows)[:, :length], mask.index_select(0, rows)[:, :length])
+            for name, values in states.items():
+                if name.endswith("_hidden"):
+                    values = torch.nn.functional.pad(values, (0, 0, 0, ids.shape[1] - length))
+                if name not in outputs:
+                    outputs[name] = values.new_empty(len(ids), *values.shape[1:])
+                outputs[name].index_copy_(0, rows, values)
+        return outputs
 
     def finish(self, outputs: dict[str, np.ndarray], tensors: Mapping[str, Any]) -> Arrays:
         arrays: Arrays = dict(outputs)
