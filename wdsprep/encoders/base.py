@@ -107,6 +107,11 @@ class Encoder(ABC):
         """If `prepare` gives the captions under this name, and no pixels are read, equal ones are encoded once."""
         return f"{self.name}/captions{ON_HOST}"
 
+    @property
+    def unconditional_tensor(self) -> str:
+        """`prepare` gives a tensor of this name if the unconditional input is not simply that of an empty caption."""
+        return f"{self.name}/unconditional{ON_HOST}"
+
     def examine(self, device: torch.device) -> None:  # noqa: B027
         """Called once, before all that follows. A model that no config describes is run here, to learn its shapes."""
 

@@ -225,6 +225,15 @@ class Checkpoint:
         """It changes with the weights and with the configs."""
         return f"{_hash_files([Path(self.weights)])}@{self.revision}" if self.weights else self.revision
 
+    def pipeline(self) -> "Checkpoint | None":
+        """The folder above this one, if this one is named as a pipeline's text encoders are."""
+        above, own = posixpath.split(posixpath.join(self.model, self.subfolder).rstrip("/"))
+        if not re.fullmatch(r"text_encoder(_\d+)?", own):
+            return None
+        if self.is_local:
+            return Checkpoint(above, "", self.revision)
+        return Checkpoint(self.model, posixpath.dirname(self.subfolder), self.revision) if self.subfolder else None
+
     def file(self, name: str) -> Path | None:
         if self.is_local:
             path = Path(self.model, self.subfolder, name)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -201,7 +202,10 @@ def check_unused(folder: Folder) -> None:
 def refusal(folder: Folder, what: str, changes: Sequence[tuple[str, Any, Any]], advice: str = "") -> UsageError:
     pairs = "; ".join(f"{name}: stored {json.dumps(a)}, now {json.dumps(b)}" for name, a, b in changes[:4])
     more = f"; and {len(changes) - 4} more" if len(changes) > 4 else ""
+    way_back = f"Go back to the stored {what}"
+    if what == "recipe" and not more:  # it may be a default that has changed, which the user never wrote
+        flags = [word for name, stored, _ in changes for word in ("--set", f"{name}={json.dumps(stored)}")]
+        way_back += f" with {shlex.join(flags)}"
     return UsageError(
-        f"{folder.url} was started with another {what} ({pairs}{more}). "
-        f"Go back to the stored {what}, or choose another --out{advice}"
+        f"{folder.url} was started with another {what} ({pairs}{more}). {way_back}, or choose another --out{advice}"
     )

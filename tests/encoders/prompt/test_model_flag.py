@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 
 import kit
@@ -72,6 +73,14 @@ def test_wan_with_the_vae_of_ti2v_5b_has_that_models_size(tmp_path, saved):
     image = resolved(model).image
     assert image.size == (1280, 704)
     assert {(1280, 704), (704, 1280)} <= set(image.sizes)
+
+
+def test_a_run_that_began_at_another_size_is_told_the_flag_that_resumes_it(tmp_path, saved, cli, source):
+    command = ["encode", source, "--model", saved("Wan"), "--vae", "none", "--out", tmp_path / "out", *CPU]
+    cli(*command, "--size", "800x480", "--limit", 1)
+    flags = re.search("stored recipe with (.*), or choose", cli(*command, status=2).err)[1]
+    cli(*command, *shlex.split(flags))
+    assert len(kit.samples(tmp_path / "out")) == 5
 
 
 @pytest.mark.parametrize("place", ["folder", "Hub"])

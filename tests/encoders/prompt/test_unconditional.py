@@ -24,6 +24,14 @@ def test_sdxl_gets_zeros_if_its_pipeline_says_so(tmp_path, encode, source, zeros
     assert [bool(batch[name].any()) for name in ("prompt_hidden", "prompt_pooled")] == [not zeros] * 2
 
 
+@pytest.mark.parametrize("zeros", [True, False])
+def test_so_does_its_text_encoder_in_a_recipe(tmp_path, encode, source, zeros):
+    model = pipelines.saved(tmp_path / "model", "SDXL", force_zeros_for_empty_prompt=zeros)
+    text = {"text.a.model": model, "text.a.subfolder": "text_encoder", "text.b.model": model / "text_encoder_2"}
+    batch = dropped(encode(source, text | {"vae": "none"}, recipe=None))
+    assert [bool(batch[name].any()) for name in ("a_hidden", "b_hidden", "b_pooled")] == [not zeros] * 3
+
+
 def test_verify_mends_the_states_of_an_empty_prompt_in_its_place(tmp_path, encode, cli, source, monkeypatch):
     fields = {"model": pipelines.saved(tmp_path / "model", "SDXL", force_zeros_for_empty_prompt=True), "vae": "none"}
     with monkeypatch.context() as patch:  # as version 0.2.0 stored it

@@ -34,7 +34,7 @@ from wdsprep.format.known_faults import IMAGE_POSITIONS
 from wdsprep.images.spec import View
 from wdsprep.processes import is_worker_death
 
-_NAMES, _UNCONDITIONAL, _CUTS = f"{NAME}/names{ON_HOST}", f"{NAME}/unconditional{ON_HOST}", f"{NAME}/cuts"
+_NAMES, _CUTS = f"{NAME}/names{ON_HOST}", f"{NAME}/cuts"
 _UNLIKE_CAPTIONS = ["a", "1"]  # no tokenizer begins them with the same token
 # Long enough to outlast any template that a pipeline drops, and marked enough to show how it cleans.
 _TRIAL_CAPTION = 'A <b>Red</b> fox &amp; a sign that says "Hello",  ' + "in the snow, " * 12
@@ -152,7 +152,7 @@ class PromptEncoder(Encoder):
     def prepare(self, rows: Rows) -> Inputs:
         inputs = Inputs({self.captions_tensor: texts.pack(rows.captions), _NAMES: texts.pack(rows.names)})
         if rows.is_unconditional:
-            inputs.tensors[_UNCONDITIONAL] = np.ones(len(rows.captions), bool)
+            inputs.tensors[self.unconditional_tensor] = np.ones(len(rows.captions), bool)
         return inputs
 
     def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
@@ -187,7 +187,7 @@ class PromptEncoder(Encoder):
             for suffix, pixels in flips(self.view, tensors[self.view.tensor]):
                 results = self._call(net, captions, names, pixels.cpu().numpy())
                 outputs |= {name + suffix: x for name, x in results.items() if not suffix or name.endswith("_hidden")}
-        elif _UNCONDITIONAL in tensors:
+        elif self.unconditional_tensor in tensors:
             outputs = net.unconditional(len(captions))
         else:
             outputs = self._call(net, captions, names, None)

@@ -116,6 +116,8 @@ class TextEncoder(Encoder):
         prepared = Inputs(notes={f"{self.name}_cut": cut})
         if self.has_weights:
             prepared.tensors = {self.captions_tensor: texts.pack(rows.captions), self._lengths_tensor: lengths}
+            if rows.is_unconditional and self.tower.is_guided_by_zeros():
+                prepared.tensors[self.unconditional_tensor] = np.ones(len(lengths), bool)
         for output, values in (("tokens", ids), ("mask", mask)):
             if output in self.outputs:
                 prepared.arrays[f"{self.name}_{output}"] = self._stored(values, lengths)
@@ -142,6 +144,8 @@ class TextEncoder(Encoder):
 
     def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         ids, mask = tensors[f"{self.name}/tokens"].long(), tensors[f"{self.name}/mask"].long()
+        if self.unconditional_tensor in tensors:
+            return {name: torch.zeros_like(x) for name, x in self._states(net, ids, mask).items()}
         if not self.shortcut:
             return self._states(net, ids, mask)
         short_first, outputs = mask.sum(1).argsort(stable=True), dict[str, torch.Tensor]()

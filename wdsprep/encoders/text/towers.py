@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from wdsprep.encoders import layers
-from wdsprep.encoders.checkpoint import Checkpoint, loading
+from wdsprep.encoders.checkpoint import INDEX, Checkpoint, loading
 from wdsprep.encoders.openclip import OpenClip
 from wdsprep.encoders.text import TextSpec
 from wdsprep.encoders.tokenizer_files import VOCABULARIES, fetch_tokenizer_files
@@ -47,6 +47,10 @@ class Tower(ABC):
     pad_id: int
     strips_separator = False  # CLIPA's tokenizers put padding in its place
     record: dict[str, Any]
+
+    def is_guided_by_zeros(self) -> bool:
+        """Whether it is a part of a pipeline whose unconditional input is zeros, as SDXL's is."""
+        return False
 
     @abstractmethod
     def tokenize(self, captions: list[str], length: int) -> list[list[int]]:
@@ -123,6 +127,13 @@ class TransformersTower(Tower):
         self.traits = self._traits()
         used = dict.fromkeys(x.revision for x in (self.checkpoint, vocabulary) if x)
         self.record = (self.checkpoint or vocabulary).record() | {"revision": "+".join(used) + mark}
+
+    def is_guided_by_zeros(self) -> bool:
+        pipeline = self.checkpoint.pipeline() if self.checkpoint and self.family == "clip" else None
+        if not pipeline:
+            return False
+        pipeline.check_known(INDEX)
+        return bool(pipeline.json(INDEX).get("force_zeros_for_empty_prompt"))
 
     def _traits(self) -> Traits:
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as decoders
