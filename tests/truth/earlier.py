@@ -8,6 +8,7 @@ a pickle for each name in the job. It holds a result for each caption, or the tr
 import inspect
 import json
 import pickle
+import re
 import sys
 import traceback
 from pathlib import Path
@@ -38,7 +39,7 @@ def load_encoder(folder, class_name):
 
 def load_pipeline(folder):
     index = json.loads(Path(folder, "model_index.json").read_text())
-    names = [name for name in index if name.startswith("text_encoder")]
+    names = [name for name in index if re.fullmatch(r"text_encoder(_\d+)?", name)]
     encoders = {name: load_encoder(Path(folder, name), index[name][1]) for name in names}
     return diffusers.DiffusionPipeline.from_pretrained(folder, **encoders)
 

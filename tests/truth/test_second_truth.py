@@ -26,7 +26,7 @@ pytestmark = [
 CAPTIONS = [
     "a cat",
     "",
-    "a very long caption about a red fox, " * 140,
+    "a very long caption about a red fox, " * 140 + "and no more",
     'A SIGN THAT SAYS "OPEN"! Wow!!',
     "一只猫坐在写着“你好”的牌子旁边！",
     "It’s a “red” fox",
