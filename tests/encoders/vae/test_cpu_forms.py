@@ -35,10 +35,12 @@ def activated(norm, x):
     return out
 
 
-@given(SHAPES, st.integers(1, 12), st.booleans())
-def test_winograds_convolution_matches_conv2d_at_any_size(monkeypatch, shape, tiles_at_once, with_residual):
+@given(SHAPES, st.tuples(st.integers(4, 9), st.integers(4, 9)), st.integers(1, 12), st.booleans())
+def test_winograds_convolution_matches_conv2d_at_any_size(monkeypatch, shape, widths, tiles_at_once, with_residual):
     monkeypatch.setattr(winograd, "_TILES_AT_ONCE", tiles_at_once)
-    weight, bias, x, residual = torch.randn(7, 5, 3, 3), torch.randn(7), torch.randn(*shape, 5), torch.randn(*shape, 7)
+    monkeypatch.setattr(winograd, "_LARGE_TILES_BELOW", 8)
+    weight, bias = torch.randn(*widths, 3, 3), torch.randn(widths[0])
+    x, residual = torch.randn(*shape, widths[1]), torch.randn(*shape, widths[0])
     expected = functional.conv2d(functional.silu(x.double()).permute(0, 3, 1, 2), weight.double(), bias.double(), 1, 1)
     expected = expected.permute(0, 2, 3, 1) + residual * with_residual
     convolve = winograd.Tiled(blueprint.Filters(weight, bias, padding=1))

@@ -101,7 +101,7 @@ class Fused(Form):
 
 
 class Winograd(Form):
-    """fp32 on a CPU, with a quarter of the multiplications in the 3x3 convolutions."""
+    """fp32 on a CPU, with at most a quarter of the multiplications in the 3x3 convolutions."""
 
     name = "winograd"
     automatic_on = ("cpu",)

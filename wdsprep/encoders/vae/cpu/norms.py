@@ -13,7 +13,7 @@ from wdsprep.encoders.vae import blueprint
 
 # Takes some rows of an image, and writes what a convolution is to see of them into its second argument.
 Activation = Callable[[torch.Tensor, torch.Tensor], None]
-_STRIP_VALUES = 2**16  # for each thread
+_STRIP_VALUES = 2**17  # for each thread
 
 
 def silu(rows: torch.Tensor, out: torch.Tensor) -> None:
