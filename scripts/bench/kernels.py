@@ -4,7 +4,7 @@ import re
 import subprocess
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,10 @@ import torch
 
 from scripts.bench.kit import Setup, line
 from scripts.bench.launches import ARCHITECTURES, Launch, fake_encoder, watching_launches
+from wdsprep.run.device.hardware import DTYPES
 
-GENERATIONS = (75, 80, 90, 100)
+# Each generation of GPU, with each precision that it has.
+TARGETS = [(sm, precision) for sm in (75, 80, 90, 100) for precision in DTYPES if (sm, precision) != (75, "bf16")]
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,12 @@ class Compiled:
     atomics: int
 
 
-def variants(dtype: torch.dtype, shapes: Sequence[tuple[int, int, int]], architecture: int = 90) -> dict[str, Any]:
+def variants(
+    dtype: torch.dtype,
+    shapes: Sequence[tuple[int, int, int]],
+    architecture: int = 90,
+    models: Collection[str] = ARCHITECTURES,
+) -> dict[str, Any]:
     """What Triton would compile for these batch sizes, widths and heights, by its own rules of specialisation."""
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend
@@ -43,7 +50,7 @@ def variants(dtype: torch.dtype, shapes: Sequence[tuple[int, int, int]], archite
         _, signature, constants, attributes = kernel._pack_args(backend, {}, bound, specialization, options)
         found[f"{kernel.__name__} {specialization}"] = ASTSource(kernel, signature, constants, attributes)
 
-    for model in ARCHITECTURES:
+    for model in models:
         with fake_encoder(model, dtype) as encode, watching_launches(note):
             for shape in shapes:
                 encode(*shape)
@@ -75,12 +82,12 @@ def _inspect(source: Any, architecture: int) -> Compiled:
     )
 
 
-def compile_all() -> Iterator[Compiled]:
-    for architecture in GENERATIONS:
-        has_bf16 = architecture >= 80
-        for dtype in (torch.float16, torch.float32, *[torch.bfloat16] * has_bf16):
-            for source in variants(dtype, [(32, 256, 256)], architecture).values():
-                yield _inspect(source, architecture)
+def compile_all(
+    models: Collection[str] = ARCHITECTURES, targets: Iterable[tuple[int, str]] = TARGETS
+) -> Iterator[Compiled]:
+    for architecture, precision in targets:
+        for source in variants(DTYPES[precision], [(32, 256, 256)], architecture, models).values():
+            yield _inspect(source, architecture)
 
 
 def run(setup: Setup) -> None:

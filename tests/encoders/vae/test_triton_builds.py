@@ -52,7 +52,9 @@ def test_no_bucket_or_batch_size_compiles_a_kernel_anew():
 def test_every_kernel_compiles_for_four_generations_with_no_spill_and_only_wide_loads():
     from wdsprep.encoders.vae.gpu import kernels
 
-    builds = with_the_real_compiler("[vars(build) for build in kernels.compile_all()]")
+    some_targets = [(75, "fp16"), (80, "fp32"), (90, "fp16"), (100, "bf16")]  # the benchmark's row takes them all
+    selections = [(["SD"],), (["Qwen-Image", "Wan 2.2"], some_targets)]
+    builds = with_the_real_compiler(f"[vars(build) for x in {selections} for build in kernels.compile_all(*x)]")
     names = {name for name, value in vars(kernels).items() if hasattr(value, "arg_names") and name[0] != "_"}
     assert {(x["kernel"], x["architecture"]) for x in builds} == {(x, sm) for x in names for sm in (75, 80, 90, 100)}
     assert [x for x in builds if x["spilled_bytes"] or x["narrow_loads"] or x["atomics"] or not x["wide_loads"]] == []
