@@ -8,11 +8,11 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from scripts.gpu_report import contenders, inputs, table
+from scripts.gpu_report import contenders, inputs, models_alone, qwen_image, table
 from scripts.gpu_report.inputs import Setting
 from scripts.gpu_report.parts import Part, gpu_tests
 from wdsprep.processes import usable_cores
@@ -22,19 +22,29 @@ _PREPARATION_SECONDS = 170
 _PART_SECONDS = 75
 _TEST_GROUPS = {"kernels": ["tests/encoders"], "jobs": ["tests", "--ignore=tests/encoders"]}
 _SMALL_TEST_GROUPS = {"kernels": ["tests/encoders/vae", "-k", "attention"]}
-_CONTENDERS: dict[str, Callable[[Setting], dict[str, Any]]] = {  # the most telling first, in case time runs out
+_CONTENDERS: dict[str, Callable[[Setting], dict[str, Any]]] = {
     "triton": functools.partial(contenders.whole_job, form="triton"),
     "plain": functools.partial(contenders.plain_loop, compiled=False),
     "library": functools.partial(contenders.whole_job, form="library"),
     "compiled": functools.partial(contenders.whole_job, form="compiled"),
     "plain compiled": functools.partial(contenders.plain_loop, compiled=True),
 }
+_QWEN_VAE, _QWEN_TEXT = "qwen-vae", "qwen-text"
+_CASE_NAMES = [*(case.name for case in inputs.CASES), _QWEN_VAE, _QWEN_TEXT]
+# The most telling contenders run first, in case time runs out.
+_ORDER = ("triton", "plain", "2d", "text", "library", "compiled", "plain compiled")
+
+
+class _Run(NamedTuple):
+    case: str
+    contender: str
+    function: Callable[[], dict[str, Any]]
 
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make gpu-report ARGS=")
     parser.add_argument("--images", type=Path, help="a folder of JPEG photos; default: made-up ones")
-    parser.add_argument("--cases", nargs="+", choices=[case.name for case in inputs.CASES], help="default: all")
+    parser.add_argument("--cases", nargs="+", choices=_CASE_NAMES, default=_CASE_NAMES, help="default: all")
     parser.add_argument("--json", type=Path, default=Path("gpu-report.json"), help="where to save the figures")
     parser.add_argument("--small", action="store_true", help="a tiny model on the CPU, to test the report itself")
     arguments = parser.parse_args()
@@ -49,10 +59,10 @@ def _parse() -> argparse.Namespace:
     return arguments
 
 
-def _test_and_compile(settings: Sequence[Setting], small: bool, deadline: float) -> dict[str, Any]:
+def _test_and_compile(settings: Sequence[Setting], small: bool, scratch: Path, deadline: float) -> dict[str, Any]:
     """Runs the groups of GPU tests side by side. Nothing is timed yet, so spare cores fill torch.compile's cache."""
     groups = _SMALL_TEST_GROUPS if small else _TEST_GROUPS
-    logs = {name: settings[0].scratch / f"{name}.log" for name in groups}
+    logs = {name: scratch / f"{name}.log" for name in groups}
     for log in logs.values():
         log.touch()
     parts = [Part(functools.partial(gpu_tests, selection, logs[name])) for name, selection in groups.items()]
@@ -80,25 +90,38 @@ def _one_at_a_time(functions: Sequence[Callable[[], dict[str, Any]]], deadline: 
     return results
 
 
+def _qwen_image_runs(cases: Sequence[str], small: bool, device: str, scratch: Path) -> list[_Run]:
+    if not {_QWEN_VAE, _QWEN_TEXT} & set(cases):
+        return []
+    side, seconds = (8, 0.1) if small else (1024, 2.0)
+    trial = models_alone.Trial(qwen_image.write_pipeline(scratch / "qwen-image", small), device, side, seconds)
+    runs = [_Run(_QWEN_VAE, x, functools.partial(models_alone.vae_alone, trial, x)) for x in models_alone.VAE_FORMS]
+    runs.append(_Run(_QWEN_TEXT, "text", functools.partial(models_alone.text_alone, trial)))
+    return [run for run in runs if run.case in cases]
+
+
 def _report(arguments: argparse.Namespace, scratch: Path, start: float) -> dict[str, Any]:
     small = arguments.small
     device, seconds, patience = ("cpu", 0.2, 4) if small else ("cuda", 6.0, 1)  # a CPU compiles slowly
     vae, model = inputs.find_vae(scratch, small)
     settings = []
     for case in inputs.SMALL_CASES if small else inputs.CASES:
-        if not arguments.cases or case.name in arguments.cases:
+        if case.name in arguments.cases:
             tars = inputs.write_tars(case, arguments.photos or inputs.made_up_photos(case.photo_side), scratch)
             settings.append(Setting(case, vae, tars, device, seconds, scratch))
-    tests = _test_and_compile(settings, small, start + patience * _PREPARATION_SECONDS)
+    tests = _test_and_compile(settings, small, scratch, start + patience * _PREPARATION_SECONDS)
 
-    runs = [(setting, name) for name in _CONTENDERS for setting in settings]
+    runs = _qwen_image_runs(arguments.cases, small, device, scratch)
+    for name, contender in _CONTENDERS.items():
+        runs += [_Run(setting.case.name, name, functools.partial(contender, setting)) for setting in settings]
+    runs.sort(key=lambda run: _ORDER.index(run.contender))
     shapes = [(1, 16, 8)] if small else [(32, 1024, 512), (4, 16384, 512)]
-    functions = [functools.partial(contenders.attention_kernels, device, shapes)]
-    functions += [functools.partial(_CONTENDERS[name], setting) for setting, name in runs]
+    functions = [functools.partial(contenders.attention_kernels, device, shapes), *(run.function for run in runs)]
     attention, *results = _one_at_a_time(functions, start + patience * _TOTAL_SECONDS, patience * _PART_SECONDS)
     cases: dict[str, dict[str, Any]] = {setting.case.name: {} for setting in settings}
-    for (setting, name), figures in zip(runs, results, strict=True):
-        cases[setting.case.name][name] = figures
+    for run, figures in zip(runs, results, strict=True):
+        cases.setdefault(run.case, {})[run.contender] = figures
+    qwen_vae, qwen_text = cases.pop(_QWEN_VAE, {}), cases.pop(_QWEN_TEXT, {}).get("text", {})
     for figures in cases.values():
         table.add_ratios(figures)
     return {
@@ -108,6 +131,8 @@ def _report(arguments: argparse.Namespace, scratch: Path, start: float) -> dict[
         "photos": f"{len(arguments.photos)} photos" if arguments.photos else "made-up photos",
         "tests": tests,
         "cases": cases,
+        "qwen_vae": qwen_vae,
+        "qwen_text": qwen_text,
         "attention": attention,
         "seconds": time.monotonic() - start,
     }
@@ -122,7 +147,7 @@ def main() -> None:
         report = _report(arguments, Path(scratch), start)
     arguments.json.write_text(json.dumps(report, indent=1))
     print(f"{table.describe(report)}\n\nSaved {arguments.json} after {report['seconds']:.0f} s.")
-    parts = [report["attention"], *report["tests"].values()]
+    parts = [report["attention"], *report["tests"].values(), *report["qwen_vae"].values(), report["qwen_text"]]
     parts += [figures for case in report["cases"].values() for figures in case.values()]
     sys.exit(any("failed" in part for part in parts))
 

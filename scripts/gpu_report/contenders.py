@@ -50,7 +50,8 @@ def whole_job(setting: Setting, form: str) -> dict[str, Any]:
     def watched_land(engine: Engine, flight: Flight) -> Any:
         landed = land(engine, flight)
         meter.count(len(landed.batch.keys))
-        seen.setdefault("inputs", flight.inputs)
+        if call := flight.turns[0].call:
+            seen.setdefault("inputs", call.inputs)
         if meter.has_enough:
             seen["rank"].cluster.stopping.set()
         return landed

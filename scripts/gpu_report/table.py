@@ -3,6 +3,7 @@
 from typing import Any
 
 BASELINES = ("plain", "plain compiled")
+_QWEN_VAE_AIM_MS = 27  # for an image of 1024 px on an H100
 
 
 def add_ratios(results: dict[str, dict[str, Any]]) -> None:
@@ -41,13 +42,45 @@ def _kernels(case: str, results: dict[str, dict[str, Any]]) -> list[str]:
     if not forms:
         return []
     fastest = max(forms, key=lambda name: forms[name]["images_per_second"])
-    rows = [f"  {x['ms_per_batch']:8.2f} ms {x['share']:4.0%}  {x['name'][:90]}" for x in forms[fastest]["kernels"]]
-    return [f"The costliest kernels in a batch: {case}, {fastest}", *rows, ""]
+    return _kernel_rows(f"{case}, {fastest}", forms[fastest]["kernels"])
+
+
+def _kernel_rows(title: str, kernels: list[dict[str, Any]]) -> list[str]:
+    rows = [f"  {x['ms_per_batch']:8.2f} ms {x['share']:4.0%}  {x['name'][:90]}" for x in kernels]
+    return [f"The costliest kernels in a batch: {title}", *rows, ""]
+
+
+def _qwen_vae(forms: dict[str, dict[str, Any]]) -> list[str]:
+    lines = ["", f"Qwen-Image's VAE alone. The aim is under {_QWEN_VAE_AIM_MS} ms at 1024 px on an H100."]
+    lines.append(_row("form", ["ms an image", "vs the aim", "precision", "error"]))
+    for name, figures in forms.items():
+        if "failed" in figures:
+            lines.append(f"  {name:<16}FAILED: {figures['failed']}")
+            continue
+        spent = figures["ms_per_image"]
+        cells = [f"{spent:,.1f}", f"{spent / _QWEN_VAE_AIM_MS:.0%}", figures["precision"], f"{figures['error']:.3%}"]
+        lines.append(_row(name, cells))
+    return lines
+
+
+def _qwen_text(text: dict[str, Any]) -> list[str]:
+    if "failed" in text:
+        return ["", f"Qwen-Image's language model alone: FAILED: {text['failed']}"]
+    lines = ["", f"Qwen-Image's language model alone ({text['runtime']}), against plain encode_prompt."]
+    lines.append(_row("", ["captions/s", "plain", "vs plain", "distance"]))
+    for name, figures in text["cases"].items():
+        ours, plain = figures["captions_per_second"], figures["plain_captions_per_second"]
+        lines.append(
+            _row(name, [f"{ours:,.0f}", f"{plain:,.0f}", f"{ours / plain:.2f}x", f"{figures['distance']:.3%}"])
+        )
+    return lines
 
 
 def describe(report: dict[str, Any]) -> str:
     """The main figures come last, where a cut log still shows them."""
     lines = [line for case, results in report["cases"].items() for line in _kernels(case, results)]
+    if kernels := report["qwen_vae"].get("triton", {}).get("kernels"):
+        lines += _kernel_rows("Qwen-Image's VAE, triton", kernels)
     if failure := report["attention"].get("failed"):
         lines.append(f"Attention alone: FAILED: {failure}")
     else:
@@ -59,4 +92,8 @@ def describe(report: dict[str, Any]) -> str:
     header = ["images/s", "vs plain", "vs compiled", "busy", "peak memory", "error"]
     for case, results in report["cases"].items():
         lines += ["", _row(case, header), *(_contender(name, figures) for name, figures in results.items())]
+    if report["qwen_vae"]:
+        lines += _qwen_vae(report["qwen_vae"])
+    if report["qwen_text"]:
+        lines += _qwen_text(report["qwen_text"])
     return "\n".join(lines)

@@ -7,6 +7,7 @@ import time
 
 import kit
 import pytest
+import torch
 
 from scripts.gpu_report import table
 from scripts.gpu_report.meters import BusyMeter
@@ -40,6 +41,32 @@ def test_the_small_report_runs_every_part(tmp_path, cases, compiles):
     assert all(words in run.stdout for words in ("images/s", "vs compiled", "costliest kernels", "two products"))
 
 
+@pytest.mark.slow
+def test_the_small_report_times_qwen_images_vae_and_language_model(tmp_path):
+    command = [sys.executable, "-m", "scripts.gpu_report", "--small", "--json", tmp_path / "r.json", "--cases"]
+    environment = os.environ | {"TORCH_COMPILE_DISABLE": "1"}
+    run = subprocess.run(
+        [*command, "qwen-vae", "qwen-text"], cwd=kit.ROOT, env=environment, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert set(report["qwen_vae"]) == {*FORMS, "2d"}
+    assert max(figures["error"] for figures in report["qwen_vae"].values()) < 0.05
+    assert report["qwen_text"]["runtime"].startswith("lean")
+    assert max(figures["distance"] for figures in report["qwen_text"]["cases"].values()) < 0.05
+    assert all(words in run.stdout for words in ("ms an image", "short captions", "long captions"))
+
+
+def test_the_made_up_language_model_has_the_published_size_and_template(tmp_path):
+    from scripts.gpu_report import qwen_image
+    from wdsprep.recipe import Recipe
+
+    model = qwen_image.random_language_model(qwen_image.language_config(False), torch.device("meta"), torch.bfloat16)
+    assert sum(x.numel() for x in model.model.language_model.parameters()) == 7_070_619_136
+    (encoder,) = Recipe.model_validate({"model": qwen_image.write_pipeline(tmp_path, True), "vae": None}).bind()
+    assert len(encoder.template_start("text_encoder")) == 34
+
+
 def test_a_part_that_raises_dies_or_hangs_is_reported_and_costs_no_other():
     raises, dies, hangs = (Part(functools.partial(*x)) for x in ((int, "x"), (os._exit, 7), (time.sleep, 600)))
     for part in (raises, dies, hangs):
@@ -48,8 +75,10 @@ def test_a_part_that_raises_dies_or_hangs_is_reported_and_costs_no_other():
     results["library"] = {"images_per_second": 1234.5, "busy_percent": 97.2, "peak_megabytes": 2100.0}
     table.add_ratios(results)
     report = dict.fromkeys(("hardware", "model", "photos"), "") | {"cases": {"256": results}}
+    report |= {"qwen_vae": {"2d": results["plain"]}, "qwen_text": results["triton"]}
     text = table.describe(report | {"tests": {"jobs": results["plain"]}, "attention": results["compiled"]})
     assert all(x in text for x in ("ValueError", "died with status 7", "out of time", "1,234.5", "97%", "2,100 MB"))
+    assert (text.count("died with status 7"), text.count("ValueError")) == (3, 2)
 
 
 def test_the_busy_meter_asks_for_its_own_card(tmp_path, monkeypatch):
