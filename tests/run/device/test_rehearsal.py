@@ -4,6 +4,8 @@ The rehearsal has a GPU's batch sizes, half precision, repeated probes and fast 
 runs out in the middle of the job.
 """
 
+import json
+
 import kit
 import models
 import numpy as np
@@ -12,7 +14,7 @@ import pytest
 import rehearsal
 import torch
 
-from wdsprep.encoders.vae.forms import Triton
+from wdsprep.encoders.vae.forms import Still, Triton
 from wdsprep.run.device import race
 from wdsprep.run.device.engine import Engine
 from wdsprep.run.device.model import Model
@@ -73,15 +75,18 @@ def run_out_of_memory_once(patch):
 
 
 @pytest.fixture
-def rehearse(encode, capfd, cli):
+def rehearse(encode, capfd):
     def run(source, fields, interpreted=False):
-        """Returns how the models ran. Triton's interpreter is slow, so its form runs only if `interpreted`."""
+        """Returns how the models ran.
+
+        Triton's interpreter is slow. So unless `interpreted`, the library's layers run channels-last under that name.
+        """
         exact = encode(source, fields, recipe=None, form="library", workers=1)
         with pytest.MonkeyPatch.context() as patch:
             rehearsal.take_the_gpus_path(patch)
             patch.setattr(race, "_WORTH_A_QUICK_TRY_SECONDS", 0)
             if not interpreted:
-                patch.setattr(Triton, "automatic_on", ())
+                patch.setattr(Triton, "build", staticmethod(Still().build))
             checked = run_out_of_memory_once(patch)
             capfd.readouterr()
             options = {"batch_size": 7} if interpreted else {}
@@ -91,7 +96,10 @@ def rehearse(encode, capfd, cli):
         assert sorted(line.split()[4] for line in warnings if "out of memory" in line) == sorted(runtime["forms"])
         assert [line for line in warnings if "out of memory" not in line and "empty caption" not in line] == []
         for name in (name for name, precision in runtime["precisions"].items() if precision != "fp32"):
-            assert checked[name] >= (7 if interpreted else 32)
+            assert checked[name] >= (7 if interpreted else 16)
+        if runtime["forms"].get("latent") in ("triton", "2d"):  # so there were several forms
+            (tuning,) = out.glob(".wdsprep/tuning/*")
+            assert "library" in json.loads(tuning.read_text())["choices"]["latent"]["raced"]
         compare(out, exact)
         return runtime
 
