@@ -1,12 +1,14 @@
 """The VAEs of Qwen-Image and Wan 2.2 with random weights at 256 px: the fast form against `2d` and the library's."""
 
 import functools
+import os
 import time
 from typing import Any
+from unittest import mock
 
 import torch
 
-from scripts.bench.kit import Setup, alone, line, plain_pixels, race, verdict
+from scripts.bench.kit import Setup, alone, ceiling, line, plain_pixels, race, verdict
 from scripts.bench.launches import ARCHITECTURES
 from wdsprep.recipe import Recipe
 from wdsprep.run.device.hardware import DTYPES, Hardware
@@ -41,9 +43,9 @@ def _pixels(photos: list[bytes]) -> torch.Tensor:
     return ((torch.stack(list(map(plain_pixels, photos))) + 1) * 127.5).round().byte().permute(0, 2, 3, 1).contiguous()
 
 
-def _latents(folder: str, device: str, form: str, precision: str, pixels: Any) -> Any:
+def _latents(folder: str, device: str, form: str, precision: str, pixels: Any) -> torch.Tensor:
     model = _model(folder, device, form, precision)
-    return model.run({"pixels": torch.as_tensor(pixels).to(device)})["latent"].cpu().flatten(1).numpy()
+    return model.run({"pixels": torch.as_tensor(pixels).to(device)})["latent"].cpu().flatten(1)
 
 
 def _rate(folder: str, device: str, form: str, precision: str, pixels: Any) -> float:
@@ -51,6 +53,11 @@ def _rate(folder: str, device: str, form: str, precision: str, pixels: Any) -> f
     start = time.perf_counter()
     _latents(folder, device, form, precision, pixels)
     return len(pixels) / (time.perf_counter() - start)
+
+
+def _error(folder: str, device: str, form: str, precision: str, pixels: Any) -> float:
+    ours, exact = _latents(folder, device, form, precision, pixels), _latents(folder, device, "library", "fp32", pixels)
+    return float(((ours - exact).norm(dim=1) / exact.norm(dim=1)).max())
 
 
 def _compare(name: str, setup: Setup) -> None:
@@ -62,11 +69,11 @@ def _compare(name: str, setup: Setup) -> None:
     line(f"{name} in {precision}, the library's form", f"{rates['library']:.2f} images/s")
     line("the 2d form", f"{rates['2d']:.2f} images/s", verdict(rates["2d"] / rates["library"], 2))
     line(f"the {fast} form, against 2d", f"{rates[fast]:.2f} images/s", verdict(rates[fast] / rates["2d"], TARGET))
-    exact = torch.from_numpy(alone(_latents, folder, setup.device, "library", "fp32", pixels))
-    ours = torch.from_numpy(alone(_latents, folder, setup.device, fast, precision, pixels))
-    line(
-        "its largest distance from the library's fp32", f"{((ours - exact).norm(dim=1) / exact.norm(dim=1)).max():.1e}"
-    )
+    error = alone(_error, folder, setup.device, fast, precision, pixels)
+    line("its largest distance from the library's fp32", f"{error:.1e}")
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):  # which is slow, so it gets a corner of one photo
+        error = alone(_error, folder, "cpu", "triton", "fp32", pixels[:1, :48, :80].copy())
+    line("the same for the triton form, interpreted in fp32", f"{error:.1e}", ceiling(100 * error, 0.1, "%"))
 
 
 def run(setup: Setup) -> None:
