@@ -17,15 +17,15 @@ FORMS = ("triton", "library", "compiled")
 
 
 @pytest.mark.parametrize(
-    ("cases", "compiles"),
-    [(["buckets"], False), (["256", "1024"], True)],
+    ("cases", "qwen_cases", "compiles"),
+    [(["buckets"], ["qwen-vae", "qwen-text"], False), (["256", "1024"], [], True)],
     ids=["traced only", "compiled"],
 )
 @pytest.mark.slow
-def test_the_small_report_runs_every_part(tmp_path, cases, compiles):
+def test_the_small_report_runs_every_part(tmp_path, cases, qwen_cases, compiles):
     command = [sys.executable, "-m", "scripts.gpu_report", "--small", "--json", tmp_path / "r.json", "--cases", *cases]
     environment = os.environ | {"TORCH_COMPILE_DISABLE": str(int(not compiles))}
-    run = subprocess.run(command, cwd=kit.ROOT, env=environment, capture_output=True, text=True)
+    run = subprocess.run([*command, *qwen_cases], cwd=kit.ROOT, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     report = json.loads((tmp_path / "r.json").read_text())
     assert "passed" in report["tests"]["kernels"]["passed"]
@@ -39,22 +39,12 @@ def test_the_small_report_runs_every_part(tmp_path, cases, compiles):
             assert figures["error"] < 0.05
             assert len(figures["kernels"]) == 10
     assert all(words in run.stdout for words in ("images/s", "vs compiled", "costliest kernels", "two products"))
-
-
-@pytest.mark.slow
-def test_the_small_report_times_qwen_images_vae_and_language_model(tmp_path):
-    command = [sys.executable, "-m", "scripts.gpu_report", "--small", "--json", tmp_path / "r.json", "--cases"]
-    environment = os.environ | {"TORCH_COMPILE_DISABLE": "1"}
-    run = subprocess.run(
-        [*command, "qwen-vae", "qwen-text"], cwd=kit.ROOT, env=environment, capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stdout + run.stderr
-    report = json.loads((tmp_path / "r.json").read_text())
-    assert set(report["qwen_vae"]) == {*FORMS, "2d"}
-    assert max(figures["error"] for figures in report["qwen_vae"].values()) < 0.05
-    assert report["qwen_text"]["runtime"].startswith("lean")
-    assert max(figures["distance"] for figures in report["qwen_text"]["cases"].values()) < 0.05
-    assert all(words in run.stdout for words in ("ms an image", "short captions", "long captions"))
+    if qwen_cases:
+        assert set(report["qwen_vae"]) == {*FORMS, "2d"}
+        assert max(figures["error"] for figures in report["qwen_vae"].values()) < 0.05
+        assert report["qwen_text"]["runtime"].startswith("lean")
+        assert max(figures["distance"] for figures in report["qwen_text"]["cases"].values()) < 0.05
+        assert all(words in run.stdout for words in ("ms an image", "short captions", "long captions"))
 
 
 def test_the_made_up_language_model_has_the_published_size_and_template(tmp_path):
