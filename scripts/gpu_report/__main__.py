@@ -116,7 +116,8 @@ def _report(arguments: argparse.Namespace, scratch: Path, start: float) -> dict[
         runs += [_Run(setting.case.name, name, functools.partial(contender, setting)) for setting in settings]
     runs.sort(key=lambda run: _ORDER.index(run.contender))
     shapes = [(1, 16, 8)] if small else [(32, 1024, 512), (4, 16384, 512)]
-    functions = [functools.partial(contenders.attention_kernels, device, shapes), *(run.function for run in runs)]
+    attention_alone = functools.partial(contenders.attention_kernels, device, shapes)
+    functions: list[Callable[[], dict[str, Any]]] = [attention_alone, *(run.function for run in runs)]
     attention, *results = _one_at_a_time(functions, start + patience * _TOTAL_SECONDS, patience * _PART_SECONDS)
     cases: dict[str, dict[str, Any]] = {setting.case.name: {} for setting in settings}
     for run, figures in zip(runs, results, strict=True):
