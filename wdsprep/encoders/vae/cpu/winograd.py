@@ -18,7 +18,7 @@ from wdsprep.encoders.vae.cpu.norms import Activation, ExactGroupNorm
 
 MIN_CHANNELS = 64  # with fewer, the transforms cost more than they save
 _LARGE_TILES_BELOW = 256  # channels; wider layers see small images, where reading more weights would undo the gain
-_TILES_AT_ONCE = 384  # per two threads: enough rows for an efficient product, few enough to stay in the cache
+_TILES_AT_ONCE = 768  # per two threads: enough rows for an efficient product, few enough to stay in the cache
 
 
 class _Transforms:
