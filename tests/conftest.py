@@ -2,6 +2,7 @@ import contextlib
 import errno
 import functools
 import gc
+import importlib
 import itertools
 import json
 import multiprocessing
@@ -117,10 +118,13 @@ def _forget_the_hubs_address():
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
+    # Imported before its address is changed, or the default client would keep this Hub's for ever.
+    importlib.import_module("huggingface_hub.hf_api")
     with contextlib.closing(servers.Hub()) as server:
         for name, value in server.client_settings(tmp_path).items():
             monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
         monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.url)  # it took its address at import
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)  # this Hub is on loopback
         for name in ("HF_TOKEN", "HF_HUB_OFFLINE"):
             monkeypatch.delenv(name, raising=False)

@@ -56,8 +56,8 @@ def _run_jobs(code: Path, jobs: dict[str, dict[str, Any]]) -> dict[str, float]:
 
 
 def _worst_distance(ours: str, theirs: str) -> float:
-    pairs = zip(wdsprep.Dataset(ours), wdsprep.Dataset(theirs), strict=True)
-    states = [[np.asarray(sample["prompt_hidden"], np.float64) for sample in pair] for pair in pairs]
+    datasets = wdsprep.Dataset(ours), wdsprep.Dataset(theirs)
+    states = [[np.asarray(x[row]["prompt_hidden"], np.float64) for x in datasets] for row in range(len(datasets[0]))]
     return max(float(np.linalg.norm(one - other) / np.linalg.norm(other)) for one, other in states)
 
 

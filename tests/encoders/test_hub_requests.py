@@ -11,12 +11,6 @@ import torch
 from wdsprep.recipe.loading import load_recipe
 
 
-@pytest.fixture(autouse=True)
-def _default_client_on_loopback(hub, monkeypatch):
-    """diffusers calls the API through a client that took its address when huggingface_hub was imported."""
-    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)
-
-
 def published(folder, under=""):
     return {f"{under}{x.relative_to(folder)}": x.read_bytes() for x in folder.rglob("*") if x.is_file()}
 

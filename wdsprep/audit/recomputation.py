@@ -25,7 +25,7 @@ _SAMPLES = 2  # per unit
 
 def _arbitrary_tokens(setup: Setup, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """By column, as `Encoder.arbitrary_tokens` gives them."""
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     for encoder in (runner.encoder for runner in setup.models.engine.runners):
         for caption, own in enumerate(by_caption(tensors, encoder.name)):
             found |= {numbered(name, caption): x for name, x in encoder.arbitrary_tokens(own).items()}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from wdsprep.encoders.checkpoint import Checkpoint, check_complete, loading
+from wdsprep.encoders.devices import kind_of
 
 
 def load_config(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
@@ -90,18 +91,13 @@ def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractCon
     return torch.autocast(device.type, dtype)
 
 
-def reading_makes_the_host_wait(device: torch.device) -> bool:
-    """Whether looking at a tensor's values means waiting for all the work that is queued on the device."""
-    return device.type != "cpu"
-
-
 @contextlib.contextmanager
 def masks_without_waiting(device: torch.device) -> Iterator[None]:
     """Has transformers build its attention mask without first testing whether the mask is all ones.
 
     The model still builds the mask itself, so a sliding window or a mix of layer types stays as it is.
     """
-    if not reading_makes_the_host_wait(device):
+    if not kind_of(device).queues_work:
         yield
         return
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as builders

@@ -219,9 +219,14 @@ def draft_plan(
     return _new_draft(recipe, named)
 
 
-def check_models(ledger: Ledger, plan: Plan, pins: Mapping[str, str]) -> None:
-    """Refuses a model whose revision is not the one that the plan records."""
-    changes = [(name, plan.pins[name], pin) for name, pin in pins.items() if plan.pins.get(name, pin) != pin]
+def check_models(ledger: Ledger, plan: Plan, models: Mapping[str, ModelRecord]) -> None:
+    """Refuses a model that is not the one that the plan records. One commit of a repository may hold several."""
+    changes = []
+    for name, model in models.items():
+        stored = plan.models.get(name, model)
+        for label, entry in ((name, "revision"), (f"{name}'s subfolder", "subfolder")):
+            if stored.get(entry) != model.get(entry):
+                changes.append((label, stored.get(entry), model.get(entry)))
     if changes:
         raise refusal(ledger.folder, "model", changes)
 
@@ -285,7 +290,7 @@ def freeze(draft: Draft, ledger: Ledger) -> Draft:
             draft.plan = dataclasses.replace(draft.plan, generation=draft.stored.generation + 1)
         is_new_plan = _saved(draft.plan, draft.stored, ledger)
         if not is_new_plan:
-            pins, draft = draft.plan.pins, _joined_draft(draft, ledger)
-            check_models(ledger, draft.plan, pins)
+            models, draft = draft.plan.models, _joined_draft(draft, ledger)
+            check_models(ledger, draft.plan, models)
     _make_way(draft, ledger, is_new_plan)
     return dataclasses.replace(draft, stored=draft.plan, redo={})

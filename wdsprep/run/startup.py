@@ -90,7 +90,7 @@ def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -
     encoders = recipe.bind({**pins, **plan.pins}, without=plan.copied_encoders)
     for encoder in encoders:
         encoder.examine(hardware.device)
-    check_models(site.ledger, plan, {name: x["revision"] for name, x in model_records(encoders, filters).items()})
+    check_models(site.ledger, plan, model_records(encoders, filters))
     _check_one_vae(plan, encoders)
     if changes := changed_settings(plan.columns, encoders):
         raise refusal(site.ledger.folder, "setting of a model", changes)

@@ -77,7 +77,7 @@ def test_the_start_of_the_template_is_not_computed_again(forms, family, suffix_t
     assert tokens <= len(pipelines.chat_tokenizer().tokenize(" a cat")) + suffix_tokens
 
 
-@pytest.mark.parametrize("family", ["Sana", "PixArt-Sigma"])
+@pytest.mark.parametrize("family", ["Sana", "PixArt-Sigma", "Krea 2", "Wan"])
 def test_short_captions_are_not_padded_to_a_long_one(forms, family):
     captions = ["a cat", "a fox in the snow, " * 30, "a dog", "a hen in the barn, " * 30, "a cow"]
     forms(family)["lean"](["a dog"])
@@ -85,7 +85,7 @@ def test_short_captions_are_not_padded_to_a_long_one(forms, family):
         forms(family)["lean"](captions)
     (short_rows, short_tokens), (long_rows, long_tokens) = calls
     assert (short_rows, long_rows) == (3, 2)
-    assert short_tokens < 10 < 100 < long_tokens
+    assert short_tokens < 12 < 100 < long_tokens < 250
 
 
 def test_a_cut_belongs_to_its_own_sample(tmp_path):

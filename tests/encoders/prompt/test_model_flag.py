@@ -95,6 +95,18 @@ def test_a_config_beside_the_index_is_not_taken_for_a_parts(tmp_path, saved, wit
     assert digests(model if place == "folder" else "own/name") == digests(saved("Wan"))
 
 
+def test_a_run_does_not_go_on_with_another_model_of_the_same_commit(tmp_path, saved, encode, source, hub):
+    """Version 0.2.0 took a VAE that lay beside the index."""
+    model = shutil.copytree(saved("Wan"), tmp_path / "model")
+    shutil.copytree(model / "vae", model, dirs_exist_ok=True)
+    hub.commit(published(model))
+    out = encode(source, {"vae.model": "own/name", "limit": 1})
+    for plan in out.glob(".wdsprep/plans/*"):
+        kit.edit_json(plan, lambda x: x | {"models": {"latent": x["models"]["latent"] | {"subfolder": ""}}})
+    with pytest.raises(UsageError, match="latent's subfolder"):
+        encode(source, {"vae.model": "own/name"}, out)
+
+
 def test_the_buckets_suit_the_denoisers_patches(tmp_path, saved):
     model = shutil.copytree(saved("PixArt-Sigma"), tmp_path / "model")
     edit(model / "transformer/config.json", patch_size=3, sample_size=129)
@@ -266,20 +278,6 @@ def test_a_sample_does_not_depend_on_its_neighbours(tmp_path, saved, with_model,
     for one, other in zip(kit.samples(alone), kit.samples(together), strict=True):
         assert kit.distance(one["prompt_hidden"], other["prompt_hidden"]) < 1e-5
         assert np.array_equal(one["prompt_mask"], other["prompt_mask"])
-
-
-@pytest.mark.parametrize("family", ["PixArt-Sigma", "Krea 2", "Wan"])
-def test_a_masked_encoder_runs_only_as_far_as_the_longest_caption(saved, with_model, family):
-    lengths = []
-
-    def note(module, inputs):
-        if isinstance(module, torch.nn.Embedding) and module.num_embeddings > 40:
-            lengths.append(inputs[0].shape[1])
-
-    with torch.nn.modules.module.register_module_forward_pre_hook(note):
-        out = with_model(saved(family))
-    dropped = 34 if family == "Krea 2" else 0
-    assert max(lengths) == dropped + max(len(sample["prompt_hidden"]) for sample in kit.samples(out)) < 250
 
 
 def test_chromas_denoiser_reads_the_padding_that_its_mask_marks():

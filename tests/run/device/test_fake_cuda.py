@@ -9,12 +9,15 @@ import kit
 import models
 import numpy as np
 import pytest
+import rehearsal
 import torch
 from encoders.vae import wan_models
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from wdsprep.encoders.base import Rows
+from wdsprep.encoders.length_groups import LengthGroup
+from wdsprep.encoders.text.encoder import TextEncoder
 from wdsprep.recipe.loading import load_recipe
 from wdsprep.records import Batch, Begin, End
 from wdsprep.run.coordination.cluster import Cluster
@@ -76,7 +79,12 @@ def log(monkeypatch):
         assert rows.device.type == "cpu"
         return ["a text"] * len(rows)
 
+    def groups(self, lengths, device):
+        assert (lengths.device.type, device) == ("cpu", DEVICE)
+        return [LengthGroup(slice(0, 1), 2), LengthGroup(slice(1, 3), 4)]
+
     monkeypatch.setattr("wdsprep.encoders.texts.unpack", texts)
+    monkeypatch.setattr(TextEncoder, "_groups", groups)
     for name, stand_in in (("Stream", mock.Mock), ("current_stream", mock.Mock()), ("Event", event)):
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch.cuda, "stream", lambda _: contextlib.nullcontext())
@@ -193,7 +201,7 @@ def test_text_encoders_read_no_value_on_a_gpu_and_give_the_same_states(tmp_path,
     tensors = {name: torch.as_tensor(x) for name, x in batch_for(encoder).tensors.items()}
     with Operators() as usual:
         expected = encoder.encode(net, tensors)
-    monkeypatch.setattr("wdsprep.encoders.layers.reading_makes_the_host_wait", lambda device: True)
+    rehearsal.take_the_gpus_path(monkeypatch)
     with Operators() as operators:
         outputs = encoder.encode(net, tensors)
     assert operators.waits == []

@@ -171,6 +171,14 @@ class TestCompiled:
         for sample, expected in zip(kit.samples(ours), kit.samples(exact), strict=True):
             assert kit.distance(sample["latent_flip"], expected["latent_flip"]) < 1e-4
 
+    @pytest.mark.slow
+    def test_views_share_the_weights_and_each_has_its_graph(self, source, encode, graphs, monkeypatch):
+        fields, loads, load = MEAN | {"views.hi.size": 64}, [], VaeEncoder.load_encoder_half
+        exact = kit.stack(encode(source, fields, form="library", batch_size=4), "hi_latent")
+        monkeypatch.setattr(VaeEncoder, "load_encoder_half", lambda *given: loads.append(1) or load(*given))
+        assert kit.distance(kit.stack(encode(source, fields, form="compiled", batch_size=4), "hi_latent"), exact) < 1e-4
+        assert (len(graphs), len(loads)) == (2, 3)  # once for each view's reference, and once for the job
+
     @pytest.mark.parametrize("from_call", [1, 2], ids=["in the check", "in the run"])
     @pytest.mark.slow
     def test_out_of_memory_halves_the_size_that_really_ran(self, source, encode, graphs, tamper, capfd, from_call):

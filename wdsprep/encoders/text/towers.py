@@ -10,6 +10,7 @@ import torch
 
 from wdsprep.encoders import layers
 from wdsprep.encoders.checkpoint import INDEX, Checkpoint, loading
+from wdsprep.encoders.devices import kind_of
 from wdsprep.encoders.openclip import OpenClip
 from wdsprep.encoders.text import TextSpec
 from wdsprep.encoders.tokenizer_files import VOCABULARIES, fetch_tokenizer_files
@@ -182,7 +183,7 @@ class TransformersTower(Tower):
         if norm is None and final_norm != last:
             raise UsageError(f"{self.spec.model} has no final norm that wdsprep knows; leave final_norm unset")
         options = {} if self.family in _ENCODERS else {"use_cache": False}
-        if mask is None and self.family not in _ENCODERS and layers.reading_makes_the_host_wait(ids.device):
+        if mask is None and self.family not in _ENCODERS and kind_of(ids.device).queues_work:
             mask = torch.ones_like(ids)  # given none, a decoder looks for packed sequences in its positions
         with layers.input_of(norm) as before_norm, layers.masks_without_waiting(ids.device):
             result = net(input_ids=ids, attention_mask=mask, output_hidden_states=not last, **options)

@@ -15,7 +15,7 @@ class CompiledNet(torch.nn.Module):
 
     def __init__(self, net: Any, one_size: bool) -> None:
         super().__init__()
-        self.dtype, self._one_size = net.dtype, one_size
+        self.eager, self.dtype, self._one_size = net, net.dtype, one_size
         self.net: Any = torch.compile(net, dynamic=False)
         self._graphs: set[int] = set()  # by the smallest batch that each takes
 

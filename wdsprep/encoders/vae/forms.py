@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import shutil
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -145,6 +145,10 @@ class Compiled(Form):
 
     def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         return CompiledNet(_channels_last(encoder, dtype).to(device), one_size=len(encoder.view.spec.sizes) == 1)
+
+    def share(self, net: Any, encoder: "VaeEncoder") -> torch.nn.Module:
+        """Each view has other sizes, and so a graph of its own."""
+        return CompiledNet(net.eager, one_size=len(encoder.view.spec.sizes) == 1)
 
     def padded_size(self, encoder: "VaeEncoder", count: int, most: int) -> int:
         if len(encoder.view.spec.sizes) == 1:
