@@ -27,13 +27,15 @@ class Case(NamedTuple):
 
 
 def _save_pipeline(folder: Path) -> None:
-    """With a VAE's config, from which `--model` takes the sizes."""
+    """With a narrow VAE, from which `--model` takes the stride. It never runs."""
     import diffusers
     from transformers import AutoModel, AutoTokenizer, logging
 
     logging.disable_progress_bar()
-    parts = AutoTokenizer.from_pretrained(MODEL), AutoModel.from_pretrained(MODEL)
-    diffusers.SanaPipeline(*parts, diffusers.AutoencoderKL(), None, None).save_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, add_bos_token=True)  # as Sana's own does
+    parts = tokenizer, AutoModel.from_pretrained(MODEL)
+    vae = diffusers.AutoencoderDC(encoder_block_out_channels=(32,) * 6, decoder_block_out_channels=(32,) * 6)
+    diffusers.SanaPipeline(*parts, vae, None, None).save_pretrained(folder)
 
 
 def _cases(short: list[str]) -> dict[str, Case]:

@@ -73,18 +73,20 @@ def verify(
         faults |= more
     if wrong_columns := known_faults(state.manifest.models):
         console.say("\n".join(f"Bad: {encoder}: {fault}." for encoder, fault in wrong_columns.items()))
-        if repair and not state.complete:
+        can_be_redone = bool(state.plan and not (state.complete or state.plan.copies_known_faults))
+        if repair and can_be_redone:
             console.say(f"Units to do again: {verification.start_over(state)}. Run the {command} command again.")
-            return 1
-        console.say(how_to_mend(state.ledger.folder.url, state.complete))
+        else:
+            console.say(how_to_mend(state.ledger.folder.url, state.complete and not faults, can_be_redone))
+        return 1
     if faults and repair:
         console.say(f"Units to do again: {verification.repair(state, faults)}. Run the {command} command again.")
     elif faults:
         console.say(f"To have the bad shards made again, add --repair, then run the {command} command again.")
-    elif not wrong_columns:
+    else:
         unfinished = "" if state.complete else " The job is not complete."
         console.say(f"Good: {describe_size(state.manifest)}.{unfinished}")
-    return 1 if faults or wrong_columns or not state.complete else 0
+    return 1 if faults or not state.complete else 0
 
 
 def preview(

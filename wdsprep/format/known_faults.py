@@ -24,9 +24,12 @@ def as_made_today(models: Mapping[str, ModelRecord]) -> dict[str, ModelRecord]:
     return {**models, **{name: models[name] | IMAGE_POSITIONS for name in known_faults(models)}}
 
 
-def how_to_mend(dataset: str, is_complete: bool) -> str:
-    if is_complete:
+def how_to_mend(dataset: str, can_be_copied: bool, can_be_redone: bool) -> str:
+    """A dataset can be copied if it is finished and sound, and redone if it is unfinished and computes the columns."""
+    if can_be_copied:
         command = ["wdsprep", "encode", dataset, "--out", f"{dataset.rstrip('/')}-mended"]
         return f"To compute them again and copy the rest, run: {shlex.join(command)}"
-    command = ["wdsprep", "verify", dataset, "--repair"]
-    return f"To have the finished units made again, run: {shlex.join(command)} ; then run the job's command again"
+    if can_be_redone:
+        command = ["wdsprep", "verify", dataset, "--repair"]
+        return f"To have the finished units made again, run: {shlex.join(command)} ; then run the job's command again"
+    return "Run the job's command with another --out"

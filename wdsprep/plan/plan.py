@@ -11,6 +11,7 @@ from typing import Any
 from wdsprep.errors import UsageError
 from wdsprep.format import layout
 from wdsprep.format.columns import Column
+from wdsprep.format.known_faults import known_faults
 from wdsprep.format.manifest import ModelRecord, Remixed
 from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.origins import Origin
@@ -71,6 +72,10 @@ class Plan:
     @property
     def copied_encoders(self) -> set[str]:
         return {column.encoder for column in self.copied_columns if column.encoder}
+
+    @property
+    def copies_known_faults(self) -> bool:
+        return not self.copied_encoders.isdisjoint(known_faults(self.models))
 
     @property
     def copied_models(self) -> dict[str, ModelRecord] | None:

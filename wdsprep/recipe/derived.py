@@ -200,14 +200,20 @@ def _pins(recipe: Recipe, old: Recipe, manifest: Manifest, copied: Collection[st
     return {x.name: manifest.models[before[x.path].name]["revision"] for x in same if x.name not in copied}
 
 
-def inherit(sources: Sequence[str], out: str, recipe: Recipe) -> Inheritance | None:
-    """What the new dataset takes over. None unless the sources are prepared datasets."""
+def inherit(
+    sources: Sequence[str], out: str, recipe: Recipe, copied_before: Collection[str] = ()
+) -> Inheritance | None:
+    """What the new dataset takes over. None unless the sources are prepared datasets.
+
+    Columns that are known to be wrong are computed again, unless an earlier run has `copied_before` their encoder's.
+    """
     manifest = _prepared_manifest(sources, out, recipe.source.kind)
     if not manifest:
         return None
     old = load_recipe(manifest.recipe)
     _check_same_cut(recipe, old, manifest)
-    copied = [name for name in _copied(recipe, old) if name not in known_faults(manifest.models)]
+    wrong = known_faults(manifest.models).keys() - set(copied_before)
+    copied = [name for name in _copied(recipe, old) if name not in wrong]
     views = _same_views(recipe, old)
     columns = [
         dataclasses.replace(column, copied=True)

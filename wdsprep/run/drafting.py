@@ -145,7 +145,8 @@ def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger)
     classes = list(dict.fromkeys(stored.classes + named.listing.classes))
     sources = _source_names(stored, units, named)
     plan = dataclasses.replace(stored, recipe=recipe, units=units, classes=classes, sources=sources)
-    if known_faults(stored.models) and not (ledger.finished() or ledger.finished(staged=True)):
+    computes_known_faults = known_faults(stored.models) and not stored.copies_known_faults
+    if computes_known_faults and not (ledger.finished() or ledger.finished(staged=True)):
         plan = dataclasses.replace(plan, models=as_made_today(stored.models))
     if units != stored.units:
         plan = _with_origins(plan, named)
@@ -200,7 +201,7 @@ def draft_plan(
         _check_plugins(stored, ledger)
         listing.planned = stored.by_source()
 
-    inheritance = inherit(sources, context.out, recipe)
+    inheritance = inherit(sources, context.out, recipe, stored.copied_encoders if stored else ())
     corrections, listing_context = list[str](), context
     if stored and stored.has_an_older_reading:
         listing_context = dataclasses.replace(context, corrects=functools.partial(_put_off, corrections))

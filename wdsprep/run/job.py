@@ -74,7 +74,8 @@ class Job:
             draft = draft_plan(self.sources, self.recipe, self.site.context, self.ledger, self.console.warn)
         for fault in known_faults(draft.plan.models).values():
             url, is_complete = self.ledger.folder.url, self.ledger.folder.exists(layout.MANIFEST)
-            raise UsageError(f"in {url}, {fault}. {how_to_mend(url, is_complete)}")
+            advice = how_to_mend(url, is_complete, can_be_redone=not draft.plan.copies_known_faults)
+            raise UsageError(f"in {url}, {fault}. {advice}")
         if not self._has_work(draft):
             draft = freeze(draft, self.ledger)
             schedule = self._schedule(draft)

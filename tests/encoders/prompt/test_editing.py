@@ -157,3 +157,18 @@ class TestStatesWithoutRowsAndColumns:
         assert "Units to do again: 1" in cli("verify", out, "--repair", status=1).out
         assert kit.digests(run(sources, out=out)) == kit.digests(run(sources))
         cli("verify", out)
+
+    @pytest.mark.slow
+    def test_a_repair_that_cannot_mend_them_deletes_nothing(self, tmp_path, source, run, encode, cli, monkeypatch):
+        wrong = run([source, kit.write_files(tmp_path / "more", kit.snapshot(source))], as_before=True)
+        with monkeypatch.context() as patch:
+            for module in ("recipe.derived", "run.job"):
+                patch.setattr(f"wdsprep.{module}.known_faults", lambda _: {})
+            copy = encode(wrong, recipe=None, part=(0, 2))
+        with pytest.raises(UsageError, match="are wrong.*another --out"):
+            encode(wrong, out=copy, recipe=None)
+        kit.write(wrong / "shard-000000.tar", b"")
+        for out in (copy, wrong):
+            before = kit.receipt_times(out)
+            assert "another --out" in cli("verify", out, "--repair", status=1).out
+            assert kit.receipt_times(out) == before != {}

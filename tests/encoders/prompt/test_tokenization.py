@@ -30,5 +30,7 @@ def test_a_run_keeps_the_tokens_that_it_began_with(tmp_path, encode, monkeypatch
     assert revisions[2].endswith(f"+tokens:{mark}")
     assert kit.distance(kit.stack(earlier, "prompt_hidden"), kit.stack(library, "prompt_hidden")) < 1e-3
     assert kit.distance(kit.stack(earlier, "prompt_hidden"), kit.stack(trained, "prompt_hidden")) > 1e-2
+    mended = encode(earlier, {"prompt.tokenization": "trained"}, recipe=None)
+    assert kit.distance(kit.stack(mended, "prompt_hidden"), kit.stack(trained, "prompt_hidden")) < 1e-3
     with pytest.raises(UsageError, match="cannot be mixed"):
         wdsprep.Loader({earlier: 1, trained: 1}, 1)

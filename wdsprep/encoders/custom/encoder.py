@@ -127,7 +127,8 @@ class CustomEncoder(Encoder):
     def encode(self, net: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         names = texts.unpack(tensors[user.names_tensor(self.name)])
         if not self.view:
-            return self._as_planned(net, texts.unpack(tensors[self.captions_tensor]), names)
+            outputs = self._as_planned(net, texts.unpack(tensors[self.captions_tensor]), names)
+            return {name: tensor.clone() for name, tensor in outputs.items()}  # the next call may use the same buffer
         return {
             name + suffix: tensor.clone()  # a module may hand back the same buffer for the mirror image
             for suffix, pixels in flips(self.view, tensors[self.view.tensor])

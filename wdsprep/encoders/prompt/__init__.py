@@ -23,7 +23,7 @@ PipelineName = Annotated[ModelName, AfterValidator(_folder_of_index)]
 class PromptSpec(Spec):
     options: dict[str, JsonValue] = {}  # arguments of `encode_prompt`, in place of the pipeline's defaults
     parts: dict[str, ModelName] = {}  # text encoders and tokenizers that come from elsewhere
-    tokenization: Tokenization = "trained"
+    tokenization: Tokenization | None = None  # `trained`, unless a dataset goes on that began with other tokens
     store: Literal["float16", "float32"] = "float16"
     view: str | None = None  # the picture that an editing pipeline's text encoder sees
 

@@ -22,7 +22,7 @@ class Repair(enum.StrEnum):
     LEFT_PADDING = "left"
 
 
-def pipeline_repairs(kind: str, tokenization: Tokenization) -> list[Repair]:
+def pipeline_repairs(kind: str, tokenization: Tokenization | None) -> list[Repair]:
     """Those that a pipeline of this class may need."""
     if tokenization == "library":
         return []

@@ -105,5 +105,6 @@ class Models:
         for runner in self._runners:
             ours, theirs = runner.choice, tuning.choices[runner.encoder.name]
             if (ours.precision, ours.form) != (theirs.precision, theirs.form):
-                runner.chooser.adopt(theirs)
+                given_up = [*theirs.raced, ours.form] if ours.form != theirs.form else theirs.raced
+                runner.chooser.adopt(theirs.model_copy(update={"raced": given_up}))
                 runner.load()

@@ -12,7 +12,7 @@ import torch
 
 from wdsprep.run.device.model import Tensors, stacked
 
-_REMEMBERED_BYTES = 128 * 2**20  # for one encoder and one unit; the latest call stays even if it is larger
+_REMEMBERED_BYTES = 64 * 2**20  # for one encoder and one open unit; the latest call stays even if it is larger
 
 
 class Result(NamedTuple):
