@@ -217,7 +217,8 @@ def _flux2_transformer(**more):
 
 
 def _flux2():
-    processor = tf.PixtralProcessor(tf.PixtralImageProcessor(), chat_tokenizer("left", bos=True), chat_template=CHAT)
+    tokenizer = chat_tokenizer("left", 800, bos=True)  # not Sana's, whose pipeline changes its side
+    processor = tf.PixtralProcessor(tf.PixtralImageProcessor(), tokenizer, chat_template=CHAT)
     encoder = _mistral(tf.Mistral3ForConditionalGeneration, 33)
     return df.Flux2Pipeline, _parts(encoder, processor, _flux2_vae(), _flux2_transformer())
 

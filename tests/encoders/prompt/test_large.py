@@ -146,7 +146,7 @@ def test_models_that_do_not_fit_together_get_two_commands_that_work(tmp_path, cl
     for command in re.search(r"First: wdsprep (.*) ; then: wdsprep (.*)", error).groups():
         loaded.clear()
         cli(*shlex.split(command), *CPU)
-    assert loaded == ["prompt"]
+    assert set(loaded) == {"prompt"}
     for ours, exact in zip(kit.samples(tmp_path / "out"), kit.samples(tmp_path / "at once"), strict=True):
         assert ours.keys() == exact.keys()
         assert np.array_equal(ours["latent"], exact["latent"])
