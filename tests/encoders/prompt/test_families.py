@@ -148,11 +148,11 @@ def test_every_family_has_a_small_pipeline():
     assert pipelines.BUILDERS.keys() == TEXT_ARGUMENTS.keys()
 
 
-def check_members(family, pipeline, out):
+def check_members(family, pipeline, out, unconditional):
     samples, empty = kit.samples(out), wdsprep.Dataset(out).empty_caption()
     assert len(samples) == len(CAPTIONS)
     pairs = [(sample, expected_members(family, pipeline, sample["txt"])) for sample in samples]
-    for sample, expected in [*pairs, (empty, unconditional_members(family, pipeline))]:
+    for sample, expected in [*pairs, (empty, unconditional)]:
         assert {name for name in sample if name.endswith(("hidden", "pooled"))} == expected.keys()
         for name, exact in expected.items():
             assert is_close(sample[name], exact), (name, sample.get("txt"))
@@ -255,7 +255,7 @@ def test_a_family_gives_what_its_pipeline_feeds_the_denoiser(tmp_path, cli, sour
     cut = {count for name, count in manifest["notes"].items() if name.endswith("_cut")}
     assert cut == (set() if family == "Qwen-Image 2.1" else {1})
     with torch.inference_mode():
-        check_members(family, pipeline, out)
+        check_members(family, pipeline, out, unconditional_members(family, pipeline))
         check_latents(family, pipeline, out)
         check_denoiser(family, pipeline, out)
     assert manifest["runtimes"][0]["forms"]["prompt"] == ("library" if family in READS_PADDING else "lean")
@@ -279,4 +279,4 @@ def test_real_text_encoders(tmp_path, encode, source, real, family, name, kind):
     pipeline.save_pretrained(tmp_path / "pipeline")
     out = encode(source, {"model": tmp_path / "pipeline", "vae": "none", "image.size": 64}, recipe=None)
     pipeline.text_encoder.float()
-    check_members(family, pipeline, out)
+    check_members(family, pipeline, out, expected_members(family, pipeline, ""))  # its denoiser is too narrow to run
