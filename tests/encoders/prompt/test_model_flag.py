@@ -75,6 +75,7 @@ def test_wan_with_the_vae_of_ti2v_5b_has_that_models_size(tmp_path, saved):
     assert {(1280, 704), (704, 1280)} <= set(image.sizes)
 
 
+@pytest.mark.slow
 def test_a_run_that_began_at_another_size_is_told_the_flag_that_resumes_it(tmp_path, saved, cli, source):
     command = ["encode", source, "--model", saved("Wan"), "--vae", "none", "--out", tmp_path / "out", *CPU]
     cli(*command, "--size", "800x480", "--limit", 1)
@@ -84,6 +85,7 @@ def test_a_run_that_began_at_another_size_is_told_the_flag_that_resumes_it(tmp_p
 
 
 @pytest.mark.parametrize("place", ["folder", "Hub"])
+@pytest.mark.slow
 def test_a_config_beside_the_index_is_not_taken_for_a_parts(tmp_path, saved, with_model, hub, place):
     model = shutil.copytree(saved("Wan"), tmp_path / "model")
     shutil.copy(model / "transformer/config.json", model)

@@ -32,6 +32,7 @@ def test_so_does_its_text_encoder_in_a_recipe(tmp_path, encode, source, zeros):
     assert [bool(batch[name].any()) for name in ("a_hidden", "b_hidden", "b_pooled")] == [not zeros] * 3
 
 
+@pytest.mark.slow
 def test_verify_mends_the_states_of_an_empty_prompt_in_its_place(tmp_path, encode, cli, source, monkeypatch):
     fields = {"model": pipelines.saved(tmp_path / "model", "SDXL", force_zeros_for_empty_prompt=True), "vae": "none"}
     with monkeypatch.context() as patch:  # as version 0.2.0 stored it

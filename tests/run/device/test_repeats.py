@@ -60,6 +60,7 @@ def test_each_caption_of_a_unit_is_encoded_once(tmp_path, encode, fields, encode
     assert list(kit.manifest(out)["notes"].values()).count(1 + numbers.count(2)) >= 1  # each cut sample is counted
 
 
+@pytest.mark.slow
 def test_a_units_bytes_do_not_depend_on_the_units_before_it(tmp_path, encode):
     """In a batch of another shape, a caption's last digits come out differently."""
     fields = {"vae": "none", "model": pipelines.saved(tmp_path / "model", "Lumina 2"), "prompt.store": "float32"}
