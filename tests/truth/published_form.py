@@ -42,6 +42,7 @@ def restate_tokenizer(folder, family=None):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     if family == "FLUX.2":  # Mistral's config leaves the side to the class
         del config["padding_side"]
+        kit.edit_json(folder / "tokenizer.json", lambda saved: saved | {"padding": None})  # a used one saves its side
         config |= {"add_prefix_space": None, "add_bos_token": True, "legacy": True}
     if kind in ("CLIPTokenizer", "Qwen2Tokenizer"):  # these come as vocab.json and merges.txt
         whole = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
