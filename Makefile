@@ -47,11 +47,11 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 bench: .venv/.bench .venv/.readers
-	$(BIN)/python -m scripts.bench $(PHOTOS) $(ARGS)
+	$(BIN)/python -m benchmarks $(PHOTOS) $(ARGS)
 
 # This installs nothing, so that it runs with no network: in .venv if `make test` has made one, else in $(PYTHON).
 gpu-report:
-	$(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON)) -m scripts.gpu_report $(PHOTOS) $(ARGS)
+	$(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_report $(PHOTOS) $(ARGS)
 
 $(SAMPLE): | .venv/.run
 	$(BIN)/python scripts/make_sample.py $@

@@ -19,7 +19,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import wdsprep
-from scripts.storm.store import StoreProxy, client_environment, moto_server
+from stress.storm.store import StoreProxy, client_environment, moto_server
 from wdsprep import commands
 from wdsprep.storage import retry
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import wdsprep
-from wdsprep.images.spec import View
+from wdsprep.media.images.spec import View
 from wdsprep.recipe import Entry, Recipe
 
 SOURCE = '''
@@ -38,7 +38,7 @@ class Greys(Source[File]):
 ENCODER = '''
 """Each image's mean brightness."""
 from wdsprep.encoders.base import Encoder, EncoderSpec, flips
-from wdsprep.format.columns import Role
+from wdsprep.dataset.columns import Role
 
 class BrightnessSpec(EncoderSpec):
     gain: float = 1
@@ -133,7 +133,7 @@ def test_a_units_access_reaches_another_rank_whatever_its_name(tmp_path, kind):
     import json
 
     from wdsprep import sources
-    from wdsprep.run.coordination.messages import PostedTask
+    from wdsprep.jobs.ranks.messages import PostedTask
     from wdsprep.sources.base import Context, Listing
 
     path, files = tmp_path / "caf\udce9", kit.pairs([0])

@@ -7,13 +7,12 @@ import kit
 import wdsprep
 
 LAYERS = [
-    {"errors", "records", "limits", "text", "processes", "plugins", "format"},
-    {"images", "storage"},
-    {"reader"},
+    {"errors", "records", "limits", "text", "processes", "plugins"},
+    {"media", "storage"},
+    {"dataset", "loader"},
     {"sources", "encoders"},
     {"recipe"},
-    {"plan", "pipeline"},
-    {"run", "export", "audit", "remixing"},
+    {"plan", "pipeline", "run", "jobs", "export", "audit", "remixing"},
     {"commands"},
     {"encode", "__main__", "__init__"},
 ]

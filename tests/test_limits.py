@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 import wdsprep
-from scripts import fuzz
-from wdsprep.format import tar
+from stress import fuzz
+from wdsprep.storage import tar
 
 NO_VAE = {"vae": "none"}
 SPARE = 400 * 2**20

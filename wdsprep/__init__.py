@@ -7,11 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from wdsprep.dataset.codecs.fixed_range import from_fixed_uint8, to_fixed_uint8
     from wdsprep.encoders.vae.decode import decode_latents
     from wdsprep.errors import UsageError
-    from wdsprep.format.fixed_range import from_fixed_uint8, to_fixed_uint8
-    from wdsprep.reader.dataset import Dataset
-    from wdsprep.reader.loader import Loader
+    from wdsprep.loader.dataset import Dataset
+    from wdsprep.loader.loader import Loader
     from wdsprep.remixing.api import remix
     from wdsprep.run.api import prepare
     from wdsprep.run.options import Result
@@ -30,15 +30,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Dataset": "reader.dataset",
-    "Loader": "reader.loader",
+    "Dataset": "loader.dataset",
+    "Loader": "loader.loader",
     "Result": "run.options",
     "UsageError": "errors",
     "decode_latents": "encoders.vae.decode",
-    "from_fixed_uint8": "format.fixed_range",
+    "from_fixed_uint8": "dataset.codecs.fixed_range",
     "prepare": "run.api",
     "remix": "remixing.api",
-    "to_fixed_uint8": "format.fixed_range",
+    "to_fixed_uint8": "dataset.codecs.fixed_range",
 }
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict
 
 from wdsprep.errors import Blame
 
@@ -207,64 +207,3 @@ Event = Begin | Batch | End  # what a worker sends
 
 def has_samples(event: Event) -> bool:
     return isinstance(event, Batch) and bool(event.keys)
-
-
-class Shard(BaseModel, frozen=True):
-    name: str
-    samples: int
-    bytes: int
-    sha256: str
-    buckets: dict[str, int]
-    view_buckets: dict[str, int] = {}  # samples by the sizes of all their views, if those of other views can vary
-
-
-class Sums(BaseModel, frozen=True):
-    """Per latent channel. They add up across units, as a mean and a deviation do not."""
-
-    count: int = 0
-    total: list[float] = []
-    squares: list[float] = []
-
-
-class Runtime(BaseModel, frozen=True):
-    """All besides the recipe and the libraries that a unit's bytes depend on."""
-
-    device: str
-    precisions: dict[str, str]  # by encoder
-    forms: dict[str, str]
-    batch_size: int
-    threads: int
-
-    @field_validator("forms")
-    @classmethod
-    def _name_the_library(cls, forms: dict[str, str]) -> dict[str, str]:
-        """The first release wrote "" for the library's form."""
-        return {encoder: form or "library" for encoder, form in forms.items()}
-
-    def __str__(self) -> str:
-        parts = [self.device, *(f"{name} {x} {self.forms[name]}" for name, x in self.precisions.items())]
-        parts.append(f"batch {self.batch_size}")
-        if self.device == "cpu":
-            parts.append(f"{self.threads} threads")
-        return ", ".join(parts)
-
-
-class Receipt(BaseModel, frozen=True):
-    """The proof that a unit is done, and the account of its samples."""
-
-    unit: int
-    identity: str  # the text of the unit's version
-    recipe: str  # a digest
-    read: int
-    written: int
-    skipped: dict[str, int]
-    notes: dict[str, int]
-    shards: list[Shard]
-    sums: Sums
-    partial: bool  # the limit ended it
-    damage: str  # why it could not be read to its end
-    runtime: Runtime
-    # The first release stored none of these.
-    examples: dict[str, str] = {}  # for the notes that are warnings
-    sketch: str = ""  # a digest of a little of the source, by which it is known under another name or time
-    source_failed: bool = False  # the damage is known to be the source's own

@@ -8,7 +8,7 @@ import zipfile
 import kit
 import pytest
 
-from wdsprep.run.reporting import progress
+from wdsprep.jobs import progress
 
 
 @pytest.mark.parametrize(

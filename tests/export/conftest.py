@@ -1,8 +1,8 @@
 import kit
+import made_up
 import models
 import pytest
-from export import made_up
-from reader.faceted import write_faceted
+from faceted import write_faceted
 
 import wdsprep
 

@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 import xxhash
 import yaml
-from export.made_up import EVERY_KIND, assert_same_samples, write_dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from made_up import EVERY_KIND, assert_same_samples, write_dataset
 from PIL import Image
 
 import wdsprep

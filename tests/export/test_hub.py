@@ -11,10 +11,10 @@ import bs4
 import datasets
 import kit
 import pytest
-from export.made_up import PLAIN, assert_same_samples, write_dataset
 from huggingface_hub import DatasetCard
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from made_up import PLAIN, assert_same_samples, write_dataset
 from markdown_it import MarkdownIt
 
 from wdsprep.export.api import export_dataset

@@ -8,7 +8,7 @@ import subprocess
 import kit
 import numpy as np
 import pytest
-from export.made_up import assert_same_samples
+from made_up import assert_same_samples
 
 import wdsprep
 

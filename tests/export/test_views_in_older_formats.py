@@ -8,8 +8,8 @@ import models
 import numpy as np
 import pytest
 import torch
+from faceted import write_faceted
 from PIL import Image
-from reader.faceted import write_faceted
 
 import wdsprep
 

@@ -13,8 +13,8 @@ from manual import pages
 
 import wdsprep
 from wdsprep import commands
-from wdsprep.format.columns import Role
-from wdsprep.format.manifest import Manifest
+from wdsprep.dataset.columns import Role
+from wdsprep.dataset.manifest import Manifest
 from wdsprep.recipe import Recipe
 
 CODE = "\n".join(path.read_text() for path in (kit.ROOT / "wdsprep").rglob("*.py"))

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from wdsprep import UsageError
-from wdsprep.images.geometry import aligned, chance_of, choose_crop
-from wdsprep.images.resize import apply_crop
-from wdsprep.images.spec import ImageSpec
+from wdsprep.media.images.geometry import aligned, chance_of, choose_crop
+from wdsprep.media.images.resize import apply_crop
+from wdsprep.media.images.spec import ImageSpec
 
 MEAN = {"vae.latent": "mean", "vae.store": "float32"}
 SIZES = [(96, 64), (64, 120), (80, 80), (130, 50)]
@@ -189,7 +189,7 @@ def test_a_wrong_view_is_named(photos, encode, view, fields, message):
 
 
 def test_a_view_takes_every_field_of_the_image():
-    from wdsprep.images.views import ViewSpec
+    from wdsprep.media.images.views import ViewSpec
 
     assert ViewSpec.model_fields.keys() - ImageSpec.model_fields.keys() == {"file", "aligned", "store"}
     assert ImageSpec.model_fields.keys() <= ViewSpec.model_fields.keys()

@@ -9,11 +9,12 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from wdsprep.dataset import layout
+from wdsprep.dataset.manifest import Runtime, Shard
 from wdsprep.errors import OutputError
-from wdsprep.format import layout
-from wdsprep.plan.handover import clear_uploads
-from wdsprep.plan.ledger import Ledger
-from wdsprep.records import Receipt, Runtime, Shard, Sums
+from wdsprep.jobs.handover import clear_uploads
+from wdsprep.jobs.ledger import Ledger
+from wdsprep.jobs.receipts import Receipt, Sums
 from wdsprep.storage import Folder
 
 SHARDS = [layout.shard_name(0, part) for part in range(2)]

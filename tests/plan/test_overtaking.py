@@ -144,7 +144,7 @@ def test_a_manifest_that_belies_the_receipts_is_written_again(tmp_path, encode):
 
 def test_the_job_of_a_demonstration_is_overtaken_by_the_plan_that_takes_its_name(tmp_path):
     from wdsprep.errors import Overtaken
-    from wdsprep.plan.ledger import Ledger
+    from wdsprep.jobs.ledger import Ledger
     from wdsprep.storage import open_folder
 
     plan = kit.write(tmp_path / ".wdsprep/plans/000000.json", "a demonstration")

@@ -105,7 +105,7 @@ def test_a_changed_command_for_the_same_tar_is_not_silent(tmp_path, encode, capf
 @pytest.mark.parametrize("blind_run", [0, 1])
 def test_a_server_that_once_cannot_describe_a_file_blocks_nothing(site, encode, monkeypatch, tmp_path, blind_run):
     from wdsprep.errors import SourceError
-    from wdsprep.storage import http
+    from wdsprep.storage.http import files as http
 
     def stat(url, real=http.stat):
         if run == blind_run and url.endswith("1.tar"):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFilter
 
 from scripts.make_sample import write_sample
-from wdsprep.remixing import duplicates
+from wdsprep.remixing.decide import duplicates
 
 MEASURE = {"vae": None, "measure": True}
 

@@ -67,8 +67,8 @@ def test_a_bad_shard_is_found_and_made_again(web_set, expected, remix, cli):
 
 def test_deep_sees_samples_that_are_not_those_of_the_index(web_set, remix, cli, monkeypatch):
     with monkeypatch.context() as faulty:
-        fetch = wdsprep.remixing.fetching.Fetcher.fetch
-        faulty.setattr("wdsprep.remixing.fetching.Fetcher.fetch", lambda self, rows: fetch(self, rows)[::-1])
+        fetch = wdsprep.remixing.copy.fetching.Fetcher.fetch
+        faulty.setattr("wdsprep.remixing.copy.fetching.Fetcher.fetch", lambda self, rows: fetch(self, rows)[::-1])
         out = remix(web_set)
     cli("verify", out)
     assert "is not the sample that it was copied from" in cli("verify", out, "--deep", status=1).out

@@ -12,7 +12,7 @@ import pytest
 
 import wdsprep
 from wdsprep.pipeline import workers
-from wdsprep.storage.folder import Temporary
+from wdsprep.storage.output.folder import Temporary
 
 FORK = multiprocessing.get_context("fork")
 NO_VAE = {"vae": "none", "image.keep": True}
@@ -20,7 +20,7 @@ NO_VAE = {"vae": "none", "image.keep": True}
 
 @pytest.mark.slow
 def test_a_short_storm():
-    output = subprocess.check_output([sys.executable, kit.ROOT / "scripts/chaos.py", "--faults", "10"], text=True)
+    output = subprocess.check_output([sys.executable, kit.ROOT / "stress/chaos.py", "--faults", "10"], text=True)
     assert "Identical after" in output
 
 

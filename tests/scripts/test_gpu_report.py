@@ -9,9 +9,9 @@ import kit
 import pytest
 import torch
 
-from scripts.gpu_report import table
-from scripts.gpu_report.meters import BusyMeter
-from scripts.gpu_report.parts import Part
+from benchmarks.gpu_report import table
+from benchmarks.gpu_report.meters import BusyMeter
+from benchmarks.gpu_report.parts import Part
 
 FORMS = ("triton", "library", "compiled")
 
@@ -23,7 +23,16 @@ FORMS = ("triton", "library", "compiled")
 )
 @pytest.mark.slow
 def test_the_small_report_runs_every_part(tmp_path, cases, qwen_cases, compiles):
-    command = [sys.executable, "-m", "scripts.gpu_report", "--small", "--json", tmp_path / "r.json", "--cases", *cases]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.gpu_report",
+        "--small",
+        "--json",
+        tmp_path / "r.json",
+        "--cases",
+        *cases,
+    ]
     environment = os.environ | {"TORCH_COMPILE_DISABLE": str(int(not compiles))}
     run = subprocess.run([*command, *qwen_cases], cwd=kit.ROOT, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
@@ -48,7 +57,7 @@ def test_the_small_report_runs_every_part(tmp_path, cases, qwen_cases, compiles)
 
 
 def test_the_made_up_language_model_has_the_published_size_and_template(tmp_path):
-    from scripts.gpu_report import qwen_image
+    from benchmarks.gpu_report import qwen_image
     from wdsprep.recipe import Recipe
 
     model = qwen_image.random_language_model(qwen_image.language_config(False), torch.device("meta"), torch.bfloat16)

@@ -6,8 +6,8 @@ import hashlib
 import fsspec
 import pytest
 
-from scripts.storm.oracle import Wrong, judge, read_dataset
-from scripts.storm.sources import SIZES, Server, Sources
+from stress.storm.oracle import Wrong, judge, read_dataset
+from stress.storm.sources import SIZES, Server, Sources
 
 
 def test_the_oracle_accepts_a_sound_dataset_and_no_other(tmp_path, encode):

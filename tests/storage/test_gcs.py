@@ -10,8 +10,9 @@ import pytest
 import wdsprep
 from wdsprep import UsageError
 from wdsprep.records import Version
-from wdsprep.storage import objects, open_folder
+from wdsprep.storage import open_folder
 from wdsprep.storage.files import File
+from wdsprep.storage.objects import files as objects
 
 pytest.importorskip("gcsfs")
 

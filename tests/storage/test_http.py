@@ -15,8 +15,8 @@ import tls
 
 from wdsprep import UsageError
 from wdsprep.errors import Rejected
-from wdsprep.storage.fetch import Fetcher
 from wdsprep.storage.files import File
+from wdsprep.storage.http.fetch import Fetcher
 
 DATA = kit.tar_bytes(kit.pairs(range(4)))
 NO_VAE = {"vae": "none", "image.keep": True}

@@ -7,7 +7,7 @@ import pytest
 import webdataset
 
 import wdsprep
-from wdsprep.format import layout
+from wdsprep.dataset import layout
 
 
 def printed_reader(output):

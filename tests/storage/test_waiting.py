@@ -9,7 +9,7 @@ import threading
 import kit
 import pytest
 
-from scripts.storm.store import LOSE_THE_ANSWER, no_fault
+from stress.storm.store import LOSE_THE_ANSWER, no_fault
 from wdsprep import commands
 
 NO_VAE = {"vae": "none"}

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from wdsprep.audit.replay import choose_units
 from wdsprep.audit.state import State
+from wdsprep.dataset import layout
 from wdsprep.errors import UsageError
-from wdsprep.format import layout
-from wdsprep.remixing.fetching import fetching
+from wdsprep.remixing.copy.fetching import fetching
+from wdsprep.remixing.copy.rewriting import Rewriter
 from wdsprep.remixing.index import Workspace
 from wdsprep.remixing.inputs import Input, open_inputs, shards_of
 from wdsprep.remixing.request import TRAIN
-from wdsprep.remixing.rewriting import Rewriter
 from wdsprep.storage import open_folder
 
 _SAMPLES = 8  # per shard

@@ -9,7 +9,7 @@ from wdsprep.audit.galleries import Gallery
 from wdsprep.audit.preview import make_cards, title_of
 from wdsprep.audit.sheet import draw_sheet, draw_strips
 from wdsprep.audit.state import State
-from wdsprep.format.columns import MEASURES
+from wdsprep.dataset.columns import MEASURES
 from wdsprep.remixing.request import Request
 from wdsprep.run.options import Options
 

@@ -14,9 +14,9 @@ from wdsprep.audit.preview import any_places, kept_images, latent_decoder
 from wdsprep.audit.replay import find_rows
 from wdsprep.audit.sheet import TILE, TILES_ACROSS, Strip, Tile
 from wdsprep.audit.state import State
+from wdsprep.dataset.columns import MEASURES, RECORD
 from wdsprep.errors import SourceError, UsageError, describe
-from wdsprep.format.columns import MEASURES, RECORD
-from wdsprep.remixing.dropped import DUPLICATE, Line
+from wdsprep.remixing.decide.dropped import DUPLICATE, Line
 from wdsprep.remixing.job import scratch_job
 from wdsprep.remixing.request import Request
 from wdsprep.run.options import Options

@@ -7,8 +7,8 @@ from typing import Any
 
 from wdsprep.audit.spread import Spread, spread_of
 from wdsprep.audit.state import State
-from wdsprep.format import layout
-from wdsprep.format.manifest import Manifest
+from wdsprep.dataset import layout
+from wdsprep.dataset.manifest import Manifest
 from wdsprep.run.reporting.summary import describe_column, describe_notes
 from wdsprep.text import first_few, human_bytes
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from wdsprep import sources
 from wdsprep.audit.state import State
+from wdsprep.dataset import layout
+from wdsprep.dataset.columns import MEASURES, RECORD
 from wdsprep.errors import ReadAgain, Rejected, UsageError
-from wdsprep.format import layout
-from wdsprep.format.columns import MEASURES, RECORD
-from wdsprep.images.decode import Decoded, decode_whole, pillow_settings, read_header
+from wdsprep.media.images.decode import Decoded, decode_whole, pillow_settings, read_header
 from wdsprep.plan.revisiting import Parent, listed_again
 from wdsprep.recipe import Recipe
 from wdsprep.records import MAIN, Sample, Unit

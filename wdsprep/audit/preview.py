@@ -13,12 +13,12 @@ from wdsprep.audit.originals import Place, find_originals
 from wdsprep.audit.replay import choose_units, find_rows, replay
 from wdsprep.audit.sheet import Card
 from wdsprep.audit.state import State
+from wdsprep.dataset.columns import LABEL, RECORD, Column, Role, with_role
+from wdsprep.dataset.reader import Store
 from wdsprep.encoders.vae.decode import decode_latents
 from wdsprep.errors import SourceError, UsageError, describe
-from wdsprep.format.columns import LABEL, RECORD, Column, Role, with_role
-from wdsprep.images.geometry import chance_of, choose_crop
-from wdsprep.images.resize import cut_pixels
-from wdsprep.reader.store import Store
+from wdsprep.media.images.geometry import chance_of, choose_crop
+from wdsprep.media.images.resize import cut_pixels
 from wdsprep.records import MAIN
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.options import Options

@@ -8,13 +8,13 @@ import torch
 
 from wdsprep.audit.replay import choose_units, find_rows, replay
 from wdsprep.audit.state import State
+from wdsprep.dataset import layout
+from wdsprep.dataset.codecs.arrays import as_members
+from wdsprep.dataset.codecs.members import decode_sample
+from wdsprep.dataset.columns import Column, Role, numbered
+from wdsprep.dataset.known_faults import known_faults
 from wdsprep.encoders.distance import column_distances
 from wdsprep.encoders.each_caption import by_caption
-from wdsprep.format import layout
-from wdsprep.format.arrays import as_members
-from wdsprep.format.columns import Column, Role, numbered
-from wdsprep.format.known_faults import known_faults
-from wdsprep.reader.members import decode_sample
 from wdsprep.run.first_look import encode_unconditional, unconditional_inputs
 from wdsprep.run.options import Options
 from wdsprep.run.startup import Setup

@@ -6,8 +6,8 @@ import random
 from collections.abc import Iterator, Sequence
 
 from wdsprep.audit.state import State
+from wdsprep.dataset import layout
 from wdsprep.errors import SourceError, UsageError
-from wdsprep.format import layout
 from wdsprep.pipeline.probe import Findings
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Unit

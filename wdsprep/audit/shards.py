@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from wdsprep.dataset import layout
+from wdsprep.dataset.codecs.arrays import from_npy, to_npy
+from wdsprep.dataset.codecs.members import decode_column
+from wdsprep.dataset.columns import RECORD, Column, Role
+from wdsprep.dataset.manifest import ShardEntry
+from wdsprep.dataset.reader import scan_offsets
+from wdsprep.dataset.shard import bucket_name
+from wdsprep.dataset.view_sizes import count_view_buckets
 from wdsprep.errors import SourceError, describe
-from wdsprep.format import layout
-from wdsprep.format.arrays import from_npy, to_npy
-from wdsprep.format.columns import RECORD, Column, Role
-from wdsprep.format.manifest import ShardEntry
-from wdsprep.format.shard import bucket_name
-from wdsprep.format.view_sizes import count_view_buckets
-from wdsprep.reader.members import decode_column
-from wdsprep.reader.store import scan_offsets
 from wdsprep.records import MAIN
 from wdsprep.storage import Folder, open_folder
 from wdsprep.storage.files import File
-from wdsprep.storage.streams import HashingReader
+from wdsprep.storage.streams.readers import HashingReader
 
 
 @dataclass(frozen=True)

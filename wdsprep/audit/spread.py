@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wdsprep.format.columns import MEASURES, RECORD
-from wdsprep.reader.members import decode_column
-from wdsprep.reader.store import Store
-from wdsprep.remixing.facts import as_number, one_number_columns
+from wdsprep.dataset.codecs.members import decode_column
+from wdsprep.dataset.columns import MEASURES, RECORD
+from wdsprep.dataset.reader import Store
+from wdsprep.remixing.decide.facts import as_number, one_number_columns
 from wdsprep.storage.addresses import is_url
 
 PERCENTILES = 0, 1, 5, 10, 25, 50, 75, 90, 99, 100

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from wdsprep.format import layout
-from wdsprep.format.manifest import Manifest
+from wdsprep.dataset import layout
+from wdsprep.dataset.files import open_uncached
+from wdsprep.dataset.manifest import Manifest
+from wdsprep.dataset.reader import Store, read_manifest
+from wdsprep.jobs.ledger import Ledger
 from wdsprep.plan.completion import summarize
-from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan, load_plan
-from wdsprep.reader.files import open_uncached
-from wdsprep.reader.store import Store, read_manifest
 from wdsprep.storage import open_folder
 
 _SHARDS_AT_ONCE = 4  # `preview` and `verify --deep` go twice through the first shards of four units

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from wdsprep.audit.shards import check_shard
 from wdsprep.audit.state import State
 from wdsprep.audit.workers import check_all
+from wdsprep.dataset import layout
+from wdsprep.dataset.codecs.arrays import to_npy
 from wdsprep.errors import UsageError
-from wdsprep.format import layout
-from wdsprep.format.arrays import to_npy
 
 
 def _check_shards(state: State, advance: Callable[[int], None]) -> dict[str, str]:

@@ -11,7 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.pool import ThreadPool
 
 from wdsprep.audit.shards import Verdict
-from wdsprep.format.manifest import ShardEntry
+from wdsprep.dataset.manifest import ShardEntry
 from wdsprep.processes import die_with_parent, usable_cores
 
 _MAX_WORKERS = 8

@@ -13,8 +13,8 @@ import typer
 import wdsprep
 from wdsprep.commands import audit, download, encode, export, recipes, remix
 from wdsprep.errors import AlreadyReported, SourceError, UsageError, describe
+from wdsprep.jobs.console import Console
 from wdsprep.processes import die_with_parent
-from wdsprep.run.reporting.console import Console
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
@@ -40,7 +40,7 @@ def _root(
         print(wdsprep.__version__ if version else context.get_help())
         raise typer.Exit
     if context.invoked_subcommand in ("encode", "download", "remix"):
-        from wdsprep.run.coordination.srun import tasks_as_ranks
+        from wdsprep.jobs.ranks.srun import tasks_as_ranks
 
         context.with_resource(tasks_as_ranks(Console().warn))
 

@@ -8,7 +8,7 @@ from typer import Option
 
 from wdsprep.commands import flags
 from wdsprep.errors import UsageError
-from wdsprep.run.reporting.console import Console
+from wdsprep.jobs.console import Console
 
 _Sources = Annotated[
     list[str] | None, Option("--source", metavar="SOURCE", help="Where the sources are now. Repeatable.")
@@ -43,9 +43,9 @@ def verify(
     """Check every shard: checksum, counts, shapes, finite values and unique keys."""
     from wdsprep.audit import verification
     from wdsprep.audit.state import State
-    from wdsprep.format.known_faults import how_to_mend, known_faults
+    from wdsprep.dataset.known_faults import how_to_mend, known_faults
+    from wdsprep.jobs.progress import counting
     from wdsprep.run.options import Options
-    from wdsprep.run.reporting.progress import counting
     from wdsprep.run.reporting.summary import describe_size
 
     state, console = State.of(folder), Console()

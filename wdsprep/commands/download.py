@@ -24,10 +24,10 @@ def download(
     workers: Annotated[int | None, Option(metavar="N", min=1, help="Units to download at once.")] = None,
 ) -> int:
     """Download the images of URL lists as tars, without encoding them. Run it again to resume."""
+    from wdsprep.jobs.console import Console
     from wdsprep.processes import usable_cores
     from wdsprep.recipe.loading import load_recipe
     from wdsprep.records import Failure
-    from wdsprep.run.reporting.console import Console
     from wdsprep.run.reporting.summary import describe_counts, describe_failures
     from wdsprep.sources import fetch_unit, list_units
     from wdsprep.sources.base import Context, Damage, Listing

@@ -64,10 +64,10 @@ def encode(
     quiet: Annotated[bool, Option("--quiet", help="Print only warnings and errors.")] = False,
 ) -> int:
     """Encode images and captions into shards. Run it again to resume."""
+    from wdsprep.jobs.console import Console
     from wdsprep.recipe.derived import resolve_recipe
     from wdsprep.run.job import Job
     from wdsprep.run.options import Options
-    from wdsprep.run.reporting.console import Console
 
     short: dict[str, Any] = {
         "model": model,

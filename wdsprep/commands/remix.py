@@ -48,8 +48,8 @@ def remix(
     quiet: Annotated[bool, Option("--quiet", help="Print only warnings and errors.")] = False,
 ) -> int:
     """Shuffle, split, merge and clean datasets, with no model. Run it again to resume."""
+    from wdsprep.jobs.console import Console
     from wdsprep.remixing import api
-    from wdsprep.run.reporting.console import Console
 
     if dry_run and os.environ.get("RANK", "0") != "0":
         return 0

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from wdsprep.dataset.columns import Column, Role
+from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.encoders.forms import LIBRARY, Form
-from wdsprep.format.columns import Column, Role
-from wdsprep.format.manifest import ModelRecord
-from wdsprep.images.spec import View
+from wdsprep.media.images.spec import View
 from wdsprep.records import Size, Spec
 
 if TYPE_CHECKING:

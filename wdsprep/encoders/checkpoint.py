@@ -77,7 +77,7 @@ def _why_unavailable(model: str, error: Exception) -> str | None:
     """None if the error does not come from the way to the Hub."""
     from huggingface_hub import constants, errors
 
-    from wdsprep.storage.hub import access_error
+    from wdsprep.storage.http.hub import access_error
 
     causes = list(_causes(error))
     for cause in causes:

@@ -2,7 +2,7 @@
 
 import torch
 
-from wdsprep.format.columns import Column, Role
+from wdsprep.dataset.columns import Column, Role
 
 
 def distances(ours: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeVar
 
+from wdsprep.dataset.columns import Column, numbered
 from wdsprep.encoders.base import Encoder, Inputs, Rows
-from wdsprep.format.columns import Column, numbered
 
 if TYPE_CHECKING:
     import torch

@@ -8,8 +8,8 @@ from wdsprep.errors import UsageError
 from wdsprep.export import FOR_LOADERS, find_format, target
 from wdsprep.export.feed import Feed
 from wdsprep.export.splits import Splits, open_splits
-from wdsprep.run.reporting.console import Console
-from wdsprep.run.reporting.progress import counting
+from wdsprep.jobs.console import Console
+from wdsprep.jobs.progress import counting
 
 
 def _only_feed(splits: Splits, format: str, encoder: str | None, spreadsheet_safe: bool) -> Feed:

@@ -10,9 +10,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from wdsprep.dataset.codecs.arrays import npy_header
+from wdsprep.dataset.columns import CAPTION, Role
 from wdsprep.export.feed import Export, Feed, as_half
-from wdsprep.format.arrays import npy_header
-from wdsprep.format.columns import CAPTION, Role
 
 _PT_SAMPLES = 10_000
 

@@ -5,11 +5,11 @@ import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from wdsprep.dataset import layout
+from wdsprep.dataset.columns import Column, Role, with_role
+from wdsprep.dataset.manifest import Manifest
 from wdsprep.export.card_code import reading_code
 from wdsprep.export.splits import Splits
-from wdsprep.format import layout
-from wdsprep.format.columns import Column, Role, with_role
-from wdsprep.format.manifest import Manifest
 from wdsprep.text import counted, human_bytes, printable
 
 _MOST_LISTED = 50

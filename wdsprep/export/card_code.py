@@ -1,7 +1,7 @@
 """The Python in a dataset card, which reads the dataset with `datasets` alone."""
 
+from wdsprep.dataset.columns import Column
 from wdsprep.export.splits import Splits
-from wdsprep.format.columns import Column
 
 _FROM_CODES = '''
 def from_codes(codes, ranges):

@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow
 import yaml
 
+from wdsprep.dataset.columns import Column
+from wdsprep.dataset.files import damaged
+from wdsprep.dataset.reader import Store
 from wdsprep.export.splits import Split, Splits
-from wdsprep.format.columns import Column
-from wdsprep.reader.files import damaged
-from wdsprep.reader.store import Store
 
 _PLAIN_TYPES = {"text": "string", "int": "int64", "image": "image"}
 _JSON_EXAMPLES = 100

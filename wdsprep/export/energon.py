@@ -5,11 +5,11 @@ from pathlib import Path
 
 import yaml
 
+from wdsprep.dataset.files import Files
+from wdsprep.dataset.reader import Store
 from wdsprep.export.feed import Export
 from wdsprep.export.shards import check_size, copy_dataset, names_in_copy, sample_bounds
 from wdsprep.export.splits import Split, Splits
-from wdsprep.reader.files import Files
-from wdsprep.reader.store import Store
 
 _METADATA = ".nv-meta"
 _ENERGON_VERSION = "7.4.1"  # whose layout this is

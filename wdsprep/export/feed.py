@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from wdsprep.dataset.codecs.members import decode_columns, with_ranges
+from wdsprep.dataset.columns import Column, Role
+from wdsprep.dataset.manifest import Manifest
+from wdsprep.dataset.reader import Store
 from wdsprep.errors import UsageError
-from wdsprep.format.columns import Column, Role
-from wdsprep.format.manifest import Manifest
-from wdsprep.reader.members import decode_columns, with_ranges
-from wdsprep.reader.store import Store
 from wdsprep.records import MAIN
 
 _PIECE_BYTES = 4 * 2**20

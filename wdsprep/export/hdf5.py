@@ -6,10 +6,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from wdsprep.dataset.columns import Role
+from wdsprep.dataset.manifest import Manifest
 from wdsprep.errors import require
 from wdsprep.export.feed import Export, Feed, as_half
-from wdsprep.format.columns import Role
-from wdsprep.format.manifest import Manifest
 
 _CHUNK_BYTES = 2**19
 

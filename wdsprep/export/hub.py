@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from wdsprep.dataset.files import Files
+from wdsprep.dataset.reader import Store
 from wdsprep.export.card import card_text
 from wdsprep.export.card_header import card_header
 from wdsprep.export.feed import Export
 from wdsprep.export.shards import copy_dataset, names_in_copy
 from wdsprep.export.splits import Splits
-from wdsprep.reader.files import Files
-from wdsprep.reader.store import Store
 
 _CARD = "README.md"
 _MOST_SHARDS = 9_990  # the Hub takes 10,000 entries in a folder

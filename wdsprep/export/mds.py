@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from wdsprep.dataset import layout
+from wdsprep.dataset.reader import Store
 from wdsprep.errors import UsageError
 from wdsprep.export.feed import Export
 from wdsprep.export.mds_encodings import Field, SampleEncoder
 from wdsprep.export.shards import checked_chunks, companions, sample_bounds
 from wdsprep.export.splits import Splits
-from wdsprep.format import layout
-from wdsprep.reader.store import Store
 from wdsprep.storage.addresses import fingerprint
 
 _INDEX = "index.json"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wdsprep.format.arrays import dequantize, from_npy
-from wdsprep.format.columns import Column
-from wdsprep.reader.files import damaged
-from wdsprep.reader.store import Store
+from wdsprep.dataset.codecs.arrays import dequantize, from_npy
+from wdsprep.dataset.columns import Column
+from wdsprep.dataset.files import damaged
+from wdsprep.dataset.reader import Store
 
 KEY = "key"
 _SIDES_ARE_UINT32 = 2  # in the low bits of an array's first byte

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from wdsprep.format import layout, tar
-from wdsprep.format.arrays import to_npy
-from wdsprep.format.manifest import ShardEntry
-from wdsprep.reader.files import damaged
-from wdsprep.reader.store import Store
+from wdsprep.dataset import layout
+from wdsprep.dataset.codecs.arrays import to_npy
+from wdsprep.dataset.files import damaged
+from wdsprep.dataset.manifest import ShardEntry
+from wdsprep.dataset.reader import Store
+from wdsprep.storage import tar
 from wdsprep.storage.addresses import is_url
 
 _CHUNK_BYTES = 4 * 2**20

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from wdsprep.dataset import layout
+from wdsprep.dataset.files import Files, open_uncached
+from wdsprep.dataset.manifest import Manifest
+from wdsprep.dataset.reader import Store
 from wdsprep.errors import UsageError
-from wdsprep.format import layout
-from wdsprep.format.manifest import Manifest
-from wdsprep.reader.files import Files, open_uncached
-from wdsprep.reader.store import Store
 from wdsprep.storage import open_folder
 from wdsprep.storage.addresses import is_http, is_url
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from wdsprep.dataset.codecs.arrays import to_npy
+from wdsprep.dataset.columns import Role
 from wdsprep.export.feed import Export, Feed
 from wdsprep.export.sinks import Put, folder_sink, zip_sink
-from wdsprep.format.arrays import to_npy
-from wdsprep.format.columns import Role
 
 _MOMENTS = "img-mean-std-{}.npy"
 

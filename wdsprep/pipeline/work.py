@@ -5,9 +5,9 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from wdsprep.dataset.columns import Column, Role
 from wdsprep.encoders.base import Encoder
-from wdsprep.format.columns import Column, Role
-from wdsprep.images.spec import View
+from wdsprep.media.images.spec import View
 from wdsprep.plugins import Plugin
 from wdsprep.recipe import Recipe
 from wdsprep.records import MAIN, Sample, Unit

@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from torch.utils.data import IterableDataset
 
-from wdsprep.images.decode import pillow_settings
+from wdsprep.media.images.decode import pillow_settings
 from wdsprep.pipeline.pulse import Pulse
 from wdsprep.pipeline.stages.select import reading_context
 from wdsprep.pipeline.unit import run_unit

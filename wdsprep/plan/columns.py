@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from wdsprep.dataset.columns import CAPTION, LABEL, MEASURES, RECORD, Column, Role, main_latent
 from wdsprep.encoders.base import Encoder
 from wdsprep.errors import UsageError
-from wdsprep.format.columns import CAPTION, LABEL, MEASURES, RECORD, Column, Role, main_latent
-from wdsprep.images.spec import View
+from wdsprep.media.images.spec import View
 from wdsprep.recipe import Recipe
 from wdsprep.records import MAIN
 

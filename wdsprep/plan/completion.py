@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import wdsprep
-from wdsprep.format import layout
-from wdsprep.format.manifest import Checksummed, Damaged, Manifest, ShardEntry, Statistics
-from wdsprep.plan.handover import Handover, abort_unfinished_uploads, clear_uploads
-from wdsprep.plan.ledger import Ledger
+from wdsprep.dataset import layout
+from wdsprep.dataset.manifest import Checksummed, Damaged, Manifest, ShardEntry, Statistics
+from wdsprep.jobs.handover import Handover, abort_unfinished_uploads, clear_uploads
+from wdsprep.jobs.ledger import Ledger
+from wdsprep.jobs.receipts import Receipt
 from wdsprep.plan.plan import Plan
 from wdsprep.plan.standing import Standing
-from wdsprep.records import Receipt, Unit
+from wdsprep.records import Unit
 from wdsprep.sources.selection.join_index import INDEXES
 from wdsprep.storage import Folder
 

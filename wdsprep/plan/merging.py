@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from wdsprep.errors import ReadsOtherwise
+from wdsprep.jobs.receipts import Receipt
 from wdsprep.plan.moves import Moves, is_gone
 from wdsprep.plan.plan import Plan, refusal
-from wdsprep.records import Basis, Receipt, Unit, Version
+from wdsprep.records import Basis, Unit, Version
 from wdsprep.sources.base import Listing
 from wdsprep.sources.kinds import VOID
 from wdsprep.storage import Folder, versions

@@ -10,7 +10,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 
 from wdsprep.errors import SourceError, UsageError
-from wdsprep.records import Basis, Receipt, Unit
+from wdsprep.jobs.receipts import Receipt
+from wdsprep.records import Basis, Unit
 from wdsprep.sources import sketch_of
 from wdsprep.sources.kinds import VOID
 from wdsprep.storage.addresses import is_url

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from wdsprep.dataset import layout
+from wdsprep.dataset.columns import Column
+from wdsprep.dataset.known_faults import known_faults
+from wdsprep.dataset.manifest import ModelRecord, Remixed
 from wdsprep.errors import UsageError
-from wdsprep.format import layout
-from wdsprep.format.columns import Column
-from wdsprep.format.known_faults import known_faults
-from wdsprep.format.manifest import ModelRecord, Remixed
-from wdsprep.plan.ledger import Ledger
+from wdsprep.jobs.ledger import Ledger
 from wdsprep.plan.origins import Origin
 from wdsprep.plan.upgrade import upgraded
 from wdsprep.recipe import Recipe

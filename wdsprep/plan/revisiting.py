@@ -8,15 +8,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from wdsprep import sources
+from wdsprep.dataset import layout
+from wdsprep.dataset.columns import MEASURES
+from wdsprep.dataset.manifest import Manifest
 from wdsprep.errors import UsageError
-from wdsprep.format import layout
-from wdsprep.format.columns import MEASURES
-from wdsprep.format.manifest import Manifest
-from wdsprep.plan.ledger import Ledger
+from wdsprep.jobs.ledger import Ledger
+from wdsprep.jobs.receipts import Receipt
 from wdsprep.plan.merging import match_units
 from wdsprep.plan.origins import Origin
 from wdsprep.plan.plan import Plan, load_plan
-from wdsprep.records import Basis, Receipt, Unit, Version
+from wdsprep.records import Basis, Unit, Version
 from wdsprep.sources import stored
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.kinds import REVISIT, VOID
@@ -25,8 +26,8 @@ from wdsprep.sources.revisit import Reading, RevisitAccess
 from wdsprep.sources.selection.join_index import INDEXES
 from wdsprep.storage import Folder, open_folder
 from wdsprep.storage.addresses import fingerprint
-from wdsprep.storage.database import build_database
 from wdsprep.storage.files import File
+from wdsprep.storage.output.database import build_database
 
 
 def _own_origin(plan: Plan, folder: Folder) -> Origin:

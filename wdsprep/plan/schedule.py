@@ -3,10 +3,11 @@
 import math
 from collections.abc import Collection, Sequence
 
-from wdsprep.plan.ledger import Ledger
+from wdsprep.jobs.ledger import Ledger
+from wdsprep.jobs.receipts import Receipt
 from wdsprep.plan.plan import Plan
 from wdsprep.plan.standing import Standing
-from wdsprep.records import Receipt, Task, Unit
+from wdsprep.records import Task, Unit
 from wdsprep.sources import is_downloaded
 
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Mapping
 
-from wdsprep.plan.ledger import Ledger
+from wdsprep.jobs.ledger import Ledger
+from wdsprep.jobs.receipts import Receipt
 from wdsprep.plan.plan import Plan
-from wdsprep.records import Receipt
 from wdsprep.sources import NOT_NAMED
 
 # The first release's words for a source that was out of reach.

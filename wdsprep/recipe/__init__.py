@@ -14,9 +14,9 @@ from wdsprep.encoders.base import Encoder, EncoderSpec
 from wdsprep.encoders.each_caption import EachCaption
 from wdsprep.encoders.prompt import NAME, PipelineName, PipelinePrompt, PromptSpec
 from wdsprep.encoders.vae import VaeSpec
-from wdsprep.images.spec import ImageSpec, View
-from wdsprep.images.views import ViewSpec
 from wdsprep.limits import Limits
+from wdsprep.media.images.spec import ImageSpec, View
+from wdsprep.media.images.views import ViewSpec
 from wdsprep.records import MAIN, Spec
 from wdsprep.sources.selection.filters import FilterSpec
 from wdsprep.sources.selection.join import JoinSpec

@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from wdsprep.dataset import layout
+from wdsprep.dataset.columns import Column, Role
+from wdsprep.dataset.known_faults import known_faults
+from wdsprep.dataset.manifest import Manifest, ModelRecord
 from wdsprep.encoders import SECTIONS
 from wdsprep.errors import UsageError
-from wdsprep.format import layout
-from wdsprep.format.columns import Column, Role
-from wdsprep.format.known_faults import known_faults
-from wdsprep.format.manifest import Manifest, ModelRecord
-from wdsprep.images.spec import View
+from wdsprep.media.images.spec import View
 from wdsprep.recipe import Entry, Recipe
 from wdsprep.recipe.loading import load_recipe
 from wdsprep.recipe.pipeline_defaults import with_pipeline_defaults

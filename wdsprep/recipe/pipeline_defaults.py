@@ -9,7 +9,7 @@ from wdsprep.encoders.model_names import split_file, split_revision
 from wdsprep.encoders.prompt.index import Index
 from wdsprep.encoders.vae import VaeSpec, find_vae
 from wdsprep.errors import UsageError
-from wdsprep.images.spec import View
+from wdsprep.media.images.spec import View
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.loading import load_recipe
 from wdsprep.records import Size

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from wdsprep.dataset.columns import Column, Role, main_latent, with_role
 from wdsprep.errors import UsageError
-from wdsprep.format.columns import Column, Role, main_latent, with_role
 from wdsprep.recipe import Recipe
 from wdsprep.records import MAIN
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
+from wdsprep.dataset import layout
+from wdsprep.dataset.manifest import Remixed
 from wdsprep.errors import UsageError
-from wdsprep.format import layout
-from wdsprep.format.manifest import Remixed
 from wdsprep.sources.selection.join_index import INDEXES
 from wdsprep.storage import Folder
 

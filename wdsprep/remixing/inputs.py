@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from wdsprep.dataset.files import MAX_OPEN, open_files, open_uncached
+from wdsprep.dataset.manifest import Manifest, ShardEntry
+from wdsprep.dataset.reader import Store
 from wdsprep.errors import UsageError
-from wdsprep.format.manifest import Manifest, ShardEntry
-from wdsprep.reader.files import MAX_OPEN, open_files, open_uncached
-from wdsprep.reader.store import Store
 from wdsprep.storage.addresses import fingerprint, is_url
 from wdsprep.text import storable
 

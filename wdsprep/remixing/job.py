@@ -9,25 +9,25 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 
+from wdsprep.dataset import layout
 from wdsprep.errors import AlreadyReported, Blame, SourceError, UsageError, describe
-from wdsprep.format import layout
+from wdsprep.jobs.progress import Progress, Totals, watching
+from wdsprep.jobs.ranks.cluster import Cluster, Ranks
+from wdsprep.jobs.ranks.messages import Chore, Finish, Remix, Report
+from wdsprep.jobs.ranks.store import LeaderLost
 from wdsprep.plan import completion
 from wdsprep.recipe import Recipe
 from wdsprep.records import Failure
-from wdsprep.remixing import report
-from wdsprep.remixing.deciding import Decider
+from wdsprep.remixing.decide import report
+from wdsprep.remixing.decide.deciding import Decider
 from wdsprep.remixing.index import COPIED, Decision, Workspace
 from wdsprep.remixing.outputs import Output, check_out, check_same_call, side_folder
 from wdsprep.remixing.rank import RemixRank
 from wdsprep.remixing.request import Request
 from wdsprep.remixing.setup import Setup
-from wdsprep.run.coordination.cluster import Cluster, Ranks
-from wdsprep.run.coordination.messages import Chore, Finish, Remix, Report
-from wdsprep.run.coordination.store import LeaderLost
 from wdsprep.run.job import Job
 from wdsprep.run.options import Options, Result
 from wdsprep.run.reporting import summary
-from wdsprep.run.reporting.progress import Progress, Totals, watching
 
 
 def _without_names(decision: Decision) -> Decision:

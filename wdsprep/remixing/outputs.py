@@ -7,18 +7,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from wdsprep.dataset import layout
+from wdsprep.dataset.manifest import Manifest, Remixed
 from wdsprep.errors import UsageError
-from wdsprep.format import layout, tar
-from wdsprep.format.manifest import Manifest, Remixed
+from wdsprep.jobs.ledger import Ledger
+from wdsprep.jobs.receipts import Receipt
 from wdsprep.plan import completion
-from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan, check_unused, load_plan, refusal, save_plan
 from wdsprep.recipe import differences
-from wdsprep.records import Basis, Receipt, Unit, Version
+from wdsprep.records import Basis, Unit, Version
 from wdsprep.remixing.index import DECISION, Decision, Piece
 from wdsprep.remixing.request import TRAIN
 from wdsprep.remixing.setup import Setup, meaning_of
-from wdsprep.storage import Folder, open_folder
+from wdsprep.storage import Folder, open_folder, tar
 
 
 def side_folder(top: Folder, side: str) -> Folder:

@@ -7,19 +7,20 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from wdsprep.dataset.manifest import Runtime
 from wdsprep.errors import Blame, OutputError, SourceError, UsageError, blame_for, describe
-from wdsprep.records import Begin, End, Failure, Runtime, Task, Unit
-from wdsprep.remixing.fetching import Fetcher, fetching, lengths_of
+from wdsprep.jobs.claims import Claims
+from wdsprep.jobs.ranks.cluster import Cluster
+from wdsprep.jobs.ranks.messages import Chore, Remix, Report
+from wdsprep.records import Begin, End, Failure, Task, Unit
+from wdsprep.remixing.copy.fetching import Fetcher, fetching, lengths_of
+from wdsprep.remixing.copy.packed import batches
+from wdsprep.remixing.copy.rewriting import Rewriter
+from wdsprep.remixing.copy.writing import CopiedBatch, DroppedBatch, RemixWriter
+from wdsprep.remixing.decide.survey import survey_shard
 from wdsprep.remixing.index import COPIED, DECISION, ROW, Workspace
 from wdsprep.remixing.outputs import Output
-from wdsprep.remixing.packed import batches
-from wdsprep.remixing.rewriting import Rewriter
 from wdsprep.remixing.setup import Setup
-from wdsprep.remixing.survey import survey_shard
-from wdsprep.remixing.writing import CopiedBatch, DroppedBatch, RemixWriter
-from wdsprep.run.coordination.claims import Claims
-from wdsprep.run.coordination.cluster import Cluster
-from wdsprep.run.coordination.messages import Chore, Remix, Report
 from wdsprep.run.writing.writer import Tally, Writer
 from wdsprep.storage import Folder
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from wdsprep.dataset.columns import Column, Role, with_role
+from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.errors import UsageError
-from wdsprep.format.columns import Column, Role, with_role
-from wdsprep.format.manifest import ModelRecord
 from wdsprep.plan.columns import is_same
 from wdsprep.recipe import Recipe, differences
 from wdsprep.recipe.loading import load_recipe
-from wdsprep.remixing.anonymity import without_paths
 from wdsprep.remixing.columns import choose_columns, trimmed_recipe
+from wdsprep.remixing.copy.anonymity import without_paths
 from wdsprep.remixing.inputs import Input
 from wdsprep.text import first_few
 

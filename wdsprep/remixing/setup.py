@@ -6,16 +6,16 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from wdsprep.dataset.columns import Column, Role
+from wdsprep.dataset.manifest import Remixed, RemixedDataset
 from wdsprep.errors import UsageError, missing_extra
-from wdsprep.format.columns import Column, Role
-from wdsprep.format.manifest import Remixed, RemixedDataset
 from wdsprep.plan.origins import Origin
-from wdsprep.remixing.facts import main_column
+from wdsprep.remixing.decide.facts import main_column
+from wdsprep.remixing.decide.selection import Selection
 from wdsprep.remixing.inputs import Input, open_inputs, shards_of
 from wdsprep.remixing.origins import merged_origins
 from wdsprep.remixing.request import EXACT, Request
 from wdsprep.remixing.schema import merge_schemas
-from wdsprep.remixing.selection import Selection
 from wdsprep.storage import Folder
 from wdsprep.storage.addresses import fingerprint
 

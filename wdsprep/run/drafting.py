@@ -7,11 +7,12 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from wdsprep.dataset.known_faults import as_made_today, known_faults
+from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.errors import OutputError, Overtaken, UsageError
-from wdsprep.format.known_faults import as_made_today, known_faults
-from wdsprep.format.manifest import ModelRecord
-from wdsprep.plan.handover import clear_uploads
-from wdsprep.plan.ledger import Ledger
+from wdsprep.jobs.handover import clear_uploads
+from wdsprep.jobs.ledger import Ledger
+from wdsprep.jobs.receipts import Receipt
 from wdsprep.plan.merging import merge_units, updated_units
 from wdsprep.plan.plan import Plan, check_unused, load_plan, refusal, remove_demonstration, save_plan
 from wdsprep.plan.revisiting import Parent, list_revisits, origins_of, stored_index_name
@@ -19,7 +20,7 @@ from wdsprep.plan.standing import Standing, may_have_failed_only_once, was_never
 from wdsprep.plugins import Plugin
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.derived import Inheritance, inherit
-from wdsprep.records import Receipt, Unit
+from wdsprep.records import Unit
 from wdsprep.sources import list_units
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.kinds import PREPARED, VOID

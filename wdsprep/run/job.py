@@ -8,6 +8,8 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 
+from wdsprep.dataset import layout
+from wdsprep.dataset.known_faults import how_to_mend, known_faults
 from wdsprep.errors import (
     AlreadyReported,
     Blame,
@@ -18,20 +20,18 @@ from wdsprep.errors import (
     UsageError,
     describe,
 )
-from wdsprep.format import layout
-from wdsprep.format.known_faults import how_to_mend, known_faults
+from wdsprep.jobs.progress import Progress
+from wdsprep.jobs.ranks.cluster import Ranks, join_cluster
+from wdsprep.jobs.ranks.messages import Finish, Report
+from wdsprep.jobs.ranks.store import LeaderLost, rank_timeout
 from wdsprep.plan import completion
 from wdsprep.plan.plan import Plan
 from wdsprep.plan.schedule import LimitedSchedule, Schedule
 from wdsprep.recipe import Recipe
 from wdsprep.records import Failure, Unit
-from wdsprep.run.coordination.cluster import Ranks, join_cluster
-from wdsprep.run.coordination.messages import Finish, Report
-from wdsprep.run.coordination.store import LeaderLost, rank_timeout
 from wdsprep.run.drafting import Draft, draft_plan, freeze
 from wdsprep.run.options import Options, Result
 from wdsprep.run.reporting import summary
-from wdsprep.run.reporting.progress import Progress
 from wdsprep.run.site import Site
 from wdsprep.storage import open_folder
 from wdsprep.storage.liveness import stall_timeout

@@ -6,15 +6,16 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
+from wdsprep.dataset.manifest import Runtime
 from wdsprep.errors import Blame, OutputError, UsageError
+from wdsprep.jobs.claims import Claims
+from wdsprep.jobs.ranks.cluster import Cluster
+from wdsprep.jobs.ranks.messages import Report, Status
+from wdsprep.jobs.ranks.posting import Tasks
 from wdsprep.pipeline.dispatcher import Dispatcher, batches_in_shared_memory
 from wdsprep.plan.plan import Plan
 from wdsprep.plugins import PluginError
-from wdsprep.records import Batch, Begin, End, Event, Failure, Runtime, Task, has_samples
-from wdsprep.run.coordination.claims import Claims
-from wdsprep.run.coordination.cluster import Cluster
-from wdsprep.run.coordination.messages import Report, Status
-from wdsprep.run.coordination.posting import Tasks
+from wdsprep.records import Batch, Begin, End, Event, Failure, Task, has_samples
 from wdsprep.run.device.engine import Flight
 from wdsprep.run.startup import Setup
 from wdsprep.run.writing.writer import Tally, Writer

@@ -6,11 +6,11 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from wdsprep.format import layout
-from wdsprep.plan.ledger import Ledger
+from wdsprep.dataset import layout
+from wdsprep.jobs.console import Console
+from wdsprep.jobs.ledger import Ledger
 from wdsprep.recipe import Recipe
 from wdsprep.run.options import Options
-from wdsprep.run.reporting.console import Console
 from wdsprep.sources.base import Context, Damage
 from wdsprep.storage import Folder, LocalFolder
 

@@ -7,16 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from wdsprep.format import tar
-from wdsprep.format.arrays import as_members
-from wdsprep.format.columns import Column, Role
-from wdsprep.format.shard import stored_size
-from wdsprep.images.spec import pixels_tensor
+from wdsprep.dataset.codecs.arrays import as_members
+from wdsprep.dataset.columns import Column, Role
+from wdsprep.dataset.shard import stored_size
+from wdsprep.jobs.console import Console
+from wdsprep.media.images.spec import pixels_tensor
 from wdsprep.plan.plan import Plan
 from wdsprep.records import MAIN, Batch, Unit
 from wdsprep.run.device.engine import Engine
-from wdsprep.run.reporting.console import Console
-from wdsprep.storage import Folder, LocalFolder
+from wdsprep.storage import Folder, LocalFolder, tar
 from wdsprep.text import human_bytes
 
 _NPY_HEADER_BYTES = 128

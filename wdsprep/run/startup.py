@@ -10,17 +10,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from wdsprep.dataset.columns import main_latent
+from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.encoders.base import Encoder
 from wdsprep.errors import UsageError
-from wdsprep.format.columns import main_latent
-from wdsprep.format.manifest import ModelRecord
+from wdsprep.jobs.ranks.messages import Placement
 from wdsprep.pipeline.work import Work
 from wdsprep.plan.columns import changed_settings, work_out_columns
 from wdsprep.plan.plan import Plan, refusal
 from wdsprep.plan.revisiting import build_stored_index
 from wdsprep.plugins import Plugin
 from wdsprep.recipe.near_misses import near_misses
-from wdsprep.run.coordination.messages import Placement
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.device.models import Models
 from wdsprep.run.device.placement import place_alone

@@ -7,9 +7,9 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from wdsprep.dataset.codecs.arrays import as_members
+from wdsprep.dataset.shard import stored_size
 from wdsprep.errors import SourceError
-from wdsprep.format.arrays import as_members
-from wdsprep.format.shard import stored_size
 from wdsprep.pipeline.probe import probe_units
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Unit

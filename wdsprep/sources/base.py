@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from wdsprep.errors import Blame, ReadsOtherwise, Unreachable, blame_for
-from wdsprep.images.spec import ImageSpec
 from wdsprep.limits import Limits
+from wdsprep.media.images.spec import ImageSpec
 from wdsprep.records import Sample, Skip, Task, Unit
 from wdsprep.sources.spec import SourceSpec
 from wdsprep.storage.files import File

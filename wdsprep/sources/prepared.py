@@ -7,16 +7,17 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from wdsprep.dataset import layout
+from wdsprep.dataset.columns import CAPTION, LABEL, RECORD
+from wdsprep.dataset.manifest import Manifest
 from wdsprep.errors import NotDamage, SourceError, UsageError
-from wdsprep.format import layout, tar
-from wdsprep.format.columns import CAPTION, LABEL, RECORD
-from wdsprep.format.manifest import Manifest
 from wdsprep.records import Basis, Sample, Skip, Stored, Unit, Version
 from wdsprep.sources.base import Context, Listing, Source, Tree
 from wdsprep.sources.kinds import PREPARED
+from wdsprep.storage import tar
 from wdsprep.storage.addresses import is_http, scrub
 from wdsprep.storage.files import File
-from wdsprep.storage.streams import HashingReader
+from wdsprep.storage.streams.readers import HashingReader
 from wdsprep.text import parse_json
 
 

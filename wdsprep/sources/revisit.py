@@ -16,16 +16,16 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from wdsprep import sources
+from wdsprep.dataset import layout
 from wdsprep.errors import NotDamage, Rejected
-from wdsprep.format import layout
 from wdsprep.records import MAIN, Sample, Skip, Unit
 from wdsprep.sources import stored
 from wdsprep.sources.base import Context, Damage, Listing, Source, leave_uncorrected
 from wdsprep.sources.kinds import source_of
 from wdsprep.sources.prepared import ShardAccess, stored_sample
 from wdsprep.sources.spec import SourceSpec
-from wdsprep.storage.database import query
 from wdsprep.storage.files import File
+from wdsprep.storage.output.database import query
 from wdsprep.text import storable
 
 _MOST_OPEN_SHARDS = 64
@@ -151,7 +151,7 @@ class _Indexed:
 
 
 def _is_its_image(row: stored.Row, sample: Sample, context: Context | None) -> bool:
-    from wdsprep.images.decode import read_header  # a finished job's rerun must not wait for NumPy and Pillow
+    from wdsprep.media.images.decode import read_header  # a finished job's rerun must not wait for NumPy and Pillow
 
     try:
         data = sample.images[MAIN]()

@@ -5,12 +5,12 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
+from wdsprep.dataset.columns import MEASURES, RECORD
 from wdsprep.errors import NotDamage, SourceError
-from wdsprep.format import tar
-from wdsprep.format.columns import MEASURES, RECORD
 from wdsprep.sources.prepared import ShardAccess
+from wdsprep.storage import tar
 from wdsprep.storage.liveness import beat
-from wdsprep.storage.streams import HashingReader
+from wdsprep.storage.streams.readers import HashingReader
 
 SCHEMA = (
     "CREATE TABLE rows (source TEXT, source_key TEXT, key TEXT, width INT, height INT, sha256 TEXT, "

@@ -11,7 +11,7 @@ from wdsprep.errors import NotDamage, SourceError
 from wdsprep.records import Basis, Version
 from wdsprep.storage.addresses import fingerprint, is_http, is_url, public_name
 from wdsprep.storage.retry import retrying
-from wdsprep.storage.streams import CommandOutput, ReadAhead, Resuming
+from wdsprep.storage.streams.readers import CommandOutput, ReadAhead, Resuming
 from wdsprep.text import storable
 
 _SKETCH_BLOCKS = 8
@@ -43,10 +43,10 @@ class File:
         if not is_url(location):
             return cls.local(location)
         if is_http(location):
-            from wdsprep.storage import http
+            from wdsprep.storage.http import files as http
 
             return cls(location, public_name(location), *http.stat(location))
-        from wdsprep.storage import objects
+        from wdsprep.storage.objects import files as objects
 
         info = objects.info_of(location)
         return cls(location, public_name(location), info["size"], objects.stamp_of(info))
@@ -70,12 +70,12 @@ class File:
         if self.is_command:
             return CommandOutput(self.location.removeprefix("pipe:"))
         if is_http(self.location):
-            from wdsprep.storage.http import Expected, HttpDownload
+            from wdsprep.storage.http.files import Expected, HttpDownload
 
             # A file on the Hub is pinned by its commit, and its ETag is the CDN's own.
             expected = Expected(self.size, self.stamp.text, is_pinned=self.name.startswith("hf://"))
             return Resuming(functools.partial(HttpDownload, self.location, expected=expected), self.size)
-        from wdsprep.storage.objects import ObjectDownload
+        from wdsprep.storage.objects.files import ObjectDownload
 
         return Resuming(functools.partial(ObjectDownload, self.location, stamp=self.stamp), self.size)
 
@@ -106,7 +106,7 @@ class File:
             raise NotDamage(f"it changed while the job was running ({self.version.text}, now {now.version.text})")
 
     def _check_other_replicas(self) -> None:
-        from wdsprep.storage import http
+        from wdsprep.storage.http import files as http
 
         try:
             http.check_version(self.location, http.Expected(self.size, self.stamp.text))
@@ -133,9 +133,9 @@ class File:
 def read_remote(url: str, span: tuple[int, int] | None = None) -> bytes:
     """A small file, or a range of a large one, in a single request if all goes well."""
     if is_http(url):
-        from wdsprep.storage.http import read_url
+        from wdsprep.storage.http.files import read_url
 
         return retrying(lambda: read_url(url, span))
-    from wdsprep.storage.objects import read_object
+    from wdsprep.storage.objects.files import read_object
 
     return retrying(lambda: read_object(url, span))

@@ -24,7 +24,8 @@ def _has_gcs_etag(source: str, planned: str) -> bool:
     """Asks the store whether the object has the very etag that the first release planned it with."""
     if not (source.startswith(("gs://", "gcs://")) and ", etag " in planned):
         return False
-    from wdsprep.storage import gcs, objects
+    from wdsprep.storage.objects import files as objects
+    from wdsprep.storage.objects import gcs
 
     try:
         info = objects.info_of(source)

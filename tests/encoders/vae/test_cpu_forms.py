@@ -6,7 +6,7 @@ import kit
 import models
 import pytest
 import torch
-from encoders.vae import wan_models
+import wan_models
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional

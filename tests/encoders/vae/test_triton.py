@@ -10,7 +10,7 @@ import kit
 import models
 import pytest
 import torch
-from encoders.vae import wan_models
+import wan_models
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
@@ -278,7 +278,7 @@ def test_rms_norms_offsets_stay_right_past_two_to_the_31(monkeypatch, mapped_mem
 
 @pytest.mark.slow
 def test_qwen_images_architecture_matches_diffusers():
-    from scripts.bench.launches import qwen_image_architecture
+    from benchmarks.launches import qwen_image_architecture
 
     vae, (_, pixels) = qwen_image_architecture().to(DEVICE), photos(1, 24, 16)
     for norm in (module for module in vae.modules() if hasattr(module, "gamma")):

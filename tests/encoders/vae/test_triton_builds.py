@@ -14,12 +14,12 @@ pytest.importorskip("triton")
 def with_the_real_compiler(code):
     """This process may hold Triton's interpreter instead."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = f"import json, torch\nfrom scripts.bench import kernels\nprint(json.dumps({code}))"
+    script = f"import json, torch\nfrom benchmarks import kernels\nprint(json.dumps({code}))"
     return json.loads(subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=kit.ROOT))
 
 
 def test_one_image_moves_under_900_megabytes_with_no_pass_for_layout_or_padding():
-    from scripts.bench import traffic
+    from benchmarks import traffic
 
     by_operator = traffic.triton_form("SD", 256)
     assert sum(by_operator.values()) <= 900 < sum(traffic.diffusers_form("SD", 256).values())
@@ -32,7 +32,7 @@ def test_one_image_moves_under_900_megabytes_with_no_pass_for_layout_or_padding(
     ("model", "side"), [("Qwen-Image", 1024), pytest.param("Wan 2.2", 256, marks=pytest.mark.slow)]
 )
 def test_wans_architecture_moves_at_most_60_percent_of_the_2d_forms_bytes(model, side):
-    from scripts.bench import traffic
+    from benchmarks import traffic
 
     by_operator = traffic.triton_form(model, side)
     assert sum(by_operator.values()) <= 0.6 * sum(traffic.diffusers_form(model, side).values())

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed import HashStore
 
-from wdsprep.run.coordination.claims import SharedClaims
+from wdsprep.jobs.claims import SharedClaims
 
 
 def simulate(count, workers, starts):

@@ -7,10 +7,10 @@ import random
 import kit
 import pytest
 
+from wdsprep.jobs.ranks.cluster import Ranks
+from wdsprep.jobs.ranks.posting import PostedTasks, post_round
+from wdsprep.jobs.ranks.store import Store
 from wdsprep.records import Task, Unit, Version
-from wdsprep.run.coordination.cluster import Ranks
-from wdsprep.run.coordination.posting import PostedTasks, post_round
-from wdsprep.run.coordination.store import Store
 from wdsprep.sources.trees.folders import FolderAccess
 
 

@@ -8,8 +8,8 @@ import sys
 import kit
 import pytest
 
-from wdsprep.run.coordination.cluster import join_cluster
-from wdsprep.run.coordination.srun import first_host, tasks_as_ranks, unjoined_tasks
+from wdsprep.jobs.ranks.cluster import join_cluster
+from wdsprep.jobs.ranks.srun import first_host, tasks_as_ranks, unjoined_tasks
 
 FLAGS = ["--vae", "none", "--size", 32, "--workers", 1]
 

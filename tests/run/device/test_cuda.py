@@ -5,7 +5,7 @@ import models
 import pipelines
 import pytest
 import torch
-from encoders.vae import wan_models
+import wan_models
 
 from wdsprep.run.device.engine import Engine
 

@@ -11,17 +11,17 @@ import numpy as np
 import pytest
 import rehearsal
 import torch
-from encoders.vae import wan_models
+import wan_models
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from wdsprep.encoders.base import Rows
 from wdsprep.encoders.length_groups import LengthGroup
 from wdsprep.encoders.text.encoder import TextEncoder
+from wdsprep.jobs.ranks.cluster import Cluster
+from wdsprep.jobs.ranks.messages import Placement
 from wdsprep.recipe.loading import load_recipe
 from wdsprep.records import Batch, Begin, End
-from wdsprep.run.coordination.cluster import Cluster
-from wdsprep.run.coordination.messages import Placement
 from wdsprep.run.device.chooser import Chooser
 from wdsprep.run.device.engine import Engine
 from wdsprep.run.device.hardware import Hardware

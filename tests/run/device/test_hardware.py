@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from wdsprep import UsageError
+from wdsprep.jobs.ranks.messages import Placement, Seat
 from wdsprep.pipeline.dispatcher import batches_in_shared_memory
-from wdsprep.run.coordination.messages import Placement, Seat
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.device.placement import place_ranks
 from wdsprep.run.options import Options

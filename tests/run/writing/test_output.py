@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from wdsprep import UsageError
-from wdsprep.format.shard import ShardWriter
-from wdsprep.run.coordination.messages import Status
-from wdsprep.run.reporting.progress import Totals
+from wdsprep.dataset.shard import ShardWriter
+from wdsprep.jobs.progress import Totals
+from wdsprep.jobs.ranks.messages import Status
 from wdsprep.run.reporting.summary import describe_run
 
 
@@ -108,7 +108,7 @@ def test_wide_columns_are_written_from_the_arrays_own_memory_with_the_same_bytes
     source = kit.write_tars(tmp_path / "in", 2, 5)
     fields = {"image.flip": True, "vae.store": "uint8", "shard_bytes": 20_000}
     copied = encode(source, fields)
-    monkeypatch.setattr("wdsprep.format.arrays._VIEW_FROM_BYTES", 0)
+    monkeypatch.setattr("wdsprep.dataset.codecs.arrays._VIEW_FROM_BYTES", 0)
     viewed = encode(source, fields)
     assert (kit.digests(viewed), kit.manifest(viewed)) == (kit.digests(copied), kit.manifest(copied))
     assert kit.everything_in(viewed / ".wdsprep/offsets") == kit.everything_in(copied / ".wdsprep/offsets")

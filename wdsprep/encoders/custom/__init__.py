@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import JsonValue
 
 from wdsprep.encoders.base import Encoder, EncoderSpec
-from wdsprep.images.spec import View
+from wdsprep.media.images.spec import View
 from wdsprep.plugins import PluginName
 
 

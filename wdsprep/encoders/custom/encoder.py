@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from wdsprep.dataset.columns import Column, Role
 from wdsprep.encoders import texts
 from wdsprep.encoders.base import Encoder, Inputs, Rows, flips
 from wdsprep.encoders.custom import CustomSpec
 from wdsprep.encoders.custom import module as user
 from wdsprep.encoders.distance import distances
-from wdsprep.format.columns import Column, Role
-from wdsprep.images.spec import View
+from wdsprep.media.images.spec import View
 
 _WHOLE_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _TRIAL_CAPTIONS = (["A cat.", "A dog."], ["", "Two brown dogs run along a beach at dusk, and a child follows them."])

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.encoders import layers
 from wdsprep.encoders.base import ON_HOST, is_out_of_memory
-from wdsprep.format.manifest import ModelRecord
-from wdsprep.images.spec import ImageSpec
+from wdsprep.media.images.spec import ImageSpec
 from wdsprep.plugins import Plugin, PluginError
 from wdsprep.processes import is_worker_death
 from wdsprep.records import Size

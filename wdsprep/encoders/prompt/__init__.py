@@ -7,7 +7,7 @@ from pydantic import AfterValidator, JsonValue
 from wdsprep.encoders.base import Encoder, EncoderSpec
 from wdsprep.encoders.checkpoint import ModelName
 from wdsprep.encoders.tokens import Tokenization
-from wdsprep.images.spec import View
+from wdsprep.media.images.spec import View
 from wdsprep.records import Spec
 
 NAME = "prompt"  # of the encoder, and the start of its columns' names

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from wdsprep.dataset.columns import Column, Role
 from wdsprep.encoders.prompt import NAME
 from wdsprep.encoders.prompt.families import Family, Padding
-from wdsprep.format.columns import Column, Role
 
 _LAYERED_AXES = {"before the batch": ("layer", "token", "feature"), "after the tokens": ("token", "layer", "feature")}
 _BATCHED_AS = {Padding.MASKED: "masked", Padding.ZEROS: "zeros", Padding.NONE: "list"}

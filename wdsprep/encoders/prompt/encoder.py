@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from wdsprep.dataset.columns import Column, Role, with_role
+from wdsprep.dataset.known_faults import IMAGE_POSITIONS
 from wdsprep.encoders import texts
 from wdsprep.encoders.base import ON_HOST, Arrays, Encoder, Inputs, Rows, flips, is_out_of_memory
 from wdsprep.encoders.prompt import NAME, PipelinePrompt
@@ -29,9 +31,7 @@ from wdsprep.encoders.prompt.weightless import WeightlessPipeline
 from wdsprep.encoders.prompt.weights import least_bytes, load_encoder, read_config
 from wdsprep.encoders.tokens import choose_repairs, pipeline_repairs
 from wdsprep.errors import Rejected, UsageError, describe
-from wdsprep.format.columns import Column, Role, with_role
-from wdsprep.format.known_faults import IMAGE_POSITIONS
-from wdsprep.images.spec import View
+from wdsprep.media.images.spec import View
 from wdsprep.processes import is_worker_death
 
 _NAMES, _CUTS = f"{NAME}/names{ON_HOST}", f"{NAME}/cuts"

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt
 from wdsprep.encoders.base import Encoder, EncoderSpec, Outputs
 from wdsprep.encoders.checkpoint import ModelName
 from wdsprep.encoders.tokens import Tokenization
-from wdsprep.images.spec import View
+from wdsprep.media.images.spec import View
 
 
 class TextSpec(EncoderSpec):

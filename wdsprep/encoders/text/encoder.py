@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from wdsprep.dataset.columns import Column, Role
 from wdsprep.encoders import openclip, texts
 from wdsprep.encoders.base import ON_HOST, Arrays, Encoder, Inputs, Rows
 from wdsprep.encoders.devices import kind_of
@@ -13,7 +14,6 @@ from wdsprep.encoders.length_groups import LengthGroup, length_groups
 from wdsprep.encoders.text import TextSpec
 from wdsprep.encoders.text.towers import OpenClipTower, Tower, TransformersTower
 from wdsprep.errors import UsageError
-from wdsprep.format.columns import Column, Role
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from wdsprep.encoders.base import Encoder, EncoderSpec
 from wdsprep.encoders.checkpoint import MODEL_FILES, Checkpoint, ModelName
 from wdsprep.encoders.model_names import split_file
 from wdsprep.encoders.vae.single_file import find_vae_file
-from wdsprep.images.spec import View
+from wdsprep.media.images.spec import View
 from wdsprep.plugins import PluginName
 
 DEFAULT_MODEL = "stabilityai/sd-vae-ft-mse"

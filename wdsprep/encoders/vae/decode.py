@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch.nn.functional import pixel_shuffle
 
+from wdsprep.dataset.columns import Column, main_latent
+from wdsprep.dataset.files import open_files
+from wdsprep.dataset.reader import read_manifest
 from wdsprep.encoders.custom.module import UserModule
 from wdsprep.encoders.vae import find_vae
 from wdsprep.encoders.vae.encoder import load_vae
 from wdsprep.encoders.vae.pixels import from_output
 from wdsprep.errors import UsageError
-from wdsprep.format.columns import Column, main_latent
-from wdsprep.reader.files import open_files
-from wdsprep.reader.store import read_manifest
 
 Decoder = Callable[[torch.Tensor], torch.Tensor]  # one raw latent to pixels in the model's own range
 

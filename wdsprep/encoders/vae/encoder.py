@@ -13,7 +13,7 @@ from wdsprep.encoders.vae.latents import LatentEncoder
 from wdsprep.encoders.vae.net import DiffusersEncoder, LatentNet
 from wdsprep.encoders.vae.single_file import load_vae_file
 from wdsprep.errors import UsageError
-from wdsprep.images.spec import View
+from wdsprep.media.images.spec import View
 
 STAND_IN_KEY = "_wdsprep_stand_in"  # in the config of a model with random weights, which `make encode` falls back on
 

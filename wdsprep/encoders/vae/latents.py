@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from wdsprep.dataset.codecs.arrays import quantize
+from wdsprep.dataset.columns import Column, Role
 from wdsprep.encoders.base import Arrays, Encoder, Inputs, Rows, flips
 from wdsprep.encoders.vae import VaeSpec
 from wdsprep.encoders.vae.families import Family
 from wdsprep.errors import UsageError
-from wdsprep.format.arrays import quantize
-from wdsprep.format.columns import Column, Role
-from wdsprep.images.spec import View
+from wdsprep.media.images.spec import View
 from wdsprep.records import MAIN
 
 

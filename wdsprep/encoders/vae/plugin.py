@@ -12,7 +12,7 @@ from wdsprep.encoders.vae import VaeSpec
 from wdsprep.encoders.vae.families import Family
 from wdsprep.encoders.vae.latents import LatentEncoder
 from wdsprep.encoders.vae.pixels import to_input
-from wdsprep.images.spec import View
+from wdsprep.media.images.spec import View
 
 _CONTRACT = "it must return float latents [B, C, h, w], or a pair of their mean and deviation"
 

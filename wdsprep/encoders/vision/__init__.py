@@ -4,7 +4,7 @@ from typing import Literal
 
 from wdsprep.encoders.base import Encoder, EncoderSpec, Outputs
 from wdsprep.encoders.checkpoint import ModelName
-from wdsprep.images.spec import SizeField, View
+from wdsprep.media.images.spec import SizeField, View
 
 
 class VisionSpec(EncoderSpec):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
+from wdsprep.dataset.columns import Column, Role
 from wdsprep.encoders import layers, openclip
 from wdsprep.encoders.base import Encoder, Inputs, Rows, flips
 from wdsprep.encoders.vision import VisionSpec, from_timm
@@ -16,8 +17,7 @@ from wdsprep.encoders.vision.backbone import FAMILIES, Backbone, Family
 from wdsprep.encoders.vision.from_open_clip import OpenClipBackbone
 from wdsprep.encoders.vision.from_transformers import TransformersBackbone
 from wdsprep.errors import UsageError
-from wdsprep.format.columns import Column, Role
-from wdsprep.images.spec import View
+from wdsprep.media.images.spec import View
 from wdsprep.records import Size
 
 _LIBRARIES: dict[str, Any] = {

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from wdsprep.dataset.columns import Role
 from wdsprep.errors import NotDamage, Rejected
-from wdsprep.format.columns import Role
-from wdsprep.images.decode import Header, read_header
-from wdsprep.images.geometry import Crop, aligned, chance_of, choose_crop
-from wdsprep.images.spec import ImageSpec, View
+from wdsprep.media.images.decode import Header, read_header
+from wdsprep.media.images.geometry import Crop, aligned, chance_of, choose_crop
+from wdsprep.media.images.spec import ImageSpec, View
 from wdsprep.pipeline.stages.items import Cut
 from wdsprep.pipeline.work import Work
 from wdsprep.records import MAIN, Sample, Size, Unit

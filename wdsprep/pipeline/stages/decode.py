@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsprep.dataset.columns import Role
 from wdsprep.errors import Rejected
-from wdsprep.format.columns import Role
-from wdsprep.images.decode import Decoded, decode_whole
-from wdsprep.images.measures import Thumbnail, measure, take_thumbnail
-from wdsprep.images.resize import cut_pixels, least_share
-from wdsprep.images.weights import cut_mask
+from wdsprep.media.images.decode import Decoded, decode_whole
+from wdsprep.media.images.measures import Thumbnail, measure, take_thumbnail
+from wdsprep.media.images.resize import cut_pixels, least_share
+from wdsprep.media.images.weights import cut_mask
 from wdsprep.pipeline.stages.items import Group, Quota, Selected
 from wdsprep.pipeline.work import Work
 from wdsprep.processes import ResizablePool

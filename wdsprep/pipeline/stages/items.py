@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from wdsprep.images.decode import Header
-from wdsprep.images.geometry import Crop
+from wdsprep.media.images.decode import Header
+from wdsprep.media.images.geometry import Crop
 from wdsprep.records import Sample, Size, Skip
 
 

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from PIL import Image
 
+from wdsprep.dataset import layout
+from wdsprep.dataset.codecs.arrays import as_members, to_npy
+from wdsprep.dataset.columns import CAPTION, Column, Role
 from wdsprep.encoders.base import Encoder, Rows
-from wdsprep.format import layout
-from wdsprep.format.arrays import as_members, to_npy
-from wdsprep.format.columns import CAPTION, Column, Role
-from wdsprep.images.weights import as_weights
+from wdsprep.media.images.weights import as_weights
 from wdsprep.pipeline.stages.cuts import recorded_geometry
 from wdsprep.pipeline.stages.items import Group, Selected
 from wdsprep.pipeline.work import Work, describe_sample

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 
+from wdsprep.dataset.columns import Role
 from wdsprep.errors import Rejected
-from wdsprep.format.columns import Role
 from wdsprep.pipeline.stages.captions import settle_captions
 from wdsprep.pipeline.stages.cuts import cut_views
 from wdsprep.pipeline.stages.items import Selected

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from wdsprep.errors import Rejected
-from wdsprep.images.decode import decode
+from wdsprep.media.images.decode import decode
 from wdsprep.pipeline.stages.items import Cut
 from wdsprep.pipeline.work import Work, describe_sample
 from wdsprep.records import MAIN, Sample, Unit

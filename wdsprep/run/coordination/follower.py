@@ -4,13 +4,13 @@ import contextlib
 
 from wdsprep.encoders import checkpoint
 from wdsprep.errors import AlreadyReported, Blame, OutputError, UsageError, describe
+from wdsprep.jobs.ranks.cluster import Ranks
+from wdsprep.jobs.ranks.messages import Check, Encode, Finish, Introduce, Load, Order, Report, Seat
+from wdsprep.jobs.ranks.posting import PostedTasks
+from wdsprep.jobs.ranks.store import LeaderLost
 from wdsprep.plan.plan import Plan
 from wdsprep.recipe import Recipe
 from wdsprep.records import Failure
-from wdsprep.run.coordination.cluster import Ranks
-from wdsprep.run.coordination.messages import Check, Encode, Finish, Introduce, Load, Order, Report, Seat
-from wdsprep.run.coordination.posting import PostedTasks
-from wdsprep.run.coordination.store import LeaderLost
 from wdsprep.run.device.placement import describe_seat, device_for
 from wdsprep.run.options import Result
 from wdsprep.run.rank import Rank

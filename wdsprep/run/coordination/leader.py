@@ -7,21 +7,21 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
+from wdsprep.dataset import layout
 from wdsprep.encoders import checkpoint
 from wdsprep.errors import Blame, UsageError
-from wdsprep.format import layout
+from wdsprep.jobs.progress import Progress, Totals, watching
+from wdsprep.jobs.ranks.cluster import Cluster, Ranks
+from wdsprep.jobs.ranks.messages import Begun, Introduce, Load, Placement, Report, Seat
+from wdsprep.jobs.ranks.posting import post_round
 from wdsprep.pipeline.skips import explain_skips, is_hopeless
 from wdsprep.plan.schedule import Schedule
 from wdsprep.recipe import Recipe
 from wdsprep.records import Batch, Failure, Task, Unit
-from wdsprep.run.coordination.cluster import Cluster, Ranks
-from wdsprep.run.coordination.messages import Begun, Introduce, Load, Placement, Report, Seat
-from wdsprep.run.coordination.posting import post_round
 from wdsprep.run.device.placement import describe_seat, device_for, place_ranks
 from wdsprep.run.drafting import Draft
 from wdsprep.run.first_look import make_check
 from wdsprep.run.rank import Rank
-from wdsprep.run.reporting.progress import Progress, Totals, watching
 from wdsprep.run.reporting.summary import describe_run
 from wdsprep.run.reporting.tracking import tracking
 from wdsprep.run.site import Site

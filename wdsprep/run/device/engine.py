@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from wdsprep.dataset.columns import numbered
 from wdsprep.encoders import texts
 from wdsprep.encoders.base import ON_HOST, Arrays, Encoder
 from wdsprep.encoders.each_caption import by_caption
-from wdsprep.format.columns import numbered
 from wdsprep.records import Batch
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.device.model import Tensors, padded_to, to_device

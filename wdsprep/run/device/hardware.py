@@ -12,7 +12,7 @@ import torch
 from wdsprep.encoders.base import Encoder
 from wdsprep.encoders.devices import DeviceKind, kind_of
 from wdsprep.errors import UsageError
-from wdsprep.run.coordination.messages import Placement
+from wdsprep.jobs.ranks.messages import Placement
 from wdsprep.run.device.placement import describe_seat, place_ranks
 from wdsprep.run.options import Options
 

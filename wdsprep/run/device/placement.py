@@ -15,9 +15,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from wdsprep.errors import UsageError, describe
+from wdsprep.jobs.ranks.messages import Placement, Seat
 from wdsprep.processes import usable_cores
 from wdsprep.recipe import Recipe
-from wdsprep.run.coordination.messages import Placement, Seat
 from wdsprep.run.options import Options
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError, model_validator
 
-from wdsprep.format import layout
+from wdsprep.dataset import layout
 from wdsprep.storage import Folder
 
 

@@ -5,8 +5,8 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 
-from wdsprep.format.columns import LABEL, RECORD, Role, with_role
-from wdsprep.images.spec import ImageSpec
+from wdsprep.dataset.columns import LABEL, RECORD, Role, with_role
+from wdsprep.media.images.spec import ImageSpec
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch
 from wdsprep.sources.kinds import REVISIT, VOID

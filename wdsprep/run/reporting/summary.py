@@ -3,12 +3,12 @@
 import glob
 from collections.abc import Mapping, Sequence
 
+from wdsprep.dataset.columns import Column
+from wdsprep.dataset.manifest import Manifest
 from wdsprep.errors import Blame
-from wdsprep.format.columns import Column
-from wdsprep.format.manifest import Manifest
+from wdsprep.jobs.progress import Totals
 from wdsprep.records import Failure
 from wdsprep.run.options import Result
-from wdsprep.run.reporting.progress import Totals
 from wdsprep.sources import NOT_NAMED
 from wdsprep.sources.remarks import describe_remark
 from wdsprep.storage.addresses import is_url

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from wdsprep.errors import UsageError, describe, require
-from wdsprep.run.reporting.progress import Totals
+from wdsprep.jobs.progress import Totals
 
 _EVERY_SECONDS = 10
 

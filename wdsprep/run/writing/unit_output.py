@@ -6,17 +6,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from wdsprep.dataset import layout
+from wdsprep.dataset.codecs.arrays import Member, as_member, dequantize, to_npy
+from wdsprep.dataset.codecs.members import decode_columns, with_ranges
+from wdsprep.dataset.columns import Column, main_latent
+from wdsprep.dataset.manifest import Runtime, Shard
+from wdsprep.dataset.shard import ShardWriter, stored_size
+from wdsprep.dataset.view_sizes import sized_columns
 from wdsprep.encoders.base import Arrays
-from wdsprep.format import layout, tar
-from wdsprep.format.arrays import Member, as_member, dequantize, to_npy
-from wdsprep.format.columns import Column, main_latent
-from wdsprep.format.shard import ShardWriter, stored_size
-from wdsprep.format.view_sizes import sized_columns
+from wdsprep.jobs.receipts import Receipt, Sums
 from wdsprep.plan.plan import Plan
-from wdsprep.reader.members import decode_columns, with_ranges
-from wdsprep.records import Batch, End, Receipt, Runtime, Shard, Sums, Task
-from wdsprep.storage import Folder
-from wdsprep.storage.folder import Temporary
+from wdsprep.records import Batch, End, Task
+from wdsprep.storage import Folder, tar
+from wdsprep.storage.output.folder import Temporary
 from wdsprep.text import storable
 
 

@@ -12,16 +12,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from wdsprep.dataset.manifest import Runtime
 from wdsprep.encoders.base import Arrays
 from wdsprep.errors import Blame, describe
+from wdsprep.jobs.ledger import Ledger
+from wdsprep.jobs.ranks.messages import Status
 from wdsprep.pipeline.skips import note_example
-from wdsprep.plan.ledger import Ledger
 from wdsprep.plan.plan import Plan
-from wdsprep.records import Batch, Begin, End, Event, Failure, Runtime, Task
-from wdsprep.run.coordination.messages import Status
+from wdsprep.records import Batch, Begin, End, Event, Failure, Task
 from wdsprep.run.writing.unit_output import UnitOutput
 from wdsprep.storage import LocalFolder
-from wdsprep.storage.patience import POLL_SECONDS, Wait
+from wdsprep.storage.output.patience import POLL_SECONDS, Wait
 from wdsprep.text import storable
 
 _QUEUED_BATCHES = 16

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from pathlib import PurePath
 
 from wdsprep.errors import UsageError
-from wdsprep.format import tar
 from wdsprep.sources.base import Context, Tree
 from wdsprep.sources.finding import patterns
 from wdsprep.sources.finding.parts import refuse_parts
 from wdsprep.sources.kinds import KINDS, SHARDS, kind_by_name
 from wdsprep.sources.names import is_image
+from wdsprep.storage import tar
 from wdsprep.storage.addresses import scrub
-from wdsprep.storage.compression import Decompressed
 from wdsprep.storage.files import File
+from wdsprep.storage.streams.compression import Decompressed
 from wdsprep.text import decode_text
 
 _MOST_PARTS = 1000

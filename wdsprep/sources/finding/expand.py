@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from wdsprep.dataset import layout
 from wdsprep.errors import SourceError, UsageError
-from wdsprep.format import layout
 from wdsprep.limits import Limits
 from wdsprep.sources.base import Tree
 from wdsprep.sources.finding import patterns
@@ -42,7 +42,7 @@ def _match(pattern: str, listed: Mapping[str, File], base: str) -> list[File | T
 def _hub_address(source: str) -> tuple[str, str, str] | None:
     if not is_url(source):
         return None
-    from wdsprep.storage import hub
+    from wdsprep.storage.http import hub
 
     return hub.parse_address(source)
 
@@ -156,7 +156,7 @@ class Expander:
                 yield File.local(path)
 
     def _hub(self, repository: str, revision: str, pattern: str) -> list[File | Tree]:
-        from wdsprep.storage import hub
+        from wdsprep.storage.http import hub
 
         is_new = (repository, revision) not in self._hub_listings
         if is_new:
@@ -172,7 +172,7 @@ class Expander:
         return folder == self._out and layout.is_output_name(name)
 
     def _list_bucket(self, base: str) -> Mapping[str, File]:
-        from wdsprep.storage import objects
+        from wdsprep.storage.objects import files as objects
 
         if base not in self._bucket_listings:
             with objects.as_os_errors(base):

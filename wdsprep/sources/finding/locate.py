@@ -18,8 +18,8 @@ from wdsprep.sources.finding.parts import refuse_parts
 from wdsprep.sources.kinds import SHARDS, kind_by_name
 from wdsprep.sources.tables.metadata import has_a_tables_name
 from wdsprep.storage.addresses import fingerprint, is_url
-from wdsprep.storage.compression import read_whole
 from wdsprep.storage.files import File
+from wdsprep.storage.streams.compression import read_whole
 from wdsprep.text import decode_text
 
 _MAY_HAVE_TABLES = ("zip", "tar")

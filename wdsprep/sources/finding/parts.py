@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from wdsprep.errors import UsageError
-from wdsprep.format import tar
 from wdsprep.sources.kinds import kind_by_name
-from wdsprep.storage.compression import is_compressed
+from wdsprep.storage import tar
 from wdsprep.storage.files import File
+from wdsprep.storage.streams.compression import is_compressed
 
 _PART = re.compile(
     r"(.+?\.(?:tar(?:\.(?:gz|bz2|xz|zst))?|tgz|zip))[-._]?(?:part[-._]?)?([a-z]{2,3}|\d+)", re.IGNORECASE

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 
 from braceexpand import braceexpand
 
+from wdsprep.dataset import layout
 from wdsprep.errors import UsageError
-from wdsprep.format import layout
 from wdsprep.limits import Limits, exceeds
 from wdsprep.sources.names import is_junk
 from wdsprep.text import first_few, storable

@@ -19,8 +19,8 @@ from wdsprep.sources.kinds import without_archive_suffix
 from wdsprep.sources.names import spelling, without_image_suffix
 from wdsprep.sources.spec import SourceSpec
 from wdsprep.storage.addresses import fingerprint, is_url, public_name
-from wdsprep.storage.database import query
 from wdsprep.storage.files import File
+from wdsprep.storage.output.database import query
 from wdsprep.text import storable
 
 _TABLE_SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl")

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from wdsprep.dataset import layout
 from wdsprep.errors import SourceError
-from wdsprep.format import layout
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context
 from wdsprep.sources.names import spelling, without_image_suffix
@@ -16,8 +16,8 @@ from wdsprep.sources.tables.table import Row, Table, read_table
 from wdsprep.sources.template import template_fields
 from wdsprep.storage import Folder
 from wdsprep.storage.addresses import fingerprint
-from wdsprep.storage.database import build_database
 from wdsprep.storage.files import File
+from wdsprep.storage.output.database import build_database
 from wdsprep.text import Decoder, storable
 
 INDEXES = f"{layout.STATE}/join"

@@ -15,11 +15,11 @@ from wdsprep.sources import fields, members
 from wdsprep.sources.base import Context, Listing, Source
 from wdsprep.sources.names import is_junk
 from wdsprep.sources.packing import even_pieces, packed_units, unpack
-from wdsprep.storage.archives import open_zip
-from wdsprep.storage.compression import read_whole
-from wdsprep.storage.fetch import Fetcher, is_outage
 from wdsprep.storage.files import File
-from wdsprep.storage.prefetch import ahead
+from wdsprep.storage.http.fetch import Fetcher, is_outage
+from wdsprep.storage.streams.archives import open_zip
+from wdsprep.storage.streams.compression import read_whole
+from wdsprep.storage.streams.prefetch import ahead
 from wdsprep.text import Decoder, parse_json
 
 

@@ -12,7 +12,7 @@ from wdsprep.errors import SourceError, UsageError, describe
 from wdsprep.limits import Limits, exceeds
 from wdsprep.sources.fields import plain_name
 from wdsprep.sources.tables.delimited import read_delimited
-from wdsprep.storage.compression import Decompressed
+from wdsprep.storage.streams.compression import Decompressed
 from wdsprep.text import Decoder, decode_text, parse_json
 
 Row = dict[str, Any]

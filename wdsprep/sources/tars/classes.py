@@ -6,16 +6,16 @@ import io
 from collections.abc import Iterable, Iterator
 
 from wdsprep.errors import SourceError, Unreachable
-from wdsprep.format import tar
 from wdsprep.records import Sample, Skip, Unit
 from wdsprep.sources import companions
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.classes import own_folder
 from wdsprep.sources.names import is_junk, tidy
 from wdsprep.sources.tars.index import read_at
-from wdsprep.storage.compression import Decompressed, is_compressed
+from wdsprep.storage import tar
 from wdsprep.storage.files import File
-from wdsprep.storage.streams import ForwardReader
+from wdsprep.storage.streams.compression import Decompressed, is_compressed
+from wdsprep.storage.streams.readers import ForwardReader
 
 
 def _names(file: File, context: Context) -> Iterator[str]:

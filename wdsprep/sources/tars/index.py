@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from wdsprep.errors import Rejected, SourceError
-from wdsprep.format import tar
 from wdsprep.records import Sample, Skip
 from wdsprep.sources import companions, members
 from wdsprep.sources.base import Context
 from wdsprep.sources.names import is_junk, tidy
 from wdsprep.sources.pairing import Group
 from wdsprep.sources.tars.tables import TablesInside, may_describe_images
+from wdsprep.storage import tar
 from wdsprep.storage.liveness import beat
 
 _NOWHERE = 2**62

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from wdsprep.errors import SourceError
-from wdsprep.format import tar
 from wdsprep.records import Sample, Skip, Unit
 from wdsprep.sources.base import Context, Listing, Source
 from wdsprep.sources.classes import own_folder
 from wdsprep.sources.kinds import NESTED
 from wdsprep.sources.names import is_image, is_junk, tidy
 from wdsprep.sources.tars.index import read_at, read_indexed
+from wdsprep.storage import tar
 from wdsprep.storage.files import File
 
 _A_SHARDS_NAME = re.compile(r"(.*[-_.]|shard|part|data|train)?\d+")

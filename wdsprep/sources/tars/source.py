@@ -7,7 +7,6 @@ from array import array
 from collections.abc import Iterator, Sequence
 
 from wdsprep.errors import Corrupt, SourceError
-from wdsprep.format import tar
 from wdsprep.records import Sample, Skip, Unit
 from wdsprep.sources import companions
 from wdsprep.sources.base import Context, Listing, Source
@@ -19,8 +18,9 @@ from wdsprep.sources.tars.classes import add_classes, with_classes
 from wdsprep.sources.tars.index import read_at, read_indexed
 from wdsprep.sources.tars.nested import inner_tars
 from wdsprep.sources.tars.stream import read_stream, unless_scattered
-from wdsprep.storage.compression import Decompressed, is_compressed
+from wdsprep.storage import tar
 from wdsprep.storage.files import File
+from wdsprep.storage.streams.compression import Decompressed, is_compressed
 
 SLICE_BYTES = 2**30
 _FEW_FILES = 64  # more than these keep every worker busy without slicing

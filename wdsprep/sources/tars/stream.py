@@ -4,7 +4,6 @@ import io
 from collections.abc import Iterator
 
 from wdsprep.errors import Corrupt, ReadAgain, Rejected, SourceError
-from wdsprep.format import tar
 from wdsprep.records import Sample, Skip
 from wdsprep.sources import companions, members
 from wdsprep.sources.base import Context
@@ -12,8 +11,9 @@ from wdsprep.sources.names import is_junk, tidy
 from wdsprep.sources.pairing import Group
 from wdsprep.sources.tars.index import cut_off
 from wdsprep.sources.tars.tables import may_describe_images
-from wdsprep.storage.compression import Decompressed
-from wdsprep.storage.streams import ForwardReader
+from wdsprep.storage import tar
+from wdsprep.storage.streams.compression import Decompressed
+from wdsprep.storage.streams.readers import ForwardReader
 
 _MAX_FAMILY = 256
 _INCOMPLETE_AT_THE_START = 16  # so many samples in a row suggest that their captions come after all images

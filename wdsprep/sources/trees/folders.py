@@ -18,7 +18,7 @@ from wdsprep.sources.packing import unpack
 from wdsprep.sources.trees import catalog
 from wdsprep.storage.addresses import fingerprint
 from wdsprep.storage.files import File
-from wdsprep.storage.prefetch import ahead
+from wdsprep.storage.streams.prefetch import ahead
 
 _REMOTE_THREADS = 16
 

@@ -6,7 +6,7 @@ from wdsprep.errors import UsageError
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context
 from wdsprep.sources.names import spelling
-from wdsprep.storage.compression import read_whole
+from wdsprep.storage.streams.compression import read_whole
 from wdsprep.text import decode_text, parse_json
 
 LABELS = "dataset.json"

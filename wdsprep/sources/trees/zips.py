@@ -18,8 +18,8 @@ from wdsprep.sources.kinds import without_archive_suffix
 from wdsprep.sources.names import is_image, is_junk, tidy
 from wdsprep.sources.packing import unpack
 from wdsprep.sources.trees import catalog
-from wdsprep.storage.archives import ZIP_DAMAGE, open_zip
 from wdsprep.storage.files import File
+from wdsprep.storage.streams.archives import ZIP_DAMAGE, open_zip
 
 
 def _name(info: zipfile.ZipInfo, encoding: str | None) -> str:

@@ -13,7 +13,7 @@ from wdsprep.errors import Blame, NotDamage, TransientError
 from wdsprep.records import Sample
 from wdsprep.sources.base import Context, Damage
 from wdsprep.storage import Folder
-from wdsprep.storage.fetch import Fetcher, is_outage
+from wdsprep.storage.http.fetch import Fetcher, is_outage
 from wdsprep.storage.liveness import limited_wait
 
 ORIGINAL_SIZE = "wdsprep_original_size"  # in the JSON of an image that was resized

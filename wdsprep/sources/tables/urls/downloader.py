@@ -19,15 +19,15 @@ import pyarrow
 from PIL import Image
 
 from wdsprep.errors import Rejected
-from wdsprep.format import tar
-from wdsprep.images.color import srgb_transform
-from wdsprep.images.decode import Header, decode_whole, pillow_settings, read_header
-from wdsprep.images.spec import ImageSpec
 from wdsprep.limits import Limits
+from wdsprep.media.images.color import srgb_transform
+from wdsprep.media.images.decode import Header, decode_whole, pillow_settings, read_header
+from wdsprep.media.images.spec import ImageSpec
 from wdsprep.processes import die_with_parent
 from wdsprep.sources.spec import DownloadSpec
 from wdsprep.sources.tables.urls.download import ORIGINAL_SIZE
-from wdsprep.storage.fetch import Fetcher
+from wdsprep.storage import tar
+from wdsprep.storage.http.fetch import Fetcher
 from wdsprep.text import storable
 
 _BROWSER = "Mozilla/5.0 (X11; Linux x86_64) Gecko/20100101 Firefox/128.0"

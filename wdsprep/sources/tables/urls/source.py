@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import pyarrow
 import pyarrow.parquet
 
+from wdsprep.dataset import layout
 from wdsprep.errors import NotDamage, Rejected, missing_extra
-from wdsprep.format import layout
 from wdsprep.records import Sample, Skip, Unit, as_captions
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context, Damage, Listing, Source

@@ -1,0 +1,99 @@
+"""Datasets of random values with any columns, and what every reader must give for a dataset."""
+
+import json
+from collections import Counter
+
+import kit
+import numpy as np
+import torch
+
+import wdsprep
+from wdsprep.dataset import layout
+from wdsprep.dataset.codecs.arrays import to_npy
+from wdsprep.dataset.columns import CAPTION, LABEL, RECORD, Column, Role
+from wdsprep.dataset.manifest import Manifest, ShardEntry
+from wdsprep.dataset.shard import ShardWriter
+from wdsprep.dataset.view_sizes import sized_columns
+
+LATENT = {"content": "sample", "input_range": "signed", "stride": 8}
+LATENT |= {"normalization": {"shift": [0.5, 0], "scale": [2, 2]}}
+PLAIN = [Column.array("latent", Role.LATENT, "float16", (2, 3, 3), view="image", settings=LATENT), CAPTION]
+# Every kind of column, under names that say little about them.
+EVERY_KIND = [
+    Column.array("hi_latent", Role.LATENT, "uint8", (2, None, None), view="hi", settings=LATENT),
+    Column.array("bounds", Role.RANGE, "float32", (2, 2), view="hi", range_of="hi_latent"),
+    Column.array("mask_weights", Role.OUTPUT, "float16", (1, None, None), view="mask"),
+    Column.array("t_hidden_1", Role.HIDDEN, "float16", (None, 3), caption=1, settings={"padding": "trim"}),
+    Column.array("t_tokens_1", Role.TOKENS, "int32", (None,), caption=1, settings={"padding": "trim"}),
+    Column.array("odd_range", Role.OUTPUT, "int64", (300,)),
+    Column.array("score", Role.OUTPUT, "float32", ()),
+    Column.array("flags", Role.OUTPUT, "bool", (2,)),
+    Column("control.png", Role.IMAGE, "image", view="control"),
+    Column("jpg", Role.IMAGE, "image", view="image"),
+    Column("caption_1.txt", Role.CAPTION, "text", caption=1),
+    Column("measures.json", Role.RECORD, "json"),
+    CAPTION,
+    LABEL,
+]
+CAPTIONS = ["", " ", "null", "007", "a\r\nb\0", "猫 🐈", '"; ```\n---\n<b>']
+
+
+def _array(column, random, position):
+    shape = [side or int(random.integers(1, 4)) for side in column.shape]
+    if column.settings.get("padding") == "trim" and position < 6:  # `datasets` would guess its types from these
+        shape[0] = 0
+    if column.dtype.startswith("float"):
+        return np.asarray(random.normal(size=shape), column.dtype)
+    if column.dtype == "bool":
+        return random.random(shape) < 0.5
+    return random.integers(0, np.iinfo(column.dtype).max, shape, column.dtype, endpoint=True)
+
+
+def _member(column, random, position):
+    if column.is_array:
+        return to_npy(_array(column, random, position))
+    if column.dtype == "image":
+        return kit.saved(kit.picture(random.integers(99), (8, 6)), "PNG" if column.member.endswith("png") else "JPEG")
+    if column.dtype == "text":
+        return CAPTIONS[random.integers(len(CAPTIONS))].encode()
+    if column.dtype == "int":
+        return b"%d" % random.integers(-1, 5)
+    if column == RECORD:
+        return json.dumps({"size": [8, 6], "source_key": str(position), "meta": "{}"}).encode()
+    return json.dumps({"sha256": random.bytes(4).hex(), "sharpness": random.random()}).encode()
+
+
+def write_dataset(folder, counts, columns=PLAIN, seed=0, **fields):
+    """A shard for each count. `fields` are the manifest's."""
+    random, columns, shards = np.random.default_rng(seed), [*columns, RECORD], []
+    (folder / layout.OFFSETS).mkdir(parents=True)
+    for unit, count in enumerate(counts):
+        name = layout.shard_name(unit, 0)
+        with open(folder / name, "wb") as file:
+            writer = ShardWriter(name, file, [column.member for column in columns], sized_columns(columns))
+            for position in range(count):
+                writer.add(layout.sample_key(unit, position), (8, 6), [_member(x, random, position) for x in columns])
+            shard, offsets = writer.finish()
+        (folder / layout.offsets_name(name)).write_bytes(to_npy(offsets))
+        shards.append(ShardEntry(source="made-up", **vars(shard)))
+    total = sum(counts)
+    empty = dict.fromkeys(("skipped", "notes", "recipe", "models"), {}) | {"latent_statistics": None}
+    empty |= dict.fromkeys(("damaged", "classes", "runtimes"), [])
+    described = {"columns": {x.name: x for x in columns}, "buckets": +Counter({"8x6": total}), "shards": shards}
+    manifest = Manifest(samples=total, read=total, **empty | described | fields)
+    (folder / layout.MANIFEST).write_text(json.dumps(manifest.as_json()))
+    return folder
+
+
+def assert_same_samples(found, dataset, booleans="bool"):
+    """`found` must hold the keys, values, shapes and types of `wdsprep.Dataset`, in its order."""
+    for theirs, ours in zip(found, wdsprep.Dataset(dataset), strict=True):
+        assert theirs.keys() == ours.keys()
+        for name, value in ours.items():
+            if not isinstance(value, torch.Tensor):
+                assert theirs[name] == value, name
+                continue
+            expected = value.numpy()
+            if expected.dtype == bool:
+                expected = expected.astype(booleans)
+            np.testing.assert_array_equal(np.asarray(theirs[name]), expected, name, strict=True)

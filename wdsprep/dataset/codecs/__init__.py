@@ -1,0 +1,1 @@
+"""A column's values as members' bytes, and back."""

@@ -1,0 +1,93 @@
+"""The names of everything in an output folder."""
+
+import re
+from collections.abc import Sequence
+
+from wdsprep.storage.output.names import STATE
+
+FORMAT_VERSION = 1
+
+MANIFEST = "manifest.json"
+SIZES = "sizes.json"
+WIDS_INDEX = "wids.json"
+EMPTY_CAPTION = "empty-caption.npz"
+SUMMARY_FILES = (MANIFEST, SIZES, WIDS_INDEX)
+
+PLANS = f"{STATE}/plans"
+RECEIPTS = f"{STATE}/receipts"
+FAILURES = f"{STATE}/failures"
+STAGED = f"{STATE}/staged"  # laid out like the output folder itself
+UPLOADS = f"{STATE}/uploads"  # files on their way to their final names, where there are no locks
+OFFSETS = f"{STATE}/offsets"
+SKIPPED = f"{STATE}/skipped"
+RAW = f"{STATE}/raw"
+CHANGING = f"{STATE}/changing"  # there from a change's first step until it has replaced the manifest
+TUNING = f"{STATE}/tuning"
+
+_SHARD = re.compile(r"shard-(\d{6,})(_\d{3,})?\.tar")
+
+
+def sample_key(unit: int, position: int) -> str:
+    return f"{unit:06d}_{position:08d}"
+
+
+def split_key(key: str) -> tuple[int, int]:
+    unit, position = key.split("_")
+    return int(unit), int(position)
+
+
+def shard_name(unit: int, part: int) -> str:
+    if part:
+        return f"shard-{unit:06d}_{part:03d}.tar"
+    return f"shard-{unit:06d}.tar"
+
+
+def unit_of_shard(name: str) -> int | None:
+    match = _SHARD.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def is_output_name(name: str) -> bool:
+    return name in (*SUMMARY_FILES, EMPTY_CAPTION) or unit_of_shard(name) is not None
+
+
+def plan_name(generation: int) -> str:
+    return f"{PLANS}/{generation:06d}.json"
+
+
+def receipt_name(unit: int) -> str:
+    return f"{RECEIPTS}/{unit:06d}.json"
+
+
+def failure_name(unit: int) -> str:
+    return f"{FAILURES}/{unit:06d}.json"
+
+
+def skips_name(unit: int) -> str:
+    return f"{SKIPPED}/{unit:06d}.jsonl"
+
+
+def offsets_name(shard: str) -> str:
+    return f"{OFFSETS}/{shard.removesuffix('.tar')}.npy"
+
+
+def files_of(shard: str) -> list[str]:
+    """A shard, and the files that come and go with it."""
+    return [shard, offsets_name(shard)]
+
+
+def shard_pattern(names: Sequence[str]) -> str:
+    """A brace pattern for exactly these shards, in order."""
+    runs: list[list[str]] = []
+    for name in names:
+        number = name.removeprefix("shard-").removesuffix(".tar")
+        last = runs[-1][1] if runs else ""
+        if last.isdigit() and number.isdigit() and len(last) == len(number) and int(number) == int(last) + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    parts = [first if first == last else f"{{{first}..{last}}}" for first, last in runs]
+    numbers = ",".join(parts)
+    if len(parts) != 1:
+        numbers = "{" + numbers + "}"
+    return f"shard-{numbers}.tar"

@@ -1,0 +1,1 @@
+"""A dataset on a server, behind a cache on the local disk."""

@@ -1,1 +1,0 @@
-"""What wdsprep stores, byte for byte. docs/format.md describes it."""

@@ -1,0 +1,1 @@
+"""A pass: units that ranks claim, work on and commit."""

@@ -1,0 +1,202 @@
+"""Receipts. A unit is done when, and only when, it has one.
+
+Every change is fenced: it is made only while the plan that this job follows is the newest. Under the folder's lock,
+the check and the change are one step. Where there is no lock, `handover.py` makes up for it.
+"""
+
+import contextlib
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from pydantic import ValidationError
+
+from wdsprep.dataset import layout
+from wdsprep.errors import Blame, Overtaken
+from wdsprep.jobs.handover import Handover
+from wdsprep.jobs.receipts import Receipt
+from wdsprep.records import Failure, Unit
+from wdsprep.storage import Folder, LocalFolder
+from wdsprep.storage.output.folder import Temporary
+
+
+def _files(receipt: Receipt) -> list[str]:
+    names = [name for shard in receipt.shards for name in layout.files_of(shard.name)]
+    if receipt.skipped:
+        names.append(layout.skips_name(receipt.unit))
+    return names
+
+
+def _place(name: str, staged: bool) -> str:
+    if staged:
+        return f"{layout.STAGED}/{name.removeprefix(layout.STATE + '/')}"
+    return name
+
+
+def _is_as_good(found: Receipt, new: Receipt) -> bool:
+    """Whether a receipt that another job wrote first may stand. One of an earlier plan may not always."""
+    is_of_the_same_data = (found.identity, found.recipe) == (new.identity, new.recipe)
+    stops_early = found.partial and found.written < new.written
+    return is_of_the_same_data and not stops_early
+
+
+def _never(receipt: Receipt) -> bool:
+    return False
+
+
+class Ledger:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.generation = 0  # of the plan that this job follows
+        self._replaceable_plan: bytes | None = None
+
+    def follow(self, generation: int, is_replaceable: bool = False) -> None:
+        """Sets the fence. A demonstration's plan is replaceable: another may take its very name."""
+        self.generation, self._replaceable_plan = generation, None
+        if is_replaceable:
+            self._replaceable_plan = self.folder.read(layout.plan_name(generation))
+
+    def check_fence(self) -> None:
+        own, following = layout.plan_name(self.generation), layout.plan_name(self.generation + 1)
+        if self.folder.exists(following) or (
+            self._replaceable_plan and self.folder.read(own) != self._replaceable_plan
+        ):
+            raise Overtaken(f"another job has changed the plan of {self.folder.url}, so this one has stopped")
+
+    @contextlib.contextmanager
+    def fenced(self, unit: int | None = None) -> Iterator[bool]:
+        """Surrounds a change to one unit, or to the whole dataset. Gives whether other jobs are locked out of it."""
+        with self.folder.lock(unit) as is_locked:
+            self.check_fence()
+            yield is_locked
+
+    def remove_fenced(self, name: str, is_due: Callable[[], bool] = lambda: True) -> bool:
+        """Inside `fenced`: deletes a file, unless a newer plan or a newer file has come meanwhile."""
+
+        def may_go() -> bool:
+            self.check_fence()
+            return is_due()
+
+        return self.folder.remove_if(name, may_go)
+
+    def _numbers(self, directory: str) -> set[int]:
+        return {int(name[:-5]) for name in self.folder.names(directory) if name[:-5].isdigit()}
+
+    def finished(self, staged: bool = False) -> set[int]:
+        return self._numbers(_place(layout.RECEIPTS, staged))
+
+    def receipt(self, unit: int, staged: bool = False) -> Receipt | None:
+        """None also for one that cannot be read: its unit is then done again."""
+        try:
+            return Receipt.model_validate_json(self.folder.read(_place(layout.receipt_name(unit), staged)) or b"")
+        except ValidationError:
+            return None
+
+    def receipts(self, units: Sequence[int]) -> list[Receipt | None]:
+        if isinstance(self.folder, LocalFolder):
+            return [self.receipt(unit) for unit in units]
+        with ThreadPoolExecutor(32) as pool:
+            try:
+                return list(pool.map(self.receipt, units))
+            except KeyboardInterrupt:
+                self.folder.patience.call_off("interrupted")
+                raise
+
+    def _lacks(self, unit: int, staged: bool) -> bool:
+        """Whether this plan still wants the unit's files. A complete dataset has no use for staged ones."""
+        self.check_fence()
+        signs = [layout.receipt_name(unit)]
+        if staged:
+            signs = [_place(signs[0], staged), signs[0], layout.MANIFEST]
+        return not any(map(self.folder.exists, signs))
+
+    def _handover(self, unit: int, staged: bool) -> Handover:
+        subject = f"staged-{unit:06d}" if staged else f"{unit:06d}"
+        return Handover(self.folder, self.generation, subject, lambda: self._lacks(unit, staged))
+
+    def commit(self, receipt: Receipt, files: Mapping[str, Temporary], staged: bool = False) -> None:
+        """Publish a unit's synced files, then its receipt. If another job was first, its bytes stand."""
+        unit, proof = receipt.unit, self.folder.temporary(receipt.model_dump_json().encode())
+        placed = {_place(name, staged): file for name, file in {**files, layout.receipt_name(unit): proof}.items()}
+        try:
+            with self.fenced(unit) as is_locked:
+                if not staged:
+                    self._revoke(unit, False, lambda found: _is_as_good(found, receipt), is_locked)
+                    self._revoke(unit, True, _never, is_locked)
+                if self._lacks(unit, staged):
+                    self._handover(unit, staged).deliver(placed, is_locked)
+        finally:
+            proof.discard()
+
+    def promote(self, receipt: Receipt) -> None:
+        """Move a staged unit into the dataset, unless another job has. Safe to repeat after a crash."""
+        moves = [[_place(name, True), name] for name in (*_files(receipt), layout.receipt_name(receipt.unit))]
+        with self.fenced(receipt.unit) as is_locked:
+            if self.receipt(receipt.unit, staged=True) == receipt and self._lacks(receipt.unit, staged=False):
+                self._handover(receipt.unit, staged=False).move(moves, is_locked)
+
+    def remove_summary(self, is_due: Callable[[], bool] = lambda: True) -> None:
+        """Inside `fenced`: deletes the manifest, and then the indexes that go with it."""
+        for name in layout.SUMMARY_FILES:
+            self.remove_fenced(name, is_due)
+
+    def retract_manifest(self) -> None:
+        with self.fenced():
+            self.remove_summary()
+
+    def revoke(self, unit: int, staged: bool = False, unless: Callable[[Receipt], bool] = _never) -> None:
+        """Make a unit pending again. `unless` spares a receipt that another job has put right meanwhile."""
+        with self.fenced(unit) as is_locked:
+            if not staged and self._lacks(unit, staged):  # the receipt itself is what was lost
+                self.remove_summary(lambda: self._lacks(unit, staged))
+            self._revoke(unit, staged, unless, is_locked)
+
+    def _revoke(self, unit: int, staged: bool, unless: Callable[[Receipt], bool], is_locked: bool) -> None:
+        """The manifest goes first, then the receipt, then what it vouched for."""
+        name = _place(layout.receipt_name(unit), staged)
+        if not self.folder.exists(name):
+            return
+        receipt = self.receipt(unit, staged)
+        if receipt and unless(receipt):
+            return
+
+        def is_unchanged() -> bool:
+            return self.receipt(unit, staged) == receipt
+
+        if not staged:
+            self.remove_summary(is_unchanged)
+        if not (self.remove_fenced(name, is_unchanged) and receipt):
+            return
+        for file in _files(receipt):
+            # With no lock, a late delete could hit the unit's next shard. So the old one stays until it is replaced.
+            if is_locked or staged or layout.unit_of_shard(file) is None:
+                self.remove_fenced(_place(file, staged), lambda: not self.folder.exists(name))
+
+    def record_failure(self, unit: Unit, failure: Failure) -> None:
+        record = {
+            "unit": unit.index,
+            "source": unit.label,
+            "error": failure.error,
+            "blame": failure.blame,
+            "identity": unit.version.text,
+        }
+        with self.fenced(unit.index):
+            self.folder.write(layout.failure_name(unit.index), json.dumps(record).encode())
+
+    def failures(self, finished: Collection[int] = ()) -> list[dict[str, str]]:
+        """The last failure of each unit that has had one, and is not among `finished`."""
+        records = []
+        for unit in sorted(self._numbers(layout.FAILURES).difference(finished)):
+            with contextlib.suppress(ValueError):
+                records.append(json.loads(self.folder.read(layout.failure_name(unit)) or b""))
+        return records
+
+    def failed_sources(self, units: Sequence[Unit]) -> set[int]:
+        """The units whose source, as it is now, has itself failed. The first release did not say who had."""
+        return {
+            int(record["unit"])
+            for record in self.failures()
+            if record.get("blame") == Blame.SOURCE
+            and int(record["unit"]) < len(units)
+            and record["identity"] == units[int(record["unit"])].version.text
+        }

@@ -1,0 +1,1 @@
+"""From samples' members to a batch of tensors."""

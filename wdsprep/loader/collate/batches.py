@@ -1,0 +1,105 @@
+"""Reads and collates one batch, with the random choices that training wants."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from wdsprep.dataset.codecs.members import Fetched, decode_columns
+from wdsprep.dataset.codecs.padding import restore_padding
+from wdsprep.dataset.columns import Role, with_role
+from wdsprep.dataset.reader import Store
+from wdsprep.errors import UsageError
+from wdsprep.loader.collate.choices import Choices, Draws
+from wdsprep.loader.collate.selection import Selection
+from wdsprep.loader.order.passes import Pick
+
+BatchReader = Callable[[str, Sequence[Pick], Sequence[tuple[str, ...]]], Sequence[tuple[str, Sequence[Fetched]]]]
+
+
+def _mirror_record(record: dict[str, Any]) -> None:
+    """The crop as it lies in the mirrored source, which is what SDXL's conditioning must be told."""
+    left, top, right, bottom = record["crop"]
+    record["crop"] = [record["width"] - right, top, record["width"] - left, bottom]
+    record["crop_top_left"][1] = round(record["crop"][0] * record["size"][0] / max(1, right - left))
+
+
+class Collator:
+    """Makes the batches of one dataset.
+
+    `names` leads from a column's name in the batch to its stored one, which it keeps until the batch is done.
+    `widened` gives the dtype for each column that a mix stores in several.
+    """
+
+    def __init__(
+        self, store: Store, names: Mapping[str, str], choices: Choices, widened: Mapping[str, np.dtype]
+    ) -> None:
+        self.store, self._choices, self._widened = store, choices, widened
+        self._selection = Selection(store, list(names.values()), choices)
+        self._in_batch = {stored: name for name, stored in names.items()}
+
+    def _draw_captions(self, read: BatchReader, bucket: str, picks: Sequence[Pick], draws: Draws) -> np.ndarray:
+        """A missing caption is stored as empty text, so the texts are read first."""
+        if not self._selection.captions:
+            return np.zeros(len(picks), np.int64)
+        samples = read(bucket, picks, [self._selection.captions] * len(picks))
+        return draws.captions(np.array([[text != b"" for text in texts] for _, texts in samples]))
+
+    def _read(self, read: BatchReader, bucket: str, picks: Sequence[Pick], draws: Draws) -> dict[str, Any]:
+        captions = self._draw_captions(read, bucket, picks, draws)
+        samples = read(bucket, picks, self._selection.stored_names(captions, draws.flips))
+        members = self._selection.as_columns([members for _, members in samples], draws)
+        batch = {"key": [key for key, _ in samples], **decode_columns(members, self.store.columns)}
+        if self._choices.caption_weights:
+            batch["caption_index"] = captions
+        return batch
+
+    def _widen(self, batch: dict[str, Any]) -> None:
+        for name, dtype in self._widened.items():
+            if isinstance(batch.get(name), list):
+                batch[name] = [row.astype(dtype, copy=False) for row in batch[name]]
+            elif name in batch:
+                batch[name] = batch[name].astype(dtype, copy=False)
+
+    def _flip_the_rest(self, batch: dict[str, Any], flips: np.ndarray) -> None:
+        """What has no stored mirror image."""
+        for column in with_role(self._selection.columns, Role.IMAGE, Role.WEIGHTS):
+            batch[column.name][flips] = batch[column.name][flips][..., ::-1]
+        for column in with_role(self._selection.columns, Role.RECORD):
+            for at in np.flatnonzero(flips):
+                _mirror_record(batch[column.name][at])
+
+    def _drop_labels(self, batch: dict[str, Any], drops: np.ndarray) -> None:
+        no_class = self._choices.num_classes
+        for column in with_role(self._selection.columns, Role.LABEL):
+            labels = batch[column.name]
+            if labels.max() >= no_class:
+                raise UsageError(
+                    f"{self.store.files.url} has the label {labels.max()}, but label_dropout counts on labels below "
+                    f"{no_class}; give the number of classes as num_classes"
+                )
+            labels[drops] = no_class
+
+    def _draw_latents(self, batch: dict[str, Any], draws: Draws) -> None:
+        """In the manifest's order, so that the noise does not depend on the order of `columns`."""
+        for column in with_role(self.store.columns.values(), Role.LATENT):
+            if column.name in batch:
+                mean, std = np.split(batch[column.name].astype(np.float32), 2, 1 + column.axes.index("channel"))
+                batch[column.name] = mean + std * draws.noise(column, mean.shape)
+
+    def __call__(self, read: BatchReader, bucket: str, picks: Sequence[Pick], seed: Sequence[int]) -> dict[str, Any]:
+        choices = self._choices
+        draws = Draws(choices, len(picks), seed)
+        batch = self._read(read, bucket, picks, draws)
+        self._widen(batch)
+        restore_padding(batch, self._selection.columns, choices.pad)
+        if choices.flip:
+            batch["flipped"] = draws.flips
+            self._flip_the_rest(batch, draws.flips)
+        if choices.caption_dropout:
+            batch["dropped"] = draws.caption_drops
+        if choices.label_dropout:
+            self._drop_labels(batch, draws.label_drops())
+        if choices.draw:
+            self._draw_latents(batch, draws)
+        return {self._in_batch.get(name, name): value for name, value in batch.items()}

@@ -1,0 +1,56 @@
+"""Which stored columns a Loader reads, and the name that each has in a batch."""
+
+from collections.abc import Sequence
+
+from wdsprep.dataset.columns import Column, Role, with_role
+from wdsprep.dataset.reader import Store
+from wdsprep.errors import UsageError
+from wdsprep.loader.collate.choices import Choices
+from wdsprep.loader.dataset import choose_columns
+from wdsprep.records import MAIN
+
+
+def _name_as_main(latent: Column) -> str:
+    if latent.mirrors:
+        return "latent_flip"
+    return "latent"
+
+
+def _with_view(store: Store, stored: Sequence[str], view: str) -> dict[str, str]:
+    """The view's latents take the place of the main view's."""
+    latents = with_role(store.columns.values(), Role.LATENT)
+    renamed = {column.name: _name_as_main(column) for column in latents if column.view == view}
+    if not renamed:
+        views = ", ".join(dict.fromkeys(str(column.view) for column in latents)) or "none"
+        raise UsageError(f"view={view!r}: {store.files.url} has no latents of that view; it has those of: {views}")
+    replaced = {column.name for column in latents if column.view == MAIN} - renamed.keys()
+    return {renamed.get(name, name): name for name in stored if name not in replaced}
+
+
+def _offered(store: Store, choices: Choices) -> dict[str, str]:
+    stored = choose_columns(store, None)
+    if choices.caption_weights:  # the other captions' columns are read in place of the first one's
+        stored = [name for name in stored if not store.columns[name].caption]
+    if choices.view is not None:
+        return _with_view(store, stored, choices.view)
+    return {name: name for name in stored}
+
+
+def name_columns(store: Store, chosen: Sequence[str] | None, choices: Choices) -> dict[str, str]:
+    """From the names in a batch to the stored ones. `chosen` is the Loader's `columns`, and may use either."""
+    offered = _offered(store, choices)
+    if chosen is None:
+        return offered
+    if isinstance(chosen, str):
+        chosen = [chosen]
+    in_batch = {stored: name for name, stored in offered.items()}
+    names = [in_batch.get(name, name) for name in chosen if name != "key"]
+    for name in names:
+        if name in offered:
+            continue
+        if name in store.columns and store.columns[name].caption:
+            raise UsageError(f"with caption_weights, a caption comes under the first one's names; leave {name} out")
+        raise UsageError(f"{store.files.url} has no column {name}; it has {', '.join(offered)}")
+    if choices.view is not None and not {"latent", "latent_flip"}.intersection(names):
+        raise UsageError(f"view={choices.view!r} says which view comes as latent, so add latent to columns")
+    return {name: offered[name] for name in names}

@@ -1,0 +1,87 @@
+"""Random access to a finished dataset."""
+
+import bisect
+import itertools
+import operator
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from wdsprep.dataset.columns import Role
+from wdsprep.dataset.files import DEFAULT_CACHE_BYTES, Files, open_files
+from wdsprep.dataset.manifest import Manifest
+from wdsprep.dataset.reader import Store, read_document
+from wdsprep.errors import UsageError
+
+
+def choose_columns(store: Store, chosen: Sequence[str] | None) -> list[str]:
+    offered = [name for name, column in store.columns.items() if column.role is not Role.RANGE]
+    if chosen is None:
+        return offered
+    if isinstance(chosen, str):
+        chosen = [chosen]
+    if unknown := [name for name in chosen if name not in offered and name != "key"]:
+        raise UsageError(f"{store.files.url} has no column {unknown[0]}; it has {', '.join(offered)}")
+    return [name for name in chosen if name != "key"]
+
+
+def as_tensor(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return torch.as_tensor(value)
+    if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+        return list(map(torch.as_tensor, value))
+    return value
+
+
+class Opened:
+    """What Dataset and Loader share. If there are several datasets, these attributes describe the first."""
+
+    def __init__(self, datasets: Sequence[Files], columns: Sequence[str] | None) -> None:
+        documents = [read_document(files) for files in datasets]
+        self._stores = [
+            Store(files, Manifest.from_json(document, files.url))
+            for files, document in zip(datasets, documents, strict=True)
+        ]
+        self.manifest: dict[str, Any] = documents[0]
+        self._store = self._stores[0]
+        self.columns = choose_columns(self._store, columns)
+        for store in self._stores:
+            if store.manifest.demonstration:
+                warnings.warn(f"{store.files.url}: {store.manifest.demonstration}", stacklevel=3)
+
+    def empty_caption(self) -> dict[str, torch.Tensor]:
+        """Each text column's value for the caption "", for classifier-free guidance."""
+        return {name: torch.from_numpy(array) for name, array in self._store.empty_caption().items()}
+
+
+class Dataset(Opened, torch.utils.data.Dataset[dict[str, Any]]):
+    """The samples in `path`, in stored order, as dicts named after the members: `latent`, `txt`, ...
+
+    Arrays and labels are tensors, `txt` is a str, `json` a dict, and `key` the sample's KEY. `columns`
+    reads only those. A remote `path` goes through a cache of whole shards in `cache_dir`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        columns: Sequence[str] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+    ) -> None:
+        super().__init__([open_files(path, cache_dir, cache_bytes)], columns)
+        self._starts = list(itertools.accumulate((shard.samples for shard in self._store.shards), initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        if not -len(self) <= (index := operator.index(index)) < len(self):
+            raise IndexError(f"no sample {index} among {len(self)}")
+        shard = bisect.bisect_right(self._starts, index := index % len(self)) - 1
+        key, values = self._store.sample(shard, index - self._starts[shard], self.columns)
+        return {"key": key, **{name: as_tensor(value) for name, value in values.items()}}

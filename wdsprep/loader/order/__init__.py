@@ -1,0 +1,1 @@
+"""Which samples make which batch, on which rank. Nothing here reads a shard."""

@@ -1,0 +1,1 @@
+"""Decoding and cutting what a sample shows."""

@@ -1,0 +1,1 @@
+"""The second pass of a remix: copies the samples that stay."""

@@ -1,0 +1,82 @@
+"""Fetches the samples that rows of the index name."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO
+
+import numpy as np
+
+from wdsprep.dataset.files import damaged
+from wdsprep.remixing.copy.packed import batches, checksum
+from wdsprep.remixing.inputs import InputShard
+from wdsprep.storage import tar
+
+
+def lengths_of(rows: np.ndarray) -> np.ndarray:
+    return rows["blocks"].astype(np.int64) * tar.BLOCK
+
+
+def _places(rows: np.ndarray) -> np.ndarray:
+    """One number for each sample, which sorts them as they lie in the inputs."""
+    return rows["shard"].astype(np.uint64) << np.uint64(32) | rows["start"]
+
+
+def _read(shards: Sequence[InputShard], rows: np.ndarray) -> list[bytes]:
+    """`rows` are sorted by their places, so each shard is asked once."""
+    spans = list(zip((rows["start"].astype(np.int64) * tar.BLOCK).tolist(), lengths_of(rows).tolist(), strict=True))
+    numbers, starts = np.unique(rows["shard"], return_index=True)
+    limits, samples = [*starts.tolist(), len(rows)], []
+    for number, start, stop in zip(numbers.tolist(), limits, limits[1:], strict=False):
+        samples += shards[number].read(spans[start:stop])
+    return samples
+
+
+class Fetcher:
+    """Reads each sample from its shard, which suits a disk."""
+
+    def __init__(self, shards: Sequence[InputShard]) -> None:
+        self._shards = shards
+
+    def _samples(self, rows: np.ndarray) -> list[bytes]:
+        order = np.argsort(_places(rows))
+        samples = _read(self._shards, rows[order])
+        return [samples[at] for at in np.argsort(order).tolist()]
+
+    def fetch(self, rows: np.ndarray) -> list[bytes]:
+        """Each sample in tar form. Raises OSError if one is not what the survey saw."""
+        samples = self._samples(rows)
+        is_wrong = rows["checksum"] != list(map(checksum, samples))
+        if is_wrong.any():
+            raise damaged(self._shards[rows["shard"][is_wrong][0]].name, "has changed since the job began")
+        return samples
+
+
+class _Spooled(Fetcher):
+    """Goes through the shards once, in order, and keeps the wanted samples in a local file. That suits a store."""
+
+    def __init__(self, shards: Sequence[InputShard], wanted: np.ndarray, spool: BinaryIO, go_on: Callable[[], None]):
+        super().__init__(shards)
+        wanted = wanted[np.argsort(_places(wanted))]
+        lengths = lengths_of(wanted)
+        self._spool, self._places, self._offsets = spool, _places(wanted), np.cumsum(lengths) - lengths
+        for run in batches(lengths):
+            go_on()
+            spool.writelines(_read(shards, wanted[run]))
+        spool.flush()
+
+    def _samples(self, rows: np.ndarray) -> list[bytes]:
+        offsets = self._offsets[np.searchsorted(self._places, _places(rows))]
+        spans = zip(lengths_of(rows).tolist(), offsets.tolist(), strict=True)
+        return [os.pread(self._spool.fileno(), length, offset) for length, offset in spans]
+
+
+@contextlib.contextmanager
+def fetching(shards: Sequence[InputShard], wanted: np.ndarray, go_on: Callable[[], None]) -> Iterator[Fetcher]:
+    """A fetcher for the `wanted` rows. `go_on` is called now and then, and may raise."""
+    if not any(shards[number].dataset.is_remote for number in np.unique(wanted["shard"]).tolist()):
+        yield Fetcher(shards)
+        return
+    with tempfile.TemporaryFile() as spool:  # it has no name, so not even a killed process leaves it behind
+        yield _Spooled(shards, wanted, spool, go_on)

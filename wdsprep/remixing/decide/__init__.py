@@ -1,0 +1,1 @@
+"""The first pass of a remix: which samples stay, in which order, and on which side."""

@@ -1,0 +1,1 @@
+"""Files on HTTP servers and on the Hugging Face Hub."""

@@ -1,0 +1,1 @@
+"""The folder that a job writes to, on a disk or in an object store."""

@@ -1,0 +1,78 @@
+"""The file locks of an output folder.
+
+A change to the whole dataset, such as a new plan, holds the folder's lock alone. A change to one unit shares that lock
+and also holds the unit's own, so that ranks commit different units at the same time.
+
+Commits could overlap for ever, and a new plan would then never get its turn. So everyone first takes one more lock, the
+gate, and lets it go once they have the folder's. A job that waits for the whole folder holds the gate alone, which
+keeps new commits out until those under way have ended.
+"""
+
+import contextlib
+import fcntl
+import random
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from wdsprep.storage.output import names
+from wdsprep.storage.output.patience import POLL_SECONDS, Patience, Wait
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
+
+
+def _take(descriptor: int, mode: int, wait: Wait) -> bool:
+    """False on a file system that has no locks. It polls, since a blocking `flock` has no limit and no voice.
+
+    The pauses grow, so that hundreds of waiting ranks do not flood the file server that the lock's holder needs.
+    """
+    pause = _FIRST_PAUSE_SECONDS
+    while True:
+        try:
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            wait.pause(random.uniform(0, pause))
+            pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
+        except OSError:
+            return False
+        else:
+            return True
+
+
+@contextlib.contextmanager
+def _held(path: Path, mode: int, wait: Wait) -> Iterator[bool]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "a+b") as file:  # NFS needs a readable file for a shared lock, and a writable one for the other
+        try:
+            yield _take(file.fileno(), mode, wait)
+        finally:
+            with contextlib.suppress(OSError):  # closing is not enough: a forked worker shares the file
+                fcntl.flock(file, fcntl.LOCK_UN)
+
+
+class FolderLocks:
+    def __init__(self, root: Path) -> None:
+        self._root, self._threads = root, threading.Lock()
+
+    @contextlib.contextmanager
+    def holding(self, unit: int | None, patience: Patience) -> Iterator[bool]:
+        """Locks one unit, or with None the whole folder. Gives whether the file system has locks."""
+        mode = fcntl.LOCK_EX if unit is None else fcntl.LOCK_SH
+        path = self._root / names.LOCK
+        wait = Wait(patience, f"the lock {path}", "another job or rank holds it, and may be suspended")
+        with self._turn(wait), contextlib.ExitStack() as held:
+            with _held(self._root / names.LOCK_GATE, mode, wait):
+                has_locks = held.enter_context(_held(path, mode, wait))
+            if has_locks and unit is not None:
+                has_locks = held.enter_context(_held(self._root / names.unit_lock_name(unit), fcntl.LOCK_EX, wait))
+            yield has_locks
+
+    @contextlib.contextmanager
+    def _turn(self, wait: Wait) -> Iterator[None]:
+        """This process's threads queue up here, so that only one of them polls the files."""
+        while not self._threads.acquire(timeout=POLL_SECONDS):
+            wait.check()
+        try:
+            yield
+        finally:
+            self._threads.release()

@@ -1,0 +1,200 @@
+"""An output folder in an object store, or in whatever else fsspec can write to."""
+
+import contextlib
+import errno
+import itertools
+import os
+import random
+import tempfile
+import uuid
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from pathlib import Path
+from typing import Any, TypeVar
+
+from wdsprep.errors import OUR_OWN_FAULTS, OutputError, UsageError, describe
+from wdsprep.processes import in_background
+from wdsprep.storage import retry
+from wdsprep.storage.addresses import fingerprint, scrub, scrub_text
+from wdsprep.storage.objects.files import as_os_errors, connect, is_denial
+from wdsprep.storage.output.folder import Folder, Temporary
+from wdsprep.storage.output.names import TEMPORARY
+from wdsprep.storage.output.patience import POLL_SECONDS, Wait
+
+T = TypeVar("T")
+
+_WHOLE_OR_NOTHING = ("s3", "s3a", "gs", "gcs", "az", "abfs", "oss")  # an upload appears only when complete
+_SLOWEST_BYTES_PER_SECOND = 200_000  # a transfer that is still slower counts as waiting
+_LONGEST_PAUSE_SECONDS = 10
+_NO_ANSWER = "the store does not answer"
+
+
+def http_status(error: BaseException) -> int | None:
+    """s3fs keeps the client's own error as the cause of the one that it raises. gcsfs states a code."""
+    response = getattr(error.__cause__, "response", None)
+    if isinstance(response, dict):
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    code = getattr(error, "code", None)
+    return code if isinstance(code, int) else None
+
+
+def _may_pass(error: Exception) -> bool:
+    if status := http_status(error):
+        return status in (408, 409, 429) or (status >= 500 and status != 501)
+    is_a_wrong_call = isinstance(error, ValueError | TypeError | NotImplementedError) or is_denial(error)
+    return not is_a_wrong_call and getattr(error, "errno", None) not in OUR_OWN_FAULTS
+
+
+def _in_words(error: Exception) -> str:
+    text = scrub_text(getattr(error, "strerror", None) or describe(error))
+    if status := http_status(error):
+        return f"the store answers {status} ({text})"
+    return f"{_NO_ANSWER} ({text})" if _may_pass(error) else text
+
+
+class ObjectFolder(Folder):
+    """Files are spooled on the local disk and uploaded whole. A request is repeated while the store is down."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self._location, self.url = url.rstrip("/"), scrub(url).rstrip("/")
+        self._protocol = url.partition("://")[0]
+        if self._protocol in ("http", "https", "hf"):
+            raise UsageError(f"cannot write to {self.url}; name a local folder or an object store such as s3://")
+        if any(mark in self.url for mark in "*?["):  # fsspec would take it for a pattern when it deletes
+            raise UsageError(f"cannot write to {self.url}; choose a name without *, ? and [")
+        self.spool = Path(tempfile.gettempdir(), f"wdsprep-{os.getuid()}-{fingerprint(self.url)}")
+
+    def _connect(self, name: str) -> tuple[Any, str]:
+        with as_os_errors(self.url):
+            return connect(self.location(name).rstrip("/"), single_try=True)
+
+    def _ask(self, noun: str, name: str, request: Callable[[Any, str], T], size: int = 0) -> T:
+        """Makes a request about one name, which takes the file system and the path, until it gets a lasting answer.
+
+        It runs in a thread that can be left behind, since not every client has a time limit for every step.
+        """
+        filesystem, path = self._connect(name)
+        what = f"the {noun} of {self.url}/{name}".rstrip("/")
+        wait = Wait(self.patience, what, _NO_ANSWER)
+        for tries in itertools.count():
+            self.patience.raise_if_over()
+            answer = in_background(lambda: request(filesystem, path))
+            while futures.wait([answer], POLL_SECONDS).not_done:
+                wait.check(allowance=size / _SLOWEST_BYTES_PER_SECOND)
+            try:
+                return answer.result()
+            except (FileNotFoundError, FileExistsError):
+                raise
+            except Exception as error:
+                wait.why = _in_words(error)
+                if is_denial(error):
+                    raise PermissionError(f"{what} failed: {wait.why}; check the store's credentials") from None
+                if not _may_pass(error):
+                    raise OutputError(f"{what} failed: {wait.why}") from None
+            pause = min(retry.FIRST_PAUSE * 2 ** min(tries, 16), _LONGEST_PAUSE_SECONDS)
+            wait.pause(pause * random.uniform(0.5, 1))
+        raise AssertionError("the loop has no end")
+
+    def read(self, name: str) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError):
+            return self._ask("download", name, lambda filesystem, path: filesystem.cat_file(path))
+        return None
+
+    def _entries(self, directory: str) -> dict[str, int]:
+        with contextlib.suppress(FileNotFoundError):
+            entries = self._ask("listing", directory, lambda filesystem, path: filesystem.ls(path, detail=True))
+            return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in entries}
+        return {}
+
+    def names(self, directory: str = "") -> list[str]:
+        return list(self._entries(directory))
+
+    def sizes(self) -> dict[str, int]:
+        return self._entries("")
+
+    def _info(self, name: str) -> Mapping[str, Any] | None:
+        with contextlib.suppress(FileNotFoundError):  # fsspec's `exists` would take a network fault for a no
+            return self._ask("look-up", name, lambda filesystem, path: filesystem.info(path))
+        return None
+
+    def exists(self, name: str) -> bool:
+        return self._info(name) is not None
+
+    def publish(self, temporary: Temporary, name: str) -> None:
+        first = name
+        if self._protocol not in _WHOLE_OR_NOTHING:
+            first = f"{TEMPORARY}/{uuid.uuid4().hex}"
+
+        def upload(filesystem: Any, path: str) -> None:
+            self._make_parent(filesystem, path)
+            filesystem.put_file(str(temporary.path), path)
+
+        self._ask("upload", first, upload, temporary.path.stat().st_size)
+        if first != name:
+            self.move(first, name)
+
+    def _make_parent(self, filesystem: Any, path: str) -> None:
+        if self._protocol not in _WHOLE_OR_NOTHING:
+            filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+
+    def create(self, name: str, data: bytes) -> bool:
+        """If the store's answer got lost, this may be False for a file that it wrote itself."""
+        if self.exists(name):
+            return False
+        if self._protocol not in _WHOLE_OR_NOTHING:
+            self.write(name, data)
+            return True
+
+        def upload(filesystem: Any, path: str) -> bool:
+            try:
+                filesystem.pipe_file(path, data, mode="create")
+            except Exception as error:
+                if isinstance(error, FileExistsError) or http_status(error) == 412:
+                    return False
+                if getattr(error, "errno", None) != errno.ENOSYS:
+                    raise
+                filesystem.pipe_file(path, data)  # this store has no conditional writes
+            return True
+
+        return self._ask("upload", name, upload, len(data))
+
+    def move(self, old: str, new: str) -> None:
+        _, source = self._connect(old)
+
+        def rename(filesystem: Any, target: str) -> None:
+            self._make_parent(filesystem, target)
+            if self._protocol in _WHOLE_OR_NOTHING:
+                filesystem.cp_file(source, target)  # `mv` would first list the store
+                filesystem.rm_file(source)
+            else:
+                filesystem.mv(source, target)
+
+        if info := self._info(old):
+            with contextlib.suppress(FileNotFoundError):
+                self._ask("upload", new, rename, info["size"])
+
+    def remove(self, name: str) -> None:
+        def delete(filesystem: Any, path: str) -> None:
+            if filesystem.info(path)["type"] == "file":
+                filesystem.rm_file(path)  # `rm` would hide a refusal
+            else:
+                filesystem.rm(path, recursive=True)
+
+        with contextlib.suppress(FileNotFoundError):
+            self._ask("removal", name, delete)
+
+    def local_copy(self, name: str) -> Path:
+        """For files that never change under one name."""
+        copy = self.spool / name.replace("/", "-")
+        if not copy.exists():
+            temporary, size = self.temporary(), (self._info(name) or {}).get("size", 0)
+            try:
+                self._ask("download", name, lambda store, path: store.get_file(path, str(temporary.path)), size)
+                temporary.path.replace(copy)
+            finally:
+                temporary.discard()
+        return copy
+
+    def location(self, name: str) -> str:
+        return f"{self._location}/{name}"

@@ -1,0 +1,1 @@
+"""Bytes that are read in order: from a connection, a command or an archive."""
