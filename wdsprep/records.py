@@ -68,6 +68,9 @@ class Unit:
     access: Any = field(default=None, compare=False, repr=False)
     # In a sorted source: the name at which it begins, which holds when files come and go before it.
     first: str = field(default="", compare=False)
+    # What its KEYs are made from. plan/namesakes.py settles both.
+    namesake: int = field(default=0, compare=False)  # tells apart the sources of one base name
+    is_keyed_by_place: bool = field(default=False, compare=False)  # see dataset/migrations/places.py
 
     @property
     def label(self) -> str:
@@ -83,8 +86,8 @@ class Stored:
     members: Mapping[str, bytes]
     original_size: Size
     size: Size  # its bucket
-    record: Mapping[str, Any] = field(default_factory=dict)  # its JSON member
-    place: tuple[int, int] | None = None  # the unit and position that its crop and noise were drawn for
+    record: Mapping[str, Any]  # its JSON member
+    drawn_for: str  # the KEY that its crop and noise follow from
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -101,6 +104,7 @@ class Sample:
     position: int | None = None  # in its unit, if that is not the order in which it comes
     progress: float = 0.0  # how much of the unit has been read
     others: Collection[str] = ()  # the suffixes of the files beside the image, for error messages
+    repeats: int = 0  # how many samples of this name the earlier units of its source have
     numbered: bool = False  # the key is only a row's number
     earlier_keys: Sequence[str] = ()  # what it was called before, which a join also looks for
     joined: Mapping[str, Any] = field(default_factory=dict)  # the joined table's cells that its captions are made of

@@ -9,7 +9,6 @@ from typing import Any
 
 from wdsprep import sources
 from wdsprep.audit.state import State
-from wdsprep.dataset import layout
 from wdsprep.dataset.columns import MEASURES, RECORD
 from wdsprep.errors import ReadAgain, Rejected, UsageError
 from wdsprep.media.images.decode import Decoded, decode_whole, pillow_settings, read_header
@@ -41,7 +40,9 @@ class _Wanted:
 def _wanted(state: State, place: Place) -> _Wanted:
     names = [column.name for column in (RECORD, MEASURES) if column.name in state.store.columns]
     key, stored = state.store.sample(*place, names)
-    return _Wanted(key, stored[RECORD.name], stored.get(MEASURES.name, {}).get("sha256"))
+    return _Wanted(
+        key, stored[RECORD.name], stored[RECORD.name].get("sha256") or stored.get(MEASURES.name, {}).get("sha256")
+    )
 
 
 def _samples_of(unit: Unit, context: Context) -> Iterator[object]:
@@ -78,8 +79,6 @@ def find_originals(state: State, places: Sequence[Place], options: Options) -> I
     for origin in parent.origins:
         for unit in listed_again(origin, parent, context):
             wanted = [one for one in lacking if one.record["source"] == unit.source]
-            if parent.follows_origin:
-                wanted = [one for one in lacking if layout.split_key(one.key)[0] == unit.index]
             if wanted and unit.access is not None:
                 found = _search(unit, wanted, origin.reading.context(context), state.plan.recipe)
                 lacking = [one for one in lacking if one.key not in found]

@@ -70,7 +70,7 @@ def verify_deeply(
         setup.models.load(setup.models.make_check())
         if state.manifest.empty_caption and layout.EMPTY_CAPTION not in bad and _has_wrong_empty_caption(state, setup):
             faults[layout.EMPTY_CAPTION] = "it is not the unconditional input that the models give"
-        rows = find_rows(state, [key for batch in batches for key in batch.keys])
+        rows = find_rows(state, units, [key for batch in batches for key in batch.keys])
         for batch in batches:
             made = batch.members | as_members(setup.models.engine.encode(batch))
             arbitrary = _arbitrary_tokens(setup, batch.tensors)

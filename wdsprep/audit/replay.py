@@ -24,10 +24,10 @@ def choose_units(state: State, seed: int) -> list[int]:
     return sorted(random.Random(seed).sample(units, min(UNITS, len(units))))
 
 
-def find_rows(state: State, keys: Sequence[str]) -> dict[str, tuple[int, int]]:
-    """The shard and row of each key that is stored."""
+def find_rows(state: State, units: Sequence[int], keys: Sequence[str]) -> dict[str, tuple[int, int]]:
+    """The shard and row of each key that is stored in these units."""
     found: dict[str, tuple[int, int]] = {}
-    wanted, units = set(keys), {layout.split_key(key)[0] for key in keys}
+    wanted = set(keys)
     for number, shard in enumerate(state.store.shards):
         if shard.unit not in units:
             continue

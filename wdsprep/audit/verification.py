@@ -20,14 +20,13 @@ def _check_shards(state: State, advance: Callable[[int], None]) -> dict[str, str
     unit, unit_keys = None, set[str]()
     with contextlib.closing(check_all(check, shards)) as verdicts:
         for shard, verdict in zip(shards, verdicts, strict=True):
-            # Keys begin with their unit, so those that are unique in each unit are unique in the dataset.
             if shard.unit != unit:
                 unit, unit_keys = shard.unit, set()
-            prefix, expected = f"{unit:06d}_", len(unit_keys) + len(verdict.keys)
+            expected = len(unit_keys) + len(verdict.keys)
             unit_keys.update(verdict.keys)
             if verdict.fault:
                 faults[shard.name] = verdict.fault
-            elif len(unit_keys) < expected or not all(key.startswith(prefix) for key in verdict.keys):
+            elif len(unit_keys) < expected:
                 faults[shard.name] = "its keys are not unique"
             elif verdict.has_wrong_offsets:
                 faults[layout.offsets_name(shard.name)] = "it does not match its shard"

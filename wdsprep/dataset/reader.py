@@ -22,7 +22,7 @@ from wdsprep.loader.order.bucketing import Bucketing
 from wdsprep.loader.order.passes import Pick
 from wdsprep.storage import tar
 
-KEY_BYTES = 24
+KEY_BYTES = 32
 _MAX_TABLE_BYTES = 256 * 2**20
 
 RawSample = tuple[str, list[bytes]]  # a key, and the bytes of some members

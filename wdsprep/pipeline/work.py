@@ -66,12 +66,6 @@ class Work:
         images = [x for x in self.columns if x.copied and x.role is Role.IMAGE and x.member.endswith("png")]
         return {column.view or MAIN: column.member for column in images}
 
-    def seed(self, sample: Sample, unit: Unit, position: int) -> tuple[int, int, int]:
-        """Of one sample's random crop and noise. A column that is added later gets what it would have got at first."""
-        if sample.stored and sample.stored.place:
-            return self.recipe.seed, *sample.stored.place
-        return self.recipe.seed, unit.index, position
-
     def label_of(self, sample: Sample) -> int | None:
         if isinstance(sample.label, str):
             return self.classes[sample.label]

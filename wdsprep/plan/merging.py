@@ -28,7 +28,7 @@ def _under_planned_names(listed: Sequence[Unit], planned_as: Mapping[str, str]) 
 
 
 def _emptied(unit: Unit) -> Unit:
-    """A unit keeps its number for good, since the others' keys rest on theirs."""
+    """A unit keeps its number for good, since the others' shards are named by theirs."""
     return Unit(VOID, unit.source, Version("no such slice"), unit.span, index=unit.index)
 
 

@@ -148,14 +148,14 @@ def _column(entry: dict[str, Any]) -> Column:
 
 def unit_as_json(unit: Unit) -> list[Any]:
     row = [unit.kind, unit.source, unit.version.text, unit.span, unit.estimate, unit.version.basis]
-    return [*row, unit.first] if unit.first else row
+    return [*row, unit.first, unit.namesake, unit.is_keyed_by_place]
 
 
 def unit_from_json(index: int, row: Sequence[Any]) -> Unit:
-    kind, source, version, span, estimate, basis, *first = row
-    return Unit(
-        kind, source, Version(version, Basis(basis)), span and tuple(span), estimate, index, first="".join(first)
-    )
+    kind, source, version, span, estimate, basis, *rest = row
+    if len(rest) < 3:  # format 1
+        rest = ["".join(rest), 0, True]
+    return Unit(kind, source, Version(version, Basis(basis)), span and tuple(span), estimate, index, None, *rest)
 
 
 def _origin_as_json(origin: Origin) -> dict[str, Any]:

@@ -52,9 +52,9 @@ def origins_of(location: str) -> tuple[list[Origin], bool]:
     if not plan:
         return [], False
     if not plan.is_derived:
-        return [_own_origin(plan, folder)], True
+        return [_own_origin(plan, folder)], False
     if plan.origins or not plan.has_an_older_reading:
-        return list(plan.origins), plan.follows_origin
+        return list(plan.origins), False
     parents = [name for name in plan.sources if manifest_of(name)]  # the first release noted only these
     return [origin for name in parents for origin in origins_of(name)[0]], False
 

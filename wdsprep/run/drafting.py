@@ -14,6 +14,7 @@ from wdsprep.jobs.handover import clear_uploads
 from wdsprep.jobs.ledger import Ledger
 from wdsprep.jobs.receipts import Receipt
 from wdsprep.plan.merging import merge_units, updated_units
+from wdsprep.plan.namesakes import with_key_rules
 from wdsprep.plan.plan import Plan, check_unused, load_plan, refusal, remove_demonstration, save_plan
 from wdsprep.plan.revisiting import Parent, list_revisits, origins_of, stored_index_name
 from wdsprep.plan.standing import Standing, may_have_failed_only_once, was_never_tried
@@ -80,6 +81,7 @@ class Draft:
 
 def _new_draft(recipe: Recipe, named: Named) -> Draft:
     units, _ = merge_units([], named.listing.units, (), named.listing.warn)
+    units = with_key_rules(units, [])
     copied = named.inheritance.columns if named.inheritance else []
     plan = Plan(
         recipe, named.copied_models or {}, copied, named.listing.classes, units, named.join_version, named.names
@@ -143,6 +145,7 @@ def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger)
 
     receipts, unsound = Standing(stored, ledger).sort_out()
     units = updated_units(stored, named.listing, receipts, named.context.updating, ledger.folder)
+    units = with_key_rules(units, stored.units)
     classes = list(dict.fromkeys(stored.classes + named.listing.classes))
     sources = _source_names(stored, units, named)
     plan = dataclasses.replace(stored, recipe=recipe, units=units, classes=classes, sources=sources)

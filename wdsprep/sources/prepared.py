@@ -52,12 +52,6 @@ class ShardAccess:
     classes: list[str]
 
 
-def _place(key: str) -> tuple[int, int] | None:
-    with contextlib.suppress(ValueError):
-        return layout.split_key(key)
-    return None
-
-
 def _label(member: bytes | None, classes: list[str]) -> int | str | None:
     """The class's name if it has one, since the new dataset may number its classes otherwise."""
     number = int(member or -1)
@@ -85,7 +79,9 @@ def stored_sample(key: str, members: dict[str, bytes], classes: list[str], progr
         url=record["url"],
         meta=record["meta"],
         fields=fields,
-        stored=Stored(members, (record["width"], record["height"]), tuple(record["size"]), record, _place(key)),
+        stored=Stored(
+            members, (record["width"], record["height"]), tuple(record["size"]), record, record.get("first_key", key)
+        ),
         progress=progress,
         has_namesake="/" in record["source_key"],  # it may have one
         earlier_keys=[record["source_key"]],

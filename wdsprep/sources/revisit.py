@@ -17,6 +17,7 @@ from typing import Any, BinaryIO
 
 from wdsprep import sources
 from wdsprep.dataset import layout
+from wdsprep.dataset.migrations import places
 from wdsprep.errors import NotDamage, Rejected
 from wdsprep.records import MAIN, Sample, Skip, Unit
 from wdsprep.sources import stored
@@ -211,9 +212,8 @@ def _with_images(
     sample = dataclasses.replace(
         sample, images=original.images, others=original.others, original_size=original.original_size
     )
-    if access.shards is not None:
-        return dataclasses.replace(sample, position=position)
     assert sample.stored
-    return dataclasses.replace(
-        sample, stored=dataclasses.replace(sample.stored, place=(access.original.index, position))
-    )
+    if not access.original.is_keyed_by_place:
+        return sample
+    drawn_for = places.key_at(access.original.index, position)
+    return dataclasses.replace(sample, stored=dataclasses.replace(sample.stored, drawn_for=drawn_for))

@@ -62,7 +62,7 @@ def scan(handle: BinaryIO, shard: ShardAccess, dataset: str) -> Iterator[Row]:
                 key,
                 record["width"],
                 record["height"],
-                measures.get("sha256"),
+                record.get("sha256") or measures.get("sha256"),
             )
             yield Row(*image, name, start, entry.offset + entry.size - start, _crc(members), dataset)
             members = {}

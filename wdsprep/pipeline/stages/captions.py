@@ -80,6 +80,11 @@ def _cleaned(caption: str, work: Work) -> str:
     return storable(caption.strip() if work.recipe.source.strip else caption)
 
 
+def own_captions(sample: Sample, work: Work) -> list[str] | None:
+    """The source's own, which are kept so that another template can start from them. None without a template."""
+    return list(map(storable, _chosen(sample, work))) if work.recipe.source.caption_template else None
+
+
 def settle_captions(sample: Sample, unit: Unit, work: Work) -> list[str]:
     """One that is missing is empty, or left out at the end. Raises Rejected."""
     captions, template = _chosen(sample, work), work.recipe.source.caption_template

@@ -1,7 +1,7 @@
 """Decides, from the headers of a sample's images, where each view is cut."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from wdsprep.media.images.geometry import Crop, aligned, chance_of, choose_crop
 from wdsprep.media.images.spec import ImageSpec, View
 from wdsprep.pipeline.stages.items import Cut
 from wdsprep.pipeline.work import Work
-from wdsprep.records import MAIN, Sample, Size, Unit
+from wdsprep.records import MAIN, Sample, Size
 
 _CROP_STREAM = 2  # 0 and 1 are the noise of a latent and of its mirror image
 
@@ -27,9 +27,9 @@ def recorded_geometry(sample: Sample, size: Size, crop: Crop, work: Work) -> dic
 
 
 class _Cutter:
-    def __init__(self, sample: Sample, unit: Unit, position: int, work: Work) -> None:
+    def __init__(self, sample: Sample, seed: Sequence[int], position: int, work: Work) -> None:
         self._sample, self._position, self._work = sample, position, work
-        self._seed = work.seed(sample, unit, position)
+        self._seed = seed
         self._images: dict[str, tuple[bytes, Header]] = {}
         self._main_chance: float | None = None
 
@@ -91,9 +91,9 @@ class _Cutter:
         return Cut(view.image, data, header, aligned(crop, size, header.size))
 
 
-def cut_views(sample: Sample, unit: Unit, position: int, work: Work) -> dict[str, Cut]:
+def cut_views(sample: Sample, seed: Sequence[int], position: int, work: Work) -> dict[str, Cut]:
     """By view. Raises Rejected."""
-    cutter = _Cutter(sample, unit, position, work)
+    cutter = _Cutter(sample, seed, position, work)
     cuts = {view.name: cutter.cut(view) for view in work.views}
     for view, needed_by, multiple in work.multiples:
         if any(side % multiple for side in cuts[view].crop.size):

@@ -1,6 +1,6 @@
 """What passes from one stage to the next."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,11 +22,20 @@ class Cut:
 
 
 @dataclass(frozen=True, slots=True)
+class Identity:
+    key: str
+    sha256: str  # of the main file
+    seed: tuple[int, ...]  # of the random crop and the noise
+
+
+@dataclass(frozen=True, slots=True)
 class Selected:
     """A sample that has passed the filters."""
 
     position: int  # in its unit, counting skipped samples
     sample: Sample
+    identity: Identity
+    source_captions: Sequence[str] | None  # before the template, if there is one
     sizes: tuple[Size, ...]  # of its views, the main one first. A batch's samples agree in them.
     cuts: Mapping[str, Cut]  # by view
     measures: Mapping[str, Any] = field(default_factory=dict)  # of its main image, once that is decoded

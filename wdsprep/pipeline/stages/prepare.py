@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from PIL import Image
 
-from wdsprep.dataset import layout
 from wdsprep.dataset.codecs.arrays import as_members, to_npy
 from wdsprep.dataset.columns import CAPTION, Column, Role
 from wdsprep.encoders.base import Encoder, Rows
@@ -36,7 +35,10 @@ def _record(item: Selected, unit: Unit, work: Work) -> bytes:
     if sample.stored:  # it is cut anew
         return json.dumps({**sample.stored.record, **geometry}).encode()
     origin = {"source": unit.source, "source_key": storable(sample.key), "url": storable(sample.url)}
-    return json.dumps(origin | geometry | {"meta": storable(sample.meta)}).encode()
+    record = origin | {"sha256": item.identity.sha256} | geometry | {"meta": storable(sample.meta)}
+    if item.source_captions is not None:
+        record["source_captions"] = item.source_captions
+    return json.dumps(record).encode()
 
 
 def _label(label: int | None) -> bytes:
@@ -92,7 +94,7 @@ def _rows_for(encoder: Encoder, group: Group, unit: Unit, work: Work) -> Rows:
         size=size,
         captions=captions[0],
         further_captions=captions[1:],
-        seeds=[work.seed(item.sample, unit, item.position) for item in group.samples],
+        seeds=[item.identity.seed for item in group.samples],
         images=images,
         names=[describe_sample(item.sample, unit) for item in group.samples],
     )
@@ -109,7 +111,7 @@ def _batch(group: Group, unit: Unit, work: Work) -> Batch:
         tensors |= inputs.tensors
         members |= as_members(inputs.arrays)
         notes.update(inputs.notes)
-    keys = [layout.sample_key(unit.index, item.position) for item in group.samples]
+    keys = [item.identity.key for item in group.samples]
     remarks = [remark for item in group.samples for remark in item.sample.remarks.items()]
     notes.update(name for name, _ in remarks)
     size, examples = group.samples[0].sizes[0], {name: storable(text) for name, text in reversed(remarks)}

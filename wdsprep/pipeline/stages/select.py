@@ -2,25 +2,30 @@
 
 import dataclasses
 import functools
+import hashlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from wdsprep.dataset import keys
 from wdsprep.dataset.columns import Role
+from wdsprep.dataset.migrations import places
 from wdsprep.errors import Rejected
-from wdsprep.pipeline.stages.captions import settle_captions
+from wdsprep.pipeline.stages.captions import own_captions, settle_captions
 from wdsprep.pipeline.stages.cuts import cut_views
-from wdsprep.pipeline.stages.items import Selected
+from wdsprep.pipeline.stages.items import Identity, Selected
 from wdsprep.pipeline.stages.user_filters import check_user_filters
 from wdsprep.pipeline.work import Work
-from wdsprep.records import Sample, Skip, Task, Unit
+from wdsprep.records import MAIN, Sample, Skip, Task, Unit
 from wdsprep.sources.base import Context
+from wdsprep.text import storable
 
 
-def _admit(sample: Sample, unit: Unit, work: Work) -> Sample:
-    """Applies all that can be decided without an image. Raises Rejected."""
+def _admit(sample: Sample, unit: Unit, work: Work) -> tuple[Sample, list[str] | None]:
+    """Applies all that can be decided without an image. Also gives the `own_captions`. Raises Rejected."""
     if work.join:
         sample = work.join.apply(sample, sample.stored.record["source"] if sample.stored else unit.source)
     work.recipe.filter.check_fields(sample.fields, work.context.corrects)
-    return dataclasses.replace(sample, captions=settle_captions(sample, unit, work))
+    return dataclasses.replace(sample, captions=settle_captions(sample, unit, work)), own_captions(sample, work)
 
 
 def _is_wanted(work: Work, unit: Unit, sample: Sample) -> bool:
@@ -49,13 +54,29 @@ def reading_context(work: Work, unit: Unit) -> Context:
     return dataclasses.replace(context, seems_incomplete=functools.partial(_lacks_what_is_stored, work))
 
 
-def _select(sample: Sample, position: int, unit: Unit, work: Work) -> Selected:
-    sample = _admit(sample, unit, work)
+def _identify(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -> tuple[Sample, Identity]:
+    """Reads the main file, which the sample then holds. Raises Rejected."""
+    if sample.stored:
+        seed = keys.seed_of(sample.stored.drawn_for)
+        return sample, Identity(sample.key, "", (work.recipe.seed, *seed))
+    data = sample.images[MAIN]()
+    sha256 = hashlib.sha256(data).hexdigest()
+    if unit.is_keyed_by_place:
+        key = places.key_at(unit.index, position)
+    else:
+        key = keys.of_sample(unit.source, unit.namesake, storable(sample.key), sample.repeats + repeat, sha256)
+    sample = dataclasses.replace(sample, images={**sample.images, MAIN: lambda: data})
+    return sample, Identity(key, sha256, (work.recipe.seed, *keys.seed_of(key)))
+
+
+def _select(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -> Selected:
+    sample, source_captions = _admit(sample, unit, work)
     with work.handling(position):
         for encoder in work.encoders:
             for caption in sample.captions:
                 encoder.check_caption(caption)
-    cuts = cut_views(sample, unit, position, work)
+    sample, identity = _identify(sample, position, repeat, unit, work)
+    cuts = cut_views(sample, identity.seed, position, work)
     sizes = tuple(cut.crop.size for cut in cuts.values())
     if sample.stored:
         work.recipe.filter.check_size(sample.stored.original_size)
@@ -64,18 +85,21 @@ def _select(sample: Sample, position: int, unit: Unit, work: Work) -> Selected:
     if work.filters:
         with work.handling(position):
             check_user_filters(sample, cuts, unit, work)
-    return Selected(position, dataclasses.replace(sample, fields={}), sizes, cuts)
+    return Selected(position, dataclasses.replace(sample, fields={}), identity, source_captions, sizes, cuts)
 
 
 def select(samples: Iterable[Sample | Skip], task: Task, work: Work) -> Iterator[Selected | Skip]:
+    named = Counter[str]()
     for position, sample in enumerate(samples):
         item: Selected | Skip
+        repeat = named[name := storable(sample.key)]
+        named[name] += 1
         if isinstance(sample, Sample) and sample.position is not None:
             position = sample.position
         try:
             if position in task.culprits:
                 raise Rejected(*task.culprits[position])
-            item = sample if isinstance(sample, Skip) else _select(sample, position, task.unit, work)
+            item = sample if isinstance(sample, Skip) else _select(sample, position, repeat, task.unit, work)
         except Rejected as rejected:
             item = Skip(sample.key, rejected.reason, rejected.detail)
         yield item

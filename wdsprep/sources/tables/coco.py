@@ -5,7 +5,8 @@ import functools
 import io
 import os
 import random
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from wdsprep.records import MAIN, Sample, Skip, Unit
 from wdsprep.sources import fields, members
 from wdsprep.sources.base import Context, Listing, Source
 from wdsprep.sources.names import is_junk
-from wdsprep.sources.packing import even_pieces, packed_units, unpack
+from wdsprep.sources.packing import Piece, even_pieces, packed_units, unpack
 from wdsprep.storage.files import File
 from wdsprep.storage.http.fetch import Fetcher, is_outage
 from wdsprep.storage.streams.archives import open_zip
@@ -115,6 +116,19 @@ def _key(image: dict[str, Any]) -> str:
     return os.path.splitext(str(image.get("file_name", image["id"])))[0]
 
 
+def _repeats(
+    records: Sequence[tuple[dict[str, Any], list[str]]], pieces: Sequence[Piece], only_first: bool
+) -> list[int]:
+    """For each image, how many samples of its name the earlier units have."""
+    earlier, repeats = Counter[str](), list[int]()
+    for piece in pieces:
+        own = [records[number] for number in piece.numbers]
+        repeats += (earlier[_key(image)] for image, _ in own)
+        for image, captions in own:
+            earlier[_key(image)] += 1 if only_first else max(1, len(captions))
+    return repeats
+
+
 class Coco(Source[CocoAccess]):
     access_type = CocoAccess
 
@@ -130,14 +144,15 @@ class Coco(Source[CocoAccess]):
         elif decoder.doubts:
             listing.warn(f"{name} is not UTF-8, and is read as Windows-1252; if that is wrong, set source.encoding")
         pieces = even_pieces(len(records), context.spec)
-        listing.units += packed_units("coco", name, pieces, lambda n: (records[n], None), access)
+        repeats = _repeats(records, pieces, context.spec.coco.captions == "first")
+        listing.units += packed_units("coco", name, pieces, lambda n: (records[n], repeats[n]), access)
 
     def read(self, unit: Unit, access: CocoAccess, context: Context) -> Iterator[Sample | Skip]:
         settings, folder = context.spec.download, access.folder
         if not (folder or context.may_download):
             raise NotDamage("its images were not kept, and a URL may give another image today; encode it anew")
         download = Fetcher(settings.timeout, settings.retries + 1, context.limits.member_bytes)
-        records = [record for record, _ in unpack(access.rows)]
+        records, repeats = zip(*unpack(access.rows), strict=True)
         outcomes: list[str | None] = []  # of each image that was wanted: why it failed, or None
 
         def samples_of(number: int) -> list[Sample]:
@@ -160,7 +175,7 @@ class Coco(Source[CocoAccess]):
             elif call.exception() or call.result() is not None:
                 outcomes.append(getattr(call.exception(), "reason", None))
             images = {MAIN: functools.partial(lambda done: done.result() or b"", call)}
-            yield from (dataclasses.replace(sample, images=images) for sample in samples)
+            yield from (dataclasses.replace(sample, images=images, repeats=repeats[number]) for sample in samples)
         tried_all = len(outcomes) == sum(bool(captions) for _, captions in records)
         if not folder and is_outage(outcomes, tried_all):
             raise TransientError("its downloads fail as in an outage")

@@ -24,6 +24,7 @@ from wdsprep.storage.files import File
 
 _IMAGE_NAMES = ("image", "img", "jpg", "jpeg", "png", "webp", "image_bytes")
 _OTHER_NAMES = (*_IMAGE_NAMES, "images", "image_base64", "base64", "image_path", "file_name", "path")
+_KEY_NAMES = ("__key__", "key", "id")
 _LONGEST_PATH = 1024
 _EMBED_THEM = "to embed the images, save the dataset with `save_to_disk` or `push_to_hub`"
 
@@ -202,6 +203,26 @@ def _remarks(key: str, row: Row, access: RowsAccess) -> dict[str, str]:
     return {MORE_IMAGES: key} if has_unused_images else {}
 
 
+def own_name(row: Row, access: RowsAccess) -> str | None:
+    """A row that has none goes by its number. The row needs only the columns of `naming_columns`."""
+    others = {name: row[name] for name in access.others if name in row}
+    has_path = _split_place(access.images[MAIN])[0] in row
+    return fields.first_text(others, None, _KEY_NAMES) or (_cell(row, access.images[MAIN])[1] if has_path else None)
+
+
+def naming_columns(schema: Any, access: RowsAccess) -> list[str]:
+    """Those that `own_name` looks at, without the images' bytes."""
+    columns = [name for name in access.others if fields.plain_name(name) in map(fields.plain_name, _KEY_NAMES)]
+    image = schema.field(_split_place(access.images[MAIN])[0])
+    is_list = hasattr(image.type, "value_field")
+    kind = image.type.value_type if is_list else image.type
+    if pyarrow.types.is_struct(kind) and kind.get_field_index("path") >= 0:
+        return [*columns, f"{image.name}.list.{image.type.value_field.name}.path" if is_list else f"{image.name}.path"]
+    if pyarrow.types.is_string(kind) or pyarrow.types.is_large_string(kind):
+        return [*columns, image.name]
+    return columns
+
+
 def to_samples(
     rows: Iterable[Row], span: tuple[int, int], access: RowsAccess, classes: list[str], context: Context
 ) -> Iterator[Sample | Skip]:
@@ -210,7 +231,7 @@ def to_samples(
     for number, row in enumerate(rows, start):
         cells = {name: _cell(row, place) for name, place in access.images.items()}
         others = {name: row[name] for name in access.others}
-        own_key = fields.first_text(others, None, ("__key__", "key", "id")) or cells[MAIN][1]
+        own_key = own_name(row, access)
         key = own_key or str(number)
         if cells[MAIN][0] is None:
             yield Skip(key, "no_image", "the row holds no image bytes")

@@ -1,11 +1,20 @@
 """Parquet with embedded images, as most image datasets on the Hub are."""
 
+import dataclasses
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from wdsprep.records import Sample, Skip, Unit
 from wdsprep.sources.base import Context, Listing, Source
-from wdsprep.sources.tables.embedded import RowsAccess, choose_columns, class_names, to_samples
+from wdsprep.sources.tables.embedded import (
+    RowsAccess,
+    choose_columns,
+    class_names,
+    naming_columns,
+    own_name,
+    to_samples,
+)
 from wdsprep.sources.tables.table import Row, open_parquet, parquet_rows
 from wdsprep.storage.files import File
 
@@ -20,6 +29,13 @@ def _spans(parquet: Any, size: int) -> Iterator[tuple[int, int]]:
         if stop - start >= size or (stop > start and group + 1 == parquet.num_row_groups):
             yield start, stop
             start = stop
+
+
+def _names_before(parquet: Any, start: int, access: RowsAccess) -> Counter[str | None]:
+    """A name may repeat in another unit of the file, and its samples must still get KEYs of their own."""
+    columns = naming_columns(parquet.schema_arrow, access)
+    rows = parquet_rows(parquet, 0, start, columns, 1024) if columns else ()
+    return Counter(own_name(row, access) for row in rows)
 
 
 class Parquet(Source[RowsAccess]):
@@ -47,4 +63,8 @@ class Parquet(Source[RowsAccess]):
         with access.file.open() as handle:
             parquet = open_parquet(handle)
             rows = parquet_rows(parquet, *span, access.columns, 32)
-            yield from to_samples(rows, span, access, class_names(parquet.schema_arrow, access.label), context)
+            earlier = _names_before(parquet, span[0], access)
+            for sample in to_samples(rows, span, access, class_names(parquet.schema_arrow, access.label), context):
+                if isinstance(sample, Sample) and sample.key in earlier:
+                    sample = dataclasses.replace(sample, repeats=earlier[sample.key])
+                yield sample
