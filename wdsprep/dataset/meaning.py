@@ -1,19 +1,70 @@
-"""Datasets may be mixed only if the columns that are read mean the same in all of them."""
+"""What a column means, and so whether two datasets agree. Whatever combines datasets asks here."""
 
-import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+import enum
+import json
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from wdsprep.dataset.codecs.padding import with_masks
-from wdsprep.dataset.columns import Column, Role
-from wdsprep.dataset.manifest import Manifest
-from wdsprep.dataset.reader import Store
+from wdsprep.dataset.columns import Column, Role, with_role
+from wdsprep.dataset.manifest import Manifest, ModelRecord
 from wdsprep.errors import UsageError
+from wdsprep.records import MAIN
+from wdsprep.text import first_few
 
 # These fields of a recipe change an encoder's output, and neither the column nor the model's record states them.
 _UNSTATED_FIELDS = ("options", "timm_arguments")
+# These fields of a view say how its pixels are read or stored, and not which they are.
+_NOT_OF_THE_CUT = ("draft", "keep", "store")
+_PATH_IN_A_NAME = re.compile(r"(^|(?<=[:/]))~?/[^:]*")
+
+Meaning = dict[str, Any]  # by aspect, such as "shape" or "model's revision"
+
+
+class Combination(enum.Enum):
+    """How datasets come together, which decides how far they may differ."""
+
+    MERGE = "merged"  # into one dataset, whose manifest must be true of every sample
+    MIX = "mixed"  # by a Loader, whose batches may differ in their size and their crop, and whose floats are widened
+
+
+class Difference(NamedTuple):
+    aspect: str
+    first: Any
+    second: Any
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """A scale that was computed on another machine may differ in its last digits."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(is_same(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(is_same, first, second))
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second)
+    return first == second
+
+
+def differences(first: Meaning, second: Meaning) -> Iterator[Difference]:
+    for aspect in first | second:
+        if not is_same(first.get(aspect), second.get(aspect)):
+            yield Difference(aspect, first.get(aspect), second.get(aspect))
+
+
+def model_meaning(record: ModelRecord) -> Meaning:
+    """A model's record without where the model lay, since its revision is a commit or a hash of its files.
+
+    One commit may hold several models, so a subfolder on the Hub counts. So does the part of a name that chooses
+    among the same files: a plug-in's function, or timm's architecture.
+    """
+    meaning, name = {"revision": None} | record, str(record.get("model", ""))
+    meaning.pop("diffusers", None)  # a pipeline's revision already changes with its behaviour
+    if record.get("revision"):
+        meaning["model"] = _PATH_IN_A_NAME.sub("", name) if ":" in name else ""
+        if name.startswith("/"):
+            meaning.pop("subfolder", None)
+    return meaning
 
 
 def _recipe_entry(recipe: Mapping[str, Any], encoder: str) -> Mapping[str, Any]:
@@ -26,89 +77,146 @@ def _recipe_entry(recipe: Mapping[str, Any], encoder: str) -> Mapping[str, Any]:
     return recipe.get("vae") or {}
 
 
-def _identity(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A model's record, without the folder of a local one. Its revision is a hash of its files, wherever they lie."""
-    identity = dict(record)
-    identity.pop("diffusers", None)  # a pipeline's revision already changes with its behaviour
-    if str(record.get("model")).startswith("/"):
-        identity["model"] = record["model"].partition(":")[2]  # a plug-in's NAME
-        identity.pop("subfolder", None)
-    return identity
+def _cut(recipe: Mapping[str, Any], view: str) -> Meaning:
+    """How a view's pixels were cut. What another view leaves open is as it is in the main one."""
+    sections = {"image": recipe.get("image", {})}
+    if view != MAIN:
+        sections[f"views.{view}"] = recipe.get("views", {}).get(view, {})
+    return {
+        f"{section}.{name}": value
+        for section, fields in sections.items()
+        for name, value in fields.items()
+        if name not in _NOT_OF_THE_CUT
+    }
 
 
-def _batch_dtype(column: Column) -> str:
+def batch_dtype(column: Column) -> str:
+    """The type in which readers give the column."""
     if column.role is Role.LATENT and column.dtype == "uint8":
         return "float32"
     return column.dtype
 
 
-def _meaning(manifest: Manifest, column: Column) -> dict[str, Any]:
-    """All that must agree. The size of the images and the precision of floats may differ."""
-    free_axes = {"height", "width"}
-    if column.role is Role.PATCHES:
-        free_axes.add("token")
-    meaning: dict[str, Any] = {"role": column.role.value, "view": column.view, "caption": column.caption}
+def _form(column: Column, combination: Combination) -> Meaning:
+    if combination is Combination.MERGE:
+        return {"dtype": column.dtype, "shape": column.shape}
+    free_axes = {"height", "width", "token"} if column.role is Role.PATCHES else {"height", "width"}
+    shape = [size for axis, size in zip(column.axes, column.shape, strict=True) if axis not in free_axes]
+    return {"dtype": batch_dtype(column).replace("float16", "float32"), "shape": shape}
+
+
+def column_meaning(manifest: Manifest, name: str, combination: Combination) -> Meaning:
+    """All that must be the same in another dataset's column of that name."""
+    column = manifest.columns[name]
+    meaning: Meaning = {"role": column.role.value, "view": column.view, "caption": column.caption}
     if column.encoder:
-        record = _identity(manifest.models.get(column.encoder, {}))
-        meaning["model's revision"] = record.pop("revision", None)
-        meaning |= {f"model's {name}": value for name, value in record.items()}
+        model = model_meaning(manifest.models.get(column.encoder, {}))
+        meaning |= {f"model's {aspect}": value for aspect, value in model.items()}
         entry = _recipe_entry(manifest.recipe, column.encoder)
-        meaning |= {name: entry.get(name) or None for name in _UNSTATED_FIELDS}
-    meaning |= column.settings
-    meaning["dtype"] = _batch_dtype(column).replace("float16", "float32")
-    meaning["shape"] = [size for axis, size in zip(column.axes, column.shape, strict=True) if axis not in free_axes]
+        meaning |= {field: entry.get(field) or None for field in _UNSTATED_FIELDS}
+    meaning |= {**column.settings, **_form(column, combination)}
+    if column.view and combination is Combination.MERGE:
+        meaning |= _cut(manifest.recipe, column.view)
     return meaning
 
 
-def _check_column(first: Store, other: Store, name: str) -> None:
-    ours, theirs = (_meaning(store.manifest, store.columns[name]) for store in (first, other))
-    for aspect in ours | theirs:
-        if ours.get(aspect) != theirs.get(aspect):
-            raise UsageError(
-                f"{first.files.url} and {other.files.url} cannot be mixed: their column {name} differs in its {aspect} "
-                f"({ours.get(aspect)!r:.200} and {theirs.get(aspect)!r:.200}); encode both with the same models and "
-                f"settings, or leave {name} out of columns"
-            )
+def _how_to_leave_out(column: Column, combination: Combination) -> str:
+    if combination is Combination.MIX:
+        return f", or leave {column.name} out of columns"
+    if column.role is Role.RECORD:  # every dataset has it
+        return ""
+    return f", or leave {column.name} out with `wdsprep remix --columns`"
 
 
-def _check_classes(first: Store, other: Store, name: str) -> None:
-    both = f"{first.files.url} and {other.files.url}"
-    ours, theirs = first.manifest.classes, other.manifest.classes
-    if ours != theirs:
-        raise UsageError(
-            f"{both} cannot be mixed: their classes differ ({ours!r:.200} and {theirs!r:.200}), so one label would "
-            f"stand for two classes; encode them as one dataset, or leave {name} out of columns"
-        )
-    if not ours:
-        warnings.warn(f"{both} have no class names, so a label is taken to mean the same in both", stacklevel=4)
+def _missing_columns(first: Collection[str], second: Collection[str]) -> str | None:
+    only_one_has = sorted(set(first) ^ set(second))
+    if not only_one_has:
+        return None
+    shared = ",".join(name for name in first if name in second)
+    return f"only one has {first_few(only_one_has)}. To keep the rest, use `wdsprep remix --columns {shared}`"
 
 
-def _check_same_columns(stores: Sequence[Store], offered: Sequence[Mapping[str, str]]) -> None:
-    common = [name for name in offered[0] if all(name in names for names in offered)]
-    for store, names in zip(stores, offered, strict=True):
-        if len(names) > len(common):
-            extra = ", ".join(name for name in names if name not in common)
+def _other_meaning(first: Manifest, second: Manifest, name: str, combination: Combination) -> str | None:
+    found = next(differences(*(column_meaning(x, name, combination) for x in (first, second))), None)
+    if not found:
+        return None
+    ours, theirs = (json.dumps(value, default=str)[:200] for value in (found.first, found.second))
+    return (
+        f"their column {name} differs in its {found.aspect} ({ours} in the first and {theirs} in the second); "
+        f"encode both with the same models and settings{_how_to_leave_out(first.columns[name], combination)}"
+    )
+
+
+def _other_classes(first: Manifest, second: Manifest, label: Column, combination: Combination) -> str | None:
+    """A merge can number named classes anew. A mix gives the labels as they are stored."""
+    if combination is Combination.MERGE and bool(first.classes) == bool(second.classes):
+        return None
+    if first.classes == second.classes:
+        return None
+    ours, theirs = (repr(x.classes)[:200] if x.classes else "only numbers" for x in (first, second))
+    return (
+        f"their classes differ ({ours} and {theirs}), so one label would stand for two classes; "
+        f"encode their sources as one dataset{_how_to_leave_out(label, combination)}"
+    )
+
+
+def _disagreements(
+    first: Manifest, second: Manifest, columns: Sequence[Collection[str]], combination: Combination
+) -> Iterator[str | None]:
+    yield _missing_columns(*columns)
+    for name in columns[0]:
+        yield _other_meaning(first, second, name, combination)
+    for label in with_role((first.columns[name] for name in columns[0]), Role.LABEL):
+        yield _other_classes(first, second, label, combination)
+
+
+def check_agreement(
+    datasets: Mapping[str, Manifest], combination: Combination, columns: Sequence[Collection[str]] | None = None
+) -> None:
+    """Raises UsageError unless the datasets can be combined. They are given by the names that an error shows.
+
+    `columns` has, for each dataset, the names of those that take part. Without it, all do.
+    """
+    columns = columns or [manifest.columns for manifest in datasets.values()]
+    (first_name, first), *others = datasets.items()
+    for (name, other), its_columns in zip(others, columns[1:], strict=True):
+        for fault in filter(None, _disagreements(first, other, (columns[0], its_columns), combination)):
+            raise UsageError(f"{first_name} and {name} cannot be {combination.value}: {fault}")
+
+
+def merged_classes(manifests: Sequence[Manifest]) -> list[str]:
+    """The classes of a merge. The first dataset's keep their labels."""
+    classes = list(manifests[0].classes)
+    for manifest in manifests[1:]:
+        known = set(classes)
+        classes += [name for name in dict.fromkeys(manifest.classes) if name not in known]
+    return classes
+
+
+def check_mix(stores: Sequence[Any], names: Sequence[Mapping[str, str]]) -> None:
+    """For each dataset, `names` leads from the names in a batch to the stored ones."""
+    import warnings
+
+    from wdsprep.dataset.codecs.padding import with_masks
+
+    roots = [store.files.root for store in stores]
+    common = [name for name in names[0] if all(name in own for own in names)]
+    for store, own in zip(stores, names, strict=True):
+        if roots.count(store.files.root) > 1:
+            raise UsageError(f"{store.files.url} is in the mix twice; name it once, and give it a weight")
+        if extra := ", ".join(name for name in own if name not in common):
             raise UsageError(
                 f"{store.files.url} has {extra}, which not all datasets of the mix have; give columns={common}"
             )
+    read = with_masks(list(names[0].values()), stores[0].columns)
+    check_agreement({store.files.url: store.manifest for store in stores}, Combination.MIX, [read] * len(stores))
+    if len(stores) > 1 and "cls" in read and not stores[0].manifest.classes:
+        warnings.warn("the datasets have no class names, so a label is taken to mean the same in all", stacklevel=3)
 
 
-def check_mix(stores: Sequence[Store], names: Sequence[Mapping[str, str]]) -> None:
-    """For each dataset, `names` leads from the names in a batch to the stored ones."""
-    roots = [store.files.root for store in stores]
-    for store in stores:
-        if roots.count(store.files.root) > 1:
-            raise UsageError(f"{store.files.url} is in the mix twice; name it once, and give it a weight")
-    _check_same_columns(stores, names)
-    first = stores[0]
-    for other in stores[1:]:
-        for name in with_masks(list(names[0].values()), first.columns):
-            _check_column(first, other, name)
-            if first.columns[name].role is Role.LABEL:
-                _check_classes(first, other, name)
-
-
-def widened_dtypes(stores: Sequence[Store], names: Sequence[str]) -> dict[str, np.dtype]:
+def widened_dtypes(stores: Sequence[Any], names: Sequence[str]) -> dict[str, Any]:
     """The columns whose floats differ in precision among the datasets, each with the widest."""
-    dtypes = {name: {_batch_dtype(store.columns[name]) for store in stores} for name in names}
+    import numpy as np
+
+    dtypes = {name: {batch_dtype(store.columns[name]) for store in stores} for name in names}
     return {name: np.result_type(*found) for name, found in dtypes.items() if len(found) > 1}

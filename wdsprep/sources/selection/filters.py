@@ -1,4 +1,4 @@
-"""The recipe's `filter` section. Only the user's own functions, in `use`, may ask for a decoded pixel."""
+"""The recipe's `filter` section, and the conditions of `--where`. `dataset/fields.py` has what they may name."""
 
 import functools
 import operator
@@ -8,10 +8,11 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from wdsprep.dataset.fields import Fields, Known, lookup, when_known
 from wdsprep.errors import Rejected
 from wdsprep.plugins import PluginName
 from wdsprep.records import Size, Spec
-from wdsprep.sources.fields import GAPS, lookup, spelled_as_in
+from wdsprep.sources.fields import GAPS
 
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     ">=": operator.ge,
@@ -82,6 +83,28 @@ def parse_condition(text: str) -> Condition:
     raise ValueError(advice)
 
 
+@functools.cache
+def _in_order(where: tuple[str, ...]) -> list[tuple[str, Condition, Known]]:
+    """As `encode` comes to them, so that every command names the same one as the first that fails."""
+    conditions = [(text, parse_condition(text), when_known(parse_condition(text).field)) for text in where]
+    return sorted(conditions, key=operator.itemgetter(2))
+
+
+def _check(text: str, condition: Condition, fields: Fields) -> None:
+    value = fields.value(condition.field)
+    if condition.is_numeric and isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value.strip()):
+        value = value.replace(",", ".")
+    if condition.holds({condition.field: value}):
+        return
+    if value is None:
+        raise Rejected("missing_field", f"no {condition.field} among {', '.join(map(str, fields.names()[:30]))}")
+    if condition.is_numeric and _is_text(value):
+        raise Rejected("not_a_number", f"{text}: {value!r} is not a number")
+    if isinstance(condition.value, str) and isinstance(value, int | float) and value == value:
+        raise Rejected("not_text", f"{text}: {value!r} is a number, so leave the quotes out")
+    raise Rejected("filtered", f"{text} is false for {value!r}")
+
+
 def _parsable(text: str) -> str:
     parse_condition(text)
     return text
@@ -100,23 +123,22 @@ class FilterSpec(Spec):
     where: Annotated[tuple[Annotated[str, AfterValidator(_parsable)], ...], BeforeValidator(_as_list)] = ()
     use: Annotated[tuple[PluginName, ...], BeforeValidator(_as_list)] = ()
 
-    def check_fields(self, fields: Mapping[str, Any], corrects: Callable[[str], bool] = bool) -> None:
-        """`corrects` is that of a `Context`."""
-        for text in self.where:
-            condition = parse_condition(text)
-            value = lookup(fields, spelled_as_in(fields, condition.field))
-            has_a_comma = condition.is_numeric and isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value.strip())
-            if has_a_comma and corrects(f"did not take {value} for a number"):
-                value = value.replace(",", ".")
-            if condition.holds({condition.field: value}):
-                continue
-            if value is None:
-                raise Rejected("missing_field", f"no {condition.field} among {', '.join(list(fields)[:20])}")
-            if condition.is_numeric and _is_text(value):
-                raise Rejected("not_a_number", f"{text}: {value!r} is not a number")
-            if isinstance(condition.value, str) and isinstance(value, int | float) and value == value:
-                raise Rejected("not_text", f"{text}: {value!r} is a number, so leave the quotes out")
-            raise Rejected("filtered", f"{text} is false for {value!r}")
+    @property
+    def named_fields(self) -> list[str]:
+        return [parse_condition(text).field for text in self.where]
+
+    @property
+    def needs_measures(self) -> bool:
+        return Known.FROM_PIXELS in map(when_known, self.named_fields)
+
+    def check(self, fields: Fields, known: Known | None = None) -> None:
+        """Raises Rejected if a condition fails. With `known`, only those on the fields that have just become known."""
+        for text, condition, when in _in_order(self.where):
+            if known in (None, when):
+                _check(text, condition, fields)
+
+    def check_fields(self, fields: Mapping[str, Any], corrects: object = None) -> None:
+        self.check(Fields({}, {}, fields), Known.FROM_ROW)
 
     def check_size(self, size: Size) -> None:
         if min(size) < self.min_side:

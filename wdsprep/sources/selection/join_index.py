@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from wdsprep.dataset import layout
+from wdsprep.dataset.fields import JOINED
 from wdsprep.errors import SourceError
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context
@@ -25,9 +26,10 @@ INDEXES = f"{layout.STATE}/join"
 _SCHEMA = "CREATE TABLE rows (key TEXT, caption TEXT, cells TEXT, path TEXT, name TEXT)"
 
 
-def _wanted_fields(source: SourceSpec) -> list[str]:
-    """Those that the captions are made from, if the table has them."""
-    return [*source.caption_names, *template_fields(source.caption_template)]
+def _wanted_fields(source: SourceSpec, named: Sequence[str]) -> list[str]:
+    """Those that the captions are made from and that conditions name, if the table has them."""
+    in_conditions = [name.removeprefix(JOINED) for name in named]
+    return [*source.caption_names, *template_fields(source.caption_template), *in_conditions]
 
 
 def _captions(row: Row, columns: Sequence[str], source: SourceSpec) -> str | None:
@@ -41,10 +43,12 @@ def _captions(row: Row, columns: Sequence[str], source: SourceSpec) -> str | Non
     return None
 
 
-def _rows_of(table: Table, spec: JoinSpec, usual: Sequence[str], source: SourceSpec) -> Iterator[tuple[Any, ...]]:
+def _rows_of(
+    table: Table, spec: JoinSpec, usual: Sequence[str], source: SourceSpec, named: Sequence[str]
+) -> Iterator[tuple[Any, ...]]:
     key_column = table.column(spec.column, usual, "--set join.column=NAME") or ""
     captions = [table.column(name, (), "--join-caption") or "" for name in spec.caption]
-    wanted = {name: column for name in _wanted_fields(source) if (column := table.column(name))}
+    wanted = {name: column for name in _wanted_fields(source, named) if (column := table.column(name))}
     for row in table.rows(list({key_column, *captions, *wanted.values()})):
         key, cells, path, name = (as_key(row.get(key_column)) or "").strip(), None, None, None
         if wanted:
@@ -57,7 +61,7 @@ def _rows_of(table: Table, spec: JoinSpec, usual: Sequence[str], source: SourceS
 
 
 def _rows(
-    spec: JoinSpec, files: Sequence[File], context: Context, warn: Callable[[str], None]
+    spec: JoinSpec, files: Sequence[File], context: Context, warn: Callable[[str], None], named: Sequence[str]
 ) -> Iterator[tuple[Any, ...]]:
     usual = [spec.on, spec.on.rpartition(".")[2], *{"url": fields.URL_NAMES, "key": fields.FILE_NAMES}.get(spec.on, ())]
     for file in files:
@@ -65,22 +69,28 @@ def _rows(
         try:
             with file.open() as handle:
                 table = read_table(handle, file.name, [spec.column] if spec.column else usual, context.limits, decoder)
-                yield from _rows_of(table, spec, usual, context.spec)
+                yield from _rows_of(table, spec, usual, context.spec, named)
             file.check_unchanged()
         except SourceError as error:
             raise SourceError(f"{file.name}: {error}") from None
         warn_of_doubts(decoder, file.name, warn)
 
 
-def index_name(spec: JoinSpec, source: SourceSpec, identity: str) -> str:
+def index_name(spec: JoinSpec, source: SourceSpec, identity: str, named: Sequence[str] = ()) -> str:
     content = [_SCHEMA, spec.model_dump_json(), source.encoding, source.captions, source.caption_template, identity]
-    return f"{INDEXES}/{fingerprint(json.dumps(content))}.sqlite"
+    return f"{INDEXES}/{fingerprint(json.dumps([*content, *named]))}.sqlite"
 
 
 def build_index(
-    spec: JoinSpec, files: Sequence[File], identity: str, context: Context, folder: Folder, warn: Callable[[str], None]
+    spec: JoinSpec,
+    files: Sequence[File],
+    identity: str,
+    context: Context,
+    folder: Folder,
+    warn: Callable[[str], None],
+    named: Sequence[str] = (),
 ) -> None:
-    """Unless it is there already."""
-    name = index_name(spec, context.spec, identity)
+    """Unless it is there already. `named` are the fields that conditions name."""
+    name = index_name(spec, context.spec, identity, named)
     indexes = ["CREATE INDEX by_key ON rows (key)", "CREATE INDEX by_name ON rows (name) WHERE name IS NOT NULL"]
-    build_database(folder, name, _SCHEMA, _rows(spec, files, context, warn), indexes)
+    build_database(folder, name, _SCHEMA, _rows(spec, files, context, warn, named), indexes)

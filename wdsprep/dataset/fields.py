@@ -1,0 +1,168 @@
+"""The fields that a condition may name. They mean the same for a source's sample and for a stored one.
+
+A name is looked up among wdsprep's own fields, then in a joined table's row, and then in the source's metadata.
+`join.NAME` and `meta.NAME` go straight to the last two.
+"""
+
+import contextlib
+import enum
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from wdsprep.dataset.columns import CAPTION, LABEL, MEASURES, RECORD, Column, Role, with_role
+from wdsprep.dataset.identity import file_sha256
+from wdsprep.dataset.manifest import Manifest
+from wdsprep.limits import Limits
+from wdsprep.records import Size
+from wdsprep.text import parse_json
+
+JOINED = "join."
+_METADATA = ("meta.", "json.")
+_CAPTION_NAME = re.compile(r"txt|caption_\d+\.txt")
+_JSON_DEPTH = Limits().json_depth
+
+
+class Known(enum.IntEnum):
+    """How much of a source's sample must have been read before a field is known."""
+
+    FROM_ROW = enum.auto()
+    FROM_CAPTIONS = enum.auto()  # once they are chosen, and the template is filled in
+    FROM_FILE = enum.auto()  # its bytes and its header
+    FROM_PIXELS = enum.auto()
+
+
+_KNOWN = dict.fromkeys(("key", "sha256", "width", "height", "min_side", "aspect"), Known.FROM_FILE)
+_KNOWN |= dict.fromkeys(("sharpness", "contrast", "phash"), Known.FROM_PIXELS)
+
+
+def when_known(name: str) -> Known:
+    if _CAPTION_NAME.fullmatch(name):
+        return Known.FROM_CAPTIONS
+    return _KNOWN.get(name, Known.FROM_ROW)
+
+
+def lookup(fields: Mapping[str, Any], name: str) -> Any:
+    """The field of that name, or else the one at that dotted path; None if there is neither."""
+    if name in fields:
+        return fields[name]
+    head, dot, rest = name.partition(".")
+    inner = fields.get(head)
+    if head not in fields and head in ("json", "meta"):  # people write the member's name before a field of it
+        inner = fields
+    if dot and isinstance(inner, Mapping):
+        return lookup(inner, rest)
+    return None
+
+
+def plain_name(name: str) -> str:
+    """`Image URL` and `image_url` are one column."""
+    return re.sub(r"[\s_-]+", "_", name.strip(" \t\xa0\ufeff\u200b").lower())
+
+
+def spelled_as_in(fields: Mapping[str, Any], name: str) -> str:
+    """The field's name as these fields spell it, such as SCORE for score."""
+    if name in fields:
+        return name
+    return next((own for own in fields if plain_name(str(own)) == plain_name(name)), name)
+
+
+def _cell(cells: Mapping[str, Any], name: str) -> Any:
+    return lookup(cells, spelled_as_in(cells, name))
+
+
+@dataclass(frozen=True, slots=True)
+class Fields:
+    own: Mapping[str, Any]
+    joined: Mapping[str, Any] = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    def _of_metadata(self, name: str) -> Any:
+        value = _cell(self.metadata, name)
+        if value is None and name.startswith(_METADATA):
+            return _cell(self.metadata, name.partition(".")[2])
+        return value
+
+    def value(self, name: str) -> Any:
+        """None if the sample has no such field.
+
+        What wdsprep finds out about the picture and the captions is never taken from anywhere else. `source` comes
+        last, since metadata often has a `source`, and a path is seldom what a condition on it means.
+        """
+        if when_known(name) is not Known.FROM_ROW:
+            return self.own.get(name)
+        if name.startswith(JOINED):
+            return _cell(self.joined, name.removeprefix(JOINED))
+        if name != "source" and self.own.get(name) is not None:
+            return self.own[name]
+        if spelled_as_in(self.joined, name) in self.joined:
+            return _cell(self.joined, name)
+        value = self._of_metadata(name)
+        return self.own.get(name) if value is None else value
+
+    def names(self) -> list[str]:
+        """For an error. The user's own come first."""
+        return list(dict.fromkeys([*self.joined, *self.metadata, *self.own, CAPTION.name, *_KNOWN]))
+
+
+def row_fields(source: str, source_key: str, url: str, label: int | None, class_name: str | None) -> dict[str, Any]:
+    origin = {"source": source, "source_key": source_key, "url": url or None}
+    return origin | {"cls": -1 if label is None else label, "class": class_name}
+
+
+def caption_fields(captions: Sequence[str], count: int = 1) -> dict[str, Any]:
+    """`count` is how many captions the dataset has for each sample. One that is missing is empty."""
+    texts = [*captions, *[""] * (count - len(captions))]
+    return {CAPTION.of_caption(number).name: text for number, text in enumerate(texts)}
+
+
+def file_fields(key: str, sha256: str, size: Size) -> dict[str, Any]:
+    """`size` is that of the upright original, as the record has it."""
+    sides = {"width": size[0], "height": size[1], "min_side": min(size), "aspect": max(size) / min(size)}
+    return {"key": key, "sha256": sha256 or None} | sides
+
+
+def one_number_columns(columns: Iterable[Column]) -> list[Column]:
+    return [column for column in columns if column.is_array and all(side == 1 for side in column.shape)]
+
+
+def as_number(member: bytes) -> float:
+    """Its shortest decimal, so that a float16 that was 0.3 passes `>= 0.3` and `<= 0.3`."""
+    from wdsprep.dataset.codecs.arrays import from_npy
+
+    value = from_npy(member).ravel()[0]
+    if value.dtype.kind == "f" and math.isfinite(value):
+        return float(str(value))
+    return value.item()
+
+
+def parse_metadata(record: Mapping[str, Any]) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        parsed = parse_json(record["meta"], _JSON_DEPTH)
+        if isinstance(parsed, dict):
+            return parsed
+    return {}
+
+
+class StoredFields:
+    """Gives the fields of one dataset's samples."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        columns = manifest.columns.values()
+        self._classes = dict(enumerate(manifest.classes))
+        self._numbers, self._captions = one_number_columns(columns), with_role(columns, Role.CAPTION)
+        # All that `of` reads.
+        self.columns = [*self._numbers, *self._captions, *with_role(columns, Role.LABEL, Role.MEASURES, Role.RECORD)]
+
+    def of(self, key: str, members: Mapping[str, bytes], joined: Mapping[str, Any] | None = None) -> Fields:
+        """`members` are by their names after the KEY."""
+        record, measures = json.loads(members[RECORD.member]), json.loads(members.get(MEASURES.member, b"{}"))
+        label = int(members.get(LABEL.member, -1))
+        own = {column.name: as_number(members[column.member]) for column in self._numbers} | measures
+        own |= row_fields(record["source"], record["source_key"], record["url"], label, self._classes.get(label))
+        own |= caption_fields([members[column.member].decode() for column in self._captions])
+        own |= file_fields(key, file_sha256(record, measures), (record["width"], record["height"]))
+        return Fields(own, joined or {}, parse_metadata(record))
