@@ -40,10 +40,16 @@ class Basis(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Version:
-    """Changes when a source's content does. It is false if the source cannot tell."""
+    """What a listing says of a source, without reading it. It is false if the source cannot tell."""
 
-    text: str = ""  # as receipts store it and errors show it
+    stamp: str = ""  # such as an ETag or a time. It is only ever compared.
     basis: Basis = field(default=Basis.OTHER, compare=False)
+    size: int | None = None  # of a file, in bytes
+
+    @property
+    def text(self) -> str:
+        """As receipts store it and errors show it."""
+        return ", ".join(filter(None, ["" if self.size is None else f"{self.size} bytes", self.stamp]))
 
     def __bool__(self) -> bool:
         return bool(self.text)
@@ -52,6 +58,15 @@ class Version:
     def is_unique(self) -> bool:
         """Whether two sources with this version are the same, whatever their names."""
         return self.basis in (Basis.ETAG, Basis.DIGEST, Basis.COMMAND)
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    """What a unit's source gave when it was read. See sources/content.py."""
+
+    digest: str
+    opened: str  # which of its files the digest covers, packed
+    pictures: tuple[str, ...]  # the digests of its first few, by which its source is known in another place
 
 
 @dataclass(frozen=True, slots=True)
@@ -203,6 +218,7 @@ class End:
     failure: Failure | None = None
     ends_job: bool = False  # the failure is in the user's own code, so every other unit would meet it too
     sketch: str = field(default="", compare=False)  # for its receipt
+    content: Content | None = field(default=None, compare=False)  # for its receipt
     seen: Sightings = field(default_factory=Sightings, compare=False)
 
 

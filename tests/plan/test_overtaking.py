@@ -140,17 +140,3 @@ def test_a_manifest_that_belies_the_receipts_is_written_again(tmp_path, encode):
     out = encode(source, NO_VAE)
     kit.edit_json(out / "manifest.json", lambda x: x | {"shards": [x["shards"][0] | {"sha256": "0" * 64}]})
     assert_is_sound(encode(source, NO_VAE, out), range(2))
-
-
-def test_the_job_of_a_demonstration_is_overtaken_by_the_plan_that_takes_its_name(tmp_path):
-    from wdsprep.errors import Overtaken
-    from wdsprep.jobs.ledger import Ledger
-    from wdsprep.storage import open_folder
-
-    plan = kit.write(tmp_path / ".wdsprep/plans/000000.json", "a demonstration")
-    manifest, ledger = kit.write(tmp_path / "manifest.json", "{}"), Ledger(open_folder(str(tmp_path)))
-    ledger.follow(0, is_replaceable=True)
-    plan.write_text("a real run")
-    with pytest.raises(Overtaken):
-        ledger.revoke(0)
-    assert manifest.exists()

@@ -76,8 +76,9 @@ def test_a_lost_shard_or_receipt_is_made_again(tmp_path, encode):
     (out / "shard-000001.tar").unlink()
     kit.write(out / ".wdsprep/receipts/000002.json", "")
     encode(source / "000.tar", out=out, complete=False)
-    assert not (out / "manifest.json").exists()
+    assert (out / ".wdsprep/changing").exists()
     assert kit.digests(encode(source, out=out)) == expected
+    assert not (out / ".wdsprep/changing").exists()
     (out / "shard-000000.tar").unlink()
     assert kit.digests(encode(source, out=out)) == expected
 

@@ -135,8 +135,9 @@ def test_a_kill_at_each_step_of_an_update_loses_nothing(tmp_path, photos, encode
         times = kit.receipt_times(out)
         if not kit.die_at(step, lambda out=out: encode(photos, FIELDS, out, update=True, workers=1)):
             break
-        if (out / "manifest.json").exists():
-            assert kit.digests(out) in (kit.digests(before), kit.digests(calm))
+        assert kit.manifest(out) in (kit.manifest(before), kit.manifest(calm))
+        if not (out / ".wdsprep/changing").exists():
+            assert {shard["name"]: shard["sha256"] for shard in kit.manifest(out)["shards"]} == kit.digests(out)
         encode(photos, FIELDS, out, update=True)
         assert (kit.digests(out), kit.manifest(out)) == (kit.digests(calm), kit.manifest(calm))
         assert (untouched(out, times), os.listdir(out / ".wdsprep/tmp")) == ([0, 2], [])

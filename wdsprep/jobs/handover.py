@@ -118,7 +118,7 @@ def clear_uploads(folder: Folder, before: int) -> None:
 
 
 def abort_unfinished_uploads(folder: Folder, before: int) -> None:
-    """A kill leaves the parts of a large upload behind. The first release uploaded straight to the final names."""
+    """A kill leaves the parts of a large upload behind."""
 
     def is_abandoned(name: str) -> bool:
         if name.startswith(f"{layout.UPLOADS}/"):

@@ -2,16 +2,20 @@
 
 Every change is fenced: it is made only while the plan that this job follows is the newest. Under the folder's lock,
 the check and the change are one step. Where there is no lock, `handover.py` makes up for it.
+
+Nothing here removes a manifest. Before anything that it vouches for is touched, the dataset is marked as changing.
 """
 
 import contextlib
 import json
+import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from pydantic import ValidationError
 
 from wdsprep.dataset import layout
+from wdsprep.dataset.changing import is_complete
 from wdsprep.errors import Blame, Overtaken
 from wdsprep.jobs.handover import Handover
 from wdsprep.jobs.receipts import Receipt
@@ -48,19 +52,17 @@ class Ledger:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.generation = 0  # of the plan that this job follows
-        self._replaceable_plan: bytes | None = None
+        self._has_announced = False
 
     def follow(self, generation: int, is_replaceable: bool = False) -> None:
-        """Sets the fence. A demonstration's plan is replaceable: another may take its very name."""
-        self.generation, self._replaceable_plan = generation, None
-        if is_replaceable:
-            self._replaceable_plan = self.folder.read(layout.plan_name(generation))
+        """Sets the fence."""
+        self.generation, self._has_announced = generation, False
+
+    def is_complete(self) -> bool:
+        return is_complete(self.folder.exists)
 
     def check_fence(self) -> None:
-        own, following = layout.plan_name(self.generation), layout.plan_name(self.generation + 1)
-        if self.folder.exists(following) or (
-            self._replaceable_plan and self.folder.read(own) != self._replaceable_plan
-        ):
+        if self.folder.exists(layout.plan_name(self.generation + 1)):
             raise Overtaken(f"another job has changed the plan of {self.folder.url}, so this one has stopped")
 
     @contextlib.contextmanager
@@ -105,10 +107,10 @@ class Ledger:
     def _lacks(self, unit: int, staged: bool) -> bool:
         """Whether this plan still wants the unit's files. A complete dataset has no use for staged ones."""
         self.check_fence()
-        signs = [layout.receipt_name(unit)]
-        if staged:
-            signs = [_place(signs[0], staged), signs[0], layout.MANIFEST]
-        return not any(map(self.folder.exists, signs))
+        name = layout.receipt_name(unit)
+        if staged and (self.folder.exists(_place(name, staged)) or self.is_complete()):
+            return False
+        return not self.folder.exists(name)
 
     def _handover(self, unit: int, staged: bool) -> Handover:
         subject = f"staged-{unit:06d}" if staged else f"{unit:06d}"
@@ -123,6 +125,7 @@ class Ledger:
                 if not staged:
                     self._revoke(unit, False, lambda found: _is_as_good(found, receipt), is_locked)
                     self._revoke(unit, True, _never, is_locked)
+                    self._announce_if_lacking(unit, is_locked)
                 if self._lacks(unit, staged):
                     self._handover(unit, staged).deliver(placed, is_locked)
         finally:
@@ -133,26 +136,50 @@ class Ledger:
         moves = [[_place(name, True), name] for name in (*_files(receipt), layout.receipt_name(receipt.unit))]
         with self.fenced(receipt.unit) as is_locked:
             if self.receipt(receipt.unit, staged=True) == receipt and self._lacks(receipt.unit, staged=False):
+                self._announce_if_lacking(receipt.unit, is_locked)
                 self._handover(receipt.unit, staged=False).move(moves, is_locked)
 
-    def remove_summary(self, is_due: Callable[[], bool] = lambda: True) -> None:
-        """Inside `fenced`: deletes the manifest, and then the indexes that go with it."""
-        for name in layout.SUMMARY_FILES:
-            self.remove_fenced(name, is_due)
+    def announce_change(self, is_locked: bool, is_due: Callable[[], bool] = lambda: True) -> None:
+        """Inside `fenced`: says that the manifest, if there is one, no longer describes the folder.
+
+        A job's first mark replaces any that it finds, with other bytes. A job that is about to remove the old mark
+        then leaves it alone.
+        """
+        if not self.folder.exists(layout.MANIFEST):
+            return
+        found = self.folder.read(layout.CHANGING)
+        if found and self._has_announced:
+            return
+
+        def is_wanted() -> bool:
+            self.check_fence()
+            return self.folder.read(layout.CHANGING) in (found, None) and is_due()
+
+        if is_wanted():
+            mark = self.folder.temporary(uuid.uuid4().hex.encode())
+            try:
+                Handover(self.folder, self.generation, "change", is_wanted).deliver({layout.CHANGING: mark}, is_locked)
+            finally:
+                mark.discard()
+            self._has_announced = True
+
+    def _announce_if_lacking(self, unit: int, is_locked: bool) -> None:
+        self.announce_change(is_locked, lambda: self._lacks(unit, staged=False))
 
     def retract_manifest(self) -> None:
-        with self.fenced():
-            self.remove_summary()
+        """Has the next run write the manifest again."""
+        with self.fenced() as is_locked:
+            self.announce_change(is_locked)
 
     def revoke(self, unit: int, staged: bool = False, unless: Callable[[Receipt], bool] = _never) -> None:
         """Make a unit pending again. `unless` spares a receipt that another job has put right meanwhile."""
         with self.fenced(unit) as is_locked:
-            if not staged and self._lacks(unit, staged):  # the receipt itself is what was lost
-                self.remove_summary(lambda: self._lacks(unit, staged))
+            if not staged:  # the receipt itself may be what was lost
+                self._announce_if_lacking(unit, is_locked)
             self._revoke(unit, staged, unless, is_locked)
 
     def _revoke(self, unit: int, staged: bool, unless: Callable[[Receipt], bool], is_locked: bool) -> None:
-        """The manifest goes first, then the receipt, then what it vouched for."""
+        """The change is announced first. Then the receipt goes, and then what it vouched for."""
         name = _place(layout.receipt_name(unit), staged)
         if not self.folder.exists(name):
             return
@@ -164,7 +191,7 @@ class Ledger:
             return self.receipt(unit, staged) == receipt
 
         if not staged:
-            self.remove_summary(is_unchanged)
+            self.announce_change(is_locked, is_unchanged)
         if not (self.remove_fenced(name, is_unchanged) and receipt):
             return
         for file in _files(receipt):
@@ -192,7 +219,7 @@ class Ledger:
         return records
 
     def failed_sources(self, units: Sequence[Unit]) -> set[int]:
-        """The units whose source, as it is now, has itself failed. The first release did not say who had."""
+        """The units whose source, as it is now, has itself failed."""
         return {
             int(record["unit"])
             for record in self.failures()

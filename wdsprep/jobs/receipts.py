@@ -3,6 +3,7 @@
 from pydantic import BaseModel
 
 from wdsprep.dataset.manifest import Runtime, Shard
+from wdsprep.records import Content
 
 
 class Sums(BaseModel, frozen=True):
@@ -31,4 +32,5 @@ class Receipt(BaseModel, frozen=True):
     # The first release stored none of these.
     examples: dict[str, str] = {}  # for the notes that are warnings
     sketch: str = ""  # a digest of a little of the source, by which it is known under another name or time
+    content: Content | None = None  # None if the unit was not read, or not by this release
     source_failed: bool = False  # the damage is known to be the source's own

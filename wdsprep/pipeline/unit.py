@@ -31,6 +31,7 @@ from wdsprep.plugins import PluginError
 from wdsprep.records import Begin, End, Event, Failure, Sightings, Task, Unit
 from wdsprep.sources import check_unchanged, read_unit, sketch_of
 from wdsprep.sources.base import Context
+from wdsprep.sources.content import ContentMeter
 from wdsprep.sources.kinds import source_of
 
 T = TypeVar("T")
@@ -57,19 +58,19 @@ class _Account:
 
 def _one_reading(task: Task, work: Work, seen: Sightings, again: bool) -> Generator[Event, None, End]:
     unit, source = task.unit, source_of(task.unit.kind)
-    quota, account = Quota(task.cap), _Account(work.context)
+    quota, account, meter = Quota(task.cap), _Account(work.context), ContentMeter()
     has_joined_captions = bool(work.join and work.join.spec.caption)
     yield Begin(unit.index)
     with contextlib.closing(read_unit(unit, reading_context(work, unit), again)) as samples:
         yield from webdataset.DataPipeline(
-            partial(read, samples, source, quota, seen, task.thorough, has_joined_captions),
+            partial(read, meter.watch(samples), source, quota, seen, task.thorough, has_joined_captions),
             partial(select, task=task, work=work),
             account.follow,
             partial(group, batch_size=work.batch_size, quota=quota, keep_order=source.keeps_order),
             partial(decode, work=work, quota=quota),
             partial(prepare, task=task, work=work),
         )
-    return End(unit.index, account.read, quota.is_filled_by(0), account.damage)
+    return End(unit.index, account.read, quota.is_filled_by(0), account.damage, content=meter.result())
 
 
 def _whole_reading(task: Task, work: Work, seen: Sightings) -> Generator[Event, None, End]:

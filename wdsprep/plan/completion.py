@@ -27,8 +27,7 @@ _LIBRARIES = (
 )
 DEMONSTRATION = (
     "These latents are only a demonstration. They come from a stand-in VAE with random weights, so do not train on "
-    "them. For real ones, run `make encode` again when the model can be had, or add ARGS='--vae FOLDER'. That run "
-    "replaces this output."
+    "them. For real ones, run `make encode` again when the model can be had, or add ARGS='--vae FOLDER'."
 )
 
 
@@ -98,7 +97,7 @@ def audit(plan: Plan, ledger: Ledger, units: Sequence[Unit]) -> tuple[list[Recei
     for unit in bad:
         standing.revoke(unit)
     missing = [unit for unit in units if unit.index not in good]
-    if missing and ledger.folder.exists(layout.MANIFEST):
+    if missing and ledger.is_complete():
         standing.revoke(missing[0].index)
     return [good[unit.index] for unit in units if unit.index in good], missing
 
@@ -108,7 +107,8 @@ def _remove_stray_shards(ledger: Ledger, plan: Plan, manifest: Manifest) -> None
     for name in set(ledger.folder.names()) - {shard.name for shard in manifest.shards}:
         unit = layout.unit_of_shard(name)
         if unit is not None and unit < len(plan.units):
-            ledger.remove_fenced(name)
+            for file in reversed(layout.files_of(name)):
+                ledger.remove_fenced(file)
 
 
 def _summary_files(folder: Folder, manifest: Manifest) -> dict[str, str]:
@@ -124,28 +124,42 @@ def _summary_files(folder: Folder, manifest: Manifest) -> dict[str, str]:
     }
 
 
-def _is_stored(folder: Folder, manifest: Manifest) -> bool:
-    """Whether the folder's manifest tells of the same shards and samples."""
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        stored = json.loads(folder.read(layout.MANIFEST) or b"")
+def _stored_manifest(folder: Folder) -> dict[str, Any]:
+    """Empty if there is none that can be read."""
+    with contextlib.suppress(ValueError, TypeError):
+        return dict(json.loads(folder.read(layout.MANIFEST) or b""))
+    return {}
+
+
+def _has_the_same_shards(stored: dict[str, Any], manifest: Manifest) -> bool:
+    with contextlib.suppress(KeyError, TypeError):
         checksums = {shard["name"]: shard["sha256"] for shard in stored["shards"]}
         return checksums == {shard.name: shard.sha256 for shard in manifest.shards} and stored["read"] == manifest.read
     return False
 
 
 def _write_summary(ledger: Ledger, manifest: Manifest, is_locked: bool) -> None:
-    folder = ledger.folder
+    """The manifest takes the old one's place in one step. Two jobs' manifests may differ in their libraries."""
+    folder, texts = ledger.folder, _summary_files(ledger.folder, manifest)
+    wanted = json.loads(texts[layout.MANIFEST]) | {"versions": None}
 
     def is_wanted() -> bool:
         ledger.check_fence()
-        return not folder.exists(layout.MANIFEST)
+        return _stored_manifest(folder) | {"versions": None} != wanted
 
     with contextlib.ExitStack() as exits:
         files = {}
-        for name, text in _summary_files(folder, manifest).items():
+        for name, text in texts.items():
             files[name] = folder.temporary(text.encode())
             exits.callback(files[name].discard)
         Handover(folder, ledger.generation, "manifest", is_wanted).deliver(files, is_locked)
+
+
+def _rests_on_the_receipts(ledger: Ledger, manifest: Manifest) -> bool:
+    """Another job may have revoked a unit since they were added up, and even have made it again."""
+    receipts = filter(None, ledger.receipts(sorted({shard.unit for shard in manifest.shards})))
+    checksums = {shard.name: shard.sha256 for receipt in receipts for shard in receipt.shards}
+    return checksums == {shard.name: shard.sha256 for shard in manifest.shards}
 
 
 def _clear_working_state(ledger: Ledger) -> None:
@@ -157,16 +171,27 @@ def _clear_working_state(ledger: Ledger) -> None:
     ledger.folder.sweep(idle=True)
 
 
-def finalize(plan: Plan, ledger: Ledger, manifest: Manifest) -> bool:
-    """Writes the manifest, which says "complete". False if a receipt has been revoked since it was added up."""
+def _replace_manifest(plan: Plan, ledger: Ledger, manifest: Manifest, is_locked: bool) -> bool:
+    """False if the manifest is already out of date."""
     folder = ledger.folder
+    if folder.exists(layout.MANIFEST) and not _rests_on_the_receipts(ledger, manifest):
+        return False
+    if ledger.is_complete():
+        ledger.announce_change(is_locked, lambda: not _has_the_same_shards(_stored_manifest(folder), manifest))
+    _remove_stray_shards(ledger, plan, manifest)
+    _write_summary(ledger, manifest, is_locked)
+    ledger.remove_fenced(layout.CHANGING, lambda: is_locked or _rests_on_the_receipts(ledger, manifest))
+    folder.remove(INDEXES)
+    return ledger.is_complete()
+
+
+def finalize(plan: Plan, ledger: Ledger, manifest: Manifest) -> bool:
+    """Writes the manifest, and ends the change. False if a receipt has been revoked since it was added up."""
     with ledger.fenced() as is_locked:
         if not {shard.unit for shard in manifest.shards} <= ledger.finished():
             return False
-        if not _is_stored(folder, manifest):
-            ledger.remove_fenced(layout.MANIFEST, lambda: not _is_stored(folder, manifest))
-            _remove_stray_shards(ledger, plan, manifest)
-            _write_summary(ledger, manifest, is_locked)
-            folder.remove(INDEXES)
+        is_stored = ledger.is_complete() and _has_the_same_shards(_stored_manifest(ledger.folder), manifest)
+        if not (is_stored or _replace_manifest(plan, ledger, manifest, is_locked)):
+            return False
         _clear_working_state(ledger)
     return True

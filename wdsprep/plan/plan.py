@@ -1,6 +1,7 @@
 """The frozen plan: the recipe, the models' revisions, the columns and the numbered units."""
 
 import dataclasses
+import functools
 import json
 import shlex
 from collections import defaultdict
@@ -10,10 +11,9 @@ from typing import Any
 
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import Column
-from wdsprep.dataset.known_faults import known_faults
 from wdsprep.dataset.manifest import ModelRecord, Remixed
+from wdsprep.dataset.migrations.runs import known_faults
 from wdsprep.errors import UsageError
-from wdsprep.jobs.ledger import Ledger
 from wdsprep.plan.origins import Origin
 from wdsprep.plan.upgrade import upgraded
 from wdsprep.recipe import Recipe
@@ -42,6 +42,11 @@ class Plan:
     follows_origin: bool = False  # its keys are still those of its one origin
     stored_index: str = ""  # the file in which the workers look up the prepared samples, if they need one
     remix: Remixed | None = None  # only in a dataset that `remix` makes
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Each receipt states it."""
+        return self.recipe.digest()
 
     @property
     def pins(self) -> dict[str, str]:
@@ -187,14 +192,6 @@ def load_plan(folder: Folder) -> Plan | None:
 def save_plan(folder: Folder, plan: Plan) -> bool:
     """False if another job saved this generation first."""
     return folder.create(layout.plan_name(plan.generation), json.dumps(plan.as_json()).encode())
-
-
-def remove_demonstration(ledger: Ledger) -> None:
-    """Under the lock: empties a folder that holds a demonstration. The plan goes last, so a kill leaves one."""
-    state = layout.RECEIPTS, layout.STAGED, layout.FAILURES, layout.OFFSETS, layout.SKIPPED, layout.TUNING
-    for name in (*layout.SUMMARY_FILES, *state, *filter(layout.is_output_name, ledger.folder.names()), layout.PLANS):
-        ledger.check_fence()
-        ledger.folder.remove(name)
 
 
 def check_unused(folder: Folder) -> None:

@@ -7,15 +7,15 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from wdsprep.dataset.known_faults import as_made_today, known_faults
 from wdsprep.dataset.manifest import ModelRecord
+from wdsprep.dataset.migrations.runs import as_made_today, known_faults
 from wdsprep.errors import OutputError, Overtaken, UsageError
 from wdsprep.jobs.handover import clear_uploads
 from wdsprep.jobs.ledger import Ledger
 from wdsprep.jobs.receipts import Receipt
 from wdsprep.plan.merging import merge_units, updated_units
 from wdsprep.plan.namesakes import with_key_rules
-from wdsprep.plan.plan import Plan, check_unused, load_plan, refusal, remove_demonstration, save_plan
+from wdsprep.plan.plan import Plan, check_unused, load_plan, refusal, save_plan
 from wdsprep.plan.revisiting import Parent, list_revisits, origins_of, stored_index_name
 from wdsprep.plan.standing import Standing, may_have_failed_only_once, was_never_tried
 from wdsprep.plugins import Plugin
@@ -169,11 +169,6 @@ def _check_plugins(plan: Plan, ledger: Ledger) -> None:
             )
 
 
-def _is_to_be_replaced(stored: Plan | None, recipe: Recipe) -> bool:
-    """A demonstration never stands in the way of a run with another recipe."""
-    return bool(stored and stored.is_demonstration and recipe.changes_from(stored.recipe))
-
-
 def _stored_name(source: str) -> str:
     if is_url(source) or source.startswith("pipe:"):
         return public_name(source)
@@ -196,8 +191,6 @@ def draft_plan(
     stored = load_plan(ledger.folder)
     if stored and stored.remix:
         raise UsageError(f"{ledger.folder.url} is the output of `wdsprep remix`; choose another --out to encode into")
-    if _is_to_be_replaced(stored, recipe):  # `freeze` does that, once this run is known to have its models
-        stored = None
     listing = Listing(warn)
     if stored:
         if changes := recipe.changes_from(stored.recipe):  # before the listing, which may take long
@@ -253,33 +246,25 @@ def _as_planned(unit: Unit) -> tuple[object, ...]:
 
 
 def _saved(plan: Plan, after: Plan | None, ledger: Ledger) -> bool:
-    """False if another job has saved a plan first. The manifest goes before the plan that it would belie."""
+    """False if another job has saved a plan first. The change is announced before the plan that begins it."""
     if not after:
         with ledger.folder.lock():
             return save_plan(ledger.folder, plan)
-    ledger.follow(after.generation, after.is_demonstration)
-    with contextlib.suppress(Overtaken), ledger.fenced():
-        ledger.remove_summary()
+    ledger.follow(after.generation)
+    with contextlib.suppress(Overtaken), ledger.fenced() as is_locked:
+        ledger.announce_change(is_locked)
         return save_plan(ledger.folder, plan)
     return False
 
 
-def _remove_demonstration(recipe: Recipe, ledger: Ledger) -> None:
-    with ledger.folder.lock():
-        plan = load_plan(ledger.folder)
-        if plan and _is_to_be_replaced(plan, recipe):  # else another job has replaced it
-            ledger.follow(plan.generation, is_replaceable=True)
-            remove_demonstration(ledger)
-
-
 def _make_way(draft: Draft, ledger: Ledger, is_new_plan: bool) -> None:
     """Removes what earlier plans have left that does not fit this one. A kill leaves that to the next run."""
-    ledger.follow(draft.plan.generation, draft.plan.is_demonstration)
+    ledger.follow(draft.plan.generation)
     clear_uploads(ledger.folder, before=ledger.generation)
     if is_new_plan and ledger.generation:  # with no lock, a job on the old plan may have finished in between
         finished = ledger.finished()
-        with ledger.fenced():
-            ledger.remove_summary(lambda: ledger.finished() == finished)
+        with ledger.fenced() as is_locked:
+            ledger.announce_change(is_locked, lambda: ledger.finished() == finished)
     standing = Standing(draft.plan, ledger)
     for unit, rejected in draft.redo.items():
         standing.revoke(unit, rejected)
@@ -287,8 +272,6 @@ def _make_way(draft: Draft, ledger: Ledger, is_new_plan: bool) -> None:
 
 def freeze(draft: Draft, ledger: Ledger) -> Draft:
     """Saves the plan if it has changed. If another job saves first, this one joins that plan."""
-    if draft.stored is None and _is_to_be_replaced(load_plan(ledger.folder), draft.plan.recipe):
-        _remove_demonstration(draft.plan.recipe, ledger)
     is_new_plan = False
     while not is_new_plan and draft.changes_the_plan:
         if draft.stored:

@@ -56,6 +56,7 @@ class Context:
     view_files: tuple[str, ...] = ()  # the `file` of each view that has one
     colors: ImageSpec = field(default_factory=ImageSpec)  # for a source that must itself decode an image
     is_joined: bool = False
+    missing: str | None = None  # `keep` or `drop`: what becomes of the samples of a source that is gone
     # These are for a prepared dataset whose original images are read again.
     originals: tuple[str, ...] = ()  # where they are now
     own_raw: str = ""  # where their downloads are now

@@ -35,10 +35,13 @@ def packed_units(kind: str, source: str, pieces: Sequence[Piece], row: Row, acce
     units = []
     for piece in pieces:
         rows = list(map(row, piece.numbers))
-        packed = base64.b64encode(zlib.compress(json.dumps(rows).encode(), 1)).decode()
-        unit = Unit(kind, source, version_of(rows), piece.span, len(rows), access=access(packed), first=piece.first)
+        unit = Unit(kind, source, version_of(rows), piece.span, len(rows), access=access(pack(rows)), first=piece.first)
         units.append(unit)
     return units
+
+
+def pack(rows: Sequence[Any]) -> str:
+    return base64.b64encode(zlib.compress(json.dumps(rows).encode(), 1)).decode()
 
 
 def unpack(rows: str) -> list[Any]:

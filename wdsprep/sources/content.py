@@ -1,0 +1,93 @@
+"""The digest of what a unit's source gave. It is taken while the unit is read, and kept in the unit's receipt.
+
+It covers names, captions, labels, metadata and files, and leaves out where the source lies and what its times are. A
+file that the run never opened, since a filter had dropped its sample, has no bearing on the result and is left out.
+"""
+
+import dataclasses
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+
+import xxhash
+
+from wdsprep.errors import Rejected
+from wdsprep.records import MAIN, Content, Sample, Skip
+from wdsprep.sources.packing import pack, unpack
+
+_PICTURES_TO_REMEMBER = 8
+
+
+def picture_digest(name: str, data: bytes) -> str:
+    """Of one picture under its name."""
+    return xxhash.xxh3_64_hexdigest(ascii(name).encode() + xxhash.xxh3_128_digest(data))
+
+
+class ContentMeter:
+    """Watches one reading of a unit. Its files may be opened in any order, and from any thread."""
+
+    def __init__(self) -> None:
+        self._total, self._lock = 0, threading.Lock()
+        self._opened: list[int] = []  # for each sample, a bit for each of its files
+        self._pictures: list[str] = []
+
+    def _add(self, *parts: object) -> None:
+        self._total ^= xxhash.xxh3_128_intdigest(ascii(parts).encode())
+
+    def _note(self, position: int, bit: int, outcome: object) -> bool:
+        """False if the file has been opened before."""
+        with self._lock:
+            if self._opened[position] & bit:
+                return False
+            self._opened[position] |= bit
+            self._add(position, bit, outcome)
+            return True
+
+    def _open(self, position: int, bit: int, picture: str | None, read: Callable[[], bytes]) -> bytes:
+        try:
+            data = read()
+        except Rejected as rejected:
+            self._note(position, bit, rejected.reason)
+            raise
+        is_first_time = self._note(position, bit, xxhash.xxh3_128_intdigest(data))
+        if is_first_time and picture is not None and len(self._pictures) < _PICTURES_TO_REMEMBER:
+            self._pictures.append(picture_digest(picture, data))
+        return data
+
+    def watch(self, items: Iterable[Sample | Skip]) -> Iterator[Sample | Skip]:
+        for position, item in enumerate(items):
+            with self._lock:
+                self._opened.append(0)
+                self._add(position, *_without_files(item))
+            if isinstance(item, Sample):
+                images = {
+                    name: functools.partial(self._open, position, 1 << number, item.key if name == MAIN else None, read)
+                    for number, (name, read) in enumerate(item.images.items())
+                }
+                item = dataclasses.replace(item, images=images)
+            yield item
+
+    def result(self) -> Content:
+        return Content(f"{self._total:032x}", pack(self._opened), tuple(self._pictures))
+
+
+def _without_files(item: Sample | Skip) -> tuple[object, ...]:
+    if isinstance(item, Skip):
+        return item.key, item.reason
+    texts = list(item.captions), dict(item.texts), item.label, item.url, item.meta
+    return item.key, item.repeats, list(item.images), *texts
+
+
+def has_content(items: Iterable[Sample | Skip], content: Content, is_cut_short: bool) -> bool:
+    """Whether a new reading gives what an earlier one gave. If that was cut short, the rest does not matter."""
+    meter, opened = ContentMeter(), unpack(content.opened)
+    watched = meter.watch(itertools.islice(items, len(opened) + (not is_cut_short)))
+    for item, bits in zip(watched, itertools.chain(opened, [0]), strict=False):
+        for number, read in enumerate(item.images.values() if isinstance(item, Sample) else ()):
+            if bits >> number & 1:
+                try:
+                    read()
+                except Rejected:  # which the meter has noted
+                    continue
+    return meter.result().digest == content.digest
