@@ -34,13 +34,12 @@ from benchmarks.kit import Setup, line
 from benchmarks.synthetic import RUNTIME
 from wdsprep.dataset import layout
 from wdsprep.dataset.manifest import Shard
-from wdsprep.jobs.claims import Claims
 from wdsprep.jobs.ledger import Ledger
-from wdsprep.jobs.ranks.messages import Introduce, parse_order
-from wdsprep.jobs.ranks.posting import Tasks
+from wdsprep.jobs.passes import UnitQueue
+from wdsprep.jobs.ranks.messages import Finish, parse_order
 from wdsprep.jobs.receipts import Receipt, Sums
 from wdsprep.processes import die_with_parent_even_if_frozen
-from wdsprep.records import Unit
+from wdsprep.records import Task, Unit
 from wdsprep.run.rank import Rank
 from wdsprep.sources.kinds import source_of
 
@@ -85,10 +84,10 @@ class Launch:
         self.processes = [_FORK.Process(target=self._be_rank, args=(rank,)) for rank in range(ranks)]
 
     def _be_rank(self, number: int) -> None:
-        def drain(rank: Rank, claims: Claims, tasks: Tasks) -> None:
+        def drain(rank: Rank, tasks: UnitQueue[Task]) -> None:
             recipe = rank.plan.recipe.digest()
-            while (claimed := claims.take(held=0)) is not None:
-                unit = tasks[claimed].unit
+            while (claimed := tasks.claims.take(held=0)) is not None:
+                unit = tasks.fetch(claimed).unit
                 if not self.cpu_to_start[number]:
                     self.cpu_to_start[number] = time.process_time()
                     os.read(self._gate, 1)
@@ -98,14 +97,14 @@ class Launch:
                 rank.tally.units += 1
                 rank.tally.written += SAMPLES_PER_UNIT
                 self.commits[number] += 1
-                claims.finish()
+                tasks.claims.finish()
                 rank.after_unit()
 
         die_with_parent_even_if_frozen()
         if number:
             os.nice(19)  # on a cluster, rank 0 and its store do not queue for a core behind all other ranks
         os.environ.update(self._variables, RANK=str(number))
-        with mock.patch.object(Rank, "_drain", drain):
+        with mock.patch.object(Rank, "run", drain):
             result = wdsprep.prepare(self._pattern, self._out, set={"vae": "none"}, device="cpu", quiet=True)
         sys.exit(not result.complete)
 
@@ -152,10 +151,10 @@ def _write_sources(setup: Setup, units: int) -> str:
 
 
 def _import_before_the_fork() -> None:
-    for name in ("api", "first_look", "coordination.leader", "coordination.follower"):
+    for name in ("api", "first_look", "coordination.leading"):
         importlib.import_module(f"wdsprep.run.{name}")
     source_of("tar")
-    parse_order(Introduce().model_dump())  # builds the messages' schemas
+    parse_order(Finish().model_dump())  # builds the messages' schemas
     gc.set_threshold(100_000)  # as the command does
     gc.freeze()  # so that the ranks go on sharing these pages
 

@@ -133,7 +133,7 @@ def test_a_units_access_reaches_another_rank_whatever_its_name(tmp_path, kind):
     import json
 
     from wdsprep import sources
-    from wdsprep.jobs.ranks.messages import PostedTask
+    from wdsprep.run.coordination.posting import post_unit, posted_unit
     from wdsprep.sources.base import Context, Listing
 
     path, files = tmp_path / "caf\udce9", kit.pairs([0])
@@ -141,8 +141,4 @@ def test_a_units_access_reaches_another_rank_whatever_its_name(tmp_path, kind):
     kit.write(path, contents[kind]) if kind in contents else kit.write_files(path, files)
     sources.list_units([str(path)], Context(Recipe().source, Recipe().limits), listing := Listing(print))
     (unit,) = listing.units
-    sent = PostedTask(
-        unit=0, planned=[], access=sources.access_as_json(unit), cap=None, staged=False, failed_before=False
-    )
-    received = PostedTask.model_validate(json.loads(json.dumps(sent.model_dump())))
-    assert sources.with_access(unit, received.access).access == unit.access
+    assert posted_unit(json.loads(json.dumps(post_unit(unit)))).access == unit.access

@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from wdsprep.dataset.codecs.fixed_range import from_fixed_uint8, to_fixed_uint8
     from wdsprep.encoders.vae.decode import decode_latents
     from wdsprep.errors import UsageError
+    from wdsprep.jobs.outcome import Result
     from wdsprep.loader.dataset import Dataset
     from wdsprep.loader.loader import Loader
     from wdsprep.remixing.api import remix
     from wdsprep.run.api import prepare
-    from wdsprep.run.options import Result
 
 __version__ = "0.2.0"
 __all__ = [
@@ -32,7 +32,7 @@ __all__ = [
 _HOMES = {
     "Dataset": "loader.dataset",
     "Loader": "loader.loader",
-    "Result": "run.options",
+    "Result": "jobs.outcome",
     "UsageError": "errors",
     "decode_latents": "encoders.vae.decode",
     "from_fixed_uint8": "dataset.codecs.fixed_range",

@@ -53,7 +53,7 @@ def whole_job(setting: Setting, form: str) -> dict[str, Any]:
         if call := flight.turns[0].call:
             seen.setdefault("inputs", call.inputs)
         if meter.has_enough:
-            seen["rank"].cluster.stopping.set()
+            seen["rank"].tally.must_stop = True
         return landed
 
     with mock.patch.object(Rank, "run", watched_run), mock.patch.object(Engine, "land", watched_land):

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from wdsprep.commands import flags
+from wdsprep.commands.status import exit_status
 from wdsprep.errors import UsageError
 
 _SOURCES = "Tars, folders, zips, parquet, URL lists or COCO captions: paths, URLs, globs or ranges."
@@ -64,9 +65,8 @@ def encode(
     quiet: Annotated[bool, Option("--quiet", help="Print only warnings and errors.")] = False,
 ) -> int:
     """Encode images and captions into shards. Run it again to resume."""
-    from wdsprep.jobs.console import Console
     from wdsprep.recipe.derived import resolve_recipe
-    from wdsprep.run.job import Job
+    from wdsprep.run.job import EncodeJob
     from wdsprep.run.options import Options
 
     short: dict[str, Any] = {
@@ -101,15 +101,11 @@ def encode(
         wandb=wandb,
         quiet=quiet,
     )
-    job = Job(sources, out, resolved, options)
+    job = EncodeJob(sources, out, resolved, options)
     if dry_run:
         from wdsprep.run import trial
 
         if os.environ.get("RANK", "0") == "0":
             trial.dry_run(job)
         return 0
-    try:
-        return 0 if job.run().complete else 1
-    except KeyboardInterrupt:
-        Console().error("interrupted; run the same command again to go on")
-        return 1
+    return exit_status(lambda: job.run().complete)

@@ -1,4 +1,4 @@
-"""Hands out a round's tasks, each to one rank, by their numbers."""
+"""Hands out a round's units, each to one rank, by their numbers."""
 
 import math
 from typing import Any
@@ -9,11 +9,11 @@ class Claims:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self.exhausted = count == 0  # no task is left to claim
+        self.exhausted = count == 0  # no unit is left to claim
         self._next = 0
 
     def take(self, held: int) -> int | None:
-        """The next task, or None if there is none for now. `held` counts this rank's unfinished tasks."""
+        """The next unit, or None if there is none for now. `held` counts this rank's unfinished units."""
         if self.exhausted:
             return None
         self._next += 1
@@ -21,15 +21,15 @@ class Claims:
         return self._next - 1
 
     def finish(self) -> None:
-        """Says that one of this rank's tasks has left the device."""
+        """Says that one of this rank's units is over."""
 
 
 class SharedClaims(Claims):
     """For many ranks: through two counters in the store.
 
-    Each rank's first task is its own, so that all get one. After that a rank takes the next, but never holds more
-    than its share of all unfinished tasks. Otherwise the first rank to ask would give every one of its workers a
-    task near the end, and its GPU would encode them while the others stood idle.
+    Each rank's first unit is its own, so that all get one. After that a rank takes the next, but never holds more
+    than its share of all unfinished units. Otherwise the first rank to ask would give every one of its workers a
+    unit near the end, and it would work through them while the others stood idle.
     """
 
     def __init__(self, count: int, store: Any, prefix: str, rank: int, world: int) -> None:

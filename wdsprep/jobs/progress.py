@@ -1,4 +1,4 @@
-"""One display for the whole job, and the watch that stops a broken one."""
+"""One display for all ranks of a pass."""
 
 import contextlib
 import sys
@@ -18,7 +18,7 @@ _RATE_WINDOW = 120  # ticks
 
 @dataclass(frozen=True)
 class Totals:
-    """All ranks' counts for this run."""
+    """All ranks' counts for a pass."""
 
     written: int
     skipped: Counter[str]

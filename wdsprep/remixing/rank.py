@@ -1,17 +1,14 @@
-"""One process of a remix. It claims tasks of either pass, as a rank of `encode` claims units."""
+"""The two passes of a remix, as every rank runs them."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from wdsprep.dataset.manifest import Runtime
-from wdsprep.errors import Blame, OutputError, SourceError, UsageError, blame_for, describe
-from wdsprep.jobs.claims import Claims
-from wdsprep.jobs.ranks.cluster import Cluster
-from wdsprep.jobs.ranks.messages import Chore, Remix, Report
+from wdsprep.errors import Blame, OutputError, SourceError, blame_for, describe
+from wdsprep.jobs.passes import Pass, UnitQueue
 from wdsprep.records import Begin, End, Failure, Task, Unit
 from wdsprep.remixing.copy.fetching import Fetcher, fetching, lengths_of
 from wdsprep.remixing.copy.packed import batches
@@ -21,15 +18,24 @@ from wdsprep.remixing.decide.survey import survey_shard
 from wdsprep.remixing.index import COPIED, DECISION, ROW, Workspace
 from wdsprep.remixing.outputs import Output
 from wdsprep.remixing.setup import Setup
-from wdsprep.run.writing.writer import Tally, Writer
+from wdsprep.run.writing.writer import Writer
 from wdsprep.storage import Folder
 
-_SECONDS_FOR_LAST_COMMITS = 2  # after Ctrl-C
+Chore = list[tuple[str, int]]  # units to write in one go through the inputs: the side and the number of each
 _RUNTIME = Runtime(device="copy", precisions={}, forms={}, batch_size=0, threads=1)
 
 
 class _Stopped(Exception):
     """The job is ending, so the rest of a chore is left undone."""
+
+
+@contextlib.contextmanager
+def _blaming_the_output() -> Iterator[None]:
+    """Surrounds steps that handle the inputs' faults themselves."""
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(describe(error)) from error
 
 
 def _failure(error: Exception) -> Failure:
@@ -38,81 +44,55 @@ def _failure(error: Exception) -> Failure:
     return Failure(Blame.CALL if blame is Blame.SOURCE else blame, describe(error))
 
 
-class RemixRank:
-    def __init__(self, cluster: Cluster, setup: Setup, top: Folder, workspace: Workspace) -> None:
-        self._cluster, self._setup, self._top, self._workspace = cluster, setup, top, workspace
-        self._rewriter = Rewriter(setup.shards, setup.schema.columns, setup.schema.classes, setup.request.anonymous)
-        self._tally = Tally()
+class SurveyPass(Pass[int]):
+    """Its units are the numbers of the inputs' shards."""
 
-    def run(self, order: Remix, chore: Callable[[int], Chore]) -> Report:
-        """Works until no chore is left to claim, and reports. `chore` gives one by its number."""
-        self._tally, error = Tally(), None
-        self._cluster.status = functools.partial(self._tally.status, {})
-        claimed = self._claimed(self._cluster.claims(order.count), chore)
-        try:
-            if order.is_survey:
-                self._survey_all(claimed)
-            else:
-                self._write_all(claimed)
-        except _Stopped:
-            pass
-        except UsageError as problem:
-            error = str(problem)
-        except OutputError as problem:
-            self._tally.failures[self._top.url] = Failure(Blame.OUTPUT, str(problem))
-        return Report(failures=self._tally.failures, error=error, status=self._cluster.status())
+    def __init__(self, setup: Callable[[], Setup], workspace: Workspace) -> None:
+        super().__init__()
+        self._setup, self._workspace = setup, workspace
 
-    def _go_on(self) -> None:
-        if self._cluster.stopping.is_set() or self._tally.must_stop:
-            raise _Stopped
-
-    def _claimed(self, claims: Claims, chore: Callable[[int], Chore]) -> Iterator[Chore]:
-        while (number := claims.take(held=0)) is not None:
-            self._go_on()
-            yield chore(number)
-            claims.finish()
-
-    def _survey_all(self, chores: Iterator[Chore]) -> None:
+    def work(self, units: UnitQueue[int]) -> None:
         """An earlier run or another part may have done a shard, or have come to the decision already."""
-        folder = self._workspace.folder
-        for chore in chores:
-            shard = self._setup.shards[chore.shard or 0]
-            name = self._workspace.survey_name(self._setup.digest, shard.number)
+        setup, folder = self._setup(), self._workspace.folder
+        for number in units:
+            shard, name = setup.shards[number], self._workspace.survey_name(setup.digest, number)
             if not folder.exists(name):
                 if folder.exists(DECISION):
                     return
                 try:
-                    survey = survey_shard(shard, self._setup)
+                    survey = survey_shard(shard, setup)
                 except (OSError, SourceError) as error:
-                    self._tally.failures[shard.name] = _failure(error)
+                    self.tally.failures[shard.name] = _failure(error)
                     continue
-                folder.write(name, survey)
-            self._tally.units += 1
-            self._tally.written += shard.entry.samples
+                with _blaming_the_output():
+                    folder.write(name, survey)
+            self.tally.units += 1
+            self.tally.written += shard.entry.samples
 
-    @contextlib.contextmanager
-    def _writer(self, output: Output) -> Iterator[Writer]:
+
+class CopyPass(Pass[Chore]):
+    def __init__(self, setup: Callable[[], Setup], top: Folder, workspace: Workspace) -> None:
+        super().__init__()
+        self._setup, self._top, self._workspace = setup, top, workspace
+
+    def work(self, units: UnitQueue[Chore]) -> None:
+        setup, self._must_stop = self._setup(), units.must_stop
+        self._rewriter = Rewriter(setup.shards, setup.schema.columns, setup.schema.classes, setup.request.anonymous)
+        with contextlib.suppress(_Stopped), _blaming_the_output(), contextlib.ExitStack() as exits:
+            outputs = {side: Output.stored(self._top, side) for side in setup.request.sides}
+            writers = {side: exits.enter_context(self._writer(output)) for side, output in outputs.items()}
+            for chore in units:
+                self._write([(writers[side], outputs[side].plan.units[number]) for side, number in chore])
+
+    def _go_on(self) -> None:
+        if self._must_stop():
+            raise _Stopped
+
+    def _writer(self, output: Output) -> Writer:
         if os.environ.get("LOCAL_RANK", "0") == "0":
             output.ledger.folder.sweep()
         tasks = {unit.index: Task(unit) for unit in output.plan.units}
-        writer = RemixWriter(output.plan, output.ledger, tasks, self._tally, lambda: _RUNTIME)
-        try:
-            yield writer
-        except KeyboardInterrupt:
-            output.ledger.folder.patience.call_off("interrupted")
-            writer.close(_SECONDS_FOR_LAST_COMMITS)
-            raise
-        except Exception:
-            writer.close()  # units that had ended are sound
-            raise
-        writer.close()
-
-    def _write_all(self, chores: Iterator[Chore]) -> None:
-        outputs = {side: Output.stored(self._top, side) for side in self._setup.request.sides}
-        with contextlib.ExitStack() as exits:
-            writers = {side: exits.enter_context(self._writer(output)) for side, output in outputs.items()}
-            for chore in chores:
-                self._write([(writers[side], outputs[side].plan.units[number]) for side, number in chore.units])
+        return RemixWriter(output.plan, output.ledger, tasks, self.tally, lambda: _RUNTIME)
 
     def _rows(self, unit: Unit) -> np.ndarray:
         if unit.kind != COPIED:
@@ -122,7 +102,7 @@ class RemixRank:
     def _write(self, units: list[tuple[Writer, Unit]]) -> None:
         all_rows, done = [self._rows(unit) for _, unit in units], 0
         try:
-            with fetching(self._setup.shards, np.concatenate(all_rows), self._go_on) as fetcher:
+            with fetching(self._setup().shards, np.concatenate(all_rows), self._go_on) as fetcher:
                 for (writer, unit), rows in zip(units, all_rows, strict=True):
                     self._write_unit(writer, unit, rows, fetcher)
                     done += 1

@@ -4,9 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from wdsprep.jobs.outcome import Result
 from wdsprep.recipe.derived import resolve_recipe
-from wdsprep.run.job import Job
-from wdsprep.run.options import Options, Result
+from wdsprep.run.job import EncodeJob
+from wdsprep.run.options import Options
 
 Location = str | os.PathLike[str]
 
@@ -62,4 +63,4 @@ def prepare(
     )
     names = _as_names(sources)
     resolved = resolve_recipe(names, os.fspath(out), recipe, (set or {}).items())
-    return Job(names, os.fspath(out), resolved, options).run()
+    return EncodeJob(names, os.fspath(out), resolved, options).run()

@@ -1,9 +1,10 @@
-"""How to run a job, and how it ended. Nothing here changes what the output means."""
+"""How to run `encode`. Nothing here changes what the output means."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from wdsprep.errors import UsageError
+from wdsprep.jobs.outcome import Result  # noqa: F401
 
 _CHOICES = {
     "precision": ("auto", "fp32", "bf16", "fp16"),
@@ -42,16 +43,3 @@ class Options:
             raise UsageError(f"--device {self.device}: choose one of auto, cpu, cuda, cuda:N, mps")
         if self.part and not 0 <= self.part[0] < self.part[1]:
             raise UsageError(f"--part {self.part[0]}/{self.part[1]}: I counts from 0 and must be below N")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Result:
-    """What `prepare` and `remix` return. The counts are the whole dataset's, earlier runs included."""
-
-    complete: bool  # with `part`: that part is
-    samples: int = 0
-    skipped: dict[str, int] = field(default_factory=dict)  # reason to count
-    failures: dict[str, str] = field(default_factory=dict)  # source to error
-    shards: str = ""  # a pattern for webdataset; empty until the manifest is written
-    sides: dict[str, int] = field(default_factory=dict)  # of a split by `remix`: name to samples
-    unmatched: dict[str, int] = field(default_factory=dict)  # a list of `remix` to its entries that match nothing

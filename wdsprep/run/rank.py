@@ -1,33 +1,27 @@
-"""One process of a job: workers > device > writer."""
+"""One process of `encode`: workers > device > writer."""
 
 import contextlib
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
 from wdsprep.dataset.manifest import Runtime
-from wdsprep.errors import Blame, OutputError, UsageError
-from wdsprep.jobs.claims import Claims
-from wdsprep.jobs.ranks.cluster import Cluster
-from wdsprep.jobs.ranks.messages import Report, Status
-from wdsprep.jobs.ranks.posting import Tasks
+from wdsprep.jobs.passes import UnitQueue
+from wdsprep.jobs.tally import Tally
 from wdsprep.pipeline.dispatcher import Dispatcher, batches_in_shared_memory
 from wdsprep.plan.plan import Plan
 from wdsprep.plugins import PluginError
-from wdsprep.records import Batch, Begin, End, Event, Failure, Task, has_samples
+from wdsprep.records import Batch, Begin, End, Event, Task, has_samples
 from wdsprep.run.device.engine import Flight
 from wdsprep.run.startup import Setup
-from wdsprep.run.writing.writer import Tally, Writer
-
-_SECONDS_FOR_LAST_COMMITS = 2  # after Ctrl-C
+from wdsprep.run.writing.writer import Writer
 
 
 class Stopwatch:
     """Splits the time of the device's process among what it waits for."""
 
-    def __init__(self) -> None:
-        self.seconds: Counter[str] = Counter()
+    def __init__(self, seconds: dict[str, float]) -> None:
+        self._seconds = seconds
         self._mark: float | None = None
 
     def start(self) -> None:
@@ -37,7 +31,7 @@ class Stopwatch:
         """The time since the last charge."""
         if self._mark:
             now = time.perf_counter()
-            self.seconds[account] += now - self._mark  # type: ignore[assignment]
+            self._seconds[account] = self._seconds.get(account, 0) + now - self._mark
             self._mark = now
 
     def stop(self) -> None:
@@ -45,27 +39,26 @@ class Stopwatch:
 
 
 class Rank:
-    def __init__(self, cluster: Cluster, setup: Setup, plan: Plan) -> None:
+    def __init__(self, setup: Setup, plan: Plan, tally: Tally) -> None:
         """Once the plan is frozen and the models are loaded."""
-        self.cluster, self.plan, self.ledger, self.warn = cluster, plan, setup.site.ledger, setup.site.console.warn
+        self.plan, self.ledger, self.warn = plan, setup.site.ledger, setup.site.console.warn
         self.work, self.engine, self.workers = setup.work_for(plan), setup.models.engine, setup.workers
         self.ledger.check_fence()
         if setup.hardware.placement.is_first_on_host:
             self.ledger.folder.sweep()
         self._save_tuning = setup.save_tuning
         self._save_tuning()
-        self.tally, self.clock = Tally(), Stopwatch()
+        self.tally, self.clock = tally, Stopwatch(tally.seconds)
         self.after_unit: Callable[[], None] = lambda: None
         self._flight: Flight | None = None  # the batch that is on the device
         self._behind: list[Event] = []  # what came after it, and must reach the writer after it
-        cluster.status = self.status
 
-    def _loop(self, dispatcher: Dispatcher, writer: Writer) -> None:
+    def _loop(self, dispatcher: Dispatcher, writer: Writer, must_stop: Callable[[], bool]) -> None:
         """The run loop: workers --uint8 batches--> device --arrays--> writer.
 
         It waits for the device once a batch, and only when the next batch is already queued.
         """
-        while not (dispatcher.is_over or self._must_stop):
+        while not (dispatcher.is_over or must_stop()):
             event = dispatcher.next_event(prefer=writer.has_room)
             self.clock.charge("workers")
             if isinstance(event, Batch) and has_samples(event):
@@ -79,7 +72,7 @@ class Rank:
                 self._behind.append(event)
             if not self._flight or self._flight.has_arrived():
                 self._land(writer)
-        if not self._must_stop:
+        if not must_stop():
             self._land(writer)
 
     def _follow_units(self, event: Event) -> None:
@@ -108,25 +101,12 @@ class Rank:
         self._save_tuning()
         self.after_unit()
 
-    @property
-    def _must_stop(self) -> bool:
-        return self.cluster.stopping.is_set() or self.tally.must_stop
-
     @contextlib.contextmanager
     def _writer(self, tasks: Mapping[int, Task]) -> Iterator[Writer]:
-        writer = Writer(self.plan, self.ledger, tasks, self.tally, self.runtime)
         try:
-            try:
+            with Writer(self.plan, self.ledger, tasks, self.tally, self.runtime) as writer:
                 yield writer
-            except Exception:
-                writer.close()  # units that had ended are sound
-                raise
-            self.clock.charge("workers")
-            writer.close()
-        except KeyboardInterrupt:
-            self.ledger.folder.patience.call_off("interrupted")
-            writer.close(_SECONDS_FOR_LAST_COMMITS)
-            raise
+                self.clock.charge("workers")
         finally:
             self._flight, self._behind = None, []
             self.clock.charge("writer")
@@ -146,33 +126,20 @@ class Rank:
             )
         return needed <= placement.shared_memory
 
-    def _drain(self, claims: Claims, tasks: Tasks) -> None:
-        """Starts the workers and the writer, and runs the loop. It looks only at the tasks that it claims."""
+    def run(self, tasks: UnitQueue[Task]) -> None:
+        """Starts the workers and the writer, and runs the loop until no task of the round is left to claim."""
         claimed: dict[int, Task] = {}  # by unit
 
         def fetch_task(number: int) -> Task:
-            task = tasks[number]
+            task = tasks.fetch(number)
             claimed[task.unit.index] = task
             return task
 
-        workers = min(self.workers, math.ceil(len(tasks) / self.cluster.world))
+        workers = min(self.workers, math.ceil(tasks.claims.count / tasks.world))
         share = self._may_share_memory(workers)
-        dispatcher = Dispatcher(claims, fetch_task, self.work, workers, self.workers, share, self.warn)
+        dispatcher = Dispatcher(tasks.claims, fetch_task, self.work, workers, self.workers, share, self.warn)
         with self._writer(claimed) as writer, dispatcher.running():
-            self._loop(dispatcher, writer)
-
-    def run(self, tasks: Tasks) -> Report:
-        """Works until no task of the round is left to claim, and reports."""
-        claims, error = self.cluster.claims(len(tasks)), None
-        try:
-            if not (claims.exhausted or self._must_stop):
-                self._drain(claims, tasks)
-        except UsageError as problem:
-            error = str(problem)
-        except OutputError as problem:
-            self.tally.failures[self.ledger.folder.url] = Failure(Blame.OUTPUT, str(problem))
-            self.tally.must_stop = True
-        return Report(failures=self.tally.failures, error=error)
+            self._loop(dispatcher, writer, tasks.must_stop)
 
     def runtime(self) -> Runtime:
         choices = {runner.encoder.name: runner.choice for runner in self.engine.runners}
@@ -183,6 +150,3 @@ class Rank:
             batch_size=self.work.batch_size,
             threads=self.engine.hardware.threads,
         )
-
-    def status(self) -> Status:
-        return self.tally.status(dict(self.clock.seconds))

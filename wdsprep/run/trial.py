@@ -10,6 +10,7 @@ from typing import NamedTuple
 from wdsprep.dataset.codecs.arrays import as_members
 from wdsprep.dataset.shard import stored_size
 from wdsprep.errors import SourceError
+from wdsprep.jobs.job import check_timeouts
 from wdsprep.pipeline.probe import probe_units
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Unit
@@ -17,7 +18,7 @@ from wdsprep.run import sizing
 from wdsprep.run.device.engine import Engine, Flight
 from wdsprep.run.drafting import draft_plan
 from wdsprep.run.first_look import look_at_data, make_check
-from wdsprep.run.job import Job
+from wdsprep.run.job import EncodeJob
 from wdsprep.run.reporting.summary import describe_column, describe_counts
 from wdsprep.run.startup import Setup, start_first_rank
 from wdsprep.sources import is_downloaded
@@ -75,7 +76,7 @@ def _measure(setup: Setup, plan: Plan, trial: list[Unit], units: list[Unit]) -> 
     return Estimate(samples, size / kept, kept / max(encoding, reading / setup.workers))
 
 
-def _report(job: Job, estimate: Estimate, device: str) -> None:
+def _report(job: EncodeJob, estimate: Estimate, device: str) -> None:
     (samples, each, rate), say = estimate, job.console.say
     say(sizing.describe_total(samples, each))
     say(f"About {human_time(samples / rate)} at {rate:,.1f} images/s on one {device}.")
@@ -83,7 +84,8 @@ def _report(job: Job, estimate: Estimate, device: str) -> None:
     sizing.check_room(job.ledger.folder, samples * each, job.console)
 
 
-def dry_run(job: Job) -> None:
+def dry_run(job: EncodeJob) -> None:
+    check_timeouts()
     say = job.console.say
     with job.site.in_scratch() as site:
         draft = draft_plan(job.sources, job.recipe, site.context, job.ledger, job.console.warn)

@@ -8,9 +8,10 @@ import kit
 import pytest
 
 from wdsprep.jobs.ranks.cluster import Ranks
-from wdsprep.jobs.ranks.posting import PostedTasks, post_round
+from wdsprep.jobs.ranks.messages import Round
 from wdsprep.jobs.ranks.store import Store
 from wdsprep.records import Task, Unit, Version
+from wdsprep.run.coordination.posting import post_task, posted_task
 from wdsprep.sources.trees.folders import FolderAccess
 
 
@@ -38,8 +39,10 @@ def in_full(task):
 
 def deal(ranks, tasks):
     leader, follower = ranks
-    post_round(leader, tasks, None)
-    return PostedTasks(follower, follower.receive().count)
+    leader.post(map(post_task, tasks))
+    leader.send(Round(pass_name="any", count=len(tasks)))
+    assert follower.receive().count == len(tasks)
+    return lambda number: posted_task(follower.posted(number))
 
 
 def test_every_task_of_each_round_arrives_whole(ranks):
@@ -51,7 +54,8 @@ def test_every_task_of_each_round_arrives_whole(ranks):
         Task(dataclasses.replace(slice_of_a_folder(9), access=None)),
     ]
     for tasks in (plain, unusual):
-        assert list(map(in_full, deal(ranks, tasks))) == list(map(in_full, tasks))
+        fetch = deal(ranks, tasks)
+        assert [in_full(fetch(number)) for number in range(len(tasks))] == list(map(in_full, tasks))
 
 
 def test_what_a_rank_reads_for_one_task_does_not_grow_with_the_round(ranks, monkeypatch):
@@ -64,7 +68,7 @@ def test_what_a_rank_reads_for_one_task_does_not_grow_with_the_round(ranks, monk
 
     def bytes_read(count):
         sizes.clear()
-        assert deal(ranks, [Task(slice_of_a_folder(index)) for index in range(count)])[1].unit.index == 1
+        assert deal(ranks, [Task(slice_of_a_folder(index)) for index in range(count)])(1).unit.index == 1
         return sum(sizes)
 
     monkeypatch.setattr(Store, "get_many", measured)

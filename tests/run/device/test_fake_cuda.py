@@ -18,10 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from wdsprep.encoders.base import Rows
 from wdsprep.encoders.length_groups import LengthGroup
 from wdsprep.encoders.text.encoder import TextEncoder
-from wdsprep.jobs.ranks.cluster import Cluster
-from wdsprep.jobs.ranks.messages import Placement
+from wdsprep.jobs.tally import Tally
 from wdsprep.recipe.loading import load_recipe
 from wdsprep.records import Batch, Begin, End
+from wdsprep.run.coordination.messages import Placement
 from wdsprep.run.device.chooser import Chooser
 from wdsprep.run.device.engine import Engine
 from wdsprep.run.device.hardware import Hardware
@@ -186,7 +186,7 @@ def test_the_loop_waits_once_a_batch_and_only_when_the_next_is_queued(tmp_path, 
 
     writer = mock.Mock()
     with engine_for(encoder, "triton") as engine, mock.patch.object(Engine, "land", land):
-        Rank(Cluster(), mock.Mock(**{"models.engine": engine}), None)._loop(Dispatcher(), writer)
+        Rank(mock.Mock(**{"models.engine": engine}), None, Tally())._loop(Dispatcher(), writer, lambda: False)
     assert log == [("queued", 0), ("queued", 1), ("waited", 0), ("queued", 2), ("waited", 1), ("waited", 2)]
     written = [call.args[0] for call in writer.put.call_args_list]
     assert [(type(x), x.unit) for x in written] == [(type(x), x.unit) for x in sent if x]

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from wdsprep import UsageError
-from wdsprep.jobs.ranks.messages import Placement, Seat
 from wdsprep.pipeline.dispatcher import batches_in_shared_memory
+from wdsprep.run.coordination.messages import Inventory, Placement
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.device.placement import place_ranks
 from wdsprep.run.options import Options
@@ -16,27 +16,29 @@ from wdsprep.run.options import Options
 CARDS = [f"card {number}" for number in range(4)]
 
 
-def placed(seats, asked="auto", warn=pytest.fail):
-    return [(placement.device, placement.cores) for placement in place_ranks(seats, asked, warn)]
+def placed(inventories, asked="auto", warn=pytest.fail):
+    return [(placement.device, placement.cores) for placement in place_ranks(inventories, asked, warn)]
 
 
 def test_ranks_that_see_all_cards_and_cores_divide_them():
-    seats = [Seat(host=host, cards=CARDS, affinity=range(16), cores=16) for host in "abab"]
-    assert placed(seats) == [("cuda:0", 8), ("cuda:0", 8), ("cuda:1", 8), ("cuda:1", 8)]
-    assert [x.is_first_on_host for x in place_ranks(seats, "auto", print)] == [True, True, False, False]
+    inventories = [Inventory(host=host, cards=CARDS, affinity=range(16), cores=16) for host in "abab"]
+    assert placed(inventories) == [("cuda:0", 8), ("cuda:0", 8), ("cuda:1", 8), ("cuda:1", 8)]
+    assert [x.is_first_on_host for x in place_ranks(inventories, "auto", print)] == [True, True, False, False]
 
 
 @pytest.mark.parametrize("asked", ["auto", "cuda", "cuda:0"])
 def test_under_slurm_each_task_uses_its_one_card_and_all_its_cores(asked):
-    seats = [Seat(host="a", cards=[card], affinity=[2 * n, 2 * n + 1], cores=2) for n, card in enumerate(CARDS)]
-    assert placed(seats, asked) == [("cuda:0", 2)] * 4
+    inventories = [
+        Inventory(host="a", cards=[card], affinity=[2 * n, 2 * n + 1], cores=2) for n, card in enumerate(CARDS)
+    ]
+    assert placed(inventories, asked) == [("cuda:0", 2)] * 4
 
 
 def test_ranks_share_a_card_only_when_told_to():
-    seats, warnings = [Seat(host="a", cards=CARDS[:1])] * 2, []
+    inventories, warnings = [Inventory(host="a", cards=CARDS[:1])] * 2, []
     with pytest.raises(UsageError, match="no cuda:1 on a.*--device cuda:0"):
-        placed(seats)
-    assert placed(seats, "cuda:0", warnings.append) == [("cuda:0", 1)] * 2
+        placed(inventories)
+    assert placed(inventories, "cuda:0", warnings.append) == [("cuda:0", 1)] * 2
     assert "ranks 0 and 1 share one GPU" in warnings[0]
 
 

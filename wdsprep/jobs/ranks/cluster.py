@@ -13,11 +13,11 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from wdsprep.errors import UsageError
 from wdsprep.jobs.claims import Claims, SharedClaims
-from wdsprep.jobs.ranks.messages import Chore, Message, Order, PostedTask, Report, Seat, Status, parse_order
+from wdsprep.jobs.ranks.messages import Message, Order, Report, Status, parse_order
 from wdsprep.jobs.ranks.srun import unjoined_tasks
 from wdsprep.jobs.ranks.store import (
     LONGEST_PAUSE_SECONDS,
@@ -37,10 +37,6 @@ _CHUNK = 4 * 2**20  # the store refuses a value over 8 MiB
 _KEYS_PER_REQUEST = 2000
 
 
-Reply = TypeVar("Reply", Seat, Report)
-Posted = TypeVar("Posted", PostedTask, Chore)
-
-
 class _Beat(Message, frozen=True):
     count: int
     stop: bool
@@ -52,10 +48,10 @@ def _beat_seconds(world: int) -> float:
     return max(_SHORTEST_BEAT_SECONDS, unhurried)
 
 
-def _entries(key: str, message: Message) -> Iterator[tuple[str, bytes]]:
-    """The store's keys and values for a message: its chunks, and last their number, which says that all are there."""
+def _entries(key: str, message: Any) -> Iterator[tuple[str, bytes]]:
+    """The store's keys and values for some JSON: its chunks, and last their number, which says that all are there."""
     # Not pydantic's own JSON, which refuses a file name that is not UTF-8.
-    data = zlib.compress(json.dumps(message.model_dump()).encode(), 1)
+    data = zlib.compress(json.dumps(message).encode(), 1)
     starts = range(0, len(data), _CHUNK)
     for number, start in enumerate(starts):
         yield f"{key}/{number}", data[start : start + _CHUNK]
@@ -71,13 +67,13 @@ class Cluster:
         self.status: Callable[[], Status] = Status  # this rank's progress
         self.stopping = threading.Event()  # set on the leader, it reaches every rank
 
-    def post(self, tasks: Iterable[Posted]) -> None:
-        """From the leader, for its next order."""
+    def post(self, units: Iterable[Any]) -> None:
+        """From the leader: the units of its next order, as JSON."""
 
     def send(self, order: Order) -> None:
         """From the leader to all."""
 
-    def collect(self, kind: type[Reply]) -> dict[int, Reply | None]:
+    def collect(self) -> dict[int, Report | None]:
         """The other ranks' replies to the last order; None for a rank that died."""
         return {}
 
@@ -85,7 +81,7 @@ class Cluster:
         return [self.status()]
 
     def claims(self, count: int) -> Claims:
-        """For the tasks of the last order."""
+        """For the units of the last order."""
         return Claims(count)
 
     def close(self) -> None:
@@ -160,7 +156,7 @@ class Ranks(Cluster):
         silence = self._timer.seconds() - self._heard.get(rank, (0.0,))[0]
         return is_too_long(silence, f"rank {rank}", self._warn)
 
-    def _put_all(self, messages: Iterable[tuple[str, Message]]) -> None:
+    def _put_all(self, messages: Iterable[tuple[str, Any]]) -> None:
         """Each under its key, many in one request."""
         request: dict[str, bytes] = {}
         size = 0
@@ -175,9 +171,9 @@ class Ranks(Cluster):
             self._store.set_many(request)
 
     def _put(self, key: str, message: Message) -> None:
-        self._put_all([(key, message)])
+        self._put_all([(key, message.model_dump())])
 
-    def _read(self, key: str) -> dict[str, Any]:
+    def _read(self, key: str) -> Any:
         key = f"{self._prefix}/{key}"
         count, first = self._store.get_many([key, f"{key}/0"])
         rest = [self._store.get(f"{key}/{number}") for number in range(1, int(count))]
@@ -191,12 +187,12 @@ class Ranks(Cluster):
             time.sleep(pause_between_looks(self.world if self.rank else 1))
         return self._read(key)
 
-    def post(self, tasks: Iterable[Posted]) -> None:
-        self._put_all((f"task/{self._orders + 1}/{number}", task) for number, task in enumerate(tasks))
+    def post(self, units: Iterable[Any]) -> None:
+        self._put_all((f"unit/{self._orders + 1}/{number}", unit) for number, unit in enumerate(units))
 
-    def posted(self, kind: type[Posted], number: int) -> Posted:
-        """A task of the last order."""
-        return kind.model_validate(self._read(f"task/{self._orders}/{number}"))
+    def posted(self, number: int) -> Any:
+        """A unit of the last order."""
+        return self._read(f"unit/{self._orders}/{number}")
 
     def send(self, order: Order) -> None:
         self._orders += 1
@@ -208,15 +204,15 @@ class Ranks(Cluster):
             raise LeaderLost("rank 0 has stopped answering")
         return parse_order(order)
 
-    def reply(self, message: Seat | Report) -> None:
+    def reply(self, message: Report) -> None:
         self._put(f"reply/{self._orders}/{self.rank}", message)
 
-    def collect(self, kind: type[Reply]) -> dict[int, Reply | None]:
-        replies: dict[int, Reply | None] = {}
+    def collect(self) -> dict[int, Report | None]:
+        replies: dict[int, Report | None] = {}
         for rank in range(1, self.world):
             data = self._take(f"reply/{self._orders}/{rank}", rank)
-            reply = replies[rank] = None if data is None else kind.model_validate(data)
-            if isinstance(reply, Report):  # it is fresher than the last heartbeat
+            reply = replies[rank] = None if data is None else Report.model_validate(data)
+            if reply:  # it is fresher than the last heartbeat
                 self._reported[rank] = reply.status
         return replies
 

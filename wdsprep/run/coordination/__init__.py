@@ -1,1 +1,1 @@
-"""How the ranks of a job find their devices, share the units and talk to each other."""
+"""The pass of `encode`: how its ranks find their devices, load their models and start on the units."""

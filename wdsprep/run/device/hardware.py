@@ -12,8 +12,8 @@ import torch
 from wdsprep.encoders.base import Encoder
 from wdsprep.encoders.devices import DeviceKind, kind_of
 from wdsprep.errors import UsageError
-from wdsprep.jobs.ranks.messages import Placement
-from wdsprep.run.device.placement import describe_seat, place_ranks
+from wdsprep.run.coordination.messages import Placement
+from wdsprep.run.device.placement import place_ranks, take_inventory
 from wdsprep.run.options import Options
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}  # narrowest range first
@@ -79,7 +79,7 @@ class Hardware:
     @classmethod
     def detect(cls, options: Options, placement: Placement | None = None) -> "Hardware":
         """Without a placement, the process is taken to be alone."""
-        placement = placement or place_ranks([describe_seat(options.device)], options.device, print)[0]
+        placement = placement or place_ranks([take_inventory(options.device)], options.device, print)[0]
         device = torch.device(placement.device)
         name, memory = kind_of(device).name, 0
         if device.type == "cuda":

@@ -9,7 +9,7 @@ from PIL import Image
 
 from wdsprep.encoders.base import Encoder, Rows
 from wdsprep.errors import UsageError
-from wdsprep.jobs.ranks.messages import Check
+from wdsprep.run.coordination.messages import Check
 from wdsprep.run.device.chooser import Chooser
 from wdsprep.run.device.engine import Engine
 from wdsprep.run.device.hardware import Hardware

@@ -1,7 +1,7 @@
 """Gives each rank its device and its share of the cores, from what all ranks can see.
 
 Launchers differ: under torchrun every rank sees all of a node's cards, and under `srun --gpus-per-task=1` each
-sees its own as cuda:0. So the ranks describe their seats, and nothing is taken from LOCAL_RANK.
+sees its own as cuda:0. So the ranks say what they can see, and nothing is taken from LOCAL_RANK.
 """
 
 import os
@@ -15,9 +15,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from wdsprep.errors import UsageError, describe
-from wdsprep.jobs.ranks.messages import Placement, Seat
 from wdsprep.processes import usable_cores
 from wdsprep.recipe import Recipe
+from wdsprep.run.coordination.messages import Inventory, Placement
 from wdsprep.run.options import Options
 
 
@@ -54,7 +54,7 @@ def device_for(recipe: Recipe, options: Options) -> str:
     return options.device
 
 
-def describe_seat(device: str) -> Seat:
+def take_inventory(device: str) -> Inventory:
     """What this process can see. `device` is the flag."""
     cards, affinity, shared_memory = [], [], None
     if device == "auto" or device.startswith("cuda"):
@@ -63,7 +63,7 @@ def describe_seat(device: str) -> Seat:
         affinity = sorted(os.sched_getaffinity(0))
     if os.path.isdir("/dev/shm"):
         shared_memory = shutil.disk_usage("/dev/shm").free
-    return Seat(
+    return Inventory(
         host=socket.gethostname(),
         cards=cards,
         has_mps=torch.backends.mps.is_available(),
@@ -73,48 +73,50 @@ def describe_seat(device: str) -> Seat:
     )
 
 
-def _device(asked: str, seat: Seat, turn: int) -> str:
+def _device(asked: str, inventory: Inventory, turn: int) -> str:
     """`turn` counts the earlier ranks that see the very same cards."""
-    if asked == "auto" and not seat.cards:
-        return "mps" if seat.has_mps else "cpu"
-    if asked == "mps" and not seat.has_mps:
+    if asked == "auto" and not inventory.cards:
+        return "mps" if inventory.has_mps else "cpu"
+    if asked == "mps" and not inventory.has_mps:
         raise UsageError("there is no mps device; use --device cpu")
     if asked in ("cpu", "mps"):
         return asked
     index = turn
     if asked.startswith("cuda:"):
         index = int(asked.removeprefix("cuda:"))
-    if index >= len(seat.cards):
+    if index >= len(inventory.cards):
         fix = "use --device cpu"
-        if seat.cards:
+        if inventory.cards:
             fix = "start one process for each GPU, or name one that all shall share, as in --device cuda:0"
-        raise UsageError(f"there is no cuda:{index} on {seat.host}: torch sees {len(seat.cards)} CUDA devices; {fix}")
+        raise UsageError(
+            f"there is no cuda:{index} on {inventory.host}: torch sees {len(inventory.cards)} CUDA devices; {fix}"
+        )
     return f"cuda:{index}"
 
 
-def place_ranks(seats: Sequence[Seat], asked: str, warn: Callable[[str], None]) -> list[Placement]:
-    """A placement for each seat, in the order of the ranks."""
-    on_host = Counter(seat.host for seat in seats)
-    on_same_cores = Counter((seat.host, *seat.affinity) for seat in seats)
+def place_ranks(inventories: Sequence[Inventory], asked: str, warn: Callable[[str], None]) -> list[Placement]:
+    """A placement for each inventory, in the order of the ranks."""
+    on_host = Counter(inventory.host for inventory in inventories)
+    on_same_cores = Counter((inventory.host, *inventory.affinity) for inventory in inventories)
     turns: Counter[tuple[str, ...]] = Counter()
     ranks_by_card: dict[tuple[str, str], list[int]] = defaultdict(list)
     hosts_met: set[str] = set()
     placements = []
-    for rank, seat in enumerate(seats):
-        device = _device(asked, seat, turns[seat.host, *seat.cards])
-        turns[seat.host, *seat.cards] += 1
+    for rank, inventory in enumerate(inventories):
+        device = _device(asked, inventory, turns[inventory.host, *inventory.cards])
+        turns[inventory.host, *inventory.cards] += 1
         if device.startswith("cuda"):
-            ranks_by_card[seat.host, seat.cards[int(device.removeprefix("cuda:"))]].append(rank)
+            ranks_by_card[inventory.host, inventory.cards[int(device.removeprefix("cuda:"))]].append(rank)
         placements.append(
             Placement(
                 device=device,
-                cores=max(1, seat.cores // on_same_cores[seat.host, *seat.affinity]),
-                ranks_on_host=on_host[seat.host],
-                is_first_on_host=seat.host not in hosts_met,
-                shared_memory=seat.shared_memory,
+                cores=max(1, inventory.cores // on_same_cores[inventory.host, *inventory.affinity]),
+                ranks_on_host=on_host[inventory.host],
+                is_first_on_host=inventory.host not in hosts_met,
+                shared_memory=inventory.shared_memory,
             )
         )
-        hosts_met.add(seat.host)
+        hosts_met.add(inventory.host)
     for (host, _), ranks in ranks_by_card.items():
         if len(ranks) > 1:
             warn(f"ranks {ranks[0]} and {ranks[1]} share one GPU on {host}; one process for each GPU is faster")
@@ -124,4 +126,4 @@ def place_ranks(seats: Sequence[Seat], asked: str, warn: Callable[[str], None]) 
 
 def place_alone(recipe: Recipe, options: Options) -> Placement:
     device = device_for(recipe, options)
-    return place_ranks([describe_seat(device)], device, print)[0]
+    return place_ranks([take_inventory(device)], device, print)[0]

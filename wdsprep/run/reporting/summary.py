@@ -1,14 +1,15 @@
 """The closing words of a run."""
 
 import glob
+import re
 from collections.abc import Mapping, Sequence
 
+from wdsprep.dataset import layout
 from wdsprep.dataset.columns import Column
 from wdsprep.dataset.manifest import Manifest
-from wdsprep.errors import Blame
+from wdsprep.jobs.outcome import Result, describe_failures
 from wdsprep.jobs.progress import Totals
 from wdsprep.records import Failure
-from wdsprep.run.options import Result
 from wdsprep.sources import NOT_NAMED
 from wdsprep.sources.remarks import describe_remark
 from wdsprep.storage.addresses import is_url
@@ -29,12 +30,7 @@ _NOTES = {
     "empty_captions": "have an empty caption",
     "missing_labels": "have no label, and -1 in its place",
 }
-_WHOSE = {Blame.SOURCE: "", Blame.CALL: "", Blame.WORKER: "", Blame.OUTPUT: "its output could not be written: "}
-_ADVICE = {
-    Blame.OUTPUT: "The job stopped because of its output, not its sources: see to the disk or the store first.",
-    Blame.WORKER: "If memory ran out, lower --workers.",
-    Blame.SOURCE: "If a source is beyond repair, add --accept-damaged.",
-}
+_NAME_EVERY_SOURCE = "Name every planned source, or add --update to drop those that are gone."
 
 
 def describe_counts(counts: Mapping[str, int]) -> str:
@@ -98,6 +94,12 @@ def _state(result: Result) -> str:
     return "This part is complete. All parts so far" if result.complete else "Incomplete"
 
 
+def shards_pattern(url: str, manifest: Manifest) -> str:
+    """The dataset's shards, as webdataset names them."""
+    escaped = re.sub(r"[{}\\]", r"\\\g<0>", url)  # webdataset would expand the folder's own braces
+    return f"{escaped}/{layout.shard_pattern([shard.name for shard in manifest.shards])}"
+
+
 def describe_shards(pattern: str, url: str, buckets: int) -> list[str]:
     """Where the shards are, and a line of Python that reads them.
 
@@ -131,19 +133,6 @@ def describe_dataset(
     elif result.complete:
         lines.append("The part that finishes last writes the manifest.")
     else:
-        lines += describe_failures(failures, missing)
+        is_one_unnamed = any(failure.error == NOT_NAMED for failure in failures.values())
+        lines += describe_failures(failures, missing, [_NAME_EVERY_SOURCE] if is_one_unnamed else [])
     return lines
-
-
-def describe_failures(failures: Mapping[str, Failure], missing: int | None) -> list[str]:
-    """`missing` is the number of units that are left, if it is known."""
-    lines = [f"Failed: {source}: {_WHOSE[x.blame]}{x.error}" for source, x in list(failures.items())[:10]]
-    if len(failures) > 10:
-        lines.append(f"... and {len(failures) - 10:,} more.")
-    blames = {failure.blame for failure in failures.values()}
-    advice = ["Run the same command again to go on.", *(text for blame, text in _ADVICE.items() if blame in blames)]
-    if any(failure.error == NOT_NAMED for failure in failures.values()):
-        advice.append("Name every planned source, or add --update to drop those that are gone.")
-    if missing is not None:
-        advice.insert(0, f"Units left to do: {missing:,}.")
-    return [*lines, " ".join(advice)]

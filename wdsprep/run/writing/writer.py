@@ -8,15 +8,14 @@ import functools
 import queue
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from typing import Self
 
 from wdsprep.dataset.manifest import Runtime
 from wdsprep.encoders.base import Arrays
 from wdsprep.errors import Blame, describe
 from wdsprep.jobs.ledger import Ledger
-from wdsprep.jobs.ranks.messages import Status
+from wdsprep.jobs.tally import Tally
 from wdsprep.pipeline.skips import note_example
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Begin, End, Event, Failure, Task
@@ -29,39 +28,8 @@ _QUEUED_BATCHES = 16
 _QUEUED_BATCHES_PER_UNIT = 2  # with more, the device had better work on another unit
 _PENDING_COMMITS = 8
 _SLOWEST_STEP_SECONDS = 30  # syncing a large shard may take so long on a sound disk
+_SECONDS_FOR_LAST_COMMITS = 2  # after Ctrl-C
 _NO_ANSWER = "it does not answer"
-
-
-@dataclass
-class Tally:
-    """One rank's counts for this run."""
-
-    written: int = 0
-    units: int = 0
-    skipped: Counter[str] = field(default_factory=Counter)
-    skipped_ahead: Counter[str] = field(default_factory=Counter)
-    examples: dict[str, str] = field(default_factory=dict)
-    failures: dict[str, Failure] = field(default_factory=dict)
-    writer_seconds: dict[str, float] = field(default_factory=lambda: {"cpu": 0.0, "disk": 0.0})
-    must_stop: bool = False
-    unfinished: set[UnitOutput] = field(default_factory=set)
-    lock: threading.Lock = field(default_factory=threading.Lock)
-
-    def status(self, seconds: dict[str, float]) -> Status:
-        with self.lock:
-            staged = [output for output in self.unfinished if output.task.staged]
-            return Status(
-                written=self.written + sum(output.written for output in self.unfinished),
-                skipped=sum((Counter(dict(output.skipped)) for output in self.unfinished), self.skipped),
-                skipped_ahead=sum((Counter(dict(output.skipped)) for output in staged), self.skipped_ahead),
-                examples=dict(self.examples),
-                units=self.units,
-                failed=len(self.failures),
-                progress=self.units + sum(output.progress for output in self.unfinished),
-                seconds=seconds,
-                writer_seconds=self.writer_seconds,
-                time=time.monotonic(),
-            )
 
 
 class _Lane:
@@ -95,6 +63,24 @@ class Writer:
         self._batch_slots = threading.Semaphore(_QUEUED_BATCHES)
         self._commit_slots = threading.Semaphore(_PENDING_COMMITS)
         self._steps_done = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Units that had ended are sound, whatever else went wrong, so they are committed."""
+        if isinstance(error, KeyboardInterrupt):
+            self._close_in_haste()
+            return
+        try:
+            self.close()
+        except KeyboardInterrupt:
+            self._close_in_haste()
+            raise
+
+    def _close_in_haste(self) -> None:
+        self._ledger.folder.patience.call_off("interrupted")
+        self.close(_SECONDS_FOR_LAST_COMMITS)
 
     def has_room(self, unit: int) -> bool:
         """Whether this unit's thread keeps up."""
