@@ -1,11 +1,11 @@
 """Works out a new dataset's columns."""
 
 import json
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from wdsprep.dataset.columns import CAPTION, LABEL, MEASURES, RECORD, Column, Role, main_latent
+from wdsprep.dataset.meaning import is_same
 from wdsprep.encoders.base import Encoder
 from wdsprep.errors import UsageError
 from wdsprep.media.images.spec import View
@@ -74,14 +74,3 @@ def changed_settings(stored: Sequence[Column], encoders: Sequence[Encoder]) -> l
             old, new = (json.loads(json.dumps(x.as_json())) for x in (column, now[column.name]))
             changes += [(f"{column.name}.{key}", old.get(key), new.get(key)) for key in old | new]
     return [change for change in changes if not is_same(*change[1:])]
-
-
-def is_same(old: Any, new: Any) -> bool:
-    """A scale that was computed on another machine may differ in its last digits."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return old.keys() == new.keys() and all(is_same(old[key], new[key]) for key in old)
-    if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(map(is_same, old, new))
-    if isinstance(old, float) and isinstance(new, float):
-        return math.isclose(old, new)
-    return old == new

@@ -10,7 +10,6 @@ from wdsprep.dataset import layout
 from wdsprep.dataset.columns import CAPTION, Role
 from wdsprep.encoders.base import Inputs, Rows
 from wdsprep.errors import SourceError, UsageError
-from wdsprep.jobs.ranks.messages import Check
 from wdsprep.pipeline.probe import Findings, probe_units
 from wdsprep.pipeline.skips import explain_skips
 from wdsprep.pipeline.work import Work
@@ -19,6 +18,7 @@ from wdsprep.plan.plan import Plan
 from wdsprep.recipe.derived import Inheritance
 from wdsprep.records import Batch, Unit
 from wdsprep.run import sizing
+from wdsprep.run.coordination.messages import Check
 from wdsprep.run.drafting import Draft
 from wdsprep.run.reporting.opening import describe_input, doubts_about
 from wdsprep.run.startup import Setup, model_records

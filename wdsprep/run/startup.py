@@ -14,13 +14,13 @@ from wdsprep.dataset.columns import main_latent
 from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.encoders.base import Encoder
 from wdsprep.errors import UsageError
-from wdsprep.jobs.ranks.messages import Placement
 from wdsprep.pipeline.work import Work
 from wdsprep.plan.columns import changed_settings, work_out_columns
 from wdsprep.plan.plan import Plan, refusal
 from wdsprep.plan.revisiting import build_stored_index
 from wdsprep.plugins import Plugin
 from wdsprep.recipe.near_misses import near_misses
+from wdsprep.run.coordination.messages import Placement
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.device.models import Models
 from wdsprep.run.device.placement import place_alone
@@ -96,9 +96,8 @@ def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -
         raise refusal(site.ledger.folder, "setting of a model", changes)
     join = None
     if recipe.join:
-        join = Join(
-            recipe.join, recipe.source, site.ledger.folder.local_copy(index_name(recipe.join, recipe.source, plan.join))
-        )
+        index = index_name(recipe.join, recipe.source, plan.join, recipe.filter.named_fields)
+        join = Join(recipe.join, recipe.source, site.ledger.folder.local_copy(index))
     context = site.context
     if plan.has_an_older_reading:
         context = dataclasses.replace(context, corrects=refuse_correction)
@@ -164,9 +163,8 @@ def start_first_rank(
             site.console.warn(warning)
     if recipe.join:
         site.console.note(f"Indexing {draft.named.tables[0].name} for the join")
-        build_index(
-            recipe.join, draft.named.tables, draft.plan.join, site.context, site.ledger.folder, site.console.warn
-        )
+        tables, folder, named = draft.named.tables, site.ledger.folder, recipe.filter.named_fields
+        build_index(recipe.join, tables, draft.plan.join, site.context, folder, site.console.warn, named)
     if draft.plan.stored_index:
         site.console.note("Indexing the prepared samples by their images, which reads their shards once")
         build_stored_index(draft.named.parents, site.ledger.folder)

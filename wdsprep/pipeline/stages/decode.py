@@ -14,6 +14,7 @@ from wdsprep.media.images.decode import Decoded, decode_whole
 from wdsprep.media.images.measures import Thumbnail, measure, take_thumbnail
 from wdsprep.media.images.resize import cut_pixels, least_share
 from wdsprep.media.images.weights import cut_mask
+from wdsprep.pipeline.stages.conditions import check_measures
 from wdsprep.pipeline.stages.items import Group, Quota, Selected
 from wdsprep.pipeline.work import Work
 from wdsprep.processes import ResizablePool
@@ -38,7 +39,7 @@ def _cut_views(work: Work, item: Selected) -> _Pictures:
         way = cut.image, spec.color, spec.background, shrink
         if way not in images:
             images[way] = decode_whole(cut.data, cut.header, spec, shrink)
-        if view.name == MAIN and work.computes(Role.MEASURES):
+        if view.name == MAIN and (work.computes(Role.MEASURES) or work.recipe.filter.needs_measures):
             thumbnail = take_thumbnail(cut.data, images[way])
         if view.name in work.used_views:
             pixels[view.name] = cut_pixels(images[way], cut.crop, spec, work.exact_resize)
@@ -54,6 +55,17 @@ def _pictures(work: Work, item: Selected) -> _Pictures | Skip:
         return Skip(item.sample.key, rejected.reason, rejected.detail)
 
 
+def _measured(item: Selected, thumbnail: Thumbnail | None, work: Work) -> Selected | Skip:
+    if not thumbnail:
+        return item
+    measures = measure(thumbnail)
+    try:
+        check_measures(measures, work)
+    except Rejected as rejected:
+        return Skip(item.sample.key, rejected.reason, rejected.detail)
+    return dataclasses.replace(item, measures=measures)
+
+
 def decode(groups: Iterable[Group], work: Work, quota: Quota) -> Iterator[Group]:
     with contextlib.closing(ResizablePool()) as pool:
         for group in groups:
@@ -62,11 +74,11 @@ def decode(groups: Iterable[Group], work: Work, quota: Quota) -> Iterator[Group]
             for item, result in zip(group.samples, results, strict=True):
                 if isinstance(result, Skip):
                     decoded.skips.append(result)
-                    continue
-                if result.thumbnail:
-                    item = dataclasses.replace(item, measures=measure(result.thumbnail))
-                decoded.samples.append(item)
-                for name, pixels in result.pixels.items():
-                    decoded.pixels[name].append(pixels)
+                elif isinstance(kept := _measured(item, result.thumbnail, work), Skip):
+                    decoded.skips.append(kept)
+                else:
+                    decoded.samples.append(kept)
+                    for name, pixels in result.pixels.items():
+                        decoded.pixels[name].append(pixels)
             quota.kept += len(decoded.samples)
             yield decoded

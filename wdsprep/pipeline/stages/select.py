@@ -10,6 +10,7 @@ from wdsprep.dataset import keys
 from wdsprep.dataset.columns import Role
 from wdsprep.dataset.migrations import places
 from wdsprep.errors import Rejected
+from wdsprep.pipeline.stages import conditions
 from wdsprep.pipeline.stages.captions import own_captions, settle_captions
 from wdsprep.pipeline.stages.cuts import cut_views
 from wdsprep.pipeline.stages.items import Identity, Selected
@@ -24,8 +25,10 @@ def _admit(sample: Sample, unit: Unit, work: Work) -> tuple[Sample, list[str] | 
     """Applies all that can be decided without an image. Also gives the `own_captions`. Raises Rejected."""
     if work.join:
         sample = work.join.apply(sample, sample.stored.record["source"] if sample.stored else unit.source)
-    work.recipe.filter.check_fields(sample.fields, work.context.corrects)
-    return dataclasses.replace(sample, captions=settle_captions(sample, unit, work)), own_captions(sample, work)
+    conditions.check_row(sample, unit, work)
+    settled = dataclasses.replace(sample, captions=settle_captions(sample, unit, work))
+    conditions.check_captions(settled, work)
+    return settled, own_captions(sample, work)
 
 
 def _is_wanted(work: Work, unit: Unit, sample: Sample) -> bool:
@@ -78,6 +81,8 @@ def _select(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) 
     sample, identity = _identify(sample, position, repeat, unit, work)
     cuts = cut_views(sample, identity.seed, position, work)
     sizes = tuple(cut.crop.size for cut in cuts.values())
+    original_size = sample.stored.original_size if sample.stored else sample.original_size or cuts[MAIN].header.size
+    conditions.check_file(identity, original_size, work)
     if sample.stored:
         work.recipe.filter.check_size(sample.stored.original_size)
     if sample.stored and not work.computes(Role.RECORD):
