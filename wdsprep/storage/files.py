@@ -62,9 +62,7 @@ class File:
     @property
     def version(self) -> Version:
         """The size and the stamp together."""
-        if self.size is None:
-            return self.stamp
-        return Version(", ".join(filter(None, [f"{self.size} bytes", self.stamp.text])), self.stamp.basis)
+        return Version(self.stamp.stamp, self.stamp.basis, self.size)
 
     def _remote(self) -> io.RawIOBase:
         if self.is_command:

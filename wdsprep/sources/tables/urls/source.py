@@ -167,9 +167,7 @@ class UrlLists(Source[ListAccess]):
             count = min(count, listing.rows)
             listing.rows -= count
         settings = spec.download.model_dump_json(exclude=PACING, exclude_defaults=True)
-        if spec.download.resize_mode and context.corrects(
-            "recorded the size after img2dataset's resize as the original's"
-        ):
+        if spec.download.resize_mode:
             colors = context.colors.model_dump(include={"color", "background"}, exclude_defaults=True)
             settings += str(colors or "")
         download_name = fingerprint(f"{tag} {url} {caption} {settings}", 8)
