@@ -121,6 +121,7 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     remix: Remixed | None = None
     versions: dict[str, str] | None = None
     empty_caption: Checksummed | None = None
+    past: list[Checksummed] = []  # the lists of the samples that earlier steps left out
     shards: list[ShardEntry]
 
     @property
@@ -132,10 +133,8 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
         return sum(shard.bytes for shard in self.shards)
 
     def as_json(self) -> dict[str, Any]:
-        optional = "demonstration", "remix", "versions", "empty_caption"
-        absent = {name for name in optional if getattr(self, name) is None}
-        if not self.examples:
-            absent.add("examples")
+        optional = "examples", "demonstration", "remix", "versions", "empty_caption", "past"
+        absent = {name for name in optional if not getattr(self, name)}
         document = self.model_dump(exclude=absent)
         for shard in document["shards"]:
             if not shard["view_buckets"]:

@@ -78,6 +78,7 @@ class UnitOutput:
     def add(self, batch: Batch, arrays: Arrays) -> None:
         for skip in batch.skips:
             record = {"key": storable(skip.key), "reason": skip.reason, "detail": storable(skip.detail[:500])}
+            record["source"] = self.task.unit.source
             self._open(layout.skips_name(batch.unit)).file.write(json.dumps(record).encode() + b"\n")
             self.skipped[skip.reason] += 1
         self.notes.update(batch.notes)
@@ -106,7 +107,7 @@ class UnitOutput:
         return Receipt(
             unit=end.unit,
             identity=self.task.unit.version.text,
-            recipe=self._plan.recipe.digest(),
+            recipe=self._plan.digest,
             read=end.read,
             written=self.written,
             skipped=self.skipped,
@@ -117,7 +118,7 @@ class UnitOutput:
             partial=end.partial,
             damage=storable(end.damage),
             runtime=runtime,
-            sketch=end.sketch,
+            content=end.content,
             source_failed=bool(end.damage),
         )
 
