@@ -9,8 +9,8 @@ import numpy as np
 
 from wdsprep.dataset.codecs.members import decode_column
 from wdsprep.dataset.columns import MEASURES, RECORD
+from wdsprep.dataset.fields import as_number, one_number_columns
 from wdsprep.dataset.reader import Store
-from wdsprep.remixing.decide.facts import as_number, one_number_columns
 from wdsprep.storage.addresses import is_url
 
 PERCENTILES = 0, 1, 5, 10, 25, 50, 75, 90, 99, 100

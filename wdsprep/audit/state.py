@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from wdsprep.dataset import layout
 from wdsprep.dataset.files import open_uncached
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.reader import Store, read_manifest
@@ -29,10 +28,10 @@ class State:
     @classmethod
     def of(cls, location: str) -> "State":
         ledger, files = Ledger(open_folder(location)), open_uncached(location, _SHARDS_AT_ONCE)
-        finished, complete = ledger.finished(), ledger.folder.exists(layout.MANIFEST)
+        finished, complete = ledger.finished(), ledger.is_complete()
         plan = load_plan(ledger.folder)
         if plan:
-            ledger.follow(plan.generation, plan.is_demonstration)
+            ledger.follow(plan.generation)
         if complete or not plan:
             return cls(ledger, plan, finished, True, Store(files, read_manifest(files)))
         receipts = [receipt for receipt in ledger.receipts(sorted(finished)) if receipt]

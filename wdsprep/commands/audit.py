@@ -43,7 +43,7 @@ def verify(
     """Check every shard: checksum, counts, shapes, finite values and unique keys."""
     from wdsprep.audit import verification
     from wdsprep.audit.state import State
-    from wdsprep.dataset.known_faults import how_to_mend, known_faults
+    from wdsprep.dataset.migrations.runs import how_to_mend, known_faults
     from wdsprep.jobs.progress import counting
     from wdsprep.run.options import Options
     from wdsprep.run.reporting.summary import describe_size
