@@ -10,7 +10,7 @@ import fsspec
 
 from wdsprep.errors import NotDamage, SourceError, TransientError, UsageError, describe, missing_extra
 from wdsprep.records import Basis, Version
-from wdsprep.storage.addresses import scrub, scrub_text
+from wdsprep.storage.addresses import scrub, without_credentials
 from wdsprep.storage.liveness import limited_wait
 from wdsprep.storage.objects import gcs
 from wdsprep.storage.retry import TooManyRequests, network_timeout
@@ -46,7 +46,7 @@ def _filesystem(root: str, process: int, single_try: bool, timeout: float) -> An
             raise missing_extra(f"{protocol}://", *_EXTRAS[protocol]) from error
         raise UsageError(f"{protocol}:// needs another package: {error}") from error
     except ValueError as error:
-        raise UsageError(f"cannot open {scrub(root)}: {scrub_text(str(error))}") from error
+        raise UsageError(f"cannot open {scrub(root)}: {without_credentials(str(error))}") from error
     if single_try and protocol in S3_PROTOCOLS:
         _limit_tries(filesystem, timeout)
     return filesystem
@@ -70,7 +70,7 @@ def as_os_errors(url: str) -> Iterator[None]:
     except (FileNotFoundError, FileExistsError, UsageError):
         raise
     except Exception as error:
-        message = f"{scrub(url)}: {scrub_text(describe(error))}"
+        message = f"{scrub(url)}: {without_credentials(describe(error))}"
         if is_denial(error):
             raise PermissionError(f"{message}; check the store's credentials") from None
         raise OSError(message) from None
@@ -96,7 +96,7 @@ class ObjectRefused(SourceError):
     """An answer that another try would not change. `status` is the HTTP status that means the same."""
 
     def __init__(self, error: FileNotFoundError | PermissionError) -> None:
-        super().__init__(f"{type(error).__name__}: {scrub_text(str(error))}")
+        super().__init__(f"{type(error).__name__}: {without_credentials(str(error))}")
         self.status = 403 if isinstance(error, PermissionError) else 404
 
 

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from wdsprep.errors import OUR_OWN_FAULTS, OutputError, UsageError, describe
 from wdsprep.processes import in_background
 from wdsprep.storage import retry
-from wdsprep.storage.addresses import fingerprint, scrub, scrub_text
+from wdsprep.storage.addresses import fingerprint, scrub, without_credentials
 from wdsprep.storage.objects.files import as_os_errors, connect, is_denial
 from wdsprep.storage.output.folder import Folder, Temporary
 from wdsprep.storage.output.names import TEMPORARY
@@ -46,7 +46,7 @@ def _may_pass(error: Exception) -> bool:
 
 
 def _in_words(error: Exception) -> str:
-    text = scrub_text(getattr(error, "strerror", None) or describe(error))
+    text = without_credentials(getattr(error, "strerror", None) or describe(error))
     if status := http_status(error):
         return f"the store answers {status} ({text})"
     return f"{_NO_ANSWER} ({text})" if _may_pass(error) else text
