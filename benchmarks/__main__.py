@@ -13,7 +13,7 @@ from wdsprep.run.device.hardware import cpu_has_bf16
 
 ROWS = ("job", "vae", "workers", "overhead", "text", "prompt", "loader")
 SLOW_ROWS = (
-    *("traffic", "kernels", "pacing", "writer", "still", "release"),
+    *("traffic", "kernels", "pacing", "writer", "still"),
     *("sizes", "recipes", "reuse"),
     *("error", "join", "folder", "plan", "cluster", "growth", "export"),
     *("measure", "remix", "near"),

@@ -67,6 +67,7 @@ class Content:
     digest: str
     opened: str  # which of its files the digest covers, packed
     pictures: tuple[str, ...]  # the digests of its first few, by which its source is known in another place
+    reach: int  # how many samples had been read by the last of those
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +84,7 @@ class Unit:
     access: Any = field(default=None, compare=False, repr=False)
     # In a sorted source: the name at which it begins, which holds when files come and go before it.
     first: str = field(default="", compare=False)
-    # What its KEYs are made from. plan/namesakes.py settles both.
+    # What its KEYs are made from. plan/merging.py settles both.
     namesake: int = field(default=0, compare=False)  # tells apart the sources of one base name
     is_keyed_by_place: bool = field(default=False, compare=False)  # see dataset/migrations/places.py
 

@@ -19,7 +19,7 @@ def flaky(tmp_path):
 
 
 def as_the_first_release_wrote(record):
-    return {name: x for name, x in record.items() if name not in ("sketch", "source_failed", "blame")}
+    return {name: x for name, x in record.items() if name not in ("content", "deserves_another_try")}
 
 
 def test_a_source_that_the_call_does_not_name_is_not_given_up(tmp_path, encode, cli):
@@ -58,8 +58,9 @@ def test_a_failure_record_of_the_first_release_is_shown_but_not_held_against_the
 
 
 @pytest.fixture
-def given_up(tmp_path, encode, flaky):
-    """A complete dataset without its second source."""
+def given_up(tmp_path, encode, flaky, monkeypatch):
+    """A complete dataset without its second source, whose plan has the digest of an earlier release's."""
+    monkeypatch.setattr("wdsprep.plan.plan.Plan.digest", "format 1")
     (tmp_path / "down").touch()
     out = encode(flaky, NO_VAE, complete=False)
     return encode(flaky, NO_VAE, out, accept_damaged=True)

@@ -22,10 +22,10 @@ def source(tmp_path):
     return folder
 
 
-def forget_sketches(out):
-    """As in a dataset of the first release."""
+def forget_pictures(out):
+    """As in a dataset of an earlier release."""
     for path in out.glob(".wdsprep/receipts/*"):
-        kit.edit_json(path, lambda receipt: {name: x for name, x in receipt.items() if name != "sketch"})
+        kit.edit_json(path, lambda receipt: receipt | {"content": None})
 
 
 @pytest.mark.parametrize("part", [None, (0, 2), (1, 2)])
@@ -47,37 +47,59 @@ def test_a_source_that_is_also_mounted_elsewhere_is_encoded_once(tmp_path, sourc
 
 
 @pytest.mark.parametrize("kind", ["tars", "photos"])
-def test_a_copy_with_new_times_is_refused_with_both_names(tmp_path, source, encode, kind):
+def test_a_copy_with_new_times_is_not_encoded_again(tmp_path, source, encode, kind):
     if kind == "photos":
         source = kit.write_files(tmp_path / "photos", kit.pairs(range(4)))
         os.utime(source / "00000.jpg", (1e9, 1e9))
-    out = encode(source, NO_VAE)
+    times = kit.receipt_times(out := encode(source, NO_VAE))
     copy = shutil.copytree(source, tmp_path / "copy", copy_function=shutil.copy)
-    with pytest.raises(UsageError, match=f"{re.escape(str(source))}.*{re.escape(str(copy))}.*--update"):
-        encode(copy, NO_VAE, out)
-    assert kit.captions(encode(copy, NO_VAE, out, update=True)) == kit.numbered(range(4))
+    for _ in range(2):
+        assert kit.captions(encode(copy, NO_VAE, out)) == kit.numbered(range(4))
+    assert kit.receipt_times(out) == times
+
+
+@pytest.mark.parametrize("packing", ["folder", "tar"])
+def test_a_source_that_is_renamed_and_edited_does_not_count_twice(tmp_path, encode, packing):
+    write = kit.write_tar if packing == "tar" else kit.write_files
+    old, new = (tmp_path / f"{name}.{packing}" for name in ("photos", "photos-clean"))
+    out = encode(write(old, kit.pairs(range(6))), NO_VAE)
+    keys = [sample["key"] for sample in kit.samples(out)]
+    write(old.rename(new), kit.pairs(range(6)) | {"00003.txt": "fixed"})
+    with pytest.raises(UsageError, match=f"{re.escape(str(old))}.*{re.escape(str(new))}.*--update"):
+        encode(new, NO_VAE, out)
+    encode(new, NO_VAE, out, update=True)
+    assert kit.captions(out) == [*kit.numbered(range(3)), "fixed", *kit.numbered([4, 5])]
+    assert [sample["key"] for sample in kit.samples(out)] == keys
+
+
+def test_a_delivery_with_the_same_file_names_is_new_data(tmp_path, encode):
+    def delivery(name, numbers):
+        files = {f"{place}.jpg": kit.jpeg(number) for place, number in enumerate(numbers)}
+        return kit.write_files(tmp_path / name / "photos", files)
+
+    out = encode(delivery("monday", [0, 1, 2]), NO_VAE)
+    shutil.rmtree(tmp_path / "monday")
+    assert kit.manifest(encode(delivery("tuesday", [0, 4, 5]), NO_VAE, out))["samples"] == 6
 
 
 def test_another_tar_of_the_same_size_and_time_is_new_data_even_if_the_first_is_gone(source, encode):
     out = encode(source / "000.tar", NO_VAE)
     (source / "000.tar").unlink()
-    assert kit.captions(encode(source, NO_VAE, out)) == kit.numbered(range(4))
+    assert kit.captions(encode(source / "001.tar", NO_VAE, out)) == kit.numbered(range(4))
 
 
-def test_without_a_sketch_an_exact_time_is_proof_and_a_coarse_one_is_refused(source, encode):
-    os.utime(source / "001.tar", ns=(10**18 + 1, 10**18 + 1))
-    forget_sketches(out := encode(source, NO_VAE))
-    (source / "001.tar").rename(source / "exact.tar")
+def test_with_no_known_picture_the_version_decides_unless_two_sources_have_it(source, encode):
+    forget_pictures(out := encode(source, NO_VAE))
+    (source / "001.tar").rename(source / "b.tar")
     assert kit.captions(encode(source, NO_VAE, out)) == kit.numbered(range(4))
-    (source / "000.tar").rename(source / "coarse.tar")
-    with pytest.raises(UsageError, match="coarse.tar has the size and the time of .*000.tar"):
+    (source / "000.tar").rename(source / "a.tar")
+    with pytest.raises(UsageError, match="may be .*00..tar or .*00..tar"):
         encode(source, NO_VAE, out)
-    assert sorted(kit.captions(encode(source, NO_VAE, out, update=True))) == kit.numbered(range(4))
 
 
-def test_a_tar_that_has_moved_to_a_server_is_refused_with_both_names(source, site, encode):
-    out = encode(source, NO_VAE)
-    url = site.add("001.tar", (source / "001.tar").read_bytes())
+def test_a_tar_that_has_moved_to_a_server_is_not_encoded_again(source, site, encode):
+    times = kit.receipt_times(out := encode(source, NO_VAE))
+    url = site.add("uploaded.tar", (source / "001.tar").read_bytes())
     (source / "001.tar").unlink()
-    with pytest.raises(UsageError, match=f"in/001.tar.*{url}"):
-        encode([source, url], NO_VAE, out)
+    assert kit.captions(encode([source, url], NO_VAE, out)) == kit.numbered(range(4))
+    assert kit.receipt_times(out) == times

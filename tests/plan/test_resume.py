@@ -20,6 +20,24 @@ def test_another_recipe_is_refused(tmp_path, encode, change, message):
     assert kit.manifest(out)["samples"] == 2
 
 
+def test_a_default_that_a_later_release_changes_voids_no_receipt(tmp_path, encode, monkeypatch):
+    from wdsprep.recipe import Recipe
+
+    source = kit.write_tars(tmp_path / "in", 2, 1)
+    times = kit.receipt_times(out := encode(source, {"vae": "none"}, part=(0, 2)))
+    with monkeypatch.context() as patch:
+        patch.setattr(Recipe.model_fields["seed"], "default", 7)
+        Recipe.model_rebuild(force=True)
+        try:
+            with pytest.raises(UsageError, match="--set seed=0"):
+                encode(source, {"vae": "none"}, out)
+            encode(source, {"vae": "none", "seed": 0}, out)
+        finally:
+            patch.undo()
+            Recipe.model_rebuild(force=True)
+    assert times.items() < kit.receipt_times(out).items()
+
+
 def test_other_weights_under_the_same_name_are_refused(tmp_path, encode):
     source, fields = kit.write_tars(tmp_path / "in", 2, 2), {"vae.model": tmp_path / "vae"}
     vae = kit.small_vae()
@@ -90,10 +108,13 @@ def test_a_renamed_folder_and_a_renewed_signature_are_not_new_data(tmp_path, sit
     assert kit.captions(encode([renamed, f"{url}?sig=2"], out=out)) == kit.numbered([0, 5])
 
 
-def test_another_file_of_the_same_name_size_and_time_is_new_data(tmp_path, encode):
+def test_the_same_pictures_with_other_captions_are_new_data_only_if_both_are_named(tmp_path, encode):
     x, y = (kit.write_tar(tmp_path / name / "0.tar", {"a.jpg": kit.jpeg(0), "a.txt": name}) for name in "xy")
     shutil.copystat(x, y)
-    assert kit.captions(encode(y, out=encode(x))) == ["x", "y"]
+    out = encode(x)
+    with pytest.raises(UsageError, match="If these are two sources, name both"):
+        encode(y, out=out)
+    assert kit.captions(encode([x, y], out=out)) == ["x", "y"]
 
 
 def test_a_changed_command_for_the_same_tar_is_not_silent(tmp_path, encode, capfd):

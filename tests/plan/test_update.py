@@ -1,7 +1,10 @@
+import hashlib
 import itertools
 import json
 import os
+import pty
 import shutil
+import sys
 
 import kit
 import pytest
@@ -71,28 +74,90 @@ def test_an_updated_folder_can_still_be_moved(tmp_path, photos, encode):
     assert kit.snapshot(encode(shutil.move(photos, tmp_path / "moved"), FIELDS, out)) == stored
 
 
-def test_a_plan_of_the_first_release_is_left_alone_until_an_update(photos, encode):
-    out = encode(photos, FIELDS)
-    kit.edit_json(out / ".wdsprep/plans/000000.json", lambda x: x | {"units": [unit[:6] for unit in x["units"]]})
-    stored, times = kit.snapshot(out), kit.receipt_times(out)
-    assert kit.snapshot(encode(photos, FIELDS, out, update=True)) == stored
-    fix_a_caption(photos)
-    encode(photos, FIELDS, out, update=True)
-    add(1)(photos)
-    encode(photos, FIELDS, out, update=True)
-    assert (sorted(kit.captions(out)), untouched(out, times)) == (captions_in(photos), [0, 2, 3])
+def edit_unseen(path, old, new):
+    status = path.stat()
+    path.write_bytes(path.read_bytes().replace(old, new))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-def test_tars_are_replaced_added_and_dropped(tmp_path, encode, cli, capfd):
+@pytest.mark.parametrize("packing", ["folder", "tar"])
+def test_an_edit_that_keeps_the_size_and_the_time_is_seen(tmp_path, photos, encode, packing):
+    source = photos if packing == "folder" else kit.write_tars(tmp_path / "in", 4, 6)
+    times = kit.receipt_times(out := encode(source, FIELDS))
+    edit_unseen(source / ("00020.txt" if packing == "folder" else "003.tar"), b"caption 20", b"CAPTION 20")
+    assert "CAPTION 20" in kit.captions(encode(source, FIELDS, out, update=True))
+    assert untouched(out, times) == ([0, 2, 3] if packing == "folder" else [0, 1, 2])
+
+
+def test_files_that_a_filter_or_a_limit_left_unread_do_not_count_as_changed(photos, encode):
+    (photos / "00012.txt").unlink()
+    fields = FIELDS | {"filter.need_caption": True, "limit": 5}
+    times = kit.receipt_times(out := encode(photos, fields))
+    kit.write(photos / "00012.jpg", kit.jpeg(99))
+    assert kit.receipt_times(encode(photos, fields, out, update=True)) == times
+
+
+def table_of_paths(folder, kind):
+    names = [f"{number}.jpg" for number in range(3)]
+    kit.write_files(folder / "images", {name: kit.jpeg(number) for number, name in enumerate(names)})
+    if kind == "parquet":
+        return kit.write(folder / "a.parquet", kit.parquet_bytes({"image": [f"images/{name}" for name in names]}))
+    images = [{"id": number, "file_name": name} for number, name in enumerate(names)]
+    captions = [{"image_id": number, "caption": "a photo"} for number in range(3)]
+    return kit.write(folder / "captions.json", json.dumps({"images": images, "annotations": captions}))
+
+
+@pytest.mark.parametrize("kind", ["parquet", "coco"])
+def test_a_picture_that_a_table_names_by_path_is_replaced(tmp_path, encode, kind):
+    table = table_of_paths(tmp_path / "in", kind)
+    out = encode(table, FIELDS)
+    kit.write(tmp_path / "in/images/1.jpg", kit.jpeg(99))
+    digests = [sample["json"]["sha256"] for sample in kit.samples(encode(table, FIELDS, out, update=True))]
+    assert digests == [hashlib.sha256(kit.jpeg(number)).hexdigest() for number in (0, 99, 2)]
+
+
+def test_a_table_whose_pictures_are_all_out_of_reach_counts_as_gone(tmp_path, encode):
+    table = table_of_paths(tmp_path / "in", "parquet")
+    stored = kit.snapshot(out := encode(table, FIELDS))
+    shutil.rmtree(tmp_path / "in/images")
+    with pytest.raises(UsageError, match="3 samples of .*a.parquet.*--missing drop"):
+        encode(table, FIELDS, out, update=True)
+    assert kit.snapshot(encode(table, FIELDS, out, update=True, missing="keep")) == stored
+
+
+@pytest.mark.parametrize("packing", ["folder", "tar"])
+def test_captions_that_are_added_to_a_set_without_any_are_stored(tmp_path, encode, packing):
+    write, files = kit.write_tar if packing == "tar" else kit.write_files, kit.pairs(range(6))
+    source = write(tmp_path / f"a.{packing}", {name: data for name, data in files.items() if name.endswith("jpg")})
+    out = encode(source, FIELDS)
+    write(source, files)
+    assert kit.digests(encode(source, FIELDS, out, update=True)) == kit.digests(encode(source, FIELDS))
+    assert kit.captions(out) == kit.numbered(range(6))
+
+
+@pytest.mark.parametrize("packing", ["folder", "zip"])
+def test_the_last_class_that_is_left_keeps_its_label(tmp_path, encode, packing):
+    def write(*classes):
+        files = {f"{name}/{number}.jpg": kit.jpeg(number) for name in classes for number in range(2)}
+        if packing == "zip":
+            return kit.write(tmp_path / "pets.zip", kit.zip_bytes(files))
+        shutil.rmtree(tmp_path / "pets", ignore_errors=True)
+        return kit.write_files(tmp_path / "pets", files)
+
+    out = encode(write("cat", "dog"), FIELDS)
+    encode(write("dog"), FIELDS, out, update=True)
+    assert ([sample["cls"] for sample in kit.samples(out)], kit.manifest(out)["classes"]) == ([1, 1], ["cat", "dog"])
+
+
+def test_tars_are_replaced_added_and_dropped(tmp_path, encode, cli):
     source = kit.write_tars(tmp_path / "in", 3, 2)
     out = encode(source)
     times = kit.receipt_times(out)
     kit.write_tar(source / "001.tar", kit.pairs([7, 8, 9]))
     gone = (source / "002.tar").rename(tmp_path / "002.away")
     kit.write_tar(source / "003.tar", kit.pairs([20]))
-    assert kit.captions(encode(source, out=out, update=True)) == kit.numbered([0, 1, 7, 8, 9, 20])
+    assert kit.captions(encode(source, out=out, update=True, missing="drop")) == kit.numbered([0, 1, 7, 8, 9, 20])
     assert untouched(out, times) == [0]
-    assert "what is gone: " + str(source / "002.tar") in capfd.readouterr().err
     cli("verify", out, "--deep")
     gone.rename(source / "002.tar")
     assert kit.captions(encode(source, out=out)) == kit.numbered([0, 1, 7, 8, 9, 20, 4, 5])
@@ -103,7 +168,53 @@ def test_a_source_is_dropped_only_if_it_is_gone_and_not_if_it_is_left_out(tmp_pa
     urls = [site.add(f"{number}.tar", kit.tar_bytes(kit.pairs([number]))) for number in (2, 3)]
     out = encode([source, *urls])
     del site.files["3.tar"]
-    assert kit.captions(encode(source / "000.tar", out=out, update=True)) == kit.numbered([0, 1, 2])
+    assert kit.captions(encode(source / "000.tar", out=out, update=True, missing="drop")) == kit.numbered([0, 1, 2])
+
+
+def test_a_tar_that_a_pattern_has_lost_is_refused_listed_and_dropped_only_by_the_flag(tmp_path, cli):
+    source, out = kit.write_tars(tmp_path / "in", 3, 2), tmp_path / "out"
+    command = ["encode", source / "*.tar", "--out", out, "--vae", "none", "--size", 32]
+    cli(*command)
+    stored = kit.snapshot(out)
+    (source / "001.tar").unlink()
+    for flags in ([], ["--update"], ["--missing", "drop"]):
+        assert "--update --missing drop" in cli(*command, *flags, status=2).err
+    assert f"Gone: 2 samples of {source}/001.tar." in cli(*command, "--update", "--dry-run").out
+    cli(*command, "--update", "--missing", "keep")
+    assert kit.snapshot(out) == stored
+    cli(*command, "--update", "--missing", "drop")
+    cli(*command)
+    assert kit.captions(out) == kit.numbered([0, 1, 4, 5])
+
+
+@pytest.mark.parametrize(("answer", "left"), [("drop", [0]), ("keep", [0, 1])])
+def test_at_a_terminal_the_user_is_asked_before_a_sources_samples_go(tmp_path, encode, monkeypatch, answer, left):
+    out = encode(source := kit.write_tars(tmp_path / "in", 2, 1), FIELDS)
+    (source / "001.tar").unlink()
+    keyboard, terminal = pty.openpty()
+    with open(keyboard, "wb", 0) as user, open(terminal) as stdin, open(os.dup(terminal), "w") as stderr:
+        user.write(f"{answer}\n".encode())
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "stdin", stdin)
+            patch.setattr(sys, "stderr", stderr)
+            encode(source, FIELDS, out, update=True)
+    assert kit.captions(out) == kit.numbered(left)
+
+
+def test_a_url_that_is_not_found_without_its_signature_loses_no_sample(tmp_path, site, encode):
+    url, extra = site.add("a.tar", kit.tar_bytes(kit.pairs([0]))), kit.write_tar(tmp_path / "b.tar", kit.pairs([1]))
+    stored = kit.snapshot(out := encode(f"{url}?sig=ok", FIELDS))
+    del site.files["a.tar"]  # as a private server answers a request with no signature
+    with pytest.raises(UsageError, match="--missing keep"):
+        encode(extra, FIELDS, out, update=True)
+    assert kit.snapshot(out) == stored
+    assert kit.captions(encode(extra, FIELDS, out, update=True, missing="keep")) == kit.numbered([0, 1])
+
+
+def test_a_path_that_is_not_utf8_is_not_taken_for_gone(tmp_path, encode):
+    out = encode(kit.write_tar(tmp_path / os.fsdecode(b"caf\xe9/a.tar"), kit.pairs([0])), FIELDS)
+    extra = kit.write_tar(tmp_path / "b.tar", kit.pairs([1]))
+    assert kit.captions(encode(extra, FIELDS, out, update=True, missing="drop")) == kit.numbered([0, 1])
 
 
 def test_an_update_keeps_to_the_limit(photos, encode):

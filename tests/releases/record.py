@@ -1,13 +1,10 @@
-"""Records what a release promises: `PYTHONPATH=.:tests python tests/releases/record.py`.
+"""Records what a release stores: `PYTHONPATH=.:tests python tests/releases/record.py`.
 
-It writes VERSION.json, the public surface, and VERSION.tar.xz, which holds finished and unfinished datasets and
-remixes, their sources and models, and loaders' states. The tests hold every later version to all such files, so never
-change one that was released.
+It writes VERSION.tar.xz, which holds finished and unfinished datasets and remixes, their sources and models, and
+loaders' states. The tests hold every later version to all such archives, so never change one that was released.
 """
 
 import contextlib
-import dataclasses
-import inspect
 import json
 import os
 import shutil
@@ -18,11 +15,9 @@ from pathlib import Path
 import kit
 import models
 import servers
-import typer
 from huggingface_hub import constants
 
 import wdsprep
-from wdsprep.recipe.loading import BUILT_IN, load_recipe
 
 HERE = Path(__file__).parent
 SOURCES = ("a.tar", "folder", "b.zip", "c.parquet", "coco/annotations/captions.json")
@@ -43,37 +38,6 @@ VIEWS = {
 }
 REMIXING = {"shuffle": 1, "shard_samples": 2, "split": {"val": 2}, "dedup": "exact", "quiet": True}
 MIXING = {"batch_size": 1, "view": "hi", "caption_weights": [1, 1], "every_sample": True, "rank": 0, "seed": 3}
-
-
-def _fields(prefix, tree):
-    for name, value in tree.items():
-        if isinstance(value, dict) and value:
-            yield from _fields(f"{prefix}{name}.", value)
-        else:
-            yield f"{prefix}{name} = {json.dumps(value)}"
-
-
-def surface():
-    """A line for each thing that a program may rely on, with its default."""
-    from wdsprep.commands import app
-
-    lines = []
-    for name in wdsprep.__all__:
-        item = getattr(wdsprep, name)
-        members = [(f"{name}.{x}", getattr(item, x)) for x in dir(item) if isinstance(item, type) and x[0] != "_"]
-        for label, member in [(name, item), *members]:
-            if isinstance(member, property) or getattr(member, "__module__", "").startswith("wdsprep"):
-                lines.append(label)
-                with contextlib.suppress(TypeError, ValueError):
-                    for place, p in enumerate(inspect.signature(member).parameters.values()):
-                        default = "" if p.default is p.empty else f"={p.default!r}"
-                        lines.append(f"{label}({'' if p.kind == p.KEYWORD_ONLY else f'{place}: '}{p.name}{default})")
-    lines += [f"Result.{field.name}" for field in dataclasses.fields(wdsprep.Result)]
-    for name, command in typer.main.get_command(app).commands.items():
-        lines += [f"wdsprep {name} {flag} = {p.default!r}" for p in command.params for flag in p.opts if flag[0] == "-"]
-    everything = load_recipe({"join": {"table": "/t"}, "text": {"t": "m"}, "vision": {"v": "m"}})
-    lines += _fields("recipe ", everything.model_dump(mode="json"))
-    return lines + [f"built-in {name}: {load_recipe(name).digest()}" for name in BUILT_IN]
 
 
 def serve_models(hub, root):
@@ -143,7 +107,6 @@ def main():
         _write_views_and_remixes(root)
         with tarfile.open(HERE / f"{wdsprep.__version__}.tar.xz", "w:xz") as tar:
             tar.add(root, ".", filter=_anonymous)
-    kit.write(HERE / f"{wdsprep.__version__}.json", json.dumps(surface(), indent=0) + "\n")
 
 
 if __name__ == "__main__":

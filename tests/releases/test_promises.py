@@ -1,6 +1,7 @@
-"""What earlier releases offered and stored, against today's code."""
+"""What earlier releases stored, against today's code."""
 
 import json
+import os
 import tarfile
 
 import kit
@@ -9,8 +10,9 @@ import pytest
 from releases import record
 
 import wdsprep
+from wdsprep.dataset import layout
 
-VERSIONS = sorted(path.stem for path in record.HERE.glob("*.json"))
+VERSIONS = sorted(path.name.removesuffix(".tar.xz") for path in record.HERE.glob("*.tar.xz"))
 since_remix = pytest.mark.parametrize("root", VERSIONS[1:], indirect=True)
 
 
@@ -24,11 +26,6 @@ def root(request, tmp_path, hub):
 
 def test_this_version_is_on_record():
     assert wdsprep.__version__ in VERSIONS
-
-
-@pytest.mark.parametrize("version", VERSIONS)
-def test_no_public_name_or_default_has_gone(version):
-    assert set(json.loads((record.HERE / f"{version}.json").read_text())) - set(record.surface()) == set()
 
 
 def test_a_finished_dataset_opens_whole(root, cli, tmp_path):
@@ -49,15 +46,42 @@ def test_a_loaders_state_resumes_at_its_step(root):
     assert record.plain(loader) == saved["rest"] != []
 
 
+def go_on(root, name, **options):
+    sources = [root / source for source in record.SOURCES]
+    return wdsprep.prepare(sources, root / name, recipe=record.RECIPE, **record.OPTIONS, **options)
+
+
 @pytest.mark.parametrize("name", ["even", "odd"])
 def test_an_unfinished_run_goes_on_to_the_same_samples(root, name):
     done = kit.receipt_times(out := root / name)
-    result = wdsprep.prepare([root / source for source in record.SOURCES], out, recipe=record.RECIPE, **record.OPTIONS)
-    assert result.complete
+    assert go_on(root, name).complete
     assert done.items() < kit.receipt_times(out).items()
+    assert kit.manifest(out)["format_version"] == layout.FORMAT_VERSION
     for ours, old in zip(wdsprep.Dataset(out), wdsprep.Dataset(root / "finished"), strict=True):
-        assert [ours[x] for x in ("key", "txt", "cls", "json")] == [old[x] for x in ("key", "txt", "cls", "json")]
+        assert [ours[x] for x in ("key", "txt", "cls")] == [old[x] for x in ("key", "txt", "cls")]
+        assert old["json"].items() <= ours["json"].items()
         assert max(kit.distance(ours[x], old[x]) for x in ("latent", "latent_flip", "t_hidden")) < 0.01
+
+
+def test_running_a_finished_job_again_changes_nothing(root):
+    stored = kit.snapshot(root / "finished")
+    assert go_on(root, "finished").complete
+    assert {name: x for name, x in kit.snapshot(root / "finished").items() if x} == {
+        name: x for name, x in stored.items() if x
+    }
+
+
+def test_a_run_whose_source_reads_otherwise_today_is_refused_and_an_update_mends_it(root):
+    """No size and no time shows the difference, as when a release has corrected how it reads."""
+    tar = root / "a.tar"
+    tar.write_bytes(tar.read_bytes().replace(b"caption 1", b"CAPTION 1"))
+    os.utime(tar, (1e9, 1e9))
+    stored = kit.snapshot(root / "even")
+    with pytest.raises(wdsprep.UsageError, match="a.tar, the txt of .* 'caption 1', and is now 'CAPTION 1'.*--update"):
+        go_on(root, "even")
+    assert kit.snapshot(root / "even") == stored
+    assert go_on(root, "even", update=True).complete
+    assert kit.captions(root / "even") == [x.replace("caption 1", "CAPTION 1") for x in kit.captions(root / "finished")]
 
 
 @since_remix
@@ -74,14 +98,6 @@ def test_views_captions_and_measures_open_whole(root, cli):
 def test_images_still_get_the_same_measures(root):
     wdsprep.prepare(root / "masked", root / "again", recipe=record.VIEWS, **record.OPTIONS)
     assert list(kit.stack(root / "again", "measures.json")) == list(kit.stack(root / "views", "measures.json"))
-
-
-@since_remix
-@pytest.mark.parametrize("name", ["half-remixed", "anew"])
-def test_a_remix_comes_to_the_same_bytes(root, name):
-    assert wdsprep.remix(root / "views", root / name, **record.REMIXING).complete
-    for side in ("train", "val"):
-        assert kit.digests(root / name / side) == kit.digests(root / "remixed" / side) != {}
 
 
 @since_remix

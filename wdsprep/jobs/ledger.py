@@ -12,10 +12,10 @@ import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from pydantic import ValidationError
-
 from wdsprep.dataset import layout
 from wdsprep.dataset.changing import is_complete
+from wdsprep.dataset.foreign import remove_energon_index
+from wdsprep.dataset.migrations.runs import receipt_as_today
 from wdsprep.errors import Blame, Overtaken
 from wdsprep.jobs.handover import Handover
 from wdsprep.jobs.receipts import Receipt
@@ -89,9 +89,10 @@ class Ledger:
 
     def receipt(self, unit: int, staged: bool = False) -> Receipt | None:
         """None also for one that cannot be read: its unit is then done again."""
+        data = self.folder.read(_place(layout.receipt_name(unit), staged))
         try:
-            return Receipt.model_validate_json(self.folder.read(_place(layout.receipt_name(unit), staged)) or b"")
-        except ValidationError:
+            return Receipt.model_validate(receipt_as_today(json.loads(data or b"")))
+        except (ValueError, KeyError, TypeError, AttributeError):
             return None
 
     def receipts(self, units: Sequence[int]) -> list[Receipt | None]:
@@ -162,6 +163,8 @@ class Ledger:
             finally:
                 mark.discard()
             self._has_announced = True
+            if note := remove_energon_index(self.folder):
+                self.folder.patience.warn(note)
 
     def _announce_if_lacking(self, unit: int, is_locked: bool) -> None:
         self.announce_change(is_locked, lambda: self._lacks(unit, staged=False))

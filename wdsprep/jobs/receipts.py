@@ -19,7 +19,7 @@ class Receipt(BaseModel, frozen=True):
 
     unit: int
     identity: str  # the text of the unit's version
-    recipe: str  # a digest
+    recipe: str  # the plan's digest
     read: int
     written: int
     skipped: dict[str, int]
@@ -29,8 +29,7 @@ class Receipt(BaseModel, frozen=True):
     partial: bool  # the limit ended it
     damage: str  # why it could not be read to its end
     runtime: Runtime
-    # The first release stored none of these.
     examples: dict[str, str] = {}  # for the notes that are warnings
-    sketch: str = ""  # a digest of a little of the source, by which it is known under another name or time
-    content: Content | None = None  # None if the unit was not read, or not by this release
-    source_failed: bool = False  # the damage is known to be the source's own
+    content: Content | None = None  # None if it is not known
+    deserves_another_try: bool = False  # its damage may not have been the source's own
+    sketch: str = ""

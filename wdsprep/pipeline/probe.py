@@ -11,7 +11,7 @@ from wdsprep.pipeline.skips import is_hopeless, note_example
 from wdsprep.pipeline.work import Work
 from wdsprep.plugins import PluginError
 from wdsprep.records import Batch, Begin, End, Event, Failure, Sightings, Task, Unit
-from wdsprep.sources.base import Damage, leave_uncorrected, refuse_correction
+from wdsprep.sources.base import Damage
 from wdsprep.sources.kinds import source_of
 
 SAMPLES = 3
@@ -21,8 +21,6 @@ def _only_looking(work: Work, samples: int) -> Work:
     context = work.context
     if context.damage:
         context = dataclasses.replace(context, damage=Damage.OVERLOOKED)
-    if context.corrects is refuse_correction:  # the stored samples are to be seen as they were read
-        context = dataclasses.replace(context, corrects=leave_uncorrected)
     return dataclasses.replace(work, context=context, batch_size=min(samples, work.batch_size), is_a_look=True)
 
 

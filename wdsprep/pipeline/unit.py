@@ -14,7 +14,6 @@ from wdsprep.errors import (
     Corrupt,
     NotDamage,
     ReadAgain,
-    ReadsOtherwise,
     SourceError,
     Unreachable,
     blame_for,
@@ -29,7 +28,7 @@ from wdsprep.pipeline.stages.select import reading_context, select
 from wdsprep.pipeline.work import Work
 from wdsprep.plugins import PluginError
 from wdsprep.records import Begin, End, Event, Failure, Sightings, Task, Unit
-from wdsprep.sources import check_unchanged, read_unit, sketch_of
+from wdsprep.sources import check_unchanged, read_unit
 from wdsprep.sources.base import Context
 from wdsprep.sources.content import ContentMeter
 from wdsprep.sources.kinds import source_of
@@ -104,8 +103,7 @@ def run_unit(task: Task, work: Work) -> Generator[Event, None, None]:
     work = dataclasses.replace(work, context=work.context.for_task(task))
     try:
         end = yield from _whole_reading(task, work, seen)
-        end = dataclasses.replace(end, sketch=sketch_of(unit))
         check_unchanged(unit)  # last of all, so that all that was read is of the planned version
     except Exception as error:
-        end = End(unit.index, failure=_failure(unit, error), ends_job=isinstance(error, PluginError | ReadsOtherwise))
+        end = End(unit.index, failure=_failure(unit, error), ends_job=isinstance(error, PluginError))
     yield dataclasses.replace(end, seen=seen)

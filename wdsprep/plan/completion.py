@@ -11,6 +11,7 @@ from typing import Any
 
 import wdsprep
 from wdsprep.dataset import layout
+from wdsprep.dataset.foreign import shard_lists
 from wdsprep.dataset.manifest import Checksummed, Damaged, Manifest, ShardEntry, Statistics
 from wdsprep.jobs.handover import Handover, abort_unfinished_uploads, clear_uploads
 from wdsprep.jobs.ledger import Ledger
@@ -113,15 +114,10 @@ def _remove_stray_shards(ledger: Ledger, plan: Plan, manifest: Manifest) -> None
 
 def _summary_files(folder: Folder, manifest: Manifest) -> dict[str, str]:
     """The indexes for open_clip and for wids, and last the manifest."""
-    listed = [{"url": shard.name, "nsamples": shard.samples, "filesize": shard.bytes} for shard in manifest.shards]
     extras: dict[str, Any] = {"versions": _versions()}
     if empty := folder.read(layout.EMPTY_CAPTION):
         extras["empty_caption"] = Checksummed(name=layout.EMPTY_CAPTION, sha256=hashlib.sha256(empty).hexdigest())
-    return {
-        layout.SIZES: json.dumps({shard.name: shard.samples for shard in manifest.shards}),
-        layout.WIDS_INDEX: json.dumps({"__kind__": "wids-shard-index-v1", "wids_version": 1, "shardlist": listed}),
-        layout.MANIFEST: json.dumps(manifest.model_copy(update=extras).as_json(), indent=1),
-    }
+    return shard_lists(manifest) | {layout.MANIFEST: json.dumps(manifest.model_copy(update=extras).as_json(), indent=1)}
 
 
 def _stored_manifest(folder: Folder) -> dict[str, Any]:

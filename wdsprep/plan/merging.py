@@ -1,30 +1,56 @@
-"""Holds the units that a call lists against those that are already planned."""
+"""Holds the units that a call lists against those that are already planned.
+
+A finished unit stands as long as its source gives the content that its receipt states. Reading it is spared where the
+listing's version can tell: another size means a change, and the same version means none. An update does not take a
+local file's word for that.
+"""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+import os
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
-from wdsprep.errors import ReadsOtherwise
 from wdsprep.jobs.receipts import Receipt
-from wdsprep.plan.moves import Moves, is_gone
-from wdsprep.plan.plan import Plan, refusal
+from wdsprep.plan import gone
+from wdsprep.plan.moves import find_moves
+from wdsprep.plan.namesakes import with_namesakes
+from wdsprep.plan.plan import Plan, by_source, refusal
 from wdsprep.records import Basis, Unit, Version
-from wdsprep.sources.base import Listing
+from wdsprep.sources import looking
+from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.kinds import VOID
-from wdsprep.storage import Folder, versions
+from wdsprep.storage import Folder
+from wdsprep.storage.addresses import is_http
+from wdsprep.storage.versions import ignores_etags
 from wdsprep.text import first_few
 
-
-class Change(NamedTuple):
-    """A finished unit whose source has another version now."""
-
-    unit: Unit
-    now: Version
+_SAMPLES_TO_FIND_A_PICTURE = 1000
 
 
-def _under_planned_names(listed: Sequence[Unit], planned_as: Mapping[str, str]) -> list[Unit]:
-    """A source that has moved keeps its name in the plan, and in its samples."""
-    return [dataclasses.replace(x, source=planned_as[x.source]) if x.source in planned_as else x for x in listed]
+@dataclass
+class Merged:
+    """The planned units, brought up to date, and then the new ones."""
+
+    units: list[Unit]
+    moves: dict[str, str]  # the planned name of each source that has moved, by its new name
+    changed: dict[int, Unit] = field(default_factory=dict)  # the finished units that must go, as they were planned
+    added: list[Unit] = field(default_factory=list)
+    dropped: dict[str, int] = field(default_factory=dict)  # the sources that are gone, with their stored samples
+
+    def describe(self) -> list[str]:
+        changed = [unit.label for unit in self.changed.values() if unit.source not in self.dropped]
+        parts = {
+            "Changed": changed and first_few(changed),
+            "New": self.added and first_few([unit.label for unit in self.added]),
+            "Gone": self.dropped and gone.describe_gone(self.dropped),
+        }
+        return [f"{what}: {text}." for what, text in parts.items() if text]
+
+
+def numbered(listed: Sequence[Unit], start: int = 0) -> list[Unit]:
+    return [dataclasses.replace(unit, index=index) for index, unit in enumerate(listed, start)]
 
 
 def _emptied(unit: Unit) -> Unit:
@@ -32,82 +58,166 @@ def _emptied(unit: Unit) -> Unit:
     return Unit(VOID, unit.source, Version("no such slice"), unit.span, index=unit.index)
 
 
-def _brought_up_to_date(old: Unit, new: Unit, is_finished: bool, warn: Callable[[str], None]) -> Unit:
-    """It keeps its old version where nothing says that the content has changed."""
-    new = dataclasses.replace(new, index=old.index)
-    if new.version == old.version:
-        return new
-    if new.kind != VOID and versions.is_unchanged(old.source, old.version.text, new.version.text):
-        return dataclasses.replace(new, version=old.version)
-    is_command = new.version.basis is Basis.COMMAND
-    if is_command and is_finished:
-        warn("a pipe: command has changed, and is taken to give the tar of the same name that it gave before")
-    one_side_is_blind = not new.version or (is_finished and not old.version)  # a server could not say, at the time
-    if is_command or (one_side_is_blind and new.kind != VOID):
-        return dataclasses.replace(new, version=old.version, estimate=old.estimate)
-    return new
+def _has_another_size(old: Unit, new: Unit) -> bool:
+    sizes = old.version.size, new.version.size
+    return new.kind == VOID or (None not in sizes and sizes[0] != sizes[1])
 
 
-def merge_units(
-    planned: Sequence[Unit], listed: Sequence[Unit], finished: Collection[int], warn: Callable[[str], None]
-) -> tuple[list[Unit], list[Change]]:
-    """The planned units, brought up to date, then the new ones; and the finished units that have changed."""
-    now = {(unit.source, unit.span): unit for unit in listed}
-    named = {source for source, _ in now}
-    units, changes = [], []
-    for old in planned:
-        if old.kind == VOID or old.source not in named:
-            units.append(old)
-            continue
-        listed_unit = now.pop((old.source, old.span), None) or _emptied(old)
-        new = _brought_up_to_date(old, listed_unit, old.index in finished, warn)
-        if old.index in finished and new.version != old.version:
-            changes.append(Change(old, new.version))
-        units.append(new)
-    units += [dataclasses.replace(unit, index=index) for index, unit in enumerate(now.values(), len(units))]
-    return units, changes
+def _tells_nothing(unit: Unit) -> bool:
+    """Of a listed unit's stamp. A server may not have answered, and a command says nothing of what it prints."""
+    is_ignored = is_http(unit.source) and ignores_etags()
+    return not unit.version.stamp or unit.version.basis is Basis.COMMAND or is_ignored
 
 
-def _without_what_is_gone(units: Sequence[Unit], warn: Callable[[str], None]) -> list[Unit]:
-    unnamed = dict.fromkeys(unit.source for unit in units if unit.access is None and unit.kind != VOID)
-    gone = dict.fromkeys(filter(is_gone, unnamed))
-    if gone:
-        warn(f"dropping the samples of what is gone: {first_few(list(gone))}")
-    return [_emptied(unit) if unit.source in gone else unit for unit in units]
+def _looks_unchanged(old: Unit, new: Unit) -> bool:
+    if _has_another_size(old, new):
+        return False
+    was_unknown = not old.version.stamp and (new.version.basis is not Basis.DIGEST or old.estimate == new.estimate)
+    return old.version == new.version or was_unknown or _tells_nothing(new)
+
+
+def _must_be_read(old: Unit, new: Unit, receipt: Receipt | None, is_doubted: bool) -> bool:
+    if not (receipt and receipt.content) or receipt.damage or _has_another_size(old, new):
+        return False
+    if _looks_unchanged(old, new):
+        return is_doubted and looking.may_change_unseen(new)
+    return looking.can_be_read_again(new)
+
+
+def _unchanged(
+    pairs: Sequence[tuple[Unit, Unit]], copied: Collection[str], receipts: Mapping[int, Receipt], context: Context
+) -> set[int]:
+    """Takes each planned unit with the listed one in its place. `copied` sources are still in their old places too."""
+
+    def is_as_encoded(unit: Unit) -> bool:
+        receipt = receipts[unit.index]
+        return bool(receipt.content and looking.gives(unit, receipt.content, receipt.partial, context))
+
+    def must_be_read(old: Unit, new: Unit) -> bool:
+        is_doubted = context.updating or (old.source in copied and not old.version.is_unique)
+        return _must_be_read(old, new, receipts.get(old.index), is_doubted)
+
+    verdicts = {old.index: _looks_unchanged(old, new) for old, new in pairs}
+    to_read = [new for old, new in pairs if must_be_read(old, new)]
+    with ThreadPoolExecutor(looking.THREADS) as pool:
+        verdicts.update(zip((unit.index for unit in to_read), pool.map(is_as_encoded, to_read), strict=True))
+    return {index for index, is_unchanged in verdicts.items() if is_unchanged}
+
+
+def _carried_over(old: Unit, new: Unit) -> Unit:
+    """An unchanged unit keeps its KEYs, and its version too unless the listing has a better one."""
+    if _tells_nothing(new) and _looks_unchanged(old, new):
+        new = dataclasses.replace(new, version=old.version, estimate=old.estimate)
+    return dataclasses.replace(new, is_keyed_by_place=True) if old.is_keyed_by_place else new
+
+
+def _warn_of_doubts(planned: Sequence[Unit], listing: Listing, merged: Merged, finished: Mapping[int, Receipt]) -> None:
+    if merged.moves:
+        listing.warn("{} is taken for {}, which the plan knows".format(*next(iter(merged.moves.items()))))
+    commands = {unit.source: unit.version for unit in listing.units if unit.version.basis is Basis.COMMAND}
+    if any(unit.index in finished and commands.get(unit.source, unit.version) != unit.version for unit in planned):
+        listing.warn("a pipe: command has changed, and is taken to give the tar of the same name that it gave before")
+    left_out = [unit.source for unit in merged.units if unit.access is None and unit.kind != VOID]
+    twins = {os.path.basename(source): source for source in left_out}
+    for unit in merged.added:
+        if twin := twins.get(os.path.basename(unit.source)):
+            listing.warn(f"{unit.source} is added as new data; if it is a copy of {twin}, it will count twice")
+            break
+
+
+def match(planned: Sequence[Unit], listing: Listing, receipts: Mapping[int, Receipt], context: Context) -> Merged:
+    """A source that has moved keeps its name in the plan, and in its samples. One that is not listed stays as it is."""
+    moves = find_moves(planned, listing.units, receipts, context)
+    listed = [dataclasses.replace(x, source=moves[x.source]) if x.source in moves else x for x in listing.units]
+    now, named = {(unit.source, unit.span): unit for unit in listed}, {unit.source for unit in listed}
+    pairs = [
+        (old, dataclasses.replace(now.pop((old.source, old.span), None) or _emptied(old), index=old.index))
+        for old in planned
+        if old.kind != VOID and old.source in named
+    ]
+    copied = {old for new, old in moves.items() if gone.is_another_file(old, new)}
+    added = numbered(list(now.values()), len(planned))
+    merged, unchanged = Merged([*planned, *added], moves, added=added), _unchanged(pairs, copied, receipts, context)
+    for old, new in pairs:
+        merged.units[old.index] = _carried_over(old, new) if old.index in unchanged else new
+        if old.index in receipts and old.index not in unchanged:
+            merged.changed[old.index] = old
+    return merged
+
+
+def _refuse_changes(merged: Merged, receipts: Mapping[int, Receipt], folder: Folder) -> None:
+    """A unit that was damaged may have been repaired, and needs no flag."""
+    new_names, refused = {old: new for new, old in merged.moves.items()}, []
+    changed = [unit for index, unit in merged.changed.items() if not receipts[index].damage]
+    for unit in changed:
+        where = f" at {new_names[unit.source]}" if unit.source in new_names else ""
+        refused.append((unit.label, unit.version.text, merged.units[unit.index].version.text + where))
+    if not refused:
+        return
+    advice, first = ", or add --update to encode again what has changed", changed[0]
+    if first.source in new_names:
+        advice += ". If these are two sources, name both"
+    elif is_http(first.source) and not _has_another_size(first, merged.units[first.index]):
+        advice += (
+            ". If its server has several copies that differ only in their ETags, set WDSPREP_IGNORE_ETAGS=1 to go by "
+            "size alone"
+        )
+    raise refusal(folder, "source", refused, advice)
+
+
+def _without_pictures(merged: Merged, receipts: Mapping[int, Receipt], context: Context) -> list[str]:
+    """The tables that are as they were, while all the files that they name are gone."""
+    return [
+        source
+        for source, units in by_source(merged.units).items()
+        if any(merged.changed.get(unit.index) == unit for unit in units)
+        and all(unit.index in merged.changed for unit in units if unit.index in receipts)
+        and not looking.first_pictures(units, context, _SAMPLES_TO_FIND_A_PICTURE)
+    ]
+
+
+def _settle_what_is_gone(
+    merged: Merged, stored: Plan, names: Sequence[str], receipts: Mapping[int, Receipt], context: Context
+) -> None:
+    """Without --update, a source that the call merely leaves out is not looked for."""
+    unlisted = dict.fromkeys(unit.source for unit in merged.units if unit.access is None and unit.kind != VOID)
+    doubtful = [x for x in unlisted if context.updating or gone.would_be_listed(x, names, stored.sources)]
+    sources = dict.fromkeys([*filter(gone.is_gone, doubtful), *_without_pictures(merged, receipts, context)])
+    held = Counter[str]()
+    for index, receipt in receipts.items():
+        if receipt.written and stored.units[index].source in sources:
+            held[stored.units[index].source] += receipt.written
+    kept = held if held and not gone.may_drop(held, context) else {}
+    if context.updating:
+        merged.dropped = {source: held[source] for source in sources if source not in kept}
+    for index, unit in enumerate(stored.units):
+        if unit.source in kept:
+            merged.changed.pop(index, None)
+        elif unit.source in merged.dropped and unit.kind != VOID:
+            merged.units[index] = _emptied(unit)
+
+
+def merge(
+    stored: Plan, names: Sequence[str], listing: Listing, receipts: Mapping[int, Receipt], context: Context, out: Folder
+) -> Merged:
+    """Refuses a finished unit that has changed, unless this is an update. `names` are this call's sources."""
+    merged = match(stored.units, listing, receipts, context)
+    if not context.updating:
+        _refuse_changes(merged, receipts, out)
+    _settle_what_is_gone(merged, stored, names, receipts, context)
+    if merged.dropped:
+        listing.warn(f"dropping what is gone: {gone.describe_gone(merged.dropped)}")
+    _warn_of_doubts(stored.units, listing, merged, receipts)
+    merged.units = with_namesakes(merged.units, stored.units)
+    return merged
 
 
 def match_units(
     planned: Sequence[Unit], listing: Listing, receipts: Mapping[int, Receipt], updating: bool
-) -> tuple[list[Unit], list[Change], dict[str, str]]:
-    """As `merge_units`, for sources that may have moved. Also gives the planned name of each that has."""
-    moves = Moves(planned, listing.units, receipts)
-    moves.find(updating, listing.warn)
-    listed = _under_planned_names(listing.units, moves.planned_as)
-    return *merge_units(planned, listed, receipts, listing.warn), moves.planned_as
+) -> tuple[list[Unit], list[tuple[Unit, Version]], dict[str, str]]:
+    """For plan/revisiting.py."""
+    from wdsprep.limits import Limits
+    from wdsprep.sources.spec import SourceSpec
 
-
-def _refuse_another_decoding(changed: Sequence[Unit], listing: Listing) -> None:
-    """A unit's version covers the captions from its table, so it changes when the table is decoded otherwise."""
-    for unit in changed:
-        if table := listing.doubtful_tables.get(unit.source):
-            raise ReadsOtherwise(f"read other captions from {table}, which is not UTF-8 (or the source has changed)")
-
-
-def updated_units(
-    stored: Plan, listing: Listing, receipts: Mapping[int, Receipt], updating: bool, folder: Folder
-) -> list[Unit]:
-    """All units. Refuses a finished one that has changed, unless this is an update or the unit was damaged."""
-    units, changes, planned_as = match_units(stored.units, listing, receipts, updating)
-    if updating:
-        return _without_what_is_gone(units, listing.warn)
-    if stored.has_an_older_reading:
-        _refuse_another_decoding([change.unit for change in changes], listing)
-    new_names, refused = {old: new for new, old in planned_as.items()}, []
-    for unit, now in changes:
-        where = f" at {new_names[unit.source]}" if unit.source in new_names else ""
-        if not receipts[unit.index].damage:
-            refused.append((unit.label, unit.version.text, now.text + where))
-    if refused:
-        advice = ", or add --update to encode again what has changed" + versions.advice(*refused[0])
-        raise refusal(folder, "source", refused, advice)
-    return units
+    merged = match(planned, listing, receipts, Context(SourceSpec(), Limits()))
+    return merged.units, [(x, merged.units[n].version) for n, x in merged.changed.items()], merged.moves

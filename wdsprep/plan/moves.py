@@ -1,151 +1,138 @@
 """Recognises a planned source under another name. It would be encoded twice otherwise.
 
-Only a source that the call no longer names can have moved, and only to a name that the plan does not know.
+Only a source that the call no longer names can have moved, and only to a name that the plan does not know. The two are
+one source if they begin with the same pictures, or if they have a version that no other source can have. Where no
+picture of the planned one is known, as before it has been read, its name and version stand in for them.
+
+Whether a source that has moved has also changed is for merging.py to tell.
 """
 
-import contextlib
+import functools
 import os
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from pathlib import Path
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
-from wdsprep.errors import SourceError, UsageError
+from wdsprep.errors import UsageError
 from wdsprep.jobs.receipts import Receipt
-from wdsprep.records import Basis, Unit
-from wdsprep.sources import sketch_of
-from wdsprep.sources.kinds import VOID
+from wdsprep.plan.gone import is_gone
+from wdsprep.plan.plan import by_source
+from wdsprep.records import Content, Unit
+from wdsprep.sources.base import Context
+from wdsprep.sources.looking import THREADS, can_be_read_again, first_pictures
 from wdsprep.storage.addresses import is_url
-from wdsprep.storage.files import File
+
+_LEAST_TO_READ = 32
+_LEAST_OF_A_TREE = 1000  # its samples are sorted by name, so new ones may have come before the known ones
 
 
-def is_gone(source: str) -> bool:
-    """For a source that the call does not name. Of a command or a Hub file, that is the only sign."""
-    if source.startswith(("pipe:", "hf://")):
-        return True
-    if not is_url(source):  # it may be a member of an archive
-        return not (os.path.exists(source) or any(parent.is_file() for parent in Path(source).parents))
-    try:
-        File.at(source)
-    except (SourceError, OSError) as error:
-        return isinstance(error, FileNotFoundError) or getattr(error, "status", None) in (404, 410)
-    return False
+class Sign(NamedTuple):
+    """A listed source is the planned one if it shows more than half of these marks."""
+
+    source: str
+    marks: frozenset[Hashable]
+    only_if_gone: bool = False  # from its old place
 
 
 def _name(unit: Unit) -> str:
     return os.path.basename(unit.source)
 
 
-def _extent(unit: Unit) -> Hashable:
-    """What no move changes: a file's size, or a slice's number of samples."""
-    return unit.kind, unit.version.text.partition(", ")[0]
+def _signs(unit: Unit, pictures: Sequence[str], is_known: bool, is_begun: bool) -> Iterator[Sign]:
+    """Of a planned unit. `is_known` says that there are pictures to know its source by."""
+    if unit.version.is_unique:
+        yield Sign(unit.source, frozenset([(unit.span, unit.version)]))
+    if is_known:
+        yield Sign(unit.source, frozenset(pictures))
+    elif unit.version and not unit.source.startswith(("pipe:", "hf://")):
+        yield Sign(unit.source, frozenset([(_name(unit), unit.version)]))
+        yield Sign(unit.source, frozenset([unit.version]), only_if_gone=True)
+        if not is_begun or unit.version.size:
+            yield Sign(unit.source, frozenset([(_name(unit), unit.version.size if is_begun else unit.kind)]), True)
 
 
-def _is_same_file(old: Unit, new: Unit) -> bool:
-    with contextlib.suppress(OSError):
-        return os.path.samefile(old.source, new.source)
-    return False
+def _listed_marks(unit: Unit) -> list[Hashable]:
+    name = _name(unit)
+    return [(unit.span, unit.version), (name, unit.version), unit.version, (name, unit.version.size), (name, unit.kind)]
 
 
-def _sketch_in_its_old_place(unit: Unit) -> str:
-    with contextlib.suppress(OSError):
-        if unit.version.basis is Basis.LOCAL_TIME and (file := File.local(unit.source)).version == unit.version:
-            return file.sketch()
-    return ""
+class _Missing:
+    """The planned sources that the call does not name."""
+
+    def __init__(
+        self, sources: Mapping[str, Sequence[Unit]], receipts: Mapping[int, Receipt], readable_kinds: set[str]
+    ) -> None:
+        self._signs: dict[Hashable, list[Sign]] = defaultdict(list)  # by each of their marks
+        self._is_gone = functools.cache(is_gone)
+        self._reach, self._looks = 0, set[Hashable]()
+        self.unproven: set[str] = set()  # those that have stored samples, and no known picture
+        for units in sources.values():
+            finished = {unit.index: receipts[unit.index] for unit in units if unit.index in receipts}
+            contents = {n: x.content for n, x in finished.items() if x.content and x.content.pictures}
+            self._add(units, contents if units[0].kind in readable_kinds else {}, is_begun=bool(finished))
+
+    def _add(self, units: Sequence[Unit], contents: Mapping[int, Content], is_begun: bool) -> None:
+        for unit in units:
+            pictures = contents[unit.index].pictures if unit.index in contents else ()
+            for sign in _signs(unit, pictures, bool(contents), is_begun):
+                for mark in sign.marks:
+                    self._signs[mark].append(sign)
+        if contents:
+            self._reach = max(self._reach, *(content.reach for content in contents.values()))
+            self._looks |= {_name(units[0]), units[0].version.size}
+        elif is_begun:
+            self.unproven.add(units[0].source)
+
+    def _shown_by(self, marks: set[Hashable]) -> Counter[str]:
+        shared = Counter(sign for mark in marks for sign in self._signs.get(mark, ()))
+        shown = (sign for sign, count in shared.items() if 2 * count > len(sign.marks))
+        return Counter(sign.source for sign in shown if not sign.only_if_gone or self._is_gone(sign.source))
+
+    def candidates(self, units: Sequence[Unit], context: Context) -> Counter[str]:
+        """For a listed source: those that it may be, with the number of signs for each."""
+        first, marks = units[0], {mark for unit in units for mark in _listed_marks(unit)}
+        is_proven = first.version.is_unique and any((unit.span, unit.version) in self._signs for unit in units)
+        is_local = not (is_url(first.source) or first.source.startswith("pipe:"))
+        is_worth_reading = is_local or not self._looks.isdisjoint([_name(first), first.version.size])
+        if self._looks and is_worth_reading and not is_proven:
+            count = max(2 * self._reach, _LEAST_OF_A_TREE if first.first else _LEAST_TO_READ)
+            marks.update(first_pictures(units, context, count))
+        return self._shown_by(marks)
 
 
-def _has_a_coarse_time(unit: Unit) -> bool:
-    """Whole seconds, as archives and some servers keep them, are shared by many files."""
-    return unit.version.text.endswith("000000000 ns")
+def find_moves(
+    planned: Sequence[Unit], listed: Sequence[Unit], receipts: Mapping[int, Receipt], context: Context
+) -> dict[str, str]:
+    """The planned name of each source that has moved, by its new name. `receipts` are those of the finished units."""
+    before, now = by_source(planned), by_source(listed)
+    unnamed = {source: units for source, units in before.items() if source not in now}
+    unknown = {source: units for source, units in now.items() if source not in before}
+    if not (unnamed and unknown):
+        return {}
+    unreadable_kinds = {units[0].kind for units in unknown.values() if not can_be_read_again(units[0])}
+    missing = _Missing(unnamed, receipts, {units[0].kind for units in unnamed.values()} - unreadable_kinds)
+    with ThreadPoolExecutor(THREADS) as pool:
+        candidates = dict(
+            zip(unknown, pool.map(lambda x: missing.candidates(x, context), unknown.values()), strict=True)
+        )
 
+    def likelihood(pair: tuple[str, str]) -> tuple[bool, int, bool]:
+        new, old = pair
+        is_begun = any(unit.index in receipts for unit in unnamed[old])
+        return (
+            is_begun and old not in missing.unproven,
+            candidates[new][old],
+            _name(now[new][0]) == _name(before[old][0]),
+        )
 
-class Moves:
-    def __init__(self, planned: Sequence[Unit], listed: Sequence[Unit], receipts: Mapping[int, Receipt]) -> None:
-        """`receipts` are those of the finished units."""
-        planned = [unit for unit in planned if unit.kind != VOID]
-        known, named = {unit.source for unit in planned}, {unit.source for unit in listed}
-        self._unnamed = [unit for unit in planned if unit.source not in named]
-        self._unknown = [unit for unit in listed if unit.source not in known]
-        self._receipts = receipts
-        self._begun = {unit.source for unit in self._unnamed if unit.index in receipts}
-        self._sketches: dict[Unit, str] = {}
-        self.planned_as: dict[str, str] = {}  # by the new name
-
-    def find(self, updating: bool, warn: Callable[[str], None]) -> None:
-        """The surest signs come first."""
-        self._match(lambda unit: (unit.span, unit.version), lambda old, new: old.version.is_unique)
-        extents = set(map(_extent, self._unnamed)) & set(map(_extent, self._unknown))
-
-        def sketch(unit: Unit) -> str:
-            return self._sketch(unit) if _extent(unit) in extents else ""
-
-        self._match(lambda unit: sketch(unit) and (sketch(unit), _name(unit)), lambda old, new: True)
-        self._match(sketch, lambda old, new: True)
-        self._match(lambda unit: (_name(unit), unit.version), self._may_be_the_same_file)
-        self._match(lambda unit: unit.version, self._was_renamed)
-        self._match(lambda unit: (unit.kind, _name(unit)), self._takes_the_place_of)
-        if not updating:  # or else the old name is dropped, and nothing counts twice
-            self._match(lambda unit: unit.version, self._refuse_if_in_doubt)
-        if self.planned_as:
-            warn("{} is taken for {}, which the plan knows".format(*next(iter(self.planned_as.items()))))
-        twins = {_name(unit): unit.source for unit in self._unnamed}
-        for new in self._unknown:
-            twin = twins.get(_name(new))
-            if twin and not (updating and is_gone(twin)):
-                warn(f"{new.source} is added as new data; if it is a copy of {twin}, it will count twice")
-                break
-
-    def _match(self, key: Callable[[Unit], Hashable], is_move: Callable[[Unit, Unit], bool]) -> None:
-        """Pairs the sources that have units with equal keys, for which `is_move` holds. An empty key matches none."""
-        candidates, taken = defaultdict(list), set[str]()
-        for old in self._unnamed:
-            if old.version and key(old):
-                candidates[key(old)].append(old)
-        for new in self._unknown:
-            for old in candidates.get(key(new), ()):
-                if new.source not in self.planned_as and old.source not in taken and is_move(old, new):
-                    self.planned_as[new.source] = old.source
-                    taken.add(old.source)
-        self._unnamed = [unit for unit in self._unnamed if unit.source not in taken]
-        self._unknown = [unit for unit in self._unknown if unit.source not in self.planned_as]
-
-    def _sketch(self, unit: Unit) -> str:
-        """Of a planned or a listed unit. Empty if it cannot be had."""
-        if unit not in self._sketches:
-            receipt = self._receipts.get(unit.index)
-            self._sketches[unit] = (receipt and receipt.sketch) or sketch_of(unit) or _sketch_in_its_old_place(unit)
-        return self._sketches[unit]
-
-    def _can_be_compared(self, old: Unit, new: Unit) -> bool:
-        return bool(self._sketch(old) and self._sketch(new))
-
-    def _may_be_the_same_file(self, old: Unit, new: Unit) -> bool:
-        """For two of one version, if no sketch tells them apart."""
-        if self._can_be_compared(old, new):
-            return False
-        is_local = old.version.basis is Basis.LOCAL_TIME
-        return not is_local or _is_same_file(old, new) or is_gone(old.source)
-
-    def _was_renamed(self, old: Unit, new: Unit) -> bool:
-        """A size and a time to the nanosecond are proof enough, unless another file has them too."""
-        if old.version.basis is not Basis.LOCAL_TIME or not self._may_be_the_same_file(old, new):
-            return False
-        alike = {unit.source for unit in self._unnamed if unit.version == old.version}
-        if not alike & self._begun:  # whichever it is, it has yet to be read
-            return True
-        return len(alike) == 1 and not _has_a_coarse_time(old)
-
-    def _takes_the_place_of(self, old: Unit, new: Unit) -> bool:
-        """A namesake with another version. If the old one was encoded, the new one then counts as changed."""
-        if old.version.basis in (Basis.COMMAND, Basis.DIGEST) and old.source in self._begun:
-            return False
-        if old.source in self._begun and (_extent(old) != _extent(new) or self._can_be_compared(old, new)):
-            return False
-        return not old.source.startswith(("pipe:", "hf://")) and is_gone(old.source)
-
-    def _refuse_if_in_doubt(self, old: Unit, new: Unit) -> bool:
-        if old.version.basis is Basis.LOCAL_TIME and self._may_be_the_same_file(old, new):
-            raise UsageError(
-                f"{new.source} has the size and the time of {old.source}, which is gone, so it may be the same file. "
-                "If so, give it its old name back. If not, `touch` it. Or add --update to replace the other by it"
-            )
-        return False
+    moves: dict[str, str] = {}
+    for new, old in sorted(((x, y) for x in unknown for y in candidates[x]), key=likelihood, reverse=True):
+        if new in moves or old not in unnamed:
+            continue
+        rivals = [x for x in candidates[new] if x in unnamed and likelihood((new, x)) == likelihood((new, old))]
+        if len(rivals) > 1 and not missing.unproven.isdisjoint(rivals):
+            raise UsageError(f"{new} may be {' or '.join(rivals[:2])}, which are gone; give it its old name back")
+        moves[new] = old
+        del unnamed[old]
+    return moves

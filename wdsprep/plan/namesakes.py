@@ -25,15 +25,12 @@ def _numbers(units: Sequence[Unit], planned: Sequence[Unit]) -> dict[str, int]:
     return numbers
 
 
-def with_key_rules(units: Sequence[Unit], planned: Sequence[Unit]) -> list[Unit]:
+def with_namesakes(units: Sequence[Unit], planned: Sequence[Unit]) -> list[Unit]:
     """Sources of one base name may hold the same file under the same name, so they are numbered."""
     numbers = _numbers(units, planned)
-    by_place = {unit.index: unit for unit in planned if unit.is_keyed_by_place}
 
     def settled(unit: Unit) -> Unit:
-        namesake, is_keyed_by_place = numbers.get(unit.source, 0), by_place.get(unit.index) == unit
-        if (namesake, is_keyed_by_place) == (unit.namesake, unit.is_keyed_by_place):
-            return unit
-        return dataclasses.replace(unit, namesake=namesake, is_keyed_by_place=is_keyed_by_place)
+        namesake = numbers.get(unit.source, 0)
+        return unit if namesake == unit.namesake else dataclasses.replace(unit, namesake=namesake)
 
     return list(map(settled, units))

@@ -5,24 +5,22 @@ import functools
 import json
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import Column
 from wdsprep.dataset.manifest import ModelRecord, Remixed
-from wdsprep.dataset.migrations.runs import known_faults
+from wdsprep.dataset.migrations.runs import known_faults, plan_as_today
 from wdsprep.errors import UsageError
 from wdsprep.plan.origins import Origin
-from wdsprep.plan.upgrade import upgraded
 from wdsprep.recipe import Recipe
 from wdsprep.records import Basis, Unit, Version
 from wdsprep.sources.kinds import VOID
 from wdsprep.sources.revisit import Reading
 from wdsprep.storage import Folder
-
-READING = 2  # counts up when a release corrects how it reads sources. `Context.corrects` guards each such place.
+from wdsprep.storage.addresses import fingerprint
 
 
 @dataclass(frozen=True)
@@ -35,8 +33,13 @@ class Plan:
     join: str = ""  # the version of the joined table
     sources: Sequence[str] = ()  # as they were named, less their credentials
     generation: int = 0  # counts up when a later run changes the plan
-    reading: int = READING
     raw: str = ""  # where URL lists are downloaded to, if that is not the usual place
+    join_bytes: int | None = None  # the joined table's size, if it is one file
+    class_sources: Sequence[str] = ()  # those whose folders are classes
+    # By unit: the version that its receipt states, where its source has another one now and still the same content.
+    encoded_as: Mapping[int, str] = field(default_factory=dict)
+    stored_digest: str = ""  # empty until the plan has been saved
+    is_checked: bool = True  # its finished units are known to be as today's code reads them; see run/rereading.py
     # For a dataset that is made from prepared ones:
     origins: Sequence[Origin] = ()
     follows_origin: bool = False  # its keys are still those of its one origin
@@ -45,8 +48,8 @@ class Plan:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Each receipt states it."""
-        return self.recipe.digest()
+        """Of what a shard holds. Each receipt states it. It is stored, so no later release computes it otherwise."""
+        return self.stored_digest or fingerprint(str([self.recipe.digest(), *(x.member for x in self.columns)]), 16)
 
     @property
     def pins(self) -> dict[str, str]:
@@ -59,7 +62,7 @@ class Plan:
 
     @property
     def has_an_older_reading(self) -> bool:
-        return self.reading < READING
+        return False
 
     @property
     def class_numbers(self) -> dict[str, int]:
@@ -89,31 +92,35 @@ class Plan:
             return None
         return {name: self.models[name] for name in self.copied_encoders}
 
-    def by_source(self) -> dict[str, list[Unit]]:
-        sources = defaultdict(list)
-        for unit in self.units:
-            if unit.kind != VOID:
-                sources[unit.source].append(unit)
-        return dict(sources)
+    def begun_anew(self) -> "Plan":
+        """With a digest that none of its receipts has. Its columns must be final."""
+        units = [dataclasses.replace(unit, is_keyed_by_place=False) for unit in self.units]
+        digest = fingerprint(str([self.digest, *(column.member for column in self.columns)]), 16)
+        return dataclasses.replace(self, units=units, stored_digest=digest, encoded_as={}, is_checked=True)
 
     def means_the_same_as(self, other: "Plan") -> bool:
-        """A plan of the first release lacks some notes on its units, which is no reason to save a new one."""
-        return self.units == other.units and self.outline() == other.outline()
+        """Notes that only a later change needs are no reason to save a new plan, which would stop other jobs."""
+        is_alike = self.units == other.units and self.encoded_as == other.encoded_as
+        return is_alike and dataclasses.replace(self, join_bytes=other.join_bytes).outline() == other.outline()
 
     def outline(self) -> dict[str, Any]:
         """As JSON, without the units."""
-        return dataclasses.replace(self, units=[], origins=()).as_json()
+        return dataclasses.replace(self, units=[], encoded_as={}, class_sources=(), origins=()).as_json()
 
     def as_json(self) -> dict[str, Any]:
         return {
             "format_version": layout.FORMAT_VERSION,
             "generation": self.generation,
-            "reading": self.reading,
+            "digest": self.digest,
+            "is_checked": self.is_checked,
             "recipe": self.recipe.model_dump(mode="json"),
             "models": self.models,
             "columns": [column.as_json() | {"copied": column.copied} for column in self.columns],
             "classes": self.classes,
             "join": self.join,
+            "join_bytes": self.join_bytes,
+            "class_sources": list(self.class_sources),
+            "encoded_as": sorted(self.encoded_as.items()),
             "sources": list(self.sources),
             "units": list(map(unit_as_json, self.units)),
             "raw": self.raw,
@@ -127,7 +134,7 @@ class Plan:
     def from_json(cls, data: dict[str, Any]) -> "Plan":
         if data["format_version"] > layout.FORMAT_VERSION:
             raise UsageError("a newer wdsprep started this dataset; upgrade to go on with it")
-        data = upgraded(data)
+        data = plan_as_today(data)
         return cls(
             recipe=Recipe.model_validate(data["recipe"]),
             models=data["models"],
@@ -137,8 +144,12 @@ class Plan:
             join=data["join"],
             sources=data["sources"],
             generation=data["generation"],
-            reading=data.get("reading", 1),
-            raw=data.get("raw", ""),
+            join_bytes=data["join_bytes"],
+            class_sources=data["class_sources"],
+            encoded_as=dict(data["encoded_as"]),
+            stored_digest=data["digest"],
+            is_checked=data["is_checked"],
+            raw=data["raw"],
             origins=list(map(_origin, data.get("origins", []))),
             follows_origin=data.get("follows_origin", False),
             stored_index=data.get("stored_index", ""),
@@ -151,16 +162,32 @@ def _column(entry: dict[str, Any]) -> Column:
     return dataclasses.replace(Column.from_json(stated), copied=entry["copied"])
 
 
+def by_source(units: Sequence[Unit]) -> dict[str, list[Unit]]:
+    """Without the void ones."""
+    sources = defaultdict(list)
+    for unit in units:
+        if unit.kind != VOID:
+            sources[unit.source].append(unit)
+    return dict(sources)
+
+
 def unit_as_json(unit: Unit) -> list[Any]:
-    row = [unit.kind, unit.source, unit.version.text, unit.span, unit.estimate, unit.version.basis]
-    return [*row, unit.first, unit.namesake, unit.is_keyed_by_place]
+    version = unit.version.stamp, unit.version.size, unit.version.basis
+    return [
+        unit.kind,
+        unit.source,
+        *version,
+        unit.span,
+        unit.estimate,
+        unit.first,
+        unit.namesake,
+        unit.is_keyed_by_place,
+    ]
 
 
 def unit_from_json(index: int, row: Sequence[Any]) -> Unit:
-    kind, source, version, span, estimate, basis, *rest = row
-    if len(rest) < 3:  # format 1
-        rest = ["".join(rest), 0, True]
-    return Unit(kind, source, Version(version, Basis(basis)), span and tuple(span), estimate, index, None, *rest)
+    kind, source, stamp, size, basis, span, estimate, *rest = row
+    return Unit(kind, source, Version(stamp, Basis(basis), size), span and tuple(span), estimate, index, None, *rest)
 
 
 def _origin_as_json(origin: Origin) -> dict[str, Any]:

@@ -175,14 +175,14 @@ class Recipe(_WithSections):
             encoders.append(encoder)
         return encoders
 
-    def _meaning(self, **options: Any) -> dict[str, Any]:
+    def _meaning(self) -> dict[str, Any]:
         """All but the fields that a later run may change."""
         changeable: Any = {"limit": True, "limits": True, "source": {"download": PACING}}
-        return self.model_dump(mode="json", exclude=changeable, **options)
+        return self.model_dump(mode="json", exclude=changeable)
 
     def digest(self) -> str:
-        """Leaves defaults out, so that it stays the same when a later version adds a field."""
-        text = json.dumps(self._meaning(exclude_defaults=True), sort_keys=True)
+        """With its defaults filled in. A plan stores the digest that it began with."""
+        text = json.dumps(self._meaning(), sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def changes_from(self, stored: "Recipe") -> list[tuple[str, Any, Any]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +12,12 @@ from wdsprep.errors import OutputError, Overtaken, UsageError
 from wdsprep.jobs.handover import clear_uploads
 from wdsprep.jobs.ledger import Ledger
 from wdsprep.jobs.receipts import Receipt
-from wdsprep.plan.merging import merge_units, updated_units
-from wdsprep.plan.namesakes import with_key_rules
-from wdsprep.plan.plan import Plan, check_unused, load_plan, refusal, save_plan
+from wdsprep.plan.additions import with_added_columns
+from wdsprep.plan.merging import Merged, merge, numbered
+from wdsprep.plan.namesakes import with_namesakes
+from wdsprep.plan.plan import Plan, by_source, check_unused, load_plan, refusal, save_plan
 from wdsprep.plan.revisiting import Parent, list_revisits, origins_of, stored_index_name
-from wdsprep.plan.standing import Standing, may_have_failed_only_once, was_never_tried
+from wdsprep.plan.standing import Standing
 from wdsprep.plugins import Plugin
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.derived import Inheritance, inherit
@@ -26,9 +26,9 @@ from wdsprep.sources import list_units
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.kinds import PREPARED, VOID
 from wdsprep.sources.selection import join
-from wdsprep.storage import versions
-from wdsprep.storage.addresses import is_url, public_name
+from wdsprep.storage.addresses import is_http, is_url, public_name
 from wdsprep.storage.files import File
+from wdsprep.storage.versions import ignores_etags
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Named:
     listing: Listing
     tables: list[File]  # of the join
     inheritance: Inheritance | None
-    corrections: Sequence[str] = ()  # left out of the listing, since an earlier version began the dataset
+    corrections: Sequence[str] = ()
     parents: Sequence[Parent] = ()  # the prepared datasets whose original images are read again
 
     @property
@@ -50,6 +50,10 @@ class Named:
     @property
     def join_version(self) -> str:
         return join.identify(self.tables) if self.tables else ""
+
+    @property
+    def join_bytes(self) -> int | None:
+        return self.tables[0].size if len(self.tables) == 1 else None
 
     @property
     def copied_models(self) -> dict[str, ModelRecord] | None:
@@ -66,6 +70,7 @@ class Draft:
     receipts: dict[int, Receipt] = field(default_factory=dict)  # of the units that are finished under this plan
     redo: dict[int, Receipt | None] = field(default_factory=dict)  # units whose receipts must go, and those receipts
     given_up: set[int] = field(default_factory=set)  # those among them that may be given up again without a flag
+    changes: Sequence[str] = ()  # what has become of the sources, as lines for the user
 
     @property
     def finished(self) -> Collection[int]:
@@ -75,18 +80,32 @@ class Draft:
     def changes_the_plan(self) -> bool:
         return self.stored is None or not self.plan.means_the_same_as(self.stored)
 
+    def needs_rereading(self, has_work: bool) -> bool:
+        """A finished dataset of an earlier release stands as it is, until something is to be done to it."""
+        return not self.plan.is_checked and (has_work or self.named.context.updating)
+
+    def start_over(self) -> None:
+        """Has every unit encoded again."""
+        self.plan = self.plan.begun_anew()
+        self.redo, self.receipts = self.redo | self.receipts, {}
+
     def pending(self, units: Sequence[Unit]) -> list[Unit]:
         return [unit for unit in units if unit.index not in self.receipts]
 
 
 def _new_draft(recipe: Recipe, named: Named) -> Draft:
-    units, _ = merge_units([], named.listing.units, (), named.listing.warn)
-    units = with_key_rules(units, [])
+    units = with_namesakes(numbered(named.listing.units), [])
     copied = named.inheritance.columns if named.inheritance else []
     plan = Plan(
         recipe, named.copied_models or {}, copied, named.listing.classes, units, named.join_version, named.names
     )
-    return Draft(_with_origins(dataclasses.replace(plan, raw=_stored_raw(named.context)), named), None, named)
+    plan = dataclasses.replace(
+        plan,
+        raw=_stored_raw(named.context),
+        join_bytes=named.join_bytes,
+        class_sources=sorted(named.listing.class_sources),
+    )
+    return Draft(_with_origins(plan, named), None, named)
 
 
 def _stored_raw(context: Context) -> str:
@@ -114,14 +133,13 @@ def _source_names(stored: Plan, units: Sequence[Unit], named: Named) -> list[str
     return names
 
 
-def _sort_receipts(draft: Draft, receipts: Mapping[int, Receipt], ledger: Ledger) -> None:
+def _sort_receipts(draft: Draft, receipts: Mapping[int, Receipt], changed: Collection[int], ledger: Ledger) -> None:
     """Tells the units that stay finished from those that are to be done again."""
     standing, kept = Standing(draft.plan, ledger), 0
     for index, receipt in receipts.items():
-        is_named = draft.plan.units[index].access is not None
-        if not standing.describes(receipt, index) or (is_named and was_never_tried(receipt)):
+        if index in changed or not standing.describes(receipt, index):
             draft.redo[index] = receipt
-        elif is_named and may_have_failed_only_once(receipt):
+        elif receipt.deserves_another_try and draft.plan.units[index].access is not None:
             draft.redo[index] = receipt
             draft.given_up.add(index)
         else:
@@ -131,31 +149,47 @@ def _sort_receipts(draft: Draft, receipts: Mapping[int, Receipt], ledger: Ledger
 
 
 def _is_the_same_table(named: Named, stored: Plan) -> bool:
-    return len(named.tables) == 1 and versions.is_unchanged(named.tables[0].name, stored.join, named.join_version)
+    """The size decides where the plan has no version of the table, or the user has asked for that."""
+    goes_by_size = not stored.join or (ignores_etags() and all(is_http(table.name) for table in named.tables))
+    return named.join_version == stored.join or (goes_by_size and named.join_bytes == stored.join_bytes)
+
+
+def _encoded_as(stored: Plan, merged: Merged, receipts: Mapping[int, Receipt]) -> dict[int, str]:
+    """The version in each receipt that stands, although its unit has another one now."""
+    versions = {n: text for n, text in stored.encoded_as.items() if merged.units[n] == stored.units[n]}
+    versions |= {n: x.identity for n, x in receipts.items() if x.identity != merged.units[n].version.text}
+    return {n: text for n, text in versions.items() if n not in merged.changed and merged.units[n].kind != VOID}
 
 
 def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger) -> Draft:
     if changes := recipe.changes_from(stored.recipe):
         raise refusal(ledger.folder, "recipe", changes)
-    if named.join_version != stored.join and not _is_the_same_table(named, stored):
+    if not _is_the_same_table(named, stored):
         raise refusal(ledger.folder, "joined table", [(named.tables[0].name, stored.join, named.join_version)])
     if named.copied_models != stored.copied_models:
         change = "copied from a prepared dataset", stored.copied_models, named.copied_models
         raise refusal(ledger.folder, "source", [change])
 
-    receipts, unsound = Standing(stored, ledger).sort_out()
-    units = updated_units(stored, named.listing, receipts, named.context.updating, ledger.folder)
-    units = with_key_rules(units, stored.units)
-    classes = list(dict.fromkeys(stored.classes + named.listing.classes))
-    sources = _source_names(stored, units, named)
-    plan = dataclasses.replace(stored, recipe=recipe, units=units, classes=classes, sources=sources)
+    listing, (receipts, unsound) = named.listing, Standing(stored, ledger).sort_out()
+    merged = merge(stored, named.names, listing, receipts, named.context, ledger.folder)
+    plan = dataclasses.replace(
+        stored,
+        recipe=recipe,
+        units=merged.units,
+        classes=list(dict.fromkeys(stored.classes + listing.classes)),
+        sources=_source_names(stored, merged.units, named),
+        join=stored.join or named.join_version,
+        class_sources=sorted({*stored.class_sources, *(merged.moves.get(x, x) for x in listing.class_sources)}),
+        encoded_as=_encoded_as(stored, merged, receipts),
+    )
+    plan = with_added_columns(plan, merged, listing, named.context)
     computes_known_faults = known_faults(stored.models) and not stored.copies_known_faults
     if computes_known_faults and not (ledger.finished() or ledger.finished(staged=True)):
         plan = dataclasses.replace(plan, models=as_made_today(stored.models))
-    if units != stored.units:
+    if merged.units != stored.units:
         plan = _with_origins(plan, named)
-    draft = Draft(plan, stored, named, redo=dict.fromkeys(unsound))
-    _sort_receipts(draft, receipts, ledger)
+    draft = Draft(plan, stored, named, redo=dict.fromkeys(unsound), changes=merged.describe())
+    _sort_receipts(draft, receipts, merged.changed, ledger)
     return draft
 
 
@@ -175,12 +209,6 @@ def _stored_name(source: str) -> str:
     return os.path.abspath(os.path.expanduser(source))
 
 
-def _put_off(corrections: list[str], correction: str) -> bool:
-    """A dataset that an earlier version has finished can still be listed, and so checked, as it was then."""
-    corrections.append(correction)
-    return False
-
-
 def draft_plan(
     sources: Sequence[str], recipe: Recipe, context: Context, ledger: Ledger, warn: Callable[[str], None]
 ) -> Draft:
@@ -196,12 +224,10 @@ def draft_plan(
         if changes := recipe.changes_from(stored.recipe):  # before the listing, which may take long
             raise refusal(ledger.folder, "recipe", changes)
         _check_plugins(stored, ledger)
-        listing.planned = stored.by_source()
+        listing.planned = by_source(stored.units)
+        listing.planned_classes, listing.planned_class_sources = set(stored.classes), set(stored.class_sources)
 
     inheritance = inherit(sources, context.out, recipe, stored.copied_encoders if stored else ())
-    corrections, listing_context = list[str](), context
-    if stored and stored.has_an_older_reading:
-        listing_context = dataclasses.replace(context, corrects=functools.partial(_put_off, corrections))
     parents = []
     if inheritance and inheritance.needs_originals:
         parents = list(map(Parent.at, dict.fromkeys(sources)))
@@ -209,9 +235,9 @@ def draft_plan(
     elif context.originals and not inheritance:
         raise UsageError("--source says where a prepared dataset's images are now; other sources need no flag")
     else:
-        list_units(sources, listing_context, listing, PREPARED if inheritance else None)
+        list_units(sources, context, listing, PREPARED if inheritance else None)
     tables = join.find_tables(recipe.join, recipe.limits) if recipe.join else []
-    named = Named(sources, context, listing, tables, inheritance, corrections, parents)
+    named = Named(sources, context, listing, tables, inheritance, parents=parents)
     if stored:
         return _continued_draft(recipe, stored, named, ledger)
     return _new_draft(recipe, named)
@@ -234,7 +260,7 @@ def _joined_draft(draft: Draft, ledger: Ledger) -> Draft:
     recipe, named, theirs = draft.plan.recipe, draft.named, load_plan(ledger.folder)
     if not theirs:
         raise OutputError(f"the plan in {ledger.folder.url} was deleted while this job saved its own")
-    in_their_plan = {_as_planned(unit) for units in theirs.by_source().values() for unit in units}
+    in_their_plan = {_as_planned(unit) for unit in theirs.units if unit.kind != VOID}
     if in_their_plan == set(map(_as_planned, named.listing.units)):
         return _continued_draft(recipe, theirs, named, ledger)
     # Their listing may be the fresher one, and ours must not turn it back.

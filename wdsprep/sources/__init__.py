@@ -3,7 +3,6 @@
 names --finding.expand--> files --finding.detect--> kinds --Source.list_units--> units --Source.read--> samples
 """
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Generator, Sequence
@@ -18,7 +17,7 @@ from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.finding.locate import Found, locate
 from wdsprep.sources.kinds import VOID, source_of
 
-NOT_NAMED = "it is in the plan, but not among this call's sources"  # the first release stored this as damage
+NOT_NAMED = "it is in the plan, but not among this call's sources"
 
 
 def _list_one(found: Found, context: Context, whole: Listing) -> Listing:
@@ -78,14 +77,6 @@ def check_unchanged(unit: Unit) -> None:
     """Raises NotDamage if the unit's file is no longer what was planned."""
     if unit.access is not None and (file := source_of(unit.kind).file_of(unit.access)):
         file.check_unchanged()
-
-
-def sketch_of(unit: Unit) -> str:
-    """Empty if the unit has none, or cannot be read."""
-    if unit.access is not None:
-        with contextlib.suppress(OSError):
-            return source_of(unit.kind).sketch(unit.access)
-    return ""
 
 
 def is_downloaded(unit: Unit) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from wdsprep.errors import Blame, ReadsOtherwise, Unreachable, blame_for
+from wdsprep.errors import Blame, Unreachable, blame_for
 from wdsprep.limits import Limits
 from wdsprep.media.images.spec import ImageSpec
 from wdsprep.records import Sample, Skip, Task, Unit
@@ -40,7 +40,7 @@ def leave_uncorrected(correction: str) -> bool:
 
 
 def refuse_correction(correction: str) -> bool:
-    raise ReadsOtherwise(correction)
+    return True
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,13 +57,13 @@ class Context:
     colors: ImageSpec = field(default_factory=ImageSpec)  # for a source that must itself decode an image
     is_joined: bool = False
     missing: str | None = None  # `keep` or `drop`: what becomes of the samples of a source that is gone
+    wants_only_the_start: bool = False  # so a source need not index itself before it gives a sample
     # These are for a prepared dataset whose original images are read again.
     originals: tuple[str, ...] = ()  # where they are now
     own_raw: str = ""  # where their downloads are now
     stored_index: Path | None = None
     new_view_files: tuple[str, ...] = ()
     may_download: bool = True
-    # Asked before a source is read otherwise than the first release read it. It takes what that release did, in words.
     corrects: Callable[[str], bool] = _correct
 
     def for_task(self, task: Task) -> "Context":
@@ -100,6 +100,9 @@ class Listing:
 
     warn: Callable[[str], None]
     planned: Mapping[str, Sequence[Unit]] = field(default_factory=dict)  # by source, from an earlier run
+    planned_classes: Collection[str] = ()
+    planned_class_sources: Collection[str] = ()
+    class_sources: list[str] = field(default_factory=list)  # those whose folders are classes
     named: Collection[str] = ()  # the sources of this call
     rows: int | None = None  # how many more rows of URL lists are wanted
     units: list[Unit] = field(default_factory=list)
@@ -108,8 +111,11 @@ class Listing:
     captions: bool = False  # known to be there, without reading a sample
     labels: bool = False
     origins: dict[str, str] = field(default_factory=dict)  # where "captions" and "labels" come from, in words
-    doubtful_tables: dict[str, str] = field(default_factory=dict)  # by source: one that may be in another encoding
     beside: Sequence[File] = ()  # the tables that lie beside the archive that is being listed
+
+    def was_a_class(self, folder: str, source: str) -> bool:
+        """Whether the plan has it as one. Then it stays one, even if it is the only folder that its source has left."""
+        return folder in self.planned_classes and (source in self.planned_class_sources or source not in self.planned)
 
 
 class Source(ABC, Generic[Access]):
@@ -142,10 +148,13 @@ class Source(ABC, Generic[Access]):
         """The file that a unit is read from, if it is one. It must be unchanged when the reading is over."""
         return None
 
-    def sketch(self, access: Access) -> str:
-        """A cheap digest of a unit's content that leaves out its source's name and times, or "" if there is none."""
+    def holds_its_pictures(self, access: Access) -> bool:
+        """Whether they lie in the source, or in files beside it. Then a unit can be read again to see if it changed."""
+        return self.file_of(access) is not None and not self.is_downloaded
+
+    def is_local(self, access: Access) -> bool:
         file = self.file_of(access)
-        return file.sketch() if file else ""
+        return bool(file and file.is_local)
 
     def fetch(self, unit: Unit, access: Access, context: Context) -> object:
         """If `is_downloaded`: a worker calls this in the background for its next unit."""

@@ -78,16 +78,13 @@ def settle_classes(
     if mode == "always":
         listing.classes += {own_folder(path, source) for path in images}
         return lambda path: own_folder(path, source)
-    if len(folders) < 2:
+    class_of: ClassOf = _folder_in_split if has_splits else _top_folder
+    classes = sorted({name for name in map(_folder_in_split, images) if name}) if has_splits else folders
+    are_several = len(classes) > 1 and not _are_download_shards(images)
+    if not (are_several or (len(classes) == 1 and classes[0] and listing.was_a_class(classes[0], source))):
         return None
-    if has_splits and context.corrects(f"took the splits {', '.join(folders)} for classes"):
-        classes = {name for name in map(_folder_in_split, images) if name}
-        if len(classes) < 2:
-            return None
-        listing.classes += classes
-        return _folder_in_split
-    if _are_download_shards(images) and context.corrects("took img2dataset's numbered folders for classes"):
-        return None
-    _warn_of_odd_folders(folders, source, listing)
-    listing.classes += folders
-    return _top_folder
+    if not has_splits and are_several:
+        _warn_of_odd_folders(folders, source, listing)
+    listing.classes += classes
+    listing.class_sources.append(source)
+    return class_of

@@ -129,7 +129,7 @@ def _adopt(position: int, images: _Images, names: Sequence[str], context: Contex
     if folder and not owners:
         owners = images.beside(stem[: folder.end(1)] + stem[folder.end() :])
     owners = [group for group in owners if suffix.lower() not in group.sidecars]
-    if not (owners and context.corrects(f"did not pair {name} with its image")):
+    if not owners:
         return False
     _attach(owners, suffix.lower(), position, names)
     return True
@@ -150,7 +150,7 @@ def _is_a_mask(group: Group, images: _Images, names: Sequence[str], context: Con
     if context.spec.masks_are_samples or "mask" not in group.key.lower():
         return False
     owners = _masked_by(group, images)
-    if not (owners and context.corrects(f"took masks such as {names[group.first]} for samples")):
+    if not owners:
         return False
     for owner in owners:
         owner.remark(MASKS, names[group.first])

@@ -31,6 +31,7 @@ class ContentMeter:
         self._total, self._lock = 0, threading.Lock()
         self._opened: list[int] = []  # for each sample, a bit for each of its files
         self._pictures: list[str] = []
+        self._reach = 0
 
     def _add(self, *parts: object) -> None:
         self._total ^= xxhash.xxh3_128_intdigest(ascii(parts).encode())
@@ -53,6 +54,7 @@ class ContentMeter:
         is_first_time = self._note(position, bit, xxhash.xxh3_128_intdigest(data))
         if is_first_time and picture is not None and len(self._pictures) < _PICTURES_TO_REMEMBER:
             self._pictures.append(picture_digest(picture, data))
+            self._reach = position + 1
         return data
 
     def watch(self, items: Iterable[Sample | Skip]) -> Iterator[Sample | Skip]:
@@ -69,7 +71,7 @@ class ContentMeter:
             yield item
 
     def result(self) -> Content:
-        return Content(f"{self._total:032x}", pack(self._opened), tuple(self._pictures))
+        return Content(f"{self._total:032x}", pack(self._opened), tuple(self._pictures), self._reach)
 
 
 def _without_files(item: Sample | Skip) -> tuple[object, ...]:

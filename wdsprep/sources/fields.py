@@ -7,6 +7,9 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
+from wdsprep.dataset.fields import lookup as lookup
+from wdsprep.dataset.fields import plain_name as plain_name
+from wdsprep.dataset.fields import spelled_as_in as spelled_as_in
 from wdsprep.errors import Rejected
 
 CAPTION_NAMES = ("caption", "text", "txt", "captions", "prompt")
@@ -26,31 +29,6 @@ FILE_NAMES = (
 )
 GAPS = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets write a missing value
 URL_NAMES = ("url", "image_url", "img_url", "link")
-
-
-def lookup(fields: Mapping[str, Any], name: str) -> Any:
-    """The field of that name, or else the one at that dotted path; None if there is neither."""
-    if name in fields:
-        return fields[name]
-    head, dot, rest = name.partition(".")
-    inner = fields.get(head)
-    if head not in fields and head in ("json", "meta"):  # people write the member's name before a field of it
-        inner = fields
-    if dot and isinstance(inner, Mapping):
-        return lookup(inner, rest)
-    return None
-
-
-def plain_name(name: str) -> str:
-    """`Image URL` and `image_url` are one column."""
-    return re.sub(r"[\s_-]+", "_", name.strip(" \t\xa0\ufeff\u200b").lower())
-
-
-def spelled_as_in(fields: Mapping[str, Any], name: str) -> str:
-    """The field's name as these fields spell it, such as SCORE for score."""
-    if name in fields:
-        return name
-    return next((own for own in fields if plain_name(str(own)) == plain_name(name)), name)
 
 
 def first_text(fields: Mapping[str, Any], chosen: str | None, usual: Iterable[str]) -> str | None:

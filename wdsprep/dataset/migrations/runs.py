@@ -1,17 +1,106 @@
-"""Columns that an earlier release computed wrongly. They are known by the record of the model that made them."""
+"""The plans and receipts of 0.1.0 and 0.2.0, as JSON in today's layout. The stored files are never rewritten.
 
+Their failure records need nothing: one that does not say whose failure it was is shown, and held against no source.
+"""
+
+import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-ModelRecord = dict[str, Any]
+Json = dict[str, Any]
 
-# In the record of a text encoder that sees a picture. Version 0.2.0 numbered the picture's tokens as a line of text.
+# Those releases' digests of a recipe left its defaults out, and cannot be computed today. A folder only ever held the
+# receipts of one recipe, so their plans and receipts all get this one.
+_DIGEST = "format 1"
+_FILE_VERSION = re.compile(r"(\d+) bytes(?:, (.*))?", re.DOTALL)
+_BASES = {
+    "command": "^command ",
+    "local time": r", modified -?\d+ ns$",
+    "etag": "ETag ",
+    "digest": "(blob|digest|sha256) ",
+}
+_TREES = ("folder", "zip")
+
+
+def _size_and_stamp(version: str) -> tuple[int | None, str]:
+    match = _FILE_VERSION.fullmatch(version)
+    return (int(match[1]), match[2] or "") if match else (None, version)
+
+
+def _has_lost_stamps(kind: str, source: str) -> bool:
+    """Objects in Google Cloud Storage were known by their etags, which are no longer asked for."""
+    return source.startswith(("gs://", "gcs://")) and kind not in ("zip", "coco", "prepared", "revisit")
+
+
+def _unit(row: Sequence[Any]) -> list[Any]:
+    """0.1.0 kept a version's basis in its text, and cut trees by position. Both releases made KEYs from places."""
+    kind, source, version, span, estimate, *rest = row
+    basis = rest[0] if rest else next((x for x, pattern in _BASES.items() if re.search(pattern, version)), "other")
+    size, stamp = _size_and_stamp(version)
+    if _has_lost_stamps(kind, source):
+        stamp = ""
+    return [kind, source, stamp, size, basis, span, estimate, "".join(rest[1:]), 0, True]
+
+
+def _columns(plan: Json) -> list[Json]:
+    """0.1.0 listed the copied encoders apart from the columns."""
+    if "copied" not in plan:
+        return plan["columns"]
+    is_derived, columns = plan["units"][0][0] == "prepared", []
+    for column in plan["columns"]:
+        info = column["info"]
+        is_copied = info.get("encoder") in plan["copied"] or column["dtype"] in ("image", "json")
+        entry = {name: column[name] for name in ("member", "dtype", "shape")}
+        columns.append(entry | info | {"copied": is_derived and is_copied})
+    return columns
+
+
+def plan_as_today(plan: Json) -> Json:
+    """Only a plan of format 2 states its digest."""
+    if "digest" in plan:
+        return plan
+    rows, table = plan["units"], (plan["recipe"].get("join") or {}).get("table", "")
+    trees = list({row[1] for row in rows if row[0] in _TREES})
+    origins = [x | {"units": list(map(_unit, x["units"]))} for x in plan.get("origins", [])]
+    return (
+        {"raw": "", "follows_origin": False, "stored_index": ""}
+        | plan
+        | {
+            "digest": _DIGEST,
+            "is_checked": False,
+            "columns": _columns(plan),
+            "units": list(map(_unit, rows)),
+            "encoded_as": [[index, row[2]] for index, row in enumerate(rows) if _has_lost_stamps(*row[:2])],
+            "class_sources": trees if plan["classes"] and len(trees) == 1 else [],
+            "join": "" if _has_lost_stamps("", table) else plan["join"],
+            "join_bytes": _size_and_stamp(plan["join"])[0],
+            "origins": origins,
+        }
+    )
+
+
+def receipt_as_today(receipt: Json) -> Json:
+    """Only a receipt of format 2 has `content`.
+
+    0.1.0 took any failure of a unit for its source's, and even gave up a source that a call did not name.
+    """
+    if "content" in receipt:
+        return receipt
+    runtime = receipt["runtime"]
+    return receipt | {
+        "recipe": _DIGEST,
+        "runtime": runtime | {"forms": {name: form or "library" for name, form in runtime["forms"].items()}},
+        "deserves_another_try": bool(receipt["damage"]) and not (receipt["written"] or receipt.get("source_failed")),
+    }
+
+
+# In the record of a text encoder that sees a picture. 0.2.0 numbered the picture's tokens as a line of text.
 IMAGE_POSITIONS = {"image_positions": "rows and columns"}
 _SEE_A_PICTURE = ("QwenImageEditPipeline", "QwenImageEditPlusPipeline")
 
 
-def known_faults(models: Mapping[str, ModelRecord]) -> dict[str, str]:
+def known_faults(models: Mapping[str, Json]) -> dict[str, str]:
     """What is wrong, by encoder."""
     return {
         name: f"the text states of {record['family']} are wrong, since the picture's tokens got no rows and columns"
@@ -20,7 +109,7 @@ def known_faults(models: Mapping[str, ModelRecord]) -> dict[str, str]:
     }
 
 
-def as_made_today(models: Mapping[str, ModelRecord]) -> dict[str, ModelRecord]:
+def as_made_today(models: Mapping[str, Json]) -> dict[str, Json]:
     """For a dataset that no longer holds anything that was computed wrongly."""
     return {**models, **{name: models[name] | IMAGE_POSITIONS for name in known_faults(models)}}
 

@@ -147,6 +147,12 @@ class Coco(Source[CocoAccess]):
         repeats = _repeats(records, pieces, context.spec.coco.captions == "first")
         listing.units += packed_units("coco", name, pieces, lambda n: (records[n], repeats[n]), access)
 
+    def holds_its_pictures(self, access: CocoAccess) -> bool:
+        return access.folder is not None
+
+    def is_local(self, access: CocoAccess) -> bool:
+        return access.folder is not None
+
     def read(self, unit: Unit, access: CocoAccess, context: Context) -> Iterator[Sample | Skip]:
         settings, folder = context.spec.download, access.folder
         if not (folder or context.may_download):

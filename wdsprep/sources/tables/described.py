@@ -88,8 +88,6 @@ class Described:
         if not found:
             self.unread(f"{folder}/{name}", f"it names none of the images of {self._source}")
             return False
-        if not self._context.corrects(f"did not read {folder}/{name}"):
-            return False
         self.rows = found | self.rows
         self._listing.captions |= trial.captions
         self._listing.origins |= trial.origins

@@ -69,8 +69,6 @@ def add_rows(
     if has_captions:
         listing.captions, listing.origins["captions"] = True, f"the column {caption_column} of {name}"
     warn_of_doubts(decoder, table.name, listing.warn)
-    if decoder.doubts:
-        listing.doubtful_tables[source] = table.name
     if repeated:
         listing.warn(
             f"{source}: its metadata table has several rows for {repeated[0]}; the first counts. "

@@ -117,7 +117,8 @@ class Tars(Source[File]):
 
     def read(self, unit: Unit, access: File, context: Context) -> Iterator[Sample | Skip]:
         with access.open(ahead=True) as handle:
-            if access.is_local and not is_compressed(read_at(handle, 0, tar.BLOCK)):
+            is_worth_indexing = access.is_local and bool(unit.span or not context.wants_only_the_start)
+            if is_worth_indexing and not is_compressed(read_at(handle, 0, tar.BLOCK)):
                 yield from with_classes(read_indexed(handle, unit.span, context), unit, context)
             else:
                 samples = read_stream(Decompressed(handle, context.limits), access.size, context)

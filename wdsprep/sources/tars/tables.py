@@ -5,7 +5,7 @@ import io
 from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
-from wdsprep.errors import ReadsOtherwise, Rejected, SourceError, UsageError, describe
+from wdsprep.errors import Rejected, SourceError, UsageError, describe
 from wdsprep.records import Sample, Skip
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context, Listing
@@ -30,8 +30,7 @@ class TablesInside:
         self.groups = [group for group in described.groups if names[group.first] not in described.tables]
 
     @classmethod
-    def read(cls, names: Sequence[str], read: Callable[[int], bytes], context: Context) -> "TablesInside | None":
-        """None for a dataset that began without its tables."""
+    def read(cls, names: Sequence[str], read: Callable[[int], bytes], context: Context) -> "TablesInside":
         warnings: list[str] = []
         listing = Listing(warnings.append)
 
@@ -40,13 +39,9 @@ class TablesInside:
 
         try:
             described = Described(_TAR, names, open, context, listing)
-        except ReadsOtherwise:
-            raise
         except (UsageError, SourceError, Rejected) as error:
             warnings.append(describe_remark(UNREAD_TABLE, 1, describe(error)))
             described = Described(_TAR, names, None, context, listing)
-        if described.tables and not context.corrects(f"did not read the {described.tables[0]} in a tar"):
-            return None
         if described.rows and described.rows.keys().isdisjoint(map(spelling, described.images)):
             described.rows = metadata.fitted(described.rows, described.images)
             if not described.rows:

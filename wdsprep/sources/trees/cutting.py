@@ -40,7 +40,7 @@ class Cutter:
     def _start_of(self, unit: Unit) -> int:
         if unit.first:
             return bisect.bisect_left(self._names, unit.first)
-        start, _ = unit.span or (0, 0)  # the first release planned by position alone
+        start, _ = unit.span or (0, 0)  # a plan need not say where it begins
         return min(start, len(self._names))
 
     def _is_intact(self, unit: Unit, start: int) -> bool:

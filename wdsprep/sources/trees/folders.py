@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +15,6 @@ from wdsprep.sources.finding import patterns
 from wdsprep.sources.names import is_image
 from wdsprep.sources.packing import unpack
 from wdsprep.sources.trees import catalog
-from wdsprep.storage.addresses import fingerprint
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.prefetch import ahead
 
@@ -100,13 +98,11 @@ class Folders(Source[FolderAccess]):
             class_folders=bool(context.spec.class_folders),
         )
 
-    def sketch(self, access: FolderAccess) -> str:
-        """The names and sizes of its files, and a little of its first image."""
-        files = [file[:2] for entry, *_ in unpack(access.rows) for file in catalog.Entry(*entry).files]
-        if not (files and access.root.startswith("/")):
-            return ""
-        first_name, _ = files[0]
-        return fingerprint(json.dumps([files, File.local(f"{access.root}/{first_name}").sketch()]), 16)
+    def holds_its_pictures(self, access: FolderAccess) -> bool:
+        return True
+
+    def is_local(self, access: FolderAccess) -> bool:
+        return access.root.startswith("/")
 
     def read(self, unit: Unit, access: FolderAccess, context: Context) -> Iterator[Sample | Skip]:
         rows, read_file = unpack(access.rows), functools.partial(_read_file, access.root, context)
@@ -114,8 +110,7 @@ class Folders(Source[FolderAccess]):
         def sample(number: int) -> Sample | Skip:
             return catalog.to_sample(rows[number], read_file, context, (number + 1) / len(rows))
 
-        is_local = access.root.startswith("/")
-        if is_local:
+        if self.is_local(access):
             yield from map(sample, range(len(rows)))
             return
         for _, call in ahead(lambda n: _with_images_fetched(sample(n), context), range(len(rows)), _REMOTE_THREADS):

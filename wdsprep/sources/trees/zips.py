@@ -83,6 +83,8 @@ class Zips(Source[ZipAccess]):
             if not has_images:
                 raise UsageError(f"{found.name} holds no images; found {patterns.summarize(infos)}")
             outer = _outer_folder(infos)
+            if found.name in listing.planned_class_sources and outer.rstrip("/") in listing.planned_classes:
+                outer = ""  # it is the only class that is left
             infos = {path.removeprefix(outer): info for path, info in infos.items()}
 
             def open_member(path: str) -> Any:
