@@ -66,7 +66,7 @@ class Episode:
     def start(self, ranks: int, flags: Sequence[str] = (), sources: Sequence[str] = ()) -> Job:
         dice = self.world.dice
         arguments = [*(sources or self.sources.names), f"--out={self.out}", *self.world.recipe, *flags]
-        arguments += ["--update", "--workers=2", f"--batch-size={dice.choice(BATCH_SIZES)}"]
+        arguments += ["--update", "--missing=drop", "--workers=2", f"--batch-size={dice.choice(BATCH_SIZES)}"]
         arguments += dice.choice([[], ["--accept-damaged"]])
         start = _Start(dict(self.sources.versions), self.sources.changes)
         job = Job(arguments, self.world.network, ranks, self.world.environment)
@@ -118,7 +118,7 @@ class Episode:
         elif sources_have_changed and self.running:
             self.world.endings["ended with 0, but a newer job had begun an update before the check"] += 1
         else:
-            raise Wrong("a job ended with 0, and there is no manifest")
+            raise Wrong("a job ended with 0, and the dataset is not complete")
         self._complete_at = max(self._complete_at, start.changes)
 
     def settle(self) -> None:
@@ -130,7 +130,9 @@ class Episode:
         if dataset := read_dataset(self.filesystem, self.out):
             judge(*dataset, self.sources.versions if self.is_complete else {}, self.world.calm)
         elif self.is_complete:
-            raise Wrong("a job has withdrawn the manifest of a complete dataset")
+            raise Wrong("a job has marked a complete dataset as changing")
+        elif self._complete_at >= 0 and not self.filesystem.exists(f"{self.out}/manifest.json"):
+            raise Wrong("a change has left the dataset without a manifest")
         self._check_that_no_work_was_lost()
         self._ended.clear()
 

@@ -1,5 +1,6 @@
 """Judges a dataset with `tarfile` and Pillow, and no code of wdsprep's."""
 
+import contextlib
 import hashlib
 import io
 import json
@@ -18,16 +19,18 @@ class Wrong(Exception):
 
 
 def read_dataset(filesystem: Any, out: str) -> tuple[dict[str, Any], dict[str, bytes]] | None:
-    """The manifest and all shards beside it. None if there is no manifest, or if another job withdrew it meanwhile."""
-    try:
-        manifest = filesystem.cat_file(f"{out}/manifest.json")
-    except FileNotFoundError:
+    """The manifest and all shards beside it. None if the dataset is not complete, or a job changed it meanwhile."""
+
+    def complete_manifest() -> bytes | None:
+        with contextlib.suppress(FileNotFoundError):
+            manifest = filesystem.cat_file(f"{out}/manifest.json")
+            return None if filesystem.exists(f"{out}/.wdsprep/changing") else manifest
+        return None
+
+    if not (manifest := complete_manifest()):
         return None
     shards = filesystem.cat(filesystem.glob(f"{out}/shard-*.tar"), on_error="omit")
-    try:
-        if filesystem.cat_file(f"{out}/manifest.json") != manifest:
-            return None
-    except FileNotFoundError:
+    if complete_manifest() != manifest:
         return None
     return json.loads(manifest), {path.rpartition("/")[2]: data for path, data in shards.items()}
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import tempfile
 import threading
 from pathlib import Path
@@ -10,11 +11,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from wdsprep.dataset import layout
+from wdsprep.dataset.columns import RECORD
 from wdsprep.dataset.manifest import Runtime, Shard
 from wdsprep.errors import OutputError
 from wdsprep.jobs.handover import clear_uploads
 from wdsprep.jobs.ledger import Ledger
 from wdsprep.jobs.receipts import Receipt, Sums
+from wdsprep.plan import completion
+from wdsprep.plan.plan import Plan, load_plan
+from wdsprep.recipe import Recipe
+from wdsprep.records import Unit, Version
+from wdsprep.run.drafting import Draft, freeze
 from wdsprep.storage import Folder
 
 SHARDS = [layout.shard_name(0, part) for part in range(2)]
@@ -42,7 +49,12 @@ class Store(Folder):
 
     def names(self, directory=""):
         self.step()
-        return sorted({x[len(directory) + 1 :].partition("/")[0] for x in self.files if x.startswith(f"{directory}/")})
+        prefix = directory and f"{directory}/"
+        return sorted({x.removeprefix(prefix).partition("/")[0] for x in self.files if x.startswith(prefix)})
+
+    def sizes(self):
+        self.step()
+        return {name: len(data) for name, data in self.files.items()}
 
     def publish(self, temporary, name):
         self.step()
@@ -70,7 +82,7 @@ class Store(Folder):
         self.step()
         return self.files.get(name) == seen and bool(self.files.pop(name))
 
-    sizes = local_copy = location = None
+    local_copy = location = None
 
 
 class Job:
@@ -94,21 +106,31 @@ class Job:
         if self.is_killed:
             raise Killed
 
-    def run(self):
+    def commit(self, recipe):
         folder, checksum = self.ledger.folder, hashlib.sha256(self.data).hexdigest()
         shards = [Shard(name=name, samples=1, bytes=5, sha256=checksum, buckets={}) for name in SHARDS]
         runtime = Runtime(device="cpu", precisions={}, forms={}, batch_size=1, threads=1)
         counts = {"read": 2, "written": 2, "skipped": {}, "notes": {}, "sums": Sums(), "partial": False, "damage": ""}
-        receipt = Receipt(unit=0, identity=str(self.generation), recipe="", shards=shards, runtime=runtime, **counts)
+        receipt = Receipt(
+            unit=0, identity=str(self.generation), recipe=recipe, shards=shards, runtime=runtime, **counts
+        )
         files = {name: folder.temporary(self.data) for name in SHARDS}
-        with contextlib.suppress(Killed, OutputError):
-            self.ledger.follow(self.generation)
-            folder.create(layout.plan_name(self.generation), b"plan")
-            clear_uploads(folder, before=self.generation)
+        try:
             self.ledger.commit(receipt, files)
-            self.has_succeeded = True
-        for file in files.values():
-            file.discard()
+        finally:
+            for file in files.values():
+                file.discard()
+
+    def work(self):
+        self.ledger.follow(self.generation)
+        self.ledger.folder.create(layout.plan_name(self.generation), b"plan")
+        clear_uploads(self.ledger.folder, before=self.generation)
+        self.commit("")
+        return True
+
+    def run(self):
+        with contextlib.suppress(Killed, OutputError):
+            self.has_succeeded = self.work()
         self.is_over = True
         self.halted.release()
 
@@ -152,3 +174,44 @@ def test_a_receipt_always_vouches_for_the_bytes_that_are_there(generations, turn
         for job in (job for job in jobs if job.generation == newest and not job.is_killed):
             assert job.has_succeeded
             assert receipt_if_sound(files).identity == str(newest)
+
+
+class Update(Job):
+    """Takes the dataset to its generation, in which the one unit has another version. Only one job saves each plan."""
+
+    def work(self):
+        stored = load_plan(self.ledger.folder)
+        is_planned = bool(stored) and stored.generation == self.generation
+        is_next = (stored.generation + 1 if stored else 0) == self.generation and self.data != b"job 9"
+        if not (is_planned or is_next):
+            return False
+        units = [Unit("tar", "a.tar", Version(str(self.generation)), index=0)]
+        plan = Plan(Recipe(), {}, [RECORD], [], units, generation=self.generation)
+        freeze(Draft(plan, stored, named=None, redo={0: None} if is_next else {}), self.ledger)
+        self.commit(plan.digest)
+        receipts, missing = completion.audit(plan, self.ledger, units)
+        return not missing and completion.finalize(plan, self.ledger, completion.summarize(plan, receipts))
+
+
+def check_manifest(files):
+    listed = {shard["name"]: shard["sha256"] for shard in json.loads(files[layout.MANIFEST])["shards"]}
+    if layout.CHANGING not in files:
+        assert listed == {name: hashlib.sha256(files[name]).hexdigest() for name in SHARDS}
+
+
+@settings(max_examples=150)
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 90)), min_size=3, max_size=10))
+def test_at_every_step_of_overlapping_updates_there_is_a_manifest_that_is_true_or_marked(monkeypatch, turns):
+    """Two jobs share the first update, and a third overtakes them. Any step may be a job's last before a kill."""
+    monkeypatch.setattr(completion, "_versions", dict)  # which takes longer than all the rest
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as spool:
+        files = {}
+        Update(0, 0, files, Path(spool)).advance(1000)
+        jobs = [Update(number, generation, files, Path(spool)) for number, generation in ((1, 1), (9, 1), (2, 2))]
+        for number, steps in [(0, 30), *turns, (2, 1000), (0, 1000), (1, 1000)]:
+            while steps and not jobs[number].is_over:
+                jobs[number].advance(1)
+                check_manifest(files)
+                steps -= 1
+        assert any(job.has_succeeded for job in jobs)
+        assert layout.CHANGING not in files

@@ -226,6 +226,24 @@ def test_an_update_keeps_to_the_limit(photos, encode):
     assert kit.captions(encode(photos, fields, out, update=True)) == captions_in(photos)[:10]
 
 
+@pytest.mark.parametrize("change", ["a source is added", "the limit is raised", "a repair"])
+def test_a_change_that_fails_leaves_the_old_manifest_and_says_that_it_is_not_complete(tmp_path, encode, cli, change):
+    tars = sorted(kit.write_tars(tmp_path / "in", 2, 2).iterdir())
+    failing = f"pipe:[ -e {tmp_path}/down ] && exit 1; cat {tars[1]}"
+    sources = [tars[0]] if change == "a source is added" else [tars[0], failing]
+    manifest = kit.manifest(out := encode(sources, FIELDS | {"limit": 1 if change == "the limit is raised" else None}))
+    if change == "a repair":
+        edit_unseen(out / "shard-000001.tar", b"caption 2", b"CAPTION 2")
+        cli("verify", out, "--repair", status=1)
+    (tmp_path / "down").touch()
+    encode([tars[0], failing], FIELDS, out, complete=False)
+    assert kit.manifest(out) == manifest
+    assert json.loads(cli("inspect", out, "--json").out)["complete"] is False
+    (tmp_path / "down").unlink()
+    assert kit.captions(encode([tars[0], failing], FIELDS, out)) == kit.numbered(range(4))
+    cli("verify", out)
+
+
 def test_an_update_in_a_bucket(photos, encode, bucket, fetch):
     encode(photos, FIELDS, bucket.url)
     fix_a_caption(photos)

@@ -11,8 +11,7 @@ from wdsprep.pipeline.skips import is_hopeless, note_example
 from wdsprep.pipeline.work import Work
 from wdsprep.plugins import PluginError
 from wdsprep.records import Batch, Begin, End, Event, Failure, Sightings, Task, Unit
-from wdsprep.sources.base import Damage
-from wdsprep.sources.kinds import source_of
+from wdsprep.sources.base import Damage, source_of
 
 SAMPLES = 3
 

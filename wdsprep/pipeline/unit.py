@@ -29,9 +29,8 @@ from wdsprep.pipeline.work import Work
 from wdsprep.plugins import PluginError
 from wdsprep.records import Begin, End, Event, Failure, Sightings, Task, Unit
 from wdsprep.sources import check_unchanged, read_unit
-from wdsprep.sources.base import Context
+from wdsprep.sources.base import Context, source_of
 from wdsprep.sources.content import ContentMeter
-from wdsprep.sources.kinds import source_of
 
 T = TypeVar("T")
 

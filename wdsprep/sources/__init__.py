@@ -13,9 +13,9 @@ from pydantic import TypeAdapter
 
 from wdsprep.errors import NotDamage, SourceError, UsageError
 from wdsprep.records import Sample, Skip, Unit
-from wdsprep.sources.base import Context, Listing
+from wdsprep.sources.base import Context, Listing, source_of
 from wdsprep.sources.finding.locate import Found, locate
-from wdsprep.sources.kinds import VOID, source_of
+from wdsprep.sources.kinds import VOID
 
 NOT_NAMED = "it is in the plan, but not among this call's sources"
 

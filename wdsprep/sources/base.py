@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+import functools
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +14,7 @@ from wdsprep.errors import Blame, Unreachable, blame_for
 from wdsprep.limits import Limits
 from wdsprep.media.images.spec import ImageSpec
 from wdsprep.records import Sample, Skip, Task, Unit
+from wdsprep.sources.kinds import KINDS
 from wdsprep.sources.spec import SourceSpec
 from wdsprep.storage.files import File
 
@@ -159,6 +162,12 @@ class Source(ABC, Generic[Access]):
     def fetch(self, unit: Unit, access: Access, context: Context) -> object:
         """If `is_downloaded`: a worker calls this in the background for its next unit."""
         return None
+
+
+@functools.cache
+def source_of(kind: str) -> Source[Any]:
+    module, name = KINDS[kind].source.split(":")
+    return getattr(importlib.import_module(module), name)()
 
 
 class Void(Source[None]):

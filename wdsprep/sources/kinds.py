@@ -1,12 +1,8 @@
 """The registry of sources. A new kind is a file with a `Source` in it, and a line here."""
 
-import functools
 import importlib
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from wdsprep.sources.base import Source
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +53,5 @@ def without_archive_suffix(name: str) -> str:
     return name[: len(name) - len(suffix)]
 
 
-@functools.cache
-def source_of(kind: str) -> "Source[Any]":
-    module, name = KINDS[kind].source.split(":")
-    return getattr(importlib.import_module(module), name)()
+def source_of(kind: str) -> Any:
+    return importlib.import_module("wdsprep.sources.base").source_of(kind)

@@ -9,9 +9,8 @@ from typing import TypeVar
 from wdsprep.errors import ReadAgain, Rejected, SourceError, Unreachable
 from wdsprep.records import MAIN, Content, Sample, Sightings, Skip, Unit
 from wdsprep.sources import read_unit
-from wdsprep.sources.base import Context
+from wdsprep.sources.base import Context, source_of
 from wdsprep.sources.content import has_content, picture_digest
-from wdsprep.sources.kinds import source_of
 
 T = TypeVar("T")
 

@@ -168,8 +168,7 @@ class Expander:
         return found
 
     def _is_own(self, url: str) -> bool:
-        folder, _, name = url.rpartition("/")
-        return folder == self._out and layout.is_output_name(name)
+        return layout.is_output_name(url.removeprefix(f"{self._out}/").partition("/")[0])
 
     def _list_bucket(self, base: str) -> Mapping[str, File]:
         from wdsprep.storage.objects import files as objects

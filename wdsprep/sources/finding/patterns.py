@@ -86,12 +86,10 @@ def expand_local(pattern: str, limits: Limits) -> list[str]:
 
 
 def is_own_output(path: str, out: str) -> bool:
+    """Of a file or a folder that a job has written into `out`, at any depth."""
     folder, name = os.path.split(path)
-    return (
-        layout.is_output_name(name)
-        and os.path.realpath(folder) == out
-        and os.path.isdir(os.path.join(out, layout.PLANS))
-    )
+    inside = os.path.join(os.path.realpath(folder), name).removeprefix(f"{out}/")
+    return layout.is_output_name(inside.partition("/")[0]) and os.path.isdir(os.path.join(out, layout.PLANS))
 
 
 def walk(root: str, out: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
@@ -105,7 +103,9 @@ def walk(root: str, out: str, prefix: str = "", above: tuple[str, ...] = ()) -> 
     for name, is_folder in entries:
         if name.startswith(".") or is_junk(name):
             continue
+        if real == out and is_own_output(os.path.join(real, name), out):
+            continue
         if is_folder:
             yield from walk(root, out, f"{prefix}{name}/", (*above, real))
-        elif not (real == out and is_own_output(os.path.join(real, name), out)):
+        else:
             yield prefix + name
