@@ -37,6 +37,7 @@ class DownloadSpec(Spec):
     thread_count: PositiveInt = 64
     timeout: PositiveFloat = 10
     retries: NonNegativeInt = 2
+    private_hosts: bool = False  # wdsprep's own: lets a list lead to private and loopback addresses
 
     @model_validator(mode="after")
     def _consistent(self) -> "DownloadSpec":
@@ -52,7 +53,7 @@ class DownloadSpec(Spec):
         return self
 
 
-PACING = {"thread_count", "timeout", "retries"}  # download options that a later run may change
+PACING = {"thread_count", "timeout", "retries", "private_hosts"}  # download options that a later run may change
 
 
 class CocoSpec(Spec):
