@@ -14,7 +14,7 @@ SOURCES = $(if $(value SHARDS),$(call quote,$(value SHARDS)),$(SAMPLE))
 COUNT = $(or $(NPROC),$(shell $(BIN)/python -W ignore -c 'import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 1)'))
 LAUNCH = $(if $(filter 1,$(1)),$(BIN)/python,$(BIN)/torchrun --standalone --nproc_per_node=$(1))
 FLAGS = --out $(call quote,$(value OUT)) $(if $(value RECIPE),--recipe $(call quote,$(value RECIPE))) $(ARGS)
-# If the default VAE cannot be had, the built-in sample gets a stand-in. A user's own shards never do.
+# If the default VAE cannot be had, the built-in sample gets a stand-in and another --out. A user's own shards never do.
 STAND_IN = $(if $(value SHARDS),,$$($(BIN)/python -m scripts.stand_in $(FLAGS)))
 PHOTOS = $(if $(value IMAGES),--images $(call quote,$(value IMAGES)))
 

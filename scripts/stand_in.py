@@ -1,11 +1,12 @@
 """Decides whether `make encode` needs a stand-in for the default VAE, and makes one if so.
 
-It takes the flags that `wdsprep encode` will get, and prints the further flag that names the stand-in, or nothing.
-Only the built-in sample is ever encoded this way.
+It takes the flags that `wdsprep encode` will get, and prints nothing, or the further flags that name the stand-in and
+an output folder of its own. So its latents are never where real ones belong. Only the built-in sample is encoded so.
 """
 
 import argparse
 import json
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,11 @@ from wdsprep.commands.flags import recipe_changes
 from wdsprep.encoders.checkpoint import ModelUnavailable
 from wdsprep.encoders.vae import DEFAULT_MODEL
 from wdsprep.errors import UsageError
-from wdsprep.plan.plan import load_plan
 from wdsprep.recipe.loading import load_recipe
 from wdsprep.records import MAIN
-from wdsprep.storage import open_folder
 
 FOLDER = Path("sample/stand-in-vae")
+OUT = Path("sample/demonstration")
 
 
 def sd_architecture() -> Any:
@@ -40,7 +40,7 @@ def sd_architecture() -> Any:
 
 def write_stand_in(folder: Path) -> None:
     """Its config marks it, so that every dataset that is made with it says so."""
-    from wdsprep.encoders.vae.encoder import STAND_IN_KEY
+    from wdsprep.encoders.vae.pretrained import STAND_IN_KEY
 
     if folder.exists():
         return
@@ -53,14 +53,11 @@ def write_stand_in(folder: Path) -> None:
 
 def _why_a_stand_in_is_needed(arguments: list[str]) -> str | None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for name in ("--out", "--recipe", "--model", "--vae"):
+    for name in ("--recipe", "--model", "--vae"):
         parser.add_argument(name)
     parser.add_argument("--set", action="append")
     flags, _ = parser.parse_known_args(arguments)
 
-    stored = load_plan(open_folder(flags.out))
-    if stored and not stored.is_demonstration:  # real latents are never replaced
-        return None
     named = {"model": flags.model, "vae" if flags.vae == "none" else "vae.model": flags.vae}
     recipe = load_recipe(flags.recipe, recipe_changes(named, flags.set))
     if recipe.model or not recipe.vae or recipe.vae.use or recipe.vae.model != DEFAULT_MODEL:
@@ -81,9 +78,10 @@ def main(arguments: list[str]) -> None:
         return  # the command itself meets the same fault, and reports it
     if reason:
         print(f"warning: {reason}.", file=sys.stderr)
-        print("As a demonstration, the sample is encoded by a stand-in with random weights.", file=sys.stderr)
+        print(f"As a demonstration, a stand-in with random weights encodes the sample into {OUT}.", file=sys.stderr)
         write_stand_in(FOLDER)
-        print(f"--set vae.model={FOLDER}")
+        shutil.rmtree(OUT, ignore_errors=True)  # the last one may have had other flags
+        print(f"--set vae.model={FOLDER} --out {OUT}")
 
 
 if __name__ == "__main__":

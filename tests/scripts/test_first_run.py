@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import kit
-import models
 import pytest
 
 import wdsprep
@@ -48,10 +47,12 @@ def test_make_encode_demonstrates_offline_and_never_stands_in_for_the_users_shar
         command = ["make", "encode", "NPROC=1", f"ARGS=--size 32 --device cpu {flags}", *settings]
         return subprocess.run(command, cwd=clone, env=environment, capture_output=True, text=True)
 
-    first, out = make(), clone / "latents"
+    first, out = make(), clone / "sample/demonstration"
     assert first.returncode == 0, first.stderr
     assert "HF_HUB_OFFLINE is set" in first.stderr
+    assert "into sample/demonstration" in first.stderr
     assert "only a demonstration" in first.stdout
+    assert not (clone / "latents").exists()
     assert "--vae FOLDER" in kit.manifest(out)["demonstration"]
     assert kit.stack(out).shape == (8, 4, 4, 4)
     assert "Good: 8 samples" in cli("verify", out).out
@@ -62,11 +63,11 @@ def test_make_encode_demonstrates_offline_and_never_stands_in_for_the_users_shar
     assert kit.digests(out) == before
 
     assert make(flags=f"--vae {vae_path}").returncode == 0
-    assert "demonstration" not in kit.manifest(out)
-    real = kit.digests(out)
+    assert "demonstration" not in kit.manifest(clone / "latents")
+    real = kit.digests(clone / "latents")
     assert real != before
-    assert make().returncode  # another recipe, and real latents are never replaced
-    assert kit.digests(out) == real
+    assert make(flags="--size 16").returncode == 0
+    assert kit.digests(clone / "latents") == real
 
 
 @pytest.mark.parametrize("fault", ["none", "offline", "refused", "no weights", "no network"])
@@ -83,8 +84,10 @@ def test_the_stand_in_is_named_only_when_the_default_model_cannot_be_had(
         monkeypatch.setattr("huggingface_hub.utils._http.time", type("NoPause", (), {"sleep": lambda _: None}))
     monkeypatch.setattr(stand_in, "DEFAULT_MODEL", "own/name")
     monkeypatch.setattr(stand_in, "write_stand_in", lambda folder: None)
+    monkeypatch.setattr(stand_in, "OUT", tmp_path / "demonstration")
     stand_in.main(["--out", str(tmp_path / "out"), "--vae", "own/name", "--size", "32"])
-    assert capfd.readouterr().out == ("" if fault == "none" else f"--set vae.model={stand_in.FOLDER}\n")
+    flags = f"--set vae.model={stand_in.FOLDER} --out {stand_in.OUT}\n"
+    assert capfd.readouterr().out == ("" if fault == "none" else flags)
     stand_in.main(["--out", str(tmp_path / "out"), "--vae", "some/other"])
     assert capfd.readouterr().out == ""
     if fault != "none":
@@ -102,12 +105,8 @@ def test_a_demonstration_says_what_it_is_wherever_it_is_read(demonstration, cli,
     assert "demonstration" in kit.manifest(encode(demonstration, recipe=None))
 
 
-def test_a_real_run_replaces_a_demonstration_and_keeps_the_users_files(tmp_path, demonstration, encode):
-    kit.write(demonstration / "notes.txt", "mine")
-    other = kit.write_tar(tmp_path / "other.tar", kit.pairs([7]))
-    fields = {"text.t": str(models.save(tmp_path / "t5", models.t5(), models.t5_tokenizer()))}
-    fresh = encode(other, fields)
-    encode(other, fields, demonstration)
-    assert (kit.digests(demonstration), kit.manifest(demonstration)) == (kit.digests(fresh), kit.manifest(fresh))
-    names = [{str(path.relative_to(out)) for path in out.rglob("*")} for out in (demonstration, fresh)]
-    assert names[0] == names[1] | {"notes.txt", ".wdsprep/locks/01"}  # another job may have a lock file open
+def test_real_latents_are_never_mixed_into_a_demonstration(source, demonstration, encode):
+    before = kit.digests(demonstration)
+    with pytest.raises(UsageError, match="another --out"):
+        encode(source, out=demonstration)
+    assert kit.digests(demonstration) == before

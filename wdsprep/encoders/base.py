@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -56,9 +57,14 @@ class Inputs:
 class EncoderSpec(Spec):
     """An encoder's entry in a recipe. Its module must import no model library."""
 
-    @abstractmethod
+    @property
+    def encoder_class(self) -> str:
+        """MODULE:CLASS of its `Encoder`. That module imports torch, so it is loaded only by `bind`."""
+        raise NotImplementedError
+
     def bind(self, name: str, view: View, pinned: str | None = None) -> Encoder:
         """`pinned` is the model's revision in an earlier run."""
+        return pkgutil.resolve_name(self.encoder_class)(name, self, view, pinned)
 
     @property
     def reads_pixels(self) -> bool:

@@ -18,7 +18,6 @@ from pydantic import AfterValidator, StringConstraints
 from wdsprep.encoders.base import is_out_of_memory
 from wdsprep.encoders.model_names import absolute_name, is_a_missing_path, split_revision
 from wdsprep.errors import UsageError, describe
-from wdsprep.processes import is_worker_death
 from wdsprep.text import decode_text
 
 MODEL_FILES = (".safetensors", ".bin", ".pt", ".pth", ".json", ".txt", ".model", ".py")
@@ -100,7 +99,7 @@ def loading(model: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
-        if is_worker_death(error) or is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise
         if cause := _why_unavailable(model, error):
             raise ModelUnavailable(model, cause) from error
@@ -225,14 +224,15 @@ class Checkpoint:
         """It changes with the weights and with the configs."""
         return f"{_hash_files([Path(self.weights)])}@{self.revision}" if self.weights else self.revision
 
-    def pipeline(self) -> "Checkpoint | None":
-        """The folder above this one, if this one is named as a pipeline's text encoders are."""
-        above, own = posixpath.split(posixpath.join(self.model, self.subfolder).rstrip("/"))
-        if not re.fullmatch(r"text_encoder(_\d+)?", own):
-            return None
+    def pipeline(self) -> "tuple[Checkpoint, str] | None":
+        """Where the index of this model's pipeline would lie, and the model's name in it. It reads nothing."""
         if self.is_local:
-            return Checkpoint(above, "", self.revision)
-        return Checkpoint(self.model, posixpath.dirname(self.subfolder), self.revision) if self.subfolder else None
+            above, part = posixpath.split(posixpath.join(self.model, self.subfolder).rstrip("/"))
+            root = Checkpoint(above, "", self.revision)
+        else:
+            above, part = posixpath.split(self.subfolder)
+            root = Checkpoint(self.model, above, self.revision)
+        return (root, part) if part else None
 
     def file(self, name: str) -> Path | None:
         if self.is_local:

@@ -35,7 +35,7 @@ _SD1_TEXT_WIDTH = 768
 
 
 @dataclass(frozen=True)
-class Kind:
+class Architecture:
     """What a whole checkpoint is, by the names and shapes of its tensors."""
 
     name: str  # diffusers' own, such as v2 or xl_base
@@ -104,7 +104,7 @@ def is_quantised(tensors: Mapping[str, "torch.Tensor"]) -> bool:
     return any(tensor.element_size() == 1 for name, tensor in tensors.items() if name.endswith("weight"))
 
 
-def kind_of(path: str) -> Kind | None:
+def kind_of(path: str) -> Architecture | None:
     """None if the tensors do not show it, as those of a VAE or a text encoder alone never do."""
     from diffusers.loaders import single_file_utils as library
 
@@ -117,4 +117,6 @@ def kind_of(path: str) -> Kind | None:
             return None
     if name not in _PIPELINES:
         return None
-    return Kind(name, library.DIFFUSERS_DEFAULT_PIPELINE_PATHS[name]["pretrained_model_name_or_path"], _PIPELINES[name])
+    return Architecture(
+        name, library.DIFFUSERS_DEFAULT_PIPELINE_PATHS[name]["pretrained_model_name_or_path"], _PIPELINES[name]
+    )

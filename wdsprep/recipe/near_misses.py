@@ -1,10 +1,10 @@
 """Warns when a recipe takes one part of a pipeline, and would store something that the pipeline's model never sees."""
 
 import contextlib
-import os
 from collections.abc import Collection, Iterator
 
 from wdsprep.encoders.checkpoint import INDEX, Checkpoint
+from wdsprep.encoders.model_names import split_file
 from wdsprep.encoders.prompt.index import Index
 from wdsprep.encoders.text import TextSpec
 from wdsprep.encoders.vae import VaeSpec
@@ -19,19 +19,14 @@ _TEXT_SETTINGS = {"max_length", "attention_mask", "layer", "final_norm", "projec
 
 def _pipeline_of(spec: TextSpec | VaeSpec, usual_part: str) -> tuple[Index, str] | None:
     """The pipeline that a model belongs to, and the name of that part."""
-    model, part = spec.model, spec.subfolder or usual_part
-    if model.startswith(("open_clip:", "timm:")):
+    if spec.model.startswith(("open_clip:", "timm:")) or split_file(spec.model)[0]:
         return None
-    is_the_part_itself = model.count("/") > 1
-    if model.startswith("/"):
-        is_the_part_itself = not os.path.isfile(f"{model}/{INDEX}")
-    if is_the_part_itself:
-        model, _, part = model.rpartition("/")
     with contextlib.suppress(UsageError):  # loading the model itself will say what is wrong
-        root = Checkpoint(model or "/", "", spec.revision or "main")
-        index = Index(root, root.json(INDEX))
-        if index.class_of(part):
-            return index, part
+        own = Checkpoint.find(spec.model, spec.subfolder, spec.revision, ("", usual_part), suffixes=())
+        if found := own.pipeline():
+            root, part = found
+            if (index := Index(root, root.json(INDEX))).class_of(part):
+                return index, part
     return None
 
 

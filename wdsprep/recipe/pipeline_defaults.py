@@ -15,12 +15,12 @@ from wdsprep.recipe.loading import load_recipe
 from wdsprep.records import Size
 
 if TYPE_CHECKING:
-    from wdsprep.encoders.vae.families import Family
+    from wdsprep.encoders.vae.families import VaeFamily
 
 _STEPS_IN_A_SIDE = 16  # which makes the usual step of 64 px at a size of 1024
 
 
-def vae_family(vae: Checkpoint) -> "Family":
+def vae_family(vae: Checkpoint) -> "VaeFamily":
     from wdsprep.encoders.vae.families import FAMILIES
 
     config = vae.json()

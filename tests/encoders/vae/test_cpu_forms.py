@@ -54,7 +54,7 @@ def test_the_rms_norm_rounds_once_and_leaves_a_pixel_of_zeros(monkeypatch, shape
     (dtype, bound), gain = precision, torch.randn(12)
     x = torch.randn(*shape, 12).to(dtype)
     x[0, 0, 0] = 0
-    norm, expected = norms.RmsNorm(blueprint.RmsNorm(gain)), functional.normalize(x.double(), dim=-1) * gain
+    norm, expected = norms.CpuRmsNorm(blueprint.RmsNorm(gain)), functional.normalize(x.double(), dim=-1) * gain
     torch.testing.assert_close(norm(x).double(), expected, rtol=bound, atol=0)
     torch.testing.assert_close(activated(norm, x).double(), functional.silu(expected), rtol=bound, atol=0)
 

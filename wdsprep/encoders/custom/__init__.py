@@ -4,8 +4,7 @@ from typing import Literal
 
 from pydantic import JsonValue
 
-from wdsprep.encoders.base import Encoder, EncoderSpec
-from wdsprep.media.images.spec import View
+from wdsprep.encoders.base import EncoderSpec
 from wdsprep.plugins import PluginName
 
 
@@ -23,7 +22,6 @@ class CustomSpec(EncoderSpec):
     def plugin(self) -> str:
         return self.use
 
-    def bind(self, name: str, view: View, pinned: str | None = None) -> Encoder:
-        from wdsprep.encoders.custom.encoder import CustomEncoder
-
-        return CustomEncoder(name, self, view)
+    @property
+    def encoder_class(self) -> str:
+        return "wdsprep.encoders.custom.encoder:CustomEncoder"

@@ -21,7 +21,7 @@ _TRIAL_CAPTIONS = (["A cat.", "A dog."], ["", "Two brown dogs run along a beach 
 class CustomEncoder(Encoder):
     tokens = 256
 
-    def __init__(self, name: str, spec: CustomSpec, view: View) -> None:
+    def __init__(self, name: str, spec: CustomSpec, view: View, pinned: str | None) -> None:
         self.name, self.section, self.spec = name, f"custom.{name}", spec
         if spec.reads_pixels:
             self.view, self.convolutional = view, True

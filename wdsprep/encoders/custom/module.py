@@ -14,7 +14,6 @@ from wdsprep.encoders import layers
 from wdsprep.encoders.base import ON_HOST, is_out_of_memory
 from wdsprep.media.images.spec import ImageSpec
 from wdsprep.plugins import Plugin, PluginError
-from wdsprep.processes import is_worker_death
 from wdsprep.records import Size
 from wdsprep.text import first_few
 
@@ -79,7 +78,7 @@ class UserModule:
                 torch.default_generator.manual_seed(0)
                 return factory(options) if takes_dict else factory(**options)
         except (Exception, SystemExit) as error:
-            if is_out_of_memory(error) or is_worker_death(error):
+            if is_out_of_memory(error):
                 raise
             raise self.plugin.failure(error, f"to make its module from the options {dict(self._options)}") from error
 
@@ -99,7 +98,7 @@ class UserModule:
             with layers.autocast(net.device, net.dtype):
                 return function(batch)
         except Exception as error:
-            if is_out_of_memory(error) or is_worker_death(error):
+            if is_out_of_memory(error):
                 raise
             if len(names) > 1:
                 for at, name in enumerate(names):

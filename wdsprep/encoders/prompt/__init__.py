@@ -4,10 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, JsonValue
 
-from wdsprep.encoders.base import Encoder, EncoderSpec
+from wdsprep.encoders.base import EncoderSpec
 from wdsprep.encoders.checkpoint import ModelName
 from wdsprep.encoders.tokens import Tokenization
-from wdsprep.media.images.spec import View
 from wdsprep.records import Spec
 
 NAME = "prompt"  # of the encoder, and the start of its columns' names
@@ -41,7 +40,6 @@ class PipelinePrompt(PromptSpec, EncoderSpec):
     def reads_captions(self) -> bool:
         return True
 
-    def bind(self, name: str, view: View, pinned: str | None = None) -> Encoder:
-        from wdsprep.encoders.prompt.encoder import PromptEncoder
-
-        return PromptEncoder(self, pinned, view if self.view else None)
+    @property
+    def encoder_class(self) -> str:
+        return "wdsprep.encoders.prompt.encoder:PromptEncoder"

@@ -32,7 +32,11 @@ def _hidden(name: str, shape: list[int | None], family: Family, store: str, max_
 
 
 def prompt_columns(
-    short: Mapping[str, torch.Tensor], longer: Mapping[str, torch.Tensor], family: Family, store: str, limit: int | None
+    short: Mapping[str, torch.Tensor],
+    longer: Mapping[str, torch.Tensor],
+    family: Family,
+    store: str,
+    limit: int | None,
 ) -> list[Column]:
     """`short` and `longer` are the results for two batches. `limit` bounds a length in which they differ."""
     columns = []

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from wdsprep.dataset.columns import Column, Role, with_role
-from wdsprep.dataset.known_faults import IMAGE_POSITIONS
+from wdsprep.dataset.migrations.runs import IMAGE_POSITIONS
 from wdsprep.encoders import texts
 from wdsprep.encoders.base import ON_HOST, Arrays, Encoder, Inputs, Rows, flips, is_out_of_memory
 from wdsprep.encoders.prompt import NAME, PipelinePrompt
@@ -32,7 +32,6 @@ from wdsprep.encoders.prompt.weights import least_bytes, load_encoder, read_conf
 from wdsprep.encoders.tokens import choose_repairs, pipeline_repairs
 from wdsprep.errors import Rejected, UsageError, describe
 from wdsprep.media.images.spec import View
-from wdsprep.processes import is_worker_death
 
 _NAMES, _CUTS = f"{NAME}/names{ON_HOST}", f"{NAME}/cuts"
 _UNLIKE_CAPTIONS = ["a", "1"]  # no tokenizer begins them with the same token
@@ -58,15 +57,15 @@ class PromptEncoder(Encoder):
     name = section = NAME
     forms = FORMS
 
-    def __init__(self, spec: PipelinePrompt, pinned: str | None, view: View | None = None) -> None:
+    def __init__(self, name: str, spec: PipelinePrompt, view: View, pinned: str | None) -> None:
         import diffusers
 
         pin, *other_pins = pinned.split("+") if pinned else [None]
         self.spec, self.index = spec, Index.find(spec.model, pin)
-        self.view = view
-        if self.index.family.sees_picture != bool(view):
-            fix = "leave prompt.view out" if view else "add one, as in --set views.control.file=source.png"
-            what = "no picture" if view else "the picture that is to be edited, which is a view with a `file`"
+        self.view = view if spec.view else None
+        if self.index.family.sees_picture != bool(self.view):
+            fix = "leave prompt.view out" if self.view else "add one, as in --set views.control.file=source.png"
+            what = "no picture" if self.view else "the picture that is to be edited, which is a view with a `file`"
             raise UsageError(f"the text encoder of {self.index.family.name} sees {what}; {fix}")
         self.settings = call_settings(pipeline_class(self.index), spec.options)
         self.parts, revision = find_parts(self.index, spec.parts, list(filter(None, other_pins)))
@@ -80,7 +79,7 @@ class PromptEncoder(Encoder):
             "settings": self.settings,
             "diffusers": diffusers.__version__,
         }
-        if view:
+        if self.view:
             self.model |= IMAGE_POSITIONS
         sizes = {name: least_bytes(x, self._configs[name]) for name, x in self._weightless.encoders.items()}
         self.weight_bytes = sum(sizes.values())
@@ -170,7 +169,7 @@ class PromptEncoder(Encoder):
         try:
             return net(captions, pictures)
         except Exception as error:
-            if is_out_of_memory(error) or is_worker_death(error) or isinstance(error, LeanFailure):
+            if is_out_of_memory(error) or isinstance(error, LeanFailure):
                 raise
             if len(captions) > 1:
                 for at, caption in enumerate(captions):

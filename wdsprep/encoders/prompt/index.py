@@ -1,13 +1,14 @@
 """What a pipeline's model_index.json and its configs say. Nothing here imports a model library."""
 
 import dataclasses
+import importlib
 import math
 import os
 from dataclasses import dataclass
 from typing import Any
 
 from wdsprep.encoders import weights_file
-from wdsprep.encoders.checkpoint import INDEX, Checkpoint
+from wdsprep.encoders.checkpoint import INDEX, Checkpoint, loading
 from wdsprep.encoders.model_names import split_file, split_revision
 from wdsprep.encoders.prompt.families import FAMILIES, Family
 from wdsprep.errors import UsageError
@@ -129,3 +130,32 @@ class Index:
         if self.kind == "AuraFlowPipeline":  # it states the whole table's size; this is the latest model's
             return math.isqrt(size or 9216)
         return size
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of the text encoders and tokenizers that an index lists."""
+
+    name: str  # such as text_encoder_2
+    library: str
+    class_name: str
+    checkpoint: Checkpoint
+    sees_picture: bool = False
+    prefix: str = ""  # what the names of its tensors begin with, if they lie in a whole checkpoint's file
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.name.startswith("text_encoder")
+
+    def find_class(self) -> Any:
+        from diffusers.pipelines.pipeline_loading_utils import simple_get_class_obj
+
+        pipelines = importlib.import_module("diffusers.pipelines")
+        is_installed_code = self.library.partition(".")[0] == "transformers" or hasattr(pipelines, self.library)
+        if not is_installed_code:
+            raise UsageError(
+                f"the pipeline's {self.name} needs code from {self.library}, and --model runs only that of diffusers "
+                "and transformers; load it in a plug-in"
+            )
+        with loading(self.checkpoint.model):
+            return simple_get_class_obj(self.library, self.class_name)

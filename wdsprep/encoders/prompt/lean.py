@@ -18,7 +18,6 @@ from wdsprep.encoders.devices import kind_of
 from wdsprep.encoders.length_groups import length_groups
 from wdsprep.encoders.prompt.prefix import Prefix
 from wdsprep.errors import describe
-from wdsprep.processes import is_worker_death
 
 _BY_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 
@@ -28,7 +27,7 @@ class LeanFailure(RuntimeError):
 
 
 @dataclass(frozen=True, slots=True)
-class _Piece:
+class _PlacedResult:
     """A result of the model, and where its states belong in the padded batch."""
 
     result: Mapping[str, Any]
@@ -40,7 +39,7 @@ class _Piece:
 class _PaddedStates(Sequence[torch.Tensor]):
     """The states of all layers. Only those that the pipeline takes are put together."""
 
-    def __init__(self, pieces: Sequence[_Piece], shape: torch.Size) -> None:
+    def __init__(self, pieces: Sequence[_PlacedResult], shape: torch.Size) -> None:
         self._pieces, self._shape = pieces, shape
 
     def __len__(self) -> int:
@@ -90,7 +89,7 @@ class _LeanForward:
         try:
             return self._run(inputs, options)
         except Exception as error:
-            if is_out_of_memory(error) or is_worker_death(error):
+            if is_out_of_memory(error):
                 raise
             raise LeanFailure(describe(error)) from error
 
@@ -101,8 +100,8 @@ class _LeanForward:
         lengths, short_first = is_needed.sum(1).clamp_min(1).sort(stable=True)
         sorted_lengths, all_rows = lengths.tolist(), short_first[:, None]
 
-        def piece(result: Any, rows: torch.Tensor, places: torch.Tensor) -> _Piece:
-            return _Piece(result, rows, places, is_real[rows, places])
+        def piece(result: Any, rows: torch.Tensor, places: torch.Tensor) -> _PlacedResult:
+            return _PlacedResult(result, rows, places, is_real[rows, places])
 
         pieces, known = [], 0
         if self._prefix:  # the model needs at least one token of each caption

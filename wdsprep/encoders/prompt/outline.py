@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from wdsprep.encoders.prompt.parts import Part
+from wdsprep.encoders.prompt.index import Part
 from wdsprep.encoders.prompt.weights import without_weights
 
 

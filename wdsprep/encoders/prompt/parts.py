@@ -2,51 +2,22 @@
 
 import dataclasses
 import hashlib
-import importlib
 import inspect
 import logging
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from wdsprep.encoders.checkpoint import MODEL_FILES, Checkpoint, loading
 from wdsprep.encoders.model_names import split_file
-from wdsprep.encoders.prompt.index import Index
+from wdsprep.encoders.prompt.index import Index, Part
 from wdsprep.encoders.prompt.single_file import prefix_of
 from wdsprep.encoders.tokenizer_files import fetch_processor_files, fetch_tokenizer_files
 from wdsprep.errors import UsageError
 
 _TEXT_PART = re.compile(r"(text_encoder|tokenizer|processor)(_\d+)?")
 _SUFFIXES = (*MODEL_FILES, ".jinja")  # a chat template decides what the encoder is fed
-
-
-@dataclass(frozen=True)
-class Part:
-    name: str  # such as text_encoder_2
-    library: str
-    class_name: str
-    checkpoint: Checkpoint
-    sees_picture: bool = False
-    prefix: str = ""  # what the names of its tensors begin with, if they lie in a whole checkpoint's file
-
-    @property
-    def is_encoder(self) -> bool:
-        return self.name.startswith("text_encoder")
-
-    def find_class(self) -> Any:
-        from diffusers.pipelines.pipeline_loading_utils import simple_get_class_obj
-
-        pipelines = importlib.import_module("diffusers.pipelines")
-        is_installed_code = self.library.partition(".")[0] == "transformers" or hasattr(pipelines, self.library)
-        if not is_installed_code:
-            raise UsageError(
-                f"the pipeline's {self.name} needs code from {self.library}, and --model runs only that of diffusers "
-                "and transformers; load it in a plug-in"
-            )
-        with loading(self.checkpoint.model):
-            return simple_get_class_obj(self.library, self.class_name)
 
 
 def pipeline_class(index: Index) -> Any:

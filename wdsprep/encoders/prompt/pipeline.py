@@ -16,9 +16,10 @@ from wdsprep.encoders.prompt.arguments import call_arguments
 from wdsprep.encoders.prompt.cuts import watch_for_cuts
 from wdsprep.encoders.prompt.families import Family, Padding
 from wdsprep.encoders.prompt.feeding import give_image_tokens_their_places
-from wdsprep.encoders.prompt.index import Index
-from wdsprep.encoders.prompt.parts import Part, load_tokenizer, pipeline_class
-from wdsprep.encoders.tokens import Repair, repair_tokenizers
+from wdsprep.encoders.prompt.index import Index, Part
+from wdsprep.encoders.prompt.parts import load_tokenizer, pipeline_class
+from wdsprep.encoders.tokens import Repair
+from wdsprep.encoders.tokens.repairs import repair_tokenizers
 from wdsprep.errors import UsageError
 
 

@@ -2,16 +2,14 @@
 
 import re
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from wdsprep.encoders import weights_file
 from wdsprep.encoders.checkpoint import check_complete, loading
+from wdsprep.encoders.prompt.index import Part
 from wdsprep.errors import UsageError
-
-if TYPE_CHECKING:
-    from wdsprep.encoders.prompt.parts import Part
 
 Tensors = dict[str, torch.Tensor]
 
@@ -49,7 +47,7 @@ def _with_transformers_names(tensors: Tensors, prefix: str, config: Any) -> Tens
     return tensors
 
 
-def read_encoder(part: "Part", config: Any) -> Tensors:
+def read_encoder(part: Part, config: Any) -> Tensors:
     """The tensors of one text encoder, under transformers' names. `config` has all its layers."""
     path = part.checkpoint.weights
     assert path
@@ -70,7 +68,7 @@ def read_encoder(part: "Part", config: Any) -> Tensors:
     return tensors
 
 
-def build_encoder(part: "Part", config: Any, tensors: Tensors, device: torch.device, dtype: torch.dtype) -> Any:
+def build_encoder(part: Part, config: Any, tensors: Tensors, device: torch.device, dtype: torch.dtype) -> Any:
     options = {"dtype": dtype, "device_map": device, "use_kernels": False, "output_loading_info": True}
     with loading(part.checkpoint.name):
         model, report = part.find_class().from_pretrained(None, config=config, state_dict=tensors, **options)

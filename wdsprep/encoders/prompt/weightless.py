@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from wdsprep.encoders.prompt.feeding import Fed, is_causal, rows_fed_to
+from wdsprep.encoders.prompt.index import Part
 from wdsprep.encoders.prompt.outline import Outline
-from wdsprep.encoders.prompt.parts import Part
 from wdsprep.encoders.prompt.pipeline import TextPipeline
 
 Assemble = Callable[[Mapping[str, torch.nn.Module], torch.device], TextPipeline]  # from its text encoders

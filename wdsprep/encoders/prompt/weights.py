@@ -7,7 +7,7 @@ from torch.nn.utils import parametrize
 
 from wdsprep.encoders import layers
 from wdsprep.encoders.checkpoint import Checkpoint, loading, weight_files
-from wdsprep.encoders.prompt.parts import Part
+from wdsprep.encoders.prompt.index import Part
 from wdsprep.encoders.prompt.quantization import bits_of, cast_the_rest, compute_in
 from wdsprep.encoders.prompt.single_file import build_encoder, read_encoder
 

@@ -4,10 +4,9 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt
 
-from wdsprep.encoders.base import Encoder, EncoderSpec, Outputs
+from wdsprep.encoders.base import EncoderSpec, Outputs
 from wdsprep.encoders.checkpoint import ModelName
 from wdsprep.encoders.tokens import Tokenization
-from wdsprep.media.images.spec import View
 
 
 class TextSpec(EncoderSpec):
@@ -33,7 +32,6 @@ class TextSpec(EncoderSpec):
     def reads_pixels(self) -> bool:
         return False
 
-    def bind(self, name: str, view: View, pinned: str | None = None) -> Encoder:
-        from wdsprep.encoders.text.encoder import TextEncoder
-
-        return TextEncoder(name, self, pinned)
+    @property
+    def encoder_class(self) -> str:
+        return "wdsprep.encoders.text.encoder:TextEncoder"

@@ -14,6 +14,7 @@ from wdsprep.encoders.length_groups import LengthGroup, length_groups
 from wdsprep.encoders.text import TextSpec
 from wdsprep.encoders.text.towers import OpenClipTower, Tower, TransformersTower
 from wdsprep.errors import UsageError
+from wdsprep.media.images.spec import View
 
 T = TypeVar("T")
 
@@ -23,7 +24,7 @@ def _or(chosen: T | None, default: T) -> T:
 
 
 class TextEncoder(Encoder):
-    def __init__(self, name: str, spec: TextSpec, pinned: str | None) -> None:
+    def __init__(self, name: str, spec: TextSpec, view: View, pinned: str | None) -> None:
         self.name, self.section, self.spec = name, f"text.{name}", spec
         self.has_weights = spec.outputs is None or bool({"hidden", "pooled"} & set(spec.outputs))
         kind = OpenClipTower if spec.model.startswith(openclip.PREFIX) else TransformersTower

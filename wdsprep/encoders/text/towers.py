@@ -14,7 +14,8 @@ from wdsprep.encoders.devices import kind_of
 from wdsprep.encoders.openclip import OpenClip
 from wdsprep.encoders.text import TextSpec
 from wdsprep.encoders.tokenizer_files import VOCABULARIES, fetch_tokenizer_files
-from wdsprep.encoders.tokens import Repair, choose_repairs, repair_tokenizers, without_mark
+from wdsprep.encoders.tokens import Repair, choose_repairs, without_mark
+from wdsprep.encoders.tokens.repairs import repair_tokenizers
 from wdsprep.errors import UsageError
 
 _FINAL_NORMS = ("final_layer_norm", "norm", "ln_f", "final_layernorm", "norm_f")
@@ -130,9 +131,10 @@ class TransformersTower(Tower):
         self.record = (self.checkpoint or vocabulary).record() | {"revision": "+".join(used) + mark}
 
     def is_guided_by_zeros(self) -> bool:
-        pipeline = self.checkpoint.pipeline() if self.checkpoint and self.family == "clip" else None
-        if not pipeline:
+        found = self.checkpoint.pipeline() if self.checkpoint and self.family == "clip" else None
+        if not (found and re.fullmatch(r"text_encoder(_\d+)?", found[1])):
             return False
+        pipeline, _ = found
         pipeline.check_known(INDEX)
         return bool(pipeline.json(INDEX).get("force_zeros_for_empty_prompt"))
 

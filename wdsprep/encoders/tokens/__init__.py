@@ -6,8 +6,8 @@ count as the same, and a run that goes on makes just the repairs that it began w
 
 import enum
 import re
-from collections.abc import Collection, Iterable
-from typing import Any, Literal
+from collections.abc import Collection
+from typing import Literal
 
 # A recipe's choice: the tokens that the model was trained with, or those of the installed transformers.
 Tokenization = Literal["trained", "library"]
@@ -41,18 +41,3 @@ def choose_repairs(wanted: Collection[Repair], pinned: str | None) -> frozenset[
 
 def without_mark(revision: str) -> str:
     return _MARK.sub("", revision)
-
-
-def repair_tokenizers(tokenizers: Iterable[Any], chosen: Collection[Repair]) -> str:
-    """Changes, in place, those that need one of the chosen repairs. Gives the mark for the revision, or nothing."""
-    from wdsprep.encoders.tokens.repairs import REPAIRS
-
-    made = set()
-    for holder in tokenizers:
-        tokenizer = getattr(holder, "tokenizer", holder)  # a processor holds one
-        for repair in chosen:
-            is_needed, make = REPAIRS[repair]
-            if is_needed(tokenizer):
-                make(tokenizer)
-                made.add(repair)
-    return f"+tokens:{','.join(sorted(made))}" if made else ""

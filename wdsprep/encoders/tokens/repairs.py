@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import ftfy
@@ -75,8 +75,21 @@ def _pad_on_the_left(tokenizer: Any) -> None:
     tokenizer.padding_side = "left"
 
 
-REPAIRS: dict[Repair, tuple[Callable[[Any], bool], Callable[[Any], None]]] = {
+_REPAIRS: dict[Repair, tuple[Callable[[Any], bool], Callable[[Any], None]]] = {
     Repair.CLIP_CLEANING: (_is_clips, _clean_for_clip),
     Repair.UMT5_RULES: (_is_umt5s, _restore_umt5),
     Repair.LEFT_PADDING: (_has_lost_its_side, _pad_on_the_left),
 }
+
+
+def repair_tokenizers(tokenizers: Iterable[Any], chosen: Collection[Repair]) -> str:
+    """Changes, in place, those that need one of the chosen repairs. Gives the mark for the revision, or nothing."""
+    made = set()
+    for holder in tokenizers:
+        tokenizer = getattr(holder, "tokenizer", holder)  # a processor holds one
+        for repair in chosen:
+            is_needed, make = _REPAIRS[repair]
+            if is_needed(tokenizer):
+                make(tokenizer)
+                made.add(repair)
+    return f"+tokens:{','.join(sorted(made))}" if made else ""

@@ -5,11 +5,10 @@ from typing import Literal
 
 from pydantic import JsonValue, model_validator
 
-from wdsprep.encoders.base import Encoder, EncoderSpec
+from wdsprep.encoders.base import EncoderSpec
 from wdsprep.encoders.checkpoint import MODEL_FILES, Checkpoint, ModelName
 from wdsprep.encoders.model_names import split_file
 from wdsprep.encoders.vae.single_file import find_vae_file
-from wdsprep.media.images.spec import View
 from wdsprep.plugins import PluginName
 
 DEFAULT_MODEL = "stabilityai/sd-vae-ft-mse"
@@ -59,11 +58,8 @@ class VaeSpec(EncoderSpec):
     def plugin(self) -> str | None:
         return self.use
 
-    def bind(self, name: str, view: View, pinned: str | None = None) -> Encoder:
+    @property
+    def encoder_class(self) -> str:
         if self.use:
-            from wdsprep.encoders.vae.plugin import PluginVae
-
-            return PluginVae(name, self, view)
-        from wdsprep.encoders.vae.encoder import VaeEncoder
-
-        return VaeEncoder(name, self, view, pinned)
+            return "wdsprep.encoders.vae.plugin:PluginVae"
+        return "wdsprep.encoders.vae.encoder:VaeEncoder"

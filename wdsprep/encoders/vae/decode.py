@@ -15,8 +15,8 @@ from wdsprep.dataset.files import open_files
 from wdsprep.dataset.reader import read_manifest
 from wdsprep.encoders.custom.module import UserModule
 from wdsprep.encoders.vae import find_vae
-from wdsprep.encoders.vae.encoder import load_vae
 from wdsprep.encoders.vae.pixels import from_output
+from wdsprep.encoders.vae.pretrained import load_vae
 from wdsprep.errors import UsageError
 
 Decoder = Callable[[torch.Tensor], torch.Tensor]  # one raw latent to pixels in the model's own range

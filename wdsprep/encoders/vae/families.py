@@ -17,7 +17,7 @@ Config = Mapping[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Family:
+class VaeFamily:
     channels: int  # after patching
     stride: int  # pixels per latent cell, after patching
     shift: Any  # a number, or one per channel
@@ -37,16 +37,16 @@ def normalization(config: Config) -> tuple[Any, Any]:
     return config.get("shift_factor") or 0.0, scale
 
 
-def _kl(config: Config, checkpoint: Checkpoint) -> Family:
-    return Family(config["latent_channels"], 2 ** (len(config["block_out_channels"]) - 1), *normalization(config))
+def _kl(config: Config, checkpoint: Checkpoint) -> VaeFamily:
+    return VaeFamily(config["latent_channels"], 2 ** (len(config["block_out_channels"]) - 1), *normalization(config))
 
 
-def _deterministic(config: Config, checkpoint: Checkpoint) -> Family:
+def _deterministic(config: Config, checkpoint: Checkpoint) -> VaeFamily:
     stride = 2 ** (len(config["encoder_block_out_channels"]) - 1)
-    return Family(config["latent_channels"], stride, *normalization(config), posterior=False)
+    return VaeFamily(config["latent_channels"], stride, *normalization(config), posterior=False)
 
 
-def _flux2(config: Config, checkpoint: Checkpoint) -> Family:
+def _flux2(config: Config, checkpoint: Checkpoint) -> VaeFamily:
     from safetensors import safe_open
 
     path = checkpoint.file("diffusion_pytorch_model.safetensors")
@@ -55,56 +55,58 @@ def _flux2(config: Config, checkpoint: Checkpoint) -> Family:
     with safe_open(path, "pt") as weights:
         mean, variance = (weights.get_tensor(f"bn.running_{x}").double().numpy() for x in ("mean", "var"))
     scale = 1 / np.sqrt(variance + config["batch_norm_eps"])
-    return Family(4 * config["latent_channels"], 2 ** len(config["block_out_channels"]), mean, scale, patch=2)
+    return VaeFamily(4 * config["latent_channels"], 2 ** len(config["block_out_channels"]), mean, scale, patch=2)
 
 
-def _video(config: Config, checkpoint: Checkpoint) -> Family:
+def _video(config: Config, checkpoint: Checkpoint) -> VaeFamily:
     patch = config.get("patch_size") or 1
     channels = config.get("input_channels") or config.get("in_channels", 3) // patch**2
     stride, rule = 2 ** (len(config["dim_mult"]) - 1) * patch, normalization({**config, "scaling_factor": 1.0})
-    return Family(config["z_dim"], stride, *rule, time_axis=True, alpha=channels == 4)
+    return VaeFamily(config["z_dim"], stride, *rule, time_axis=True, alpha=channels == 4)
 
 
-def _kl_with_another_decoder(widths: str) -> Callable[[Config, Checkpoint], Family]:
+def _kl_with_another_decoder(widths: str) -> Callable[[Config, Checkpoint], VaeFamily]:
     """`widths` names the entry that lists the encoder's blocks."""
     return lambda config, checkpoint: _kl({**config, "block_out_channels": config[widths]}, checkpoint)
 
 
-def _hunyuan(config: Config, checkpoint: Checkpoint) -> Family:
+def _hunyuan(config: Config, checkpoint: Checkpoint) -> VaeFamily:
     has_time = "temporal_compression_ratio" in config  # the refiner's
-    return Family(
+    return VaeFamily(
         config["latent_channels"], config["spatial_compression_ratio"], *normalization(config), time_axis=has_time
     )
 
 
-def _h3(config: Config, checkpoint: Checkpoint) -> Family:
+def _h3(config: Config, checkpoint: Checkpoint) -> VaeFamily:
     stride, has_time = math.prod(config["spatial_downsample_factors"]), config["_class_name"] == "AutoencoderKLPH3Image"
-    return Family(config["latent_channels"], stride, *normalization(config), time_axis=has_time, input_range="imagenet")
+    return VaeFamily(
+        config["latent_channels"], stride, *normalization(config), time_axis=has_time, input_range="imagenet"
+    )
 
 
-def _kvae(config: Config, checkpoint: Checkpoint) -> Family:
-    return Family(config["z_channels"], 2 ** (len(config["ch_mult"]) - 1), *normalization(config))
+def _kvae(config: Config, checkpoint: Checkpoint) -> VaeFamily:
+    return VaeFamily(config["z_channels"], 2 ** (len(config["ch_mult"]) - 1), *normalization(config))
 
 
-def _vq(config: Config, checkpoint: Checkpoint) -> Family:
+def _vq(config: Config, checkpoint: Checkpoint) -> VaeFamily:
     """Its latents are not yet quantised; its decoder does that."""
     channels = config.get("vq_embed_dim") or config["latent_channels"]
-    return Family(channels, 2 ** (len(config["block_out_channels"]) - 1), *normalization(config), posterior=False)
+    return VaeFamily(channels, 2 ** (len(config["block_out_channels"]) - 1), *normalization(config), posterior=False)
 
 
-def _rae(config: Config, checkpoint: Checkpoint) -> Family:
+def _rae(config: Config, checkpoint: Checkpoint) -> VaeFamily:
     """It normalises both its pixels and its latents itself."""
     if not config["reshape_to_2d"]:
         raise UsageError(
             f"{checkpoint.model} gives a list of tokens (reshape_to_2d is off); call it in a `custom` plug-in"
         )
     grid = config["encoder_input_size"] // config["encoder_patch_size"]
-    return Family(
+    return VaeFamily(
         config["encoder_hidden_size"], config["patch_size"], 0.0, 1.0, posterior=False, input_range="unit", grid=grid
     )
 
 
-FAMILIES: dict[str, Callable[[Config, Checkpoint], Family]] = {
+FAMILIES: dict[str, Callable[[Config, Checkpoint], VaeFamily]] = {
     "AutoencoderKL": _kl,
     "AutoencoderDC": _deterministic,
     "AutoencoderTiny": _deterministic,

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import shutil
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -14,17 +14,15 @@ from wdsprep.encoders.vae.cpu import winograd
 from wdsprep.encoders.vae.cpu.encoder import CpuEncoder
 from wdsprep.encoders.vae.cpu.fused import Bf16
 from wdsprep.encoders.vae.net import DiffusersEncoder, LatentNet
+from wdsprep.encoders.vae.pretrained import PretrainedVae
 from wdsprep.encoders.vae.still import use_2d_convolutions
-
-if TYPE_CHECKING:
-    from wdsprep.encoders.vae.encoder import VaeEncoder
 
 _KL_CLASSES = ("AutoencoderKL", "AutoencoderKLFlux2")
 _CAUSAL_CLASSES = ("AutoencoderKLQwenImage", "AutoencoderKLWan")
 _WAN_CLASSES = (*_CAUSAL_CLASSES, "AutoencoderKLQwenImage21")  # the last has the same layers, already in 2-D
 
 
-def _why_no_blueprint(encoder: "VaeEncoder") -> str | None:
+def _why_no_blueprint(encoder: PretrainedVae) -> str | None:
     """None for the architectures of SD's VAE and of Wan's, at any width and depth."""
     config, name = encoder.config, encoder.config.get("_class_name")
     if encoder.spec.trust_remote_code:
@@ -38,11 +36,11 @@ def _why_no_blueprint(encoder: "VaeEncoder") -> str | None:
     return None
 
 
-def _blueprint(encoder: "VaeEncoder") -> Blueprint:
+def _blueprint(encoder: PretrainedVae) -> Blueprint:
     return read_blueprint(encoder.load_encoder_half(torch.float32))
 
 
-def _last_width(encoder: "VaeEncoder") -> int:
+def _last_width(encoder: PretrainedVae) -> int:
     config = encoder.config
     if config["_class_name"] in _WAN_CLASSES:
         return config["base_dim"] * config["dim_mult"][-1]
@@ -68,7 +66,7 @@ class Triton(Form):
     name = "triton"
     automatic_on = ("cuda",)
 
-    def unsuited(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> str | None:
+    def unsuited(self, encoder: PretrainedVae, device: torch.device, dtype: torch.dtype) -> str | None:
         if device.type != "cuda" and not (device.type == "cpu" and _is_interpreted()):
             return "it needs a CUDA device or, to try it slowly on a CPU, TRITON_INTERPRET=1"
         return _why_no_blueprint(encoder)
@@ -78,7 +76,7 @@ class Triton(Form):
             return None
         return _missing_for_gpu_kernels()
 
-    def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+    def build(self, encoder: PretrainedVae, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         from wdsprep.encoders.vae.gpu.encoder import TritonEncoder
 
         raw = TritonEncoder(_blueprint(encoder), dtype, encoder.input_range == "signed")
@@ -91,12 +89,12 @@ class Fused(Form):
     name = "fused"
     automatic_on = ("cpu",)
 
-    def unsuited(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> str | None:
+    def unsuited(self, encoder: PretrainedVae, device: torch.device, dtype: torch.dtype) -> str | None:
         if (device.type, dtype) != ("cpu", torch.bfloat16):
             return "it runs in bf16 on a CPU"
         return _why_no_blueprint(encoder)
 
-    def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+    def build(self, encoder: PretrainedVae, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         return LatentNet(CpuEncoder(_blueprint(encoder), Bf16(), encoder.input_range), encoder, dtype)
 
 
@@ -106,7 +104,7 @@ class Winograd(Form):
     name = "winograd"
     automatic_on = ("cpu",)
 
-    def unsuited(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> str | None:
+    def unsuited(self, encoder: PretrainedVae, device: torch.device, dtype: torch.dtype) -> str | None:
         if (device.type, dtype) != ("cpu", torch.float32):
             return "it runs in fp32 on a CPU"
         if reason := _why_no_blueprint(encoder):
@@ -115,7 +113,7 @@ class Winograd(Form):
             return "the model is too narrow to gain from it"
         return None
 
-    def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+    def build(self, encoder: PretrainedVae, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         return LatentNet(CpuEncoder(_blueprint(encoder), winograd.Fp32(), encoder.input_range), encoder, dtype)
 
 
@@ -124,12 +122,12 @@ class Still(Form):
 
     name = "2d"
 
-    def unsuited(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> str | None:
+    def unsuited(self, encoder: PretrainedVae, device: torch.device, dtype: torch.dtype) -> str | None:
         if encoder.config["_class_name"] not in _CAUSAL_CLASSES:
             return f"it serves {' and '.join(_CAUSAL_CLASSES)}"
         return None
 
-    def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+    def build(self, encoder: PretrainedVae, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         return _channels_last(encoder, dtype).to(device)
 
 
@@ -143,20 +141,20 @@ class Compiled(Form):
             return _missing_for_gpu_kernels()
         return None
 
-    def build(self, encoder: "VaeEncoder", device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+    def build(self, encoder: PretrainedVae, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         return CompiledNet(_channels_last(encoder, dtype).to(device), one_size=len(encoder.view.spec.sizes) == 1)
 
-    def share(self, net: Any, encoder: "VaeEncoder") -> torch.nn.Module:
+    def share(self, net: Any, encoder: PretrainedVae) -> torch.nn.Module:
         """Each view has other sizes, and so a graph of its own."""
         return CompiledNet(net.eager, one_size=len(encoder.view.spec.sizes) == 1)
 
-    def padded_size(self, encoder: "VaeEncoder", count: int, most: int) -> int:
+    def padded_size(self, encoder: PretrainedVae, count: int, most: int) -> int:
         if len(encoder.view.spec.sizes) == 1:
             return most
         return min(max(count, 2), most)
 
 
-def _channels_last(encoder: "VaeEncoder", dtype: torch.dtype) -> torch.nn.Module:
+def _channels_last(encoder: PretrainedVae, dtype: torch.dtype) -> torch.nn.Module:
     vae = encoder.load_encoder_half(dtype)
     if encoder.config["_class_name"] in _CAUSAL_CLASSES:
         use_2d_convolutions(vae)

@@ -12,7 +12,7 @@ from wdsprep.dataset.codecs.arrays import quantize
 from wdsprep.dataset.columns import Column, Role
 from wdsprep.encoders.base import Arrays, Encoder, Inputs, Rows, flips
 from wdsprep.encoders.vae import VaeSpec
-from wdsprep.encoders.vae.families import Family
+from wdsprep.encoders.vae.families import VaeFamily
 from wdsprep.errors import UsageError
 from wdsprep.media.images.spec import View
 from wdsprep.records import MAIN
@@ -28,7 +28,7 @@ class LatentEncoder(Encoder):
         self.name, self.spec, self.view = name, spec, view
         self.input_range: str = spec.input_range
 
-    def _on_its_grid(self, family: Family) -> Family:
+    def _on_its_grid(self, family: VaeFamily) -> VaeFamily:
         """Such a model would squeeze any other shape into a square."""
         sizes = self.view.spec.sizes
         if len(sizes) != 1 or sizes[0][0] != sizes[0][1] or sizes[0][0] % family.grid:
@@ -40,7 +40,7 @@ class LatentEncoder(Encoder):
             raise UsageError(f"{self.spec.model} normalises its latents itself; leave vae.normalize and vae.config out")
         return dataclasses.replace(family, stride=sizes[0][0] // family.grid)
 
-    def set_family(self, family: Family) -> None:
+    def set_family(self, family: VaeFamily) -> None:
         """Takes the model's traits, and refuses a recipe that does not suit them."""
         model = self.spec.use or self.spec.model
         if family.grid:

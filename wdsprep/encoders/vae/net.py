@@ -1,14 +1,12 @@
 """The VAE on a device: a form's way from pixels to raw latents, then the steps that all forms share."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn.functional import pixel_unshuffle
 
+from wdsprep.encoders.vae.latents import LatentEncoder
 from wdsprep.encoders.vae.pixels import to_input, with_alpha
-
-if TYPE_CHECKING:
-    from wdsprep.encoders.vae.encoder import VaeEncoder
 
 
 def _in_the_exact_layout(norm: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
@@ -26,7 +24,7 @@ class DiffusersEncoder(torch.nn.Module):
     Gives [B, C, h, w] or, from a posterior, the means and then the log variances as [B, 2C, h, w].
     """
 
-    def __init__(self, vae: Any, encoder: "VaeEncoder", dtype: torch.dtype, channels_last: bool) -> None:
+    def __init__(self, vae: Any, encoder: LatentEncoder, dtype: torch.dtype, channels_last: bool) -> None:
         super().__init__()
         self.vae, self.dtype = vae, dtype
         self.input_range, self.time_axis, self.alpha = (
@@ -62,7 +60,7 @@ class LatentNet(torch.nn.Module):
     shift: torch.Tensor
     scale: torch.Tensor
 
-    def __init__(self, raw: torch.nn.Module, encoder: "VaeEncoder", dtype: torch.dtype) -> None:
+    def __init__(self, raw: torch.nn.Module, encoder: LatentEncoder, dtype: torch.dtype) -> None:
         super().__init__()
         self.raw, self.family, self.content, self.dtype = raw, encoder.family, encoder.spec.latent, dtype
         for name, values in (("shift", encoder.shift), ("scale", encoder.scale)):

@@ -9,7 +9,7 @@ from wdsprep.encoders import texts
 from wdsprep.encoders.base import Inputs, Rows
 from wdsprep.encoders.custom import module as user
 from wdsprep.encoders.vae import VaeSpec
-from wdsprep.encoders.vae.families import Family
+from wdsprep.encoders.vae.families import VaeFamily
 from wdsprep.encoders.vae.latents import LatentEncoder
 from wdsprep.encoders.vae.pixels import to_input
 from wdsprep.media.images.spec import View
@@ -18,7 +18,7 @@ _CONTRACT = "it must return float latents [B, C, h, w], or a pair of their mean 
 
 
 class PluginVae(LatentEncoder):
-    def __init__(self, name: str, spec: VaeSpec, view: View) -> None:
+    def __init__(self, name: str, spec: VaeSpec, view: View, pinned: str | None) -> None:
         super().__init__(name, spec, view)
         self._user = user.UserModule(spec.use or "", spec.options)
 
@@ -35,7 +35,7 @@ class PluginVae(LatentEncoder):
         if (rows * stride, columns * stride) != (height, width):
             problem = f"makes {columns}x{rows} cells of {width}x{height} px; both sides must shrink by one whole factor"
             raise self._user.breach(net.module.encode, f"{problem}. Change image.size, or use `custom`", names)
-        self.set_family(Family(channels, stride, 0.0, 1.0, posterior=len(parts) == 2))
+        self.set_family(VaeFamily(channels, stride, 0.0, 1.0, posterior=len(parts) == 2))
 
     def _call(self, net: Any, pixels: torch.Tensor, names: Sequence[str]) -> list[torch.Tensor]:
         """The latents, or their mean and their deviation."""

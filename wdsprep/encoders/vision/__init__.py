@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from wdsprep.encoders.base import Encoder, EncoderSpec, Outputs
+from wdsprep.encoders.base import EncoderSpec, Outputs
 from wdsprep.encoders.checkpoint import ModelName
-from wdsprep.media.images.spec import SizeField, View
+from wdsprep.media.images.spec import SizeField
 
 
 class VisionSpec(EncoderSpec):
@@ -23,7 +23,6 @@ class VisionSpec(EncoderSpec):
     timm_arguments: dict[str, int | float | bool | str] = {}
     store: Literal["float16", "float32"] = "float16"
 
-    def bind(self, name: str, view: View, pinned: str | None = None) -> Encoder:
-        from wdsprep.encoders.vision.encoder import VisionEncoder
-
-        return VisionEncoder(name, self, view, pinned)
+    @property
+    def encoder_class(self) -> str:
+        return "wdsprep.encoders.vision.encoder:VisionEncoder"

@@ -13,7 +13,7 @@ _OPENAI = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.275777
 
 
 @dataclass(frozen=True, slots=True)
-class Family:
+class VisionFamily:
     mean: Color
     std: Color
     scale: float | None  # of the crop's sides; None for the model's own size, antialiased
@@ -22,13 +22,13 @@ class Family:
 
 
 FAMILIES = {
-    "dinov2": Family(*_IMAGENET, 224 / 256),
-    "ijepa": Family(*_IMAGENET, 224 / 256),
-    "clip": Family(*_OPENAI, 224 / 256, repa_final_norm=False),
-    "mae": Family(*_IMAGENET, 1, repa_final_norm=False),
-    "mocov3": Family(*_IMAGENET, 1, repa_class_token=True),
-    "dino": Family(*_IMAGENET, 1),
-    "siglip": Family((0.5,) * 3, (0.5,) * 3, None),
+    "dinov2": VisionFamily(*_IMAGENET, 224 / 256),
+    "ijepa": VisionFamily(*_IMAGENET, 224 / 256),
+    "clip": VisionFamily(*_OPENAI, 224 / 256, repa_final_norm=False),
+    "mae": VisionFamily(*_IMAGENET, 1, repa_final_norm=False),
+    "mocov3": VisionFamily(*_IMAGENET, 1, repa_class_token=True),
+    "dino": VisionFamily(*_IMAGENET, 1),
+    "siglip": VisionFamily((0.5,) * 3, (0.5,) * 3, None),
 }
 
 

@@ -13,7 +13,7 @@ from wdsprep.dataset.columns import Column, Role
 from wdsprep.encoders import layers, openclip
 from wdsprep.encoders.base import Encoder, Inputs, Rows, flips
 from wdsprep.encoders.vision import VisionSpec, from_timm
-from wdsprep.encoders.vision.backbone import FAMILIES, Backbone, Family
+from wdsprep.encoders.vision.backbone import FAMILIES, Backbone, VisionFamily
 from wdsprep.encoders.vision.from_open_clip import OpenClipBackbone
 from wdsprep.encoders.vision.from_transformers import TransformersBackbone
 from wdsprep.errors import UsageError
@@ -41,7 +41,7 @@ class _Net(torch.nn.Module):
     mean: torch.Tensor
     std: torch.Tensor
 
-    def __init__(self, model: torch.nn.Module, family: Family, dtype: torch.dtype) -> None:
+    def __init__(self, model: torch.nn.Module, family: VisionFamily, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.dtype = model, dtype
         self.register_buffer("mean", torch.tensor(family.mean)[:, None, None])

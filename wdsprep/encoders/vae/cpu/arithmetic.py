@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 
 from wdsprep.encoders.vae import blueprint
-from wdsprep.encoders.vae.cpu.norms import Activation, Norm, RmsNorm
+from wdsprep.encoders.vae.cpu.norms import Activation, CpuRmsNorm, Norm
 
 
 class Convolve(Protocol):
@@ -26,7 +26,7 @@ class Arithmetic(ABC):
 
     def norm(self, norm: blueprint.Norm) -> Norm:
         if isinstance(norm, blueprint.RmsNorm):
-            return RmsNorm(norm)
+            return CpuRmsNorm(norm)
         return self.group_norm(norm)
 
     @abstractmethod

@@ -34,7 +34,7 @@ class Norm(ABC):
         """A tensor, and the function that turns any rows of it into the SiLU of the normalised `x`."""
 
 
-class RmsNorm(Norm):
+class CpuRmsNorm(Norm):
     """Computes in fp32 whatever it is given, so a result in bf16 is rounded only once."""
 
     def __init__(self, norm: blueprint.RmsNorm) -> None:
