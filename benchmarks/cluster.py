@@ -41,7 +41,7 @@ from wdsprep.jobs.receipts import Receipt, Sums
 from wdsprep.processes import die_with_parent_even_if_frozen
 from wdsprep.records import Task, Unit
 from wdsprep.run.rank import Rank
-from wdsprep.sources.kinds import source_of
+from wdsprep.sources.base import source_of
 
 UNITS, RANKS, SAMPLES_PER_UNIT = 100_000, 512, 10_000
 _FORK = multiprocessing.get_context("fork")
@@ -85,7 +85,7 @@ class Launch:
 
     def _be_rank(self, number: int) -> None:
         def drain(rank: Rank, tasks: UnitQueue[Task]) -> None:
-            recipe = rank.plan.recipe.digest()
+            recipe = rank.plan.digest
             while (claimed := tasks.claims.take(held=0)) is not None:
                 unit = tasks.fetch(claimed).unit
                 if not self.cpu_to_start[number]:

@@ -10,9 +10,10 @@ LAYERS = [
     {"errors", "records", "limits", "text", "processes", "plugins"},
     {"media", "storage"},
     {"dataset", "loader"},
+    {"jobs"},
     {"sources", "encoders"},
     {"recipe"},
-    {"plan", "pipeline", "run", "jobs", "export", "audit", "remixing"},
+    {"plan", "pipeline", "run", "export", "audit", "remixing"},
     {"commands"},
     {"encode", "__main__", "__init__"},
 ]

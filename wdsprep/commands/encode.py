@@ -48,6 +48,9 @@ def encode(
     limit: Annotated[int | None, Option(metavar="N", help="Exactly the first N kept samples.")] = None,
     accept_damaged: flags.AcceptDamaged = False,
     update: flags.Update = False,
+    missing: Annotated[
+        str | None, Option(metavar="keep|drop", help="For a source that is gone: keep or drop its samples.")
+    ] = None,
     source: Annotated[
         list[str] | None,
         Option("--source", metavar="PATH", help="Where a prepared dataset's images are now. Repeatable."),
@@ -58,8 +61,7 @@ def encode(
     batch_size: Annotated[int | None, Option(metavar="N", help="Samples per batch.")] = None,
     workers: Annotated[int | None, Option(metavar="N", help="Decoding processes per device.")] = None,
     threads: Annotated[int | None, Option(metavar="N", help="The model's CPU threads per process.")] = None,
-    form: Annotated[str, Option(metavar="NAME", help="The VAE's form: auto, library, triton or compiled.")] = "auto",
-    compile_: Annotated[str, Option("--compile", metavar="WHEN", help="torch.compile: auto, on or off.")] = "auto",
+    form: Annotated[str, Option(metavar="NAME", help="How the models run, such as library or compiled.")] = "auto",
     dry_run: Annotated[bool, Option("--dry-run", help="Estimate the size and the time. Write nothing.")] = False,
     wandb: Annotated[str | None, Option(metavar="PROJECT", help="Log the run to Weights & Biases.")] = None,
     quiet: Annotated[bool, Option("--quiet", help="Print only warnings and errors.")] = False,
@@ -92,10 +94,10 @@ def encode(
         workers=workers,
         threads=threads,
         form=form,
-        compile=compile_,
         part=flags.parse_part(part),
         accept_damaged=accept_damaged,
         update=update,
+        missing=missing,
         source=tuple(source or ()),
         raw=raw,
         wandb=wandb,

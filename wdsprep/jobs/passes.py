@@ -12,10 +12,10 @@ from wdsprep.jobs.tally import Tally
 from wdsprep.records import Failure
 
 T = TypeVar("T")
-Part = tuple[int, int]  # I and N of `--part I/N`
+JobPart = tuple[int, int]  # I and N of `--part I/N`
 
 
-def is_in_part(number: int, part: Part | None) -> bool:
+def is_in_part(number: int, part: JobPart | None) -> bool:
     """Whether the unit with that number falls to this job."""
     index, count = part or (0, 1)
     return number % count == index

@@ -10,7 +10,7 @@ from wdsprep.jobs.console import Console
 from wdsprep.jobs.job import run_job
 from wdsprep.jobs.leader import Leader
 from wdsprep.jobs.outcome import Result, describe_failures, errors_of
-from wdsprep.jobs.passes import Part, Pass, UnitQueue, is_in_part
+from wdsprep.jobs.passes import JobPart, Pass, UnitQueue, is_in_part
 from wdsprep.jobs.progress import Progress
 from wdsprep.processes import in_background
 from wdsprep.records import Failure, Unit
@@ -57,7 +57,7 @@ class DownloadPass(Pass[Unit]):
         return posted_unit(data)
 
 
-def download_lists(lists: Sequence[str], context: Context, part: Part | None, workers: int) -> Result:
+def download_lists(lists: Sequence[str], context: Context, part: JobPart | None, workers: int) -> Result:
     """Fills `context.raw`. `workers` is the number of units that each rank fetches at once."""
     work, console, out = DownloadPass(context, workers), Console(), context.raw
 

@@ -6,9 +6,8 @@ sources > plan > rounds of units > [each rank: workers > device > writer] > rece
 import itertools
 from collections.abc import Sequence
 
-from wdsprep.dataset import layout
-from wdsprep.dataset.known_faults import how_to_mend, known_faults
-from wdsprep.errors import Blame, ReadsOtherwise, UsageError
+from wdsprep.dataset.migrations.runs import how_to_mend, known_faults
+from wdsprep.errors import Blame, UsageError
 from wdsprep.jobs.job import run_job
 from wdsprep.jobs.leader import Leader
 from wdsprep.jobs.outcome import Result, describe_failures, errors_of
@@ -46,17 +45,18 @@ class EncodeJob:
         with self.console.if_long("Still listing the sources"):
             draft = draft_plan(self.sources, self.recipe, self.site.context, self.ledger, self.console.warn)
         for fault in known_faults(draft.plan.models).values():
-            url, is_complete = self.ledger.folder.url, self.ledger.folder.exists(layout.MANIFEST)
+            url, is_complete = self.ledger.folder.url, self.ledger.is_complete()
             advice = how_to_mend(url, is_complete, can_be_redone=not draft.plan.copies_known_faults)
             raise UsageError(f"in {url}, {fault}. {advice}")
+        if draft.needs_rereading(self._has_work(draft)):
+            from wdsprep.run.rereading import check_earlier_units
+
+            check_earlier_units(draft, self.site)
         if not self._has_work(draft):
             draft = freeze(draft, self.ledger)
             schedule = self._schedule(draft, leader.world)
             schedule.next_round()  # under a limit, this finds the units that make the dataset
             return self._conclude(draft, schedule, leader.failures, [])
-
-        if draft.named.corrections:
-            raise ReadsOtherwise(draft.named.corrections[0])
 
         # These import torch, which rerunning a finished job never needs.
         from wdsprep.run import first_look

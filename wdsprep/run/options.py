@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from wdsprep.errors import UsageError
 from wdsprep.jobs.outcome import Result  # noqa: F401
 
+VAE_FORMS = ("triton", "fused", "winograd", "2d", "compiled")
 _CHOICES = {
     "precision": ("auto", "fp32", "bf16", "fp16"),
-    "form": ("auto", "library", "triton", "compiled"),
-    "compile": ("auto", "on", "off"),
+    "form": ("auto", "library", *VAE_FORMS, "lean"),
 }
 
 
@@ -21,21 +21,22 @@ class Options:
     workers: int | None = None
     threads: int | None = None
     form: str = "auto"
-    compile: str = "auto"
     part: tuple[int, int] | None = None
     accept_damaged: bool = False
     update: bool = False
+    missing: str | None = None
     source: tuple[str, ...] = ()
     raw: str | None = None
     wandb: str | None = None
     quiet: bool = False
+    compile = ""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise UsageError(f"--{name} {getattr(self, name)}: choose one of {', '.join(choices)}")
-        if "auto" not in (self.form, self.compile) and (self.form == "compiled") != (self.compile == "on"):
-            raise UsageError(f"--form {self.form} does not go with --compile {self.compile}; leave --compile out")
+        if self.missing not in (None, "keep", "drop"):
+            raise UsageError(f"--missing {self.missing}: choose keep or drop")
         for name in ("batch_size", "workers", "threads"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise UsageError(f"--{name.replace('_', '-')} {value}: give a number from 1 up")

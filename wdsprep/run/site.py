@@ -34,6 +34,7 @@ class Site:
             colors=recipe.image,
             is_joined=bool(recipe.join),
             originals=options.source,
+            missing=options.missing,
             own_raw=options.raw or "",
         )
         return cls(Ledger(out), context, options, console)

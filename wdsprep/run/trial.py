@@ -88,8 +88,11 @@ def dry_run(job: EncodeJob) -> None:
     check_timeouts()
     say = job.console.say
     with job.site.in_scratch() as site:
-        draft = draft_plan(job.sources, job.recipe, site.context, job.ledger, job.console.warn)
-        units = draft.pending(job.share(draft.plan))
+        context = dataclasses.replace(site.context, missing=site.context.missing or "drop")  # only to list it
+        draft = draft_plan(job.sources, job.recipe, context, job.ledger, job.console.warn)
+        for line in draft.changes:
+            say(line)
+        units = [unit for unit in draft.pending(job.share(draft.plan)) if unit.access is not None]
         sources, kinds = {u.source for u in draft.plan.units}, Counter(u.kind for u in draft.plan.units)
         say(f"Sources: {len(sources):,}. Units: {describe_counts(kinds)}; {len(units):,} to do.")
         if not units:

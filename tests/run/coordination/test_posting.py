@@ -9,7 +9,7 @@ import pytest
 
 from wdsprep.jobs.ranks.cluster import Ranks
 from wdsprep.jobs.ranks.messages import Round
-from wdsprep.jobs.ranks.store import Store
+from wdsprep.jobs.ranks.store import KeyValueStore
 from wdsprep.records import Task, Unit, Version
 from wdsprep.run.coordination.posting import post_task, posted_task
 from wdsprep.sources.trees.folders import FolderAccess
@@ -59,7 +59,7 @@ def test_every_task_of_each_round_arrives_whole(ranks):
 
 
 def test_what_a_rank_reads_for_one_task_does_not_grow_with_the_round(ranks, monkeypatch):
-    sizes, get_many = [], Store.get_many
+    sizes, get_many = [], KeyValueStore.get_many
 
     def measured(store, keys):
         values = get_many(store, keys)
@@ -71,5 +71,5 @@ def test_what_a_rank_reads_for_one_task_does_not_grow_with_the_round(ranks, monk
         assert deal(ranks, [Task(slice_of_a_folder(index)) for index in range(count)])(1).unit.index == 1
         return sum(sizes)
 
-    monkeypatch.setattr(Store, "get_many", measured)
+    monkeypatch.setattr(KeyValueStore, "get_many", measured)
     assert 0 < bytes_read(5000) < 1.1 * bytes_read(2)

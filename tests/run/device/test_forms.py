@@ -10,9 +10,11 @@ import torch
 
 from wdsprep import UsageError
 from wdsprep.encoders.forms import LIBRARY, Form
+from wdsprep.encoders.prompt import forms as prompt_forms
 from wdsprep.encoders.vae import forms
 from wdsprep.encoders.vae.encoder import VaeEncoder
 from wdsprep.run.device import race
+from wdsprep.run.options import Options
 
 MEAN = {"vae.latent": "mean", "vae.store": "float32"}
 
@@ -100,11 +102,30 @@ def test_a_named_form_is_remembered(source, encode, offer):
     assert forms_of(encode(source, out=out)) == ["library"]
 
 
+def test_the_flag_takes_the_name_of_every_form():
+    for form in (*forms.FORMS, *prompt_forms.FORMS):
+        assert Options(form=form.name).form == form.name
+
+
+def test_a_form_of_the_text_encoders_leaves_the_vae_its_choice(source, encode, offer):
+    offer(Toy("a"), LIBRARY)
+    assert forms_of(encode(source, form="lean")) == ["a"]
+
+
+def test_a_named_form_chooses_the_precision_that_it_is_made_for(source, encode, monkeypatch):
+    monkeypatch.setattr("wdsprep.run.device.hardware._precisions", lambda device, asked: ["bf16", "fp32"])
+    monkeypatch.setattr(forms.winograd, "MIN_CHANNELS", 1)
+    assert kit.runtime(encode(source, form="winograd", precision="auto")) == ("winograd", "fp32")
+    with pytest.raises(UsageError, match="it runs in fp32"):
+        encode(source, form="winograd", precision="bf16")
+
+
 @pytest.mark.parametrize(("variant", "expected"), [("compiled", "compiled"), ("", "a")])
 def test_the_first_releases_record_is_understood(source, encode, offer, variant, expected):
     offer(Toy("a"), LIBRARY, Toy("compiled"))
     out = encode(source, part=(0, 2))
     record = {"batch_size": 5, "precisions": {"latent": "fp32"}, "variants": {"latent": variant}}
+    (out / ".wdsprep/tuning/cpu-fp32.json").unlink()
     kit.write(out / ".wdsprep/tuning/cpu-fp32-compile-auto.json", json.dumps(record))
     runtimes = kit.manifest(encode(source, out=out))["runtimes"]
     assert [x["forms"]["latent"] for x in runtimes if x["batch_size"] == 5] == [expected]
@@ -197,18 +218,11 @@ class TestCompiled:
         (record,) = (out / ".wdsprep/tuning").iterdir()
         assert json.loads(record.read_text())["choices"]["latent"]["call_size"] == 16
 
-    def test_compile_on_falls_back_but_the_named_form_does_not(self, source, encode, monkeypatch, capfd):
+    def test_a_compiler_that_fails_is_an_error_for_the_named_form(self, source, encode, monkeypatch):
         compile = torch.compile
         monkeypatch.setattr(torch, "compile", lambda net, **options: compile(net, backend=fail, **options))
-        assert kit.digests(encode(source, compile="on")) == kit.digests(encode(source))
-        assert "torch.compile failed" in capfd.readouterr().err
         with pytest.raises(UsageError, match="--form compiled failed"):
             encode(source, form="compiled")
-
-    @pytest.mark.parametrize(("flag", "winner"), [("auto", "compiled"), ("on", "compiled"), ("off", "library")])
-    def test_the_compile_flag(self, source, encode, offer, flag, winner):
-        offer(LIBRARY, Toy("compiled"), long=True, compiled=2 if flag == "on" else 0.5)
-        assert forms_of(encode(source, compile=flag)) == [winner]
 
     @pytest.mark.slow
     def test_inductor_itself_covers_every_bucket_with_its_one_graph(self, tmp_path, encode, like_a_gpu, monkeypatch):

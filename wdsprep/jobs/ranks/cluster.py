@@ -21,8 +21,8 @@ from wdsprep.jobs.ranks.messages import Message, Order, Report, Status, parse_or
 from wdsprep.jobs.ranks.srun import unjoined_tasks
 from wdsprep.jobs.ranks.store import (
     LONGEST_PAUSE_SECONDS,
+    KeyValueStore,
     LeaderLost,
-    Store,
     connect,
     is_too_long,
     pause_between_looks,
@@ -101,7 +101,7 @@ class Ranks(Cluster):
         self._closed = threading.Event()
         self._timer = AwakeTimer()
         hosts = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        self._store = Store(hosts, warn)
+        self._store = KeyValueStore(hosts, warn)
         self._prefix = self._agree_on_prefix()
         self._heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         self._heart.start()

@@ -79,9 +79,3 @@ def _order_parser() -> TypeAdapter[Order]:
 
 def parse_order(data: Any) -> Order:
     return _order_parser().validate_python(data)
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("Check", "Placement"):
-        return getattr(__import__("wdsprep.run.coordination.messages", fromlist=[name]), name)
-    raise AttributeError(name)

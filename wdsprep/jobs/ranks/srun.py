@@ -16,7 +16,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from wdsprep.jobs.ranks.store import LeaderLost, Store, is_too_long, pause_between_looks, rank_timeout
+from wdsprep.jobs.ranks.store import KeyValueStore, LeaderLost, is_too_long, pause_between_looks, rank_timeout
 from wdsprep.storage.liveness import AwakeTimer
 
 _FIRST_PORT, _PORTS = 20000, 10000  # below the ports that Linux hands out by itself
@@ -100,7 +100,7 @@ class _RollCall:
         return True
 
     def _call(self) -> _Place:
-        self._store = Store(host=True, warn=self._warn)
+        self._store = KeyValueStore(host=True, warn=self._warn)
         timer, answers = AwakeTimer(), []
         for task in range(1, self._tasks):
             if self._has_come(f"answer/{task}", timer, f"srun's task {task}"):
@@ -130,7 +130,7 @@ class _RollCall:
             time.sleep(pause_between_looks(self._tasks))
 
     def _ask_for_place(self) -> _Place:
-        self._store = Store(host=False, warn=self._warn)
+        self._store = KeyValueStore(host=False, warn=self._warn)
         self._store.set(f"{self._prefix}/answer/{self._task}", json.dumps(self._own))
         key = f"place/{self._own.token}"
         # It waits twice, since task 0 may itself wait out the time limit for a task that never comes.

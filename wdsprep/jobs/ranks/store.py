@@ -54,7 +54,7 @@ def connect(host: bool = False) -> Any:
     return TCPStore(address, port, is_master=host, timeout=timeout, wait_for_workers=False, multi_tenant=True)
 
 
-class Store:
+class KeyValueStore:
     """Each method raises LeaderLost if node 0 is gone or silent."""
 
     def __init__(self, host: bool, warn: Callable[[str], None]) -> None:

@@ -15,7 +15,7 @@ from wdsprep.run.device.placement import device_for, take_inventory
 from wdsprep.run.rank import Rank
 from wdsprep.run.site import Site
 from wdsprep.run.startup import Setup, start_rank
-from wdsprep.sources.kinds import source_of
+from wdsprep.sources.base import source_of
 
 
 def _import_model_libraries(recipe: Recipe) -> None:
@@ -71,7 +71,7 @@ class EncodePass(Pass[Task]):
         if order.tuning_name == self._setup.record.name:
             self._setup.models.adopt(order.tuning)
         plan = Plan.from_json(order.plan)
-        self.site.ledger.follow(plan.generation, plan.is_demonstration)
+        self.site.ledger.follow(plan.generation)
         self.start(self._setup, plan)
         for kind in order.kinds:
             source_of(kind)  # imports its libraries before the workers are forked

@@ -11,7 +11,7 @@ from wdsprep.run.device.model import Model
 from wdsprep.run.device.race import Outcome, check_and_race
 from wdsprep.run.device.reference import Probe, Reference, describe_error
 from wdsprep.run.device.tuning import Choice
-from wdsprep.run.options import Options
+from wdsprep.run.options import VAE_FORMS, Options
 
 
 class Chooser:
@@ -38,9 +38,12 @@ class Chooser:
         self.broken: set[str] = set()  # the forms that have raised in this run
         self._forms = {form.name: form for form in encoder.forms}
         self._named = self._forms.get(options.form)
-        if encoder.takes_form_flag and options.form != "auto" and not self._named:
+        if encoder.takes_form_flag and options.form in VAE_FORMS and not self._named:
             raise UsageError(f"--form {options.form} cannot run: it does not serve a plug-in. Leave --form out")
-        self._compile, self.batch_size = options.compile, batch_size
+        if self._named and hardware.asked == "auto":  # some forms are made for one precision
+            suited = [x for x in self.ladder if not self._named.unsuited(encoder, hardware.device, DTYPES[x])]
+            self.ladder = suited or self.ladder
+        self.batch_size = batch_size
         self._preloaded: Model | None = None
         self.adopt(recorded)
 
@@ -55,13 +58,11 @@ class Chooser:
 
     def _automatic_forms(self) -> list[Form]:
         """In the order in which they are tried."""
-        first = "compiled" if self._compile == "on" else self._recorded.form
+        first = self._recorded.form
         forms = [
             form
             for form in self.encoder.forms
-            if (form.name == first or self.hardware.kind.name in form.automatic_on)
-            and not (form.name == "compiled" and self._compile == "off")
-            and form.name not in self.broken
+            if (form.name == first or self.hardware.kind.name in form.automatic_on) and form.name not in self.broken
         ]
         sure_winners = [form for form in forms if form.needs_no_race and form.name not in self.raced]
         return sorted(forms, key=lambda form: (form not in sure_winners, form.name != first))
@@ -122,16 +123,13 @@ class Chooser:
         self.warn(f"{what} failed, so {self.encoder.name} runs in another form ({error})")
 
     def _race(self, precision: str, samples: int, beside_another: bool) -> Outcome:
-        lost_before = self.raced
-        if self._compile == "on":  # what the user asks for is not raced
-            lost_before = set(self._forms)
         outcome = check_and_race(
             self.candidates(precision),
             lambda form: self._build(form, precision),
             self.probes,
             self.references,
             samples,
-            lost_before,
+            self.raced,
             must_fit=beside_another or bool(self._named),
         )
         for form, error in outcome.broken.items():

@@ -16,7 +16,7 @@ from wdsprep.encoders.each_caption import by_caption
 from wdsprep.records import Batch
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.device.model import Tensors, padded_to, to_device
-from wdsprep.run.device.repeats import CaptionMemory, Result, gathered
+from wdsprep.run.device.repeats import CaptionMemory, CaptionResult, gathered
 from wdsprep.run.device.runner import Runner, finite_rows
 
 
@@ -37,7 +37,7 @@ class _Turn:
     caption: int
     prepared: Mapping[str, Any]  # the tensors that the encoder's `finish` needs
     call: _Call | None  # None if no caption was new
-    results: Sequence[Result] = ()  # each sample's, if not all were in the call
+    results: Sequence[CaptionResult] = ()  # each sample's, if not all were in the call
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +110,7 @@ class Engine:
 
     def _call_on_new_captions(
         self, runner: Runner, prepared: Mapping[str, Any], inputs: Tensors, memory: CaptionMemory
-    ) -> tuple[_Call | None, Sequence[Result]]:
+    ) -> tuple[_Call | None, Sequence[CaptionResult]]:
         """`inputs` are the `prepared` tensors on the device."""
         captions = texts.as_bytes(prepared[runner.encoder.captions_tensor])
         rows, call = memory.new_rows(captions), None

@@ -9,7 +9,6 @@ import torch
 from wdsprep.encoders.devices import kind_of
 from wdsprep.encoders.forms import LIBRARY, Form
 from wdsprep.errors import UsageError, describe
-from wdsprep.processes import is_worker_death
 from wdsprep.run.device.model import Model, TooLarge, count_samples
 from wdsprep.run.device.reference import Probe, Reference, as_in_the_run, error_against, tolerance
 
@@ -83,7 +82,7 @@ def check_and_race(
             if isinstance(failure, TooLarge):
                 is_the_forms_fault = not must_fit
             else:
-                is_the_forms_fault = not (isinstance(failure, UsageError) or is_worker_death(failure))
+                is_the_forms_fault = not isinstance(failure, UsageError)
             if not is_the_forms_fault or (form is LIBRARY and not outcome.winner):
                 raise
             outcome.broken[form.name] = describe(failure)[:300]

@@ -15,14 +15,14 @@ from wdsprep.run.device.model import Tensors, stacked
 _REMEMBERED_BYTES = 64 * 2**20  # for one encoder and one open unit; the latest call stays even if it is larger
 
 
-class Result(NamedTuple):
+class CaptionResult(NamedTuple):
     """One caption's: a row of a call's outputs."""
 
     outputs: Tensors
     row: int
 
 
-class _Call(NamedTuple):
+class _Remembered(NamedTuple):
     captions: Sequence[bytes]
     outputs: Tensors
     size: int
@@ -36,7 +36,7 @@ class CaptionMemory:
     """
 
     def __init__(self) -> None:
-        self._calls: OrderedDict[bytes, _Call] = OrderedDict()  # by their first caption
+        self._calls: OrderedDict[bytes, _Remembered] = OrderedDict()  # by their first caption
         self._places: dict[bytes, tuple[bytes, int]] = {}  # each caption's call and row
         self._size = 0
 
@@ -50,16 +50,16 @@ class CaptionMemory:
 
     def add(self, captions: Sequence[bytes], outputs: Tensors) -> None:
         size = sum(tensor.nbytes for tensor in outputs.values()) + sum(map(len, captions))
-        self._calls[captions[0]] = _Call(captions, outputs, size)
+        self._calls[captions[0]] = _Remembered(captions, outputs, size)
         self._places |= {caption: (captions[0], row) for row, caption in enumerate(captions)}
         self._size += size
 
-    def recall(self, captions: Sequence[bytes]) -> list[Result]:
+    def recall(self, captions: Sequence[bytes]) -> list[CaptionResult]:
         """Once a batch's new captions are added. Then the memory shrinks to its bound."""
         results = []
         for call, row in map(self._places.__getitem__, captions):
             self._calls.move_to_end(call)
-            results.append(Result(self._calls[call].outputs, row))
+            results.append(CaptionResult(self._calls[call].outputs, row))
         while self._size > _REMEMBERED_BYTES and len(self._calls) > 1:
             _, oldest = self._calls.popitem(last=False)
             self._size -= oldest.size
@@ -68,7 +68,7 @@ class CaptionMemory:
         return results
 
 
-def gathered(results: Sequence[Result]) -> dict[str, torch.Tensor]:
+def gathered(results: Sequence[CaptionResult]) -> dict[str, torch.Tensor]:
     """The outputs of a batch with these results."""
     names = results[0].outputs
     return {name: stacked([outputs[name][row : row + 1] for outputs, row in results]) for name in names}

@@ -7,7 +7,6 @@ import torch
 
 from wdsprep.encoders.forms import LIBRARY
 from wdsprep.errors import UsageError, describe
-from wdsprep.processes import is_worker_death
 from wdsprep.run.device.chooser import Chooser
 from wdsprep.run.device.model import Model, Tensors, TooLarge
 from wdsprep.run.device.reference import HostModel, describe_error, error_against, not_finite_error, tolerance
@@ -69,7 +68,7 @@ class Runner:
             try:
                 return self._run_checked(tensors)
             except Exception as error:
-                if self.choice.form == LIBRARY.name or isinstance(error, UsageError) or is_worker_death(error):
+                if self.choice.form == LIBRARY.name or isinstance(error, UsageError):
                     raise
                 self.chooser.report_broken(self.model.form.name, describe(error)[:300])
             self.load(precision=self.choice.precision)

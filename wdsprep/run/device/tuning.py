@@ -2,11 +2,11 @@
 
 import contextlib
 import re
-from typing import Any
 
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, ValidationError
 
 from wdsprep.dataset import layout
+from wdsprep.dataset.migrations.tunings import earlier_tuning
 from wdsprep.storage import Folder
 
 
@@ -23,16 +23,6 @@ class Tuning(BaseModel, frozen=True):
     batch_size: int
     choices: dict[str, Choice] = {}  # by encoder
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_first_release(cls, data: Any) -> Any:
-        """That had `precisions` and `variants`. Its empty variant may mean that no other form was tried."""
-        if not isinstance(data, dict) or "precisions" not in data:
-            return data
-        variants = data.get("variants", {})
-        choices = {name: {"precision": x, "form": variants.get(name) or None} for name, x in data["precisions"].items()}
-        return data | {"choices": choices}
-
     def with_batch_size(self, batch_size: int) -> "Tuning":
         """A batch size that the user names also clears what was learnt from running out of memory."""
         choices = {name: choice.model_copy(update={"call_size": None}) for name, choice in self.choices.items()}
@@ -42,14 +32,16 @@ class Tuning(BaseModel, frozen=True):
 class TuningRecord:
     """A tuning's file. Asking for another precision, or running on another kind of device, is tuned afresh."""
 
-    def __init__(self, folder: Folder, device: str, precision: str, compile: str) -> None:
+    def __init__(self, folder: Folder, device: str, precision: str, _unused: str = "") -> None:
         kind = re.sub(r"\W+", "-", device.lower())
-        self._folder, self.name = folder, f"{layout.TUNING}/{kind}-{precision}-compile-{compile}.json"
+        self._folder, self.name = folder, f"{layout.TUNING}/{kind}-{precision}.json"
         self._saved: Tuning | None = None
 
     def load(self) -> Tuning | None:
         with contextlib.suppress(ValidationError):
-            self._saved = Tuning.model_validate_json(self._folder.read(self.name) or b"")
+            self._saved = Tuning.model_validate_json(
+                self._folder.read(self.name) or earlier_tuning(self._folder, self.name)
+            )
         return self._saved
 
     def save(self, tuning: Tuning) -> None:
