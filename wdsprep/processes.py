@@ -101,8 +101,3 @@ class ResizablePool:
     def close(self) -> None:
         if self._pool:
             self._pool.shutdown()
-
-
-def is_worker_death(error: BaseException) -> bool:
-    """torch reports a DataLoader worker's death from a signal handler, so this error can be raised anywhere."""
-    return isinstance(error, RuntimeError) and "DataLoader worker" in str(error)

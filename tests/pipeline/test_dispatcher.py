@@ -76,7 +76,7 @@ def test_a_frozen_worker_is_replaced_though_its_task_does_not_fit_into_its_pipe(
     def frozen_at_first(self):
         process = new_process(self)
         if not self._work.is_a_look and kit.is_first_time(tmp_path / "frozen"):
-            os.kill(process._process.pid, signal.SIGSTOP)
+            os.kill(process.pid, signal.SIGSTOP)
         return process
 
     monkeypatch.setattr(Schedule, "next_round", large_tasks)

@@ -1,4 +1,4 @@
-"""One worker, as the device's process sees it. All that touches a DataLoader's private parts is here.
+"""One worker, as the device's process sees it.
 
 Each worker is a DataLoader of its own, read by a thread of its own. The workers of one DataLoader share a queue and
 its lock, so one that died or froze in the middle of a message would hold up all the others.
@@ -9,22 +9,20 @@ import gc
 import multiprocessing
 import queue
 import signal
-import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from typing import Any
 
 from torch.utils.data import DataLoader
-from torch.utils.data._utils import signal_handling
 
 from wdsprep.errors import describe
 from wdsprep.pipeline.pulse import Pulse
 from wdsprep.pipeline.recovery import Loss
+from wdsprep.pipeline.supervision import SupervisedContext
 from wdsprep.pipeline.work import Work
 from wdsprep.pipeline.workers import Instruction, Worker
-from wdsprep.processes import is_stopped, is_worker_death, kill_with_descendants, unchanged
+from wdsprep.processes import is_stopped, kill_with_descendants, unchanged
 from wdsprep.records import Event
 from wdsprep.storage.liveness import stall_timeout
 
@@ -46,28 +44,17 @@ def _forking() -> Iterator[None]:
         gc.unfreeze()
 
 
-def _start(worker: Worker) -> Any:
-    """The iterator of a DataLoader that leaves it to us to notice its worker's end."""
+def _start(worker: Worker, context: SupervisedContext) -> Iterator[Event]:
     loader = DataLoader(
         worker,
         batch_size=None,
         collate_fn=unchanged,
         num_workers=1,
         prefetch_factor=worker.ahead + 4,  # so that the instructions hold a worker back, and this never does
-        multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
+        multiprocessing_context=context,
     )
-    while True:
-        try:
-            with _forking():
-                events: Any = iter(loader)
-            signal_handling._remove_worker_pids(id(events))  # or its death would raise anywhere in this process
-        except RuntimeError as error:
-            if not is_worker_death(error):
-                raise
-        else:
-            events._worker_pids_set = False
-            events._worker_result_queue._writer.close()  # so that a message that was cut short ends the reading
-            return events
+    with _forking():
+        return iter(loader)
 
 
 def _send_all(instructions: queue.SimpleQueue[Instruction | None], pipe: Connection) -> None:
@@ -80,10 +67,10 @@ def _send_all(instructions: queue.SimpleQueue[Instruction | None], pipe: Connect
 class WorkerProcess:
     def __init__(self, work: Work, ahead: int, share: bool, mailbox: Mailbox) -> None:
         reading, writing = multiprocessing.Pipe(duplex=False)
-        self.pulse, self.is_ended = Pulse(), False
+        self.pulse, self.is_ended, context = Pulse(), False, SupervisedContext()
         with reading:
-            self._events = _start(Worker(reading, self.pulse, work, ahead, share))
-        (self._process,) = self._events._workers
+            self._events = _start(Worker(reading, self.pulse, work, ahead, share), context)
+        self._process, self.pid = context.process, context.process.pid or 0
         self._error = ""
         threading.Thread(target=self._receive, args=(mailbox,), name="receiver", daemon=True).start()
         self._instructions = queue.SimpleQueue[Instruction | None]()
@@ -106,7 +93,7 @@ class WorkerProcess:
 
     def how_it_stalled(self) -> Loss:
         how = f"made no progress for {stall_timeout():g} s (WDSPREP_STALL_TIMEOUT)"
-        return Loss(how, self.pulse.position, stalled=True, from_outside=is_stopped(self._process.pid))
+        return Loss(how, self.pulse.position, stalled=True, from_outside=is_stopped(self.pid))
 
     def how_it_died(self) -> Loss:
         self._process.join(_EXIT_SECONDS)
@@ -122,13 +109,10 @@ class WorkerProcess:
     def kill(self) -> None:
         """Also ends what it has started, such as a pipe: command."""
         if not self.is_ended and self.is_alive:
-            kill_with_descendants(self._process.pid)
+            kill_with_descendants(self.pid)
         self.is_ended = True
-        self._events._shutdown = True  # its own shutdown takes a lock that a killed worker may hold
 
     def close(self) -> None:
         self.kill()
         self._process.join(_EXIT_SECONDS)
         self._instructions.put(None)
-        for indexes in self._events._index_queues:
-            indexes.close()
