@@ -35,7 +35,7 @@ class Case:
 
 
 CASES = [
-    Case("4x32x32 latents with captions", [LATENT], 32_000, 64, {"litdata": 2.5, "webdataset": 20}),
+    Case("4x32x32 latents with captions", [LATENT], 32_000, 64, {"litdata": 3, "webdataset": 20}),
     Case("the same with 128x4096 text states", [LATENT, STATES], 1024, 16, {}),
 ]
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from wdsprep.dataset import layout
 from wdsprep.dataset.columns import CAPTION, LABEL, RECORD, Column
 from wdsprep.dataset.manifest import Runtime
 from wdsprep.encoders.base import Arrays
@@ -39,7 +38,7 @@ def batches(plan: Plan, unit: int, samples: int, size: int = 32) -> Iterator[tup
     random = np.random.default_rng(unit)
     arrays = {c.name: random.normal(size=(size, *c.shape)).astype(c.dtype) for c in plan.columns if c.shape}  # type: ignore[arg-type]
     for start in range(0, samples, size):
-        keys = [layout.sample_key(unit, position) for position in range(start, min(start + size, samples))]
+        keys = [f"{unit:012x}{position:012x}" for position in range(start, min(start + size, samples))]
         members = {member: [data] * len(keys) for member, data in _PLAIN.items()}
         yield (
             Batch(unit, (256, 256), keys, members, {}, [], {}, 0),

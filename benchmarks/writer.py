@@ -9,10 +9,11 @@ from benchmarks.kit import Setup, line, race, verdict
 from benchmarks.synthetic import RUNTIME, batches, make_plan
 from wdsprep.dataset.columns import Column, Role
 from wdsprep.jobs.ledger import Ledger
+from wdsprep.jobs.tally import Tally
 from wdsprep.recipe import Recipe
 from wdsprep.records import Begin, End, Task
 from wdsprep.run.device.hardware import keep_large_blocks
-from wdsprep.run.writing.writer import Tally, Writer
+from wdsprep.run.writing.writer import Writer
 from wdsprep.storage import open_folder
 
 UNITS, SAMPLES = 4, 512

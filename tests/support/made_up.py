@@ -1,5 +1,6 @@
 """Datasets of random values with any columns, and what every reader must give for a dataset."""
 
+import hashlib
 import json
 from collections import Counter
 
@@ -13,7 +14,6 @@ from wdsprep.dataset.codecs.arrays import to_npy
 from wdsprep.dataset.columns import CAPTION, LABEL, RECORD, Column, Role
 from wdsprep.dataset.manifest import Manifest, ShardEntry
 from wdsprep.dataset.shard import ShardWriter
-from wdsprep.dataset.view_sizes import sized_columns
 
 LATENT = {"content": "sample", "input_range": "signed", "stride": 8}
 LATENT |= {"normalization": {"shift": [0.5, 0], "scale": [2, 2]}}
@@ -63,18 +63,22 @@ def _member(column, random, position):
     return json.dumps({"sha256": random.bytes(4).hex(), "sharpness": random.random()}).encode()
 
 
+def key_of(seed, unit, position):
+    return hashlib.sha256(f"{seed} {unit} {position}".encode()).hexdigest()[:24]
+
+
 def write_dataset(folder, counts, columns=PLAIN, seed=0, **fields):
     """A shard for each count. `fields` are the manifest's."""
     random, columns, shards = np.random.default_rng(seed), [*columns, RECORD], []
-    (folder / layout.OFFSETS).mkdir(parents=True)
+    (folder / layout.INDEX).mkdir(parents=True)
     for unit, count in enumerate(counts):
         name = layout.shard_name(unit, 0)
         with open(folder / name, "wb") as file:
-            writer = ShardWriter(name, file, [column.member for column in columns], sized_columns(columns))
+            writer = ShardWriter(name, file, columns)
             for position in range(count):
-                writer.add(layout.sample_key(unit, position), (8, 6), [_member(x, random, position) for x in columns])
-            shard, offsets = writer.finish()
-        (folder / layout.offsets_name(name)).write_bytes(to_npy(offsets))
+                writer.add(key_of(seed, unit, position), (8, 6), [_member(x, random, position) for x in columns])
+            shard, index = writer.finish()
+        (folder / layout.index_name(name)).write_bytes(index)
         shards.append(ShardEntry(source="made-up", **vars(shard)))
     total = sum(counts)
     empty = dict.fromkeys(("skipped", "notes", "recipe", "models"), {}) | {"latent_statistics": None}

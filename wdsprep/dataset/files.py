@@ -1,108 +1,134 @@
-"""A dataset's files on a local disk."""
+"""A dataset's files on a local disk, and the errors of any dataset's files. Nothing here checks what it reads."""
 
+import functools
 import os
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from wdsprep.dataset.manifest import ShardEntry
+from wdsprep.dataset.manifest import TarRecord
+from wdsprep.dataset.remote.folder import CacheFolder
+
+T = TypeVar("T")
 
 MAX_OPEN = 300  # well under the usual limit of 1,024 descriptors
 DEFAULT_CACHE_BYTES = 100 * 10**9
-
-Span = tuple[int, int]  # an offset and a size
-
-
-def damaged(shard: str, fault: str) -> OSError:
-    return OSError(f"{shard} {fault}; run `wdsprep verify` on its folder")
+CHUNK = 2**20
 
 
-class OpenShard:
+class DamagedFile(OSError):
+    """A stored file is not what the manifest says. Any other OSError says nothing about the file."""
+
+    file: str
+    fault: str
+
+
+class DatasetChanged(OSError):
+    """The folder no longer holds the version of the dataset that was opened."""
+
+
+class Mismatch(Exception):
+    """Some bytes do not have their checksum. The fault may lie in the stored file, in a copy, or on the way."""
+
+
+def damaged(file: str, fault: str) -> DamagedFile:
+    error = DamagedFile(f"{file} {fault}; run `wdsprep verify` on its folder")
+    error.file, error.fault = file, fault
+    return error
+
+
+class OpenFile:
     """Owns a descriptor, and closes it when the last reference is dropped."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
+        self.pread: Callable[[int, int], bytes] = functools.partial(os.pread, descriptor)  # takes a size and an offset
 
     def __del__(self, close: Any = os.close) -> None:
         close(self.descriptor)
 
-    def pieces(self, spans: Sequence[Span]) -> list[bytes]:
-        return [os.pread(self.descriptor, size, offset) for offset, size in spans]
+    def chunks(self) -> Iterator[bytes]:
+        offset = 0
+        while chunk := self.pread(CHUNK, offset):
+            offset += len(chunk)
+            yield chunk
 
 
 class Files:
-    """Picklable. Shards are opened on first use, in the process that uses them."""
+    """Picklable. Tars are opened on first use, in the process that uses them. Another thread needs its own copy."""
 
-    cache_bytes: int | None = None  # the size of the cache that the shards pass through, if there is one
+    is_remote = False
 
-    def __init__(self, root: str, max_open: int = MAX_OPEN) -> None:
+    def __init__(self, root: str, max_open: int = MAX_OPEN, cache: CacheFolder | None = None) -> None:
         self.root = self.url = root
+        self.cache = cache  # of a local dataset, it only keeps the indexes that had to be rebuilt
         self._max_open = max_open
-        self._open: OrderedDict[str, OpenShard] = OrderedDict()
+        self._open: OrderedDict[str, OpenFile] = OrderedDict()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_open": OrderedDict()}
 
     def read(self, name: str) -> bytes | None:
+        """A small file. None if it is not there."""
         try:
             return Path(self.root, name).read_bytes()
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def _open_shard(self, shard: ShardEntry) -> OpenShard:
+    def read_optional(self, name: str) -> bytes | None:
+        """The same for a file that is often not there. A bucket that may not be listed refuses such a file."""
         try:
-            opened = OpenShard(os.open(f"{self.root}/{shard.name}", os.O_RDONLY))
+            return self.read(name)
+        except PermissionError:
+            return None
+
+    def read_range(self, tar: TarRecord, start: int, stop: int) -> bytes | None:
+        """A part of a remote tar, straight from the server. None if that cannot be had."""
+        return None
+
+    def _open_tar(self, tar: TarRecord) -> OpenFile:
+        try:
+            opened = OpenFile(os.open(f"{self.root}/{tar.name}", os.O_RDONLY))
         except FileNotFoundError:
-            raise damaged(shard.name, "is missing") from None
+            raise damaged(tar.name, "is missing") from None
         size = os.fstat(opened.descriptor).st_size
-        if size != shard.bytes:
-            raise damaged(shard.name, f"has {size:,} bytes and should have {shard.bytes:,}")
+        if size != tar.bytes:
+            raise damaged(tar.name, f"has {size:,} bytes and should have {tar.bytes:,}")
         return opened
 
-    def prefetch(self, shards: Sequence[ShardEntry], threads: int) -> None:
-        """Gets ready to read these shards. Local ones need nothing."""
+    def _has_room_for(self, tar: TarRecord) -> bool:
+        return len(self._open) < self._max_open
 
-    def opened(self, shard: ShardEntry) -> OpenShard:
-        """It stays open at least until another shard is asked for."""
-        name = shard.name
-        if name not in self._open:
-            if len(self._open) >= self._max_open:
-                self._open.popitem(last=False)
-            self._open[name] = self._open_shard(shard)
-        self._open.move_to_end(name)
+    def opened(self, tar: TarRecord) -> OpenFile:
+        name = tar.name
+        if name in self._open:
+            self._open.move_to_end(name)
+            return self._open[name]
+        while not self._has_room_for(tar):
+            self._open.popitem(last=False)
+        self._open[name] = self._open_tar(tar)
         return self._open[name]
 
-    def pieces(self, shard: ShardEntry, spans: Sequence[Span], stray: bool = False) -> list[bytes]:
-        """The bytes of each span. `stray` says that the rest of the shard will not be wanted soon."""
-        return self.opened(shard).pieces(spans)
+    def with_sound_copy(self, tar: TarRecord, read: Callable[..., T], *arguments: Any) -> T:
+        """Calls `read` with the open tar and the arguments, and decides what a Mismatch from it means."""
+        try:
+            return read(self.opened(tar), *arguments)
+        except Mismatch:
+            raise damaged(tar.name, "does not have its checksum") from None
+
+    def pieces(self, shard: Any, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        opened = self.opened(shard)
+        return [opened.pread(size, offset) for offset, size in spans]
 
 
-def _locate(path: str | os.PathLike[str]) -> str:
-    """An absolute path, or a URL."""
-    location = os.fspath(path).removeprefix("file://")
-    if "://" in location:
-        return location.rstrip("/")
-    return os.path.abspath(os.path.expanduser(location))
+def open_files(*arguments: Any, **options: Any) -> Files:
+    from wdsprep.dataset import opening
+
+    return opening.open_files(*arguments, **options)
 
 
-def open_files(
-    path: str | os.PathLike[str], cache: str | os.PathLike[str] | None, cache_bytes: int, max_open: int = MAX_OPEN
-) -> Files:
-    """For training, which reads a dataset many times. Remote shards stay in `cache`, or else in the home cache."""
-    location = _locate(path)
-    if os.path.isabs(location):
-        return Files(location, max_open)
-    from wdsprep.dataset.remote.cache import CachedFiles
+def open_uncached(*arguments: Any, **options: Any) -> Files:
+    from wdsprep.dataset import opening
 
-    return CachedFiles(location, cache, cache_bytes, max_open)
-
-
-def open_uncached(path: str | os.PathLike[str], shards_at_once: int) -> Files:
-    """For a command, which must leave nothing behind. Only the last few remote shards take room, while it runs."""
-    location = _locate(path)
-    if os.path.isabs(location):
-        return Files(location)
-    from wdsprep.dataset.remote.files import RemoteFiles
-
-    return RemoteFiles(location, shards_at_once)
+    return opening.open_uncached(*arguments, **options)

@@ -1,17 +1,19 @@
 """The names of everything in an output folder."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from wdsprep.storage.output.names import STATE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MANIFEST = "manifest.json"
 SIZES = "sizes.json"
 WIDS_INDEX = "wids.json"
 EMPTY_CAPTION = "empty-caption.npz"
 SUMMARY_FILES = (MANIFEST, SIZES, WIDS_INDEX)
+INDEX = "index"
+COLUMNS = "columns"
 
 PLANS = f"{STATE}/plans"
 RECEIPTS = f"{STATE}/receipts"
@@ -48,7 +50,7 @@ def unit_of_shard(name: str) -> int | None:
 
 
 def is_output_name(name: str) -> bool:
-    return name in (*SUMMARY_FILES, EMPTY_CAPTION) or unit_of_shard(name) is not None
+    return name in (*SUMMARY_FILES, EMPTY_CAPTION, INDEX, COLUMNS) or unit_of_shard(name) is not None
 
 
 def plan_name(generation: int) -> str:
@@ -71,9 +73,19 @@ def offsets_name(shard: str) -> str:
     return f"{OFFSETS}/{shard.removesuffix('.tar')}.npy"
 
 
-def files_of(shard: str) -> list[str]:
+def group_tar(group: str, shard: str) -> str:
+    return f"{COLUMNS}/{group}/{shard}"
+
+
+def index_name(tar: str) -> str:
+    """Of a shard, or of a group's tar."""
+    return f"{INDEX}/{tar.removesuffix('.tar')}.parquet"
+
+
+def files_of(shard: str, groups: Iterable[str] = ()) -> list[str]:
     """A shard, and the files that come and go with it."""
-    return [shard, offsets_name(shard)]
+    tars = [shard, *(group_tar(group, shard) for group in groups)]
+    return [name for tar in tars for name in (tar, index_name(tar))]
 
 
 def shard_pattern(names: Sequence[str]) -> str:

@@ -1,12 +1,13 @@
 """manifest.json, which describes a complete dataset."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, PlainSerializer, PlainValidator, field_validator
+from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, field_validator
 
 from wdsprep.dataset import layout
-from wdsprep.dataset.columns import Column, main_latent
+from wdsprep.dataset.columns import RECORD, Column, main_latent
+from wdsprep.dataset.migrations.stored import manifest_as_today
 from wdsprep.errors import UsageError, describe
 
 ModelRecord = dict[str, Any]  # `model` and `revision`, and whatever else its library needs to find it again
@@ -16,23 +17,52 @@ def _as_column(value: Any) -> Column:
     return value if isinstance(value, Column) else Column.from_json(value)
 
 
+Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]  # it names a file in the cache
+GroupName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # it names a folder
+
+
+class TarRecord(NamedTuple):
+    """What is known of one tar before it is opened."""
+
+    name: str  # its path in the dataset's folder
+    samples: int
+    bytes: int
+    sha256: str
+    index_digest: str  # empty if no index was written with it
+
+
+class GroupTar(BaseModel, frozen=True):
+    """One shard's part of a group of columns."""
+
+    bytes: int
+    sha256: Sha256
+    index_digest: str
+
+
 class Shard(BaseModel, frozen=True):
+    """As a receipt records it."""
+
     name: str
     samples: int
     bytes: int
     sha256: str
+    index_digest: str = ""
     buckets: dict[str, int]
     view_buckets: dict[str, int] = {}  # samples by the sizes of all their views, if those of other views can vary
 
+    def tar(self, group: str | None = None) -> TarRecord:
+        """The shard's own tar. Only a manifest's entry has groups."""
+        if group is not None:
+            raise KeyError(group)
+        return TarRecord(self.name, self.samples, self.bytes, self.sha256, self.index_digest)
 
-class ShardEntry(BaseModel, frozen=True):
-    name: str
+
+class ShardEntry(Shard, frozen=True):
+    """As a manifest records it."""
+
+    sha256: Sha256
     source: str
-    samples: int
-    bytes: int
-    sha256: str
-    buckets: dict[str, int]
-    view_buckets: dict[str, int] = {}
+    groups: dict[str, GroupTar] = {}
 
     @field_validator("name")
     @classmethod
@@ -45,6 +75,32 @@ class ShardEntry(BaseModel, frozen=True):
     @property
     def unit(self) -> int:
         return layout.unit_of_shard(self.name) or 0
+
+    @property
+    def total_bytes(self) -> int:
+        return self.bytes + sum(group.bytes for group in self.groups.values())
+
+    @property
+    def digests(self) -> list[str]:
+        """Of the shard, and of its part of each group."""
+        return [self.sha256, *(group.sha256 for group in self.groups.values())]
+
+    def tar(self, group: str | None = None) -> TarRecord:
+        if group is None:
+            return super().tar()
+        own = self.groups[group]
+        return TarRecord(layout.group_tar(group, self.name), self.samples, own.bytes, own.sha256, own.index_digest)
+
+
+def columns_by_tar(
+    columns: Mapping[str, Column], groups: Mapping[str, Collection[str]]
+) -> dict[str | None, list[Column]]:
+    """The columns of the shards themselves under None, and then each group's, in the order of their members."""
+    group_of = {name: group for group, names in groups.items() for name in names}
+    by_tar: dict[str | None, list[Column]] = {group: [] for group in (None, *groups)}
+    for name, column in columns.items():
+        by_tar[group_of.get(name)].append(column)
+    return by_tar
 
 
 class Runtime(BaseModel, frozen=True):
@@ -113,6 +169,7 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     recipe: dict[str, Any]  # as JSON, since a reader needs no more
     models: dict[str, ModelRecord]
     columns: dict[str, Annotated[Column, PlainValidator(_as_column), PlainSerializer(Column.as_json)]]
+    groups: dict[GroupName, list[str]] = {}  # the columns that lie beside the shards, by the name of their group
     classes: list[str]
     buckets: dict[str, int]
     latent_statistics: Statistics | None
@@ -130,16 +187,24 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
 
     @property
     def total_bytes(self) -> int:
-        return sum(shard.bytes for shard in self.shards)
+        return sum(shard.total_bytes for shard in self.shards)
 
     def as_json(self) -> dict[str, Any]:
-        optional = "examples", "demonstration", "remix", "versions", "empty_caption", "past"
+        optional = "examples", "groups", "demonstration", "remix", "versions", "empty_caption", "past"
         absent = {name for name in optional if not getattr(self, name)}
         document = self.model_dump(exclude=absent)
         for shard in document["shards"]:
-            if not shard["view_buckets"]:
-                del shard["view_buckets"]
+            for name in ("index_digest", "view_buckets", "groups"):
+                if not shard[name]:
+                    del shard[name]
         return document
+
+    def _check_groups(self) -> None:
+        grouped = [name for names in self.groups.values() for name in names]
+        if not all(self.groups.values()) or len(grouped) != len((self.columns.keys() - {RECORD.name}) & set(grouped)):
+            raise ValueError("its groups do not fit its columns")
+        if any(shard.groups.keys() != self.groups.keys() for shard in self.shards):
+            raise ValueError("its groups do not fit its shards")
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any], where: str) -> "Manifest":
@@ -147,7 +212,9 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
         try:
             if document["format_version"] > layout.FORMAT_VERSION:
                 raise UsageError(f"a newer wdsprep wrote {where}; upgrade to read it")
-            return cls.model_validate(document)
+            manifest = cls.model_validate(manifest_as_today(document))
+            manifest._check_groups()
+            return manifest
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise damaged_manifest(where, error) from None
 

@@ -1,17 +1,18 @@
-"""One output shard and its table of offsets."""
+"""Writes one shard and its index."""
 
 import hashlib
-from array import array
 from collections import Counter
 from collections.abc import Sequence
 from typing import BinaryIO
 
 import numpy as np
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from wdsprep.dataset.codecs.arrays import ArrayView, Member
 from wdsprep.dataset.columns import Column
+from wdsprep.dataset.index import IndexRows, name_in
 from wdsprep.dataset.manifest import Shard
-from wdsprep.dataset.view_sizes import count_view_buckets, size_of
+from wdsprep.dataset.view_sizes import count_view_buckets
 from wdsprep.records import Size
 from wdsprep.storage import tar
 
@@ -25,77 +26,85 @@ def stored_size(members: Sequence[Member]) -> int:
 
 
 class ShardWriter:
-    """Appends samples to a tar, hashing it and noting where each member lies. `sized` are the `sized_columns`."""
+    """Appends samples to a tar, hashing it and noting each sample's row of the index."""
 
-    def __init__(self, name: str, file: BinaryIO, suffixes: Sequence[str], sized: Sequence[Column] = ()) -> None:
+    def __init__(self, name: str, file: BinaryIO, columns: Sequence[Column]) -> None:
         self.name, self.size = name, 0
         self._file = file
-        self._suffixes = [b"." + suffix.encode() for suffix in suffixes]
-        self._sized = [(suffixes.index(column.member), column) for column in sized]
+        self._suffixes = [b"." + column.member.encode() for column in columns]
         self._hash = hashlib.sha256()
-        self._rows = array("q")
-        self._view_sizes = array("q")
-        self._buckets: Counter[Size] = Counter()
-        self._blocks: list[bytes | memoryview] = []  # not yet written
-        self._small: list[bytes] = []  # what comes after them, to be joined into one
+        self._rows = IndexRows(columns)
+        self._small: list[bytes] = []  # members in tar form that are not yet written
 
-    def _end_block(self) -> None:
-        self._blocks.append(b"".join(self._small))
+    def _write(self, block: bytes | memoryview) -> None:
+        """Hashing and writing let go of the GIL, so several shards can grow at once."""
+        self._hash.update(block)
+        self._file.write(block)
+
+    def _write_large(self, header: bytes, member: ArrayView, padding: bytes) -> int:
+        """Gives the member's checksum. It is taken last, when the array is in the processor's cache."""
+        self._small += (header, member.header)
+        self._write_small()
+        self._write(member.data)
+        self._small.append(padding)
+        checksum = xxh3_64(header + member.header)
+        checksum.update(member.data)
+        checksum.update(padding)
+        return checksum.intdigest()
+
+    def _write_small(self) -> None:
+        self._write(b"".join(self._small))
         self._small.clear()
 
-    def add(self, key: str, size: Size, members: Sequence[Member]) -> None:
+    def add(self, key: str, size: Size | tuple[()], members: Sequence[Member]) -> None:
+        """`size` is the main view's, and empty in a group."""
         stem = key.encode()
-        self._rows.extend(size)
-        self._buckets[size] += 1
-        for at, column in self._sized:
-            self._view_sizes.extend(size_of(column, members[at]))
+        self._rows.add_sample(stem, size, members)
         for suffix, member in zip(self._suffixes, members, strict=True):
             length = len(member)
             header, padding = tar.header(stem + suffix, length), tar.padding(length)
             if isinstance(member, ArrayView):
-                self._small += (header, member.header)
-                self._end_block()
-                self._blocks.append(member.data)
-                self._small.append(padding)
+                checksum = self._write_large(header, member, padding)
             else:
-                self._small += (header, member, padding)
-            self._rows.extend((self.size + tar.BLOCK, length))
+                self._small.append(packed := b"".join((header, member, padding)))
+                checksum = xxh3_64_intdigest(packed)
+            self._rows.table.extend((self.size + tar.BLOCK, length, checksum))
             self.size += tar.BLOCK + length + len(padding)
 
     def add_packed(self, data: memoryview, table: np.ndarray) -> None:
-        """Appends samples that are in tar form. `table` has their sizes, and their members' places in `data`."""
-        for row in range(len(table)):
-            for at, column in self._sized:
-                offset, length = table[row, 2 + 2 * at : 4 + 2 * at].tolist()
-                self._view_sizes.extend(size_of(column, bytes(data[offset : offset + length])))
-        table = table.astype(np.int64)
-        table[:, 2::2] += self.size
-        self._rows.frombytes(table.tobytes())
-        self._buckets.update(zip(table[:, 0].tolist(), table[:, 1].tolist(), strict=True))
-        self._end_block()
-        self._blocks.append(data)
+        """Appends samples in tar form. A row of `table` has a width, a height, and each member's offset and size."""
+        offsets, lengths = table[:, 2::2].astype(np.int64), table[:, 3::2].astype(np.int64)
+        starts, stops = offsets - tar.BLOCK, offsets + lengths + -lengths % tar.BLOCK
+        spans = zip(starts.ravel().tolist(), stops.ravel().tolist(), strict=True)
+        checksums = np.array([xxh3_64_intdigest(data[start:stop]) for start, stop in spans], np.uint64)
+        fields = (offsets + self.size).astype(np.uint64), lengths.astype(np.uint64), checksums.reshape(offsets.shape)
+        self._rows.table.frombytes(np.stack(fields, -1).tobytes())
+        members = [b""] * len(self._suffixes)  # only those that show a size are needed
+        for row, (start, size) in enumerate(zip(starts[:, 0].tolist(), table[:, :2].tolist(), strict=True)):
+            for at, _ in self._rows.sized:
+                members[at] = bytes(data[offsets[row, at] : offsets[row, at] + lengths[row, at]])
+            self._rows.add_sample(name_in(data[start:]).partition(b".")[0], size, members)
+        self._write_small()
+        self._write(data)
         self.size += len(data)
 
     def flush(self) -> None:
-        """Hashes and writes in large blocks. Both let go of the GIL, so several shards can grow at once."""
-        self._end_block()
-        blocks, self._blocks = self._blocks, []
-        for block in blocks:
-            self._hash.update(block)
-            self._file.write(block)
+        """Small members are written together, since each write has its cost."""
+        self._write_small()
 
-    def finish(self) -> tuple[Shard, np.ndarray]:
-        """The shard's record, and a row per sample: width, height, each member's offset and size, the views' sizes."""
+    def finish(self) -> tuple[Shard, bytes]:
+        """The shard's record, and the file of its index."""
         self._small.append(tar.END)
         self.flush()
-        samples = self._buckets.total()
-        table = np.hstack([np.array(x, np.int64).reshape(samples, -1) for x in (self._rows, self._view_sizes)])
+        index = self._rows.finish(self._hash.hexdigest())
+        buckets = Counter(map(tuple, index.sizes[:, :1].reshape(-1, 2).tolist()))
         shard = Shard(
             name=self.name,
-            samples=samples,
+            samples=len(index.keys),
             bytes=self.size + len(tar.END),
-            sha256=self._hash.hexdigest(),
-            buckets={bucket_name(size): count for size, count in sorted(self._buckets.items())},
-            view_buckets=count_view_buckets(table, len(self._suffixes)),
+            sha256=index.tar_sha256,
+            index_digest=index.digest,
+            buckets={bucket_name(size): count for size, count in sorted(buckets.items())},
+            view_buckets=count_view_buckets(index.sizes),
         )
-        return shard, table
+        return shard, index.to_parquet()

@@ -33,15 +33,11 @@ def size_of(column: Column, member: Member) -> Size:
     return cells["width"] * stride, cells["height"] * stride
 
 
-def all_sizes(table: np.ndarray, members: int) -> np.ndarray:
-    """From a shard's table of offsets: `[sample, view, side]`, with the main view first."""
-    return np.hstack([table[:, :2], table[:, 2 + 2 * members :]]).reshape(len(table), -1, 2)
-
-
-def count_view_buckets(table: np.ndarray, members: int) -> dict[str, int]:
-    """Samples by all their sizes, as in `256x256 448x576`. Empty if the table has only the main view's."""
-    sizes = all_sizes(table, members)
-    if sizes.shape[1] == 1:
+def count_view_buckets(sizes: np.ndarray, members: int = 0) -> dict[str, int]:
+    """Samples by all their sizes, as in `256x256 448x576`. Empty if `[sample, view, side]` has only the main view."""
+    if members:
+        sizes = np.hstack([sizes[:, :2], sizes[:, 2 + 2 * members :]]).reshape(len(sizes), -1, 2)
+    if sizes.shape[1] <= 1:
         return {}
     counts = Counter(" ".join(f"{width}x{height}" for width, height in sample) for sample in sizes.tolist())
     return dict(sorted(counts.items()))

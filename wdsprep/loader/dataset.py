@@ -12,20 +12,21 @@ import numpy as np
 import torch
 
 from wdsprep.dataset.columns import Role
-from wdsprep.dataset.files import DEFAULT_CACHE_BYTES, Files, open_files
+from wdsprep.dataset.files import DEFAULT_CACHE_BYTES, MAX_OPEN, Files
 from wdsprep.dataset.manifest import Manifest
-from wdsprep.dataset.reader import Store, read_document
+from wdsprep.dataset.opening import open_files, read_document
+from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
 
 
-def choose_columns(store: Store, chosen: Sequence[str] | None) -> list[str]:
-    offered = [name for name, column in store.columns.items() if column.role is not Role.RANGE]
+def choose_columns(reader: Reader, chosen: Sequence[str] | None) -> list[str]:
+    offered = [name for name, column in reader.columns.items() if column.role is not Role.RANGE]
     if chosen is None:
         return offered
     if isinstance(chosen, str):
         chosen = [chosen]
     if unknown := [name for name in chosen if name not in offered and name != "key"]:
-        raise UsageError(f"{store.files.url} has no column {unknown[0]}; it has {', '.join(offered)}")
+        raise UsageError(f"{reader.url} has no column {unknown[0]}; it has {', '.join(offered)}")
     return [name for name in chosen if name != "key"]
 
 
@@ -42,20 +43,20 @@ class Opened:
 
     def __init__(self, datasets: Sequence[Files], columns: Sequence[str] | None) -> None:
         documents = [read_document(files) for files in datasets]
-        self._stores = [
-            Store(files, Manifest.from_json(document, files.url))
+        self._readers = [
+            Reader(files, Manifest.from_json(document, files.url), shards_at_once=MAX_OPEN)
             for files, document in zip(datasets, documents, strict=True)
         ]
         self.manifest: dict[str, Any] = documents[0]
-        self._store = self._stores[0]
-        self.columns = choose_columns(self._store, columns)
-        for store in self._stores:
-            if store.manifest.demonstration:
-                warnings.warn(f"{store.files.url}: {store.manifest.demonstration}", stacklevel=3)
+        self._reader = self._readers[0]
+        self.columns = choose_columns(self._reader, columns)
+        for reader in self._readers:
+            if reader.manifest.demonstration:
+                warnings.warn(f"{reader.url}: {reader.manifest.demonstration}", stacklevel=3)
 
     def empty_caption(self) -> dict[str, torch.Tensor]:
         """Each text column's value for the caption "", for classifier-free guidance."""
-        return {name: torch.from_numpy(array) for name, array in self._store.empty_caption().items()}
+        return {name: torch.from_numpy(array) for name, array in self._reader.empty_caption().items()}
 
 
 class Dataset(Opened, torch.utils.data.Dataset[dict[str, Any]]):
@@ -74,7 +75,7 @@ class Dataset(Opened, torch.utils.data.Dataset[dict[str, Any]]):
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
         super().__init__([open_files(path, cache_dir, cache_bytes)], columns)
-        self._starts = list(itertools.accumulate((shard.samples for shard in self._store.shards), initial=0))
+        self._starts = list(itertools.accumulate((shard.samples for shard in self._reader.shards), initial=0))
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -83,5 +84,5 @@ class Dataset(Opened, torch.utils.data.Dataset[dict[str, Any]]):
         if not -len(self) <= (index := operator.index(index)) < len(self):
             raise IndexError(f"no sample {index} among {len(self)}")
         shard = bisect.bisect_right(self._starts, index := index % len(self)) - 1
-        key, values = self._store.sample(shard, index - self._starts[shard], self.columns)
+        key, values = self._reader.sample(shard, index - self._starts[shard], self.columns)
         return {"key": key, **{name: as_tensor(value) for name, value in values.items()}}

@@ -10,10 +10,10 @@ import torch
 
 from wdsprep.loader.collate.batches import BatchReader, Collator
 from wdsprep.loader.dataset import as_tensor
-from wdsprep.loader.local import LocalReader
 from wdsprep.loader.order.passes import Order
-from wdsprep.loader.order.schedule import Schedule
+from wdsprep.loader.order.schedule import EpochSchedule
 from wdsprep.loader.order.shares import Shares
+from wdsprep.loader.samples import Samples
 
 if TYPE_CHECKING:
     from wdsprep.loader.streaming import Stream
@@ -29,12 +29,12 @@ class Streams:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_streams": {}}
 
-    def get(self, dataset: int, collator: Collator, room: int) -> "Stream":
+    def get(self, dataset: int, samples: Samples, room: int) -> "Stream":
         key = os.getpid(), dataset
         if key not in self._streams:
             from wdsprep.loader.streaming import Stream  # a local dataset needs no network library
 
-            self._streams[key] = Stream(collator.store, room, self._workers, self._shuffle)
+            self._streams[key] = Stream(samples, room, self._workers, self._shuffle)
         return self._streams[key]
 
     def in_use(self) -> list["Stream"]:
@@ -42,10 +42,11 @@ class Streams:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How the batches are read. It is the same for every epoch."""
+class BatchMaking:
+    """How the batches are read and collated. It is the same for every epoch."""
 
     collators: Sequence[Collator]  # one for each dataset
+    samples: Sequence[Samples]  # likewise
     streams: Streams
     workers: int
     is_mix: bool
@@ -55,12 +56,18 @@ class Epoch(torch.utils.data.Dataset[dict[str, Any]]):
     """Any batch by its step, so the number of workers cannot matter. `room` is each dataset's part of the cache."""
 
     def __init__(
-        self, schedule: Schedule, reading: Reading, epoch: int, shares: Shares, rank: int, window: int, room: int
+        self,
+        schedule: EpochSchedule,
+        making: BatchMaking,
+        epoch: int,
+        shares: Shares,
+        rank: int,
+        window: int,
+        room: int,
     ) -> None:
-        self._schedule, self._reading, self._epoch, self._shares = schedule, reading, epoch, shares
+        self._schedule, self._making, self._epoch, self._shares = schedule, making, epoch, shares
         self._rank, self._window, self._room = rank, window, room
         self._mix = schedule.mix(epoch)
-        self._local = [LocalReader(collator.store) for collator in reading.collators]
         self._orders: dict[int, tuple[int, Order]] = {}  # each dataset's current lap, and its order
 
     def _order(self, dataset: int, lap: int) -> Order:
@@ -70,11 +77,11 @@ class Epoch(torch.utils.data.Dataset[dict[str, Any]]):
 
     def _reader(self, dataset: int, order: Order, run: range, first: int) -> BatchReader:
         """`run` numbers batches in the epoch, and `first` is the number in `order` of the first of them."""
-        collator = self._reading.collators[dataset]
-        if collator.store.files.cache_bytes is None:
-            return self._local[dataset].read_batch
+        samples = self._making.samples[dataset]
+        if not samples.reader.files.is_remote:
+            return samples.read_batch
         count = self._mix.given_before(run.stop, dataset) - self._mix.given_before(run.start, dataset)
-        stream = self._reading.streams.get(dataset, collator, self._room)
+        stream = self._making.streams.get(dataset, samples, self._room)
         stream.expect(order, range(first, min(first + count, len(order))))
         return stream.read_batch
 
@@ -87,14 +94,9 @@ class Epoch(torch.utils.data.Dataset[dict[str, Any]]):
 
         read = self._reader(dataset, order, run, number)
         seed = self._schedule.draws_seed(self._epoch, run.start)
-        batch = self._reading.collators[dataset](read, bucket, picks, seed)
-        if self._reading.is_mix:
+        batch = self._making.collators[dataset](read, bucket, picks, seed)
+        if self._making.is_mix:
             batch["dataset"] = np.full(len(picks), dataset, np.int64)
         if self._schedule.settings.every_sample:
             batch["repeated"] = np.array([is_filler or pick.repeated for pick in picks])
-
-        is_this_workers_last = step + max(1, self._reading.workers) >= self._shares.steps
-        if is_this_workers_last:
-            for stream in self._reading.streams.in_use():
-                stream.finish()
         return {name: as_tensor(value) for name, value in batch.items()}

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from wdsprep.dataset.files import DEFAULT_CACHE_BYTES, MAX_OPEN, open_files
-from wdsprep.dataset.meaning import check_mix, widened_dtypes
-from wdsprep.dataset.reader import Store
+from wdsprep.dataset.files import DEFAULT_CACHE_BYTES, MAX_OPEN
+from wdsprep.dataset.opening import open_files
+from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
 from wdsprep.loader.arguments import whole_number
 from wdsprep.loader.collate.batches import Collator
@@ -17,12 +17,14 @@ from wdsprep.loader.collate.choices import Choices, parse_caption_weights
 from wdsprep.loader.collate.naming import name_columns
 from wdsprep.loader.collate.selection import count_captions, views_in
 from wdsprep.loader.dataset import Opened
-from wdsprep.loader.epoch import Epoch, Reading, Streams
+from wdsprep.loader.epoch import BatchMaking, Epoch, Streams
+from wdsprep.loader.mixing import check_mix, widened_dtypes
 from wdsprep.loader.order.bucketing import Bucketing
 from wdsprep.loader.order.mix import Locations, is_mix, parse_mix
 from wdsprep.loader.order.passes import MAX_WINDOW_SHARDS
-from wdsprep.loader.order.schedule import Schedule, Settings
+from wdsprep.loader.order.schedule import EpochSchedule, Settings
 from wdsprep.loader.order.shares import Leg, Place
+from wdsprep.loader.samples import Samples
 from wdsprep.loader.states import from_state, to_state
 from wdsprep.loader.trainers import (
     Seat,
@@ -38,39 +40,39 @@ _WINDOW_SAMPLES = 2_000_000
 _RANKS_PER_CACHE = 8
 
 
-def _cache_room(stores: Sequence[Store], world_size: int) -> int:
+def _cache_room(readers: Sequence[Reader], world_size: int) -> int:
     """The bytes of the cache that one rank may fill with one remote dataset."""
-    sizes = [store.files.cache_bytes for store in stores if store.files.cache_bytes is not None]
+    sizes = [reader.files.cache.size for reader in readers if reader.files.is_remote and reader.files.cache]
     if not sizes:
         return 0
     return sizes[0] // (min(world_size, _RANKS_PER_CACHE) * len(sizes))
 
 
-def _default_window(stores: Sequence[Store], world_size: int) -> int:
-    most_samples = max(shard.samples for store in stores for shard in store.shards)
-    window = min(MAX_WINDOW_SHARDS, _WINDOW_SAMPLES // most_samples) // len(stores)
-    for store in stores:
-        if store.files.cache_bytes is not None:  # there must be room for a window, and for the next
-            largest = max(shard.bytes for shard in store.shards)
-            window = min(window, _cache_room(stores, world_size) // (2 * largest))
+def _default_window(readers: Sequence[Reader], world_size: int) -> int:
+    most_samples = max(shard.samples for reader in readers for shard in reader.shards)
+    window = min(MAX_WINDOW_SHARDS, _WINDOW_SAMPLES // most_samples) // len(readers)
+    for reader in readers:
+        if reader.files.is_remote:  # there must be room for a window, and for the next
+            largest = max(shard.total_bytes for shard in reader.shards)
+            window = min(window, _cache_room(readers, world_size) // (2 * largest))
     return max(1, window)
 
 
-def _count_classes(store: Store, num_classes: int | None) -> int:
-    named = len(store.manifest.classes)
+def _count_classes(reader: Reader, num_classes: int | None) -> int:
+    named = len(reader.manifest.classes)
     if num_classes is None:
         return named
     if whole_number("num_classes", num_classes, 0) < max(1, named):
-        raise UsageError(f"num_classes is {num_classes}, and must be at least {max(1, named)} for {store.files.url}")
+        raise UsageError(f"num_classes is {num_classes}, and must be at least {max(1, named)} for {reader.url}")
     return num_classes
 
 
-def _check_caption_weights(stores: Sequence[Store], weights: Sequence[float]) -> None:
+def _check_caption_weights(readers: Sequence[Reader], weights: Sequence[float]) -> None:
     """In a mix, a dataset may have fewer captions than another. The rest count as missing."""
-    fullest = max(stores, key=count_captions)
+    fullest = max(readers, key=count_captions)
     if weights and len(weights) != count_captions(fullest):
         raise UsageError(
-            f"caption_weights needs a weight for each caption; it has {len(weights)}, and {fullest.files.url} stores "
+            f"caption_weights needs a weight for each caption; it has {len(weights)}, and {fullest.url} stores "
             f"{count_captions(fullest)} for each sample"
         )
 
@@ -84,18 +86,20 @@ def _refuse_taken_names(columns: Sequence[str], added: Mapping[str, bool]) -> No
             )
 
 
-def _make_collators(stores: Sequence[Store], names: Sequence[Mapping[str, str]], choices: Choices) -> list[Collator]:
-    """Also tells each store which samples may share a batch."""
-    check_mix(stores, names)
-    _check_caption_weights(stores, choices.caption_weights)
-    stored = list(names[0].values())
-    for store in stores:
-        views = views_in([store.columns[name] for name in stored])
-        if choices.view is None:
-            views.append(MAIN)
-        store.bucketing = Bucketing.for_views(store.manifest, views)
-    widened = widened_dtypes(stores, stored)
-    return [Collator(store, names[0], choices, widened) for store in stores]
+def _make_collators(readers: Sequence[Reader], names: Sequence[Mapping[str, str]], choices: Choices) -> list[Collator]:
+    check_mix(readers, names)
+    _check_caption_weights(readers, choices.caption_weights)
+    widened = widened_dtypes(readers, list(names[0].values()))
+    return [Collator(reader, names[0], choices, widened) for reader in readers]
+
+
+def _samples_for(collator: Collator, stored: Sequence[str], view: str | None) -> Samples:
+    """Samples may share a batch if they agree in the size of each view among the `stored` columns."""
+    reader = collator.reader
+    views = views_in([reader.columns[name] for name in stored])
+    if view is None:
+        views.append(MAIN)
+    return Samples(reader, Bucketing.for_views(reader.manifest, views), collator.stored_names)
 
 
 class _Sampler:
@@ -163,17 +167,18 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         locations, shares = parse_mix(path)
         max_open = max(2, MAX_OPEN // len(locations))
         super().__init__([open_files(each, cache_dir, cache_bytes, max_open) for each in locations], None)
-        stores, seat = self._stores, find_seat(rank, world_size)
+        readers, seat = self._readers, find_seat(rank, world_size)
 
-        classes, weights = _count_classes(self._store, num_classes), parse_caption_weights(caption_weights)
+        classes, weights = _count_classes(self._reader, num_classes), parse_caption_weights(caption_weights)
         choices = Choices(draw, flip, caption_dropout, label_dropout, classes, pad, view, weights)
-        names = [name_columns(store, columns, choices) for store in stores]
+        names = [name_columns(reader, columns, choices) for reader in readers]
         self.columns = list(names[0])
         added = {"dataset": is_mix(path), "repeated": every_sample, "caption_index": bool(weights)}
         _refuse_taken_names(self.columns, added)
-        collators = _make_collators(stores, names, choices)
-        self._reading = Reading(collators, Streams(workers, shuffle), workers, is_mix(path))
-        self._schedule = Schedule([x.manifest for x in stores], [x.bucketing for x in stores], shares, settings)
+        collators = _make_collators(readers, names, choices)
+        samples = [_samples_for(collator, list(names[0].values()), view) for collator in collators]
+        self._making = BatchMaking(collators, samples, Streams(workers, shuffle), workers, is_mix(path))
+        self._schedule = EpochSchedule([x.manifest for x in readers], [x.bucketing for x in samples], shares, settings)
         self._keep_place, self._pin_memory = keep_place, pin_memory
         self._chosen_window = window  # by the user, or by a state
         self._seat_was_given, self._has_warned = rank is not None, False
@@ -190,7 +195,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
     def _take_seat(self, seat: Seat) -> None:
         self._check_enough_samples(seat.world_size)
         self._seat, self._steps = seat, self._schedule.steps(seat.world_size)
-        self._default_window = _default_window(self._stores, seat.world_size)
+        self._default_window = _default_window(self._readers, seat.world_size)
         never_drawn = self._schedule.never_drawn(seat.world_size)
         if never_drawn and not self._has_warned:
             self._has_warned = True
@@ -204,9 +209,9 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         advice = f"a batch of {self._schedule.settings.batch_size}; lower batch_size, or give every_sample=True"
         if not self._schedule.steps(world_size):
             raise UsageError(f"{self._name} has too few samples of one size to give {world_size} ranks {advice}")
-        for store, batches in zip(self._stores, self._schedule.batches, strict=True):
+        for reader, batches in zip(self._readers, self._schedule.batches, strict=True):
             if self._schedule.weights and not batches:
-                raise UsageError(f"{store.files.url} has too few samples of one size for {advice}")
+                raise UsageError(f"{reader.url} has too few samples of one size for {advice}")
 
     def _current_seat(self) -> Seat:
         """Lightning starts its process group after the user's code has made the Loader."""
@@ -222,7 +227,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
 
     @property
     def _name(self) -> str:
-        return " + ".join(store.files.url for store in self._stores)
+        return " + ".join(reader.url for reader in self._readers)
 
     @property
     def _window(self) -> int:
@@ -261,14 +266,14 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         return Place(self.epoch)
 
     def _read(self, epoch: Epoch, steps: range) -> Iterable[dict[str, Any]]:
-        if not (self._reading.workers or self._pin_memory):
+        if not (self._making.workers or self._pin_memory):
             return (epoch[step] for step in steps)
         return torch.utils.data.DataLoader(
             epoch,
             batch_size=None,
             sampler=steps,
             collate_fn=unchanged,
-            num_workers=self._reading.workers,
+            num_workers=self._making.workers,
             pin_memory=self._pin_memory,
             generator=torch.Generator(),  # or each epoch would take a number from the trainer's own stream
         )
@@ -281,10 +286,10 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         self._go_to(start)
         earlier, first = start.split(world_size)
         shares = self._schedule.shares(start, world_size)
-        for store in self._stores:
-            store.in_use = self._window + 1
-        room = _cache_room(self._stores, world_size)
-        epoch = Epoch(self._schedule, self._reading, start.epoch, shares, rank, self._window, room)
+        for reader in self._readers:
+            reader.in_use = self._window + 1
+        room = _cache_room(self._readers, world_size)
+        epoch = Epoch(self._schedule, self._making, start.epoch, shares, rank, self._window, room)
         batches = self._read(epoch, range(first, shares.steps))
         try:
             for steps, batch in enumerate(batches, first + 1):
@@ -292,7 +297,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
                 self._is_new, self._has_given, self._used_up = False, True, steps == shares.steps
                 yield batch
         finally:
-            for stream in self._reading.streams.in_use():
+            for stream in self._making.streams.in_use():
                 stream.pause()
         self._go_to(Place(start.epoch + 1))
 

@@ -5,14 +5,14 @@ from typing import Any
 
 from wdsprep.errors import UsageError
 from wdsprep.loader.order.bucketing import Bucketing
-from wdsprep.loader.order.schedule import Schedule
+from wdsprep.loader.order.schedule import EpochSchedule
 from wdsprep.loader.order.shares import Leg, Place
 
-# A state leaves these out where they have these values, as the first release's states do.
+# A state leaves these out where they have these values.
 _DEFAULTS: dict[str, Any] = {"weights": None, "every_sample": False, "bucketing": None, "earlier": []}
 
 
-def _fixed(schedule: Schedule) -> dict[str, Any]:
+def _fixed(schedule: EpochSchedule) -> dict[str, Any]:
     """What must stay the same for a state to mean the same batches."""
     settings, weights, bucketing = schedule.settings, None, None
     if schedule.weights:
@@ -30,7 +30,7 @@ def _fixed(schedule: Schedule) -> dict[str, Any]:
     }
 
 
-def to_state(schedule: Schedule, place: Place, world_size: int, window: int) -> dict[str, Any]:
+def to_state(schedule: EpochSchedule, place: Place, world_size: int, window: int) -> dict[str, Any]:
     """`world_size` and `step` are the last leg, and `earlier` has the legs before it."""
     *earlier, last = place.legs or [Leg(world_size, 0)]
     state = _fixed(schedule) | {"window": window, "epoch": place.epoch}
@@ -38,7 +38,7 @@ def to_state(schedule: Schedule, place: Place, world_size: int, window: int) -> 
     return {name: value for name, value in state.items() if name not in _DEFAULTS or value != _DEFAULTS[name]}
 
 
-def from_state(schedule: Schedule, state: Mapping[str, Any]) -> tuple[Place, int]:
+def from_state(schedule: EpochSchedule, state: Mapping[str, Any]) -> tuple[Place, int]:
     """The place, and the window. The default of that depends on the cache and the ranks, which may differ now."""
     if not isinstance(state, Mapping) or "dataset" not in state:
         raise UsageError("this is not a Loader's state; give load_state_dict just what the Loader's state_dict gave")

@@ -9,6 +9,7 @@ import numpy as np
 
 from wdsprep.dataset.codecs.arrays import dequantize, from_npy, npy_data_start, parse_npy_header
 from wdsprep.dataset.columns import Column
+from wdsprep.errors import UsageError
 
 
 class UnreadArray(NamedTuple):
@@ -83,6 +84,9 @@ def with_ranges(names: Sequence[str], columns: Mapping[str, Column]) -> list[str
 
 def decode_columns(members: Mapping[str, Sequence[Fetched]], columns: Mapping[str, Column]) -> dict[str, Any]:
     """Latents stored as uint8 come back as float32, and their ranges are used up."""
+    for name, column in members.items():
+        if columns[name].dtype != "text" and not all(column):  # an empty member stands for a missing value
+            raise UsageError(f"some samples have no value in the column {name}; leave it out of the columns to read")
     values = {name: decode_column(columns[name].dtype, column) for name, column in members.items()}
     for name in members:
         codes = columns[name].range_of

@@ -4,7 +4,7 @@ import collections
 import threading
 from collections.abc import Sequence
 
-from wdsprep.dataset.manifest import ShardEntry
+from wdsprep.dataset.manifest import TarRecord
 from wdsprep.dataset.remote.cache import CachedFiles
 from wdsprep.dataset.remote.parallel import in_parallel
 
@@ -18,12 +18,12 @@ class Downloads:
     def __init__(self, files: CachedFiles, threads: int) -> None:
         self._files, self._max_threads = files, threads
         self._lock = threading.RLock()  # the garbage collector may end a loop, and so empty the queue, at any time
-        self._queue: collections.deque[ShardEntry] = collections.deque()
+        self._queue: collections.deque[TarRecord] = collections.deque()
         self._running: dict[str, threading.Event] = {}  # by the shard's name; it is set when the download ends
         self._threads = 0
         self.failed: set[str] = set()
 
-    def replace_queue(self, shards: Sequence[ShardEntry]) -> None:
+    def replace_queue(self, shards: Sequence[TarRecord]) -> None:
         """Downloads that have begun go on."""
         with self._lock:
             self._queue = collections.deque(shard for shard in shards if shard.name not in self._running)
@@ -31,7 +31,7 @@ class Downloads:
                 self._threads += 1
                 threading.Thread(target=self._work, name="wdsprep-download", daemon=True).start()
 
-    def _take(self) -> ShardEntry | None:
+    def _take(self) -> TarRecord | None:
         with self._lock:
             if not self._queue:
                 self._threads -= 1
@@ -50,7 +50,7 @@ class Downloads:
                 with self._lock:
                     self._running.pop(shard.name).set()
 
-    def hand_over(self, shards: Sequence[ShardEntry]) -> None:
+    def hand_over(self, shards: Sequence[TarRecord]) -> None:
         """Waits for those that have begun, and takes the others out of the queue, so that the caller can fetch them."""
         names = {shard.name for shard in shards}
         with self._lock:

@@ -1,19 +1,24 @@
-"""A remote dataset's files. Shards are fetched whole and checked before any sample is used."""
+"""A remote dataset's files. A tar is fetched whole, and its digest is checked as it comes."""
 
 import contextlib
 import errno
+import hashlib
 import logging
 import os
+import posixpath
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
-from wdsprep.dataset.files import Files, OpenShard, Span, damaged
-from wdsprep.dataset.manifest import ShardEntry
-from wdsprep.dataset.remote.checksums import CHUNK, CheckedShard, DamagedCopy, block_checksums
+from wdsprep.dataset.files import CHUNK, Files, Mismatch, OpenFile, damaged
+from wdsprep.dataset.manifest import TarRecord
+from wdsprep.dataset.remote.folder import CacheFolder
 from wdsprep.errors import NotDamage, SourceError, TransientError
 from wdsprep.storage.addresses import is_http, scrub
 from wdsprep.storage.files import File, read_remote
 from wdsprep.storage.retry import retrying
+
+T = TypeVar("T")
 
 _TRIES_FOR_A_CHECKSUM = 3
 
@@ -44,10 +49,12 @@ def _address(url: str) -> str:
 
 
 class RemoteFiles(Files):
-    """Each open shard is a temporary file with no name, so not even a killed process leaves one behind."""
+    """A subclass says where the copies of the tars lie."""
 
-    def __init__(self, url: str, max_open: int) -> None:
-        super().__init__(_address(url), max_open)
+    is_remote = True
+
+    def __init__(self, url: str, max_open: int, cache: CacheFolder | None = None) -> None:
+        super().__init__(_address(url), max_open, cache)
         self.url = scrub(url)
 
     def read(self, name: str, span: tuple[int, int] | None = None) -> bytes | None:
@@ -58,53 +65,66 @@ class RemoteFiles(Files):
     def _disk_fault(self, fault: str) -> OSError:
         return OSError(f"{tempfile.gettempdir()} {fault}; set TMPDIR to a folder on another disk")
 
-    def _copy_chunks(self, shard: ShardEntry, descriptor: int) -> Iterator[bytes]:
+    def _copy_chunks(self, tar: TarRecord, descriptor: int) -> Iterator[bytes]:
         """One whole download, chunk by chunk as it is written. The stream mends a broken connection by itself."""
-        remote = File(f"{self.root}/{shard.name}", shard.name, shard.bytes)
+        remote = File(f"{self.root}/{tar.name}", tar.name, tar.bytes)
         with open(descriptor, "wb", closefd=False) as copy:
             copy.seek(0)
             # NotDamage says that the size or the stamp is not what it was, which the checksum then shows.
             # From an object store it is a refusal that the user must see.
             changes = [NotDamage] if is_http(self.root) else []
-            with _as_os_errors(f"{self.url}/{shard.name}"), contextlib.suppress(*changes), remote.open() as source:
+            with _as_os_errors(f"{self.url}/{tar.name}"), contextlib.suppress(*changes), remote.open() as source:
                 while chunk := source.read(CHUNK):
                     copy.write(chunk)
                     yield chunk
 
-    def _download(self, shard: ShardEntry, descriptor: int) -> bytes:
-        """Writes the shard to `descriptor`, and returns the checksums of its blocks."""
+    def _download(self, tar: TarRecord, descriptor: int) -> None:
+        """Writes the tar to `descriptor`, and checks its digest."""
 
-        def attempt() -> bytes:
-            checksums = block_checksums(shard, self._copy_chunks(shard, descriptor))
-            if checksums is None:
+        def attempt() -> None:
+            digest = hashlib.sha256()
+            for chunk in self._copy_chunks(tar, descriptor):
+                digest.update(chunk)
+            if digest.hexdigest() != tar.sha256:
                 raise TransientError("does not have its checksum")
-            return checksums
+            os.ftruncate(descriptor, tar.bytes)  # an earlier try may have brought more
 
         try:
-            return retrying(attempt, _TRIES_FOR_A_CHECKSUM)
+            retrying(attempt, _TRIES_FOR_A_CHECKSUM)
         except FileNotFoundError:
-            raise damaged(shard.name, "is missing") from None
+            raise damaged(tar.name, "is missing") from None
         except TransientError as fault:
-            raise damaged(shard.name, str(fault)) from None
+            raise damaged(tar.name, str(fault)) from None
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise self._disk_fault(f"has no room for the {shard.bytes:,} bytes of {shard.name}") from None
+                raise self._disk_fault(f"has no room for the {tar.bytes:,} bytes of {tar.name}") from None
             raise
 
-    def _open_shard(self, shard: ShardEntry) -> OpenShard:
-        with tempfile.TemporaryFile() as file:
-            checksums = self._download(shard, file.fileno())
-            return CheckedShard(os.dup(file.fileno()), shard, checksums)
+    def _discard_copy(self, tar: TarRecord) -> None:
+        self._open.pop(tar.name, None)
 
-    def _distrust(self, shard: ShardEntry) -> None:
-        """Makes sure that the next read does not use a damaged copy."""
-        del self._open[shard.name]
-
-    def pieces(self, shard: ShardEntry, spans: Sequence[Span], stray: bool = False) -> list[bytes]:
+    def with_sound_copy(self, tar: TarRecord, read: Callable[..., T], *arguments: Any) -> T:
+        """The copy had its digest when it came, so a fault in it is the local disk's."""
         for _ in range(_TRIES_FOR_A_CHECKSUM):
+            opened = self.opened(tar)
             try:
-                return super().pieces(shard, spans)
-            except DamagedCopy:
-                _log.warning("wdsprep: the local copy of %s/%s is damaged, and will be replaced", self.url, shard.name)
-                self._distrust(shard)
-        raise self._disk_fault(f"keeps damaging the copy of {shard.name}")
+                return read(opened, *arguments)
+            except (Mismatch, OSError) as error:
+                if isinstance(error, OSError) and error.errno not in (errno.EIO, errno.ESTALE):
+                    raise
+            _log.warning("wdsprep: the local copy of %s/%s is damaged, and will be replaced", self.url, tar.name)
+            self._discard_copy(tar)
+        raise self._disk_fault(f"keeps damaging the copy of {tar.name}")
+
+
+class TemporaryCopies(RemoteFiles):
+    """Each open tar is a temporary file with no name, so not even a killed process leaves one behind."""
+
+    def _has_room_for(self, tar: TarRecord) -> bool:
+        """A shard counts as one with its groups, since they are read in turns."""
+        return len({posixpath.basename(name) for name in (*self._open, tar.name)}) <= self._max_open
+
+    def _open_tar(self, tar: TarRecord) -> OpenFile:
+        with tempfile.TemporaryFile() as file:
+            self._download(tar, file.fileno())
+            return OpenFile(os.dup(file.fileno()))

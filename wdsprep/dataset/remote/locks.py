@@ -1,6 +1,7 @@
 """Locks among the processes that share a cache, which a frozen holder cannot keep.
 
 These locks only save work and room. What is read from the cache is checked anyway, so it is safe to take one away.
+The filelock library cannot do that: it sees no difference between a slow download and a frozen process.
 """
 
 import contextlib

@@ -22,7 +22,7 @@ def _is_the_hub(url: str) -> bool:
     return urlsplit(url).hostname in _HUB_HOSTS or f"{url}/".startswith(f"{hub_endpoint()}/")
 
 
-class Quota:
+class RequestQuota:
     """One server's. The processes that share a cache tell each other through a file in `folder`."""
 
     def __init__(self, url: str, folder: Path) -> None:

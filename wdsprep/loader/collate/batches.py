@@ -8,10 +8,10 @@ import numpy as np
 from wdsprep.dataset.codecs.members import Fetched, decode_columns
 from wdsprep.dataset.codecs.padding import restore_padding
 from wdsprep.dataset.columns import Role, with_role
-from wdsprep.dataset.reader import Store
+from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
 from wdsprep.loader.collate.choices import Choices, Draws
-from wdsprep.loader.collate.selection import Selection
+from wdsprep.loader.collate.selection import MemberChoice
 from wdsprep.loader.order.passes import Pick
 
 BatchReader = Callable[[str, Sequence[Pick], Sequence[tuple[str, ...]]], Sequence[tuple[str, Sequence[Fetched]]]]
@@ -32,10 +32,11 @@ class Collator:
     """
 
     def __init__(
-        self, store: Store, names: Mapping[str, str], choices: Choices, widened: Mapping[str, np.dtype]
+        self, reader: Reader, names: Mapping[str, str], choices: Choices, widened: Mapping[str, np.dtype]
     ) -> None:
-        self.store, self._choices, self._widened = store, choices, widened
-        self._selection = Selection(store, list(names.values()), choices)
+        self.reader, self._choices, self._widened = reader, choices, widened
+        self._selection = MemberChoice(reader, list(names.values()), choices)
+        self.stored_names = self._selection.all_names
         self._in_batch = {stored: name for name, stored in names.items()}
 
     def _draw_captions(self, read: BatchReader, bucket: str, picks: Sequence[Pick], draws: Draws) -> np.ndarray:
@@ -49,7 +50,7 @@ class Collator:
         captions = self._draw_captions(read, bucket, picks, draws)
         samples = read(bucket, picks, self._selection.stored_names(captions, draws.flips))
         members = self._selection.as_columns([members for _, members in samples], draws)
-        batch = {"key": [key for key, _ in samples], **decode_columns(members, self.store.columns)}
+        batch = {"key": [key for key, _ in samples], **decode_columns(members, self.reader.columns)}
         if self._choices.caption_weights:
             batch["caption_index"] = captions
         return batch
@@ -75,14 +76,14 @@ class Collator:
             labels = batch[column.name]
             if labels.max() >= no_class:
                 raise UsageError(
-                    f"{self.store.files.url} has the label {labels.max()}, but label_dropout counts on labels below "
+                    f"{self.reader.url} has the label {labels.max()}, but label_dropout counts on labels below "
                     f"{no_class}; give the number of classes as num_classes"
                 )
             labels[drops] = no_class
 
     def _draw_latents(self, batch: dict[str, Any], draws: Draws) -> None:
         """In the manifest's order, so that the noise does not depend on the order of `columns`."""
-        for column in with_role(self.store.columns.values(), Role.LATENT):
+        for column in with_role(self.reader.columns.values(), Role.LATENT):
             if column.name in batch:
                 mean, std = np.split(batch[column.name].astype(np.float32), 2, 1 + column.axes.index("channel"))
                 batch[column.name] = mean + std * draws.noise(column, mean.shape)

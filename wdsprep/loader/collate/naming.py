@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from wdsprep.dataset.columns import Column, Role, with_role
-from wdsprep.dataset.reader import Store
+from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
 from wdsprep.loader.collate.choices import Choices
 from wdsprep.loader.dataset import choose_columns
@@ -16,29 +16,29 @@ def _name_as_main(latent: Column) -> str:
     return "latent"
 
 
-def _with_view(store: Store, stored: Sequence[str], view: str) -> dict[str, str]:
+def _with_view(reader: Reader, stored: Sequence[str], view: str) -> dict[str, str]:
     """The view's latents take the place of the main view's."""
-    latents = with_role(store.columns.values(), Role.LATENT)
+    latents = with_role(reader.columns.values(), Role.LATENT)
     renamed = {column.name: _name_as_main(column) for column in latents if column.view == view}
     if not renamed:
         views = ", ".join(dict.fromkeys(str(column.view) for column in latents)) or "none"
-        raise UsageError(f"view={view!r}: {store.files.url} has no latents of that view; it has those of: {views}")
+        raise UsageError(f"view={view!r}: {reader.url} has no latents of that view; it has those of: {views}")
     replaced = {column.name for column in latents if column.view == MAIN} - renamed.keys()
     return {renamed.get(name, name): name for name in stored if name not in replaced}
 
 
-def _offered(store: Store, choices: Choices) -> dict[str, str]:
-    stored = choose_columns(store, None)
+def _offered(reader: Reader, choices: Choices) -> dict[str, str]:
+    stored = choose_columns(reader, None)
     if choices.caption_weights:  # the other captions' columns are read in place of the first one's
-        stored = [name for name in stored if not store.columns[name].caption]
+        stored = [name for name in stored if not reader.columns[name].caption]
     if choices.view is not None:
-        return _with_view(store, stored, choices.view)
+        return _with_view(reader, stored, choices.view)
     return {name: name for name in stored}
 
 
-def name_columns(store: Store, chosen: Sequence[str] | None, choices: Choices) -> dict[str, str]:
+def name_columns(reader: Reader, chosen: Sequence[str] | None, choices: Choices) -> dict[str, str]:
     """From the names in a batch to the stored ones. `chosen` is the Loader's `columns`, and may use either."""
-    offered = _offered(store, choices)
+    offered = _offered(reader, choices)
     if chosen is None:
         return offered
     if isinstance(chosen, str):
@@ -48,9 +48,9 @@ def name_columns(store: Store, chosen: Sequence[str] | None, choices: Choices) -
     for name in names:
         if name in offered:
             continue
-        if name in store.columns and store.columns[name].caption:
+        if name in reader.columns and reader.columns[name].caption:
             raise UsageError(f"with caption_weights, a caption comes under the first one's names; leave {name} out")
-        raise UsageError(f"{store.files.url} has no column {name}; it has {', '.join(offered)}")
+        raise UsageError(f"{reader.url} has no column {name}; it has {', '.join(offered)}")
     if choices.view is not None and not {"latent", "latent_flip"}.intersection(names):
         raise UsageError(f"view={choices.view!r} says which view comes as latent, so add latent to columns")
     return {name: offered[name] for name in names}

@@ -8,15 +8,15 @@ from wdsprep.dataset.codecs.arrays import to_npy
 from wdsprep.dataset.codecs.members import Fetched, with_ranges
 from wdsprep.dataset.codecs.padding import with_masks
 from wdsprep.dataset.columns import CAPTION, Column, Role, with_role
-from wdsprep.dataset.reader import Store
+from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
 from wdsprep.loader.collate.choices import Choices, Draws
 from wdsprep.records import MAIN
 
 
-def count_captions(store: Store) -> int:
+def count_captions(reader: Reader) -> int:
     """How many captions a sample has room for."""
-    numbers = [column.caption for column in store.columns.values() if column.caption is not None]
+    numbers = [column.caption for column in reader.columns.values() if column.caption is not None]
     return max(numbers, default=-1) + 1
 
 
@@ -25,16 +25,14 @@ def views_in(columns: Sequence[Column]) -> list[str]:
     return list(dict.fromkeys(column.view for column in columns if column.view and column.dtype != "json"))
 
 
-def _check_draw(store: Store, columns: Sequence[Column]) -> None:
+def _check_draw(reader: Reader, columns: Sequence[Column]) -> None:
     latents = [column for column in with_role(columns, Role.LATENT) if not column.mirrors]
     if not latents or any(column.settings["content"] != "moments" for column in latents):
-        raise UsageError(
-            f"draw=True needs the column latent, encoded with vae.latent=moments; {store.files.url} was not"
-        )
+        raise UsageError(f"draw=True needs the column latent, encoded with vae.latent=moments; {reader.url} was not")
 
 
-def _check_flip(store: Store, columns: Sequence[Column]) -> None:
-    url, recipe = store.files.url, store.manifest.recipe
+def _check_flip(reader: Reader, columns: Sequence[Column]) -> None:
+    url, recipe = reader.url, reader.manifest.recipe
     for view in views_in(columns) or [MAIN]:
         own = recipe.get("views", {}).get(view, {}).get("flip")  # None follows the main image
         if own is False:
@@ -44,64 +42,64 @@ def _check_flip(store: Store, columns: Sequence[Column]) -> None:
             )
         if not (own or recipe["image"]["flip"]):
             raise UsageError(f"flip=True needs a dataset that was encoded with image.flip=true; {url} was not")
-    mirrored = {column.mirrors for column in store.columns.values()}
+    mirrored = {column.mirrors for column in reader.columns.values()}
     for column in columns:
         needs_a_mirror = column.view and column.encoder and column.role is not Role.MASK and not column.mirrors
         if needs_a_mirror and column.name not in mirrored:
             raise UsageError(f"flip=True needs the mirror image of {column.name}, and {url} has none")
 
 
-def _check_label_dropout(store: Store, columns: Sequence[Column], choices: Choices) -> None:
+def _check_label_dropout(reader: Reader, columns: Sequence[Column], choices: Choices) -> None:
     if not with_role(columns, Role.LABEL):
         raise UsageError("label_dropout needs the labels, cls, among the columns")
     if not choices.num_classes:
         raise UsageError(
-            f"{store.files.url} has labels but no class names, so label_dropout needs their number; give num_classes"
+            f"{reader.url} has labels but no class names, so label_dropout needs their number; give num_classes"
         )
 
 
-def _check(store: Store, columns: Sequence[Column], choices: Choices) -> None:
+def _check(reader: Reader, columns: Sequence[Column], choices: Choices) -> None:
     has_text = any(column.caption is not None for column in columns)
     if choices.draw:
-        _check_draw(store, columns)
+        _check_draw(reader, columns)
     if choices.flip:
-        _check_flip(store, columns)
+        _check_flip(reader, columns)
     if choices.caption_dropout and not has_text:
         raise UsageError("caption_dropout needs a caption or a text encoding among the columns")
     if choices.caption_weights and not has_text:
         raise UsageError("caption_weights needs a caption or a text encoding among the columns")
     if choices.label_dropout:
-        _check_label_dropout(store, columns, choices)
+        _check_label_dropout(reader, columns, choices)
 
 
-def _empty_members(store: Store, columns: Sequence[Column]) -> dict[str, bytes]:
+def _empty_members(reader: Reader, columns: Sequence[Column]) -> dict[str, bytes]:
     """What a sample gets if its captions are dropped."""
-    encodings, members = store.empty_caption(), {}
+    encodings, members = reader.empty_caption(), {}
     for column in columns:
         if column.role is Role.CAPTION:
             members[column.name] = b""
         elif column.caption is not None and column.view:
             raise UsageError(
-                f"caption_dropout cannot be used with {column.name} of {store.files.url}: its text encoder also saw "
+                f"caption_dropout cannot be used with {column.name} of {reader.url}: its text encoder also saw "
                 f"the view {column.view}, so no one encoding stands for the empty caption; leave caption_dropout out"
             )
         elif column.caption is not None:
             if column.name not in encodings:
-                raise UsageError(f"caption_dropout needs the empty caption's {column.name}; {store.files.url} has none")
+                raise UsageError(f"caption_dropout needs the empty caption's {column.name}; {reader.url} has none")
             members[column.name] = to_npy(encodings[column.name])
     return members
 
 
-def _of_caption(store: Store, name: str, number: int) -> str:
+def _of_caption(reader: Reader, name: str, number: int) -> str:
     """The column that holds for another caption what this one holds for the first."""
-    column = store.columns.get(name, CAPTION)
+    column = reader.columns.get(name, CAPTION)
     if column.caption is None:
         return name
     wanted = column.of_caption(number).name
-    if wanted not in store.columns:
+    if wanted not in reader.columns:
         raise UsageError(
             f"caption_weights needs each caption's encodings, and its text to tell whether it is missing; "
-            f"{store.files.url} has no column {wanted}"
+            f"{reader.url} has no column {wanted}"
         )
     return wanted
 
@@ -111,31 +109,32 @@ def _mirror_images(names: Sequence[str], columns: Mapping[str, Column]) -> tuple
     return tuple(mirror_of.get(name, name) for name in names)
 
 
-class Selection:
+class MemberChoice:
     """The only place where a sample's members are swapped for others: its mirror image's, or another caption's.
 
     `columns` are the batch's. For each sample, `stored_names` says which member to read in each one's place, and
     `as_columns` files what was read under the names of `columns`.
     """
 
-    def __init__(self, store: Store, names: Sequence[str], choices: Choices) -> None:
-        self.columns = [store.columns[name] for name in with_masks(names, store.columns)]
-        _check(store, self.columns, choices)
+    def __init__(self, reader: Reader, names: Sequence[str], choices: Choices) -> None:
+        self.columns = [reader.columns[name] for name in with_masks(names, reader.columns)]
+        _check(reader, self.columns, choices)
         if choices.flip:  # each is then drawn in place of the column that it mirrors
             self.columns = [column for column in self.columns if not column.mirrors]
-        self._names = with_ranges([column.name for column in self.columns], store.columns)
+        self._names = with_ranges([column.name for column in self.columns], reader.columns)
 
         self.captions: tuple[str, ...] = ()  # the text of each caption, if there are several to draw from
         by_caption = [self._names]
-        if choices.caption_weights and count_captions(store) > 1:
-            numbers = range(count_captions(store))
-            self.captions = tuple(_of_caption(store, CAPTION.name, number) for number in numbers)
-            by_caption = [[_of_caption(store, name, number) for name in self._names] for number in numbers]
-        self._stored = [(tuple(each), _mirror_images(each, store.columns)) for each in by_caption]
+        if choices.caption_weights and count_captions(reader) > 1:
+            numbers = range(count_captions(reader))
+            self.captions = tuple(_of_caption(reader, CAPTION.name, number) for number in numbers)
+            by_caption = [[_of_caption(reader, name, number) for name in self._names] for number in numbers]
+        self._stored = [(tuple(each), _mirror_images(each, reader.columns)) for each in by_caption]
+        self.all_names = {*self.captions, *(name for pair in self._stored for name in pair[choices.flip] + pair[0])}
 
         self._empty: dict[str, bytes] = {}
         if choices.caption_dropout:
-            self._empty = _empty_members(store, self.columns)
+            self._empty = _empty_members(reader, self.columns)
 
     def stored_names(self, captions: np.ndarray, flips: np.ndarray) -> list[tuple[str, ...]]:
         return [self._stored[caption][flip] for caption, flip in zip(captions.tolist(), flips.tolist(), strict=True)]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wdsprep.dataset.manifest import Manifest, ShardEntry
-from wdsprep.dataset.view_sizes import all_sizes, sized_columns
+from wdsprep.dataset.manifest import Manifest, Shard
+from wdsprep.dataset.view_sizes import sized_columns
 from wdsprep.records import MAIN
 
 
@@ -37,7 +37,7 @@ class Bucketing:
         each = sizes.split()
         return " ".join(each[place] for place in self.places)
 
-    def counts(self, shard: ShardEntry) -> Mapping[str, int]:
+    def counts(self, shard: Shard) -> Mapping[str, int]:
         """The shard's samples in each bucket."""
         if self.places == (0,):
             return shard.buckets
@@ -46,8 +46,8 @@ class Bucketing:
             counts[self._name(sizes)] += count
         return counts
 
-    def rows(self, shard: ShardEntry, table: np.ndarray, members: int) -> dict[str, np.ndarray]:
-        """The rows of each of the shard's buckets, from its table of offsets."""
-        sizes = all_sizes(table, members)[:, list(self.places)].reshape(len(table), -1)
+    def rows(self, shard: Shard, sizes: np.ndarray) -> dict[str, np.ndarray]:
+        """The rows of each of the shard's buckets, from the sizes in its index."""
+        sizes = sizes[:, list(self.places)].reshape(len(sizes), -1)
         sides = {name: [int(side) for side in name.replace("x", " ").split()] for name in self.counts(shard)}
         return {name: np.flatnonzero((sizes == sides[name]).all(1)) for name in sides}

@@ -31,7 +31,7 @@ def _totals(shards: Sequence[Mapping[str, int]]) -> Counter[str]:
     return totals
 
 
-class Schedule:
+class EpochSchedule:
     def __init__(
         self,
         manifests: Sequence[Manifest],

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from wdsprep.dataset import layout
-from wdsprep.dataset.codecs.arrays import Member, as_member, dequantize, to_npy
+from wdsprep.dataset.codecs.arrays import Member, as_member, dequantize
 from wdsprep.dataset.codecs.members import decode_columns, with_ranges
 from wdsprep.dataset.columns import Column, main_latent
 from wdsprep.dataset.manifest import Runtime, Shard
 from wdsprep.dataset.shard import ShardWriter, stored_size
-from wdsprep.dataset.view_sizes import sized_columns
 from wdsprep.encoders.base import Arrays
 from wdsprep.jobs.receipts import Receipt, Sums
 from wdsprep.plan.plan import Plan
@@ -39,9 +38,9 @@ class UnitOutput:
 
     def _close_shard(self) -> None:
         if self._shard:
-            shard, offsets = self._shard.finish()
+            shard, index = self._shard.finish()
             self._shards.append(shard)
-            self._open(layout.offsets_name(shard.name)).file.write(to_npy(offsets))
+            self._open(layout.index_name(shard.name)).file.write(index)
             self._shard = None
 
     def _open(self, name: str) -> Temporary:
@@ -54,7 +53,7 @@ class UnitOutput:
             self._close_shard()
         if not self._shard:
             name = layout.shard_name(self.task.unit.index, len(self._shards))
-            self._shard = ShardWriter(name, self._open(name).file, self._suffixes, sized_columns(self._plan.columns))
+            self._shard = ShardWriter(name, self._open(name).file, self._plan.columns)
         return self._shard
 
     def _latents(self, latent: Column, batch: Batch, arrays: Arrays) -> np.ndarray:
@@ -119,7 +118,6 @@ class UnitOutput:
             damage=storable(end.damage),
             runtime=runtime,
             content=end.content,
-            source_failed=bool(end.damage),
         )
 
     def discard(self) -> None:

@@ -1,0 +1,186 @@
+"""A tar's index: for each sample its KEY, its sizes, and where each member lies and what its checksum is.
+
+A member's checksum is the XXH3-64 of its header, its data and its padding, so the checksums cover every byte of a
+sample. The index's own digest covers its rows and the tar's SHA-256, so it fits no other tar. It is not a digest of the
+Parquet file, whose bytes differ between versions of pyarrow.
+"""
+
+import functools
+import hashlib
+import json
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from wdsprep.dataset.codecs.arrays import Member
+from wdsprep.dataset.columns import RECORD, Column
+from wdsprep.dataset.view_sizes import size_of, sized_columns
+from wdsprep.records import MAIN, Size
+from wdsprep.storage import tar
+
+MEMBER_FIELDS = ("offset", "size", "checksum")
+_SIDES = ("width", "height")
+_NUMBER = np.dtype("<u8")
+_NAME_FIELD, _SIZE_FIELD = slice(0, 100), slice(124, 135)  # of a tar header
+
+
+def name_in(header: bytes | memoryview) -> bytes:
+    return bytes(header[_NAME_FIELD]).rstrip(b"\0")
+
+
+def length_in(data: bytes, start: int = 0) -> int:
+    """Of the member whose header begins at `start`, with that header and the padding."""
+    size = int(data[start + _SIZE_FIELD.start : start + _SIZE_FIELD.stop], 8)
+    if size < 0:
+        raise ValueError("a member has a negative size")
+    return tar.BLOCK + size + -size % tar.BLOCK
+
+
+def _views(columns: Sequence[Column]) -> tuple[str, ...]:
+    """Those whose sizes the index of a tar with these columns has. The main view's size is in a sample's record."""
+    main = [MAIN] if any(column.member == RECORD.member for column in columns) else []
+    return (*main, *(str(column.view) for column in sized_columns(columns)))
+
+
+def _field_names(members: Sequence[str], views: Sequence[str]) -> list[str]:
+    sides = [side if view == MAIN else f"{view}.{side}" for view in views for side in _SIDES]
+    return [*sides, *(f"{member}.{field}" for member in members for field in MEMBER_FIELDS)]
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    tar_sha256: str
+    members: tuple[str, ...]
+    views: tuple[str, ...]
+    keys: np.ndarray  # of bytes
+    sizes: np.ndarray  # [sample, view, side]
+    table: np.ndarray  # a row for each sample, with the MEMBER_FIELDS of one member after another
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """`[sample, member]`: where the data begins, after the header."""
+        return self.table[:, 0::3].astype(np.int64)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.table[:, 1::3].astype(np.int64)
+
+    @property
+    def checksums(self) -> np.ndarray:
+        return self.table[:, 2::3]
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.sizes.nbytes + self.table.nbytes
+
+    @functools.cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256(json.dumps([self.tar_sha256, self.members, self.views, len(self.keys)]).encode())
+        for values in (self.keys, self.sizes.astype("<u4"), self.table.astype(_NUMBER, copy=False)):
+            digest.update(np.ascontiguousarray(values).view(np.uint8))
+        return digest.hexdigest()[:32]
+
+    def to_parquet(self) -> bytes:
+        """The arrays are made from buffers, because `pyarrow.array` imports pandas."""
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        count, keys = len(self.keys), self.keys.tolist()
+        ends = np.cumsum([0, *map(len, keys)], dtype=np.int32)
+        arrays = [pa.Array.from_buffers(pa.string(), count, [None, pa.py_buffer(ends), pa.py_buffer(b"".join(keys))])]
+        for values in (*self.sizes.reshape(count, 2 * len(self.views)).T, *self.table.T):
+            arrays.append(pa.Array.from_buffers(pa.uint64(), count, [None, pa.py_buffer(values.astype(np.uint64))]))
+        names = ["key", *_field_names(self.members, self.views)]
+        fields = [pa.field(name, values.type, nullable=False) for name, values in zip(names, arrays, strict=True)]
+        schema = pa.schema(fields, {"tar_sha256": self.tar_sha256, "digest": self.digest})
+        sink = pa.BufferOutputStream()
+        pq.write_table(
+            pa.Table.from_arrays(arrays, schema=schema),
+            sink,
+            compression="none",
+            use_dictionary=False,
+            write_statistics=False,
+            column_encoding={name: "DELTA_BINARY_PACKED" for name in names[1:] if not name.endswith(".checksum")},
+        )
+        return sink.getvalue().to_pybytes()
+
+    @classmethod
+    def from_parquet(cls, data: bytes, tar_sha256: str, columns: Sequence[Column]) -> "Index | None":
+        """None unless `data` is a sound index of the tar with that SHA-256 and these columns."""
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        members, views = tuple(column.member for column in columns), _views(columns)
+        try:
+            stored = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False).read(use_threads=False)
+            numbers = [np.concatenate(list(_numbers(stored[name]))) for name in _field_names(members, views)]
+            rows, sides = np.stack(numbers, 1), 2 * len(views)
+            sizes = rows[:, :sides].astype(np.int32).reshape(len(rows), len(views), 2)
+            keys = np.concatenate(list(_texts(stored["key"])))
+            index = cls(tar_sha256, members, views, keys, sizes, rows[:, sides:].copy())
+            return index if stored.schema.metadata[b"digest"].decode() == index.digest else None
+        except (pa.ArrowException, OSError, ValueError, LookupError, TypeError):
+            return None
+
+
+def _numbers(column: Any) -> Iterator[np.ndarray]:
+    for chunk in column.chunks:
+        yield np.frombuffer(chunk.buffers()[1], np.uint64, len(chunk), 8 * chunk.offset)
+
+
+def _texts(column: Any) -> Iterator[np.ndarray]:
+    for chunk in column.chunks:
+        _, bounds, text = chunk.buffers()
+        starts = np.frombuffer(bounds, np.int32, len(chunk) + 1, 4 * chunk.offset)
+        lengths = np.diff(starts)
+        if (lengths == lengths[0]).all():  # as nearly always, and then nothing need be done for each KEY
+            yield np.frombuffer(text, f"S{lengths[0]}", len(chunk), int(starts[0]))
+        else:
+            yield np.array([key.encode() for key in chunk.to_pylist()])
+
+
+class IndexRows:
+    """An index in the making. For each sample, call `add_sample` and extend `table` by its members' fields."""
+
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self._columns = list(columns)
+        self.sized = [(self._columns.index(column), column) for column in sized_columns(columns)]
+        self.keys: list[bytes] = []
+        self.sizes, self.table = array("i"), array("Q")
+
+    def add_sample(self, key: bytes, size: Size | tuple[()], members: Sequence[Member]) -> None:
+        """`size` is the main view's, and empty in a group."""
+        self.keys.append(key)
+        self.sizes.extend(size)
+        for at, column in self.sized:
+            self.sizes.extend(size_of(column, members[at]))
+
+    def finish(self, tar_sha256: str) -> Index:
+        members, views, count = tuple(column.member for column in self._columns), _views(self._columns), len(self.keys)
+        sizes = np.array(self.sizes, np.int32).reshape(count, len(views), 2)
+        table = np.array(self.table, np.uint64).reshape(count, 3 * len(members))
+        return Index(tar_sha256, members, views, np.array(self.keys, bytes), sizes, table)
+
+
+def index_from_tar(pread: Callable[[int, int], bytes], columns: Sequence[Column]) -> Index:
+    """Reads the tar once. The caller must compare the index's `tar_sha256` with the one that it expects."""
+    rows, digest, position = IndexRows(columns), hashlib.sha256(), 0
+    while (header := pread(tar.BLOCK, position)).strip(b"\0"):
+        key, members = name_in(header).partition(b".")[0], dict[str, bytes]()
+        for column in columns:
+            packed = pread(length_in(pread(tar.BLOCK, position)), position)
+            if name_in(packed) != b"%b.%b" % (key, column.member.encode()):
+                raise ValueError(f"{name_in(packed).decode()} stands where {key.decode()}.{column.member} should")
+            size = int(packed[_SIZE_FIELD], 8)
+            members[column.member] = packed[tar.BLOCK : tar.BLOCK + size]
+            rows.table.extend((position + tar.BLOCK, size, xxh3_64_intdigest(packed)))
+            digest.update(packed)
+            position += len(packed)
+        main_size = json.loads(members[RECORD.member])["size"] if RECORD.member in members else ()
+        rows.add_sample(key, main_size, list(members.values()))
+    digest.update(pread(len(tar.END) + 1, position))
+    return rows.finish(digest.hexdigest())

@@ -1,0 +1,50 @@
+"""What earlier releases stored of a finished dataset, as today's code expects it.
+
+Two things need no code. A shard of format 1 has no `index_digest` and no index, so it is indexed from its own bytes,
+like a shard whose index is lost. And a Loader's state has only gained fields, which it leaves out at their defaults.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from wdsprep.dataset.columns import CAPTION, LABEL, RECORD, USUAL_AXES, Column, Role
+from wdsprep.records import MAIN
+from wdsprep.storage.output.names import STATE
+
+OFFSETS = f"{STATE}/offsets"  # format 1's tables of offsets. They have no checksums, so nothing reads them.
+
+
+def column_as_today(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 0.1.0 stated no role, input or axes. This is the only place that infers them from a name."""
+    if "role" in entry:
+        return dict(entry)
+    for plain in (CAPTION, LABEL, RECORD):
+        if entry["member"] == plain.member:
+            return plain.as_json()
+    if entry["dtype"] == "image":
+        return Column(entry["member"], Role.IMAGE, "image", view=MAIN).as_json()
+    name = entry["member"].removesuffix(".npy")
+    encoder = entry["encoder"]
+    words = name.removeprefix(encoder).split("_")[1:]
+    output = [word for word in words if word != "flip"]
+    role = Role(output[0]) if output else Role.LATENT
+    inferred: dict[str, Any] = {"role": role.value, "axes": USUAL_AXES[role]}
+    inferred |= {"caption": 0} if "text" in entry else {"view": MAIN}
+    if "flip" in words:
+        inferred["mirrors"] = "_".join([encoder, *output])
+    if role is Role.RANGE:
+        inferred["range_of"] = name.removesuffix("_range")
+    return {**entry, **inferred}
+
+
+def runtime_as_today(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 0.1.0 wrote "" for the library's form."""
+    return {**entry, "forms": {encoder: form or "library" for encoder, form in entry["forms"].items()}}
+
+
+def manifest_as_today(document: Mapping[str, Any]) -> Mapping[str, Any]:
+    """It keeps its `format_version`, which says what is stored."""
+    if document["format_version"] > 1:
+        return document
+    columns = {name: column_as_today(entry) for name, entry in document["columns"].items()}
+    return {**document, "columns": columns, "runtimes": list(map(runtime_as_today, document["runtimes"]))}

@@ -1,0 +1,175 @@
+"""The samples of one shard. Every byte is checked before it is given out, and groups of columns are joined in."""
+
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from wdsprep.dataset import checked
+from wdsprep.dataset.codecs.members import Fetched, UnreadArray
+from wdsprep.dataset.columns import Column
+from wdsprep.dataset.files import Files, damaged
+from wdsprep.dataset.index import Index
+from wdsprep.dataset.manifest import Shard, columns_by_tar
+from wdsprep.dataset.tar_reader import TarReader
+from wdsprep.dataset.view_sizes import sized_columns
+from wdsprep.storage.tar import BLOCK
+
+RawSample = tuple[str, list[bytes]]  # a KEY, and the bytes of some members
+
+# All that it takes to read a sample again with no index. `start` and `blocks` count the blocks of a tar.
+ADDRESS = np.dtype([("row", "<u4"), ("start", "<u4"), ("blocks", "<u4"), ("checksum", "<u8")])
+
+_LARGE_ARRAY_BYTES = 2**16  # from here on, a second copy costs more than a second system call
+
+
+class _Part(NamedTuple):
+    """The wanted members that lie in one tar."""
+
+    tar: TarReader
+    table: np.ndarray  # of its index
+    places: tuple[int, ...]  # in a row of that table
+    first: int  # the lowest of them
+    last: int
+    positions: tuple[int, ...]  # among the wanted names
+    may_be_large: bool  # a member among them is an array, and is large in some sample
+
+
+class ShardReader:
+    """`record` is a manifest's entry or a receipt's. `names` are always names of columns."""
+
+    def __init__(
+        self,
+        files: Files,
+        record: Shard,
+        columns: Mapping[str, Column],
+        groups: Mapping[str, Collection[str]] | None = None,
+        is_finished: bool = True,
+    ) -> None:
+        self.record, self.columns = record, columns
+        self.tars = [
+            TarReader(files, record.tar(group), own, is_finished)
+            for group, own in columns_by_tar(columns, groups or {}).items()
+        ]
+        self._homes = {column.name: (tar, at) for tar in self.tars for at, column in enumerate(tar.columns)}
+        self._parts: dict[tuple[str, ...], list[_Part]] = {}
+
+    @property
+    def index_bytes(self) -> int:
+        return sum(tar.loaded_index.nbytes for tar in self.tars if tar.loaded_index)
+
+    def tars_for(self, names: Collection[str]) -> list[TarReader]:
+        """Those whose indexes it takes to read these columns. The KEYs come from the shard's own."""
+        return list(dict.fromkeys([self.tars[0], *(self._homes[name][0] for name in names)]))
+
+    def _index_of(self, tar: TarReader) -> Index:
+        if tar is not self.tars[0] and not np.array_equal(tar.index.keys, self._keys):
+            raise damaged(tar.name, f"does not have the KEYs of {self.record.name}")
+        return tar.index
+
+    @functools.cached_property
+    def _keys(self) -> np.ndarray:
+        return self.tars[0].index.keys
+
+    @property
+    def keys(self) -> list[str]:
+        return [key.decode() for key in self._keys.tolist()]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """`[sample, view, side]`: the width and height of the main view, and then of each of the `sized_columns`."""
+        sizes = [self.tars[0].index.sizes[:, 0]]
+        for column in sized_columns(self.columns.values()):
+            index = self._index_of(self._homes[column.name][0])
+            sizes.append(index.sizes[:, index.views.index(str(column.view))])
+        return np.stack(sizes, 1).astype(np.int64)
+
+    def member_sizes(self, name: str) -> np.ndarray:
+        tar, at = self._homes[name]
+        return self._index_of(tar).table[:, 3 * at + 1].astype(np.int64)
+
+    def _find_parts(self, names: tuple[str, ...]) -> list[_Part]:
+        parts = []
+        for tar in dict.fromkeys(self._homes[name][0] for name in names):
+            own = {position: name for position, name in enumerate(names) if self._homes[name][0] is tar}
+            places = tuple(3 * self._homes[name][1] for name in own.values())
+            arrays = [name for name in own.values() if self.columns[name].is_array]
+            may_be_large = any(self.member_sizes(name).max() >= _LARGE_ARRAY_BYTES for name in arrays)
+            table = self._index_of(tar).table
+            parts.append(_Part(tar, table, places, min(places), max(places), tuple(own), may_be_large))
+        self._parts[names] = parts
+        return parts
+
+    def _parts_for(self, names: Sequence[str]) -> list[_Part]:
+        return self._parts.get(tuple(names)) or self._find_parts(tuple(names))
+
+    def _joined(self, row: int, parts: Sequence[_Part], members: Sequence[Sequence[Fetched]]) -> tuple[str, list]:
+        """The sample, from what was read of each part."""
+        found = {
+            at: x for part, own in zip(parts, members, strict=True) for at, x in zip(part.positions, own, strict=True)
+        }
+        return self._keys[row].decode(), [found[at] for at in range(len(found))]
+
+    def read(self, row: int, names: Sequence[str]) -> RawSample:
+        parts = self._parts_for(names)
+        members = [x.tar.read(checked.read_members, x.table[row].tolist(), x.places, x.first, x.last) for x in parts]
+        if len(parts) == 1:
+            return self._keys[row].decode(), members[0]
+        return self._joined(row, parts, members)
+
+    def scan(self, names: Sequence[str] | None = None) -> Iterator[RawSample]:
+        """Each sample in turn, by default with all its columns."""
+        wanted = tuple(self.columns if names is None else names)
+        return (self.read(row, wanted) for row in range(self.record.samples))
+
+    def _defer_if_large(self, tar: TarReader, fields: list[int], place: int) -> Fetched:
+        if fields[place + 1] < _LARGE_ARRAY_BYTES or not tar.columns[place // 3].is_array:
+            return tar.read(checked.read_members, fields, (place,), place, place)[0]
+        header = tar.read(checked.peek_at_array, fields, place)
+        return UnreadArray(header, functools.partial(tar.read, checked.read_array, fields, place, header))
+
+    def read_for_batch(self, row: int, names: tuple[str, ...]) -> tuple[str, Sequence[Fetched]]:
+        """Like `read`, but large arrays are read later, straight into their batch."""
+        parts = self._parts.get(names) or self._find_parts(names)
+        if len(parts) == 1 and not parts[0].may_be_large:  # for small samples, each further call would count
+            tar, table, places, first, last, _, _ = parts[0]
+            return self._keys[row].decode(), tar.read(checked.read_members, table[row].tolist(), places, first, last)
+        members = [[self._defer_if_large(x.tar, x.table[row].tolist(), place) for place in x.places] for x in parts]
+        return self._joined(row, parts, members)
+
+    def read_by_range(self, row: int, names: Sequence[str]) -> RawSample | None:
+        """Like `read`, but straight from the server, and None if that fails. With loaded indexes, any thread may."""
+        parts, members = self._parts_for(names), []
+        for part in parts:
+            own = part.tar.read_by_range(part.table[row].tolist(), part.places)
+            if own is None:
+                return None
+            members.append(own)
+        return self._joined(row, parts, members)
+
+    def addresses(self) -> np.ndarray:
+        """An ADDRESS for each sample."""
+        indexes = [self._index_of(tar) for tar in self.tars]
+        addresses = np.zeros(self.record.samples, ADDRESS)
+        addresses["row"], addresses["start"] = np.arange(len(addresses)), indexes[0].offsets[:, 0] // BLOCK - 1
+        addresses["blocks"] = sum((1 + -(-index.lengths // BLOCK)).sum(1) for index in indexes)
+        addresses["checksum"] = np.bitwise_xor.reduce(np.hstack([index.checksums for index in indexes]), 1)
+        return addresses
+
+    def _packed_from_groups(self, row: int) -> bytes:
+        pieces = []
+        for name in self.columns:
+            (part,) = self._parts_for((name,))
+            fields = part.table[row].tolist()
+            start, stop = checked.span_of(fields, part.first, part.last)
+            pieces += part.tar.read(checked.read_packed, [(start, stop - start, fields[part.first + 2])])
+        return b"".join(pieces)
+
+    def read_packed(self, addresses: np.ndarray) -> list[bytes]:
+        """Each sample as one piece of a tar, with all columns in their order. Only groups need their indexes."""
+        if len(self.tars) > 1:
+            return [self._packed_from_groups(row) for row in addresses["row"].tolist()]
+        fields = zip(*(addresses[name].tolist() for name in ("start", "blocks", "checksum")), strict=True)
+        spans = [(start * BLOCK, blocks * BLOCK, checksum) for start, blocks, checksum in fields]
+        return self.tars[0].read(checked.read_packed, spans)
