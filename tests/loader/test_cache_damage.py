@@ -69,10 +69,11 @@ def test_workers_mend_a_shard_with_one_download(plain, served, tmp_path):
     assert len(served.hits(".tar")) == 1
 
 
-def test_offsets_are_not_rebuilt_from_a_damaged_shard(plain, served, tmp_path):
-    served.files = {name: data for name, data in served.files.items() if not name.startswith(".wdsprep")}
+def test_an_index_is_not_rebuilt_from_a_damaged_shard(plain, served, tmp_path):
+    served.files = {name: data for name, data in served.files.items() if not name.startswith("index/")}
     wdsprep.Dataset(served.url, cache_dir=tmp_path)[0]
     truncate(cached(plain, tmp_path))
+    truncate(cached(plain, tmp_path).with_suffix(".shard-index"))
     assert contents(wdsprep.Dataset(served.url, cache_dir=tmp_path)) == contents(wdsprep.Dataset(plain))
 
 
@@ -83,16 +84,6 @@ def test_a_cache_of_bare_shards_is_checked_and_used(plain, served, tmp_path):
     flip_a_bit(cached(plain, tmp_path))
     assert contents(wdsprep.Loader(served.url, 4, cache_dir=tmp_path)) == contents(wdsprep.Loader(plain, 4))
     assert [hit.path for hit in served.hits(".tar")] == [FIRST]
-
-
-@pytest.mark.parametrize("change", [lambda data: data[:5], lambda data: data[::-1]], ids=["cut", "changed"])
-def test_damaged_checksums_cost_no_download(plain, served, tmp_path, change):
-    wdsprep.Dataset(served.url, cache_dir=tmp_path)[0]
-    (checksums,) = tmp_path.glob("*.shard-checksums")
-    right = checksums.read_bytes()
-    checksums.write_bytes(change(right))
-    assert wdsprep.Dataset(served.url, cache_dir=tmp_path)[0]["txt"] == "caption 0"
-    assert (checksums.read_bytes(), len(served.hits(".tar"))) == (right, 1)
 
 
 def test_a_disk_that_damages_every_copy_is_named(served, tmp_path, monkeypatch):

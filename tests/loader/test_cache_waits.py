@@ -113,7 +113,7 @@ def test_a_slow_holder_keeps_its_lock(tmp_path, monkeypatch):
         assert waiter.result(10) == "taken"
 
 
-@pytest.mark.parametrize("suffix", [".tar", ".npy"], ids=["shards", "offsets"])
+@pytest.mark.parametrize("suffix", [".tar", ".parquet"], ids=["shards", "indexes"])
 def test_a_batch_fetches_its_shards_together_and_says_so(plain, served, tmp_path, caplog, suffix):
     together = threading.Barrier(6, timeout=5)
 

@@ -44,15 +44,15 @@ def test_chosen_columns(rich):
 
 
 def test_the_tars_and_the_manifest_are_enough(rich, tmp_path):
-    copy = shutil.copytree(rich, tmp_path / "copy", ignore=shutil.ignore_patterns(".wdsprep"))
-    for ours, original in zip(wdsprep.Dataset(copy), wdsprep.Dataset(rich), strict=True):
+    copy = shutil.copytree(rich, tmp_path / "copy", ignore=shutil.ignore_patterns(".wdsprep", "index"))
+    for ours, original in zip(wdsprep.Dataset(copy, cache_dir=tmp_path), wdsprep.Dataset(rich), strict=True):
         assert ours["key"] == original["key"]
         assert torch.equal(ours["latent_flip"], original["latent_flip"])
 
 
 def test_an_unfinished_or_newer_dataset_is_refused(rich, tmp_path):
     copy = shutil.copytree(rich, tmp_path / "copy")
-    kit.write(copy / "manifest.json", '{"format_version": 2}')
+    kit.write(copy / "manifest.json", '{"format_version": 3}')
     with pytest.raises(wdsprep.UsageError, match="upgrade"):
         wdsprep.Dataset(copy)
     (copy / "manifest.json").unlink()

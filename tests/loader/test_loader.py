@@ -170,11 +170,7 @@ def test_taking_exactly_an_epoch_leaves_no_empty_one(rich):
     assert set(loader.empty_caption()) == {"t_tokens", "t_hidden"}
 
 
-def test_the_tables_of_a_window_are_read_once_however_large(rich, monkeypatch):
-    from wdsprep.dataset import reader as store
-
-    loaded, real = Counter(), store.Store._load_table
-    monkeypatch.setattr(store, "_MAX_TABLE_BYTES", 1)
-    monkeypatch.setattr(store.Store, "_load_table", lambda self, x: loaded.update([x.name]) or real(self, x))
-    list(wdsprep.Loader(rich, 4))
-    assert set(loaded.values()) == {1}
+def test_the_indexes_of_a_window_are_read_once_however_large(plain, served, tmp_path, monkeypatch):
+    monkeypatch.setattr("wdsprep.dataset.reader._MAX_INDEX_BYTES", 1)
+    list(wdsprep.Loader(served.url, 4, cache_dir=tmp_path))
+    assert list(Counter(hit.path for hit in served.hits(".parquet")).values()) == [1] * 6

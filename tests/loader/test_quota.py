@@ -38,14 +38,14 @@ def test_a_refused_sample_is_the_last_that_is_asked_for(sharded, site, serve, tm
             return request.reply(429)
         if request.path.endswith(".tar"):
             refused.wait(30)
-        return request.serve(data)
+        return request.serve(data) if data else request.reply(404)
 
     site.every = answer
     assert keys(wdsprep.Loader(url, 1, cache_dir=tmp_path)) == keys(wdsprep.Loader(sharded, 1))
     assert len(single_reads(site)) == 1
 
 
-@pytest.mark.parametrize("refused", ["shard-000000.tar", "offsets"])
+@pytest.mark.parametrize("refused", ["shard-000000.tar", ".parquet"])
 def test_a_refusal_holds_for_all_who_share_the_cache(sharded, site, serve, tmp_path, refused):
     url = serve(sharded)
     other = wdsprep.Loader(url, 10, workers=2, cache_dir=tmp_path)

@@ -95,26 +95,28 @@ def test_a_mix_resumes_on_other_ranks_from_a_server_as_from_a_disk(sharded, trio
     assert rest(serve(sharded, "s"), serve(trio[0], "a")) == rest(sharded, trio[0])
 
 
-@pytest.mark.parametrize("fault", ["no ranges", "shifted ranges", "no offsets"])
+@pytest.mark.parametrize("fault", ["no ranges", "shifted ranges", "no indexes"])
 def test_where_single_samples_cannot_be_had_the_batch_waits(sharded, site, serve, tmp_path, caplog, fault):
     url = serve(sharded)
-    if fault == "no offsets":
-        site.files = {name: data for name, data in site.files.items() if not name.startswith(".wdsprep")}
+    if fault == "no indexes":
+        site.files = {name: data for name, data in site.files.items() if not name.startswith("index/")}
     answers = {"shifted ranges": lambda request, data: request.serve(data[512:] + data[:512])}
     released = hold_downloads(site, answers.get(fault, lambda request, data: request.serve(data, ranges=False)))
     threading.Thread(target=lambda: kit.wait_for(lambda: "whole shards" in caplog.text) and released.set()).start()
     assert contents(wdsprep.Loader(url, 10, cache_dir=tmp_path)) == contents(wdsprep.Loader(sharded, 10))
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_wrong_early_read_stops_the_epoch(sharded, site, serve, tmp_path, workers):
+@pytest.mark.parametrize("share", [{}, {"window": 1, "rank": 2, "world_size": 3}], ids=["early reads", "leftovers"])
+def test_a_spoiled_range_never_reaches_a_batch(sharded, site, serve, tmp_path, caplog, share):
     url = serve(sharded)
-    released = hold_downloads(site, lambda request, data: request.serve(data.replace(b"s 1", b"s 7")))
-    batches = iter(wdsprep.Loader(url, 30, workers=workers, cache_dir=tmp_path))
-    next(batches)
-    released.set()
-    with pytest.raises(OSError, match="sent a wrong sample from .*shard-0000...tar, and a batch has used it"):
-        list(batches)
+    released = hold_downloads(site, lambda request, data: request.serve(data.replace(b"source_key", b"sauce_key ")))
+    if share:
+        released.set()
+    threading.Thread(target=lambda: kit.wait_for(lambda: "wrong part" in caplog.text) and released.set()).start()
+    assert contents(wdsprep.Loader(url, 7, cache_dir=tmp_path, **share)) == contents(
+        wdsprep.Loader(sharded, 7, **share)
+    )
+    assert f"the server sent a wrong part of {site.url}/shard-0000" in caplog.text
 
 
 def test_a_shard_that_is_damaged_on_the_server_stops_the_epoch(sharded, site, serve, tmp_path):

@@ -78,16 +78,17 @@ def test_a_view_of_one_size_needs_no_buckets(faceted):
     assert batch["latent"].shape == (24, 8, 2, 2)
 
 
-@pytest.mark.parametrize("where", ["as encoded", "without offsets", "remixed", "on a server"])
+@pytest.mark.parametrize("where", ["as encoded", "without indexes", "remixed", "on a server"])
 def test_every_view_of_a_mixs_batch_has_one_shape(faceted, tmp_path, serve, cli, where):
     other = tmp_path / "other"
     if where == "remixed":
         wdsprep.remix([faceted], other, shuffle=1, shard_samples=10, quiet=True)
     else:
         shutil.copytree(faceted, other)
-    if where == "without offsets":
-        shutil.rmtree(other / ".wdsprep/offsets")
-    cli("verify", other)
+    if where == "without indexes":
+        shutil.rmtree(other / "index")
+    else:
+        cli("verify", other)
     raw, path = [stored(faceted), stored(other)], serve(other) if where == "on a server" else other
     batches = list(Loader([faceted, path], 3, every_sample=True, cache_dir=tmp_path / "cache"))
     assert all(torch.is_tensor(x[name]) for x in batches for name in [*LATENTS, "mask_weights", "ref.png"])

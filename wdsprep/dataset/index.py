@@ -81,7 +81,7 @@ class Index:
     def digest(self) -> str:
         digest = hashlib.sha256(json.dumps([self.tar_sha256, self.members, self.views, len(self.keys)]).encode())
         for values in (self.keys, self.sizes.astype("<u4"), self.table.astype(_NUMBER, copy=False)):
-            digest.update(np.ascontiguousarray(values).view(np.uint8))
+            digest.update(np.ascontiguousarray(values).view(np.uint8).data)
         return digest.hexdigest()[:32]
 
     def to_parquet(self) -> bytes:

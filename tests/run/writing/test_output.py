@@ -33,7 +33,7 @@ def test_every_sample_is_accounted_for(messy, encode):
     out = encode(messy)
     manifest, samples = kit.manifest(out), kit.samples(out)
     assert kit.captions(out) == CAPTIONS
-    assert (manifest["format_version"], manifest["samples"], manifest["read"]) == (1, 10, 12)
+    assert (manifest["format_version"], manifest["samples"], manifest["read"]) == (2, 10, 12)
     assert manifest["skipped"] == encode.result.skipped == {"unreadable_image": 2}
     assert [skip["key"] for skip in kit.skips(out)] == ["bad", "00008"]
     assert {s["name"]: s["sha256"] for s in manifest["shards"]} == kit.digests(out)
@@ -111,7 +111,7 @@ def test_wide_columns_are_written_from_the_arrays_own_memory_with_the_same_bytes
     monkeypatch.setattr("wdsprep.dataset.codecs.arrays._VIEW_FROM_BYTES", 0)
     viewed = encode(source, fields)
     assert (kit.digests(viewed), kit.manifest(viewed)) == (kit.digests(copied), kit.manifest(copied))
-    assert kit.everything_in(viewed / ".wdsprep/offsets") == kit.everything_in(copied / ".wdsprep/offsets")
+    assert kit.everything_in(viewed / "index") == kit.everything_in(copied / "index")
 
 
 def test_two_units_are_written_at_the_same_time(tmp_path, encode, monkeypatch):
