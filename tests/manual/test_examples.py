@@ -126,6 +126,9 @@ class Reader:
     def type(self, command):
         words = words_of(command)
         self._provide_inputs(inputs_of(command))
+        if words[0] == "wdsprep" and "list.parquet" in words:  # its pictures are on loopback
+            command += " --set source.download.private_hosts=true"
+            words = [*words, "--set", "source.download.private_hosts=true"]
         needs_a_shell = re.search(r"[*?{<>|&;$]", re.sub(r"'[^']*'|#.*", "", command))
         if words[0] == "wdsprep" and not needs_a_shell:  # in this process, which has imported the libraries
             result = self._cli(*words[1:])

@@ -115,7 +115,8 @@ def test_plain_srun_shares_a_download_and_a_remix(slurm, tmp_path):
     serve = 'python -u -m http.server --bind 127.0.0.1 --directory "$1" 8000 >"$2" 2>&1 &'
     slurm.run("sh", "-c", serve, "sh", site, requests)
     kit.wait_for(lambda: requests.exists() and "Serving" in requests.read_text())
-    srun, units = ("srun", "--nodes=2", "--ntasks=2", "wdsprep"), ("--set", "source.unit_size=3")
+    srun = ("srun", "--nodes=2", "--ntasks=2", "wdsprep")
+    units = ("--set", "source.unit_size=3", "--set", "source.download.private_hosts=true")
 
     slurm.run(*srun, "download", source, "--out", raw, *units)
     assert sorted(map(int, re.findall(r"GET /(\d+)\.jpg", requests.read_text()))) == list(range(12))

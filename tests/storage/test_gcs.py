@@ -9,10 +9,9 @@ import pytest
 
 import wdsprep
 from wdsprep import UsageError
-from wdsprep.records import Version
 from wdsprep.storage import open_folder
 from wdsprep.storage.files import File
-from wdsprep.storage.objects import files as objects
+from wdsprep.storage.objects import clients
 
 pytest.importorskip("gcsfs")
 
@@ -30,7 +29,7 @@ def server(tmp_path_factory):
     with contextlib.closing(gcs.Store(tmp_path_factory.mktemp("gcs"))) as server:
         aiohttp.connector._SSL_CONTEXT_VERIFIED.load_verify_locations(server.certificate)
         yield server
-    objects._filesystem.cache_clear()
+    clients._filesystem.cache_clear()
 
 
 @pytest.fixture
@@ -116,7 +115,8 @@ def test_the_commands_need_only_the_environment(store, site, small, tmp_path, cl
     """A URL list's downloads are written by processes of their own."""
     rows = "".join(f"{site.add(f'{i}.jpg', kit.jpeg(i))},caption {i}\n" for i in (6, 7))
     table = store.add("list.csv", f"url,caption\n{rows}")
-    output = kit.finish(kit.start(TARS, table, "--out", OUT, *small, "--workers", 2, launcher=kit.ranks(2)))
+    flags = ["--workers", 2, "--set", "source.download.private_hosts=true"]
+    output = kit.finish(kit.start(TARS, table, "--out", OUT, *small, *flags, launcher=kit.ranks(2)))
     assert "Traceback" not in output
     assert kit.captions(kit.write_files(tmp_path / "copy", store.files_under("out/"))) == kit.numbered(range(8))
     assert "Good: 8 samples" in cli("verify", OUT).out
@@ -168,36 +168,3 @@ def test_new_metadata_is_no_change_but_new_bytes_are(store, encode):
     store.add("tars/0.tar", store.objects["tars/0.tar"].data.replace(b"caption", b"CAPTION"))
     with pytest.raises(UsageError, match="another source.*tars/0.tar"):
         encode(sources, fields, out)
-
-
-@contextlib.contextmanager
-def planning_by_etag():
-    """Gives objects the versions that the first release gave them."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(objects, "stamp_of", lambda info: Version(f"etag {info['etag']}"))
-        yield
-
-
-def test_a_plan_with_etags_resumes(store, encode):
-    sources, fields = [TARS, add_folder(store)], joined(store.add("t.csv", TABLE)) | {"source.unit_size": 3}
-    store.objects["tars/0.tar"].metageneration = store.objects["t.csv"].metageneration = 3
-    with planning_by_etag():
-        out = encode(sources, fields, part=(0, 2))
-    done = kit.receipt_times(out)
-    for name in "tars/2.tar", "photos/00000.jpg":
-        store.objects[name].metageneration += 1
-    assert kit.captions(encode(sources, fields, out)) == NEW_CAPTIONS * 2
-    assert done.items() < kit.receipt_times(out).items()
-
-
-def test_a_run_that_began_with_a_table_cut_short_is_not_continued(store, encode):
-    fields = joined(store.add("t.csv", TABLE))
-    with planning_by_etag():
-        out = encode(TARS, fields, part=(0, 2))
-    store.objects["t.csv"].encoding = "gzip"  # as if it had been so all along
-    with pytest.raises(UsageError, match="another joined table.*Content-Encoding gzip"):
-        encode(TARS, fields, out)
-
-
-def test_the_mock_spells_an_etag_as_the_real_store_does():
-    assert gcs.Object(b"", generation=1651597500536165).etag == "COWq05Low/cCEAE="

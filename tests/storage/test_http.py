@@ -42,7 +42,7 @@ def test_an_unknown_certificate_is_refused_at_the_first_try(secure, encode):
     assert re.search("certificate is refused.*SSL_CERT_FILE", encode.result.failures["planning"])
     assert secure.connections == 1
     with pytest.raises(Rejected, match="download_unreachable.*certificate is refused"):
-        Fetcher(10, 3, 10**6)(secure.add("0.jpg", kit.jpeg(0)))
+        Fetcher(10, 3, 10**6, private_hosts=True)(secure.add("0.jpg", kit.jpeg(0)))
     assert secure.connections == 2
 
 
@@ -66,6 +66,40 @@ def test_netrc_does_not_replace_the_hubs_token(hub, netrc, encode, monkeypatch):
 def test_netrc_serves_only_a_url_with_no_password(site, netrc, in_url, sent):
     File.at(site.add("0.tar", DATA).replace("://", f"://{in_url}"))
     assert [hit.token for hit in site.log] == [f"Basic {base64.b64encode(sent).decode()}"]
+
+
+def test_an_image_gets_its_urls_own_password_and_no_other(site, netrc):
+    fetch, url = Fetcher(10, 1, 10**6, private_hosts=True), site.add("0.jpg", b"picture")
+    with contextlib.closing(servers.Site()) as other:
+        site.faults["0.jpg"] = [servers.status(302, Location=other.add("1.jpg", b"moved"))]
+        assert [fetch(url.replace("://", "://me:m%40%C3%AFne@")), fetch(url)] == [b"moved", b"picture"]
+    assert [hit.token for hit in site.log] == [f"Basic {base64.b64encode('me:m@ïne'.encode()).decode()}", None]
+    assert [hit.token for hit in other.log] == [None]
+
+
+def test_an_image_comes_over_https_from_a_server_that_is_trusted(secure, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(secure.certificate))
+    assert Fetcher(10, 1, 10**6, private_hosts=True)(secure.add("0.jpg", b"picture")) == b"picture"
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (servers.cut(3), "download_unreachable"),
+        (servers.status(302, Location="/0.jpg"), "download_failed"),
+        (servers.status(302, Location="file:///none.jpg"), "bad_url"),
+    ],
+    ids=["cut", "endless redirects", "redirect to a file"],
+)
+def test_an_image_that_does_not_arrive_whole_is_rejected(site, fault, reason):
+    site.every = fault
+    with pytest.raises(Rejected, match=reason):
+        Fetcher(10, 1, 10**6, private_hosts=True)(site.add("0.jpg", b"picture"))
+
+
+def test_the_endless_body_of_a_redirect_is_not_read(site):
+    site.faults["0.jpg"] = [servers.trickle(b"HTTP/1.1 302 Found\r\nLocation: /0.jpg\r\n\r\n")]
+    assert Fetcher(2, 1, 10**6, private_hosts=True)(site.add("0.jpg", b"picture")) == b"picture"
 
 
 def test_a_token_that_is_switched_off_is_not_sent(hub, encode, monkeypatch):
@@ -158,7 +192,7 @@ def test_a_file_of_over_50_gb_is_read_in_closed_ranges(site):
 
 def fetch_encoded(site, body, encoding, max_bytes=10**6):
     site.every = lambda request, _: request.serve(body, headers={"Content-Encoding": encoding})
-    return Fetcher(10, 1, max_bytes)(f"{site.url}/0.jpg")
+    return Fetcher(10, 1, max_bytes, private_hosts=True)(f"{site.url}/0.jpg")
 
 
 @pytest.mark.parametrize(

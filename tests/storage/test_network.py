@@ -2,6 +2,7 @@ import kit
 import pytest
 import servers
 
+import wdsprep
 from wdsprep import UsageError
 
 DATA = kit.tar_bytes(kit.pairs(range(12)))
@@ -155,6 +156,16 @@ def test_output_to_s3_under_torchrun(bucket, tmp_path, encode, small):
     bucket.client.get(f"{bucket.url}/out/", str(tmp_path / "copy"), recursive=True)
     assert kit.digests(tmp_path / "copy") == kit.digests(encode(source, fields | {"limit": 17}))
     assert kit.manifest(tmp_path / "copy")["samples"] == 17
+
+
+def test_a_joins_index_does_not_stay_in_tmpdir(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(kit.write(tmp_path / "tmp/mine", "").parent))
+    table = kit.write(tmp_path / "t.csv", "key\n00000\n00002\n")
+    fields, source = {"vae": "none", "join.table": table, "join.on": "key"}, kit.write_tars(tmp_path / "in", 2, 2)
+    for part, complete in ((0, 2), False), (None, True):
+        wdsprep.prepare(source, bucket.url, set=fields | {"image.size": 32}, part=part, quiet=True)
+        assert bucket.client.exists(f"{bucket.url}/manifest.json") == complete
+        assert [path.name for path in (tmp_path / "tmp").rglob("*") if path.is_file()] == ["mine"]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ def open_folder(location: str) -> Folder:
     location = location.removeprefix("file://")
     if not is_url(location):
         return LocalFolder(location)
-    from wdsprep.storage.objects.files import S3_PROTOCOLS
+    from wdsprep.storage.objects.clients import S3_PROTOCOLS
     from wdsprep.storage.output.object_folder import ObjectFolder
     from wdsprep.storage.output.s3 import S3Folder
 

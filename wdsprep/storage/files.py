@@ -1,7 +1,6 @@
 """A source file, wherever it lies, and the ways to open it."""
 
 import functools
-import hashlib
 import io
 import os
 from dataclasses import dataclass
@@ -11,11 +10,10 @@ from wdsprep.errors import NotDamage, SourceError
 from wdsprep.records import Basis, Version
 from wdsprep.storage.addresses import fingerprint, is_http, is_url, public_name
 from wdsprep.storage.retry import retrying
-from wdsprep.storage.streams.readers import CommandOutput, ReadAhead, Resuming
+from wdsprep.storage.streams.command import CommandOutput
+from wdsprep.storage.streams.prefetch import ReadAhead
+from wdsprep.storage.streams.resuming import Resuming
 from wdsprep.text import storable
-
-_SKETCH_BLOCKS = 8
-_SKETCH_BYTES = 2**15
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,16 +110,6 @@ class File:
             raise
         except SourceError as error:
             raise NotDamage(f"it seems to have changed while the job was running, and then {error}") from None
-
-    def sketch(self) -> str:
-        """A digest of the size and of a few blocks all over a local file. Empty for any other."""
-        if not (self.is_local and self.size):
-            return ""
-        digest = hashlib.sha256(b"%d" % self.size)
-        with open(self.location, "rb", buffering=0) as file:
-            for offset in range(0, self.size, max(_SKETCH_BYTES, self.size // _SKETCH_BLOCKS)):
-                digest.update(os.pread(file.fileno(), _SKETCH_BYTES, offset))
-        return digest.hexdigest()[:16]
 
     def head(self) -> bytes:
         with self.open() as file:

@@ -1,11 +1,12 @@
-"""Trying again, with growing pauses."""
+"""Trying again, with growing pauses. tenacity runs the loops."""
 
 import contextlib
-import random
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
+
+import tenacity
 
 from wdsprep.errors import TransientError
 from wdsprep.storage.liveness import limited_wait, seconds_from_environment
@@ -39,15 +40,35 @@ def network_timeout() -> float:
     return seconds_from_environment("WDSPREP_NETWORK_TIMEOUT", 30)
 
 
+def backoff(longest: float = _LONGEST_PAUSE) -> tenacity.wait.wait_base:
+    """Pauses that double. Half of each is left to chance, which keeps a thousand workers from coming back at once."""
+    first, most = FIRST_PAUSE * 2 / 3, longest / 2
+    return tenacity.wait_exponential(first, most) + tenacity.wait_random_exponential(first, most)
+
+
+def _fault(state: tenacity.RetryCallState) -> TransientError:
+    error = state.outcome and state.outcome.exception()
+    assert isinstance(error, TransientError)
+    return error
+
+
+def _tell_listener(state: tenacity.RetryCallState) -> None:
+    if isinstance(_fault(state), TooManyRequests):
+        _listener.get()()
+
+
+def _sleep(seconds: float) -> None:
+    with limited_wait():
+        time.sleep(seconds)
+
+
 def retrying(attempt: Callable[[], T], tries: int = TRIES, longest_pause: float = _LONGEST_PAUSE) -> T:
     """Calls `attempt` until it no longer raises TransientError. `longest_pause` caps what a server may ask for."""
-    for number in range(tries - 1):
-        try:
-            return attempt()
-        except TransientError as fault:
-            if isinstance(fault, TooManyRequests):
-                _listener.get()()
-            # The jitter keeps a thousand workers from coming back at once.
-            with limited_wait():
-                time.sleep(min(fault.pause, longest_pause) + FIRST_PAUSE * 2**number * random.uniform(0.75, 1.25))
-    return attempt()
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(TransientError),
+        stop=tenacity.stop_after_attempt(tries),
+        wait=lambda state: min(_fault(state).pause, longest_pause) + backoff()(state),
+        before_sleep=_tell_listener,
+        sleep=_sleep,
+        reraise=True,
+    )(attempt)

@@ -10,14 +10,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from wdsprep.errors import NotDamage, Rejected, TransientError, UsageError
+from wdsprep.errors import NotDamage, Rejected, UsageError
 from wdsprep.records import MAIN, Sample, Skip, Unit
 from wdsprep.sources import fields, members
 from wdsprep.sources.base import Context, Listing, Source
 from wdsprep.sources.names import is_junk
 from wdsprep.sources.packing import Piece, even_pieces, packed_units, unpack
+from wdsprep.sources.tables.urls.outages import check_downloads
 from wdsprep.storage.files import File
-from wdsprep.storage.http.fetch import Fetcher, is_outage
+from wdsprep.storage.http.fetch import Fetcher
 from wdsprep.storage.streams.archives import open_zip
 from wdsprep.storage.streams.compression import read_whole
 from wdsprep.storage.streams.prefetch import ahead
@@ -157,9 +158,9 @@ class Coco(Source[CocoAccess]):
         settings, folder = context.spec.download, access.folder
         if not (folder or context.may_download):
             raise NotDamage("its images were not kept, and a URL may give another image today; encode it anew")
-        download = Fetcher(settings.timeout, settings.retries + 1, context.limits.member_bytes)
+        download = Fetcher(settings.timeout, settings.retries + 1, context.limits.member_bytes, settings.private_hosts)
         records, repeats = zip(*unpack(access.rows), strict=True)
-        outcomes: list[str | None] = []  # of each image that was wanted: why it failed, or None
+        outcomes: list[Rejected | None] = []  # of each image that was wanted: why it failed, or None
 
         def samples_of(number: int) -> list[Sample]:
             image, captions = records[number]
@@ -179,9 +180,10 @@ class Coco(Source[CocoAccess]):
             if not samples:
                 yield Skip(_key(records[number][0]), "no_caption", "no annotation names this image")
             elif call.exception() or call.result() is not None:
-                outcomes.append(getattr(call.exception(), "reason", None))
+                outcomes.append(error if isinstance(error := call.exception(), Rejected) else None)
             images = {MAIN: functools.partial(lambda done: done.result() or b"", call)}
             yield from (dataclasses.replace(sample, images=images, repeats=repeats[number]) for sample in samples)
         tried_all = len(outcomes) == sum(bool(captions) for _, captions in records)
-        if not folder and is_outage(outcomes, tried_all):
-            raise TransientError("its downloads fail as in an outage")
+        is_first = not unit.span or unit.span[0] == 0
+        if not folder and (accepted := check_downloads(outcomes, tried_all, is_first, context)):
+            raise accepted  # which the pipeline records as the unit's damage

@@ -1,4 +1,7 @@
-"""Undoes the Content-Encoding of a small download. A store such as S3 sends it even if it was asked not to."""
+"""Undoes the Content-Encoding of a small download. A store such as S3 sends it even if it was asked not to.
+
+urllib3 fails on a body that is not in the encoding that its header states, and accepts a gzip stream that is cut off.
+"""
 
 import contextlib
 import gzip

@@ -1,9 +1,7 @@
 """Large files over HTTP. No message here holds a URL: it might be signed."""
 
 import contextlib
-import email.utils
 import re
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,36 +12,17 @@ import urllib3
 
 from wdsprep.errors import NotDamage, SourceError, TransientError, Unreachable
 from wdsprep.records import Basis, Version
-from wdsprep.storage import versions
 from wdsprep.storage.http import session
-from wdsprep.storage.retry import TooManyRequests, retrying
+from wdsprep.storage.http.answers import Refused, fault_of
+from wdsprep.storage.retry import retrying
+from wdsprep.storage.versions import ignores_etags
 
 _LARGEST_PLAIN_DOWNLOAD = 50 * 10**9  # above this, the Hub's CDN answers 400 unless the range has an end
 _RANGE_BYTES = 10 * 10**9
 _TRIES_FOR_A_REPLICA = 10
-
-
-class Refused(Unreachable):
-    """An answer that another try would not change."""
-
-    def __init__(self, response: requests.Response) -> None:
-        super().__init__(f"the server answers {response.status_code} {response.reason}")
-        self.status, self.headers = response.status_code, response.headers
-
-
-def is_transient(status: int) -> bool:
-    return status in (408, 425, 429) or (status >= 500 and status != 501)
-
-
-def requested_pause(headers: Mapping[str, str]) -> float:
-    """From Retry-After, or from the RateLimit header that the Hub sends."""
-    value = headers.get("Retry-After", "").strip()
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
-        return float(value)
-    if date := email.utils.parsedate_tz(value):
-        return max(0.0, email.utils.mktime_tz(date) - time.time())
-    spent = re.search(r"\br=0;\s*t=(\d+)", headers.get("RateLimit", ""))
-    return float(spent[1]) if spent else 0.0
+_REPLICAS = (
+    ". If its server has several copies that differ only in their ETags, set WDSPREP_IGNORE_ETAGS=1 to go by size alone"
+)
 
 
 def _get(url: str, span: str | None) -> requests.Response:
@@ -60,10 +39,7 @@ def _get(url: str, span: str | None) -> requests.Response:
         raise SourceError(f"the request failed ({type(error).__name__})") from None
     if response.status_code not in (200, 206):
         response.close()
-        if is_transient(response.status_code):
-            kind = TooManyRequests if response.status_code == 429 else TransientError
-            raise kind(str(Refused(response)), requested_pause(response.headers))
-        raise Refused(response)
+        raise fault_of(response)
     return response
 
 
@@ -148,15 +124,9 @@ class Expected:
         return not (self.size and size) or self.size == size
 
     def has_stamp(self, stamp: str, size: int | None) -> bool:
-        if self.is_pinned or (versions.ignores_etags() and self.size and size):
+        if self.is_pinned or (ignores_etags() and self.size and size):
             return True
         return not (self.stamp and stamp) or self.stamp == stamp
-
-
-def _as_text(size: int | None, stamp: str) -> str:
-    if size is None:
-        return stamp
-    return f"{size} bytes, {stamp}".removesuffix(", ")
 
 
 def _get_version(url: str, span: str | None, expected: Expected) -> requests.Response:
@@ -175,8 +145,9 @@ def _get_version(url: str, span: str | None, expected: Expected) -> requests.Res
                 expected.size, expected.stamp = expected.size or size, expected.stamp or stamp.text
                 unless_taken.pop_all()
                 return response
-    planned, now = _as_text(expected.size, expected.stamp), _as_text(size, stamp.text)
-    raise NotDamage(f"it changed while the job was running ({planned}, now {now}){versions.advice(url, planned, now)}")
+    planned, now = Version(expected.stamp, size=expected.size).text, Version(stamp.text, size=size).text
+    advice = _REPLICAS if size and size == expected.size else ""
+    raise NotDamage(f"it changed while the job was running ({planned}, now {now}){advice}")
 
 
 def check_version(url: str, expected: Expected) -> None:

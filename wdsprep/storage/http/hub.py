@@ -8,6 +8,7 @@ from wdsprep.errors import SourceError, UsageError, describe
 from wdsprep.records import Basis, Version
 from wdsprep.storage.files import File
 from wdsprep.storage.http import files as http
+from wdsprep.storage.http.answers import Refused
 from wdsprep.storage.http.session import hub_endpoint, hub_token
 
 _ADDRESS = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?")
@@ -62,12 +63,12 @@ def _all_pages(tree: str) -> list[Any]:
 
 
 def _ask(repository: str, revision: str) -> tuple[str, list[Any]]:
-    """Through our own client: huggingface_hub's lists with no timeout, and does not retry the first page."""
+    """`HfApi.list_repo_tree` takes no timeout, and follows a mirror's links to another host with the token."""
     api = f"{hub_endpoint()}/api/datasets/{repository}"
     try:
         commit = http.get_json(f"{api}/revision/{quote(revision, safe='')}?expand=sha")[0]["sha"]
         return commit, _all_pages(f"{api}/tree/{commit}")
-    except http.Refused as refusal:
+    except Refused as refusal:
         code = refusal.headers.get("X-Error-Code")
         if code == "RevisionNotFound":
             raise UsageError(f"{repository} has no revision {revision}; check the part after the @") from None
@@ -101,7 +102,7 @@ def check_access(repository: str, file: File) -> None:
     """Anyone may list a gated dataset. Only asking for a file tells whether it may be read."""
     try:
         http.stat(file.location)
-    except http.Refused as refusal:
+    except Refused as refusal:
         if refusal.status in (401, 403):
             raise access_error(repository, refusal.headers.get("X-Error-Code") == "GatedRepo") from None
     except SourceError:

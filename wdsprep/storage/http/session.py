@@ -5,7 +5,7 @@ import os
 import ssl
 import threading
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 import requests
 import urllib3
@@ -40,11 +40,18 @@ class _Bearer(requests.auth.AuthBase):
         return request
 
 
+def login_of(url: str) -> requests.auth.AuthBase | None:
+    """The user and the password that the URL itself holds."""
+    parts = urlsplit(url)
+    if not (parts.username or parts.password):
+        return None
+    return requests.auth.HTTPBasicAuth(unquote_to_bytes(parts.username or ""), unquote_to_bytes(parts.password or ""))
+
+
 def _credentials(url: str) -> requests.auth.AuthBase | None:
-    """The URL's own user and password, or else the Hub's token for the Hub alone."""
-    user, password = requests.utils.get_auth_from_url(url)
-    if user or password:
-        return requests.auth.HTTPBasicAuth(user, password)
+    """The URL's own, or else the Hub's token for the Hub alone."""
+    if login := login_of(url):
+        return login
     if urlsplit(url)[:2] != urlsplit(hub_endpoint())[:2]:
         return None
     token = hub_token()
@@ -53,28 +60,38 @@ def _credentials(url: str) -> requests.auth.AuthBase | None:
     return None
 
 
-class _SystemTrust(requests.adapters.HTTPAdapter):
+@functools.cache
+def _trust(*places: str | bool | None) -> ssl.SSLContext:
+    """One for each set of `places` that certificates come from, since loading them takes longer than a download."""
+    context = urllib3.util.create_urllib3_context()
+    context.load_default_certs()
+    context.load_verify_locations(requests.utils.DEFAULT_CA_BUNDLE_PATH)
+    return context
+
+
+class SystemTrust(requests.adapters.HTTPAdapter):
     """Trusts what Python trusts by default, which obeys SSL_CERT_FILE, as well as requests' own bundle."""
 
-    @functools.cached_property
-    def _context(self) -> ssl.SSLContext:
-        context = urllib3.util.create_urllib3_context()
-        context.load_default_certs()
-        context.load_verify_locations(requests.utils.DEFAULT_CA_BUNDLE_PATH)
-        return context
+    def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
+        host, pool = super().build_connection_pool_key_attributes(request, verify, cert)
+        if host["scheme"] != "https":
+            return host, pool
+        return host, {**pool, "ssl_context": _trust(verify, os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR"))}
 
-    def build_connection_pool_key_attributes(self, *arguments: Any, **options: Any) -> Any:
-        host, pool = super().build_connection_pool_key_attributes(*arguments, **options)
-        return host, {**pool, "ssl_context": self._context}
+    def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
+        """requests would load its bundle again for each connection. The context has it, and demands a certificate."""
+        if verify is not True:
+            super().cert_verify(conn, url, verify, cert)
 
 
-class _Session(requests.Session):
-    """For one thread of one process. It looks in .netrc only for a request that has no credentials of its own."""
+class Session(requests.Session):
+    """For one thread of one process. It looks in .netrc only while its `auth` is None."""
 
-    def __init__(self) -> None:
+    def __init__(self, adapter: SystemTrust) -> None:
         super().__init__()
         self.process = os.getpid()
-        self.mount("https://", _SystemTrust())
+        self.mount("http://", adapter)
+        self.mount("https://", adapter)
 
     def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
         """Called for each redirect. Credentials follow it only within their own host."""
@@ -88,7 +105,7 @@ def get(url: str, headers: dict[str, str]) -> requests.Response:
     """Returns once the headers have come. Raises requests' own errors."""
     session = getattr(_local, "session", None)
     if session is None or session.process != os.getpid():  # a forked worker must not share its parent's sockets
-        session = _local.session = _Session()
+        session = _local.session = Session(SystemTrust())
     session.auth = _credentials(url)
     return session.get(url, headers=headers, stream=True, timeout=network_timeout())
 

@@ -1,79 +1,17 @@
 """Object stores, and whatever else fsspec speaks, as a source."""
 
-import contextlib
-import functools
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import fsspec
-
-from wdsprep.errors import NotDamage, SourceError, TransientError, UsageError, describe, missing_extra
+from wdsprep.errors import NotDamage
 from wdsprep.records import Basis, Version
-from wdsprep.storage.addresses import scrub, without_credentials
+from wdsprep.storage.addresses import scrub
 from wdsprep.storage.liveness import limited_wait
 from wdsprep.storage.objects import gcs
-from wdsprep.storage.retry import TooManyRequests, network_timeout
+from wdsprep.storage.objects.clients import connect
+from wdsprep.storage.objects.faults import as_os_errors, reading
 
-_EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gs"), "gcs": ("gcsfs", "gs")}
-S3_PROTOCOLS = ("s3", "s3a")
 _VERSION_FIELDS = ("ETag", "etag", "md5Hash", "generation", "mtime", "LastModified", "last_modified", "created")
-
-
-def _limit_tries(filesystem: Any, timeout: float) -> None:
-    """s3fs and botocore would each repeat a request in silence, and their tries multiply."""
-    filesystem.retries = 1
-    limits = {"connect_timeout": timeout, "read_timeout": timeout, "retries": {"total_max_attempts": 1}}
-    filesystem.config_kwargs = filesystem.config_kwargs | limits
-
-
-def _new_filesystem(root: str) -> Any:
-    """With no listings cache, which would hide other nodes' writes."""
-    options = {"use_listings_cache": False, "skip_instance_cache": True}
-    if root.partition("://")[0] in gcs.PROTOCOLS:
-        return gcs.filesystem(**options)
-    return fsspec.core.url_to_fs(root, **options)[0]
-
-
-@functools.cache
-def _filesystem(root: str, process: int, single_try: bool, timeout: float) -> Any:
-    """One per process, since they break in a fork."""
-    protocol = root.partition("://")[0]
-    try:
-        filesystem = _new_filesystem(root)
-    except ImportError as error:
-        if protocol in _EXTRAS:
-            raise missing_extra(f"{protocol}://", *_EXTRAS[protocol]) from error
-        raise UsageError(f"{protocol}:// needs another package: {error}") from error
-    except ValueError as error:
-        raise UsageError(f"cannot open {scrub(root)}: {without_credentials(str(error))}") from error
-    if single_try and protocol in S3_PROTOCOLS:
-        _limit_tries(filesystem, timeout)
-    return filesystem
-
-
-def connect(url: str, single_try: bool = False) -> tuple[Any, str]:
-    """The file system and the path in it. `single_try` is for a caller that repeats its requests by itself."""
-    filesystem = _filesystem("/".join(url.split("/")[:3]), os.getpid(), single_try, network_timeout())
-    return filesystem, filesystem._strip_protocol(url)
-
-
-def is_denial(error: Exception) -> bool:
-    return isinstance(error, PermissionError) or "Credentials" in type(error).__name__ or gcs.is_denial(error)
-
-
-@contextlib.contextmanager
-def as_os_errors(url: str) -> Iterator[None]:
-    """The stores' clients raise their own kinds."""
-    try:
-        yield
-    except (FileNotFoundError, FileExistsError, UsageError):
-        raise
-    except Exception as error:
-        message = f"{scrub(url)}: {without_credentials(describe(error))}"
-        if is_denial(error):
-            raise PermissionError(f"{message}; check the store's credentials") from None
-        raise OSError(message) from None
 
 
 def info_of(url: str) -> Mapping[str, Any]:
@@ -84,44 +22,12 @@ def info_of(url: str) -> Mapping[str, Any]:
 
 def stamp_of(info: Mapping[str, Any]) -> Version:
     if gcs.is_object(info):
-        return Version(gcs.stamp(info))
+        return Version(f"generation {info['generation']}")  # its etag would also change with its metadata
     for name in _VERSION_FIELDS:
         if info.get(name):
             value = str(info[name]).strip('"')
             return Version(f"{name} {value}", Basis.ETAG if name == "ETag" else Basis.OTHER)
     return Version()
-
-
-class ObjectRefused(SourceError):
-    """An answer that another try would not change. `status` is the HTTP status that means the same."""
-
-    def __init__(self, error: FileNotFoundError | PermissionError) -> None:
-        super().__init__(f"{type(error).__name__}: {without_credentials(str(error))}")
-        self.status = 403 if isinstance(error, PermissionError) else 404
-
-
-def _asks_for_fewer_requests(error: BaseException | None) -> bool:
-    """gcsfs's errors have the status as their `code`. Those of s3fs come from botocore's, which hold the answer."""
-    if error is None:
-        return False
-    answer = getattr(error, "response", None)
-    if isinstance(answer, dict):
-        status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        return status == 429 or answer.get("Error", {}).get("Code") == "SlowDown"
-    return getattr(error, "code", None) == 429 or _asks_for_fewer_requests(error.__cause__ or error.__context__)
-
-
-@contextlib.contextmanager
-def reading(url: str) -> Iterator[None]:
-    """Sorts a store's errors into those that last and those that may pass."""
-    try:
-        with as_os_errors(url):
-            yield
-    except (FileNotFoundError, PermissionError) as error:
-        raise ObjectRefused(error) from None
-    except OSError as error:
-        fault = TooManyRequests if _asks_for_fewer_requests(error) else TransientError
-        raise fault(str(error)) from None
 
 
 def read_object(url: str, span: tuple[int, int] | None) -> bytes:

@@ -1,6 +1,5 @@
 """Where Google Cloud Storage and its client, gcsfs, differ from the other stores."""
 
-import base64
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -33,25 +32,3 @@ def content_encoding(info: Mapping[str, Any]) -> str:
     if encoding.lower() == "identity":
         return ""
     return encoding
-
-
-def _varint(number: int) -> bytes:
-    """Seven bits to a byte, the lowest first, as Protocol Buffers store a number."""
-    data = bytearray()
-    while number >= 0x80:
-        data.append(number & 0x7F | 0x80)
-        number >>= 7
-    return bytes([*data, number])
-
-
-def stamp(info: Mapping[str, Any]) -> str:
-    """Stands for an object's generation, which changes with its bytes. Its etag also changes with its metadata.
-
-    It is spelled as GCS spells the etag of a new object: the generation, and a metageneration of 1. The first release
-    put etags into the digests of folders and joined tables, and this way those digests still hold.
-    """
-    fields = b"\x08" + _varint(int(info["generation"])) + b"\x10" + _varint(1)
-    text = f"etag {base64.b64encode(fields).decode()}"
-    if content_encoding(info):  # the first release cut such an object short, so its work must not be continued
-        text += f", stored with Content-Encoding {content_encoding(info)}"
-    return text

@@ -1,39 +1,12 @@
 """What a job needs from the place that it writes to."""
 
 import contextlib
-import fcntl
-import os
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 
 from wdsprep.storage.output.patience import Patience
-
-
-class Temporary:
-    """A local file on its way to a final name. Its lock tells a live one from a killed process's."""
-
-    def __init__(self, directory: Path) -> None:
-        directory.mkdir(parents=True, exist_ok=True)
-        while True:
-            self.path = directory / f"{uuid.uuid4().hex}.tmp"
-            self.file = open(self.path, "xb")
-            with contextlib.suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(self.file, fcntl.LOCK_EX)
-            if self.path.exists():  # else another job swept it away just before the lock
-                return
-            self.file.close()
-
-    def sync(self) -> None:
-        self.file.flush()
-        os.fsync(self.file.fileno())
-
-    def discard(self) -> None:
-        with contextlib.suppress(OSError):
-            self.path.unlink()
-        with contextlib.suppress(OSError):  # closing flushes, and the disk may be full
-            self.file.close()
+from wdsprep.storage.output.temporary import Temporary, remove_abandoned
 
 
 class Folder(ABC):
@@ -78,14 +51,17 @@ class Folder(ABC):
 
     @abstractmethod
     def local_copy(self, name: str) -> Path:
-        """A path at which this machine can read the file."""
+        """A path at which this machine can read the file until the job ends."""
 
     @abstractmethod
     def location(self, name: str) -> str:
         """A path or URL from which it can be streamed. This may hold credentials."""
 
     def lock(self, unit: int | None = None) -> contextlib.AbstractContextManager[bool]:
-        """Locks one unit, or with None the whole folder. Gives whether the storage has locks."""
+        """Takes turns at one unit, or with None at the whole folder, with those jobs that a lock reaches.
+
+        Gives False, since it may not reach them all.
+        """
         return contextlib.nullcontext(False)
 
     def remove_if(self, name: str, is_due: Callable[[], bool]) -> bool:
@@ -122,12 +98,5 @@ class Folder(ABC):
             temporary.discard()
 
     def sweep(self, idle: bool = False) -> None:
-        """Delete the temporaries of dead processes. Without locks, only if the folder is known to be idle."""
-        for path in self.spool.glob("*.tmp"):
-            with contextlib.suppress(OSError), open(path, "r+b") as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except OSError as error:
-                    if isinstance(error, BlockingIOError) or not idle:
-                        continue
-                path.unlink()
+        """Delete the temporaries of dead processes. `idle` says that no job is known to be at work here."""
+        remove_abandoned(self.spool, idle)

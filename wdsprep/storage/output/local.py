@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from wdsprep.errors import UsageError
-from wdsprep.storage.output.folder import Folder, Temporary
+from wdsprep.storage.output.folder import Folder
 from wdsprep.storage.output.locks import FolderLocks
 from wdsprep.storage.output.names import TEMPORARY
+from wdsprep.storage.output.temporary import Temporary
 
 
 class LocalFolder(Folder):

@@ -6,45 +6,51 @@ and also holds the unit's own, so that ranks commit different units at the same 
 Commits could overlap for ever, and a new plan would then never get its turn. So everyone first takes one more lock, the
 gate, and lets it go once they have the folder's. A job that waits for the whole folder holds the gate alone, which
 keeps new commits out until those under way have ended.
+
+These locks only make jobs take turns. Some file systems have none, and on others, such as GPFS and Lustre with
+`localflock`, a lock holds on its own node alone. No job can tell, so the dataset's safety never rests on them.
 """
 
 import contextlib
 import fcntl
-import random
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from wdsprep.storage.output import names
+import tenacity
+
+from wdsprep.errors import OutputError
+from wdsprep.storage.output.names import LOCK, LOCK_GATE, unit_lock_name
 from wdsprep.storage.output.patience import POLL_SECONDS, Patience, Wait
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
 
 
-def _take(descriptor: int, mode: int, wait: Wait) -> bool:
-    """False on a file system that has no locks. It polls, since a blocking `flock` has no limit and no voice.
+def _take(descriptor: int, mode: int, wait: Wait) -> None:
+    """It polls, since a blocking `flock` has no limit and no voice.
 
     The pauses grow, so that hundreds of waiting ranks do not flood the file server that the lock's holder needs.
     """
-    pause = _FIRST_PAUSE_SECONDS
-    while True:
-        try:
-            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-        except BlockingIOError:
-            wait.pause(random.uniform(0, pause))
-            pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
-        except OSError:
-            return False
-        else:
-            return True
+    polling = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(BlockingIOError),
+        wait=tenacity.wait_random_exponential(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, exp_base=1.5),
+        sleep=wait.pause,
+    )
+    try:
+        polling(fcntl.flock, descriptor, mode | fcntl.LOCK_NB)
+    except OutputError:  # the wait has ended
+        raise
+    except OSError:  # this file system has no locks
+        return
 
 
 @contextlib.contextmanager
-def _held(path: Path, mode: int, wait: Wait) -> Iterator[bool]:
+def _held(path: Path, mode: int, wait: Wait) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "a+b") as file:  # NFS needs a readable file for a shared lock, and a writable one for the other
         try:
-            yield _take(file.fileno(), mode, wait)
+            _take(file.fileno(), mode, wait)
+            yield
         finally:
             with contextlib.suppress(OSError):  # closing is not enough: a forked worker shares the file
                 fcntl.flock(file, fcntl.LOCK_UN)
@@ -56,16 +62,16 @@ class FolderLocks:
 
     @contextlib.contextmanager
     def holding(self, unit: int | None, patience: Patience) -> Iterator[bool]:
-        """Locks one unit, or with None the whole folder. Gives whether the file system has locks."""
+        """Locks one unit, or with None the whole folder."""
         mode = fcntl.LOCK_EX if unit is None else fcntl.LOCK_SH
-        path = self._root / names.LOCK
+        path = self._root / LOCK
         wait = Wait(patience, f"the lock {path}", "another job or rank holds it, and may be suspended")
         with self._turn(wait), contextlib.ExitStack() as held:
-            with _held(self._root / names.LOCK_GATE, mode, wait):
-                has_locks = held.enter_context(_held(path, mode, wait))
-            if has_locks and unit is not None:
-                has_locks = held.enter_context(_held(self._root / names.unit_lock_name(unit), fcntl.LOCK_EX, wait))
-            yield has_locks
+            with _held(self._root / LOCK_GATE, mode, wait):
+                held.enter_context(_held(path, mode, wait))
+            if unit is not None:
+                held.enter_context(_held(self._root / unit_lock_name(unit), fcntl.LOCK_EX, wait))
+            yield False
 
     @contextlib.contextmanager
     def _turn(self, wait: Wait) -> Iterator[None]:

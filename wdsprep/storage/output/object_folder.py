@@ -2,9 +2,7 @@
 
 import contextlib
 import errno
-import itertools
 import os
-import random
 import tempfile
 import uuid
 from collections.abc import Callable, Mapping
@@ -12,14 +10,19 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, TypeVar
 
-from wdsprep.errors import OUR_OWN_FAULTS, OutputError, UsageError, describe
+import tenacity
+
+from wdsprep.errors import OUR_OWN_FAULTS, OutputError, TransientError, UsageError, describe
 from wdsprep.processes import in_background
-from wdsprep.storage import retry
 from wdsprep.storage.addresses import fingerprint, scrub, without_credentials
-from wdsprep.storage.objects.files import as_os_errors, connect, is_denial
-from wdsprep.storage.output.folder import Folder, Temporary
+from wdsprep.storage.objects.clients import connect
+from wdsprep.storage.objects.faults import as_os_errors, http_status, is_denial
+from wdsprep.storage.output.copies import shared_copy
+from wdsprep.storage.output.folder import Folder
 from wdsprep.storage.output.names import TEMPORARY
 from wdsprep.storage.output.patience import POLL_SECONDS, Wait
+from wdsprep.storage.output.temporary import Temporary
+from wdsprep.storage.retry import backoff
 
 T = TypeVar("T")
 
@@ -27,15 +30,6 @@ _WHOLE_OR_NOTHING = ("s3", "s3a", "gs", "gcs", "az", "abfs", "oss")  # an upload
 _SLOWEST_BYTES_PER_SECOND = 200_000  # a transfer that is still slower counts as waiting
 _LONGEST_PAUSE_SECONDS = 10
 _NO_ANSWER = "the store does not answer"
-
-
-def http_status(error: BaseException) -> int | None:
-    """s3fs keeps the client's own error as the cause of the one that it raises. gcsfs states a code."""
-    response = getattr(error.__cause__, "response", None)
-    if isinstance(response, dict):
-        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    code = getattr(error, "code", None)
-    return code if isinstance(code, int) else None
 
 
 def _may_pass(error: Exception) -> bool:
@@ -77,7 +71,8 @@ class ObjectFolder(Folder):
         filesystem, path = self._connect(name)
         what = f"the {noun} of {self.url}/{name}".rstrip("/")
         wait = Wait(self.patience, what, _NO_ANSWER)
-        for tries in itertools.count():
+
+        def attempt() -> T:
             self.patience.raise_if_over()
             answer = in_background(lambda: request(filesystem, path))
             while futures.wait([answer], POLL_SECONDS).not_done:
@@ -92,9 +87,10 @@ class ObjectFolder(Folder):
                     raise PermissionError(f"{what} failed: {wait.why}; check the store's credentials") from None
                 if not _may_pass(error):
                     raise OutputError(f"{what} failed: {wait.why}") from None
-            pause = min(retry.FIRST_PAUSE * 2 ** min(tries, 16), _LONGEST_PAUSE_SECONDS)
-            wait.pause(pause * random.uniform(0.5, 1))
-        raise AssertionError("the loop has no end")
+                raise TransientError(wait.why) from None
+
+        may_pass = tenacity.retry_if_exception_type(TransientError)
+        return tenacity.Retrying(retry=may_pass, wait=backoff(_LONGEST_PAUSE_SECONDS), sleep=wait.pause)(attempt)
 
     def read(self, name: str) -> bytes | None:
         with contextlib.suppress(FileNotFoundError):
@@ -186,15 +182,12 @@ class ObjectFolder(Folder):
 
     def local_copy(self, name: str) -> Path:
         """For files that never change under one name."""
-        copy = self.spool / name.replace("/", "-")
-        if not copy.exists():
-            temporary, size = self.temporary(), (self._info(name) or {}).get("size", 0)
-            try:
-                self._ask("download", name, lambda store, path: store.get_file(path, str(temporary.path)), size)
-                temporary.path.replace(copy)
-            finally:
-                temporary.discard()
-        return copy
+
+        def download(target: Path) -> None:
+            size = (self._info(name) or {}).get("size", 0)
+            self._ask("download", name, lambda store, path: store.get_file(path, str(target)), size)
+
+        return shared_copy(f"{self.url}/{name}", download)
 
     def location(self, name: str) -> str:
         return f"{self._location}/{name}"

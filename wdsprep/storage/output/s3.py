@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from wdsprep.storage.output.object_folder import ObjectFolder, http_status
+from wdsprep.storage.objects.faults import http_status
+from wdsprep.storage.output.object_folder import ObjectFolder
 
 
 def _call(filesystem: Any, method: str, path: str, **parameters: str) -> Any:

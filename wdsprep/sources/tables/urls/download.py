@@ -1,46 +1,40 @@
 """Runs img2dataset for one unit, and commits what it fetched to the raw folder."""
 
-import contextlib
+import hashlib
 import json
 import math
 import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from wdsprep.errors import Blame, NotDamage, TransientError
-from wdsprep.records import Sample
+from wdsprep.errors import Blame, NotDamage, Rejected
 from wdsprep.sources.base import Context, Damage
+from wdsprep.sources.tables.urls.outages import check_downloads
+from wdsprep.sources.tables.urls.raw import Download, Picture, pictures_in, read_receipt, still_there
+from wdsprep.sources.tables.urls.reuse import find_pictures, marked
+from wdsprep.sources.tables.urls.rows import Link
 from wdsprep.storage import Folder
-from wdsprep.storage.http.fetch import Fetcher, is_outage
+from wdsprep.storage.addresses import without_credentials
+from wdsprep.storage.http.fetch import Fetcher
+from wdsprep.storage.http.public_hosts import PRIVATE
 from wdsprep.storage.liveness import limited_wait
+from wdsprep.storage.output.temporary import Temporary
 
-ORIGINAL_SIZE = "wdsprep_original_size"  # in the JSON of an image that was resized
 _START_SECONDS = 300
 
 
-@dataclass(frozen=True, slots=True)
-class Download:
-    tar: str | None  # its location; None if no row gave an image
-    images: int
-    failures: dict[str, list[str]]  # by key: reason and detail
-
-
 def load_download(raw: Folder, name: str, context: Context) -> Download | None:
-    """As with a shard, only the receipt makes it done. What an outage left needs --accept-damaged each time."""
-    with contextlib.suppress(ValueError, KeyError):
-        receipt = json.loads(raw.read(f"{name}.json") or b"")
-        if receipt["outage"] and not context.damage:
-            return None
-        if not receipt["images"]:
-            return Download(None, 0, receipt["failures"])
-        if raw.exists(f"{name}.tar"):
-            return Download(raw.location(f"{name}.tar"), receipt["images"], receipt["failures"])
-    return None
+    """None if the unit is still to be downloaded. What an outage left needs --accept-damaged each time."""
+    done = read_receipt(raw, name)
+    if not done or (done.outage and not context.damage) or still_there(raw, done.pictures) != done.pictures:
+        return None
+    if context.spec.download.private_hosts and any(reason == PRIVATE for reason, _ in done.failures.values()):
+        return None
+    return done
 
 
-def _run_img2dataset(samples: Sequence[Sample], spool: str, tar: str, context: Context) -> dict[str, list[str]]:
+def _run_img2dataset(links: Sequence[Link], spool: str, tar: str, context: Context) -> dict[str, tuple[str, str]]:
     """In a process of its own: it fails in a DataLoader worker, and only a process can be ended for sure."""
     settings = context.spec.download
     request = {
@@ -51,7 +45,7 @@ def _run_img2dataset(samples: Sequence[Sample], spool: str, tar: str, context: C
         "max_bytes": context.limits.member_bytes,
         "max_pixels": context.limits.pixels,
         "colors": context.colors.model_dump(include={"color", "background"}),
-        "rows": [[sample.key, sample.url, next(iter(sample.captions), None), sample.meta] for sample in samples],
+        "rows": [[x.row, x.address, next(iter(x.sample.captions), None), x.sample.meta] for x in links],
     }
     slowest = Fetcher(settings.timeout, settings.retries + 1, 0).longest_seconds
     try:
@@ -59,43 +53,57 @@ def _run_img2dataset(samples: Sequence[Sample], spool: str, tar: str, context: C
             [sys.executable, "-m", "wdsprep.sources.tables.urls.downloader"],
             input=json.dumps(request).encode(),
             capture_output=True,
-            timeout=_START_SECONDS + slowest * math.ceil(len(samples) / settings.thread_count),
+            timeout=_START_SECONDS + slowest * math.ceil(len(links) / settings.thread_count),
         )
     except subprocess.TimeoutExpired:
         raise NotDamage("the download passed its deadline", Blame.WORKER) from None
     if process.returncode:
-        last = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        last = without_credentials(process.stderr.decode(errors="replace").strip().rpartition("\n")[2])
         raise NotDamage(f"img2dataset failed with status {process.returncode}: {last}", Blame.WORKER)
-    return json.loads(process.stdout)
+    return {row: (reason, detail) for row, (reason, detail) in json.loads(process.stdout).items()}
 
 
-def download(samples: Sequence[Sample], whole: bool, raw: Folder, name: str, context: Context) -> Download:
+def _publish(tar: Temporary, links: Sequence[Link], raw: Folder, name: str) -> dict[str, Picture]:
+    with open(tar.path, "rb") as file:
+        name += f"-{hashlib.file_digest(file, 'sha256').hexdigest()[:12]}.tar"
+        file.seek(0)
+        pictures = pictures_in(file, name)
+    tar.sync()
+    raw.publish(tar, name)
+    return {link.row: marked(pictures[link.row], link) for link in links if link.row in pictures}
+
+
+def _commit(done: Download, raw: Folder, name: str, context: Context) -> Download:
+    """If another job was first, its receipt stands."""
+    receipt = done.model_dump_json().encode()
+    if raw.create(f"{name}.json", receipt):
+        return done
+    if standing := load_download(raw, name, context):
+        return standing
+    raw.write(f"{name}.json", receipt)
+    return done
+
+
+def download(links: Sequence[Link], whole: bool, raw: Folder, name: str, index: str, context: Context) -> Download:
+    """Fetches the rows whose pictures the raw folder lacks. `whole` says that `links` are all the unit's rows."""
     raw.sweep()
+    pictures = find_pictures(links, raw, index, context.spec.download)
+    if unfinished := read_receipt(raw, name):
+        pictures |= still_there(raw, unfinished.pictures)
+    missing = [link for link in links if link.row not in pictures]
     spool, tar = raw.temporary(), raw.temporary()
     try:
-        failures = {}
-        if samples:
-            with limited_wait():
-                failures = _run_img2dataset(samples, str(spool.path), str(tar.path), context)
-        reasons = [failures[sample.key][0] if sample.key in failures else None for sample in samples]
-        outage = is_outage(reasons, whole)
-        if outage:
-            _, example = failures.get(samples[-1].key, ["", ""])
-            failed = f"{len(failures)} of its {len(samples)} downloads failed"
-            error = TransientError(f"{failed}, as in an outage ({example})")
-            if not context.accepts(error):
-                raise error
-        images = len(samples) - len(failures)
-        tar.sync()
-        with raw.lock():
-            if not load_download(raw, name, context):
-                if images:
-                    raw.publish(tar, f"{name}.tar")
-                receipt = {"images": images, "failures": failures, "outage": outage}
-                if not (outage and context.damage is Damage.OVERLOOKED):
-                    raw.write(f"{name}.json", json.dumps(receipt).encode())
+        with limited_wait():
+            failures = _run_img2dataset(missing, str(spool.path), str(tar.path), context) if missing else {}
+            outcomes = [Rejected(*failures[link.row]) if link.row in failures else None for link in links]
+            is_first = bool(links) and int(links[0].row) == 0
+            outage = check_downloads(outcomes, whole, is_first, context) is not None
+            if len(failures) < len(missing):
+                pictures |= _publish(tar, missing, raw, name)
     finally:
         spool.discard()
         tar.discard()
-    location = raw.location(f"{name}.tar") if images else None
-    return load_download(raw, name, context) or Download(location, images, failures)
+    done = Download(pictures=pictures, failures=failures, outage=outage)
+    if outage and context.damage is Damage.OVERLOOKED:
+        return done
+    return _commit(done, raw, name, context)

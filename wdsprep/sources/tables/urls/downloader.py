@@ -25,8 +25,9 @@ from wdsprep.media.images.decode import Header, decode_whole, pillow_settings, r
 from wdsprep.media.images.spec import ImageSpec
 from wdsprep.processes import die_with_parent
 from wdsprep.sources.spec import DownloadSpec
-from wdsprep.sources.tables.urls.download import ORIGINAL_SIZE
+from wdsprep.sources.tables.urls.raw import ORIGINAL_SIZE
 from wdsprep.storage import tar
+from wdsprep.storage.addresses import without_credentials
 from wdsprep.storage.http.fetch import Fetcher
 from wdsprep.text import storable
 
@@ -64,7 +65,7 @@ def _fetch(fetcher: Fetcher, collector: _Collector, row: tuple[int, str], **_: A
     try:
         return row[0], io.BytesIO(fetcher(row[1])), None
     except Rejected as rejected:
-        collector.failures[row[0]] = [rejected.reason, rejected.detail]
+        collector.failures[row[0]] = [rejected.reason, storable(rejected.detail)]
         return row[0], None, rejected.reason
 
 
@@ -103,6 +104,7 @@ def _run(request: dict[str, Any], settings: DownloadSpec, collector: _Collector,
         settings.timeout,
         settings.retries + 1,
         limits.member_bytes,
+        settings.private_hosts,
         f"{_BROWSER} (compatible; {settings.user_agent_token or 'wdsprep'}; img2dataset)",
         lambda headers: downloader.is_disallowed(headers, token, directives),
     )
@@ -150,7 +152,7 @@ def _write_tar(rows: list[Any], collector: _Collector, suffix: str, file: Binary
         members = {suffix: os.pread(collector.spool.fileno(), size, offset)}
         if caption is not None:
             members["txt"] = storable(caption).encode()
-        members["json"] = json.dumps(findings | json.loads(meta) | {"url": url}).encode()
+        members["json"] = json.dumps(findings | json.loads(meta) | {"url": without_credentials(url)}).encode()
         for name, data in members.items():
             file.write(tar.header(f"{key}.{name}".encode(), len(data)) + data + tar.padding(len(data)))
     file.write(tar.END)

@@ -1,137 +1,98 @@
-"""Lists of image URLs. A unit is downloaded once into the raw folder, as a tar, and read from there."""
+"""Lists of image URLs. A unit is downloaded once into the raw folder, and read from there."""
 
-import contextlib
 import dataclasses
 import importlib.util
-import itertools
-import json
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-import pyarrow
-import pyarrow.parquet
-
-from wdsprep.dataset import layout
+from wdsprep.dataset.keys import base_name
 from wdsprep.errors import NotDamage, Rejected, missing_extra
-from wdsprep.records import Sample, Skip, Unit, as_captions
+from wdsprep.records import MAIN, Sample, Skip, Unit, Version
 from wdsprep.sources import fields
-from wdsprep.sources.base import Context, Damage, Listing, Source
+from wdsprep.sources.base import Context, Listing, Source
 from wdsprep.sources.remarks import warn_of_doubts
-from wdsprep.sources.spec import PACING, SourceSpec
-from wdsprep.sources.tables.table import Table, column_origins, open_parquet, parquet_rows, read_table
-from wdsprep.sources.tables.urls.download import ORIGINAL_SIZE, Download, download, load_download
-from wdsprep.sources.tars.source import Tars
+from wdsprep.sources.spec import PACING
+from wdsprep.sources.tables.table import column_origins, read_table
+from wdsprep.sources.tables.urls import reuse
+from wdsprep.sources.tables.urls.download import download, load_download
+from wdsprep.sources.tables.urls.raw import Download, Picture, PictureReader, read_receipt, still_there
+from wdsprep.sources.tables.urls.rows import Link, Slice, read_links, survey_list
 from wdsprep.storage import Folder, open_folder
 from wdsprep.storage.addresses import fingerprint, is_http
 from wdsprep.storage.files import File
 from wdsprep.text import Decoder
 
 
-def _as_parquet(table: Table, source: File, tag: str, most: int | None, raw: Folder) -> File:
-    """A text table's rows as JSON in a parquet file, from which a worker can read any slice."""
-    if most:
-        tag = f"{tag}-first-{most}"
-    name = f"{layout.STATE}/lists/{tag}.parquet"
-    if not raw.exists(name):
-        rows, temporary = itertools.islice(table.rows(), most), raw.temporary()
-        try:
-            schema = pyarrow.schema([("row", pyarrow.large_string())])
-            with pyarrow.parquet.ParquetWriter(temporary.file, schema, compression="zstd") as writer:
-                while group := [json.dumps(row) for row in itertools.islice(rows, 10_000)]:
-                    writer.write_table(pyarrow.table([group], schema))
-            source.check_unchanged()
-            temporary.sync()
-            raw.publish(temporary, name)
-        finally:
-            temporary.discard()
-    return File.at(raw.location(name))
-
-
 @dataclass(frozen=True, slots=True)
 class ListAccess:
-    rows: File  # parquet: the list itself, or what `_as_parquet` made of it
-    rows_are_json: bool
-    url: str  # this and the next two are columns
-    caption: str | None
-    label: str | None
+    rows: Slice
+    label: str | None  # a column
     download_name: str  # changes with all that decides what is downloaded
+    series: str  # this and the next are reuse.py's
+    index: str
 
 
-def _listed(unit: Unit, access: ListAccess) -> list[Sample]:
-    """The unit's rows, as samples that have no image yet."""
-    start, stop = unit.span or (0, 0)
-    samples = []
-    with access.rows.open() as handle:
-        for number, row in enumerate(parquet_rows(open_parquet(handle), start, stop, None, 10_000), start):
-            if access.rows_are_json:
-                row = json.loads(row["row"])
-            caption = fields.first_text(row, access.caption, fields.CAPTION_NAMES)
-            if access.caption:
-                caption = caption or ""
-            sample = Sample(
-                key=f"{number:09d}",
-                captions=as_captions(caption),
-                url=(fields.first_text(row, access.url, ()) or "").strip(),
-                meta=fields.as_json(row),
-                fields=row,
-                progress=(number + 1 - start) / (stop - start),
-                numbered=True,
-            )
-            samples.append(sample)
-    return samples
+def _settings(context: Context) -> str:
+    """Those that decide the bytes of a download."""
+    settings = context.spec.download.model_dump_json(exclude=PACING, exclude_defaults=True)
+    if context.spec.download.resize_mode:
+        settings += str(context.colors.model_dump(include={"color", "background"}, exclude_defaults=True) or "")
+    return settings
 
 
-def _earlier_download(raw: Folder, name: str, wanted: list[Sample], context: Context) -> Download:
+def _tag(name: str, version: Version, encoding: str | None) -> str:
+    """Stands for the rows of one version of a list."""
+    tag = fingerprint(f"{name} {version.text}")
+    return fingerprint(f"{tag} {encoding}") if encoding else tag
+
+
+def _what_is_there(raw: Folder, name: str, wanted: list[Link], access: ListAccess, context: Context) -> Download:
     """For a column that is added later. The selection that the rows were downloaded for is no longer known."""
-    names = [other.removesuffix(".json") for other in raw.names() if other.startswith(name) and other.endswith(".json")]
-    downloads = [done for other in names if (done := load_download(raw, other, context))]
-    if downloads:
-        return max(downloads, key=lambda done: done.images)
-    if wanted:
+    pictures = reuse.find_pictures(wanted, raw, access.index, context.spec.download)
+    receipts = [receipt for other in reuse.receipts_of(raw, [name]) if (receipt := read_receipt(raw, other))]
+    failures = {row: failure for receipt in receipts for row, failure in receipt.failures.items()}
+    for receipt in receipts:
+        pictures |= still_there(raw, receipt.pictures)
+    if not pictures and any(link.row not in failures for link in wanted):
         raise NotDamage(
             f"its images are no longer in {raw.url}, and a URL may give another image today. Say where the downloads "
             "are with --raw"
         )
-    return Download(None, 0, {})
+    return Download(pictures=pictures, failures=failures)
 
 
-def _ensure_download(unit: Unit, access: ListAccess, samples: list[Sample], context: Context) -> Download:
+def _ensure_download(unit: Unit, access: ListAccess, links: list[Link], context: Context) -> Download:
     start, stop = unit.span or (0, 0)
     raw, name = open_folder(context.raw), f"{access.download_name}-{start:09d}-{stop:09d}"
-    wanted = list(filter(context.is_wanted, samples))
-    wants_all = len(wanted) == len(samples)
-    done = load_download(raw, name, context)  # a download of all rows serves any selection
-    if not done and not context.may_download:
-        return _earlier_download(raw, name, wanted, context)
-    if not done and not wants_all:
-        name += "-" + fingerprint(" ".join(sample.key for sample in wanted), 8)
-        done = load_download(raw, name, context)
-    return done or download(wanted, wants_all, raw, name, context)
+    if done := load_download(raw, name, context):  # a download of all rows serves any selection
+        return done
+    wanted = [link for link in links if context.is_wanted(link.sample)]
+    wants_all = len(wanted) == len(links)
+    if not context.may_download:
+        return _what_is_there(raw, name, wanted, access, context)
+    if not wants_all:
+        name += "-" + fingerprint(" ".join(link.row for link in wanted), 8)
+        if done := load_download(raw, name, context):
+            return done
+    reuse.note_version(raw, access.series, access.download_name)
+    return download(wanted, wants_all, raw, name, access.index, context)
 
 
-def _downloaded(done: Download, source: str, context: Context) -> Generator[Sample | Skip, None, None]:
-    if done.tar:
-        plain = dataclasses.replace(context, spec=SourceSpec(), damage=Damage.REFUSED, view_files=())
-        yield from Tars().read(Unit("tar", source), File.at(done.tar), plain)
-
-
-def _with_image(sample: Sample, downloaded: Sample | Skip, label_column: str | None) -> Sample | Skip:
-    if isinstance(downloaded, Skip):
-        return downloaded
+def _with_image(sample: Sample, picture: Picture, data: bytes, label_column: str | None) -> Sample | Skip:
     try:
         label = fields.as_label(fields.lookup(sample.fields, label_column) if label_column else None)
     except Rejected as rejected:
         return Skip(sample.key, rejected.reason, rejected.detail)
-    size = downloaded.fields.get(ORIGINAL_SIZE)
-    return dataclasses.replace(sample, images=downloaded.images, label=label, original_size=size and tuple(size))
+    return dataclasses.replace(sample, images={MAIN: lambda: data}, label=label, original_size=picture.original_size)
 
 
-def _without_image(sample: Sample, done: Download, context: Context) -> Sample | Skip:
+def _without_image(link: Link, done: Download, context: Context) -> Sample | Skip:
+    sample = link.sample
     if not context.is_wanted(sample):
         return sample  # the pipeline will skip it, and say why
-    if sample.key not in done.failures:
-        raise NotDamage(f"{done.tar} lacks row {sample.key}; delete it to download it again")
-    reason, detail = done.failures[sample.key]
+    if link.row not in done.failures and context.may_download:
+        raise NotDamage(f"the download of row {int(link.row)} is lost; delete the raw folder to download it again")
+    reason, detail = done.failures.get(link.row, ("download_failed", "it is not in the raw folder"))
     if is_http(sample.url):
         detail += f" ({sample.url})"
     return Skip(sample.key, reason, detail)
@@ -143,55 +104,50 @@ class UrlLists(Source[ListAccess]):
     takes_rows = True
 
     def list_units(self, found: File, context: Context, listing: Listing) -> None:
-        spec, tag = context.spec, fingerprint(f"{found.name} {found.version.text}")
         if listing.rows == 0:
             return
-        decoder = Decoder(spec.encoding)
-        if spec.encoding:
-            tag = fingerprint(f"{tag} {spec.encoding}")
+        spec, raw, decoder = context.spec, open_folder(context.raw), Decoder(context.spec.encoding)
         with found.open() as handle:
-            keys = [spec.url] if spec.url else fields.URL_NAMES
-            table = read_table(handle, found.name, keys, context.limits, decoder)
+            table = read_table(
+                handle, found.name, [spec.url] if spec.url else fields.URL_NAMES, context.limits, decoder
+            )
             url = table.column(spec.url, fields.URL_NAMES, "--url-col") or ""
             caption = table.field(spec.caption, "--caption-col") or table.column(None, fields.CAPTION_NAMES)
             label = table.field(spec.label, "--set source.label=COLUMN")
             if importlib.util.find_spec("img2dataset") is None:
                 raise missing_extra("a URL list", "img2dataset", "urls")
-            rows = found
-            if not table.parquet:
-                rows = _as_parquet(table, found, tag, listing.rows, open_folder(context.raw))
+            tag = _tag(found.name, found.version, spec.encoding)
+            file, survey = survey_list(table, found, url, tag, listing.rows, raw)
         warn_of_doubts(decoder, found.name, listing.warn)
-        with rows.open() as handle:
-            count = open_parquet(handle).metadata.num_rows
         if listing.rows:
-            count = min(count, listing.rows)
-            listing.rows -= count
-        settings = spec.download.model_dump_json(exclude=PACING, exclude_defaults=True)
-        if spec.download.resize_mode:
-            colors = context.colors.model_dump(include={"color", "background"}, exclude_defaults=True)
-            settings += str(colors or "")
-        download_name = fingerprint(f"{tag} {url} {caption} {settings}", 8)
-        access = ListAccess(rows, not table.parquet, url, caption, label, download_name)
+            listing.rows -= survey.count
         listing.captions |= caption is not None
         listing.labels |= label is not None
         listing.origins |= column_origins(caption, label)
-        for start, stop in spec.spans(count):
+
+        def download_name(version: Version) -> str:
+            return fingerprint(f"{_tag(found.name, version, spec.encoding)} {url} {caption} {_settings(context)}", 8)
+
+        name, series = download_name(found.version), fingerprint(f"{base_name(found.name)} {_settings(context)}")
+        for planned in {unit.version for unit in listing.planned.get(found.name, ())} - {found.version}:
+            reuse.note_version(raw, series, download_name(planned))
+        index, spans = reuse.index_other_versions(raw, series, name), spec.spans(survey.count)
+        for (start, stop), notes in zip(spans, survey.cut(spans), strict=True):
+            access = ListAccess(Slice(file, not table.parquet, url, caption, *notes), label, name, series, index)
             listing.units.append(Unit("urls", found.name, found.version, (start, stop), stop - start, access=access))
 
     def file_of(self, access: ListAccess) -> File:
-        return access.rows
+        return access.rows.file
 
     def fetch(self, unit: Unit, access: ListAccess, context: Context) -> Download:
-        return _ensure_download(unit, access, _listed(unit, access), context)
+        return _ensure_download(unit, access, read_links(unit, access.rows), context)
 
     def read(self, unit: Unit, access: ListAccess, context: Context) -> Iterator[Sample | Skip]:
-        samples = _listed(unit, access)
-        done = _ensure_download(unit, access, samples, context)
-        with contextlib.closing(_downloaded(done, unit.source, context)) as images:
-            image = next(images, None)
-            for sample in samples:  # both are in the order of the rows
-                if image and image.key == sample.key:
-                    yield _with_image(sample, image, access.label)
-                    image = next(images, None)
+        links = read_links(unit, access.rows)
+        done = _ensure_download(unit, access, links, context)
+        with PictureReader(open_folder(context.raw)) as reader:
+            for link in links:
+                if picture := done.pictures.get(link.row):
+                    yield _with_image(link.sample, picture, reader.read(picture), access.label)
                 else:
-                    yield _without_image(sample, done, context)
+                    yield _without_image(link, done, context)
