@@ -212,15 +212,16 @@ class Ranks(Cluster):
         for rank in range(1, self.world):
             data = self._take(f"reply/{self._orders}/{rank}", rank)
             reply = replies[rank] = None if data is None else Report.model_validate(data)
-            if reply:  # it is fresher than the last heartbeat
+            if reply:
                 self._reported[rank] = reply.status
         return replies
 
     def statuses(self) -> list[Status]:
-        statuses = [self.status()]
-        for rank, (_, beat) in list(self._heard.items()):
-            statuses.append(max(beat.status, self._reported.get(rank, beat.status), key=lambda status: status.time))
-        return statuses
+        """Each rank's latest, from its heartbeat or its report. A quick rank reports before it is first heard."""
+        latest = {rank: beat.status for rank, (_, beat) in list(self._heard.items())}
+        for rank, reported in list(self._reported.items()):
+            latest[rank] = max(reported, latest.get(rank, reported), key=lambda status: status.time)
+        return [self.status(), *latest.values()]
 
     def claims(self, count: int) -> Claims:
         return SharedClaims(count, self._store, f"{self._prefix}/claims/{self._orders}", self.rank, self.world)
