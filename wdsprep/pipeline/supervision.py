@@ -35,9 +35,10 @@ class _Unwatched:
         pass
 
 
-class _OneWayQueue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
-    """If the process that made it reads from it, the worker is the only writer. So the worker's end ends the reading,
-    even in the middle of a message.
+class _OneWayQueue(multiprocessing.queues.Queue):
+    """A queue whose reader sees the end of a dead worker's pipe, even in the middle of a message.
+
+    For that, the process that made it gives up its own writing end when it first reads.
     """
 
     _maker: int | None = None

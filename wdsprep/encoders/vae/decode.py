@@ -11,8 +11,7 @@ import torch
 from torch.nn.functional import pixel_shuffle
 
 from wdsprep.dataset.columns import Column, main_latent
-from wdsprep.dataset.files import open_files
-from wdsprep.dataset.reader import read_manifest
+from wdsprep.dataset.opening import open_files, read_manifest
 from wdsprep.encoders.custom.module import UserModule
 from wdsprep.encoders.vae import find_vae
 from wdsprep.encoders.vae.pixels import from_output

@@ -24,4 +24,4 @@ def post_task(task: Task) -> dict[str, Any]:
 
 
 def posted_task(data: dict[str, Any]) -> Task:
-    return Task(**data | {"unit": posted_unit(data["unit"])})
+    return dataclasses.replace(Task(**data), unit=posted_unit(data["unit"]))

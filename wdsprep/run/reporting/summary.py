@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import Column
-from wdsprep.dataset.manifest import Manifest
+from wdsprep.dataset.manifest import Manifest, columns_by_tar
 from wdsprep.jobs.outcome import Result, describe_failures
 from wdsprep.jobs.progress import Totals
 from wdsprep.records import Failure
@@ -58,6 +58,12 @@ def describe_size(manifest: Manifest) -> str:
 
 def describe_notes(manifest: Manifest) -> list[str]:
     lines = [_note(name, count) for name, count in manifest.notes.items() if name not in manifest.examples]
+    if manifest.groups:
+        own = ", ".join(column.name for column in columns_by_tar(manifest.columns, manifest.groups)[None])
+        lines.append(
+            f"Stock webdataset gives only {own} from these shards. The other columns lie in {layout.COLUMNS}/: "
+            "wdsprep.Loader reads them, and `wdsprep export --format energon` joins them into plain shards."
+        )
     if manifest.demonstration:
         lines.append(manifest.demonstration)
     return lines + [f"Accepted as damaged: {x.source}: {x.error}" for x in manifest.damaged[:10]]
