@@ -202,14 +202,14 @@ def test_an_update_keeps_the_samples_and_keys_of_dead_links(site, tmp_path, enco
     fields = NO_VAE | {"source.unit_size": 3}
     out = encode_list(write_list(["0.jpg,a", "1.jpg?sig=old,b", "2.jpg,c", "0.jpg,a again", "3.jpg,d"]), fields)
     before = {sample["txt"]: sample for sample in kit.samples(out)}
-    assert len({sample["__key__"] for sample in before.values()}) == 5
+    assert len({sample["key"] for sample in before.values()}) == 5
 
     site.files, site.log = {"4.jpg": site.files["4.jpg"]}, []
     source = write_list(["1.jpg?sig=new,b", "0.jpg,a", "3.jpg,d edited", "0.jpg,a again", "4.jpg,e"])
     after = {sample["txt"]: sample for sample in kit.samples(encode_list(source, fields, out, update=True))}
     assert (sorted(after), [hit.path for hit in site.log]) == (["a", "a again", "b", "d edited", "e"], ["4.jpg"])
     for new, old in {"a": "a", "a again": "a again", "b": "b", "d edited": "d"}.items():
-        assert after[new]["__key__"] == before[old]["__key__"]
+        assert after[new]["key"] == before[old]["key"]
         assert (after[new]["png"] == before[old]["png"]).all()
 
     for tar in (out / ".wdsprep/raw").glob("*.tar"):
