@@ -1,10 +1,14 @@
+import io
 import itertools
 import json
+import tarfile
 
 import kit
 import pytest
+from PIL import Image
 
 import wdsprep
+from scripts.make_sample import write_sample
 
 SCORER = """
 import torch
@@ -47,6 +51,23 @@ def web_set(tmp_path_factory):
         kit.write_tar(folder / "in" / f"private{tar}.tar", members)
     scorer = kit.write(folder / "scorer.py", SCORER)
     return _prepare(folder / "in", folder / "set", {"vae": None, "measure": True, "custom.light.use": f"{scorer}:make"})
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    path = tmp_path_factory.mktemp("photos") / "photos.tar"
+    write_sample(path)
+    with tarfile.open(path) as tar:
+        files = [tar.extractfile(member).read() for member in tar if member.name.endswith(".jpg")]
+    return [Image.open(io.BytesIO(data)).convert("RGB") for data in files]
+
+
+@pytest.fixture
+def release(tmp_path):
+    """The datasets that version 0.2.0 stored."""
+    with tarfile.open(kit.ROOT / "tests/releases/0.2.0.tar.xz") as tar:
+        tar.extractall(tmp_path / "release", filter="data")
+    return tmp_path / "release"
 
 
 @pytest.fixture

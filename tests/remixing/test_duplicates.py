@@ -1,6 +1,4 @@
 import hashlib
-import io
-import tarfile
 
 import kit
 import numpy as np
@@ -11,19 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFilter
 
-from scripts.make_sample import write_sample
 from wdsprep.remixing.decide import duplicates
 
 MEASURE = {"vae": None, "measure": True}
-
-
-@pytest.fixture(scope="module")
-def photos(tmp_path_factory):
-    path = tmp_path_factory.mktemp("photos") / "photos.tar"
-    write_sample(path)
-    with tarfile.open(path) as tar:
-        files = [tar.extractfile(member).read() for member in tar if member.name.endswith(".jpg")]
-    return [Image.open(io.BytesIO(data)).convert("RGB") for data in files]
 
 
 def scaled(image, share):
@@ -152,17 +140,7 @@ def test_real_dinov2_features_agree_with_a_brute_force_search(photos, encode, re
 def test_a_set_without_measures_is_told_how_to_get_them(encode, cli, tmp_path):
     dataset = encode(kit.write_tars(tmp_path / "in", 1, 2))
     assert "--set measure=true" in cli("remix", dataset, "--out", tmp_path / "x", "--dedup", "near", status=2).err
+    cli("remix", dataset, "--out", tmp_path / "exact", "--dedup", "exact")
     cli("encode", dataset, "--out", tmp_path / "measured", "--set", "measure=true")
     cli("remix", tmp_path / "measured", "--out", tmp_path / "x", "--dedup", "near")
     assert kit.stack(tmp_path / "x").tolist() == kit.stack(dataset).tolist()
-
-
-@pytest.mark.parametrize(("dedup", "copy"), [("near", "large"), ("exact", "same")])
-def test_a_takedown_says_which_copies_of_it_stay(photos, encode, cli, tmp_path, dedup, copy):
-    files = {"other.jpg": kit.saved(photos[1]), "large.jpg": kit.saved(photos[0])}
-    files["same.jpg"] = files["taken-down.jpg"] = kit.saved(scaled(photos[0], 0.5))
-    dataset, out = encode(kit.write_files(tmp_path / "in", files), MEASURE), tmp_path / "out"
-    flags = "--dedup", dedup, "--drop", kit.write(tmp_path / "list.txt", "taken-down.jpg"), "--quiet"
-    assert f"stay in the result (1): {copy}. To remove" in cli("remix", dataset, "--out", out, *flags).err
-    cli("remix", out, "--out", tmp_path / "again", "--drop", out / ".wdsprep/copies.txt")
-    assert set(source_keys(out)) - set(source_keys(tmp_path / "again")) == {copy}

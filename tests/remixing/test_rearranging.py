@@ -1,4 +1,5 @@
 import json
+import shutil
 from collections import Counter
 
 import kit
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import webdataset
+from grouped import move_into_group
 
 import wdsprep
 
@@ -44,6 +46,13 @@ def test_without_a_shuffle_the_order_stays(sorted_set, remix):
     assert kit.stored_members(remix(sorted_set, shard_samples=7)) == kit.stored_members(sorted_set)
 
 
+def test_groups_of_columns_are_joined_into_plain_shards(sorted_set, tmp_path, remix):
+    copy = shutil.copytree(sorted_set, tmp_path / "copy")
+    move_into_group(copy, "later", ["latent", "txt"])
+    options = {"shuffle": 2, "shard_samples": 30, "where": "txt != 'caption 4'"}
+    assert kit.digests(remix(copy, **options)) == kit.digests(remix(sorted_set, **options))
+
+
 def test_the_manifest_describes_each_side(sorted_set, remix):
     out = remix(sorted_set, shuffle=3, split={"val": 0.3}, where="cls < 15")
     for side in ("train", "val"):
@@ -75,14 +84,30 @@ def test_the_result_can_be_exported_and_remixed_again(sorted_set, remix, cli, tm
     assert by_caption(remix([first / "train", first / "val"], shuffle=1)) == by_caption(sorted_set)
 
 
-@pytest.mark.parametrize("measure", [True, False])
-def test_with_a_share_a_sample_keeps_its_side_when_the_set_grows(tmp_path, encode, remix, measure):
-    fields = {"measure": measure}
-    small = encode(kit.write_tars(tmp_path / "then", 2, 15), fields)
-    large = encode(kit.write_tars(tmp_path / "now", 4, 15), fields)
-    before, after = (set(kit.caption_numbers(remix(x, shuffle=5, split={"val": 0.3}) / "val")) for x in (small, large))
-    assert before == after & set(range(30)) != after
-    assert before != set(kit.caption_numbers(remix(small, shuffle=6, split={"val": 0.3}) / "val"))
+def test_a_pictures_side_follows_from_its_content_alone(tmp_path, encode, remix):
+    def held_out(dataset, **options):
+        return set(kit.caption_numbers(remix(dataset, split={"val": 0.3}, **options) / "val"))
+
+    small = encode(kit.write_tars(tmp_path / "then", 2, 15), {"vae": None})
+    renamed = {f"other-{name}": data for name, data in kit.pairs(range(60)).items()}
+    large = encode(kit.write_files(tmp_path / "now", renamed), {"vae": None, "measure": True})
+    expected = held_out(small)
+    assert expected == held_out(large) & set(range(30)) != held_out(large)
+    assert expected == held_out(small, shuffle=6) == held_out(remix(small, anonymous=True))
+
+
+def test_a_split_is_one_input_that_keeps_its_sides(web_set, remix, cli, tmp_path):
+    split = remix(web_set, split={"val": 10, "test": 6})
+    out = remix(split, shuffle=1, where="aesthetic > 0")
+    for side in ("train", "val", "test"):
+        assert sorted(kit.caption_numbers(out / side)) == [n for n in kit.caption_numbers(split / side) if n % 10]
+    anew = remix(split, split={"val": 4})
+    assert (remix.result.sides, by_caption(anew / "train", anew / "val")) == (
+        {"train": 36, "val": 4},
+        by_caption(web_set),
+    )
+    assert "Add --split" in cli("remix", split, web_set, "--out", tmp_path / "x", status=2).err
+    cli("verify", out / "test", "--deep")
 
 
 @pytest.mark.parametrize("size", [0.4, 12])
@@ -119,7 +144,7 @@ def test_merging_unites_the_classes_and_maps_the_labels(tmp_path, encode, remix)
         ({"vae.latent": "mean"}, '"sample" in the first and "mean" in the second'),
         ({"image.size": 64}, "4 in the first and 8 in the second"),
         ({"image.crop": "random"}, '"random" in the second'),
-        ({"measure": True}, "only one has measures.json. To keep the rest, add --columns"),
+        ({"measure": True}, "only one has measures.json. To keep the rest, use `wdsprep remix --columns"),
     ],
 )
 def test_columns_that_mean_different_things_do_not_merge(tmp_path, encode, cli, fields, difference):
@@ -151,12 +176,22 @@ def test_columns_keeps_what_a_column_needs(tmp_path, encode, remix, cli):
 def test_anonymous_leaves_no_path_url_or_metadata_in_any_file(web_set, tmp_path, remix, cli):
     takedown = kit.write(tmp_path / "takedown.txt", "https://photos.example/3.jpg\nhttps://photos.example/none.jpg")
     out = remix(web_set, anonymous=True, drop=takedown, where="owner != secret5", dedup="exact", split={"val": 3})
-    telling = b"secret", b"photos.example", b"private", b"aesthetic", str(web_set.parent).encode()
+    telling = b"secret", b"photos.example", b"private1.tar", b"aesthetic", str(web_set.parent).encode()
     assert all(word in kit.everything_in(web_set) for word in telling)
     assert [word for word in (*telling, b"takedown", bytes(tmp_path)) if word in kit.everything_in(out)] == []
     assert wdsprep.Dataset(out / "val")[0]["json"]["size"] == [32, 32]
     assert "--source" in cli("verify", out / "val", "--deep", status=2).err
     cli("verify", out / "val", "--deep", "--source", web_set)
+
+
+def test_what_is_left_out_for_publishing_stays_in_no_record_and_no_past(tmp_path, encode, remix):
+    files = kit.pairs(range(3)) | {"again.jpg": kit.jpeg(0), "again.txt": "caption 0", "mislaid.jpg": b"x"}
+    dataset = encode(kit.write_files(tmp_path / "in", files), {"source.caption_template": "a photo"})
+    hashes = [sample["json"]["sha256"].encode() for sample in kit.samples(dataset)]
+    assert b"caption 1" in kit.everything_in(dataset)
+    assert b"caption 1" not in kit.everything_in(remix(dataset, columns="latent"))
+    public = kit.everything_in(remix(remix(dataset, dedup="exact"), anonymous=True))
+    assert [word for word in (b"caption 1", b"again", b"mislaid", *hashes) if word in public] == []
 
 
 @pytest.mark.parametrize(

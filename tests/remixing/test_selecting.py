@@ -24,7 +24,6 @@ def gone(out):
 
 
 LISTS = {
-    "keys.txt": "000001_00000004\n000001_00000005\n",
     "source keys.txt": "p11\np12.jpg",
     "urls.txt": f"# takedown of 2 March\n\n{url(11)}\n  {url(12)}  \n",
     "windows.txt": f"{url(11)}\r\n{url(12)}\r\n".encode("utf-16"),
@@ -53,7 +52,8 @@ def test_a_takedown_that_misses_is_shown_even_when_quiet(web_set, tmp_path, cli)
     unmatched = (tmp_path / "out/.wdsprep/unmatched.txt").read_text().splitlines()
     assert [line.split()[-1] for line in unmatched] == list(map(url, range(40, 55)))
     assert [(x["source_key"], x["detail"]) for x in kit.skips(tmp_path / "out")] == [
-        (f"p{n}", f"listed as {url(n)}") for n in (38, 39)
+        *((f"p{n}", "a copy of a listed picture") for n in (8, 9)),
+        *((f"p{n}", f"listed as {url(n)}") for n in (38, 39)),
     ]
 
 
@@ -85,7 +85,7 @@ def test_a_join_selects_and_lends_its_columns_to_where(web_set, tmp_path, remix)
     assert remix.result.skipped == {"not_in_join": 31, "filtered": 5}
     table = kit.write(tmp_path / "hashes.parquet", kit.parquet_bytes({"sha256": [sha256(4), sha256(20)]}))
     assert kit.caption_numbers(remix(web_set, join=table, join_on="sha256")) == [4, 20, 34]
-    table = kit.write(tmp_path / "keys.csv", "key,note\np3,a\n000002_00000000,b\n")
+    table = kit.write(tmp_path / "keys.csv", f"key,note\np3,a\n{kit.samples(web_set)[25]['key']},b\n")
     assert kit.caption_numbers(remix(web_set, join=table, join_on="key")) == [3, 25]
 
 
@@ -125,7 +125,8 @@ def test_kept_and_dropped_are_what_was_read_with_any_flags(web_set, tmp_path, re
         sets = {name: numbers - {12, 13, 14, 15, 16, 17, 18} for name, numbers in sets.items()}
         lists = {name: listed(numbers if name == "drop" else ALL - numbers) for name, numbers in sets.items()}
         out = remix(web_set, where=f"aesthetic >= {least}", **flags, **lists)
-        selected = sorted(n for n in ALL.difference(*sets.values()) if n % 10 >= least)
+        same_file = {n for n in ALL for listed in sets.get("drop", ()) if listed in ALL and n % 30 == listed % 30}
+        selected = sorted(n for n in ALL.difference(*sets.values(), same_file) if n % 10 >= least)
         if "dedup" in flags:
             selected = [n for n in selected if n - 30 not in selected]
         sides = [out / side for side in ("train", *flags["split"])] if "split" in flags else [out]
@@ -140,3 +141,12 @@ def test_kept_and_dropped_are_what_was_read_with_any_flags(web_set, tmp_path, re
             assert set(full) <= {flags.get("shard_samples")}
 
     check()
+
+
+def test_a_url_is_the_same_however_it_is_signed(web_set, tmp_path, remix, cli):
+    signed = f"{url(11)}?X-Amz-Signature=5ecre7&X-Amz-Expires=60"
+    listed = kit.write(tmp_path / "list.csv", f"url\n{signed}\n{signed.replace('11', '77')}")
+    run = cli("remix", web_set, "--out", tmp_path / "out", "--drop", listed)
+    assert gone(tmp_path / "out") == {11}
+    assert b"5ecre7" not in kit.everything_in(tmp_path / "out") + run.err.encode()
+    assert kit.caption_numbers(remix(web_set, join=listed)) == [11]

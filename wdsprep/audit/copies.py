@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from wdsprep.audit.replay import choose_units
 from wdsprep.audit.state import State
 from wdsprep.dataset import layout
+from wdsprep.dataset.splits import TRAIN
 from wdsprep.errors import UsageError
 from wdsprep.remixing.copy.fetching import fetching
 from wdsprep.remixing.copy.rewriting import Rewriter
-from wdsprep.remixing.index import Workspace
+from wdsprep.remixing.index import UnitRows, Workspace
 from wdsprep.remixing.inputs import Input, open_inputs, shards_of
-from wdsprep.remixing.request import TRAIN
 from wdsprep.storage import open_folder
 
 _SAMPLES = 8  # per shard
@@ -42,14 +42,15 @@ def verify_copies(state: State, bad: set[str], sources: Sequence[str], seed: int
     manifest, plan, store = state.manifest, state.plan, state.store
     if not (plan and manifest.remix):
         raise UsageError(f"{store.files.url} has no {layout.STATE} folder, which says where its samples came from")
-    shards, workspace = shards_of(_inputs(state, sources)), _workspace(state)
+    shards = shards_of(_inputs(state, sources))
+    unit_rows = UnitRows(_workspace(state), shards)
     columns, units = list(manifest.columns.values()), choose_units(state, seed)
     rewriter = Rewriter(shards, columns, manifest.classes, manifest.remix.settings["anonymous"])
     faults, count = dict[str, str](), 0
     for number, shard in enumerate(store.shards):
         if shard.unit not in units or shard.name in bad:
             continue
-        rows = workspace.rows(plan.units[shard.unit].version.text)[:_SAMPLES]
+        rows = unit_rows.of(plan.units[shard.unit])[:_SAMPLES]
         with fetching(shards, rows, lambda: None) as fetcher:
             fresh = rewriter.rewrite(fetcher.fetch(rows), rows)
         for row, members in enumerate(zip(*(fresh.column(column.member) for column in columns), strict=True)):

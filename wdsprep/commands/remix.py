@@ -26,7 +26,7 @@ def _parse_split(entries: Sequence[str]) -> dict[str, float]:
 
 
 def remix(
-    datasets: Annotated[list[str], Argument(metavar="DATASET...", help="Complete datasets, local or URLs.")],
+    datasets: Annotated[list[str], Argument(metavar="DATASET...", help="Complete datasets or splits, local or URLs.")],
     out: Annotated[str, Option(metavar="DIR", help="Where the result goes: a folder, or a URL such as s3://.")],
     shuffle: Annotated[int | None, Option(metavar="SEED", help="Shuffle the whole set.")] = None,
     shard_samples: Annotated[int | None, Option(metavar="N", help="Samples in every shard but the last.")] = None,
@@ -34,7 +34,9 @@ def remix(
         list[str] | None, Option(metavar="NAME=SIZE", help="Hold out a share or a count, as in val=0.01. Repeatable.")
     ] = None,
     keep: Annotated[list[str] | None, Option(metavar="LIST", help=f"Keep only these {_LIST}. Repeatable.")] = None,
-    drop: Annotated[list[str] | None, Option(metavar="LIST", help=f"Drop these {_LIST}. Repeatable.")] = None,
+    drop: Annotated[
+        list[str] | None, Option(metavar="LIST", help=f"Drop these {_LIST}, and copies. Repeatable.")
+    ] = None,
     where: Annotated[
         list[str] | None, Option(metavar="EXPR", help="Keep what meets it, as in 'sharpness > 50'. Repeatable.")
     ] = None,

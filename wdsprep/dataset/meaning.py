@@ -191,32 +191,3 @@ def merged_classes(manifests: Sequence[Manifest]) -> list[str]:
         known = set(classes)
         classes += [name for name in dict.fromkeys(manifest.classes) if name not in known]
     return classes
-
-
-def check_mix(stores: Sequence[Any], names: Sequence[Mapping[str, str]]) -> None:
-    """For each dataset, `names` leads from the names in a batch to the stored ones."""
-    import warnings
-
-    from wdsprep.dataset.codecs.padding import with_masks
-
-    roots = [store.files.root for store in stores]
-    common = [name for name in names[0] if all(name in own for own in names)]
-    for store, own in zip(stores, names, strict=True):
-        if roots.count(store.files.root) > 1:
-            raise UsageError(f"{store.files.url} is in the mix twice; name it once, and give it a weight")
-        if extra := ", ".join(name for name in own if name not in common):
-            raise UsageError(
-                f"{store.files.url} has {extra}, which not all datasets of the mix have; give columns={common}"
-            )
-    read = with_masks(list(names[0].values()), stores[0].columns)
-    check_agreement({store.files.url: store.manifest for store in stores}, Combination.MIX, [read] * len(stores))
-    if len(stores) > 1 and "cls" in read and not stores[0].manifest.classes:
-        warnings.warn("the datasets have no class names, so a label is taken to mean the same in all", stacklevel=3)
-
-
-def widened_dtypes(stores: Sequence[Any], names: Sequence[str]) -> dict[str, Any]:
-    """The columns whose floats differ in precision among the datasets, each with the widest."""
-    import numpy as np
-
-    dtypes = {name: {batch_dtype(store.columns[name]) for store in stores} for name in names}
-    return {name: np.result_type(*found) for name, found in dtypes.items() if len(found) > 1}

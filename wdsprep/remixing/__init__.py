@@ -2,5 +2,5 @@
 
 datasets --survey--> facts about each sample --decide--> index --copy--> shards + receipts
 
-`RemixJob._lead` in `job.py` is the whole story.
+`RemixJob.lead` in `job.py` is the whole story.
 """

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Mapping, Sequence
 
+from wdsprep.jobs.outcome import Result
 from wdsprep.remixing import job
 from wdsprep.remixing.request import Request
-from wdsprep.run.options import Options, Result
+from wdsprep.run.options import Options
 
 Location = str | os.PathLike[str]
 
@@ -64,4 +65,4 @@ def remix(
     options = Options(part=part, quiet=quiet)
     if dry_run:
         return job.dry_run(request, quiet)
-    return job.RemixJob(request, os.fspath(out), options).run()
+    return job.RemixJob(request, os.fspath(out), options.part, quiet).run()

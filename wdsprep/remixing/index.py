@@ -4,8 +4,10 @@ It is cut into pieces, one for each unit. A piece's name is a hash of its conten
 pieces, is written once. So jobs that decide at the same time cannot mix their answers.
 """
 
+import functools
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,24 +15,27 @@ from pydantic import BaseModel, ValidationError
 
 from wdsprep.dataset import layout
 from wdsprep.dataset.manifest import Remixed
+from wdsprep.dataset.migrations import remixes
+from wdsprep.dataset.shard_reader import ADDRESS
 from wdsprep.errors import UsageError
+from wdsprep.records import Unit
+from wdsprep.remixing.inputs import InputShard
 from wdsprep.sources.selection.join_index import INDEXES
 from wdsprep.storage import Folder
 
-# A sample's shard among all the inputs', its place there in tar blocks, a checksum of those, and its bucket.
-ROW = np.dtype([(name, "<u4") for name in ("shard", "start", "blocks", "checksum", "width", "height")])
+# A sample's shard among all the inputs', its address there, its bucket, and the number of its new KEY or else 0.
+ROW = np.dtype([("shard", "<u4"), *ADDRESS.descr, ("width", "<u4"), ("height", "<u4"), ("key_number", "<u4")])
 
 # The kinds of unit. A piece of the first holds rows, and one of the second the lines of a list of skipped samples.
-COPIED, DROPPED = "remix", "dropped"
+COPIED, DROPPED = "copied", "dropped"
 
 DECISION = f"{layout.STATE}/remix/decision.json"
 UNMATCHED = f"{layout.STATE}/unmatched.txt"
-COPIES = f"{layout.STATE}/copies.txt"
 _PIECES = f"{layout.STATE}/remix/pieces"
 _SURVEYS = f"{layout.STATE}/remix/surveys"
 
 
-class Piece(BaseModel, frozen=True):
+class IndexPiece(BaseModel, frozen=True):
     kind: str
     digest: str
     samples: int
@@ -43,19 +48,28 @@ class ListReport(BaseModel, frozen=True):
     entries: int
     unmatched: int
     ambiguous: int  # entries that match several samples
+    gone: int = 0  # entries that name only samples of the past
     examples: list[str]  # of the unmatched
 
 
 class Decision(BaseModel, frozen=True):
     origin: Remixed
-    sides: dict[str, list[Piece]]
+    sides: dict[str, list[IndexPiece]]
     dropped: dict[str, int]  # by reason
     lists: list[ListReport]
-    copies_of_listed: int  # samples that stay, although `--drop` names a duplicate of theirs
-    examples_of_copies: list[str]
+    copies: int = 0  # dropped with those that `--drop` names
+    new_keys: int = 0
+    unproved: int = 0  # samples of the inputs that do not store which file they are of
 
     def kept(self, side: str) -> int:
-        return sum(piece.samples for piece in self.sides[side] if piece.kind == COPIED)
+        return sum(piece.samples for piece in self.sides[side] if piece.kind != DROPPED)
+
+
+def rows_of(shard: InputShard) -> np.ndarray:
+    reader, rows = shard.reader, np.zeros(shard.entry.samples, ROW)
+    rows[list(ADDRESS.names or ())] = reader.addresses()
+    rows["shard"], rows["width"], rows["height"] = shard.number, *reader.sizes[:, 0].T
+    return rows
 
 
 def _digest(data: bytes) -> str:
@@ -84,9 +98,9 @@ class Workspace:
         """False if another job was first."""
         return self.folder.create(DECISION, json.dumps(decision.model_dump()).encode())
 
-    def save_piece(self, kind: str, data: bytes, samples: int, size: int = 0) -> Piece:
+    def save_piece(self, kind: str, data: bytes, samples: int, size: int = 0) -> IndexPiece:
         self.folder.write(f"{_PIECES}/{_digest(data)}", data)
-        return Piece(kind=kind, digest=_digest(data), samples=samples, bytes=size)
+        return IndexPiece(kind=kind, digest=_digest(data), samples=samples, bytes=size)
 
     def piece(self, digest: str) -> bytes:
         data = self.folder.read(f"{_PIECES}/{digest}")
@@ -94,14 +108,27 @@ class Workspace:
             raise self._damaged(f"{_PIECES}/{digest}")
         return data
 
-    def rows(self, digest: str) -> np.ndarray:
-        return np.frombuffer(self.piece(digest), ROW)
-
     def survey_name(self, job: str, shard: int) -> str:
         """`job` is a digest of the call."""
-        return f"{_SURVEYS}/{job}-{shard:06d}.npz"
+        return f"{_SURVEYS}/{job}/{shard:06d}.npz"
 
     def clear_up(self) -> None:
         """Removes what only the decision needed. The pieces stay, so that a damaged shard can be made again."""
         self.folder.remove(_SURVEYS)
         self.folder.remove(INDEXES)
+
+
+class UnitRows:
+    """Gives the rows of the index that a unit of the result copies."""
+
+    def __init__(self, workspace: Workspace, shards: Sequence[InputShard]) -> None:
+        self._workspace = workspace
+        self._rows_of_shard = functools.cache(lambda number: rows_of(shards[number]))
+
+    def of(self, unit: Unit) -> np.ndarray:
+        if unit.kind == DROPPED:
+            return np.empty(0, ROW)
+        data = self._workspace.piece(unit.version.text)
+        if remixes.renumbers(unit.kind):
+            return remixes.upgraded_rows(data, self._rows_of_shard, ROW)
+        return np.frombuffer(data, ROW)

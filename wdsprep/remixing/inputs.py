@@ -4,9 +4,11 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wdsprep.dataset.files import MAX_OPEN, open_files, open_uncached
+from wdsprep.dataset.files import MAX_OPEN
 from wdsprep.dataset.manifest import Manifest, ShardEntry
-from wdsprep.dataset.reader import Store
+from wdsprep.dataset.reader import Reader
+from wdsprep.dataset.shard_reader import ShardReader
+from wdsprep.dataset.splits import Side, sides_of
 from wdsprep.errors import UsageError
 from wdsprep.storage.addresses import fingerprint, is_url
 from wdsprep.text import storable
@@ -15,27 +17,32 @@ from wdsprep.text import storable
 @dataclass(frozen=True)
 class Input:
     number: int  # among the datasets of the call
-    store: Store
+    side: str  # of the split that was named, if one was
+    reader: Reader
 
     @classmethod
-    def at(cls, location: str, number: int, datasets: int) -> "Input":
+    def at(cls, side: Side, number: int, datasets: int) -> "Input":
         """Of a remote dataset, one shard at a time lies in a temporary file."""
-        if is_url(location.removeprefix("file://")):
-            return cls(number, Store(open_uncached(location, shards_at_once=1)))
-        return cls(number, Store(open_files(location, None, 0, max_open=max(1, MAX_OPEN // datasets))))
+        is_remote = is_url(side.location.removeprefix("file://"))
+        return cls(number, side.name, Reader.open(side.location, 1 if is_remote else max(1, MAX_OPEN // datasets)))
 
     @property
     def manifest(self) -> Manifest:
-        return self.store.manifest
+        return self.reader.manifest
 
     @property
     def name(self) -> str:
         """Free of credentials."""
-        return storable(self.store.files.url)
+        return storable(self.reader.url)
 
     @property
     def is_remote(self) -> bool:
-        return is_url(self.store.files.url)
+        return is_url(self.reader.url)
+
+    @property
+    def is_read_in_order(self) -> bool:
+        """Whether coming back to a shard is costly: it would be downloaded, or the indexes of its groups loaded."""
+        return self.is_remote or bool(self.manifest.groups)
 
     @property
     def members(self) -> list[str]:
@@ -44,7 +51,7 @@ class Input:
     @property
     def digest(self) -> str:
         """The same wherever the dataset lies."""
-        checksums = [shard.sha256 for shard in self.manifest.shards]
+        checksums = [digest for shard in self.manifest.shards for digest in shard.digests]
         columns = [column.as_json() for column in self.manifest.columns.values()]
         return fingerprint(json.dumps([checksums, columns, self.manifest.classes]), 16)
 
@@ -63,13 +70,15 @@ class InputShard:
     def name(self) -> str:
         return f"{self.dataset.name}/{self.entry.name}"
 
-    def read(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
-        """The bytes at each offset and size."""
-        return self.dataset.store.files.pieces(self.entry, spans)
+    @property
+    def reader(self) -> ShardReader:
+        return self.dataset.reader.shard(self.place)
 
 
 def open_inputs(locations: Sequence[str]) -> list[Input]:
-    inputs = [Input.at(location, number, len(locations)) for number, location in enumerate(locations)]
+    """A split gives one for each of its sides."""
+    sides = [side for location in locations for side in sides_of(location)]
+    inputs = [Input.at(side, number, len(sides)) for number, side in enumerate(sides)]
     names = [dataset.name for dataset in inputs]
     for name in names:
         if names.count(name) > 1:

@@ -20,62 +20,61 @@ from wdsprep.plan import completion
 from wdsprep.records import Unit
 from wdsprep.remixing.decide import report
 from wdsprep.remixing.decide.deciding import Decider
-from wdsprep.remixing.index import COPIED, Decision, Workspace
-from wdsprep.remixing.outputs import Output, check_out, check_same_call, side_folder
-from wdsprep.remixing.rank import Chore, CopyPass, SurveyPass
+from wdsprep.remixing.index import DROPPED, Decision
+from wdsprep.remixing.outputs import Output, check_out, check_same_call
+from wdsprep.remixing.passes import Chore, CopyPass, SurveyPass
 from wdsprep.remixing.request import Request
-from wdsprep.remixing.setup import Setup
-from wdsprep.run.options import Options
+from wdsprep.remixing.setup import RemixSetup
 from wdsprep.run.reporting import summary
 from wdsprep.storage import open_folder
 
 
 def _without_names(decision: Decision) -> Decision:
     lists = [entries.model_copy(update={"name": "", "examples": []}) for entries in decision.lists]
-    return decision.model_copy(update={"lists": lists, "examples_of_copies": []})
+    return decision.model_copy(update={"lists": lists})
 
 
 def _spool_bytes() -> int:
-    """What one rank may take of the temporary folder for the samples of remote datasets."""
+    """What one rank may take of the temporary folder for the samples of inputs that are read in order."""
     return shutil.disk_usage(tempfile.gettempdir()).free // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 class RemixJob:
-    def __init__(self, request: Request, out: str, options: Options) -> None:
-        self.request, self.part, self.console = request, options.part, Console(options.quiet)
+    def __init__(self, request: Request, out: str, part: tuple[int, int] | None = None, quiet: bool = False) -> None:
+        self.request, self.part, self.console = request, part, Console(quiet)
         self.top = open_folder(out)
         self.top.patience.warn = self.console.warn
-        self.workspace = Workspace(side_folder(self.top, request.sides[0]))
-        self._setup = functools.cache(lambda: Setup(request, self.workspace.folder, self.console.warn))
+        self._setup = functools.cache(lambda: RemixSetup(request, self.top, self.console.warn))
 
     def run(self) -> Result:
         return run_job(self.lead, self.passes, self.console, self.top.url)
 
     def passes(self) -> list[Pass[Any]]:
-        return [SurveyPass(self._setup, self.workspace), CopyPass(self._setup, self.top, self.workspace)]
+        return [SurveyPass(self._setup), CopyPass(self._setup)]
 
     def lead(self, leader: Leader) -> Result:
         with self.console.if_long("Still reading the manifests and the lists"):
             setup = self._setup()
         check_out(self.top, setup)
 
-        decision = self.workspace.decision()
+        decision = setup.workspace.decision()
         if not decision:
             self._survey(leader, setup)
-            decision = self.workspace.decision() or self._decide(setup)
+            decision = setup.workspace.decision() or self._decide(setup)
         check_same_call(self.top, decision.origin, setup)
-        lists_are_in = None if self.request.anonymous else self.workspace.folder.url
+        lists_are_in = None if self.request.anonymous else setup.workspace.folder.url
         report.warn_about_lists(decision, setup, self.console.warn, lists_are_in)
+        report.warn_about_pictures(decision, setup, self.console.warn)
         report.warn_about_conditions(decision, self.console.warn)
 
-        outputs = [Output.begin(self.top, side, setup, decision) for side in self.request.sides]
+        outputs = [Output.begin(self.top, side, setup, decision) for side in setup.sides]
         self._write(leader, setup, decision, outputs)
         return self._finish(leader, setup, decision, outputs)
 
     def _is_mine(self, unit: Unit) -> bool:
         return is_in_part(unit.index, self.part)
 
-    def _survey(self, leader: Leader, setup: Setup) -> None:
+    def _survey(self, leader: Leader, setup: RemixSetup) -> None:
         """Every part needs every shard's survey. Each starts at a place of its own, so that they share the work."""
         if setup.selection.table:
             with self.console.if_long("Still indexing the joined table"):
@@ -85,23 +84,23 @@ class RemixJob:
         first = len(shards) * part // parts
         self.console.note(f"Shards to check and index: {len(shards):,}")
         in_order = shards[first:] + shards[:first]
-        leader.run(SurveyPass(self._setup, self.workspace), in_order, Progress(len(shards), 0, None))
+        leader.run(SurveyPass(self._setup), in_order, Progress(len(shards), 0, None))
         if leader.failures:
             name, failure = next(iter(leader.failures.items()))
             raise SourceError(failure.error if name in failure.error else f"{name}: {failure.error}")
 
-    def _decide(self, setup: Setup) -> Decision:
+    def _decide(self, setup: RemixSetup) -> Decision:
         """If another job is first, its decision stands."""
         with self.console.if_long("Still choosing and ordering the samples"):
-            decision = Decider(setup, self.workspace, self.console).decide()
+            decision = Decider(setup, self.console).decide()
         stored = _without_names(decision) if self.request.anonymous else decision
-        if self.workspace.save_decision(stored):
+        if setup.workspace.save_decision(stored):
             return decision
-        return self.workspace.decision() or decision
+        return setup.workspace.decision() or decision
 
-    def _chores(self, setup: Setup, decision: Decision, pending: Chore, world: int) -> list[Chore]:
-        """A chore may download every remote shard, so then each is as large as a rank's share and its disk allow."""
-        if not any(dataset.is_remote for dataset in setup.inputs):
+    def _chores(self, setup: RemixSetup, decision: Decision, pending: Chore, world: int) -> list[Chore]:
+        """A chore may go through every input shard, and then each is as large as a rank's share and its disk allow."""
+        if not any(dataset.is_read_in_order for dataset in setup.inputs):
             return [[unit] for unit in pending]
         sizes = [decision.sides[side][number].bytes for side, number in pending]
         share, spool = math.ceil(sum(sizes) / world), _spool_bytes()
@@ -114,24 +113,26 @@ class RemixJob:
             filled += size
         return groups
 
-    def _write(self, leader: Leader, setup: Setup, decision: Decision, outputs: Sequence[Output]) -> None:
+    def _write(self, leader: Leader, setup: RemixSetup, decision: Decision, outputs: Sequence[Output]) -> None:
         pending = [(output.side, unit.index) for output in outputs for unit in output.audit()[1] if self._is_mine(unit)]
         if pending:
             share = sum(self._is_mine(unit) for output in outputs for unit in output.plan.units)
-            shards = sum(decision.sides[side][number].kind == COPIED for side, number in pending)
+            shards = sum(decision.sides[side][number].kind != DROPPED for side, number in pending)
             self.console.note(f"Shards to write: {shards:,}")
             chores, progress = (
                 self._chores(setup, decision, pending, leader.world),
                 Progress(share, share - len(pending), None),
             )
-            leader.run(CopyPass(self._setup, self.top, self.workspace), chores, progress)
+            leader.run(CopyPass(self._setup), chores, progress)
 
-    def _finish(self, leader: Leader, setup: Setup, decision: Decision, outputs: Sequence[Output]) -> Result:
+    def _finish(self, leader: Leader, setup: RemixSetup, decision: Decision, outputs: Sequence[Output]) -> Result:
         """Writes the manifest of each dataset that lacks no unit, and prints the summary."""
-        lines, results = report.describe_decision(decision)[:1], {}
+        lines, results = report.describe_totals(decision), {}
         for output in outputs:
             receipts, missing = output.audit()
             manifest, url = output.manifest(setup, receipts), output.ledger.folder.url
+            if not missing:
+                manifest = manifest.model_copy(update={"past": output.store_past(setup, decision)})
             is_final = not missing and completion.finalize(output.plan, output.ledger, manifest)
             left_to_me = sum(map(self._is_mine, missing))
             shards = summary.shards_pattern(url, manifest) if is_final else ""
@@ -142,10 +143,10 @@ class RemixJob:
                 lines.append(f"\n{output.side}:")
             lines += summary.describe_dataset(manifest, result, url, leader.failures, left_to_me)
         if all(result.shards for result in results.values()):
-            self.workspace.clear_up()
+            setup.workspace.clear_up()
         self.console.say("\n".join(lines))
 
-        complete, first = all(result.complete for result in results.values()), results[self.request.sides[0]]
+        complete, first = all(result.complete for result in results.values()), results[setup.sides[0]]
         return Result(
             complete=complete,
             samples=sum(result.samples for result in results.values()),
@@ -156,19 +157,19 @@ class RemixJob:
             unmatched=report.unmatched_counts(decision, setup),
         )
 
-    def survey_alone(self) -> tuple[Setup, Decider]:
+    def survey_alone(self) -> tuple[RemixSetup, Decider]:
         """The first pass, in this process alone."""
         check_timeouts()
         setup = self._setup()
         self._survey(Leader.alone(self.console, self.top.url), setup)
-        return setup, Decider(setup, self.workspace, self.console)
+        return setup, Decider(setup, self.console)
 
 
 @contextlib.contextmanager
 def scratch_job(request: Request, quiet: bool) -> Iterator[RemixJob]:
     """A job that writes only to a temporary folder."""
     with tempfile.TemporaryDirectory(prefix="wdsprep-") as scratch:
-        yield RemixJob(request, scratch, Options(quiet=quiet))
+        yield RemixJob(request, scratch, quiet=quiet)
 
 
 def dry_run(request: Request, quiet: bool) -> Result:
@@ -177,6 +178,7 @@ def dry_run(request: Request, quiet: bool) -> Result:
         setup, decider = job.survey_alone()
         decision = decider.decide()
     report.warn_about_lists(decision, setup, job.console.warn, None)
+    report.warn_about_pictures(decision, setup, job.console.warn)
     report.warn_about_conditions(decision, job.console.warn)
     job.console.say("\n".join([*report.describe_decision(decision), "This was a dry run, so nothing was written."]))
     return Result(

@@ -9,7 +9,7 @@ from wdsprep.storage.addresses import is_http
 
 
 def _known_origins(dataset: Input) -> list[Origin]:
-    location = dataset.store.files.root
+    location = dataset.reader.files.root
     if is_http(location) or location.startswith("hf://"):  # these cannot be listed, so the plan cannot be found
         return []
     return origins_of(location)[0]

@@ -2,13 +2,15 @@
 
 import dataclasses
 import io
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from wdsprep.dataset import layout
-from wdsprep.dataset.manifest import Manifest, Remixed
+from wdsprep.dataset import layout, past
+from wdsprep.dataset.manifest import Checksummed, Manifest, Remixed
+from wdsprep.dataset.splits import TRAIN
 from wdsprep.errors import UsageError
 from wdsprep.jobs.ledger import Ledger
 from wdsprep.jobs.receipts import Receipt
@@ -16,35 +18,26 @@ from wdsprep.plan import completion
 from wdsprep.plan.plan import Plan, check_unused, load_plan, refusal, save_plan
 from wdsprep.recipe import differences
 from wdsprep.records import Basis, Unit, Version
-from wdsprep.remixing.index import DECISION, Decision, Piece
-from wdsprep.remixing.request import TRAIN
-from wdsprep.remixing.setup import Setup, meaning_of
+from wdsprep.remixing.index import DECISION, DROPPED, Decision, IndexPiece
+from wdsprep.remixing.setup import RemixSetup, meaning_of, side_folder
 from wdsprep.storage import Folder, open_folder, tar
 
 
-def side_folder(top: Folder, side: str) -> Folder:
-    if not side:
-        return top
-    folder = open_folder(top.location(side))
-    folder.patience = top.patience
-    return folder
-
-
-def check_same_call(folder: Folder, stored: Remixed, setup: Setup) -> None:
+def check_same_call(folder: Folder, stored: Remixed, setup: RemixSetup) -> None:
     changes = list(differences((), meaning_of(stored), meaning_of(setup.origin)))
     if changes:
         raise refusal(folder, "call", changes)
 
 
-def check_out(top: Folder, setup: Setup) -> None:
+def check_out(top: Folder, setup: RemixSetup) -> None:
     """Refuses an `--out` that is an input, or that holds anything but this very remix."""
-    sides = setup.request.sides
+    sides = setup.sides
     folders = [side_folder(top, side) for side in sides]
     for dataset in setup.inputs:
-        url = dataset.store.files.url if dataset.is_remote else open_folder(dataset.store.files.url).url
+        url = dataset.reader.url if dataset.is_remote else open_folder(dataset.reader.url).url
         if any(f"{folder.url}/".startswith(f"{url}/") for folder in folders):
             raise UsageError(f"the result would be written into its own input {url}; choose another --out")
-    if not setup.request.split and top.exists(f"{TRAIN}/{DECISION}"):
+    if TRAIN not in sides and top.exists(f"{TRAIN}/{DECISION}"):
         raise UsageError(f"{top.url} was started with --split; add that again, or choose another --out")
     for folder in dict.fromkeys([top, *folders]):
         check_unused(folder)
@@ -55,7 +48,7 @@ def check_out(top: Folder, setup: Setup) -> None:
             check_same_call(folder, stored.remix, setup)
 
 
-def _units(side: str, pieces: Sequence[Piece]) -> list[Unit]:
+def _units(side: str, pieces: Sequence[IndexPiece]) -> list[Unit]:
     units, start = [], 0
     for index, piece in enumerate(pieces):
         span = start, start + piece.samples
@@ -64,11 +57,11 @@ def _units(side: str, pieces: Sequence[Piece]) -> list[Unit]:
     return units
 
 
-def make_plan(setup: Setup, decision: Decision, side: str) -> Plan:
+def make_plan(setup: RemixSetup, decision: Decision, side: str) -> Plan:
     """Each unit is one piece of the index, and gives at most one shard."""
     schema, pieces = setup.schema, decision.sides[side]
-    # A new label may take another tar block, and nothing else grows.
-    largest = max(piece.bytes + piece.samples * tar.BLOCK for piece in pieces) + len(tar.END)
+    # A new label and a new record may each take another tar block, and nothing else grows.
+    largest = max(piece.bytes + piece.samples * 2 * tar.BLOCK for piece in pieces) + len(tar.END)
     return Plan(
         recipe=schema.recipe.model_copy(update={"shard_bytes": max(schema.recipe.shard_bytes, largest)}),
         models=schema.models,
@@ -80,11 +73,11 @@ def make_plan(setup: Setup, decision: Decision, side: str) -> Plan:
     )
 
 
-def _store_empty_caption(setup: Setup, folder: Folder) -> None:
+def _store_empty_caption(setup: RemixSetup, folder: Folder) -> None:
     names = {column.name for column in setup.schema.columns if column.is_array and column.caption is not None}
     if not names or folder.exists(layout.EMPTY_CAPTION):
         return
-    arrays = {name: array for name, array in setup.inputs[0].store.empty_caption().items() if name in names}
+    arrays = {name: array for name, array in setup.inputs[0].reader.empty_caption().items() if name in names}
     if arrays:
         buffer = io.BytesIO()
         np.savez(buffer, allow_pickle=False, **arrays)
@@ -106,7 +99,7 @@ class Output:
         return cls(side, plan, Ledger(folder))
 
     @classmethod
-    def begin(cls, top: Folder, side: str, setup: Setup, decision: Decision) -> "Output":
+    def begin(cls, top: Folder, side: str, setup: RemixSetup, decision: Decision) -> "Output":
         """Saves its plan, unless an earlier run or another part has."""
         folder, plan = side_folder(top, side), make_plan(setup, decision, side)
         if not folder.exists(layout.plan_name(0)):
@@ -121,7 +114,14 @@ class Output:
         """The receipts that hold, and the units that lack one."""
         return completion.audit(self.plan, self.ledger, self.plan.units)
 
-    def manifest(self, setup: Setup, receipts: Sequence[Receipt]) -> Manifest:
+    def store_past(self, setup: RemixSetup, decision: Decision) -> list[Checksummed]:
+        """Every side gets all of it, since a dropped sample's copy may be on any."""
+        pieces = [piece for piece in decision.sides[setup.sides[0]] if piece.kind == DROPPED]
+        lines = (line for piece in pieces for line in setup.workspace.piece(piece.digest).splitlines())
+        readers, dropped = [dataset.reader for dataset in setup.inputs], map(past.as_past, map(json.loads, lines))
+        return past.hand_on(readers, self.ledger.folder, setup.warn_once, dropped, setup.request.anonymous)
+
+    def manifest(self, setup: RemixSetup, receipts: Sequence[Receipt]) -> Manifest:
         """Its runtimes are those in which the columns were computed."""
         runtimes = {str(runtime): runtime for dataset in setup.inputs for runtime in dataset.manifest.runtimes}
         manifest = completion.summarize(self.plan, receipts)

@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from wdsprep.dataset.splits import TRAIN
 from wdsprep.errors import UsageError
 from wdsprep.sources.selection.filters import parse_condition
 
-TRAIN = "train"  # the side of a split that gets the rest
 EXACT, NEAR = "exact", "near"
-MOST_SHARD_SAMPLES = 10**8  # a KEY has eight digits for the position
+MOST_SHARD_SAMPLES = 10**8
 
 
 @dataclass(frozen=True)
@@ -89,13 +89,6 @@ class Request:
         if self.dedup is None or self.dedup in (EXACT, NEAR):
             return None
         return _parse_similarity(self.dedup)
-
-    @property
-    def sides(self) -> list[str]:
-        """The folders of the results, below `--out`. The first lists the dropped samples."""
-        if not self.split:
-            return [""]
-        return [TRAIN, *self.split]
 
     @property
     def selects(self) -> bool:

@@ -8,16 +8,34 @@ from typing import Any
 
 from wdsprep.dataset.columns import Column, Role
 from wdsprep.dataset.manifest import Remixed, RemixedDataset
+from wdsprep.dataset.splits import TRAIN
 from wdsprep.errors import UsageError, missing_extra
 from wdsprep.plan.origins import Origin
 from wdsprep.remixing.decide.facts import main_column
-from wdsprep.remixing.decide.selection import Selection
+from wdsprep.remixing.decide.selection import Selector
+from wdsprep.remixing.index import Workspace
 from wdsprep.remixing.inputs import Input, open_inputs, shards_of
 from wdsprep.remixing.origins import merged_origins
-from wdsprep.remixing.request import EXACT, Request
+from wdsprep.remixing.request import EXACT, NEAR, Request
 from wdsprep.remixing.schema import merge_schemas
-from wdsprep.storage import Folder
+from wdsprep.storage import Folder, open_folder
 from wdsprep.storage.addresses import fingerprint
+
+HOW_TO_MEASURE = "measure the dataset with `wdsprep encode DATASET --out DIR --set measure=true`"
+
+
+def side_folder(top: Folder, side: str) -> Folder:
+    if not side:
+        return top
+    folder = open_folder(top.location(side))
+    folder.patience = top.patience
+    return folder
+
+
+def _check_measured(inputs: Sequence[Input], needed_by: str, other_way: str = "") -> None:
+    for dataset in inputs:
+        if not main_column(dataset.manifest.columns.values(), Role.MEASURES):
+            raise UsageError(f"{needed_by} needs measures, and {dataset.name} has none; {HOW_TO_MEASURE}{other_way}")
 
 
 def _is_an_embedding(column: Column) -> bool:
@@ -28,13 +46,10 @@ def _is_an_embedding(column: Column) -> bool:
 def _check_dedup(request: Request, inputs: Sequence[Input]) -> None:
     """Here, so that the error does not come after hours of reading."""
     similarity = request.similarity
+    if request.dedup == NEAR:
+        _check_measured(inputs, f"--dedup {NEAR}")
     for dataset in inputs:
         columns = dataset.manifest.columns
-        if not similarity and not main_column(columns.values(), Role.MEASURES):
-            raise UsageError(
-                f"--dedup {request.dedup} needs measures, and {dataset.name} has none; "
-                f"add them with `wdsprep encode {dataset.name} --out DIR --set measure=true`"
-            )
         embeddings = [name for name, column in columns.items() if _is_an_embedding(column)]
         if similarity and similarity.column not in embeddings:
             raise UsageError(
@@ -47,16 +62,36 @@ def _check_dedup(request: Request, inputs: Sequence[Input]) -> None:
         raise missing_extra(f"--dedup {request.dedup}", "faiss-cpu", "dedup")
 
 
-class Setup:
-    def __init__(self, request: Request, folder: Folder, warn: Callable[[str], None]) -> None:
-        """`folder` is the workspace's."""
-        self.request = request
+class RemixSetup:
+    def __init__(self, request: Request, top: Folder, warn: Callable[[str], None]) -> None:
+        """`top` is the folder of `--out`."""
+        self.request, self.top, self.warn_once = request, top, functools.cache(warn)
         self.inputs = open_inputs(request.datasets)
         self.shards = shards_of(self.inputs)
+        self.keeps_sides = not request.split and any(dataset.side for dataset in self.inputs)
+        if self.keeps_sides and len(request.datasets) > 1:
+            raise UsageError(
+                "a split would be merged with another dataset, which may have its held-out pictures. Add --split to "
+                "draw the sides anew, or name the folders of the sides that you want"
+            )
+        self.workspace = Workspace(side_folder(top, self.sides[0]))
         self.schema = merge_schemas(self.inputs, request.columns, request.anonymous)
         if request.dedup:
             _check_dedup(request, self.inputs)
-        self.selection = Selection(request, folder, warn)
+        self.selection = Selector(request, self.workspace.folder, warn)
+        if self.selection.filter.needs_measures:
+            _check_measured(self.inputs, "--where", ". For a field of the metadata, write meta.NAME")
+
+    @property
+    def sides(self) -> list[str]:
+        """The folders of the results, below `--out`. The first lists the dropped samples."""
+        if self.keeps_sides:
+            return sorted((dataset.side for dataset in self.inputs), key=lambda side: side != TRAIN)
+        return [TRAIN, *self.request.split] if self.request.split else [""]
+
+    @property
+    def merges(self) -> bool:
+        return len(self.inputs) > 1 and not self.keeps_sides
 
     def _settings(self) -> dict[str, Any]:
         """Lists are known by their content, so they may move, and an edited one is noticed."""
@@ -75,7 +110,7 @@ class Setup:
             "dedup": request.dedup,
             "columns": [column.name for column in self.schema.columns],
             "anonymous": request.anonymous,
-        }
+        } | ({"sides": self.sides} if self.keeps_sides else {})
 
     def public_name(self, dataset: Input) -> str:
         return "" if self.request.anonymous else dataset.name

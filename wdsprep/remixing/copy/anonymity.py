@@ -1,23 +1,29 @@
 """`--anonymous`: what is left of a sample's record, and of the manifest's names."""
 
-import json
 import posixpath
 import re
 from typing import Any
 
+from wdsprep.dataset.identity import IDENTITY_FIELD, Identity, identity_of
 from wdsprep.storage.addresses import is_url, scrub
 
-_BLANKS = {"source": "", "source_key": "", "url": "", "meta": "{}"}
-_GEOMETRY = ("width", "height", "crop", "crop_top_left", "size")
+_BLANKS = {"source": "", "source_key": "", "url": "", "meta": "{}", "sha256": ""}
+_HARMLESS = ("width", "height", "crop", "crop_top_left", "size", "first_key")
 _LOCAL_PATH = re.compile(r"(?P<library>timm:(?:[^/]+/)?|open_clip:(?:[^/]+/)?)?~?/.+", re.DOTALL)
 _HIDDEN = "/anonymous"  # an absolute path, so that no working directory is ever put before it
 
 
-def anonymous_record(member: bytes) -> bytes:
-    """Only fields that are known to be harmless stay. The others are blank, so that readers still find them."""
-    record = json.loads(member)
-    harmless = {name: value for name, value in record.items() if name in _GEOMETRY or name in _BLANKS}
-    return json.dumps(harmless | _BLANKS).encode()
+def anonymous_record(record: dict[str, Any], measures: dict[str, Any], secret: bytes) -> dict[str, Any]:
+    """Only fields that are known to be harmless stay. The others are blank, so that readers still find them.
+
+    A file's hash can be looked up, so the picture's identity stands in for it, which is enough for a later split or
+    takedown. One that follows from a name could be found by trying names, so it is mixed with the `secret`.
+    """
+    harmless = {name: value for name, value in record.items() if name in _HARMLESS or name in _BLANKS} | _BLANKS
+    identity = identity_of(record, measures)
+    if identity and not identity.is_proved:
+        identity = Identity.guessed_from(secret + identity.digest)
+    return harmless | ({IDENTITY_FIELD: str(identity)} if identity else {})
 
 
 def without_paths(value: Any) -> Any:

@@ -8,8 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from wdsprep.dataset.files import damaged
-from wdsprep.remixing.copy.packed import batches, checksum
+from wdsprep.remixing.copy.packed import batches
 from wdsprep.remixing.inputs import InputShard
 from wdsprep.storage import tar
 
@@ -20,41 +19,33 @@ def lengths_of(rows: np.ndarray) -> np.ndarray:
 
 def _places(rows: np.ndarray) -> np.ndarray:
     """One number for each sample, which sorts them as they lie in the inputs."""
-    return rows["shard"].astype(np.uint64) << np.uint64(32) | rows["start"]
+    return rows["shard"].astype(np.uint64) << np.uint64(32) | rows["row"]
 
 
 def _read(shards: Sequence[InputShard], rows: np.ndarray) -> list[bytes]:
     """`rows` are sorted by their places, so each shard is asked once."""
-    spans = list(zip((rows["start"].astype(np.int64) * tar.BLOCK).tolist(), lengths_of(rows).tolist(), strict=True))
     numbers, starts = np.unique(rows["shard"], return_index=True)
     limits, samples = [*starts.tolist(), len(rows)], []
     for number, start, stop in zip(numbers.tolist(), limits, limits[1:], strict=False):
-        samples += shards[number].read(spans[start:stop])
+        samples += shards[number].reader.read_packed(rows[start:stop])
     return samples
 
 
-class Fetcher:
+class SampleFetcher:
     """Reads each sample from its shard, which suits a disk."""
 
     def __init__(self, shards: Sequence[InputShard]) -> None:
         self._shards = shards
 
-    def _samples(self, rows: np.ndarray) -> list[bytes]:
+    def fetch(self, rows: np.ndarray) -> list[bytes]:
+        """Each sample in tar form. Raises OSError if one does not have its checksum."""
         order = np.argsort(_places(rows))
         samples = _read(self._shards, rows[order])
         return [samples[at] for at in np.argsort(order).tolist()]
 
-    def fetch(self, rows: np.ndarray) -> list[bytes]:
-        """Each sample in tar form. Raises OSError if one is not what the survey saw."""
-        samples = self._samples(rows)
-        is_wrong = rows["checksum"] != list(map(checksum, samples))
-        if is_wrong.any():
-            raise damaged(self._shards[rows["shard"][is_wrong][0]].name, "has changed since the job began")
-        return samples
 
-
-class _Spooled(Fetcher):
-    """Goes through the shards once, in order, and keeps the wanted samples in a local file. That suits a store."""
+class _Spooled(SampleFetcher):
+    """Goes through the shards once, in order, and keeps the wanted samples in a local file."""
 
     def __init__(self, shards: Sequence[InputShard], wanted: np.ndarray, spool: BinaryIO, go_on: Callable[[], None]):
         super().__init__(shards)
@@ -66,17 +57,17 @@ class _Spooled(Fetcher):
             spool.writelines(_read(shards, wanted[run]))
         spool.flush()
 
-    def _samples(self, rows: np.ndarray) -> list[bytes]:
+    def fetch(self, rows: np.ndarray) -> list[bytes]:
         offsets = self._offsets[np.searchsorted(self._places, _places(rows))]
         spans = zip(lengths_of(rows).tolist(), offsets.tolist(), strict=True)
         return [os.pread(self._spool.fileno(), length, offset) for length, offset in spans]
 
 
 @contextlib.contextmanager
-def fetching(shards: Sequence[InputShard], wanted: np.ndarray, go_on: Callable[[], None]) -> Iterator[Fetcher]:
+def fetching(shards: Sequence[InputShard], wanted: np.ndarray, go_on: Callable[[], None]) -> Iterator[SampleFetcher]:
     """A fetcher for the `wanted` rows. `go_on` is called now and then, and may raise."""
-    if not any(shards[number].dataset.is_remote for number in np.unique(wanted["shard"]).tolist()):
-        yield Fetcher(shards)
+    if not any(shards[number].dataset.is_read_in_order for number in np.unique(wanted["shard"]).tolist()):
+        yield SampleFetcher(shards)
         return
     with tempfile.TemporaryFile() as spool:  # it has no name, so not even a killed process leaves it behind
         yield _Spooled(shards, wanted, spool, go_on)

@@ -20,7 +20,7 @@ _LATENT_BYTES_AT_ONCE = 2**18  # as float64, they still fit the processor's cach
 @dataclass(frozen=True, kw_only=True)
 class CopiedBatch(Batch):
     packed: Packed
-    rows: np.ndarray  # of the index
+    sizes: np.ndarray  # [sample, 2]: the width and the height of each one's bucket
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,16 +35,15 @@ class _RemixedUnit(UnitOutput):
             self._open(layout.skips_name(batch.unit)).file.write(batch.lines)
             self.skipped.update(json.loads(line)["reason"] for line in batch.lines.splitlines())
         elif isinstance(batch, CopiedBatch):
-            self._write(batch.packed, batch.rows)
+            self._write(batch.packed, batch.sizes)
             self._count_gaps(batch.packed)
             if self._latent:
-                self._measure_latents(self._latent, batch.packed, batch.rows)
+                self._measure_latents(self._latent, batch.packed, batch.sizes)
 
-    def _write(self, packed: Packed, rows: np.ndarray) -> None:
-        packed.rename(self.task.unit.index, self.written)
+    def _write(self, packed: Packed, sizes: np.ndarray) -> None:
         places = np.stack([packed.offsets, packed.sizes], -1).reshape(len(packed), -1)
         shard = self._shard_for(len(packed.data))
-        shard.add_packed(packed.data, np.column_stack([rows["width"], rows["height"], places]))
+        shard.add_packed(packed.data, np.column_stack([sizes, places]))
         shard.flush()
         self.written += len(packed)
 
@@ -60,9 +59,9 @@ class _RemixedUnit(UnitOutput):
             gaps["missing_labels"] = packed.column(label.member).count(b"-1")
         self.notes.update({name: count for name, count in gaps.items() if count})
 
-    def _measure_latents(self, latent: Column, packed: Packed, rows: np.ndarray) -> None:
+    def _measure_latents(self, latent: Column, packed: Packed, sizes: np.ndarray) -> None:
         names = with_ranges([latent.name], self._columns)
-        buckets = rows["width"].astype(np.int64) << 32 | rows["height"]
+        buckets = sizes[:, 0].astype(np.int64) << 32 | sizes[:, 1]
         for bucket in np.unique(buckets):
             alike = np.flatnonzero(buckets == bucket)
             step = max(1, _LATENT_BYTES_AT_ONCE // int(packed.sizes[alike[0], packed.members.index(latent.member)]))

@@ -1,23 +1,26 @@
 """Between the two passes: from the surveys to the index. It depends only on the inputs and the flags."""
 
-import itertools
+import functools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
+from wdsprep.dataset import past
 from wdsprep.errors import UsageError
 from wdsprep.jobs.console import Console
 from wdsprep.jobs.progress import counting
 from wdsprep.remixing.decide import duplicates
 from wdsprep.remixing.decide.dropped import DroppedSamples
-from wdsprep.remixing.decide.selection import IN_DROP_LIST
+from wdsprep.remixing.decide.merging import key_numbers
+from wdsprep.remixing.decide.selection import IN_DROP_LIST, find_in_lists
 from wdsprep.remixing.decide.splitting import choose_sides
 from wdsprep.remixing.decide.survey import Survey, survey_shard
-from wdsprep.remixing.index import COPIED, COPIES, UNMATCHED, Decision, ListReport, Piece, Workspace
+from wdsprep.remixing.decide.takedown import Takedown
+from wdsprep.remixing.index import COPIED, UNMATCHED, Decision, IndexPiece, ListReport
 from wdsprep.remixing.inputs import InputShard
 from wdsprep.remixing.request import EXACT, is_share
-from wdsprep.remixing.setup import Setup
+from wdsprep.remixing.setup import RemixSetup
 from wdsprep.storage import tar
 
 _USUAL_SHARD_SAMPLES = 10_000
@@ -33,17 +36,19 @@ def _even_shard_samples(count: int, total_bytes: int) -> int:
 class Decider:
     """Samples are known by their number among all of the inputs'."""
 
-    def __init__(self, setup: Setup, workspace: Workspace, console: Console) -> None:
-        self._setup, self._request, self._workspace, self._console = setup, setup.request, workspace, console
+    def __init__(self, setup: RemixSetup, console: Console) -> None:
+        self._setup, self._request, self._workspace, self._console = setup, setup.request, setup.workspace, console
         self._count = sum(shard.entry.samples for shard in setup.shards)
 
     def choose(self) -> tuple[np.ndarray, DroppedSamples]:
         """Whether each sample stays, and what is to be said of the others."""
         is_kept, twins = self._selected(), None
+        if self._is_a_copy is not None:
+            is_kept &= ~self._is_a_copy
         if self._request.dedup and is_kept.any():
             twins = self._twins(is_kept)
             is_kept &= twins == duplicates.NONE
-        return is_kept, DroppedSamples(self._setup, self._surveys, twins)
+        return is_kept, DroppedSamples(self._setup, self._surveys, self._is_a_copy, twins, self._key_numbers)
 
     def decide(self) -> Decision:
         """Saves the pieces of the index, but not the decision itself."""
@@ -53,21 +58,21 @@ class Decider:
         lists, dropped_pieces = self._report_lists(), []
         if not is_kept.all():
             dropped_pieces = dropped.save(self._workspace)
-        copies = self._copies_of_listed(is_kept)
-        if copies and not self._request.anonymous:
-            self._workspace.folder.write(COPIES, "".join(f"{name}\n" for name in copies).encode())
 
         members = self._sides(is_kept)
         rows = self._gather("rows")
+        if self._key_numbers is not None:
+            rows["key_number"] = self._key_numbers
         sides = {side: self._cut(rows, samples) for side, samples in members.items()}
-        sides[self._request.sides[0]] += dropped_pieces
+        sides[self._setup.sides[0]] += dropped_pieces
         return Decision(
             origin=self._setup.origin,
             sides=sides,
             dropped=dropped.counts,
             lists=lists,
-            copies_of_listed=len(copies),
-            examples_of_copies=copies[:_EXAMPLES],
+            copies=0 if self._is_a_copy is None else int(self._is_a_copy.sum()),
+            new_keys=int(np.count_nonzero(rows["key_number"][is_kept])),
+            unproved=self._unproved(),
         )
 
     def _surveys(self) -> Iterator[tuple[InputShard, slice, Survey]]:
@@ -100,15 +105,58 @@ class Decider:
                 is_selected[span][list(survey.verdicts())] = False
         return is_selected
 
+    def _unproved(self) -> int:
+        if not (self._request.split or self._setup.selection.lists):
+            return 0
+        return sum(int((survey.array("picture") == b"").sum()) for _, _, survey in self._surveys())
+
+    def _past(self) -> Iterator[list[past.Line]]:
+        return past.read([dataset.reader for dataset in self._setup.inputs], self._setup.warn_once)
+
+    @functools.cached_property
+    def _key_numbers(self) -> np.ndarray | None:
+        return key_numbers(self._gather("key_hash"), self._surveys) if self._setup.merges else None
+
+    @functools.cached_property
+    def _is_a_copy(self) -> np.ndarray | None:
+        """The samples that `--drop` does not name, and that go with those that it does."""
+        if not self._request.drop:
+            return None
+        is_listed = np.zeros(self._count, bool)
+        for _, span, survey in self._surveys():
+            is_listed[span][[row for row, (reason, _) in survey.verdicts().items() if reason == IN_DROP_LIST]] = True
+        is_taken = Takedown(self._setup.selection.drop_lists, self._surveys, self._past).widen(is_listed)
+        if self._request.dedup not in (None, EXACT) and is_taken.any():
+            copies, originals = self._search(is_taken, self._selected() & ~is_taken)
+            is_taken[copies[is_taken[originals]]] = True
+        return is_taken & ~is_listed
+
+    def _found_in_past(self) -> list[list[np.ndarray]]:
+        """For each list, the places of its names that the past has. To `--keep`, such a sample is a miss."""
+        selection = self._setup.selection
+        found = [[np.empty(0, np.int64)] for _ in selection.lists]
+        for lines in self._past() if selection.drop_lists else ():
+            for own, (_, _, places) in zip(found, find_in_lists(selection.drop_lists, lines), strict=False):
+                own.append(places)
+        return found
+
     def _report_lists(self) -> list[ListReport]:
-        reports, lines = [], []
+        reports, lines, in_past = [], [], self._found_in_past()
         for number, names in enumerate(self._setup.selection.lists):
             found = np.concatenate([survey.found_in_list(number) for _, _, survey in self._surveys()])
-            matches = names.matches_per_entry(found)
-            unmatched = names.texts(matches == 0)
+            matches, earlier = names.matches_per_entry(found), names.matches_per_entry(np.concatenate(in_past[number]))
+            unmatched = names.texts(matches + earlier == 0)
             lines += [f"{names.flag} {names.name}: {text}\n" for text in unmatched]
-            counts = {"entries": names.entries, "unmatched": len(unmatched), "ambiguous": int((matches > 1).sum())}
-            reports.append(ListReport(flag=names.flag, name=names.name, examples=unmatched[:_EXAMPLES], **counts))
+            report = ListReport(
+                flag=names.flag,
+                name=names.name,
+                entries=names.entries,
+                unmatched=len(unmatched),
+                ambiguous=int(((matches > 0) & (matches + earlier > 1)).sum()),
+                gone=int(((matches == 0) & (earlier > 0)).sum()),
+                examples=unmatched[:_EXAMPLES],
+            )
+            reports.append(report)
         if lines and not self._request.anonymous:
             self._workspace.folder.write(UNMATCHED, "".join(lines).encode())
         return reports
@@ -130,10 +178,10 @@ class Decider:
             if similarity:
                 found = duplicates.similar_embeddings(gather("embedding"), similarity.cosine, gather("area"), advance)
             elif self._request.dedup == EXACT:
-                found = duplicates.equal_files(gather("file_hash"))
+                found = duplicates.equal_files(gather("picture"))
             else:
-                file_hashes, phashes, contrasts, areas = map(gather, ("file_hash", "phash", "contrast", "area"))
-                found = duplicates.similar_pictures(file_hashes, phashes, contrasts, areas, advance)
+                pictures, phashes, contrasts, areas = map(gather, ("picture", "phash", "contrast", "area"))
+                found = duplicates.similar_pictures(pictures, phashes, contrasts, areas, advance)
         has_twin = found != duplicates.NONE
         return samples[has_twin], samples[found[has_twin]]
 
@@ -143,38 +191,29 @@ class Decider:
         twins[copies] = staying
         return twins
 
-    def _copies_of_listed(self, is_kept: np.ndarray) -> list[str]:
-        """The names of the samples that stay, although they are duplicates of one that `--drop` names."""
-        if not (self._request.drop and self._request.dedup):
-            return []
-        is_listed, is_a_copy = np.zeros((2, self._count), bool)
-        for _, span, survey in self._surveys():
-            is_listed[span][[row for row, (reason, _) in survey.verdicts().items() if reason == IN_DROP_LIST]] = True
-        if not is_listed.any():
-            return []
-        copies, originals = self._search(is_listed, is_kept)
-        is_a_copy[copies[is_listed[originals] & is_kept[copies]]] = True
-        names = []
-        for _, span, survey in self._surveys():
-            names += [source_key or key for key, source_key in itertools.compress(survey.names(), is_a_copy[span])]
-        return names
-
     def _sides(self, is_kept: np.ndarray) -> dict[str, np.ndarray]:
         """The samples of each, in the inputs' order."""
-        kept, split = np.flatnonzero(is_kept), self._request.split
-        if not split:
+        kept, split, names = np.flatnonzero(is_kept), self._request.split, self._setup.sides
+        if split:
+            chosen = choose_sides(self._gather("lot", is_kept), split)
+        elif self._setup.keeps_sides:
+            sides_of_shards = np.array([names.index(shard.dataset.side) for shard in self._setup.shards], np.int16)
+            chosen = np.repeat(sides_of_shards, [shard.entry.samples for shard in self._setup.shards])[kept]
+        else:
             return {"": kept}
-        chosen = choose_sides(self._gather("identity", is_kept), split)
-        sides = {side: kept[chosen == number] for number, side in enumerate(self._request.sides)}
+        sides = {side: kept[chosen == number] for number, side in enumerate(names)}
         for side, samples in sides.items():
-            if not len(samples):
-                fix = "make the others smaller"
-                if side in split:
-                    fix = "give a larger share, or a count" if is_share(split[side]) else "give a larger count"
-                raise UsageError(f"--split: none of the {len(kept):,} samples would go to {side}; {fix}")
+            if len(samples):
+                continue
+            if not split:
+                raise UsageError(f"every sample of {side} would be dropped; add --split to draw the sides anew")
+            fix = "make the others smaller"
+            if side in split:
+                fix = "give a larger share, or a count" if is_share(split[side]) else "give a larger count"
+            raise UsageError(f"--split: none of the {len(kept):,} samples would go to {side}; {fix}")
         return sides
 
-    def _cut(self, rows: np.ndarray, samples: np.ndarray) -> list[Piece]:
+    def _cut(self, rows: np.ndarray, samples: np.ndarray) -> list[IndexPiece]:
         """Shuffles one side in place, and cuts it into shards."""
         if self._request.shuffle is not None:
             np.random.default_rng(self._request.shuffle).shuffle(samples)

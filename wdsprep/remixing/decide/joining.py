@@ -4,33 +4,29 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from wdsprep.errors import UsageError
+from wdsprep.dataset.fields import Fields
+from wdsprep.errors import Rejected, UsageError
 from wdsprep.limits import Limits
 from wdsprep.records import Sample
-from wdsprep.remixing.decide.facts import Facts
 from wdsprep.sources.base import Context
 from wdsprep.sources.selection.join import Join, JoinSpec, find_tables, identify
 from wdsprep.sources.selection.join_index import build_index, index_name
 from wdsprep.sources.spec import SourceSpec
 from wdsprep.storage import Folder
 
-JOINED = "join"  # `--where` reaches a column of the table as join.NAME, whatever else has its name
-
 
 class JoinedTable:
     def __init__(self, spec: JoinSpec, fields: Sequence[str], folder: Folder, warn: Callable[[str], None]) -> None:
         """`fields` are those of the conditions. The table's index is kept in `folder`, for all ranks."""
-        self.spec, self._folder, self._warn = spec, folder, warn
+        self.spec, self._fields, self._folder, self._warn = spec, fields, folder, warn
         self._files = find_tables(spec, Limits())
         self.version = identify(self._files)
-        # The index keeps the cells that a source names as its captions.
-        self._source = SourceSpec(captions=tuple(name.removeprefix(f"{JOINED}.") for name in fields) or None)
 
     def build_index(self) -> None:
         """Unless it is there already."""
-        context = Context(self._source, Limits())
+        context = Context(SourceSpec(), Limits())
         try:
-            build_index(self.spec, self._files, self.version, context, self._folder, self._warn)
+            build_index(self.spec, self._files, self.version, context, self._folder, self._warn, self._fields)
         except UsageError as error:  # remix has no --set
             fix = "Name the column as the samples name that field, and that name with --join-on"
             raise UsageError(str(error).replace("Name one with --set join.column=NAME", fix)) from None
@@ -38,16 +34,28 @@ class JoinedTable:
     @functools.cached_property
     def _join(self) -> Join:
         self.build_index()
-        return Join(self.spec, self._source, self._folder.local_copy(index_name(self.spec, self._source, self.version)))
+        name = index_name(self.spec, SourceSpec(), self.version, self._fields)
+        return Join(self.spec, SourceSpec(), self._folder.local_copy(name))
 
-    def cells(self, facts: Facts, fields: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Raises Rejected if the table has no row for the sample."""
-        source_key = facts.record["source_key"]
+    def _row(self, fields: Fields, cells: Mapping[str, Any]) -> Mapping[str, Any]:
+        source_key = fields.own["source_key"]
         sample = Sample(
-            key=facts.key,
-            url=facts.record["url"],
-            fields=fields,
+            key=fields.own["key"],
+            url=fields.own["url"] or "",
+            fields=cells,
             earlier_keys=[source_key] if source_key else [],
             has_namesake="/" in source_key,  # it may have one
         )
-        return self._join.apply(sample, facts.record["source"]).joined
+        return self._join.apply(sample, fields.own["source"]).joined
+
+    def cells(self, fields: Fields) -> Mapping[str, Any]:
+        """Raises Rejected if the table has no row for the sample.
+
+        The table may have been made from the metadata, whose `sha256` is of the file before img2dataset resized it.
+        """
+        try:
+            return self._row(fields, {**fields.metadata, self.spec.on: fields.value(self.spec.on)})
+        except Rejected:
+            if self.spec.on not in fields.own or self.spec.on not in fields.metadata:
+                raise
+            return self._row(fields, fields.metadata)

@@ -14,7 +14,7 @@ from wdsprep.sources.names import spelling, without_image_suffix
 from wdsprep.sources.selection.join import JoinSpec, find_tables
 from wdsprep.sources.tables.delimited import read_delimited
 from wdsprep.sources.tables.table import Table, read_table
-from wdsprep.storage.addresses import is_url
+from wdsprep.storage.addresses import is_url, without_credentials
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.compression import Decompressed
 from wdsprep.text import Decoder, storable
@@ -45,7 +45,7 @@ def as_text(value: Any) -> str:
         value = int(value)
     if isinstance(value, bytes):
         value = value.hex()
-    return storable(str(value)).strip()
+    return without_credentials(storable(str(value)).strip())
 
 
 def spellings(name: str) -> list[str]:

@@ -1,20 +1,22 @@
 """`--keep`, `--drop`, `--join` and `--where`: what can be decided from one sample alone."""
 
+import dataclasses
 import hashlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import xxhash
 
+from wdsprep.dataset.fields import StoredFields
+from wdsprep.dataset.identity import Identity
+from wdsprep.dataset.past import Line
 from wdsprep.errors import Rejected
 from wdsprep.remixing.decide import lists
-from wdsprep.remixing.decide.facts import Facts
-from wdsprep.remixing.decide.joining import JOINED, JoinedTable
+from wdsprep.remixing.decide.facts import Facts, names_in
+from wdsprep.remixing.decide.joining import JoinedTable
 from wdsprep.remixing.request import Request
-from wdsprep.sources.names import spelling
-from wdsprep.sources.selection.filters import FilterSpec, parse_condition
+from wdsprep.sources.selection.filters import FilterSpec
 from wdsprep.sources.selection.join import JoinSpec
 from wdsprep.storage import Folder
 
@@ -22,7 +24,7 @@ IN_DROP_LIST = "in_drop_list"
 Verdict = tuple[str, str]  # why a sample is dropped: a reason and a detail
 
 
-def _hashes(names: Iterable[str]) -> np.ndarray:
+def name_hashes(names: Iterable[str]) -> np.ndarray:
     """They stand in for names, in 16 bytes each. That is too wide for two names ever to share one."""
     data = bytearray()
     for name in names:
@@ -34,7 +36,7 @@ def _find(known: np.ndarray, names: Sequence[str]) -> np.ndarray:
     """Each name's place among the sorted hashes, or -1."""
     if not len(known):
         return np.full(len(names), -1)
-    hashes = _hashes(names)
+    hashes = name_hashes(names)
     places = np.minimum(np.searchsorted(known, hashes), len(known) - 1)
     return np.where(known[places] == hashes, places, -1)
 
@@ -45,16 +47,21 @@ class NameList:
     def __init__(self, flag: str, location: str) -> None:
         self.flag, self._files = flag, lists.files_of(location)
         self.name, self.entries = self._files[0].name, 0
-        self._entry_of_name = array("q")
-        self._known, self._place_of_name = np.unique(_hashes(self._names()), return_inverse=True)
-        self.digest = hashlib.sha256(self._known.tobytes()).hexdigest()[:16]
+        self._entry_of_name, self._is_spelled = array("q"), array("b")
+        hashes = name_hashes(self._names())
+        self._known, self._place_of_name = np.unique(hashes, return_inverse=True)
+        is_spelled = np.zeros(len(self._known), bool)
+        is_spelled[self._place_of_name[np.frombuffer(self._is_spelled, bool)]] = True
+        self.digest = hashlib.sha256(self._known[is_spelled].tobytes()).hexdigest()[:16]
 
     def _names(self) -> Iterator[str]:
+        """Each name's spellings. A file's hash also gives its identity, which is all that an anonymous sample has."""
         for entry in lists.read_entries(self._files):
-            for name in entry:
-                for spelled in lists.spellings(name):
-                    self._entry_of_name.append(self.entries)
-                    yield spelled
+            spelled = [text for name in entry for text in lists.spellings(name)]
+            identities = [str(Identity.of_file(name)) for name in entry if lists.is_hash(name)]
+            self._entry_of_name.extend([self.entries] * (len(spelled) + len(identities)))
+            self._is_spelled.extend([True] * len(spelled) + [False] * len(identities))
+            yield from spelled + identities
             self.entries += 1
 
     def find(self, names: Sequence[str]) -> np.ndarray:
@@ -75,60 +82,57 @@ class NameList:
         return [" ".join(entry) for entry, is_chosen in entries if is_chosen]
 
 
-def _list_names(facts: Facts, fields: dict[str, Any]) -> list[str]:
-    """All by which a list may name the sample. img2dataset keeps the downloaded file's hash in the metadata."""
-    hashes = facts.measures.get("sha256"), fields["meta"].get("sha256"), fields["meta"].get("md5")
-    values, source_key = [facts.key, fields["url"], *hashes], facts.record["source_key"]
-    if source_key:
-        values += source_key, spelling(source_key), f"{facts.record['source']}/{source_key}"
-    return list(dict.fromkeys(filter(None, map(lists.as_text, values))))
+def find_in_lists(
+    name_lists: Sequence[NameList], lines: Sequence[Line]
+) -> Iterator[tuple[np.ndarray, list[str], np.ndarray]]:
+    """For each list, its hits among the samples of these lines: their rows, the names, and their places in the list."""
+    own = list(map(names_in, lines))
+    rows, names = np.repeat(np.arange(len(own)), list(map(len, own))), [name for some in own for name in some]
+    for name_list in name_lists:
+        places = name_list.find(names)
+        hits = np.flatnonzero(places >= 0)
+        yield rows[hits], [names[at] for at in hits.tolist()], places[hits]
 
 
-class Selection:
+class Selector:
     def __init__(self, request: Request, folder: Folder, warn: Callable[[str], None]) -> None:
         """`folder` takes the index of a joined table."""
-        self._filter = FilterSpec(where=tuple(request.where))
-        self.lists = [NameList("--drop", location) for location in request.drop]
-        self.lists += [NameList("--keep", location) for location in request.keep]
+        self.filter = FilterSpec(where=tuple(request.where))
+        self.drop_lists = [NameList("--drop", location) for location in request.drop]
+        self.lists = self.drop_lists + [NameList("--keep", location) for location in request.keep]
         self._keeps_only_listed = bool(request.keep)
         self.table = None
         if request.join:
             spec = JoinSpec(table=request.join, on=request.join_on or "url")
-            self.table = JoinedTable(spec, [parse_condition(text).field for text in request.where], folder, warn)
+            self.table = JoinedTable(spec, self.filter.named_fields, folder, warn)
 
-    def _check_fields(self, facts: Facts, fields: dict[str, Any]) -> Verdict | None:
+    def _check_fields(self, facts: Facts, stored: StoredFields) -> Verdict | None:
+        if not (self.table or self.filter.where):
+            return None
+        fields = stored.of(facts.key, facts.members)
         try:
             if self.table:
-                cells = self.table.cells(facts, fields)
-                fields = facts.fields(cells) | {JOINED: cells}
-            self._filter.check_fields(fields)
+                fields = dataclasses.replace(fields, joined=self.table.cells(fields))
+            self.filter.check(fields)
         except Rejected as rejected:
             return rejected.reason, rejected.detail
         return None
 
-    def judge(self, samples: Sequence[Facts]) -> tuple[list[Verdict | None], list[np.ndarray]]:
+    def judge(self, samples: Sequence[Facts], stored: StoredFields) -> tuple[list[Verdict | None], list[np.ndarray]]:
         """Each sample's verdict, and for each list the places of the names that were found in it."""
-        all_fields = [facts.fields() for facts in samples]
-        owners, names = list[int](), list[str]()
-        if self.lists:
-            for row, (facts, fields) in enumerate(zip(samples, all_fields, strict=True)):
-                own = _list_names(facts, fields)
-                owners += [row] * len(own)
-                names += own
         listed: dict[str, dict[int, str]] = {"--drop": {}, "--keep": {}}
-        found = []
-        for name_list in self.lists:
-            places = name_list.find(names)
-            found.append(places[places >= 0])
-            for at in np.flatnonzero(places >= 0).tolist():
-                listed[name_list.flag].setdefault(owners[at], names[at])
+        found, hits = [], find_in_lists(self.lists, [facts.line for facts in samples])
+        for name_list, (rows, names, places) in zip(self.lists, hits, strict=False):
+            found.append(places)
+            for row, name in zip(rows.tolist(), names, strict=True):
+                listed[name_list.flag].setdefault(row, name)
 
         verdicts: list[Verdict | None] = []
-        for row, fields in enumerate(all_fields):
+        for row, facts in enumerate(samples):
             if row in listed["--drop"]:
                 verdicts.append((IN_DROP_LIST, f"listed as {listed['--drop'][row]}"))
             elif self._keeps_only_listed and row not in listed["--keep"]:
                 verdicts.append(("not_in_keep_list", ""))
             else:
-                verdicts.append(self._check_fields(samples[row], fields))
+                verdicts.append(self._check_fields(facts, stored))
         return verdicts, found

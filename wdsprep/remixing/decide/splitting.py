@@ -1,4 +1,4 @@
-"""`--split`: a sample's side follows from a random number that belongs to its image."""
+"""`--split`: a sample's side follows from its lot: a number that the picture's identity gives."""
 
 from collections.abc import Mapping
 
@@ -7,9 +7,9 @@ import numpy as np
 from wdsprep.remixing.request import is_share
 
 
-def _lowest(identities: np.ndarray, count: int) -> np.ndarray:
-    """The lowest identities that have `count` samples together. An image with too many to fit is passed over."""
-    values, sizes = np.unique(identities, return_counts=True)
+def _lowest(lots: np.ndarray, count: int) -> np.ndarray:
+    """The lowest lots that have `count` samples together. A picture with too many to fit is passed over."""
+    values, sizes = np.unique(lots, return_counts=True)
     whole = int(np.searchsorted(np.cumsum(sizes), count, side="right"))
     is_chosen, room = np.arange(len(values)) < whole, count - int(sizes[:whole].sum())
     while room:
@@ -21,17 +21,17 @@ def _lowest(identities: np.ndarray, count: int) -> np.ndarray:
     return values[is_chosen]
 
 
-def choose_sides(identities: np.ndarray, split: Mapping[str, float]) -> np.ndarray:
+def choose_sides(lots: np.ndarray, split: Mapping[str, float]) -> np.ndarray:
     """Each sample's side: 0 for train, and from 1 on those of `split`.
 
-    A share is a fixed band of the identities, so no other sample has a say. Counts are taken from what is left.
+    A share is a fixed band of the lots, so no other sample has a say. Counts are taken from what is left.
     """
-    sides, shares = np.zeros(len(identities), np.int16), 0.0
+    sides, shares = np.zeros(len(lots), np.int16), 0.0
     for side, size in enumerate(split.values(), 1):
         if is_share(size):
             shares += size
-            sides[(sides == 0) & (identities < np.uint64(int(shares * 2**64)))] = side
+            sides[(sides == 0) & (lots < np.uint64(int(shares * 2**64)))] = side
     for side, size in enumerate(split.values(), 1):
         if not is_share(size):
-            sides[np.isin(identities, _lowest(identities[sides == 0], int(size)))] = side
+            sides[np.isin(lots, _lowest(lots[sides == 0], int(size)))] = side
     return sides

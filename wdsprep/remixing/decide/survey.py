@@ -1,26 +1,30 @@
-"""The first pass: reads a shard once, checks it, and notes all that the decision needs to know of its samples."""
+"""The first pass: notes all that the decision needs to know of one shard's samples. A shuffle needs only its index."""
 
-import hashlib
 import io
+import itertools
 import json
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from wdsprep.dataset.codecs.members import decode_column
-from wdsprep.dataset.files import damaged
-from wdsprep.dataset.shard import bucket_name
+from wdsprep.dataset.columns import RECORD, Column, Role, with_role
+from wdsprep.dataset.fields import StoredFields
+from wdsprep.dataset.identity import Identity
+from wdsprep.dataset.past import Line
 from wdsprep.errors import UsageError
-from wdsprep.remixing.copy.packed import Packed, batches, checksum
-from wdsprep.remixing.decide.facts import Facts, facts_of
-from wdsprep.remixing.index import ROW
+from wdsprep.remixing.decide.facts import Facts, main_column
+from wdsprep.remixing.decide.selection import name_hashes
+from wdsprep.remixing.index import rows_of
 from wdsprep.remixing.inputs import InputShard
-from wdsprep.remixing.request import NEAR
-from wdsprep.remixing.setup import Setup
-from wdsprep.storage import tar
+from wdsprep.remixing.request import EXACT, NEAR
+from wdsprep.remixing.setup import HOW_TO_MEASURE, RemixSetup
+
+PICTURE = np.dtype("S16")  # the digest of a proved identity, or else empty
+_SAMPLES_AT_ONCE = 512
 
 
 class Survey:
@@ -30,122 +34,113 @@ class Survey:
         self._arrays: Mapping[str, np.ndarray] = np.load(io.BytesIO(data), allow_pickle=False)
 
     def array(self, name: str) -> np.ndarray:
-        """`rows`, `identity`, `area`, `file_hash`, `phash`, `contrast` or `embedding`: a value for each sample."""
+        """`rows`, or one of those that `_Notes` makes. Each has a value for each sample."""
         return self._arrays[name]
 
     def found_in_list(self, number: int) -> np.ndarray:
         return self._arrays[f"found_{number}"]
 
-    def names(self) -> list[list[str]]:
-        """Each sample's KEY and source key."""
-        return json.loads(self._arrays["names"].tobytes())
+    def lines(self) -> list[Line]:
+        """What is told of each sample if it is dropped."""
+        return json.loads(self._arrays["lines"].tobytes())
 
     def verdicts(self) -> dict[int, tuple[str, str]]:
         """By row: the reason and the detail of each sample that the selection drops."""
         return {row: (reason, detail) for row, reason, detail in json.loads(self._arrays["verdicts"].tobytes())}
 
 
-def _rows(shard: InputShard, table: np.ndarray) -> np.ndarray:
-    """From the shard's table of offsets, which has no checksum. `Packed` holds them against the headers."""
-    starts = table[:, 2] - tar.BLOCK
-    lengths = np.diff(starts, append=shard.entry.bytes - len(tar.END))
-    sizes = Counter(zip(table[:, 0].tolist(), table[:, 1].tolist(), strict=True))
-    has_its_buckets = {bucket_name(size): count for size, count in sizes.items()} == shard.entry.buckets
-    if starts[0] or (lengths <= 0).any() or (lengths % tar.BLOCK).any() or not has_its_buckets:
-        raise damaged(shard.name, "does not match its table of offsets")
-    rows = np.zeros(len(table), ROW)
-    rows["shard"], rows["start"], rows["blocks"] = shard.number, starts // tar.BLOCK, lengths // tar.BLOCK
-    rows["width"], rows["height"] = table[:, 0], table[:, 1]
-    return rows
-
-
-def _read(shard: InputShard, rows: np.ndarray) -> Iterator[tuple[slice, Packed]]:
-    """Fills in the rows' checksums. A copy must not give damaged bytes a fresh checksum, so the shard's is checked."""
-    digest, position, members = hashlib.sha256(), 0, shard.dataset.members
-    lengths = rows["blocks"].astype(np.int64) * tar.BLOCK
-    for run in batches(lengths):
-        (data,) = shard.read([(position, int(lengths[run].sum()))])
-        digest.update(data)
-        position += len(data)
-        packed, ends = Packed(data, lengths[run], members), np.cumsum(lengths[run]).tolist()
-        spans = zip([0, *ends], ends, strict=False)
-        rows["checksum"][run] = [checksum(packed.data[start:stop]) for start, stop in spans]
-        yield run, packed
-    digest.update(shard.read([(position, len(tar.END))])[0])
-    if digest.hexdigest() != shard.entry.sha256:
-        raise damaged(shard.name, "does not have its checksum")
-
-
-def _identities(samples: Sequence[Facts], packed: Packed, seed: int) -> np.ndarray:
-    """A random number for each image. A sample that tells nothing of its image goes by its own content."""
-    names = [facts.identity.encode("utf-8", "backslashreplace") for facts in samples]
-    for row, name in enumerate(names):
-        if not name:
-            names[row] = b"".join(packed.column(member, slice(row, row + 1))[0] for member in packed.members)
-    return np.array([xxhash.xxh3_64_intdigest(name, seed) for name in names], np.uint64)
-
-
-def _hexadecimal(samples: Sequence[Facts], measure: str, shard: InputShard) -> np.ndarray:
-    if any(measure not in facts.measures for facts in samples):
-        raise UsageError(f"the measures in {shard.name} have no {measure}; encode again with --set measure=true")
-    data = bytes.fromhex("".join(facts.measures[measure] for facts in samples))
-    return np.frombuffer(data, np.uint8).reshape(len(samples), -1)
-
-
-def _for_dedup(samples: Sequence[Facts], packed: Packed, shard: InputShard, setup: Setup) -> dict[str, np.ndarray]:
-    arrays = {"area": np.array([facts.area for facts in samples], np.int64)}
-    if setup.request.similarity:
-        column = shard.dataset.manifest.columns[setup.request.similarity.column]
-        arrays["embedding"] = decode_column(column.dtype, packed.column(column.member)).reshape(len(samples), -1)
-        return arrays
-    arrays["file_hash"] = np.ascontiguousarray(_hexadecimal(samples, "sha256", shard)[:, :16]).view("S16")[:, 0]
-    if setup.request.dedup == NEAR:
-        arrays["phash"] = _hexadecimal(samples, "phash", shard)
-        arrays["contrast"] = np.array([facts.measures["contrast"] for facts in samples], np.float32)
-    return arrays
+Surveys = Callable[[], Iterator[tuple[InputShard, slice, Survey]]]  # each with its place among all samples
 
 
 class _Notes:
     """What has been seen of one shard so far."""
 
-    def __init__(self, shard: InputShard, setup: Setup) -> None:
-        self._shard, self._setup = shard, setup
+    def __init__(self, shard: InputShard, setup: RemixSetup) -> None:
+        self._shard, self._setup, self._request = shard, setup, setup.request
+        self._columns, self._stored_fields = shard.dataset.manifest.columns, StoredFields(shard.dataset.manifest)
         self._arrays = defaultdict[str, list[np.ndarray]](list)
-        self._lists: dict[str, list[Any]] = {"names": [], "verdicts": []}
+        self._lists: dict[str, list[Any]] = {"lines": [], "verdicts": []}
+        self._count = 0
 
-    def add(self, first_row: int, packed: Packed) -> None:
-        request, arrays = self._setup.request, {}
-        samples = facts_of(packed, self._shard.dataset.manifest)
+    def needed_columns(self) -> list[Column]:
+        request = self._request
+        if not (request.split or request.may_drop or self._setup.merges):
+            return []
+        columns = with_role(self._columns.values(), Role.MEASURES, Role.RECORD)
+        if request.where or request.join:
+            columns = list(self._stored_fields.columns)
+        if request.similarity:
+            columns.append(self._columns[request.similarity.column])
+        return columns
+
+    def _identity(self, facts: Facts, row: int) -> Identity:
+        """A sample whose record tells nothing of its picture goes by the first member that shows it."""
+        if facts.identity:
+            return facts.identity
+        shown = (main_column(self._columns.values(), role) for role in (Role.IMAGE, Role.LATENT, Role.PATCHES))
+        names = [column.name for column in shown if column][:1] or list(self._columns)
+        return Identity.guessed_from(b"".join(self._shard.reader.read(row, names)[1]))
+
+    def _for_split(self, samples: Sequence[Facts]) -> dict[str, np.ndarray]:
+        lots = b"".join(self._identity(facts, row).digest[:8] for row, facts in enumerate(samples, self._count))
+        return {"lot": np.frombuffer(lots, ">u8").astype(np.uint64)}
+
+    def _for_merge(self, samples: Sequence[Facts]) -> dict[str, np.ndarray]:
+        keys = [facts.key for facts in samples]
+        numbers = [1 + xxhash.xxh32_intdigest(facts.members[RECORD.member]) // 2 for facts in samples]
+        return {"key": np.array(keys, bytes), "key_hash": name_hashes(keys), "key_number": np.array(numbers, np.uint32)}
+
+    def _for_dedup(self, samples: Sequence[Facts]) -> dict[str, np.ndarray]:
+        arrays, dedup = {"area": np.array([facts.area for facts in samples], np.int64)}, self._request.dedup
+        if self._request.similarity:
+            column = self._columns[self._request.similarity.column]
+            vectors = decode_column(column.dtype, [facts.members[column.member] for facts in samples])
+            arrays["embedding"] = vectors.reshape(len(samples), -1)
+        if dedup == EXACT and not all(facts.proved_identity for facts in samples):
+            raise UsageError(
+                f"--dedup {dedup} needs the files' hashes, and {self._shard.name} lacks them; {HOW_TO_MEASURE}"
+            )
+        if dedup == NEAR:
+            hashes = bytes.fromhex("".join(facts.measures["phash"] for facts in samples))
+            arrays["phash"] = np.frombuffer(hashes, np.uint8).reshape(len(samples), -1)
+            arrays["contrast"] = np.array([facts.measures["contrast"] for facts in samples], np.float32)
+        return arrays
+
+    def add(self, samples: Sequence[Facts]) -> None:
+        request, arrays = self._request, {}
+        if request.split or request.may_drop:
+            proved = (facts.proved_identity for facts in samples)
+            arrays["picture"] = np.array([identity.digest if identity else b"" for identity in proved], PICTURE)
         if request.split:
-            arrays["identity"] = _identities(samples, packed, request.shuffle or 0)
+            arrays |= self._for_split(samples)
+        if self._setup.merges:
+            arrays |= self._for_merge(samples)
         if request.dedup:
-            arrays |= _for_dedup(samples, packed, self._shard, self._setup)
+            arrays |= self._for_dedup(samples)
         if request.may_drop:
-            self._lists["names"] += [[facts.key, facts.record["source_key"]] for facts in samples]
+            self._lists["lines"] += [facts.line for facts in samples]
         if request.selects:
-            verdicts, found = self._setup.selection.judge(samples)
-            self._lists["verdicts"] += [[row, *verdict] for row, verdict in enumerate(verdicts, first_row) if verdict]
+            verdicts, found = self._setup.selection.judge(samples, self._stored_fields)
+            self._lists["verdicts"] += [[row, *verdict] for row, verdict in enumerate(verdicts, self._count) if verdict]
             arrays |= {f"found_{number}": places for number, places in enumerate(found)}
         for name, values in arrays.items():
             self._arrays[name].append(values)
+        self._count += len(samples)
 
-    def as_bytes(self, rows: np.ndarray) -> bytes:
+    def as_bytes(self) -> bytes:
         arrays = {name: np.concatenate(parts) for name, parts in self._arrays.items()}
         arrays |= {name: np.frombuffer(json.dumps(items).encode(), np.uint8) for name, items in self._lists.items()}
         buffer = io.BytesIO()
-        np.savez(buffer, allow_pickle=False, rows=rows, **arrays)
+        np.savez(buffer, allow_pickle=False, rows=rows_of(self._shard), **arrays)
         return buffer.getvalue()
 
 
-def survey_shard(shard: InputShard, setup: Setup) -> bytes:
+def survey_shard(shard: InputShard, setup: RemixSetup) -> bytes:
     """Raises OSError if the shard is damaged or out of reach."""
-    store, notes = shard.dataset.store, _Notes(shard, setup)
-    rows = _rows(shard, store.table(shard.place))
-    store.forget()
-    try:
-        for run, packed in _read(shard, rows):
-            if setup.request.split or setup.request.may_drop:
-                notes.add(run.start, packed)
-    except (ValueError, KeyError, TypeError, SyntaxError, ZeroDivisionError) as error:
-        raise damaged(shard.name, f"cannot be read ({error})") from None
-    return notes.as_bytes(rows)
+    notes = _Notes(shard, setup)
+    if columns := notes.needed_columns():
+        members, stored = [column.member for column in columns], shard.reader.scan([column.name for column in columns])
+        samples = (Facts(key, dict(zip(members, data, strict=True))) for key, data in stored)
+        while some := list(itertools.islice(samples, _SAMPLES_AT_ONCE)):
+            notes.add(some)
+    return notes.as_bytes()

@@ -137,9 +137,6 @@ class FilterSpec(Spec):
             if known in (None, when):
                 _check(text, condition, fields)
 
-    def check_fields(self, fields: Mapping[str, Any], corrects: object = None) -> None:
-        self.check(Fields({}, {}, fields), Known.FROM_ROW)
-
     def check_size(self, size: Size) -> None:
         if min(size) < self.min_side:
             raise Rejected("too_small", f"{size[0]}x{size[1]}")

@@ -18,7 +18,7 @@ from wdsprep.sources.finding.expand import Expander
 from wdsprep.sources.kinds import without_archive_suffix
 from wdsprep.sources.names import spelling, without_image_suffix
 from wdsprep.sources.spec import SourceSpec
-from wdsprep.storage.addresses import fingerprint, is_url, public_name
+from wdsprep.storage.addresses import fingerprint, is_url, public_name, without_credentials
 from wdsprep.storage.files import File
 from wdsprep.storage.output.database import query
 from wdsprep.text import storable
@@ -84,12 +84,12 @@ def identify(files: Sequence[File]) -> str:
 
 
 def as_key(value: Any) -> str | None:
-    """A key as text. pandas turns a column of ids into floats once one is missing."""
+    """A key as text, the same however a URL is signed. pandas turns a column of ids into floats once one is missing."""
     if value is None or value != value:
         return None
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return storable(str(value))
+    return without_credentials(storable(str(value)))
 
 
 class _Row(NamedTuple):

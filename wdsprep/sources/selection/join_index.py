@@ -16,7 +16,7 @@ from wdsprep.sources.spec import SourceSpec
 from wdsprep.sources.tables.table import Row, Table, read_table
 from wdsprep.sources.template import template_fields
 from wdsprep.storage import Folder
-from wdsprep.storage.addresses import fingerprint
+from wdsprep.storage.addresses import fingerprint, without_credentials
 from wdsprep.storage.files import File
 from wdsprep.storage.output.database import build_database
 from wdsprep.text import Decoder, storable
@@ -52,7 +52,7 @@ def _rows_of(
     for row in table.rows(list({key_column, *captions, *wanted.values()})):
         key, cells, path, name = (as_key(row.get(key_column)) or "").strip(), None, None, None
         if wanted:
-            cells = storable(fields.as_json({name: row.get(column) for name, column in wanted.items()}))
+            cells = without_credentials(storable(fields.as_json({name: row.get(x) for name, x in wanted.items()})))
         if spec.on == "key":
             path = without_image_suffix(spelling(key))
             name = path.rpartition("/")[2]

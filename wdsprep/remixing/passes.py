@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from wdsprep.dataset.manifest import Runtime
+from wdsprep.dataset.migrations import remixes
 from wdsprep.errors import Blame, OutputError, SourceError, blame_for, describe
 from wdsprep.jobs.passes import Pass, UnitQueue
 from wdsprep.records import Begin, End, Failure, Task, Unit
-from wdsprep.remixing.copy.fetching import Fetcher, fetching, lengths_of
+from wdsprep.remixing.copy.fetching import SampleFetcher, fetching, lengths_of
 from wdsprep.remixing.copy.packed import batches
 from wdsprep.remixing.copy.rewriting import Rewriter
 from wdsprep.remixing.copy.writing import CopiedBatch, DroppedBatch, RemixWriter
 from wdsprep.remixing.decide.survey import survey_shard
-from wdsprep.remixing.index import COPIED, DECISION, ROW, Workspace
+from wdsprep.remixing.index import DECISION, DROPPED, UnitRows
 from wdsprep.remixing.outputs import Output
-from wdsprep.remixing.setup import Setup
+from wdsprep.remixing.setup import RemixSetup
 from wdsprep.run.writing.writer import Writer
-from wdsprep.storage import Folder
 
 Chore = list[tuple[str, int]]  # units to write in one go through the inputs: the side and the number of each
 _RUNTIME = Runtime(device="copy", precisions={}, forms={}, batch_size=0, threads=1)
@@ -47,15 +47,16 @@ def _failure(error: Exception) -> Failure:
 class SurveyPass(Pass[int]):
     """Its units are the numbers of the inputs' shards."""
 
-    def __init__(self, setup: Callable[[], Setup], workspace: Workspace) -> None:
+    def __init__(self, setup: Callable[[], RemixSetup]) -> None:
         super().__init__()
-        self._setup, self._workspace = setup, workspace
+        self._setup = setup
 
     def work(self, units: UnitQueue[int]) -> None:
         """An earlier run or another part may have done a shard, or have come to the decision already."""
-        setup, folder = self._setup(), self._workspace.folder
+        setup = self._setup()
+        folder = setup.workspace.folder
         for number in units:
-            shard, name = setup.shards[number], self._workspace.survey_name(setup.digest, number)
+            shard, name = setup.shards[number], setup.workspace.survey_name(setup.digest, number)
             if not folder.exists(name):
                 if folder.exists(DECISION):
                     return
@@ -71,15 +72,16 @@ class SurveyPass(Pass[int]):
 
 
 class CopyPass(Pass[Chore]):
-    def __init__(self, setup: Callable[[], Setup], top: Folder, workspace: Workspace) -> None:
+    def __init__(self, setup: Callable[[], RemixSetup]) -> None:
         super().__init__()
-        self._setup, self._top, self._workspace = setup, top, workspace
+        self._setup = setup
 
     def work(self, units: UnitQueue[Chore]) -> None:
         setup, self._must_stop = self._setup(), units.must_stop
+        self._rows = UnitRows(setup.workspace, setup.shards)
         self._rewriter = Rewriter(setup.shards, setup.schema.columns, setup.schema.classes, setup.request.anonymous)
         with contextlib.suppress(_Stopped), _blaming_the_output(), contextlib.ExitStack() as exits:
-            outputs = {side: Output.stored(self._top, side) for side in setup.request.sides}
+            outputs = {side: Output.stored(setup.top, side) for side in setup.sides}
             writers = {side: exits.enter_context(self._writer(output)) for side, output in outputs.items()}
             for chore in units:
                 self._write([(writers[side], outputs[side].plan.units[number]) for side, number in chore])
@@ -94,14 +96,10 @@ class CopyPass(Pass[Chore]):
         tasks = {unit.index: Task(unit) for unit in output.plan.units}
         return RemixWriter(output.plan, output.ledger, tasks, self.tally, lambda: _RUNTIME)
 
-    def _rows(self, unit: Unit) -> np.ndarray:
-        if unit.kind != COPIED:
-            return np.empty(0, ROW)
-        return self._workspace.rows(unit.version.text)
-
     def _write(self, units: list[tuple[Writer, Unit]]) -> None:
-        all_rows, done = [self._rows(unit) for _, unit in units], 0
+        done = 0
         try:
+            all_rows = [self._rows.of(unit) for _, unit in units]
             with fetching(self._setup().shards, np.concatenate(all_rows), self._go_on) as fetcher:
                 for (writer, unit), rows in zip(units, all_rows, strict=True):
                     self._write_unit(writer, unit, rows, fetcher)
@@ -113,12 +111,16 @@ class CopyPass(Pass[Chore]):
                 writer.put(Begin(unit.index))
                 writer.put(End(unit.index, failure=_failure(error)))
 
-    def _write_unit(self, writer: Writer, unit: Unit, rows: np.ndarray, fetcher: Fetcher) -> None:
+    def _write_unit(self, writer: Writer, unit: Unit, rows: np.ndarray, fetcher: SampleFetcher) -> None:
         writer.put(Begin(unit.index))
-        if unit.kind != COPIED:
-            writer.put(DroppedBatch(unit.index, lines=self._workspace.piece(unit.version.text), progress=1))
+        if unit.kind == DROPPED:
+            writer.put(DroppedBatch(unit.index, lines=self._setup().workspace.piece(unit.version.text), progress=1))
         for run in batches(lengths_of(rows)):
             self._go_on()
-            packed = self._rewriter.rewrite(fetcher.fetch(rows[run]), rows[run])
-            writer.put(CopiedBatch(unit.index, packed=packed, rows=rows[run], progress=run.stop / len(rows)))
+            own, new_keys = rows[run], []
+            if remixes.renumbers(unit.kind):
+                new_keys = remixes.new_keys(unit.index, range(len(rows))[run])
+            packed = self._rewriter.rewrite(fetcher.fetch(own), own, new_keys)
+            sizes = np.column_stack([own["width"], own["height"]])
+            writer.put(CopiedBatch(unit.index, packed=packed, sizes=sizes, progress=run.stop / len(rows)))
         writer.put(End(unit.index, read=unit.estimate))

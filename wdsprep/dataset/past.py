@@ -1,0 +1,131 @@
+"""A dataset's past: the samples that each earlier step left out, why, and which sample a duplicate gave way to.
+
+It lies in files of JSON lines that the manifest lists. A file is named by its digest, so datasets that share a part of
+their past, such as the sides of a split, bring that part into a merge only once. What `encode` skipped in making
+the dataset itself is in its lists of skips, and joins those files when the past is handed on.
+"""
+
+import hashlib
+import itertools
+import json
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from wdsprep.dataset import layout
+from wdsprep.dataset.files import damaged
+from wdsprep.dataset.identity import IDENTITY_FIELD
+from wdsprep.dataset.manifest import Checksummed
+from wdsprep.dataset.migrations.remixes import upgraded_drop
+from wdsprep.dataset.reader import Reader
+from wdsprep.storage import Folder, open_folder
+from wdsprep.storage.addresses import is_http, without_credentials
+
+PAST = f"{layout.STATE}/past"
+_LINES_PER_FILE = 100_000
+_ANONYMOUS_FIELDS = ("step", "reason", "key", "first_key", "dataset")
+
+Line = dict[str, Any]  # docs/format.md has its fields
+Warn = Callable[[str], None]
+
+
+def _skip_lists(reader: Reader) -> Iterator[bytes]:
+    files = reader.files
+    if not (is_http(files.root) or files.root.startswith("hf://")):
+        names = sorted(open_folder(files.root).names(layout.SKIPPED))
+        yield from (files.read(f"{layout.SKIPPED}/{name}") or b"" for name in names)
+        return
+    last_with_a_shard = max((shard.unit for shard in reader.shards), default=0)
+    for unit in itertools.count():  # a web server cannot list them
+        if data := files.read(layout.skips_name(unit)):
+            yield data
+        elif unit > last_with_a_shard:
+            return
+
+
+def as_past(skip: Line) -> Line:
+    """A line of a list of skips. In those of `encode`, the `key` is the sample's name in its source."""
+    if "dataset" in skip:
+        return {"step": "remix"} | upgraded_drop(skip)
+    return {"step": "encode"} | {"source_key" if name == "key" else name: value for name, value in skip.items()}
+
+
+def _own_skips(reader: Reader) -> Iterator[Line]:
+    """A remix has put them among its past's files already, for all sides of a split."""
+    manifest = reader.manifest
+    if not manifest.skipped or (manifest.remix and manifest.past):
+        return
+    for data in _skip_lists(reader):
+        try:
+            yield from (as_past(json.loads(line)) for line in data.splitlines())
+        except (ValueError, TypeError, AttributeError):
+            raise damaged(f"{reader.url}/{layout.SKIPPED}", "holds a damaged list") from None
+
+
+def _as_files(lines: Iterable[Line]) -> Iterator[bytes]:
+    texts = (without_credentials(json.dumps(line)).encode() + b"\n" for line in lines)
+    while data := b"".join(itertools.islice(texts, _LINES_PER_FILE)):
+        yield data
+
+
+def _files_of(reader: Reader, warn: Warn) -> Iterator[bytes]:
+    for entry in reader.manifest.past:
+        name = f"{PAST}/{posixpath.basename(entry.name)}"
+        data = reader.files.read(name)
+        if data is None:
+            warn(f"{reader.url} lacks {name}, so a takedown cannot follow the samples that were dropped from it")
+        elif hashlib.sha256(data).hexdigest() != entry.sha256:
+            raise OSError(f"{reader.url}/{name} is damaged; restore it, or delete it to go on without it")
+        else:
+            yield data
+    yield from _as_files(_own_skips(reader))
+
+
+def _distinct_files(readers: Sequence[Reader], warn: Warn) -> Iterator[bytes]:
+    seen = set()
+    for reader in readers:
+        for data in _files_of(reader, warn):
+            if (digest := hashlib.sha256(data).digest()) not in seen:
+                seen.add(digest)
+                yield data
+
+
+def _parsed(data: bytes) -> list[Line]:
+    return json.loads(b"[%b]" % b",".join(data.splitlines()))
+
+
+def read(readers: Sequence[Reader], warn: Warn) -> Iterator[list[Line]]:
+    """The past of these datasets, many lines at a time. Each dataset's oldest come first."""
+    return map(_parsed, _distinct_files(readers, warn))
+
+
+def anonymous(line: Line) -> Line:
+    """Without any name or detail. Only a duplicate tells its picture, which a takedown needs to find the copy."""
+    fields = (*_ANONYMOUS_FIELDS, IDENTITY_FIELD) if "kept" in line or "reason" not in line else _ANONYMOUS_FIELDS
+    harmless = {name: value for name, value in line.items() if name in fields}
+    if "reason" in line:
+        harmless = {IDENTITY_FIELD: ""} | harmless | {"detail": ""}
+    if "kept" in line:
+        harmless["kept"] = anonymous(line["kept"])
+    return harmless
+
+
+def _save(data: bytes, folder: Folder) -> Checksummed:
+    sha256 = hashlib.sha256(data).hexdigest()
+    name = f"{PAST}/{sha256[:32]}.jsonl"
+    if not folder.exists(name):
+        folder.write(name, data)
+    return Checksummed(name=name, sha256=sha256)
+
+
+def hand_on(
+    readers: Sequence[Reader], folder: Folder, warn: Warn, dropped: Iterable[Line] = (), is_anonymous: bool = False
+) -> list[Checksummed]:
+    """Stores the past of a dataset that is made from these, and gives the `past` of its manifest.
+
+    `dropped` are the samples that the step which makes it leaves out.
+    """
+    files: Iterable[bytes] = itertools.chain(_distinct_files(readers, warn), _as_files(dropped))
+    if is_anonymous:
+        files = _as_files(anonymous(line) for data in files for line in _parsed(data))
+    return [_save(data, folder) for data in files]
