@@ -29,9 +29,9 @@ def _timed_start(what: str, pattern: str, out: Path) -> Plan:
     return draft.plan
 
 
-def _pretend(units: list[Unit], out: Path) -> None:
+def _pretend(units: list[Unit], digest: str, out: Path) -> None:
     (out / layout.RECEIPTS).mkdir(exist_ok=True)
-    sums, digest = Sums(count=10**7, total=[0.1] * 4, squares=[1e7] * 4), Recipe().digest()
+    sums = Sums(count=10**7, total=[0.1] * 4, squares=[1e7] * 4)
     for unit in units:
         shard = Shard(
             name=layout.shard_name(unit.index, 0), samples=10_000, bytes=0, sha256="0" * 64, buckets={"256x256": 10_000}
@@ -60,9 +60,9 @@ def run(setup: Setup) -> None:
         (folder / f"{number:06d}.tar").touch()
     pattern, out = f"{folder}/{{000000..{UNITS - 1:06d}}}.tar", setup.scratch / "billion"
     plan = _timed_start("made", pattern, out)
-    _pretend(plan.units[:-1000], out)
+    _pretend(plan.units[:-1000], plan.digest, out)
     _timed_start("resumed", pattern, out)
-    _pretend(plan.units[-1000:], out)
+    _pretend(plan.units[-1000:], plan.digest, out)
     start = time.perf_counter()
     samples, seconds = wdsprep.prepare(pattern, out, quiet=True).samples, time.perf_counter() - start
     line(f"finalised, with {samples:,} samples", f"{seconds:.1f} s", ceiling(seconds, 60, " s"))

@@ -22,16 +22,6 @@ class UsageError(Exception):
     """A wrong call or unusable input. The message names the cause and the fix."""
 
 
-class ReadsOtherwise(UsageError):
-    """An earlier version began this dataset, and misread something that this one reads rightly."""
-
-    def __init__(self, correction: str) -> None:
-        super().__init__(
-            f"an earlier version of wdsprep began this dataset, and {correction}. Going on would mix two meanings in "
-            "one dataset; encode into another --out"
-        )
-
-
 class AlreadyReported(UsageError):
     """Under torchrun, rank 0 prints an error once and then every rank raises this."""
 

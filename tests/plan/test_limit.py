@@ -106,7 +106,7 @@ def test_url_lists_are_not_downloaded_far_past_the_limit(tmp_path, site, encode,
     urls = [site.add(f"{number}.jpg", kit.jpeg(number)) for number in range(12)]
     lists = [kit.write(tmp_path / f"{n}.txt", "\n".join(urls[n : n + 4])) for n in (0, 4, 8)]
     widths = rounds_for(8)
-    encode(lists, {"limit": 2, "vae": "none"})
+    encode(lists, {"limit": 2, "vae": "none", "source.download.private_hosts": True})
     assert (widths, len(site.hits(".jpg"))) == ([1], 4)
 
 

@@ -11,6 +11,13 @@ from releases import record
 
 import wdsprep
 from wdsprep.dataset import layout
+from wdsprep.jobs.ledger import Ledger
+from wdsprep.plan.merging import match
+from wdsprep.plan.plan import load_plan
+from wdsprep.plan.standing import Standing
+from wdsprep.records import Unit, Version
+from wdsprep.sources.base import Context, Listing
+from wdsprep.storage import open_folder
 
 VERSIONS = sorted(path.name.removesuffix(".tar.xz") for path in record.HERE.glob("*.tar.xz"))
 since_remix = pytest.mark.parametrize("root", VERSIONS[1:], indirect=True)
@@ -56,7 +63,7 @@ def test_an_unfinished_run_goes_on_to_the_same_samples(root, name):
     done = kit.receipt_times(out := root / name)
     assert go_on(root, name).complete
     assert done.items() < kit.receipt_times(out).items()
-    assert kit.manifest(out)["format_version"] == layout.FORMAT_VERSION
+    assert kit.manifest(out)["format_version"] == 2
     for ours, old in zip(wdsprep.Dataset(out), wdsprep.Dataset(root / "finished"), strict=True):
         assert [ours[x] for x in ("key", "txt", "cls")] == [old[x] for x in ("key", "txt", "cls")]
         assert old["json"].items() <= ours["json"].items()
@@ -106,3 +113,16 @@ def test_the_state_of_a_mix_resumes_on_any_world_size(root, world_size):
     saved, loader = json.loads((root / "mix.json").read_text()), record.mix(root, world_size)
     loader.load_state_dict(saved["state"])
     assert record.draws(loader) == saved["rest"][str(world_size)] != []
+
+
+@pytest.mark.parametrize(("size", "changed"), [(20480, []), (30720, [0])])
+def test_an_object_that_was_planned_by_its_gcs_etag_goes_by_its_size(root, size, changed):
+    name, out = "gs://bucket/a.tar", root / "even"
+    etag = "20480 bytes, etag CKih16GjycICEAE="
+    kit.edit_json(out / layout.plan_name(0), lambda x: x | {"units": [["tar", name, etag, *x["units"][0][3:]]]})
+    kit.edit_json(out / layout.receipt_name(0), lambda x: x | {"identity": etag})
+    plan = load_plan(folder := open_folder(str(out)))
+    receipts, _ = Standing(plan, Ledger(folder)).sort_out()
+    listing = Listing(print, units=[Unit("tar", name, Version("generation 1", size=size))])
+    merged = match(plan.units, listing, receipts, Context(plan.recipe.source, plan.recipe.limits))
+    assert (list(receipts), list(merged.changed)) == ([0], changed)

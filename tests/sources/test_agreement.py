@@ -110,6 +110,7 @@ _expected = {}
 def test_a_source_agrees_with_the_local_tar(way, photos, tmp_path, request, encode, vae_path):
     offer = Offer(photos, tmp_path / "in", request)
     fields = {"vae.latent": "mean", "vae.model": os.environ.get("WDSPREP_TEST_VAE", vae_path)}
+    fields["source.download.private_hosts"] = True
     if not _expected:
         local = encode(kit.write_tar(tmp_path / "local.tar", offer.files), fields, batch_size=1)
         _expected["latents"] = kit.stack(local)

@@ -54,7 +54,7 @@ class Ledger:
         self.generation = 0  # of the plan that this job follows
         self._has_announced = False
 
-    def follow(self, generation: int, is_replaceable: bool = False) -> None:
+    def follow(self, generation: int) -> None:
         """Sets the fence."""
         self.generation, self._has_announced = generation, False
 

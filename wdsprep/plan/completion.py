@@ -13,6 +13,7 @@ import wdsprep
 from wdsprep.dataset import layout
 from wdsprep.dataset.foreign import shard_lists
 from wdsprep.dataset.manifest import Checksummed, Damaged, Manifest, ShardEntry, Statistics
+from wdsprep.dataset.migrations.stored import OFFSETS
 from wdsprep.jobs.handover import Handover, abort_unfinished_uploads, clear_uploads
 from wdsprep.jobs.ledger import Ledger
 from wdsprep.jobs.receipts import Receipt
@@ -177,7 +178,8 @@ def _replace_manifest(plan: Plan, ledger: Ledger, manifest: Manifest, is_locked:
     _remove_stray_shards(ledger, plan, manifest)
     _write_summary(ledger, manifest, is_locked)
     ledger.remove_fenced(layout.CHANGING, lambda: is_locked or _rests_on_the_receipts(ledger, manifest))
-    folder.remove(INDEXES)
+    for directory in (INDEXES, OFFSETS):
+        folder.remove(directory)
     return ledger.is_complete()
 
 

@@ -23,7 +23,7 @@ _PLAIN_SECTIONS = "source", "filter", "image", "limits"
 def _parse_yaml(text: str, where: str) -> Any:
     import yaml
 
-    class Loader(yaml.SafeLoader):
+    class YamlLoader(yaml.SafeLoader):
         """Refuses a repeated key, of which PyYAML would keep the last in silence."""
 
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
@@ -33,7 +33,7 @@ def _parse_yaml(text: str, where: str) -> Any:
             return super().construct_mapping(node, deep)
 
     try:
-        return yaml.load(text, Loader)
+        return yaml.load(text, YamlLoader)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or " ".join(str(error).split())

@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from wdsprep.dataset.columns import RECORD, Column, Role, with_role
-from wdsprep.dataset.files import open_uncached
-from wdsprep.dataset.reader import Store
+from wdsprep.dataset.opening import open_uncached
+from wdsprep.dataset.reader import Reader
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.jobs.receipts import Receipt
 from wdsprep.pipeline.probe import Findings
@@ -36,12 +36,12 @@ def _facts(members: Mapping[str, bytes]) -> Facts:
 
 
 def _stored(plan: Plan, receipt: Receipt, columns: Sequence[Column], location: str) -> dict[str, Facts]:
-    store, found = Store(open_uncached(location, 1), summarize(plan, [receipt])), {}
-    for number, shard in enumerate(store.shards):
-        for row in range(shard.samples):
-            key, members = store.read(number, row, [column.name for column in columns])
-            found[key] = _facts(dict(zip((column.member for column in columns), members, strict=True)))
-    return found
+    reader = Reader(open_uncached(location, 1), summarize(plan, [receipt]), is_finished=False)
+    return {
+        key: _facts(dict(zip((column.member for column in columns), members, strict=True)))
+        for number in range(len(reader.shards))
+        for key, members in reader.shard(number).scan([column.name for column in columns])
+    }
 
 
 def _read_again(unit: Unit, work: Work, columns: Sequence[Column], count: int) -> dict[str, Facts]:

@@ -118,6 +118,9 @@ def test_parquet_as_the_datasets_library_writes_it(tmp_path, encode):
     assert len(kit.receipt_times(out)) == 3
 
 
+ON_LOOPBACK = {"source.download.private_hosts": True}
+
+
 @pytest.fixture
 def coco(site):
     images = [{"id": n, "file_name": f"{n}.jpg", "coco_url": site.add(f"{n}.jpg", kit.jpeg(n))} for n in range(6)]
@@ -127,11 +130,13 @@ def coco(site):
 
 def test_coco_order_shuffle_and_all_captions(tmp_path, encode, site, coco):
     source, order = kit.write(tmp_path / "captions.json", coco.encode("utf-8-sig")), [4, 2, 0, 1, 3]
-    assert kit.captions(encode(source, {"source.coco.captions": "all"})) == [f"{n}{x}" for n in order for x in "ab"]
+    assert kit.captions(encode(source, ON_LOOPBACK | {"source.coco.captions": "all"})) == [
+        f"{n}{x}" for n in order for x in "ab"
+    ]
     assert encode.result.skipped == {"no_caption": 1}
     random.Random(3).shuffle(order)
     del site.files["2.jpg"]
-    assert kit.captions(encode(source, {"source.coco.shuffle": 3})) == [f"{n}a" for n in order if n != 2]
+    assert kit.captions(encode(source, ON_LOOPBACK | {"source.coco.shuffle": 3})) == [f"{n}a" for n in order if n != 2]
     assert encode.result.skipped == {"download_failed": 1, "no_caption": 1}
 
 
@@ -140,7 +145,7 @@ def test_a_member_of_the_coco_zip_is_chosen(tmp_path, encode, coco):
     source = kit.write(tmp_path / "a.zip", kit.zip_bytes(files))
     with pytest.raises(UsageError, match="captions_train.json, .*captions_val.json; .*source.coco.member"):
         encode(source)
-    assert len(kit.captions(encode(source, {"source.coco.member": "captions_train.json"}))) == 5
+    assert len(kit.captions(encode(source, ON_LOOPBACK | {"source.coco.member": "captions_train.json"}))) == 5
 
 
 @pytest.mark.parametrize("spelling", ["{}", "{:.1f}", "{:.1E}", "{:.18e}"])
@@ -159,7 +164,10 @@ def test_a_folder_inside_another_source_is_refused(tmp_path, encode):
 
 def test_an_empty_first_caption_does_not_cost_the_others(tmp_path, encode, coco):
     source = kit.write(tmp_path / "captions.json", coco.replace('"4a"', '""'))
-    assert kit.captions(encode(source, {"source.coco.captions": "all", "filter.need_caption": True}))[0] == "4b"
+    assert (
+        kit.captions(encode(source, ON_LOOPBACK | {"source.coco.captions": "all", "filter.need_caption": True}))[0]
+        == "4b"
+    )
 
 
 @pytest.mark.parametrize("other", ["data/train.parquet", "more.zip", "more.tar"])

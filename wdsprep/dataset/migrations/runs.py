@@ -8,6 +8,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from wdsprep.dataset.migrations.stored import column_as_today, runtime_as_today
+
 Json = dict[str, Any]
 
 # Those releases' digests of a recipe left its defaults out, and cannot be computed today. A folder only ever held the
@@ -52,13 +54,12 @@ def _columns(plan: Json) -> list[Json]:
         info = column["info"]
         is_copied = info.get("encoder") in plan["copied"] or column["dtype"] in ("image", "json")
         entry = {name: column[name] for name in ("member", "dtype", "shape")}
-        columns.append(entry | info | {"copied": is_derived and is_copied})
+        columns.append(column_as_today(entry | info) | {"copied": is_derived and is_copied})
     return columns
 
 
 def plan_as_today(plan: Json) -> Json:
-    """Only a plan of format 2 states its digest."""
-    if "digest" in plan:
+    if plan["format_version"] > 1:
         return plan
     rows, table = plan["units"], (plan["recipe"].get("join") or {}).get("table", "")
     trees = list({row[1] for row in rows if row[0] in _TREES})
@@ -87,10 +88,9 @@ def receipt_as_today(receipt: Json) -> Json:
     """
     if "content" in receipt:
         return receipt
-    runtime = receipt["runtime"]
     return receipt | {
         "recipe": _DIGEST,
-        "runtime": runtime | {"forms": {name: form or "library" for name, form in runtime["forms"].items()}},
+        "runtime": runtime_as_today(receipt["runtime"]),
         "deserves_another_try": bool(receipt["damage"]) and not (receipt["written"] or receipt.get("source_failed")),
     }
 

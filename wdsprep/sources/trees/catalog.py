@@ -27,7 +27,7 @@ _AFTER_ALL_NAMES = "\U0010ffff"
 Describe = Callable[[str], tuple[Any, Any]]
 
 
-class Entry(NamedTuple):
+class Listed(NamedTuple):
     """All that identifies one sample's content. A unit's version is a digest of these, so their layout is fixed."""
 
     key: str
@@ -138,7 +138,7 @@ class Catalog:
 
     def _row(self, group: Group, describe: Describe, class_of: classes.ClassOf | None) -> tuple[Any, ...]:
         if group.problem:
-            return Entry(group.key, group.problem), []
+            return Listed(group.key, group.problem), []
         name, row = self._names[group.first], self._described.row(group)
         label = row.label
         if class_of:
@@ -150,7 +150,7 @@ class Catalog:
         new = [x for x in map(picture_name, self._context.new_view_files) if x in sidecars]
         unversioned = {suffix: describe(self._names[sidecars.pop(suffix)]) for suffix in new}
         files = [describe(self._names[at]) for at in (group.first, *sidecars.values())]
-        entry = Entry(group.key, None, [content for content, _ in files], list(sidecars), row.meta, row.caption, label)
+        entry = Listed(group.key, None, [content for content, _ in files], list(sidecars), row.meta, row.caption, label)
         return entry, [place for _, place in files], group.has_namesake, unversioned
 
     def add_units(self, kind: str, describe: Describe, access: Callable[[str], Any], class_folders: bool) -> None:
@@ -161,7 +161,7 @@ class Catalog:
         def row(number: int) -> tuple[Any, ...]:
             if number < len(groups):
                 return self._row(groups[number], describe, class_of)
-            return Entry(absent[number - len(groups)], ["no_image", "only the metadata table names it"]), []
+            return Listed(absent[number - len(groups)], ["no_image", "only the metadata table names it"]), []
 
         names = [self._names[group.first] for group in groups]
         names += [f"{_AFTER_ALL_NAMES}{number:09d}" for number in range(len(absent))]
@@ -171,7 +171,7 @@ class Catalog:
 
 def to_sample(row: Any, read: Callable[[Any, Any], bytes], context: Context, progress: float) -> Sample | Skip:
     """`read` takes the two halves of what `describe` gave for a file."""
-    entry, places = Entry(*row[0]), row[1]
+    entry, places = Listed(*row[0]), row[1]
     if entry.problem:
         return Skip(entry.key, *entry.problem)
     has_namesake, unversioned = row[2:]

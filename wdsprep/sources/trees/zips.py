@@ -114,7 +114,7 @@ class Zips(Source[ZipAccess]):
                 return fetched[place[0]]
             return _read_member(handle, content, place)
 
-        def fetch_in_order(entry: catalog.Entry, places: list[Any]) -> None:
+        def fetch_in_order(entry: catalog.Listed, places: list[Any]) -> None:
             """Each step back in a remote file would be a new request."""
             fetched.clear()
             for place, content in sorted(zip(places, entry.files, strict=True)):
@@ -124,5 +124,5 @@ class Zips(Source[ZipAccess]):
         with access.file.open() as handle:
             for number, row in enumerate(rows, 1):
                 if not access.file.is_local:
-                    fetch_in_order(catalog.Entry(*row[0]), row[1])
+                    fetch_in_order(catalog.Listed(*row[0]), row[1])
                 yield catalog.to_sample(row, read_member, context, number / len(rows))
