@@ -2,7 +2,7 @@
 
 import heapq
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +11,6 @@ from PIL import Image
 
 from wdsprep.audit.originals import Place, find_originals
 from wdsprep.audit.preview import any_places, kept_images, latent_decoder
-from wdsprep.audit.replay import find_rows
 from wdsprep.audit.sheet import TILE, TILES_ACROSS, Strip, Tile
 from wdsprep.audit.state import State
 from wdsprep.dataset.columns import MEASURES, RECORD
@@ -21,6 +20,7 @@ from wdsprep.remixing.job import scratch_job
 from wdsprep.remixing.request import Request
 from wdsprep.run.options import Options
 from wdsprep.run.reporting.summary import describe_counts
+from wdsprep.storage.addresses import without_credentials
 
 
 def _thumbnail(pixels: np.ndarray) -> np.ndarray:
@@ -37,13 +37,13 @@ class Gallery:
     warn: Callable[[str], None]
 
     def _stored_picture(self, place: Place) -> np.ndarray | None:
-        store, latent = self.state.store, self.state.manifest.latent
-        for name in kept_images(store):
-            return store.sample(*place, [name])[1][name].transpose(1, 2, 0)
+        reader, latent = self.state.reader, self.state.manifest.latent
+        for name in kept_images(reader):
+            return reader.sample(*place, [name])[1][name].transpose(1, 2, 0)
         if not latent:
             return None
         decode = latent_decoder(self.state, self.options, self.trusted)
-        return decode(store.sample(*place, [latent.name])[1][latent.name])
+        return decode(reader.sample(*place, [latent.name])[1][latent.name])
 
     def _originals(self, places: Sequence[Place]) -> dict[str, np.ndarray]:
         found = {}
@@ -56,12 +56,12 @@ class Gallery:
 
     def tiles(self, places: Iterable[Place]) -> dict[str, Tile]:
         """By key: the whole source image, or else the kept image or the decoded latent, with what is known of it."""
-        store, in_order, tiles = self.state.store, sorted(set(places)), {}
+        reader, in_order, tiles = self.state.reader, sorted(set(places)), {}
         originals = self._originals(in_order)
         for place in in_order:
-            key, stored = store.sample(*place, [x.name for x in (RECORD, MEASURES) if x.name in store.columns])
+            key, stored = reader.sample(*place, [x.name for x in (RECORD, MEASURES) if x.name in reader.columns])
             record, measures = stored[RECORD.name], stored.get(MEASURES.name)
-            lines = [record["source_key"] or key, f"{record['width']} x {record['height']}"]
+            lines = [without_credentials(record["source_key"]) or key, f"{record['width']} x {record['height']}"]
             if measures:
                 lines.append(f"sharpness {measures['sharpness']:.0f}, contrast {measures['contrast']:.0f}")
             pixels = originals[key] if key in originals else self._stored_picture(place)
@@ -69,48 +69,74 @@ class Gallery:
         return tiles
 
     def of_any_samples(self, count: int, seed: int) -> Strip:
-        tiles = self.tiles(any_places(self.state.store, count, seed)[:count])
+        tiles = self.tiles(any_places(self.state.reader, count, seed)[:count])
         return Strip("Samples and their measures", list(tiles.values()))
 
-    def of_dropped(self, request: Request, count: int, seed: int) -> tuple[list[Strip], str]:
-        """Up to `count` samples that fail a condition and `count` groups, and a sentence with the full counts."""
-        with scratch_job(request, quiet=True) as job:
-            _, decider = job.survey_alone()
-            chosen = _choose(decider.choose()[1].lines(), count, seed)
-        if not chosen.counts:
-            return [], "no sample would be dropped"
-        keys = [line["key"] for line in chosen.filtered] + [key for group in chosen.groups for key in group]
-        tiles, strips = self.tiles(find_rows(self.state, keys).values()), []
-        if chosen.filtered:
-            failing = [tiles[line["key"]].with_line(line["detail"]) for line in chosen.filtered]
-            strips.append(Strip("Each of these fails a condition of --where", failing))
-        for stays, *dropped in chosen.groups:
-            group = [tiles[stays].with_line("stays"), *(tiles[key].with_line("dropped") for key in dropped)]
-            strips.append(Strip("A group of duplicates", group))
-        total = sum(chosen.counts.values())
-        verdict = f"{total:,} of {self.state.manifest.samples:,} samples would be dropped"
-        return strips, f"{verdict} ({describe_counts(chosen.counts)})"
+    def tiles_of_keys(self, keys: Iterable[str]) -> dict[str, Tile]:
+        reader, wanted, places = self.state.reader, set(keys), list[Place]()
+        for number in range(len(reader.shards)):
+            if len(places) < len(wanted):
+                places += [(number, row) for row, key in enumerate(reader.shard(number).keys) if key in wanted]
+        return self.tiles(places) if places else {}
 
 
 @dataclass(frozen=True)
 class _Chosen:
     counts: Counter[str]  # of all that would be dropped, by reason
     filtered: list[Line]
-    groups: list[list[str]]  # keys; the first of each stays
+    groups: list[list[Line]]  # the first of each stays
+
+    @property
+    def lines(self) -> list[Line]:
+        return [*self.filtered, *(line for group in self.groups for line in group)]
 
 
 def _choose(lines: Iterable[Line], count: int, seed: int) -> _Chosen:
+    """They stay in the order in which they are stored."""
     counts, draws = Counter[str](), random.Random(seed)
-    filtered: list[tuple[float, str, Line]] = []  # a heap of those with the highest random numbers
-    groups = defaultdict[str, list[str]](list)
-    for line in lines:
+    filtered: list[tuple[float, int, Line]] = []  # a heap of those with the highest random numbers
+    groups: dict[tuple[int, str], list[Line]] = {}
+    for position, line in enumerate(lines):
         counts[line["reason"]] += 1
         if line["reason"] != DUPLICATE:
-            heapq.heappush(filtered, (draws.random(), line["key"], line))
+            heapq.heappush(filtered, (draws.random(), position, line))
             if len(filtered) > count:
                 heapq.heappop(filtered)
-        elif len(groups[line["kept"]["key"]]) < TILES_ACROSS - 1:
-            groups[line["kept"]["key"]].append(line["key"])
-    shown = sorted(draws.sample(sorted(groups), min(count, len(groups))))
-    in_order = sorted((line for _, _, line in filtered), key=lambda line: line["key"])
-    return _Chosen(counts, in_order, [[key, *groups[key]] for key in shown])
+            continue
+        kept = line["kept"]
+        group = groups.setdefault((kept["dataset"], kept["key"]), [kept])
+        if len(group) < TILES_ACROSS:
+            group.append(line)
+    all_groups, in_order = list(groups.values()), sorted(filtered, key=lambda entry: entry[1])
+    shown = sorted(draws.sample(range(len(groups)), min(count, len(groups))))
+    return _Chosen(counts, [line for _, _, line in in_order], [all_groups[number] for number in shown])
+
+
+def strips_of_dropped(galleries: Sequence[Gallery], request: Request, count: int, seed: int) -> tuple[list[Strip], str]:
+    """Up to `count` samples that fail a condition and `count` groups, and a sentence with the full counts.
+
+    There is a gallery for each dataset that the request reads, such as each side of a split.
+    """
+    with scratch_job(request, quiet=True) as job:
+        _, decider = job.survey_alone()
+        chosen = _choose(decider.choose()[1].lines(), count, seed)
+    if not chosen.counts:
+        return [], "no sample would be dropped"
+    tiles = [
+        gallery.tiles_of_keys([line["key"] for line in chosen.lines if line["dataset"] == number])
+        for number, gallery in enumerate(galleries)
+    ]
+
+    def tile(line: Line, heading: str) -> Tile:
+        """A sample that would stay under a new KEY cannot be looked up."""
+        return tiles[line["dataset"]].get(line["key"], Tile(None, [line["source_key"]])).with_line(heading)
+
+    strips = []
+    if chosen.filtered:
+        failing = [tile(line, line["detail"]) for line in chosen.filtered]
+        strips.append(Strip("Each of these fails a condition of --where", failing))
+    for stays, *dropped in chosen.groups:
+        strips.append(Strip("A group of duplicates", [tile(stays, "stays"), *(tile(x, "dropped") for x in dropped)]))
+    total = sum(gallery.state.manifest.samples for gallery in galleries)
+    verdict = f"{chosen.counts.total():,} of {total:,} samples would be dropped"
+    return strips, f"{verdict} ({describe_counts(chosen.counts)})"

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from wdsprep.audit.state import State
 from wdsprep.dataset import layout
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.run.reporting.summary import describe_column, describe_notes
+from wdsprep.storage.addresses import without_credentials
 from wdsprep.text import first_few, human_bytes
 
 _EXAMPLES = 3
@@ -24,7 +26,7 @@ def _examples(state: State) -> dict[str, list[dict[str, str]]]:
             break
         if state.plan and (receipt := state.ledger.receipt(unit)) and lacking & receipt.skipped.keys():
             for line in (state.ledger.folder.read(layout.skips_name(unit)) or b"").splitlines():
-                skip = json.loads(line)
+                skip = json.loads(without_credentials(line.decode()))
                 if len(examples := found.get(skip.pop("reason"), [{}] * _EXAMPLES)) < _EXAMPLES:
                     examples.append({"source": state.plan.units[unit].source, **skip})
     return found
@@ -40,13 +42,13 @@ class Inspection:
     spread: Spread | None
 
     @classmethod
-    def of(cls, location: str) -> "Inspection":
-        state, units, failures = State.of(location), None, []
+    def of(cls, state: State) -> "Inspection":
+        units, failures = None, []
         if state.plan:
             units = len(state.finished), len(state.plan.units)
         if not state.complete:
             failures = state.ledger.failures(state.finished)
-        return cls(state.manifest, state.complete, units, failures, _examples(state), spread_of(state.store))
+        return cls(state.manifest, state.complete, units, failures, _examples(state), spread_of(state.reader))
 
     @property
     def bytes_per_sample(self) -> int | None:
@@ -98,6 +100,23 @@ class Inspection:
             lines += [_describe_skip(skip) for skip in self.examples[reason]]
         lines += [f"Failed: {failure['source']}: {failure['error']}" for failure in self.failures[:10]]
         return lines + describe_notes(manifest)
+
+
+def report_as_json(sides: Mapping[str, Inspection]) -> dict[str, Any]:
+    """Of a dataset, whose one side has no name, or of a split."""
+    if "" in sides:
+        return sides[""].as_json()
+    return {
+        "complete": all(side.complete for side in sides.values()),
+        "samples": sum(side.manifest.samples for side in sides.values()),
+        "sides": {name: side.as_json() for name, side in sides.items()},
+    }
+
+
+def report_as_text(sides: Mapping[str, Inspection]) -> str:
+    if "" in sides:
+        return "\n".join(sides[""].lines())
+    return "\n\n".join("\n".join([f"Side {name}:", *side.lines()]) for name, side in sides.items())
 
 
 def _numbers(values: list[float]) -> str:

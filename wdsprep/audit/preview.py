@@ -1,6 +1,5 @@
 """Chooses the samples of a preview, and gathers each one's crop, decoded latent, views and captions."""
 
-import math
 import os
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,15 +9,15 @@ import numpy as np
 import torch
 
 from wdsprep.audit.originals import Place, find_originals
-from wdsprep.audit.replay import choose_units, find_rows, replay
 from wdsprep.audit.sheet import Card
 from wdsprep.audit.state import State
 from wdsprep.dataset.columns import LABEL, RECORD, Column, Role, with_role
-from wdsprep.dataset.reader import Store
+from wdsprep.dataset.reader import Reader
 from wdsprep.encoders.vae.decode import decode_latents
 from wdsprep.errors import SourceError, UsageError, describe
 from wdsprep.media.images.geometry import chance_of, choose_crop
 from wdsprep.media.images.resize import cut_pixels
+from wdsprep.media.images.spec import ImageSpec
 from wdsprep.records import MAIN
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.options import Options
@@ -26,28 +25,25 @@ from wdsprep.run.reporting.summary import describe_shape
 
 
 def _source_crops(
-    state: State, count: int, sources: Sequence[str], options: Options, trusted: bool, seed: int
+    state: State, places: Sequence[Place], options: Options, warn: Callable[[str], None]
 ) -> dict[str, np.ndarray]:
-    """By key. A dataset that was made from a prepared one has none."""
-    units = choose_units(state, seed)[:count]
-    with replay(state, units, math.ceil(count / len(units)), sources, options, trusted) as (setup, batches):
-        tensor = setup.work.recipe.all_views()[MAIN].tensor
-        return {key: x for batch in batches for key, x in zip(batch.keys, batch.tensors.get(tensor, ()), strict=False)}
-
-
-def _recorded_crops(state: State, places: Sequence[Place], options: Options) -> dict[str, np.ndarray]:
-    """By key, for a remix, whose units are not those of its images' sources."""
-    records, crops = dict(state.store.sample(*place, [RECORD.name]) for place in places), {}
-    for key, decoded in find_originals(state, places, options):
-        assert state.plan
-        spec, size = state.plan.recipe.image, decoded.header.size
-        chance = chance_of(spec, size, records[key][RECORD.name]["crop_top_left"])
-        crops[key] = cut_pixels(decoded, choose_crop(spec, size, chance), spec, exact=True)
+    """By key: each original that can be found, cut as its record says."""
+    records, crops = dict(state.reader.sample(*place, [RECORD.name]) for place in places), {}
+    try:
+        for key, decoded in find_originals(state, places, options):
+            spec, size = ImageSpec.model_validate(state.manifest.recipe["image"]), decoded.header.size
+            chance = chance_of(spec, size, records[key][RECORD.name]["crop_top_left"])
+            crops[key] = cut_pixels(decoded, choose_crop(spec, size, chance), spec, exact=True)
+    except (UsageError, SourceError, OSError) as error:
+        warn(f"showing the latents alone: {describe(error)}")
+        return crops
+    if not crops:
+        warn("showing the latents alone: their sources are not where they were; name them with --source")
     return crops
 
 
-def kept_images(store: Store) -> list[str]:
-    return [column.name for column in with_role(store.columns.values(), Role.IMAGE) if column.view in (None, MAIN)]
+def kept_images(reader: Reader) -> list[str]:
+    return [column.name for column in with_role(reader.columns.values(), Role.IMAGE) if column.view in (None, MAIN)]
 
 
 def latent_decoder(state: State, options: Options, trusted: bool) -> Callable[[np.ndarray], np.ndarray]:
@@ -61,10 +57,10 @@ def latent_decoder(state: State, options: Options, trusted: bool) -> Callable[[n
     return decode
 
 
-def any_places(store: Store, count: int, seed: int) -> list[Place]:
+def any_places(reader: Reader, count: int, seed: int) -> list[Place]:
     """The shard and row of the first samples of a few shards, taking turns."""
-    shards = random.Random(seed).sample(range(len(store.shards)), min(count, len(store.shards)))
-    places = [(shard, row) for shard in shards for row in range(min(count, store.shards[shard].samples))]
+    shards = random.Random(seed).sample(range(len(reader.shards)), min(count, len(reader.shards)))
+    places = [(shard, row) for shard in shards for row in range(min(count, reader.shards[shard].samples))]
     return sorted(places, key=lambda place: place[::-1])
 
 
@@ -100,33 +96,25 @@ def _as_picture(column: Column, value: np.ndarray, decode: Callable[[np.ndarray]
 def make_cards(
     state: State,
     count: int,
-    sources: Sequence[str],
     options: Options,
     trusted: bool,
     seed: int,
     warn: Callable[[str], None],
 ) -> list[Card]:
-    store, manifest, latent = state.store, state.manifest, state.manifest.latent
-    if not latent or not store.shards:
-        raise UsageError(f"{store.files.url} holds no latents to preview")
-    kept = [column.name for column in with_role(store.columns.values(), Role.IMAGE) if column.view == latent.view]
-    crops, places = dict[str, np.ndarray](), any_places(store, count, seed)[:count]
-    try:
-        if manifest.remix and not kept:
-            crops = _recorded_crops(state, places, options)
-        elif not kept:
-            crops = _source_crops(state, count, sources, options, trusted, seed)
-            places = list(find_rows(state, list(crops)).values()) or places
-    except (UsageError, SourceError, OSError) as error:
-        warn(f"showing the latents alone: {describe(error)}")
+    reader, manifest, latent = state.reader, state.manifest, state.manifest.latent
+    if not latent or not reader.shards:
+        raise UsageError(f"{reader.url} holds no latents to preview")
+    kept = [column.name for column in with_role(reader.columns.values(), Role.IMAGE) if column.view == latent.view]
+    places = any_places(reader, count, seed)[:count]
+    crops = {} if kept else _source_crops(state, places, options, warn)
 
     decode = latent_decoder(state, options, trusted)
-    columns = store.columns.values()
+    columns = reader.columns.values()
     views, captions = _view_columns(columns), with_role(columns, Role.CAPTION)
     names = [*kept, *(column.name for column in [latent, *views, *captions, *with_role(columns, Role.LABEL)])]
     cards = []
-    for shard, row in sorted(places[:count]):
-        key, sample = store.sample(shard, row, names)
+    for shard, row in sorted(places):
+        key, sample = reader.sample(shard, row, names)
         source = crops.get(key)
         if kept:
             source = sample[kept[0]].transpose(1, 2, 0)

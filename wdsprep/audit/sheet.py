@@ -128,6 +128,16 @@ def draw_sheet(cards: Sequence[Card], title: str) -> Image.Image:
     return sheet
 
 
+def stacked(sheets: Sequence[Image.Image]) -> Image.Image:
+    """One below the other."""
+    whole = Image.new("RGB", (max(sheet.width for sheet in sheets), sum(sheet.height for sheet in sheets)), _PAPER)
+    top = 0
+    for sheet in sheets:
+        whole.paste(sheet, (0, top))
+        top += sheet.height
+    return whole
+
+
 def draw_strips(strips: Sequence[Strip], title: str) -> Image.Image:
     across = max([3, *(min(len(strip.tiles), TILES_ACROSS) for strip in strips)])
     top = 2 * _MARGIN

@@ -10,7 +10,7 @@ import numpy as np
 from wdsprep.dataset.codecs.members import decode_column
 from wdsprep.dataset.columns import MEASURES, RECORD
 from wdsprep.dataset.fields import as_number, one_number_columns
-from wdsprep.dataset.reader import Store
+from wdsprep.dataset.reader import Reader
 from wdsprep.storage.addresses import is_url
 
 PERCENTILES = 0, 1, 5, 10, 25, 50, 75, 90, 99, 100
@@ -37,35 +37,35 @@ class Spread:
         return lines
 
 
-def _numbers(store: Store, members: dict[str, bytes]) -> dict[str, float]:
+def _numbers(reader: Reader, members: dict[str, bytes]) -> dict[str, float]:
     (record,) = decode_column(RECORD.dtype, [members[RECORD.name]])
     sides = record["width"], record["height"]
     numbers = {"min_side": min(sides), "aspect": max(sides) / min(sides)}
     if MEASURES.name in members:
         (measures,) = decode_column(MEASURES.dtype, [members[MEASURES.name]])
         numbers |= {name: measures[name] for name in ("sharpness", "contrast")}
-    return numbers | {x.name: as_number(members[x.name]) for x in one_number_columns(store.columns.values())}
+    return numbers | {x.name: as_number(members[x.name]) for x in one_number_columns(reader.columns.values())}
 
 
-def spread_of(store: Store) -> Spread | None:
+def spread_of(reader: Reader) -> Spread | None:
     """None if the dataset has neither measures nor a column of one number. A large one is sampled."""
-    names = [column.name for column in one_number_columns(store.columns.values())]
-    if MEASURES.name in store.columns:
+    names = [column.name for column in one_number_columns(reader.columns.values())]
+    if MEASURES.name in reader.columns:
         names.append(MEASURES.name)
-    if not names or not store.shards:
+    if not names or not reader.shards:
         return None
     names.append(RECORD.name)
 
     draws = random.Random(0)
-    most_shards = _MOST_REMOTE_SHARDS if is_url(store.files.url) else _MOST_SHARDS
-    shards = sorted(draws.sample(range(len(store.shards)), min(most_shards, len(store.shards))))
-    share = min(1, _MOST_SAMPLES / sum(store.shards[shard].samples for shard in shards))
+    most_shards = _MOST_REMOTE_SHARDS if is_url(reader.url) else _MOST_SHARDS
+    shards = sorted(draws.sample(range(len(reader.shards)), min(most_shards, len(reader.shards))))
+    share = min(1, _MOST_SAMPLES / sum(reader.shards[shard].samples for shard in shards))
     values = defaultdict[str, list[float]](list)
     for shard in shards:
-        count = store.shards[shard].samples
+        count = reader.shards[shard].samples
         for row in sorted(draws.sample(range(count), math.ceil(count * share))):
-            _, members = store.read(shard, row, names)
-            for name, number in _numbers(store, dict(zip(names, members, strict=True))).items():
+            _, members = reader.read(shard, row, names)
+            for name, number in _numbers(reader, dict(zip(names, members, strict=True))).items():
                 values[name].append(float(number))
     percentiles = {name: np.percentile(x, PERCENTILES, method="nearest").tolist() for name, x in values.items()}
     return Spread(len(values["min_side"]), percentiles)

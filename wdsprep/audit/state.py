@@ -1,38 +1,69 @@
 """What a folder holds, whether its job is finished or not."""
 
+import functools
 from dataclasses import dataclass
 
-from wdsprep.dataset.files import open_uncached
 from wdsprep.dataset.manifest import Manifest
-from wdsprep.dataset.reader import Store, read_manifest
+from wdsprep.dataset.opening import open_uncached
+from wdsprep.dataset.reader import Reader
+from wdsprep.dataset.splits import sides_of
+from wdsprep.errors import UsageError
 from wdsprep.jobs.ledger import Ledger
 from wdsprep.plan.completion import summarize
 from wdsprep.plan.plan import Plan, load_plan
 from wdsprep.storage import open_folder
+from wdsprep.storage.addresses import is_http
 
 _SHARDS_AT_ONCE = 4  # `preview` and `verify --deep` go twice through the first shards of four units
 
 
+def _is_on_the_web(location: str) -> bool:
+    """Then its folders can be neither listed nor written to."""
+    return is_http(location) or location.startswith("hf://")
+
+
 @dataclass(frozen=True)
 class State:
-    ledger: Ledger
-    plan: Plan | None  # None for a copy that left .wdsprep behind
+    location: str  # it may hold credentials
+    plan: Plan | None  # None for a copy that left .wdsprep behind, and on a web server
     finished: set[int]
     complete: bool
-    store: Store  # of an unfinished job: the units that are done
+    reader: Reader  # of an unfinished job: the units that are done
 
     @property
     def manifest(self) -> Manifest:
-        return self.store.manifest
+        return self.reader.manifest
+
+    @property
+    def store(self) -> Reader:
+        return self.reader
+
+    @functools.cached_property
+    def ledger(self) -> Ledger:
+        if _is_on_the_web(self.location):
+            raise UsageError(f"a web server gives only the samples of {self.reader.url}; download the dataset for more")
+        ledger = Ledger(open_folder(self.location))
+        if self.plan:
+            ledger.follow(self.plan.generation)
+        return ledger
+
+    def file_names(self) -> list[str]:
+        """At the top of the folder, as far as it can be listed."""
+        return [] if _is_on_the_web(self.location) else self.ledger.folder.names()
 
     @classmethod
     def of(cls, location: str) -> "State":
-        ledger, files = Ledger(open_folder(location)), open_uncached(location, _SHARDS_AT_ONCE)
-        finished, complete = ledger.finished(), ledger.is_complete()
-        plan = load_plan(ledger.folder)
-        if plan:
-            ledger.follow(plan.generation)
-        if complete or not plan:
-            return cls(ledger, plan, finished, True, Store(files, read_manifest(files)))
+        if _is_on_the_web(location):
+            return cls(location, None, set(), True, Reader.open(location, _SHARDS_AT_ONCE))
+        ledger = Ledger(open_folder(location))
+        finished, plan = ledger.finished(), load_plan(ledger.folder)
+        if not plan or ledger.is_complete():
+            return cls(location, plan, finished, True, Reader.open(location, _SHARDS_AT_ONCE))
         receipts = [receipt for receipt in ledger.receipts(sorted(finished)) if receipt]
-        return cls(ledger, plan, finished, False, Store(files, summarize(plan, receipts)))
+        reader = Reader(open_uncached(location, _SHARDS_AT_ONCE), summarize(plan, receipts), is_finished=False)
+        return cls(location, plan, finished, False, reader)
+
+    @classmethod
+    def of_sides(cls, location: str) -> dict[str, "State"]:
+        """By the side's name, which is empty for a dataset that is not split."""
+        return {side.name: cls.of(side.location) for side in sides_of(location)}

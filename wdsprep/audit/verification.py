@@ -1,68 +1,107 @@
 """Holds a dataset against its manifest, and repairs it."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Mapping
+import sqlite3
+from collections.abc import Callable, Iterable, Mapping
 
-from wdsprep.audit.shards import check_shard
+from wdsprep.audit.shard_check import ShardCheck
 from wdsprep.audit.state import State
 from wdsprep.audit.workers import check_all
 from wdsprep.dataset import layout
-from wdsprep.dataset.codecs.arrays import to_npy
+from wdsprep.dataset.files import DamagedFile
 from wdsprep.errors import UsageError
 
+Faults = Mapping[str, str]  # what is wrong with each bad file
 
-def _check_shards(state: State, advance: Callable[[int], None]) -> dict[str, str]:
-    """The fault of each bad shard or table of offsets."""
-    shards = sorted(state.manifest.shards, key=lambda shard: shard.unit)
-    check = functools.partial(check_shard, state.ledger.folder.location(""), state.manifest.columns)
-    faults: dict[str, str] = {}
-    unit, unit_keys = None, set[str]()
-    with contextlib.closing(check_all(check, shards)) as verdicts:
-        for shard, verdict in zip(shards, verdicts, strict=True):
-            if shard.unit != unit:
-                unit, unit_keys = shard.unit, set()
-            expected = len(unit_keys) + len(verdict.keys)
-            unit_keys.update(verdict.keys)
-            if verdict.fault:
-                faults[shard.name] = verdict.fault
-            elif len(unit_keys) < expected:
-                faults[shard.name] = "its keys are not unique"
-            elif verdict.has_wrong_offsets:
-                faults[layout.offsets_name(shard.name)] = "it does not match its shard"
-            advance(1)
+
+class _KeyList:
+    """Finds KEYs that come twice. SQLite keeps and sorts them in a temporary file, so that memory stays flat."""
+
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("")
+        self._database.execute("CREATE TABLE keys (key TEXT, shard INTEGER)")
+
+    def add(self, shard: int, keys: Iterable[str]) -> None:
+        self._database.executemany("INSERT INTO keys VALUES (?, ?)", ((key, shard) for key in keys))
+
+    def shards_with_repeats(self) -> list[int]:
+        """Those that hold a KEY twice, or one that an earlier shard holds."""
+        repeats = "SELECT max(shard) AS shard FROM keys GROUP BY key HAVING count(*) > 1"
+        return [shard for (shard,) in self._database.execute(f"SELECT DISTINCT shard FROM ({repeats})")]
+
+    def close(self) -> None:
+        self._database.close()
+
+
+def _shard_faults(state: State, advance: Callable[[int], None]) -> dict[str, str]:
+    manifest, faults = state.manifest, dict[str, str]()
+    check = ShardCheck(state.location, manifest.columns, manifest.groups, state.complete)
+    with contextlib.closing(_KeyList()) as keys, contextlib.closing(check_all(check, manifest.shards)) as verdicts:
+        try:
+            for number, verdict in enumerate(verdicts):
+                faults |= verdict.faults
+                keys.add(number, verdict.keys)
+                advance(1)
+            repeating = keys.shards_with_repeats()
+        except sqlite3.OperationalError as error:
+            raise OSError(f"the KEYs cannot be sorted ({error}); set TMPDIR to a folder with more room") from None
+    return faults | {manifest.shards[number].name: "its keys are not unique" for number in repeating}
+
+
+def _summary_faults(state: State) -> dict[str, str]:
+    manifest, faults = state.manifest, {}
+    for name in set(state.file_names()) - {shard.name for shard in manifest.shards}:
+        if layout.unit_of_shard(name) is not None:
+            faults[name] = "the manifest does not list it, but shard-*.tar would read it; move it away"
+    written = sum(shard.samples for shard in manifest.shards)
+    if (manifest.samples, manifest.read) != (written, written + sum(manifest.skipped.values())):
+        faults[layout.MANIFEST] = "its counts do not add up"
+    try:
+        state.reader.empty_caption()
+    except DamagedFile:
+        faults[layout.EMPTY_CAPTION] = "it is missing or changed"
     return faults
 
 
 def verify(state: State, advance: Callable[[int], None]) -> dict[str, str]:
     """The fault of each bad file."""
-    manifest, faults = state.manifest, _check_shards(state, advance)
-    if state.complete:
-        listed = {shard.name for shard in manifest.shards}
-        for name in set(state.ledger.folder.names()) - listed:
-            if layout.unit_of_shard(name) is not None:
-                faults[name] = "the manifest does not list it, but shard-*.tar would read it; move it away"
-        written = sum(shard.samples for shard in manifest.shards)
-        if (manifest.samples, manifest.read) != (written, written + sum(manifest.skipped.values())):
-            faults[layout.MANIFEST] = "its counts do not add up"
-        try:
-            state.store.empty_caption()
-        except OSError:
-            faults[layout.EMPTY_CAPTION] = "it is missing or changed"
-    return faults
+    faults = _shard_faults(state, advance)
+    return faults | _summary_faults(state) if state.complete else faults
 
 
-def repair(state: State, faults: Mapping[str, str]) -> int:
+def _tar_names(state: State) -> list[tuple[int, str]]:
+    """Every tar of the dataset, with the number of its shard."""
+    return [
+        (number, name)
+        for number, shard in enumerate(state.manifest.shards)
+        for name in (shard.name, *(layout.group_tar(group, shard.name) for group in state.manifest.groups))
+    ]
+
+
+def indexes(state: State, faults: Faults) -> list[str]:
+    """The bad files that are indexes."""
+    return [layout.index_name(tar) for _, tar in _tar_names(state) if layout.index_name(tar) in faults]
+
+
+def group_tars(state: State, faults: Faults) -> list[str]:
+    """The bad files that hold a group of columns."""
+    return [tar for number, tar in _tar_names(state) if tar in faults and tar != state.manifest.shards[number].name]
+
+
+def mend_indexes(state: State, bad: Iterable[str]) -> None:
+    """Writes these indexes again from their tars, which are sound."""
+    wanted = set(bad)
+    for number, name in _tar_names(state):
+        if layout.index_name(name) in wanted:
+            (tar,) = (tar for tar in state.reader.shard(number).tars if tar.name == name)
+            state.ledger.folder.write(tar.index_name, tar.index.to_parquet())
+
+
+def repair(state: State, faults: Faults) -> int:
     """Makes the bad shards' units pending again, and returns how many."""
     if not state.plan:
         raise UsageError(f"without its {layout.STATE} folder a dataset cannot be repaired; copy the bad files again")
-    for number, shard in enumerate(state.store.shards):
-        if (offsets := layout.offsets_name(shard.name)) in faults:
-            state.ledger.folder.remove(offsets)
-            state.store.forget()
-            state.ledger.folder.write(offsets, to_npy(state.store.table(number)))
-    listed = {shard.name for shard in state.manifest.shards}
-    units = {layout.unit_of_shard(name) or 0 for name in faults if name in listed}
+    units = {shard.unit for shard in state.manifest.shards if shard.name in faults}
     if layout.EMPTY_CAPTION in faults:  # only a run that has a unit to encode loads the models
         units = units or {min(state.finished)}
         state.ledger.folder.remove(layout.EMPTY_CAPTION)

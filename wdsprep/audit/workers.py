@@ -6,15 +6,16 @@ import os
 import signal
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.pool import ThreadPool
 
-from wdsprep.audit.shards import Verdict
+from wdsprep.audit.shard_check import Verdict
 from wdsprep.dataset.manifest import ShardEntry
 from wdsprep.processes import die_with_parent, usable_cores
 
 _MAX_WORKERS = 8
+_SHARDS_AHEAD = 4 * _MAX_WORKERS
 _SAMPLES_FOR_PROCESSES = 5_000  # fewer are checked in about the time that a process takes to start
 
 Check = Callable[[ShardEntry], Verdict]
@@ -30,15 +31,28 @@ def _ctrl_c_deferred() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def _in_order(submit: Callable[[ShardEntry], Future[Verdict]], shards: Sequence[ShardEntry]) -> Iterator[Verdict]:
+    """Only a few shards are begun ahead, since each verdict holds its KEYs until it is taken."""
+    begun: deque[Future[Verdict]] = deque()
+    for shard in shards:
+        begun.append(submit(shard))
+        if len(begun) > _SHARDS_AHEAD:
+            yield begun.popleft().result()
+    while begun:
+        yield begun.popleft().result()
+
+
 def _in_processes(check: Check, shards: Sequence[ShardEntry], workers: int) -> Iterator[Verdict]:
     other_children = set(multiprocessing.active_children())
     context = multiprocessing.get_context("spawn")  # the object stores' clients do not survive a fork
     with ProcessPoolExecutor(workers, context, die_with_parent, (os.getpid(),)) as pool:
-        try:
+
+        def submit(shard: ShardEntry) -> Future[Verdict]:
             with _ctrl_c_deferred():
-                futures = deque(pool.submit(check, shard) for shard in shards)
-            while futures:
-                yield futures.popleft().result()
+                return pool.submit(check, shard)
+
+        try:
+            yield from _in_order(submit, shards)
         except BrokenProcessPool:
             raise OSError("a process that checked shards died, perhaps for lack of memory; try again") from None
         finally:  # after an error or a Ctrl-C, the pool would wait for all its work

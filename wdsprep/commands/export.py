@@ -13,9 +13,8 @@ def export(
     format: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(ALL)}.")],
     out: Annotated[str, Option(metavar="PATH", help="A folder or, for features, edm2 and repa, also a .zip.")],
     encoder: Annotated[str | None, Option(metavar="NAME", help="The text or vision encoder, if several fit.")] = None,
-    safe: Annotated[bool, Option("--spreadsheet-safe", help="In metadata.csv, disarm cells such as =1+1.")] = False,
 ) -> None:
     """Write a dataset for another loader, for the Hugging Face Hub, or for an older script."""
     from wdsprep.export.api import export_dataset
 
-    export_dataset(folder, out, format=format, encoder=encoder, spreadsheet_safe=safe)
+    export_dataset(folder, out, format=format, encoder=encoder)

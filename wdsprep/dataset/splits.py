@@ -9,7 +9,8 @@ import os
 from dataclasses import dataclass
 
 from wdsprep.dataset import layout
-from wdsprep.dataset.files import Files, open_uncached
+from wdsprep.dataset.files import Files
+from wdsprep.dataset.opening import open_uncached
 from wdsprep.storage import open_folder
 from wdsprep.storage.addresses import is_http, is_url
 
@@ -24,9 +25,9 @@ class Side:
 
 def _holds_a_dataset(files: Files) -> bool:
     """An unfinished one counts, so that it is reported. Another tool's manifest.json does not."""
-    if b'"format_version"' in (files.read(layout.MANIFEST) or b""):
+    if b'"format_version"' in (files.read_optional(layout.MANIFEST) or b""):
         return True
-    return files.read(layout.plan_name(0)) is not None
+    return files.read_optional(layout.plan_name(0)) is not None
 
 
 def _listed_names(root: str) -> list[str]:

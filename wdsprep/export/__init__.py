@@ -23,7 +23,7 @@ FORMATS = {
     "edm2": "wdsprep.export.trees:edm2",
     "repa": "wdsprep.export.trees:repa",
 }
-# The layouts of other libraries' loaders. They hold every column and every split, so each function takes `Splits`.
+# The layouts of other libraries' loaders. They hold every column and every side, so each function takes `Sides`.
 FOR_LOADERS = {
     "energon": "wdsprep.export.energon:energon",
     "mds": "wdsprep.export.mds:mds",

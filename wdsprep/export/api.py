@@ -1,23 +1,51 @@
 """`wdsprep export` as a call."""
 
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 
 from wdsprep.errors import UsageError
 from wdsprep.export import FOR_LOADERS, find_format, target
-from wdsprep.export.feed import Feed
-from wdsprep.export.splits import Splits, open_splits
+from wdsprep.export.feed import Export, Feed
+from wdsprep.export.sides import Sides, open_sides
 from wdsprep.jobs.console import Console
 from wdsprep.jobs.progress import counting
 
 
-def _only_feed(splits: Splits, format: str, encoder: str | None, spreadsheet_safe: bool) -> Feed:
-    if splits.has_subfolders:
-        raise UsageError(
-            f"the format {format} has no splits; export one at a time, such as {splits.parts[0].store.files.url}"
-        )
-    return Feed(splits.parts[0].store, format, splits.warn, encoder, spreadsheet_safe)
+def _in_subfolders(exports: Mapping[str, Export]) -> Export:
+    def write(folder: Path) -> None:
+        for name, export in exports.items():
+            (folder / name).mkdir()
+            export.write(folder / name)
+
+    return Export(list(exports), write)
+
+
+def _is_zip(path: Path) -> bool:
+    return path.suffix.lower() == ".zip"
+
+
+def _plan_for_a_loader(sides: Sides, format: str, path: Path, encoder: str | None) -> dict[Path, Export]:
+    if encoder:
+        raise UsageError(f"the format {format} holds every column as it is; leave out --encoder")
+    sides.check_for_missing_values(format)
+    return {path: find_format(format)(sides)}
+
+
+def _plan_for_a_script(sides: Sides, format: str, path: Path, encoder: str | None) -> dict[Path, Export]:
+    """The scripts read all that a folder or a zip holds, so each side of a split gets its own."""
+    warn_once, exports = functools.cache(sides.warn), {}
+    for part in sides.parts:
+        feed = Feed(part.reader, format, warn_once, encoder, advance=lambda count: sides.advance(count))
+        exports[part.name] = find_format(format)(feed)
+        feed.warn_of_what_is_left_out()
+    if not sides.has_subfolders:
+        return {path: exports[sides.parts[0].name]}
+    if _is_zip(path):
+        return {path.with_stem(f"{path.stem}-{name}"): export for name, export in exports.items()}
+    sides.check_for_copy(format)
+    return {path: _in_subfolders(exports)}
 
 
 def export_dataset(
@@ -26,37 +54,27 @@ def export_dataset(
     *,
     format: str,
     encoder: str | None = None,
-    spreadsheet_safe: bool = False,
     quiet: bool = False,
 ) -> None:
     """Writes `dataset` to `out` in another format. The arguments are the flags of `wdsprep export`."""
-    plan = find_format(format)
+    find_format(format)
     out = os.fspath(out)
     if "://" in out:
         raise UsageError(f"--out {out}: name a local folder or zip")
     console, path = Console(quiet), Path(out).expanduser()
-    splits = open_splits(os.fspath(dataset), path, console.warn)
+    sides = open_sides(os.fspath(dataset), path, console.warn)
 
-    source: Splits | Feed = splits
-    owner = splits.url
-    if format not in FOR_LOADERS:
-        source = _only_feed(splits, format, encoder, spreadsheet_safe)
-    elif encoder or spreadsheet_safe:
-        raise UsageError(f"the format {format} holds every column as it is; leave out --encoder and --spreadsheet-safe")
-    elif splits.in_place:
+    plan = _plan_for_a_loader if format in FOR_LOADERS else _plan_for_a_script
+    exports, owner = plan(sides, format, path, encoder), sides.url
+    if format in FOR_LOADERS and sides.in_place:
         # An export that was moved to its dataset's place is now the dataset. Its shards must never be replaced.
         owner += " in place"
-    planned = plan(source)
-    if isinstance(source, Feed):
-        source.warn_of_what_is_left_out()
+    write = target.write_zip if _is_zip(path) else target.write_folder
+    with counting(console, sides.samples, "samples") as sides.advance:
+        for place, export in exports.items():
+            write(export, place, owner, format)
 
-    write: Callable[..., None] = target.write_folder
-    if out.lower().endswith(".zip"):
-        write = target.write_zip
-    with counting(console, splits.samples, "samples") as source.advance:
-        write(planned, path, owner, format)
-
-    summary = f"Exported {splits.samples:,} samples to {out}"
-    if splits.has_subfolders:
-        summary += ": " + ", ".join(f"{part.store.manifest.samples:,} in {part.name}" for part in splits.parts)
+    summary = f"Exported {sides.samples:,} samples to {', '.join(map(str, exports))}"
+    if sides.has_subfolders:
+        summary += ": " + ", ".join(f"{part.reader.manifest.samples:,} in {part.name}" for part in sides.parts)
     console.say(f"{summary}.")

@@ -26,7 +26,7 @@ def _append(file: IO[bytes], piece: np.ndarray, total: int, first: bool) -> None
 def _numbered_sources(feed: Feed) -> dict[str, list[int]]:
     """File names, with the shards of each. A source's own number is kept, so that ranges can share a folder."""
     sources: dict[str, list[int]] = {}
-    for number, shard in enumerate(feed.store.shards):
+    for number, shard in enumerate(feed.reader.shards):
         sources.setdefault(shard.source, []).append(number)
     digits = [re.findall(r"\d+", os.path.basename(source).partition(".tar")[0]) for source in sources]
     numbers = [int(found[-1]) for found in digits if found]
@@ -42,7 +42,7 @@ def npz(feed: Feed) -> Export:
 
     def write(folder: Path) -> None:
         for name, shards in files.items():
-            total = sum(feed.store.shards[shard].samples for shard in shards)
+            total = sum(feed.reader.shards[shard].samples for shard in shards)
             with zipfile.ZipFile(folder / name, "w") as archive:
                 for key, column in columns.items():
                     with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
@@ -93,7 +93,7 @@ def npy(feed: Feed) -> Export:
 
     def write(folder: Path) -> None:
         for name, column in empty.items():
-            np.save(folder / name, as_half(feed.store.empty_caption()[column][None]))
+            np.save(folder / name, as_half(feed.reader.empty_caption()[column][None]))
         with contextlib.ExitStack() as stack:
             files = {column: stack.enter_context(open(folder / name, "wb")) for name, column in columns.items()}
             for number, piece in enumerate(feed.pieces(list(files))):

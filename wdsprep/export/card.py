@@ -9,7 +9,7 @@ from wdsprep.dataset import layout
 from wdsprep.dataset.columns import Column, Role, with_role
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.export.card_code import reading_code
-from wdsprep.export.splits import Splits
+from wdsprep.export.sides import Sides
 from wdsprep.text import counted, human_bytes, printable
 
 _MOST_LISTED = 50
@@ -36,21 +36,21 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (heads, ["---"] * len(heads), *rows))
 
 
-def _introduction(splits: Splits) -> list[str]:
+def _introduction(sides: Sides) -> list[str]:
     paragraphs = [
         "# A dataset prepared with wdsprep",
-        f"It holds {counted(splits.samples, 'sample')} in WebDataset shards. `{layout.MANIFEST}`, beside the shards, "
+        f"It holds {counted(sides.samples, 'sample')} in WebDataset shards. `{layout.MANIFEST}`, beside the shards, "
         "gives the whole recipe and each shard's checksum.",
     ]
-    if splits.manifest.demonstration:
+    if sides.manifest.demonstration:
         paragraphs.append("**These latents come from a stand-in VAE with random weights. Do not train on them.**")
     return paragraphs
 
 
-def _counts(splits: Splits) -> list[str]:
+def _counts(sides: Sides) -> list[str]:
     rows, sizes = [], Counter[str]()
-    for part in splits.parts:
-        manifest = part.store.manifest
+    for part in sides.parts:
+        manifest = part.reader.manifest
         shards = f"{len(manifest.shards):,}"
         rows.append([_quoted(part.name), f"{manifest.samples:,}", shards, human_bytes(manifest.total_bytes)])
         sizes.update(manifest.buckets)
@@ -150,20 +150,20 @@ def _classes(manifest: Manifest) -> list[str]:
     return paragraphs
 
 
-def _reading(splits: Splits) -> list[str]:
+def _reading(sides: Sides) -> list[str]:
     return [
         "## Reading it",
-        f"```python\n{reading_code(splits)}```",
+        f"```python\n{reading_code(sides)}```",
         f"Any WebDataset reader takes the shards too. `wdsprep.Loader` takes the folder with `{layout.MANIFEST}`.",
     ]
 
 
-def card_text(splits: Splits) -> str:
-    manifest = splits.manifest
+def card_text(sides: Sides) -> str:
+    manifest = sides.manifest
     paragraphs = [
-        *_introduction(splits),
-        *_reading(splits),
-        *_counts(splits),
+        *_introduction(sides),
+        *_reading(sides),
+        *_counts(sides),
         *_columns(manifest),
         *_models(manifest),
         *_normalisation(manifest),

@@ -1,7 +1,7 @@
 """The Python in a dataset card, which reads the dataset with `datasets` alone."""
 
 from wdsprep.dataset.columns import Column
-from wdsprep.export.splits import Splits
+from wdsprep.export.sides import Sides
 
 _FROM_CODES = '''
 def from_codes(codes, ranges):
@@ -53,8 +53,8 @@ def _expression(column: Column, ranges: Column | None) -> str:
     return array
 
 
-def reading_code(splits: Splits) -> str:
-    columns = splits.manifest.columns.values()
+def reading_code(sides: Sides) -> str:
+    columns = sides.manifest.columns.values()
     ranges = {column.range_of: column for column in columns if column.range_of}
     entries = [
         f"        {_literal(column.name)}: {_expression(column, ranges.get(column.name))},"
@@ -62,4 +62,4 @@ def reading_code(splits: Splits) -> str:
         if not column.range_of
     ]
     helpers = _FROM_CODES if ranges else ""
-    return _PROGRAM.format(helpers=helpers, entries="\n".join(entries), split=_literal(splits.parts[0].name))
+    return _PROGRAM.format(helpers=helpers, entries="\n".join(entries), split=_literal(sides.parts[0].name))

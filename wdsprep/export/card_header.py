@@ -4,18 +4,16 @@ Left to itself, `datasets` may take wdsprep's JSON files for the data, and it gu
 """
 
 import json
+from collections.abc import Hashable
 from typing import Any
 
 import pyarrow
 import yaml
 
 from wdsprep.dataset.columns import Column
-from wdsprep.dataset.files import damaged
-from wdsprep.dataset.reader import Store
-from wdsprep.export.splits import Split, Splits
+from wdsprep.export.sides import OpenSide, Sides
 
 _PLAIN_TYPES = {"text": "string", "int": "int64", "image": "image"}
-_JSON_EXAMPLES = 100
 
 Feature = dict[str, Any]
 
@@ -30,22 +28,29 @@ def _arrow_feature(kind: pyarrow.DataType) -> Feature:
     return {"dtype": str(kind)}
 
 
-def _json_feature(column: Column, store: Store) -> Feature:
-    """The manifest does not list a JSON column's fields, so they come from the first sample of some shards."""
-    examples = []
-    for number, shard in enumerate(store.shards[:_JSON_EXAMPLES]):
-        _, (member,) = store.read(number, 0, [column.name])
-        store.forget()
-        try:
-            examples.append(json.loads(member))
-        except ValueError:
-            raise damaged(shard.name, "cannot be read") from None
-    return _arrow_feature(pyarrow.infer_type(examples))
+def _outline(value: Any) -> Hashable:
+    """The same for JSON values that have the same fields and types."""
+    if isinstance(value, dict):
+        return tuple((name, _outline(item)) for name, item in value.items())
+    if isinstance(value, list):
+        return frozenset(map(_outline, value))
+    return type(value)
 
 
-def _feature(column: Column, store: Store) -> Feature:
+def _json_feature(column: Column, sides: Sides) -> Feature:
+    """The manifest does not list a JSON column's fields, and `datasets` fails at a sample that has one more."""
+    examples = {}
+    for reader in (part.reader for part in sides.parts):
+        for number in range(len(reader.shards)):
+            for _, (member,) in reader.shard(number).scan([column.name]):
+                value = json.loads(member)
+                examples[_outline(value)] = value
+    return _arrow_feature(pyarrow.infer_type(list(examples.values())))
+
+
+def _feature(column: Column, sides: Sides) -> Feature:
     if column.dtype == "json":
-        return _json_feature(column, store)
+        return _json_feature(column, sides)
     if not column.is_array:
         return {"dtype": _PLAIN_TYPES[column.dtype]}
     feature: Feature = {"dtype": column.dtype}
@@ -54,18 +59,17 @@ def _feature(column: Column, store: Store) -> Feature:
     return feature
 
 
-def _split_sizes(part: Split) -> dict[str, Any]:
+def _split_sizes(part: OpenSide) -> dict[str, Any]:
     """`datasets` needs all three. It checks the count, and takes the bytes as a guide to the room that it needs."""
-    manifest = part.store.manifest
+    manifest = part.reader.manifest
     return {"name": part.name, "num_bytes": manifest.total_bytes, "num_examples": manifest.samples}
 
 
-def card_header(splits: Splits, store: Store) -> str:
-    """`store` is a local copy of one of the splits."""
-    features = [{"name": column.member, **_feature(column, store)} for column in store.columns.values()]
+def card_header(sides: Sides) -> str:
+    features = [{"name": column.member, **_feature(column, sides)} for column in sides.manifest.columns.values()]
     features += [{"name": name, "dtype": "string"} for name in ("__key__", "__url__")]
-    files = [{"split": part.name, "path": f"{part.folder}shard-*.tar"} for part in splits.parts]
-    counts = [_split_sizes(part) for part in splits.parts]
+    files = [{"split": part.name, "path": f"{part.folder}shard-*.tar"} for part in sides.parts]
+    counts = [_split_sizes(part) for part in sides.parts]
     header = {
         "tags": ["webdataset", "wdsprep"],
         "configs": [{"config_name": "default", "data_files": files}],

@@ -3,68 +3,95 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import yaml
 
-from wdsprep.dataset.files import Files
-from wdsprep.dataset.reader import Store
+from wdsprep.dataset.foreign import ENERGON_COUNTS, ENERGON_FOLDER, ENERGON_INDEX_SUFFIX
+from wdsprep.dataset.reader import Reader
+from wdsprep.dataset.shard_reader import ShardReader
+from wdsprep.errors import UsageError
+from wdsprep.export.copying import Advance, can_be_linked, link_dataset, names_in_copy, rewrite_dataset
 from wdsprep.export.feed import Export
-from wdsprep.export.shards import check_size, copy_dataset, names_in_copy, sample_bounds
-from wdsprep.export.splits import Split, Splits
+from wdsprep.export.sides import OpenSide, Sides
+from wdsprep.storage import tar
 
-_METADATA = ".nv-meta"
 _ENERGON_VERSION = "7.4.1"  # whose layout this is
 
 
-def _shard_paths(part: Split) -> list[str]:
-    return [part.folder + shard.name for shard in part.store.shards]
+def _shard_paths(part: OpenSide) -> list[str]:
+    return [part.folder + shard.name for shard in part.reader.shards]
 
 
-def _write_indexes(store: Store, folder: Path) -> None:
+def _write_index(shard: ShardReader, folder: Path) -> None:
+    """The offset of each sample's first tar header, and then the offset at which the last sample ends."""
+    bounds = np.cumsum([0, *shard.addresses()["blocks"].tolist()]) * tar.BLOCK
+    (folder / f"{shard.tars[0].name}{ENERGON_INDEX_SUFFIX}").write_bytes(bounds.astype("<u8").tobytes())
+
+
+def _index_in_place(reader: Reader, folder: Path, advance: Advance) -> None:
+    """Energon will read these tars with no check of its own."""
     folder.mkdir(exist_ok=True)
-    for number, shard in enumerate(store.shards):
-        check_size(store, shard)
-        (folder / f"{shard.name}.idx").write_bytes(sample_bounds(store, number).astype("<u8").tobytes())
-        store.forget()
+    for number, entry in enumerate(reader.shards):
+        shard = reader.shard(number)
+        shard.tars[0].check_digest()
+        _write_index(shard, folder)
+        advance(entry.samples)
 
 
-def _write_metadata(splits: Splits, folder: Path) -> None:
-    counts = {part.folder + shard.name: shard.samples for part in splits.parts for shard in part.store.shards}
-    info = {"energon_version": _ENERGON_VERSION, "shard_counts": counts}
-    split = {"split_parts": {part.name: _shard_paths(part) for part in splits.parts}, "exclude": []}
+def _copy_and_index(reader: Reader, folder: Path, advance: Advance) -> None:
+    write_copy = link_dataset if can_be_linked(reader) else rewrite_dataset
+    write_copy(reader, folder, advance)
+    copy = Reader.open(str(folder))
+    for number in range(len(copy.shards)):
+        _write_index(copy.shard(number), folder)
+
+
+def _metadata(sides: Sides) -> dict[str, str]:
+    """The text of each file, by its name."""
+    counts = {part.folder + shard.name: shard.samples for part in sides.parts for shard in part.reader.shards}
+    split = {"split_parts": {part.name: _shard_paths(part) for part in sides.parts}, "exclude": []}
     dataset = {"__module__": "megatron.energon", "__class__": "CrudeWebdataset"}
-    folder.mkdir()
-    (folder / ".info.json").write_text(json.dumps(info, indent=1))
-    (folder / "split.yaml").write_text(yaml.safe_dump(split, sort_keys=False))
-    (folder / "dataset.yaml").write_text(yaml.safe_dump(dataset, sort_keys=False))
+    return {
+        f"{ENERGON_FOLDER}/dataset.yaml": yaml.safe_dump(dataset, sort_keys=False),
+        f"{ENERGON_FOLDER}/split.yaml": yaml.safe_dump(split, sort_keys=False),
+        ENERGON_COUNTS: json.dumps({"energon_version": _ENERGON_VERSION, "shard_counts": counts}, indent=1),
+    }
 
 
-def _names(splits: Splits) -> list[str]:
-    indexes = [f"{path}.idx" for part in splits.parts for path in _shard_paths(part)]
-    if splits.in_place:
-        return [*indexes, _METADATA]
-    if splits.has_subfolders:
-        return [*(part.name for part in splits.parts), _METADATA]
-    return [*names_in_copy(splits.parts[0].store), *indexes, _METADATA]
+def _names(sides: Sides) -> list[str]:
+    indexes = [path + ENERGON_INDEX_SUFFIX for part in sides.parts for path in _shard_paths(part)]
+    if sides.in_place:
+        return [*indexes, *_metadata(sides)]
+    if sides.has_subfolders:
+        return [*(part.name for part in sides.parts), *_metadata(sides)]
+    return [*names_in_copy(sides.parts[0].reader), *indexes, *_metadata(sides)]
 
 
-def energon(splits: Splits) -> Export:
-    splits.check_names(r"[A-Za-z0-9_.-]+", "made of letters, digits, dots, - and _")
-    for column in splits.manifest.columns.values():
+def _refuse_groups_in_place(sides: Sides) -> None:
+    grouped = [name for part in sides.parts for names in part.reader.manifest.groups.values() for name in names]
+    if grouped and sides.in_place:
+        raise UsageError(
+            f"{sides.url} keeps {', '.join(dict.fromkeys(grouped))} in separate tars, which Energon would not read; "
+            "choose another --out, and the export joins all columns there"
+        )
+
+
+def energon(sides: Sides) -> Export:
+    sides.check_names(r"[A-Za-z0-9_.-]+", "made of letters, digits, dots, - and _")
+    _refuse_groups_in_place(sides)
+    for column in sides.manifest.columns.values():
         if column.range_of and not column.mirrors:
-            splits.warn(
+            sides.warn(
                 f"Energon gives {column.range_of} as uint8 codes; your cooker must scale them by {column.name}, "
                 "as docs/exports.md shows"
             )
 
     def write(folder: Path) -> None:
-        for part in splits.parts:
-            target = folder / part.folder
-            if splits.in_place:
-                _write_indexes(part.store, target)
-                splits.advance(part.store.manifest.samples)
-            else:
-                copy_dataset(part.store, target, splits.advance)
-                _write_indexes(Store(Files(str(target))), target)
-        _write_metadata(splits, folder / _METADATA)
+        write_side = _index_in_place if sides.in_place else _copy_and_index
+        for part in sides.parts:
+            write_side(part.reader, folder / part.folder, sides.advance)
+        (folder / ENERGON_FOLDER).mkdir()
+        for name, text in _metadata(sides).items():
+            (folder / name).write_text(text)
 
-    return Export(_names(splits), write)
+    return Export(_names(sides), write)

@@ -1,5 +1,6 @@
 """A dataset as a stream of small pieces, and the checks that every format makes on it."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from wdsprep.dataset.codecs.members import decode_columns, with_ranges
 from wdsprep.dataset.columns import Column, Role
 from wdsprep.dataset.manifest import Manifest
-from wdsprep.dataset.reader import Store
+from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
 from wdsprep.records import MAIN
 
@@ -26,23 +27,22 @@ class Export:
 
 @dataclass
 class Feed:
-    store: Store
+    reader: Reader
     format: str
     warn: Callable[[str], None]
     encoder: str | None = None  # the user's choice, where several would do
-    spreadsheet_safe: bool = False
     advance: Callable[[int], None] = lambda count: None
 
     @property
     def manifest(self) -> Manifest:
-        return self.store.manifest
+        return self.reader.manifest
 
     def refuse(self, problem: str, change: str) -> UsageError:
         return UsageError(f"the format {self.format} needs {problem}; encode with {change}")
 
     def need(self, name: str, change: str) -> str:
         """Refuses a dataset that lacks this plain column."""
-        if name not in self.store.columns:
+        if name not in self.reader.columns:
             raise self.refuse(f"the column {name}, which the dataset lacks", change)
         return name
 
@@ -77,12 +77,12 @@ class Feed:
 
     def _by_role(self, encoder: str) -> dict[Role, Column]:
         """Of the first caption, and of the image that is not flipped."""
-        own = [column for column in self.store.columns.values() if column.encoder == encoder]
+        own = [column for column in self.reader.columns.values() if column.encoder == encoder]
         return {column.role: column for column in own if not column.mirrors and not column.caption}
 
     def warn_of_what_is_left_out(self) -> None:
         """The older scripts know one picture and one caption for a sample."""
-        columns = self.store.columns.values()
+        columns = self.reader.columns.values()
         views = dict.fromkeys(column.view for column in columns if column.view not in (None, MAIN))
         left_out = [f"the view {view}" for view in views]
         if any(column.caption for column in columns):
@@ -112,22 +112,20 @@ class Feed:
 
     def members(self, name: str) -> Iterator[bytes]:
         """One column, as it is stored."""
-        for number, shard in enumerate(self.store.shards):
-            yield from (self.store.read(number, row, [name])[1][0] for row in range(shard.samples))
+        for number in range(len(self.reader.shards)):
+            yield from (member for _, (member,) in self.reader.shard(number).scan([name]))
 
     def pieces(
         self, names: Sequence[str], shards: Sequence[int] | None = None, counted: bool = True
     ) -> Iterator[dict[str, Any]]:
         """Consecutive samples, decoded and stacked."""
-        store, names = self.store, with_ranges(names, self.store.columns)
-        for number in range(len(store.shards)) if shards is None else shards:
-            count = store.shards[number].samples
-            step = max(1, _PIECE_BYTES * count // store.shards[number].bytes)
-            for start in range(0, count, step):
-                rows = [store.read(number, row, names)[1] for row in range(start, min(start + step, count))]
-                yield decode_columns(dict(zip(names, zip(*rows, strict=True), strict=True)), store.columns)
+        reader, names = self.reader, with_ranges(names, self.reader.columns)
+        for number in range(len(reader.shards)) if shards is None else shards:
+            entry, samples = reader.shards[number], reader.shard(number).scan(names)
+            step = max(1, _PIECE_BYTES * entry.samples // entry.total_bytes)
+            while rows := [members for _, members in itertools.islice(samples, step)]:
+                yield decode_columns(dict(zip(names, zip(*rows, strict=True), strict=True)), reader.columns)
                 self.advance(len(rows) * counted)
-            store.forget()
 
 
 def as_half(array: Any) -> Any:

@@ -1,8 +1,9 @@
-"""The format hdf5: two HDF5 files, a CSV and the settings."""
+"""The format hdf5: two HDF5 files, the captions and the settings."""
 
 import contextlib
 import csv
 import json
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,35 @@ from wdsprep.dataset.columns import Role
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.errors import require
 from wdsprep.export.feed import Export, Feed, as_half
+from wdsprep.storage.addresses import without_credentials
 
 _CHUNK_BYTES = 2**19
+_CSV, _EXACT = "metadata.csv", "metadata.jsonl"
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # with their full-width forms
 
 
 def _harmless(text: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, and shows one that starts with ' as text."""
-    if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")):
+    if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r")):
         return f"'{text}"
     return text
+
+
+@contextlib.contextmanager
+def _metadata_files(folder: Path) -> Iterator[Callable[[str, str], None]]:
+    """Gives a function that appends a caption and a URL: to the CSV as harmless cells, and to the JSONL as they are."""
+    with (
+        open(folder / _CSV, "w", encoding="utf-8", newline="") as for_spreadsheets,
+        open(folder / _EXACT, "w") as exact,
+    ):
+        for_spreadsheets.write("text,url\n")
+        table = csv.writer(for_spreadsheets, quoting=csv.QUOTE_ALL, lineterminator="\n")
+
+        def append(text: str, url: str) -> None:
+            table.writerow([_harmless(text), _harmless(url)])
+            exact.write(json.dumps({"text": text, "url": url}) + "\n")
+
+        yield append
 
 
 def _settings(manifest: Manifest) -> dict[str, Any]:
@@ -44,15 +65,11 @@ def hdf5(feed: Feed) -> Export:
     }
     feed.need("txt", "source.store_captions=true")
     h5py = require("h5py", "the format hdf5", "hdf5")
-    cell = _harmless if feed.spreadsheet_safe else str
 
     def write(folder: Path) -> None:
         with contextlib.ExitStack() as stack:
             files = {name: stack.enter_context(h5py.File(folder / f"{name}.hdf5", "w")) for name in columns}
-            encoding = "utf-8-sig" if feed.spreadsheet_safe else "utf-8"  # Excel needs the mark
-            text = stack.enter_context(open(folder / "metadata.csv", "w", encoding=encoding, newline=""))
-            text.write("text,url\n")
-            table, done = csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n"), 0
+            append, done = stack.enter_context(_metadata_files(folder)), 0
             for piece in feed.pieces([*columns.values(), "txt", "json"]):
                 for name, column in columns.items():
                     values = as_half(piece[column])
@@ -63,10 +80,9 @@ def hdf5(feed: Feed) -> Export:
                             name, (total, *shape), values.dtype, maxshape=(None, *shape), chunks=(rows, *shape)
                         )
                     files[name][name][done : done + len(values)] = values
-                table.writerows(
-                    (cell(x), cell(record["url"])) for x, record in zip(piece["txt"], piece["json"], strict=True)
-                )
+                for text, record in zip(piece["txt"], piece["json"], strict=True):
+                    append(text, without_credentials(record["url"]))
                 done += len(piece["txt"])
         (folder / "config.json").write_text(json.dumps(_settings(feed.manifest), indent=2))
 
-    return Export([*(f"{name}.hdf5" for name in columns), "metadata.csv", "config.json"], write)
+    return Export([*(f"{name}.hdf5" for name in columns), _CSV, _EXACT, "config.json"], write)

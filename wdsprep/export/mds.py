@@ -1,6 +1,5 @@
 """The format mds: shards and an index for MosaicML streaming and for LitData."""
 
-import collections
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -12,19 +11,18 @@ import numpy as np
 import xxhash
 
 from wdsprep.dataset import layout
-from wdsprep.dataset.reader import Store
+from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
+from wdsprep.export.copying import copy_empty_caption
 from wdsprep.export.feed import Export
 from wdsprep.export.mds_encodings import Field, SampleEncoder
-from wdsprep.export.shards import checked_chunks, companions, sample_bounds
-from wdsprep.export.splits import Splits
+from wdsprep.export.sides import Sides
 from wdsprep.storage.addresses import fingerprint
 
 _INDEX = "index.json"
 _SHARD_BYTES = 64 * 2**20  # what both libraries advise
 _MOST_BYTES = 2**32 - 1  # offsets are uint32
-# The manifest gets another name, since it describes tars that are not here.
-_COMPANIONS = {layout.EMPTY_CAPTION: layout.EMPTY_CAPTION, layout.MANIFEST: "source-manifest.json"}
+_MANIFEST = "source-manifest.json"  # under another name, since it describes tars that are not here
 
 
 @dataclass(frozen=True)
@@ -36,13 +34,13 @@ class _Piece:
     rows: range
 
 
-def _pieces(store: Store) -> list[_Piece]:
+def _pieces(reader: Reader) -> list[_Piece]:
     limit = _SHARD_BYTES
-    if any(column.range_of for column in store.columns.values()):
+    if any(column.range_of for column in reader.columns.values()):
         limit //= 4  # a uint8 code becomes a float32
     pieces: list[_Piece] = []
-    for number, shard in enumerate(store.shards):
-        step = math.ceil(shard.samples / math.ceil(shard.bytes / limit))
+    for number, shard in enumerate(reader.shards):
+        step = math.ceil(shard.samples / math.ceil(shard.total_bytes / limit))
         for start in range(0, shard.samples, step):
             rows = range(start, min(start + step, shard.samples))
             pieces.append(_Piece(f"shard.{len(pieces):05d}.mds", number, rows))
@@ -109,45 +107,32 @@ def _litdata_index(shards: Sequence[dict[str, Any]], fields: Sequence[Field]) ->
     return {"chunks": chunks, "config": config, "updated_at": fingerprint(json.dumps(shards), 32)}
 
 
-def _check_tar(store: Store, number: int) -> None:
-    """Damage would get a new, valid checksum in the export, so it has to be found now."""
-    collections.deque(checked_chunks(store, store.shards[number]), maxlen=0)
-    sample_bounds(store, number)
-
-
-def _companions(store: Store) -> dict[str, bytes]:
-    return {_COMPANIONS[name]: data for name, data in companions(store).items() if name in _COMPANIONS}
-
-
-def _write_split(store: Store, folder: Path, advance: Callable[[int], None]) -> None:
+def _write_side(reader: Reader, folder: Path, advance: Callable[[int], None]) -> None:
     folder.mkdir(exist_ok=True)
-    encoder, shards = SampleEncoder(store), []
-    settings = _settings(encoder.fields)
-    for piece in _pieces(store):
-        if piece.rows.start == 0:
-            store.forget()
-            _check_tar(store, piece.tar)
-        samples = [encoder.encode(piece.tar, row) for row in piece.rows]
+    encoder, shards = SampleEncoder(reader.columns), []
+    settings, names = _settings(encoder.fields), list(reader.columns)
+    for piece in _pieces(reader):
+        samples = [encoder.encode(*reader.read(piece.tar, row, names)) for row in piece.rows]
         shards.append(_write_shard(folder / piece.name, samples, settings))
         samples.clear()  # before the next shard's are read
         advance(len(piece.rows))
-    for name, data in _companions(store).items():
-        (folder / name).write_bytes(data)
+    manifest = reader.manifest.model_copy(update={"empty_caption": copy_empty_caption(reader, folder)})
+    (folder / _MANIFEST).write_text(json.dumps(manifest.as_json(), indent=1))
     index = {"version": 2, "shards": shards} | _litdata_index(shards, encoder.fields)
     (folder / _INDEX).write_text(json.dumps(index))
 
 
-def mds(splits: Splits) -> Export:
-    splits.check_for_copy("mds")
-    for column in splits.manifest.columns.values():
+def mds(sides: Sides) -> Export:
+    sides.check_for_copy("mds")
+    for column in sides.manifest.columns.values():
         if column.dtype == "bool":
-            splits.warn(f"MDS has no booleans, so {column.name} is written as uint8")
+            sides.warn(f"MDS has no booleans, so {column.name} is written as uint8")
 
     def write(folder: Path) -> None:
-        for part in splits.parts:
-            _write_split(part.store, folder / part.folder, splits.advance)
+        for part in sides.parts:
+            _write_side(part.reader, folder / part.folder, sides.advance)
 
-    if splits.has_subfolders:
-        return Export([part.name for part in splits.parts], write)
-    store = splits.parts[0].store
-    return Export([*(piece.name for piece in _pieces(store)), *_companions(store), _INDEX], write)
+    if sides.has_subfolders:
+        return Export([part.name for part in sides.parts], write)
+    empty_caption = [layout.EMPTY_CAPTION] if sides.manifest.empty_caption else []
+    return Export([*(piece.name for piece in _pieces(sides.parts[0].reader)), *empty_caption, _MANIFEST, _INDEX], write)

@@ -1,14 +1,15 @@
 """Columns and samples as MosaicML's MDS format encodes them."""
 
 import struct
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from wdsprep.dataset.codecs.arrays import dequantize, from_npy
-from wdsprep.dataset.columns import Column
+from wdsprep.dataset.columns import RECORD, Column
 from wdsprep.dataset.files import damaged
-from wdsprep.dataset.reader import Store
+from wdsprep.export.privacy import record_without_credentials
 
 KEY = "key"
 _SIDES_ARE_UINT32 = 2  # in the low bits of an array's first byte
@@ -24,9 +25,9 @@ class Field:
     size: int | None = None  # None where samples differ
 
 
-def _ranges(store: Store) -> dict[str, str]:
+def _ranges(columns: Mapping[str, Column]) -> dict[str, str]:
     """For each column of uint8 codes, the column that says what they stand for."""
-    return {column.range_of: name for name, column in store.columns.items() if column.range_of}
+    return {column.range_of: name for name, column in columns.items() if column.range_of}
 
 
 def _field(column: Column, is_quantized: bool) -> Field:
@@ -55,23 +56,25 @@ def _encode_array(array: np.ndarray) -> bytes:
 class SampleEncoder:
     """Gives each sample the columns and values that `wdsprep.Dataset` gives it."""
 
-    def __init__(self, store: Store) -> None:
-        self._store, self._ranges = store, _ranges(store)
-        fields = [_field(x, x.name in self._ranges) for x in store.columns.values() if not x.range_of]
+    def __init__(self, columns: Mapping[str, Column]) -> None:
+        self._columns, self._ranges = columns, _ranges(columns)
+        fields = [_field(x, x.name in self._ranges) for x in columns.values() if not x.range_of]
         self.fields = sorted([Field(KEY, "str", "str"), *fields], key=lambda field: field.name)
 
     def _array(self, name: str, members: dict[str, bytes]) -> np.ndarray:
         array = from_npy(members[name])
-        if array.dtype != self._store.columns[name].dtype:  # its bytes would be read as the manifest's type
+        if array.dtype != self._columns[name].dtype:  # its bytes would be read as the manifest's type
             raise damaged(f"the column {name}", f"holds {array.dtype}, which is not what the manifest says")
         return array
 
     def _value(self, name: str, members: dict[str, bytes]) -> bytes:
         if name == KEY:
             return members[KEY]
-        column = self._store.columns[name]
+        column = self._columns[name]
         if column.dtype == "int":
             return struct.pack("<q", int(members[name]))
+        if column == RECORD:
+            return record_without_credentials(members[name])
         if not column.is_array:  # text, JSON and images are the same bytes in both formats
             return members[name]
         array = self._array(name, members)
@@ -79,11 +82,9 @@ class SampleEncoder:
             array = dequantize(array, self._array(self._ranges[name], members))
         return _encode_array(array)
 
-    def encode(self, shard: int, row: int) -> bytes:
-        """The length of each value whose size varies, and then all the values."""
-        names = list(self._store.columns)
-        key, stored = self._store.read(shard, row, names)
-        members = dict(zip(names, stored, strict=True)) | {KEY: key.encode()}
+    def encode(self, key: str, stored: Sequence[bytes]) -> bytes:
+        """From the members of all columns: the length of each value whose size varies, and then all the values."""
+        members = dict(zip(self._columns, stored, strict=True)) | {KEY: key.encode()}
         values = [self._value(field.name, members) for field in self.fields]
         lengths = [len(value) for field, value in zip(self.fields, values, strict=True) if field.size is None]
         return b"".join([struct.pack(f"<{len(lengths)}I", *lengths), *values])

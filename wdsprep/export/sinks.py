@@ -26,7 +26,7 @@ def folder_sink(root: Path) -> Iterator[Put]:
 
 @contextlib.contextmanager
 def zip_sink(path: Path, comment: Callable[[int], bytes]) -> Iterator[Put]:
-    """`zipfile` keeps an object per member until the end. Here the directory waits on the disk.
+    """`zipfile` keeps about 400 bytes a member until the end: 1 GB for ImageNet. Here the directory waits on disk.
 
     `comment` takes the size of all that precedes it.
     """

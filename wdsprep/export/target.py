@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from wdsprep.errors import UsageError
@@ -13,6 +14,7 @@ from wdsprep.export.feed import Export
 from wdsprep.storage.addresses import fingerprint
 
 JOURNAL = ".wdsprep-export"  # lines of name, dataset and stamp: what exports have put in this folder
+_SYNC_THREADS = 32
 
 
 def _stamp(path: Path) -> str:
@@ -55,13 +57,16 @@ def _staging(parent: Path, name: str) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _sync_all(paths: list[Path]) -> None:
-    """One call for a tree of a million files, where each file's own would take hours."""
-    if any(path.is_dir() for path in paths):
-        return os.sync()
-    for path in paths:
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
+def _sync_file(path: Path) -> None:
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def _sync_tree(root: Path) -> None:
+    """Many files at once, so that the file system can commit them together."""
+    with ThreadPoolExecutor(_SYNC_THREADS) as pool:
+        for folder, _, names in os.walk(root):
+            list(pool.map(_sync_file, (Path(folder, name) for name in names)))
 
 
 def write_zip(export: Export, path: Path, dataset: str, format: str) -> None:
@@ -78,7 +83,7 @@ def write_zip(export: Export, path: Path, dataset: str, format: str) -> None:
                 raise _not_ours(path)
     with _staging(path.parent, path.name) as staging:
         export.write_zip(staging / "new", mark)
-        _sync_all([staging / "new"])
+        _sync_file(staging / "new")
         (staging / "new").replace(path)
 
 
@@ -96,8 +101,10 @@ def _own_entries(export: Export, folder: Path, owner: str) -> list[str]:
             if dataset == owner and _lies_inside(name):
                 stamps.setdefault(name, set()).add(stamp)
     own = [name for name in stamps if os.path.lexists(folder / name) and _stamp(folder / name) in stamps[name]]
-    if taken := next((name for name in export.names if os.path.lexists(folder / name) and name not in own), None):
-        raise _not_ours(folder / taken)
+    replaceable = set(own)
+    for name in export.names:
+        if os.path.lexists(folder / name) and replaceable.isdisjoint([name, name.partition("/")[0]]):
+            raise _not_ours(folder / name)
     return own
 
 
@@ -109,7 +116,7 @@ def write_folder(export: Export, folder: Path, dataset: str, format: str) -> Non
     with _staging(folder, owner) as staging:
         (new := staging / "new").mkdir()
         export.write(new)
-        _sync_all([new / name for name in export.names])
+        _sync_tree(new)
         replaced = _own_entries(export, folder, owner)
         with open(folder / JOURNAL, "a") as journal:
             journal.write("".join(f"\n{json.dumps([name, owner, _stamp(new / name)])}" for name in export.names))
@@ -118,4 +125,5 @@ def write_folder(export: Export, folder: Path, dataset: str, format: str) -> Non
         for number, name in enumerate(reversed(replaced)):
             (folder / name).rename(old / str(number))
         for name in export.names:
+            (folder / name).parent.mkdir(exist_ok=True)
             (new / name).rename(folder / name)

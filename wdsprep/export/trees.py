@@ -25,7 +25,7 @@ class _Labels:
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
-        self._are_whole = "cls" in feed.store.columns and not feed.manifest.notes.get("missing_labels")
+        self._are_whole = "cls" in feed.reader.columns and not feed.manifest.notes.get("missing_labels")
         self._file = tempfile.TemporaryFile()
 
     def beside(self, column: str) -> Iterator[np.ndarray]:
@@ -67,7 +67,7 @@ def _export(feed: Feed, fill: Callable[[Put], None], names: list[str] | None = N
 
 def features(feed: Feed) -> Export:
     (column,) = feed.outputs("vision", Role.PATCHES)
-    if None in feed.store.columns[column].shape:
+    if None in feed.reader.columns[column].shape:
         feed.one_size()
     labels = _Labels(feed)
     files = (to_npy(x[None].astype(np.float32)) for x in labels.beside(column))
@@ -76,7 +76,7 @@ def features(feed: Feed) -> Export:
 
 def _moments(feed: Feed, labels: _Labels, input_range: str) -> Iterator[bytes]:
     """Checks at once, and reads later. The trainers scale for themselves, so any scaling is undone."""
-    column = feed.store.columns[feed.latent(moments=True)]
+    column = feed.reader.columns[feed.latent(moments=True)]
     if column.settings["input_range"] != input_range:
         pixels = "[0, 1]" if input_range == "unit" else "[-1, 1]"
         raise feed.refuse(f"a VAE that was fed {pixels}", f"vae.input_range={input_range}")

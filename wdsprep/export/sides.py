@@ -1,0 +1,96 @@
+"""What is exported: one dataset, or the sides of a split."""
+
+import itertools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from wdsprep.dataset.manifest import Manifest
+from wdsprep.dataset.opening import open_uncached
+from wdsprep.dataset.reader import Reader
+from wdsprep.dataset.splits import TRAIN, Side, sides_of
+from wdsprep.errors import UsageError
+from wdsprep.storage.addresses import is_url
+
+_SHARDS_AT_ONCE = 2  # a format may read two columns side by side, one of them a little ahead of the other
+
+
+@dataclass(frozen=True)
+class OpenSide:
+    name: str  # a dataset that is not split is called `train`
+    folder: str  # such as "val/", or "" for a dataset that is not split. An export has the same folders
+    reader: Reader
+
+
+@dataclass
+class Sides:
+    url: str
+    parts: list[OpenSide]  # `train` comes first
+    in_place: bool  # whether the export goes into the dataset's own folder
+    warn: Callable[[str], None]
+    advance: Callable[[int], None] = lambda count: None
+
+    @property
+    def manifest(self) -> Manifest:
+        """The first side's. All have the same columns, models and classes."""
+        return self.parts[0].reader.manifest
+
+    @property
+    def samples(self) -> int:
+        return sum(part.reader.manifest.samples for part in self.parts)
+
+    @property
+    def has_subfolders(self) -> bool:
+        return bool(self.parts[0].folder)
+
+    def check_for_copy(self, format: str) -> None:
+        if self.in_place:
+            raise UsageError(f"the format {format} needs a folder of its own; choose an --out other than {self.url}")
+
+    def check_for_missing_values(self, format: str) -> None:
+        """Only a column in a group can lack a value, and no other reader would know what its empty member means."""
+        for reader in (part.reader for part in self.parts):
+            grouped = [name for names in reader.manifest.groups.values() for name in names]
+            names = [name for name in grouped if reader.columns[name].dtype != "text"]
+            for number, name in itertools.product(range(len(reader.shards)), names):
+                if not reader.shard(number).member_sizes(name).all():
+                    raise UsageError(
+                        f"some samples of {reader.url} have no value in the column {name}, which the format {format} "
+                        "cannot express; first leave that column out with `wdsprep remix --columns`"
+                    )
+
+    def check_names(self, pattern: str, allowed: str) -> None:
+        for part in self.parts:
+            if not re.fullmatch(pattern, part.name):
+                raise UsageError(f"a split's name must be {allowed}; rename the folder {part.reader.url}")
+
+
+def _open(side: Side) -> OpenSide:
+    return OpenSide(side.name or TRAIN, side.name and f"{side.name}/", Reader.open(side.location, _SHARDS_AT_ONCE))
+
+
+def _check_alike(first: Reader, other: Reader) -> None:
+    """An export describes all sides once, with the first one's manifest."""
+    for field in ("columns", "models", "classes"):
+        if getattr(first.manifest, field) != getattr(other.manifest, field):
+            raise UsageError(
+                f"{first.url} and {other.url} have different {field}, so they are not sides of one split; "
+                "export each by itself"
+            )
+
+
+def open_sides(location: str, out: Path, warn: Callable[[str], None]) -> Sides:
+    files, found = open_uncached(location, 1), [_open(side) for side in sides_of(location)]
+    parts = [part for part in found if part.reader.shards]
+    if not parts:
+        raise UsageError(f"{files.url} has no samples, so there is nothing to export")
+    for part in found:
+        if part.reader.shards:
+            _check_alike(parts[0].reader, part.reader)
+        else:
+            warn(f"the split {part.name} has no samples, and is left out")
+    if parts[0].reader.manifest.demonstration:
+        warn(parts[0].reader.manifest.demonstration)
+    in_place = not is_url(files.root) and out.exists() and out.samefile(files.root)
+    return Sides(files.url, parts, in_place, warn)
