@@ -1,16 +1,25 @@
-import hashlib
-import io
+import errno
 import json
+import os
 import re
 import shutil
-from pathlib import Path
+import tracemalloc
 
 import kit
 import numpy as np
 import pytest
+from grouped import move_into_group
+from made_up import write_dataset
 from PIL import Image
 
 import wdsprep
+from wdsprep.dataset import layout
+from wdsprep.dataset.codecs.arrays import to_npy
+from wdsprep.dataset.columns import CAPTION, Column, Role
+from wdsprep.dataset.reader import Reader
+from wdsprep.dataset.shard import ShardWriter
+
+SCORED = [Column.array("score", Role.OUTPUT, "float32", ()), CAPTION]
 
 
 @pytest.fixture
@@ -18,23 +27,40 @@ def source(tmp_path):
     return kit.write_tars(tmp_path / "in", 3, 4)
 
 
-def rewrite(out, name, change, consistent):
-    """With `consistent`, the manifest vouches for the new bytes, as if the writer itself had gone wrong."""
-    kit.write(out / name, data := change((out / name).read_bytes()))
-    if consistent:
-        manifest = kit.manifest(out)
-        next(s for s in manifest["shards"] if s["name"] == name)["sha256"] = hashlib.sha256(data).hexdigest()
-        kit.write(out / "manifest.json", json.dumps(manifest))
+def rewrite(out, name, change):
+    """Changes a shard's samples and vouches for the result, as if the writer itself had gone wrong."""
+    manifest, reader = kit.manifest(out), Reader.open(str(out))
+    number = [shard.name for shard in reader.shards].index(name)
+    samples = change([(key, list(members)) for key, members in reader.shard(number).scan()])
+    with open(out / name, "wb") as file:
+        writer = ShardWriter(name, file, list(reader.columns.values()))
+        for key, members in samples:
+            writer.add(key, (32, 32), members)
+        shard, index = writer.finish()
+    kit.write(out / layout.index_name(name), index)
+    manifest["shards"][number] |= shard.model_dump()
+    kit.write(out / "manifest.json", json.dumps(manifest))
+
+
+def with_latent(samples, latent):
+    """The first sample gets this latent."""
+    samples[0][1][0] = latent if isinstance(latent, bytes) else to_npy(latent)
+    return samples
+
+
+def flip_a_bit(path, at):
+    data = path.read_bytes()
+    kit.write(path, data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
 
 
 def test_verify_finds_a_flipped_byte_and_a_missing_shard_and_repair_redoes_just_those(source, encode, cli):
     out = encode(source)
     assert "Good: 12 samples" in cli("verify", out).out
     expected, untouched = kit.digests(out), kit.receipt_times(out)["000001.json"]
-    rewrite(out, "shard-000000.tar", lambda data: data[:700] + bytes([data[700] ^ 1]) + data[701:], False)
+    flip_a_bit(out / "shard-000000.tar", 700)
     (out / "shard-000002.tar").unlink()
     assert re.findall(r"Bad: (\S+): (.*)", cli("verify", out, status=1).out) == [
-        ("shard-000000.tar", "its checksum is wrong"),
+        ("shard-000000.tar", "it does not have its checksum"),
         ("shard-000002.tar", "it is missing"),
     ]
     cli("verify", out, "--repair", status=1)
@@ -46,38 +72,76 @@ def test_verify_finds_a_flipped_byte_and_a_missing_shard_and_repair_redoes_just_
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data[:640] + np.float16("nan").tobytes() + data[642:], "not finite"),
-        (lambda data: data.replace(b"(4, 4, 4)", b"(4, 2, 8)", 1), r"\[4, 2, 8\], not float16 \[4, 4, 4\]"),
-        (lambda data: data[:3072] * 2 + data[6144:], "keys are not unique"),
+        (lambda samples: with_latent(samples, np.full((4, 4, 4), np.nan, "f2")), "not finite"),
+        (lambda samples: with_latent(samples, np.ones((4, 2, 8), "f2")), r"\[4, 2, 8\], not float16 \[4, 4, 4\]"),
+        (lambda samples: [samples[0], *samples[:-1]], "keys are not unique"),
     ],
     ids=["nan", "shape", "keys"],
 )
 def test_verify_looks_past_the_checksum(source, encode, cli, change, message):
-    rewrite(out := encode(source), "shard-000001.tar", change, True)
+    rewrite(out := encode(source), "shard-000001.tar", change)
     assert re.search(f"Bad: shard-000001.tar: .*{message}", cli("verify", out, status=1).out)
 
 
-def test_repair_deletes_no_shard_for_bad_offsets_or_a_read_error(source, encode, cli, monkeypatch):
+def test_a_key_may_not_come_again_in_another_unit(source, encode, cli):
     out = encode(source)
-    offsets, shards = next((out / ".wdsprep/offsets").iterdir()), kit.digests(out)
-    right = offsets.read_bytes()
-    kit.write(offsets, right[:128] + b"\1" + right[129:])
-    assert "does not match its shard" in cli("verify", out, "--repair", status=1).out
-    assert offsets.read_bytes() == right
-    cli("verify", out)
+    taken = kit.samples(out)[0]["key"]
+    rewrite(out, "shard-000002.tar", lambda samples: [(taken, samples[0][1]), *samples[1:]])
+    assert re.findall("Bad: .*", cli("verify", out, status=1).out) == ["Bad: shard-000002.tar: its keys are not unique"]
 
-    class Failing(io.BytesIO):
-        def read(self, size):
-            if self.tell() > 2000:
-                self.read = lambda size: b""
-                raise OSError(5, "Input/output error")
-            return super().read(size)
 
-    monkeypatch.setattr(
-        "wdsprep.storage.files.File.open", lambda file, ahead: Failing(Path(file.location).read_bytes())
-    )
+def test_repair_writes_lost_and_damaged_indexes_again_even_in_a_copy_with_no_plan(tmp_path, cli):
+    out = write_dataset(tmp_path / "out", [2, 3, 1], SCORED)
+    move_into_group(out, "words", ["txt"])
+    before = kit.snapshot(out)
+    bad = [layout.index_name(name) for name in ("shard-000000.tar", "columns/words/shard-000001.tar")]
+    (out / bad[0]).unlink()
+    shutil.copyfile(out / layout.index_name("columns/words/shard-000000.tar"), out / bad[1])
+    said = cli("verify", out, status=1).out
+    assert sorted(re.findall(r"Bad: (\S+):", said)) == sorted(bad)
+    assert "add --repair" in said
+    assert "Good: 6 samples" in cli("verify", out, "--repair").out
+    assert {name: (out / name).read_bytes() for name in before} == before
+
+
+def test_a_damaged_group_is_named_and_costs_no_shard(source, encode, cli):
+    move_into_group(out := encode(source), "words", ["txt"])
+    flip_a_bit(out / "columns/words/shard-000001.tar", 513)
+    before = kit.snapshot(out)
+    said = cli("verify", out, "--repair", status=1).out
+    assert re.findall(r"Bad: (\S+):", said) == ["columns/words/shard-000001.tar"]
+    assert "Restore columns/words/shard-000001.tar" in said
+    assert kit.snapshot(out) == before
+
+
+def test_repair_deletes_no_shard_for_a_read_error(source, encode, cli, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    shards = kit.digests(out := encode(source))
+    monkeypatch.setattr(os, "pread", fail)
     assert "Input/output error" in cli("verify", out, "--repair", status=1).err
     assert kit.digests(out) == shards
+
+
+def test_a_split_is_only_as_good_as_each_of_its_sides(tmp_path, cli):
+    for seed, side in enumerate(("train", "test", "val")):
+        write_dataset(tmp_path / side, [2], SCORED, seed)
+    flip_a_bit(tmp_path / "test/shard-000000.tar", 641)
+    said = cli("verify", tmp_path, status=1).out
+    assert re.findall(r"Side (\w+):\n(\w+)", said) == [("train", "Good"), ("test", "Bad"), ("val", "Good")]
+
+
+def test_the_memory_of_verify_does_not_follow_the_size_of_a_shard(tmp_path, cli):
+    large = [Column.array("x", Role.OUTPUT, "int64", (2**18,))]  # 2 MB
+    cli("verify", write_dataset(tmp_path / "first", [1], SCORED))  # its imports do not count
+    out = write_dataset(tmp_path / "large", [30], large)
+    tracemalloc.start()
+    try:
+        cli("verify", out)
+        assert tracemalloc.get_traced_memory()[1] < 16 * 2**20
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_seed_chooses_the_preview_of_kept_images(source, encode, cli, tmp_path):
@@ -91,12 +155,12 @@ def test_the_seed_chooses_the_preview_of_kept_images(source, encode, cli, tmp_pa
 def test_only_deep_sees_a_latent_that_belongs_to_another_image(source, encode, cli, tmp_path):
     out = encode(source, {"vae.latent": "mean"})
     assert "Encoded 6 samples again: the largest error is 0.00%" in cli("verify", out, "--deep", "--device", "cpu").out
-    rewrite(out, "shard-000001.tar", lambda data: data[:512] + data[3584:4096] + data[1024:], True)
+    rewrite(out, "shard-000001.tar", lambda samples: with_latent(samples, samples[1][1][0]))
     cli("verify", out)
     moved = shutil.move(source, tmp_path / "moved")
     assert "nothing matches" in cli("verify", out, "--deep", status=2).err
     assert (
-        "Bad: shard-000001.tar: 000001_00000000's latent is"
+        f"Bad: shard-000001.tar: {kit.samples(out)[4]['key']}'s latent is"
         in cli("verify", out, "--deep", "--source", moved, status=1).out
     )
 

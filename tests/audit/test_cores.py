@@ -71,6 +71,7 @@ def test_two_processes_check_at_once_and_find_faults_within_and_across_shards(ma
     manifest = kit.manifest(out)
     first, second, third, *_ = manifest["shards"]
     shutil.copyfile(out / first["name"], out / second["name"])
+    shutil.copyfile(*(out / "index" / shard["name"].replace(".tar", ".parquet") for shard in (first, second)))
     second.update(first | {"name": second["name"]})
     kit.write(out / "manifest.json", json.dumps(manifest))
     kit.write(out / third["name"], (out / third["name"]).read_bytes()[:-1] + b"x")
@@ -78,7 +79,7 @@ def test_two_processes_check_at_once_and_find_faults_within_and_across_shards(ma
     process, _ = start_verify(out)
     (tmp_path / "go").touch()
     faults = dict(re.findall(r"Bad: (shard\S+): ([\w ]+\w)", kit.finish(process, 1)))
-    assert faults == {second["name"]: "its keys are not unique", third["name"]: "its checksum is wrong"}
+    assert faults == {second["name"]: "its keys are not unique", third["name"]: "it does not have its checksum"}
 
 
 def test_ctrl_c_ends_the_workers_too(many, start_verify):

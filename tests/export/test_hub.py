@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import os
 import re
 import tempfile
 from pathlib import Path
@@ -27,7 +26,6 @@ TAGS = {"h1", "h2", "p", "pre", "code", "table", "thead", "tbody", "tr", "th", "
 def offline(monkeypatch, tmp_path):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(os, "sync", lambda: None)  # it would wait for every other process's writes
 
 
 def rendered(folder):
@@ -53,8 +51,8 @@ def test_datasets_gives_exactly_the_samples(encoded, cli, tmp_path, monkeypatch)
     manual = {}
     exec(re.search(r"```python\n(import datasets.*?)```", (kit.ROOT / "docs/exports.md").read_text(), re.S)[1], manual)
     samples = list(map(decode, manual["table"]))
-    assert_same_samples(samples, encoded)
-    assert_same_samples([*samples[:-1], last], encoded)
+    assert_same_samples(samples, tmp_path / "latents-hub")
+    assert_same_samples([*samples[:-1], last], tmp_path / "latents-hub")
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -65,13 +63,6 @@ def test_each_split_comes_with_every_kind_of_column(split, cli, tmp_path, stream
     assert list(tables) == ["train", "test", "val"]
     for name, table in tables.items():
         assert_same_samples(map(decode, table), split / name)
-
-
-def test_views_captions_and_measures_come_whole(faceted, cli, tmp_path):
-    cli("export", faceted, "--format", "hub", "--out", tmp_path / "x")
-    decode, _ = run_card(tmp_path / "x")
-    assert_same_samples(map(decode, datasets.load_dataset(str(tmp_path / "x"), split="train")), faceted)
-    cli("verify", tmp_path / "x")
 
 
 def test_datasets_knows_each_splits_size_from_the_card(split, cli, tmp_path):
@@ -95,7 +86,7 @@ def test_the_card_describes_the_dataset(encoded, cli, tmp_path, vae_path):
     found, manifest = rows(rendered(tmp_path / "x")), kit.manifest(encoded)
     assert ["train", "24", str(len(manifest["shards"]))] in [row[:3] for row in found]
     assert ["32x16", "8"] in found
-    assert ["latent", str(vae_path), "", manifest["models"]["latent"]["revision"]] in found
+    assert ["latent", f".../{vae_path.name}", "", manifest["models"]["latent"]["revision"]] in found
     assert ["latent", "one draw from the VAE's posterior", "[-1, 1]", "0.0", "0.18215"] in found
     assert ["latent.npy", "latent", "uint8", "[channel=4, height=?, width=?]"] in [row[:4] for row in found]
     assert {column["member"] for column in manifest["columns"].values()} < {row[0] for row in found if row}

@@ -32,10 +32,10 @@ def serve(site, out):
 
 def test_no_command_leaves_shards_from_s3_behind(out, bucket, scratch, cli, tmp_path):
     bucket.client.put(str(out), f"{bucket.url}/t", recursive=True)
-    bucket.client.pipe(f"{bucket.url}/t/.wdsprep/offsets/shard-000003.npy", b"wrong")
+    bucket.client.pipe(f"{bucket.url}/t/index/shard-000003.parquet", b"wrong")
     commands = [
         (["export", "--format", "pt", "--out", tmp_path / "x"], 0),
-        (["verify", "--repair"], 1),
+        (["verify", "--repair"], 0),
         (["verify", "--deep", "--device", "cpu"], 0),
         (["preview", "--out", tmp_path / "sheet.png", "--device", "cpu"], 0),
         (["inspect"], 0),

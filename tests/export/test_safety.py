@@ -1,11 +1,15 @@
+import os
+import tracemalloc
 import zipfile
 
 import kit
 import numpy as np
 import pytest
 import torch
+from made_up import write_dataset
 
 import wdsprep
+from wdsprep.export.sinks import zip_sink
 
 
 @pytest.fixture
@@ -63,12 +67,46 @@ def test_choices_that_do_not_fit_the_format_are_pointed_out(tmp_path, source, en
     assert "the vision encoders are none" in cli("export", out, *flags, status=2).err
 
 
-def test_a_failure_halfway_leaves_nothing(tmp_path, source, encode, cli, monkeypatch):
+@pytest.mark.parametrize("damage", ["is missing", "checksum"])
+def test_a_failure_halfway_leaves_nothing(tmp_path, cli, monkeypatch, damage):
     monkeypatch.setattr("wdsprep.export.arrays._PT_SAMPLES", 2)
-    out = encode(source)
-    (out / "shard-000001.tar").unlink()
-    assert "shard-000001.tar is missing" in cli("export", out, "--format", "pt", "--out", tmp_path / "x", status=1).err
+    out = write_dataset(tmp_path / "out", [3, 3], recipe={"image": {}, "vae": {"normalize": True}})
+    data = bytearray((shard := out / "shard-000001.tar").read_bytes())
+    shard.unlink()
+    if damage == "checksum":
+        data[641] ^= 1
+        shard.write_bytes(data)
+    error = cli("export", out, "--format", "pt", "--out", tmp_path / "x", status=1).err
+    assert "shard-000001.tar" in error
+    assert damage in error
     assert list((tmp_path / "x").iterdir()) == []
+
+
+def test_an_export_syncs_its_own_files_and_no_others(tmp_path, source, encode, cli, monkeypatch):
+    out, synced = encode(source, {"vae.latent": "moments", "vae.input_range": "unit"}), set()
+    monkeypatch.delattr(os, "sync")
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    cli("export", out, "--format", "edm2", "--out", tmp_path / "x")
+    assert synced == {path.stat().st_ino for path in (tmp_path / "x").rglob("*.[nj]*")}
+    assert len(synced) == 7
+
+
+def test_a_zips_directory_takes_no_memory_as_it_would_with_zipfile(tmp_path):
+    def peak(put, count=5000):
+        tracemalloc.start()
+        try:
+            for number in range(count):
+                put(f"{number:08d}.npy")
+            return tracemalloc.get_traced_memory()[1] / count
+        finally:
+            tracemalloc.stop()
+
+    with zipfile.ZipFile(tmp_path / "theirs.zip", "w") as theirs:
+        assert peak(lambda name: theirs.writestr(name, b"x")) > 300
+    with zip_sink(tmp_path / "ours.zip", lambda size: b"") as put:
+        assert peak(lambda name: put(name, [b"x"])) < 10
+    with zipfile.ZipFile(tmp_path / "ours.zip") as ours:
+        assert (ours.namelist(), ours.testzip()) == (theirs.namelist(), None)
 
 
 def test_the_fixed_range_mapping():

@@ -23,6 +23,7 @@ from torch.nn.functional import interpolate
 pytestmark = pytest.mark.usefixtures("no_gradients")
 RUN = ["--device", "cpu", "--precision", "fp32", "--threads", 1]
 MSE = "stabilityai/sd-vae-ft-mse"
+FROM_LOOPBACK = ["--set", "source.download.private_hosts=true"]
 SIDE = 64  # in place of 256 wherever the real VAE runs, to keep the tests quick
 
 
@@ -41,9 +42,13 @@ def opened(data):
     return Image.open(io.BytesIO(data)).convert("RGB")
 
 
-def sampled(vae, image, unit, position):
-    posterior = vae.encode(kit.signed(image)).latent_dist
-    noise = np.random.default_rng([0, unit, position, 0]).standard_normal(posterior.mean.shape[1:], np.float32)
+def keys_of(dataset):
+    return [sample["key"] for sample in kit.samples(dataset)]
+
+
+def sampled(vae, image, key):
+    posterior, seed = vae.encode(kit.signed(image)).latent_dist, [0, int(key[:12], 16), int(key[12:], 16), 0]
+    noise = np.random.default_rng(seed).standard_normal(posterior.mean.shape[1:], np.float32)
     return (posterior.mean[0] + posterior.std[0] * torch.from_numpy(noise)).numpy()
 
 
@@ -89,15 +94,16 @@ def test_cc12m_tokens(tmp_path, cli, hub, mse):
     cli("export", tmp_path / "d", "--format", "npz", "--out", tmp_path / "x")
 
     assert visible(tmp_path / "x") == ["shard_0007.npz", "shard_0009.npz"]
-    for unit, number in ((0, 7), (2, 9)):
+    keys = iter(keys_of(tmp_path / "d"))
+    for number in (7, 9):
         latents, captions = [], []
-        for position, (data, caption) in enumerate(tars[number]):
+        for data, caption in tars[number]:
             if caption.strip():
                 image = opened(data)
                 width, height = (int(side * SIDE / min(image.size) + 0.5) for side in image.size)
                 left, top = (width - SIDE) // 2, (height - SIDE) // 2
                 image = image.resize((width, height), Image.BICUBIC).crop((left, top, left + SIDE, top + SIDE))
-                latents.append(sampled(mse, image, unit, position) * 0.18215)
+                latents.append(sampled(mse, image, next(keys)) * 0.18215)
                 captions.append(caption.strip())
         tokens = models.clip_tokenizer()(captions, padding="max_length", max_length=40, truncation=True).input_ids
         with np.load(tmp_path / f"x/shard_{number:04d}.npz") as file:
@@ -139,10 +145,11 @@ def test_cc12m_cleaned(tmp_path, cli, site, mse, monkeypatch):
     cli("export", tmp_path / "d", "--format", "pt", "--out", tmp_path / "x")
 
     table, latents, captions = {n: (short or long or "").strip() for n, short, long in reversed(rows)}, [], []
+    keys = iter(keys_of(tmp_path / "d"))
     for n, size in enumerate(sizes):
         if table.get(n) and min(size) >= 256 and max(size) / min(size) <= 1.6 and len(captions) < 3:
             latents.append(
-                sampled(mse, kit.center_crop(opened(images[n]), SIDE), *divmod(n, 4)) * mse.config.scaling_factor
+                sampled(mse, kit.center_crop(opened(images[n]), SIDE), next(keys)) * mse.config.scaling_factor
             )
             captions.append(table[n])
     assert visible(tmp_path / "x") == ["shard_00000.pt", "shard_00001.pt"]
@@ -175,6 +182,7 @@ def test_coco_clip(tmp_path, cli, site, mse):
         4,
         "--size",
         SIDE,
+        *FROM_LOOPBACK,
         *RUN,
     )
     cli("export", tmp_path / "d", "--format", "npy", "--out", tmp_path / "x")
@@ -226,12 +234,12 @@ def test_urls_sdxl(tmp_path, cli, site, vae_path):
         "--batch-size",
         2,
     ]
-    flags += ["--vae", vae_path, "--text", f"clip=open_clip:{tmp_path}/clip"]
+    flags += ["--vae", vae_path, "--text", f"clip=open_clip:{tmp_path}/clip", *FROM_LOOPBACK]
     cli("encode", source, "--recipe", "urls-sdxl", "--out", tmp_path / "d", *flags, *RUN)
     cli("export", tmp_path / "d", "--format", "hdf5", "--out", tmp_path / "x")
 
     kept, latents = [0, 1, 3], []
-    for n in kept:
+    for n, key in zip(kept, keys_of(tmp_path / "d"), strict=True):
         pixels, scale = cv2.imdecode(np.frombuffer(site.files[f"{n}.png"], np.uint8), 1), 256 / min(sizes[n])
         pixels = cv2.resize(
             pixels,
@@ -240,24 +248,27 @@ def test_urls_sdxl(tmp_path, cli, site, vae_path):
         )
         top, left = ((side - 256) // 2 for side in pixels.shape[:2])
         data = cv2.imencode(".jpg", pixels[top : top + 256, left : left + 256], [cv2.IMWRITE_JPEG_QUALITY, 95])[1]
-        latents.append(sampled(kit.small_vae(), opened(data.tobytes()), 0, n))
+        latents.append(sampled(kit.small_vae(), opened(data.tobytes()), key))
     expected = {
         "image_latents": latents,
         "text_encodings": clip.encode_text(open_clip.tokenize([captions[n] for n in kept])),
     }
-    assert visible(tmp_path / "x") == ["config.json", "image_latents.hdf5", "metadata.csv", "text_encodings.hdf5"]
+    assert visible(tmp_path / "x") == [
+        "config.json",
+        "image_latents.hdf5",
+        "metadata.csv",
+        "metadata.jsonl",
+        "text_encodings.hdf5",
+    ]
     for name, values in expected.items():
         with h5py.File(tmp_path / f"x/{name}.hdf5") as file:
             assert (list(file), file[name].maxshape[0], bool(file[name].chunks)) == ([name], None, True)
             assert_close(file[name][:], values)
-    rows = pandas.read_csv(tmp_path / "x/metadata.csv").to_dict("list")
+    rows = pandas.read_json(tmp_path / "x/metadata.jsonl", lines=True).to_dict("list")
     assert rows == {"text": [captions[n] for n in kept], "url": [urls[n] for n in kept]}
     settings = {"data_link": f"{site.url}/grit.parquet", "caption_col": "alt", "url_col": "link", "image_size": 256}
     settings |= {"batch_size": 2, "number_sample_per_shard": 10}
     assert settings.items() <= json.loads((tmp_path / "x/config.json").read_text()).items()
-
-    cli("export", tmp_path / "d", "--format", "hdf5", "--out", tmp_path / "x", "--spreadsheet-safe")
-    assert pandas.read_csv(tmp_path / "x/metadata.csv")["text"][1] == "'=1+1"
 
 
 def test_repa_dinov2(tmp_path, cli, real):

@@ -1,0 +1,163 @@
+"""One small dataset of each kind, and what it holds according to `tarfile`."""
+
+import functools
+import json
+import tarfile
+from dataclasses import dataclass
+
+import kit
+import models
+import numpy as np
+from grouped import move_into_group
+
+import wdsprep
+
+RELEASES = kit.ROOT / "tests/releases"
+SIZES = [(64, 64), (74, 60), (60, 74), (120, 60), (60, 96)]
+TEXT_FORMATS = ("npz", "pt", "npy", "hdf5")
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`name` is the dataset's folder. `formats` are the older scripts' formats that it suits."""
+
+    name: str
+    formats: tuple[str, ...]
+    is_remote: bool = False
+    release: str = ""
+
+
+KINDS = {
+    "plain": Kind("plain", TEXT_FORMATS),
+    "buckets": Kind("buckets", ()),
+    "views with sizes of their own": Kind("views", ("repa", "features")),
+    "masks": Kind("masks", ("edm2",)),
+    "several captions": Kind("captions", TEXT_FORMATS),
+    "uint8": Kind("uint8", ("pt",)),
+    "trimmed text": Kind("trimmed", ("pt",)),
+    "groups": Kind("groups", TEXT_FORMATS),
+    "merged": Kind("merged", TEXT_FORMATS),
+    "split": Kind("split", TEXT_FORMATS),
+    "remote groups": Kind("groups", TEXT_FORMATS, is_remote=True),
+    "remote split": Kind("views_split", ("repa", "features"), is_remote=True),
+    "0.1.0": Kind("finished", (), release="0.1.0"),
+    "0.2.0": Kind("finished", (), release="0.2.0"),
+    "0.2.0 views": Kind("views", ("pt",), release="0.2.0"),
+    "0.2.0 split": Kind("remixed", ("pt",), release="0.2.0"),
+}
+
+
+class Maker:
+    """Makes each dataset once, when it is first asked for. The method `_NAME` makes the folder NAME."""
+
+    def __init__(self, root, vae_path):
+        self.root, self._vae_path = root, vae_path
+
+    def folder(self, kind):
+        if not kind.release:
+            return self._made(kind.name)
+        if not (self.root / kind.release).exists():
+            with tarfile.open(RELEASES / f"{kind.release}.tar.xz") as tar:
+                tar.extractall(self.root / kind.release, filter="data")
+        return self.root / kind.release / kind.name
+
+    def _made(self, name):
+        if not (self.root / name).exists():
+            getattr(self, f"_{name}")(self.root / name)
+        return self.root / name
+
+    @functools.cached_property
+    def _source(self):
+        """Ten samples in two tars. One sample lacks its second caption."""
+        for tar in range(2):
+            files = {}
+            for n in range(5 * tar, 5 * tar + 5):
+                size, captions = SIZES[n % 5], {"caption": f"id {n}" + " x" * (n % 3), "long": f"a fox {n}" * (n != 3)}
+                files |= {f"{n}.jpg": kit.jpeg(n, size), f"{n}.json": json.dumps(captions), f"{n}.cls": str(n % 3)}
+                files[f"{n}.ref.jpg"] = kit.jpeg(30 + n, SIZES[(n + tar + 1) % 5])
+                files[f"{n}.mask.png"] = kit.saved(kit.picture(60 + n, size).convert("L"), "PNG")
+            kit.write_tar(self.root / f"in/{tar}.tar", files)
+        return self.root / "in"
+
+    @functools.cached_property
+    def _text(self):
+        model = models.save(self.root / "clip", models.clip_text(max_position_embeddings=24), models.clip_tokenizer())
+        return {"text.t": {"model": str(model), "max_length": 24, "outputs": ["tokens", "hidden", "pooled"]}}
+
+    def _encode(self, out, fields):
+        fields = {"vae.model": str(self._vae_path), "image.size": 32, "source.image": "jpg"} | fields
+        options = {"device": "cpu", "precision": "fp32", "threads": 1, "workers": 1, "quiet": True}
+        assert wdsprep.prepare(self._source, out, set=fields, **options).complete
+
+    def _plain(self, out):
+        self._encode(out, self._text | {"image.crop": "random"})
+
+    def _buckets(self, out):
+        self._encode(out, {"image.buckets": ["32x32", "32x16", "16x32"], "image.flip": True, "image.keep": "jpg"})
+
+    def _views(self, out):
+        views = {
+            "hi": {"size": 40, "buckets": ["40x40", "48x32", "32x48"]},
+            "ref": {"file": "ref.jpg", "store": "pixels", "aligned": False, "size": 16, "buckets": ["16x16", "24x8"]},
+        }
+        vision = models.encoder_fields("dino", self.root / "dino")
+        self._encode(out, vision | {"views": views, "vae.latent": "moments", "image.keep": "png", "measure": True})
+
+    def _masks(self, out):
+        mask = {"file": "mask.png", "store": "weights"}
+        views = {"mask": mask, "large": mask | {"size": 64}, "wide": mask | {"size": 48, "buckets": ["48x48", "64x32"]}}
+        self._encode(out, {"views": views, "vae.latent": "moments", "vae.input_range": "unit"})
+
+    def _captions(self, out):
+        self._encode(out, self._text | {"source.captions": ["caption", "long"]})
+
+    def _uint8(self, out):
+        self._encode(out, {"vae.store": "uint8", "image.flip": True, "shard_bytes": 20_000})
+
+    def _trimmed(self, out):
+        model = models.save(self.root / "t5", models.t5(), models.t5_tokenizer())
+        text = {"model": str(model), "max_length": 24, "padding": "trim", "outputs": ["tokens", "hidden"]}
+        self._encode(out, {"text.t": text})
+
+    def _groups(self, out):
+        self._plain(out)
+        move_into_group(out, "text", ["t_hidden", "t_pooled", "txt"])
+        move_into_group(out, "labels", ["cls"])
+
+    def _merged(self, out):
+        """Both inputs have the same KEYs."""
+        wdsprep.remix([self._made("plain"), self._made("groups")], out, shuffle=1, shard_samples=8, quiet=True)
+
+    def _split(self, out):
+        wdsprep.remix(self._made("plain"), out, split={"val": 3, "test": 2}, quiet=True)
+
+    def _views_split(self, out):
+        wdsprep.remix(self._made("views"), out, split={"val": 3}, quiet=True)
+
+
+def sides(folder):
+    """The names of a split's subfolders, with train first, or else one empty name."""
+    if (folder / "manifest.json").exists():
+        return [""]
+    return sorted((path.parent.name for path in folder.glob("*/manifest.json")), key=lambda x: (x != "train", x))
+
+
+def stored(folder):
+    """One dataset's samples, with its groups of columns joined in."""
+    samples = kit.samples(folder)
+    for group in folder.glob("columns/*"):
+        for sample, more in zip(samples, kit.samples(group), strict=True):
+            assert sample["key"] == more["key"]
+            sample |= more
+    return samples
+
+
+def decoded(sample):
+    """As the manual says: uint8 latents are scaled by their ranges, and images have their channels first."""
+    values = {name: x.transpose(2, 0, 1) if name.endswith(("png", "jpg")) else x for name, x in sample.items()}
+    for name in [name for name in sample if name.endswith("_range")]:
+        low, high = values.pop(name).T[..., None, None]
+        codes = name.removesuffix("_range")
+        fraction = values[codes] / np.float32(255)
+        values[codes] = low * (1 - fraction) + high * fraction
+    return values
