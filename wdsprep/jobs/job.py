@@ -15,6 +15,7 @@ from wdsprep.jobs.ranks.messages import Finish
 from wdsprep.jobs.ranks.store import LeaderLost, rank_timeout
 from wdsprep.records import Failure
 from wdsprep.storage.liveness import stall_timeout
+from wdsprep.storage.output.copies import release_local_copies
 from wdsprep.storage.retry import network_timeout
 
 Lead = Callable[[Leader], Result]
@@ -34,6 +35,8 @@ def run_job(lead: Lead, passes: Callable[[], Sequence[Pass[Any]]], console: Cons
     except LeaderLost as lost:
         console.warn(f"{lost}; run the same command again to go on")
         return Result(complete=False)
+    finally:
+        release_local_copies()
 
 
 def check_timeouts() -> None:

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 
 from wdsprep.errors import UsageError
-from wdsprep.jobs.outcome import Result  # noqa: F401
 
 VAE_FORMS = ("triton", "fused", "winograd", "2d", "compiled")
 _CHOICES = {
