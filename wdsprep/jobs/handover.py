@@ -1,4 +1,4 @@
-"""Gives files their final names where no lock keeps other jobs out, as in an object store.
+"""Gives files their final names, without relying on a lock: an object store has none, and `flock` may stop at its host.
 
 A job may freeze at any step, and a request may arrive long after it was sent. So a final name is never written to
 directly:
@@ -35,18 +35,14 @@ class Handover:
         self._folder, self._directory, self._is_wanted = folder, _directory(generation), is_wanted
         self._decision = f"{self._directory}/{subject}.decision"
 
-    def deliver(self, files: Mapping[str, Temporary], is_locked: bool) -> None:
-        """`files` are by final name. Under the folder's lock, they can go there directly."""
-        if is_locked:
-            for name, temporary in files.items():
-                self._folder.publish(temporary, name)
-            return
+    def deliver(self, files: Mapping[str, Temporary]) -> None:
+        """`files` are by final name."""
         token = uuid.uuid4().hex
         moves = [[f"{self._directory}/{token}/{posixpath.basename(name)}", name] for name in files]
         try:
             for upload, name in moves:
                 self._folder.publish(files[name], upload)
-            self._settle(moves)
+            self.move(moves)
         except FileNotFoundError:  # a job that has finished the dataset has aborted the upload
             if self._is_wanted():
                 raise
@@ -54,19 +50,12 @@ class Handover:
             self._withdraw(moves)
             raise
 
-    def move(self, moves: Moves, is_locked: bool) -> None:
-        """The same for files that are in the folder already."""
-        if is_locked:
-            self._move_all(moves)
-        else:
-            self._settle(moves)
-
     def _move_all(self, moves: Moves) -> None:
         for present, final in moves:
             self._folder.move(present, final)
 
-    def _settle(self, moves: Moves) -> None:
-        """Makes these moves, unless another job's for the same subject are decided first."""
+    def move(self, moves: Moves) -> None:
+        """Moves files that are in the folder already, unless another job's for the same subject are decided first."""
         proposal = json.dumps({"moves": moves, "token": uuid.uuid4().hex}).encode()
         while True:
             self._folder.create(self._decision, proposal)

@@ -1,7 +1,7 @@
 """Receipts. A unit is done when, and only when, it has one.
 
-Every change is fenced: it is made only while the plan that this job follows is the newest. Under the folder's lock,
-the check and the change are one step. Where there is no lock, `handover.py` makes up for it.
+Every change is fenced: it is made only while the plan that this job follows is the newest. The folder's lock
+lets jobs take turns, but may not reach other hosts, so the fence rests on `handover.py`.
 
 Nothing here removes a manifest. Before anything that it vouches for is touched, the dataset is marked as changing.
 """
@@ -52,11 +52,11 @@ class Ledger:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.generation = 0  # of the plan that this job follows
-        self._has_announced = False
+        self._has_marked = False
 
     def follow(self, generation: int) -> None:
         """Sets the fence."""
-        self.generation, self._has_announced = generation, False
+        self.generation, self._has_marked = generation, False
 
     def is_complete(self) -> bool:
         return is_complete(self.folder.exists)
@@ -66,11 +66,11 @@ class Ledger:
             raise Overtaken(f"another job has changed the plan of {self.folder.url}, so this one has stopped")
 
     @contextlib.contextmanager
-    def fenced(self, unit: int | None = None) -> Iterator[bool]:
-        """Surrounds a change to one unit, or to the whole dataset. Gives whether other jobs are locked out of it."""
-        with self.folder.lock(unit) as is_locked:
+    def fenced(self, unit: int | None = None) -> Iterator[None]:
+        """Surrounds a change to one unit, or to the whole dataset."""
+        with self.folder.lock(unit):
             self.check_fence()
-            yield is_locked
+            yield
 
     def remove_fenced(self, name: str, is_due: Callable[[], bool] = lambda: True) -> bool:
         """Inside `fenced`: deletes a file, unless a newer plan or a newer file has come meanwhile."""
@@ -122,25 +122,25 @@ class Ledger:
         unit, proof = receipt.unit, self.folder.temporary(receipt.model_dump_json().encode())
         placed = {_place(name, staged): file for name, file in {**files, layout.receipt_name(unit): proof}.items()}
         try:
-            with self.fenced(unit) as is_locked:
+            with self.fenced(unit):
                 if not staged:
-                    self._revoke(unit, False, lambda found: _is_as_good(found, receipt), is_locked)
-                    self._revoke(unit, True, _never, is_locked)
-                    self._announce_if_lacking(unit, is_locked)
+                    self._revoke(unit, False, lambda found: _is_as_good(found, receipt))
+                    self._revoke(unit, True, _never)
+                    self._mark_if_lacking(unit)
                 if self._lacks(unit, staged):
-                    self._handover(unit, staged).deliver(placed, is_locked)
+                    self._handover(unit, staged).deliver(placed)
         finally:
             proof.discard()
 
     def promote(self, receipt: Receipt) -> None:
         """Move a staged unit into the dataset, unless another job has. Safe to repeat after a crash."""
         moves = [[_place(name, True), name] for name in (*_files(receipt), layout.receipt_name(receipt.unit))]
-        with self.fenced(receipt.unit) as is_locked:
+        with self.fenced(receipt.unit):
             if self.receipt(receipt.unit, staged=True) == receipt and self._lacks(receipt.unit, staged=False):
-                self._announce_if_lacking(receipt.unit, is_locked)
-                self._handover(receipt.unit, staged=False).move(moves, is_locked)
+                self._mark_if_lacking(receipt.unit)
+                self._handover(receipt.unit, staged=False).move(moves)
 
-    def announce_change(self, is_locked: bool, is_due: Callable[[], bool] = lambda: True) -> None:
+    def mark_as_changing(self, is_due: Callable[[], bool] = lambda: True) -> None:
         """Inside `fenced`: says that the manifest, if there is one, no longer describes the folder.
 
         A job's first mark replaces any that it finds, with other bytes. A job that is about to remove the old mark
@@ -149,7 +149,7 @@ class Ledger:
         if not self.folder.exists(layout.MANIFEST):
             return
         found = self.folder.read(layout.CHANGING)
-        if found and self._has_announced:
+        if found and self._has_marked:
             return
 
         def is_wanted() -> bool:
@@ -159,30 +159,33 @@ class Ledger:
         if is_wanted():
             mark = self.folder.temporary(uuid.uuid4().hex.encode())
             try:
-                Handover(self.folder, self.generation, "change", is_wanted).deliver({layout.CHANGING: mark}, is_locked)
+                Handover(self.folder, self.generation, "change", is_wanted).deliver({layout.CHANGING: mark})
             finally:
                 mark.discard()
-            self._has_announced = True
+            self._has_marked = True
             if note := remove_energon_index(self.folder):
                 self.folder.patience.warn(note)
 
-    def _announce_if_lacking(self, unit: int, is_locked: bool) -> None:
-        self.announce_change(is_locked, lambda: self._lacks(unit, staged=False))
+    def announce_change(self, _: None, is_due: Callable[[], bool] = lambda: True) -> None:
+        self.mark_as_changing(is_due)
+
+    def _mark_if_lacking(self, unit: int) -> None:
+        self.mark_as_changing(lambda: self._lacks(unit, staged=False))
 
     def retract_manifest(self) -> None:
         """Has the next run write the manifest again."""
-        with self.fenced() as is_locked:
-            self.announce_change(is_locked)
+        with self.fenced():
+            self.mark_as_changing()
 
     def revoke(self, unit: int, staged: bool = False, unless: Callable[[Receipt], bool] = _never) -> None:
         """Make a unit pending again. `unless` spares a receipt that another job has put right meanwhile."""
-        with self.fenced(unit) as is_locked:
+        with self.fenced(unit):
             if not staged:  # the receipt itself may be what was lost
-                self._announce_if_lacking(unit, is_locked)
-            self._revoke(unit, staged, unless, is_locked)
+                self._mark_if_lacking(unit)
+            self._revoke(unit, staged, unless)
 
-    def _revoke(self, unit: int, staged: bool, unless: Callable[[Receipt], bool], is_locked: bool) -> None:
-        """The change is announced first. Then the receipt goes, and then what it vouched for."""
+    def _revoke(self, unit: int, staged: bool, unless: Callable[[Receipt], bool]) -> None:
+        """The dataset is marked first. Then the receipt goes, and then its other files."""
         name = _place(layout.receipt_name(unit), staged)
         if not self.folder.exists(name):
             return
@@ -194,13 +197,12 @@ class Ledger:
             return self.receipt(unit, staged) == receipt
 
         if not staged:
-            self.announce_change(is_locked, is_unchanged)
+            self.mark_as_changing(is_unchanged)
         if not (self.remove_fenced(name, is_unchanged) and receipt):
             return
-        for file in _files(receipt):
-            # With no lock, a late delete could hit the unit's next shard. So the old one stays until it is replaced.
-            if is_locked or staged or layout.unit_of_shard(file) is None:
-                self.remove_fenced(_place(file, staged), lambda: not self.folder.exists(name))
+        # A late delete could hit the unit's next shard. So the old one stays until it is replaced, or the change ends.
+        for file in _files(receipt) if staged else [layout.skips_name(unit)]:
+            self.remove_fenced(_place(file, staged), lambda: not self.folder.exists(name))
 
     def record_failure(self, unit: Unit, failure: Failure) -> None:
         record = {

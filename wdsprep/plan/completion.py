@@ -135,7 +135,7 @@ def _has_the_same_shards(stored: dict[str, Any], manifest: Manifest) -> bool:
     return False
 
 
-def _write_summary(ledger: Ledger, manifest: Manifest, is_locked: bool) -> None:
+def _write_summary(ledger: Ledger, manifest: Manifest) -> None:
     """The manifest takes the old one's place in one step. Two jobs' manifests may differ in their libraries."""
     folder, texts = ledger.folder, _summary_files(ledger.folder, manifest)
     wanted = json.loads(texts[layout.MANIFEST]) | {"versions": None}
@@ -149,7 +149,7 @@ def _write_summary(ledger: Ledger, manifest: Manifest, is_locked: bool) -> None:
         for name, text in texts.items():
             files[name] = folder.temporary(text.encode())
             exits.callback(files[name].discard)
-        Handover(folder, ledger.generation, "manifest", is_wanted).deliver(files, is_locked)
+        Handover(folder, ledger.generation, "manifest", is_wanted).deliver(files)
 
 
 def _rests_on_the_receipts(ledger: Ledger, manifest: Manifest) -> bool:
@@ -168,16 +168,16 @@ def _clear_working_state(ledger: Ledger) -> None:
     ledger.folder.sweep(idle=True)
 
 
-def _replace_manifest(plan: Plan, ledger: Ledger, manifest: Manifest, is_locked: bool) -> bool:
+def _replace_manifest(plan: Plan, ledger: Ledger, manifest: Manifest) -> bool:
     """False if the manifest is already out of date."""
     folder = ledger.folder
     if folder.exists(layout.MANIFEST) and not _rests_on_the_receipts(ledger, manifest):
         return False
     if ledger.is_complete():
-        ledger.announce_change(is_locked, lambda: not _has_the_same_shards(_stored_manifest(folder), manifest))
+        ledger.mark_as_changing(lambda: not _has_the_same_shards(_stored_manifest(folder), manifest))
     _remove_stray_shards(ledger, plan, manifest)
-    _write_summary(ledger, manifest, is_locked)
-    ledger.remove_fenced(layout.CHANGING, lambda: is_locked or _rests_on_the_receipts(ledger, manifest))
+    _write_summary(ledger, manifest)
+    ledger.remove_fenced(layout.CHANGING, lambda: _rests_on_the_receipts(ledger, manifest))
     for directory in (INDEXES, OFFSETS):
         folder.remove(directory)
     return ledger.is_complete()
@@ -185,11 +185,11 @@ def _replace_manifest(plan: Plan, ledger: Ledger, manifest: Manifest, is_locked:
 
 def finalize(plan: Plan, ledger: Ledger, manifest: Manifest) -> bool:
     """Writes the manifest, and ends the change. False if a receipt has been revoked since it was added up."""
-    with ledger.fenced() as is_locked:
+    with ledger.fenced():
         if not {shard.unit for shard in manifest.shards} <= ledger.finished():
             return False
         is_stored = ledger.is_complete() and _has_the_same_shards(_stored_manifest(ledger.folder), manifest)
-        if not (is_stored or _replace_manifest(plan, ledger, manifest, is_locked)):
+        if not (is_stored or _replace_manifest(plan, ledger, manifest)):
             return False
         _clear_working_state(ledger)
     return True
