@@ -35,7 +35,7 @@ def check_downloads(
     `whole` says that all its rows were tried. The few that a filter leaves may well all be dead. `is_first` says that
     the unit begins its list.
     """
-    reasons = [x and x.reason for x in outcomes if not x or x.reason not in ("bad_url", "opted_out")]
+    reasons = [x.reason if x else None for x in outcomes if not x or x.reason not in ("bad_url", "opted_out")]
     if _is_all_private(reasons, whole, is_first):
         if context.damage is Damage.REFUSED:
             raise UsageError(f"a URL list cannot be downloaded: {_ALL_PRIVATE}")
