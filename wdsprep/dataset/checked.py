@@ -16,7 +16,7 @@ from wdsprep.dataset.files import Mismatch, OpenFile
 from wdsprep.dataset.index import length_in
 from wdsprep.storage.tar import BLOCK
 
-_ONE_READ_BYTES = 2**15  # a sample's members are read together, with whatever lies between, if they span no more
+ONE_READ_BYTES = 2**15  # a sample's members are read together, with whatever lies between, if they span no more
 _NPY_HEADER_BYTES = 512  # at most
 
 
@@ -26,13 +26,13 @@ def span_of(row: list[int], first: int, last: int) -> tuple[int, int]:
     return row[first] - BLOCK, stop + -stop % BLOCK
 
 
-def cut_members(data: bytes, start: int, row: list[int], places: Sequence[int]) -> list[bytes]:
+def cut_members(data: memoryview, start: int, row: list[int], places: Sequence[int]) -> list[memoryview]:
     """`data` is the part of the tar that begins at `start`."""
-    view, members = memoryview(data), []
+    members = []
     for place in places:
         offset = row[place] - start
         stop = offset + row[place + 1]
-        if xxh3_64_intdigest(view[offset - BLOCK : stop + -stop % BLOCK]) != row[place + 2]:
+        if xxh3_64_intdigest(data[offset - BLOCK : stop + -stop % BLOCK]) != row[place + 2]:
             raise Mismatch
         members.append(data[offset:stop])
     return members
@@ -41,9 +41,24 @@ def cut_members(data: bytes, start: int, row: list[int], places: Sequence[int]) 
 def read_members(file: OpenFile, row: list[int], places: Sequence[int], first: int, last: int) -> list[bytes]:
     """`first` and `last` are the lowest and the highest of the places."""
     start, stop = span_of(row, first, last)
-    if stop - start <= _ONE_READ_BYTES or first == last:
-        return cut_members(file.pread(stop - start, start), start, row, places)
+    if stop - start <= ONE_READ_BYTES or first == last:
+        return list(map(bytes, cut_members(memoryview(file.pread(stop - start, start)), start, row, places)))
     return [read_members(file, row, (place,), place, place)[0] for place in places]
+
+
+def read_many(samples: Sequence[tuple[int, list[int], Sequence[int], int, int]]) -> list[list[memoryview]]:
+    """`read_members` for small samples, each given with a descriptor. There is one system call for each, and no copy.
+
+    All are read before any is checked, which keeps the code and the data of each step in the processor's cache.
+    """
+    spans = [  # a header, the members, and a block that holds the last one's padding
+        os.pread(descriptor, row[last] + row[last + 1] - row[first] + 2 * BLOCK, row[first] - BLOCK)
+        for descriptor, row, _, first, last in samples
+    ]
+    return [
+        cut_members(memoryview(data), row[first] - BLOCK, row, places)
+        for data, (_, row, places, first, _) in zip(spans, samples, strict=True)
+    ]
 
 
 def peek_at_array(file: OpenFile, row: list[int], place: int) -> bytes:

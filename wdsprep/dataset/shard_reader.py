@@ -9,7 +9,7 @@ import numpy as np
 from wdsprep.dataset import checked
 from wdsprep.dataset.codecs.members import Fetched, UnreadArray
 from wdsprep.dataset.columns import Column
-from wdsprep.dataset.files import Files, damaged
+from wdsprep.dataset.files import Files, Mismatch, damaged
 from wdsprep.dataset.index import Index
 from wdsprep.dataset.manifest import Shard, columns_by_tar
 from wdsprep.dataset.tar_reader import TarReader
@@ -21,6 +21,7 @@ RawSample = tuple[str, list[bytes]]  # a KEY, and the bytes of some members
 # All that it takes to read a sample again with no index. `start` and `blocks` count the blocks of a tar.
 ADDRESS = np.dtype([("row", "<u4"), ("start", "<u4"), ("blocks", "<u4"), ("checksum", "<u8")])
 
+_SAMPLES_AT_ONCE = 64  # their tars are all open, and their bytes fit the processor's cache
 _LARGE_ARRAY_BYTES = 2**16  # from here on, a second copy costs more than a second system call
 
 
@@ -33,7 +34,7 @@ class _Part(NamedTuple):
     first: int  # the lowest of them
     last: int
     positions: tuple[int, ...]  # among the wanted names
-    may_be_large: bool  # a member among them is an array, and is large in some sample
+    is_small: bool  # in every sample they lie so close together that one read serves them all
 
 
 class ShardReader:
@@ -94,10 +95,9 @@ class ShardReader:
         for tar in dict.fromkeys(self._homes[name][0] for name in names):
             own = {position: name for position, name in enumerate(names) if self._homes[name][0] is tar}
             places = tuple(3 * self._homes[name][1] for name in own.values())
-            arrays = [name for name in own.values() if self.columns[name].is_array]
-            may_be_large = any(self.member_sizes(name).max() >= _LARGE_ARRAY_BYTES for name in arrays)
-            table = self._index_of(tar).table
-            parts.append(_Part(tar, table, places, min(places), max(places), tuple(own), may_be_large))
+            table, first, last = self._index_of(tar).table, min(places), max(places)
+            is_small = (table[:, last] + table[:, last + 1] - table[:, first]).max() <= checked.ONE_READ_BYTES
+            parts.append(_Part(tar, table, places, first, last, tuple(own), bool(is_small)))
         self._parts[names] = parts
         return parts
 
@@ -129,12 +129,8 @@ class ShardReader:
         header = tar.read(checked.peek_at_array, fields, place)
         return UnreadArray(header, functools.partial(tar.read, checked.read_array, fields, place, header))
 
-    def read_for_batch(self, row: int, names: tuple[str, ...]) -> tuple[str, Sequence[Fetched]]:
-        """Like `read`, but large arrays are read later, straight into their batch."""
-        parts = self._parts.get(names) or self._find_parts(names)
-        if len(parts) == 1 and not parts[0].may_be_large:  # for small samples, each further call would count
-            tar, table, places, first, last, _, _ = parts[0]
-            return self._keys[row].decode(), tar.read(checked.read_members, table[row].tolist(), places, first, last)
+    def _read_deferring(self, row: int, names: Sequence[str]) -> tuple[str, Sequence[Fetched]]:
+        parts = self._parts_for(names)
         members = [[self._defer_if_large(x.tar, x.table[row].tolist(), place) for place in x.places] for x in parts]
         return self._joined(row, parts, members)
 
@@ -173,3 +169,30 @@ class ShardReader:
         fields = zip(*(addresses[name].tolist() for name in ("start", "blocks", "checksum")), strict=True)
         spans = [(start * BLOCK, blocks * BLOCK, checksum) for start, blocks, checksum in fields]
         return self.tars[0].read(checked.read_packed, spans)
+
+
+def _read_small(files: Files, parts: Sequence[_Part], rows: Sequence[int]) -> list[list[memoryview]]:
+    opened = {tar: files.opened(tar.record) for tar in {part[0] for part in parts}}
+    return checked.read_many(
+        [
+            (opened[tar].descriptor, table[row].tolist(), places, first, last)
+            for (tar, table, places, first, last, _, _), row in zip(parts, rows, strict=True)
+        ]
+    )
+
+
+def read_batch(
+    files: Files, shards: Sequence[ShardReader], rows: Sequence[int], names: Sequence[tuple[str, ...]]
+) -> Sequence[tuple[str, Sequence[Fetched]]]:
+    """Like `shard.read(row, names)` for each, but faster. Large arrays are read later, straight into their batch."""
+    found = [shard._parts.get(own) or shard._find_parts(own) for shard, own in zip(shards, names, strict=True)]
+    parts = [own[0] for own in found if len(own) == 1 and own[0].is_small]
+    if len(parts) < len(rows):
+        return list(map(ShardReader._read_deferring, shards, rows, names))
+    members = []
+    try:
+        for at in range(0, len(rows), _SAMPLES_AT_ONCE):
+            members += _read_small(files, parts[at : at + _SAMPLES_AT_ONCE], rows[at : at + _SAMPLES_AT_ONCE])
+    except (Mismatch, OSError):  # the plain way tells which tar it is, and why
+        return list(map(ShardReader.read, shards, rows, names))
+    return [(shard._keys.item(row).decode(), own) for shard, row, own in zip(shards, rows, members, strict=True)]

@@ -137,7 +137,7 @@ class TarReader:
         if data is None:
             return None
         try:
-            return checked.cut_members(data, start, row, places)
+            return list(map(bytes, checked.cut_members(memoryview(data), start, row, places)))
         except Mismatch:
             self._stop_if_changed()
             _log.warning("wdsprep: the server sent a wrong part of %s/%s", self._files.url, self.name)

@@ -31,10 +31,12 @@ def choose_columns(reader: Reader, chosen: Sequence[str] | None) -> list[str]:
 
 
 def as_tensor(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value)
+    if isinstance(value, np.generic):
         return torch.as_tensor(value)
     if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
-        return list(map(torch.as_tensor, value))
+        return list(map(torch.from_numpy, value))
     return value
 
 

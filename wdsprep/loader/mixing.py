@@ -22,9 +22,8 @@ def check_mix(readers: Sequence[Reader], names: Sequence[Mapping[str, str]]) -> 
         if extra := ", ".join(name for name in own if name not in common):
             raise UsageError(f"{reader.url} has {extra}, which not all datasets of the mix have; give columns={common}")
     first, read = readers[0], with_masks(list(names[0].values()), readers[0].columns)
-    for other in readers[1:]:
-        # Two URLs may differ only in what is never shown, so the second one is told apart by a space.
-        shown = other.url if other.url != first.url else f"{other.url} "
+    for number, other in enumerate(readers[1:], 1):
+        shown = other.url if other.url != first.url else f"dataset {number}"  # URLs may differ only in credentials
         check_agreement({first.url: first.manifest, shown: other.manifest}, Combination.MIX, [read, read])
     if len(readers) > 1 and LABEL.name in read and not first.manifest.classes:
         warnings.warn("the datasets have no class names, so a label is taken to mean the same in all", stacklevel=4)

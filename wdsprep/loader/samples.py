@@ -10,12 +10,13 @@ import numpy as np
 from wdsprep.dataset.codecs.members import Fetched
 from wdsprep.dataset.reader import Reader
 from wdsprep.dataset.remote.parallel import in_parallel
-from wdsprep.dataset.shard_reader import ShardReader
+from wdsprep.dataset.shard_reader import ShardReader, read_batch
 from wdsprep.dataset.tar_reader import TarReader
 from wdsprep.loader.order.bucketing import Bucketing
 from wdsprep.loader.order.passes import Pick
 
 _INDEXING_THREADS = 4
+_EVERY_ROW = range(2**62)
 
 _log = logging.getLogger(__name__)
 
@@ -33,19 +34,22 @@ class Samples:
     def __reduce__(self) -> tuple[Any, ...]:
         return Samples, (self.reader, self.bucketing, self.names)
 
-    def locate(self, bucket: str, pick: Pick) -> tuple[ShardReader, int]:
-        """The pick's shard, and its row among all the samples there."""
-        shard = self.reader.shard(pick.shard)
-        if self._has_one_bucket[pick.shard]:
-            return shard, pick.nth
+    def _rows_of(self, number: int, shard: ShardReader, bucket: str) -> Sequence[int] | np.ndarray:
+        """Where the shard's samples of that bucket stand among all its samples."""
+        if self._has_one_bucket[number]:
+            return _EVERY_ROW
         if shard not in self._rows:
             self._rows[shard] = self.bucketing.rows(shard.record, shard.sizes)
-        return shard, self._rows[shard][bucket][pick.nth]
+        return self._rows[shard][bucket]
 
-    def unindexed(self, numbers: Iterable[int]) -> list[TarReader]:
-        """The tars of these shards whose indexes are needed, and not loaded."""
-        shards = map(self.reader.shard, numbers)
-        return [tar for shard in shards if not shard.index_bytes for tar in shard.tars_for(self.names)]
+    def locate(self, bucket: str, pick: Pick) -> tuple[ShardReader, int]:
+        """The pick's shard, and its row there."""
+        shard = self.reader.shard(pick.shard)
+        return shard, self._rows_of(pick.shard, shard, bucket)[pick.nth]
+
+    def unindexed(self, shards: Iterable[ShardReader]) -> list[TarReader]:
+        """The tars of those shards that have not been read from yet."""
+        return [tar for shard in shards if not shard.tars[0].loaded_index for tar in shard.tars_for(self.names)]
 
     def _rebuild_indexes(self, tars: Sequence[TarReader]) -> None:
         """Each takes a pass over its tar, so several are made at once and the user is told."""
@@ -57,13 +61,12 @@ class Samples:
 
     def read_batch(
         self, bucket: str, picks: Sequence[Pick], names: Sequence[tuple[str, ...]]
-    ) -> list[tuple[str, Sequence[Fetched]]]:
+    ) -> Sequence[tuple[str, Sequence[Fetched]]]:
         """`names` has the columns to read for each pick."""
-        lacking = [tar for tar in self.unindexed(dict.fromkeys(pick[0] for pick in picks)) if not tar.find_index()]
-        if lacking:
+        numbers, nths, _, _ = zip(*picks, strict=True)
+        by_number = {number: self.reader.shard(number) for number in set(numbers)}
+        if lacking := [tar for tar in self.unindexed(by_number.values()) if not tar.find_index()]:
             self._rebuild_indexes(lacking)
-        samples = []
-        for pick, wanted in zip(picks, names, strict=True):
-            shard, row = self.locate(bucket, pick)
-            samples.append(shard.read_for_batch(row, wanted))
-        return samples
+        rows_of = {number: self._rows_of(number, shard, bucket) for number, shard in by_number.items()}
+        rows = [rows_of[number][nth] for number, nth in zip(numbers, nths, strict=True)]
+        return read_batch(self.reader.files, [by_number[number] for number in numbers], rows, names)

@@ -85,7 +85,8 @@ class Stream:
     def _fetch_indexes(self, shards: Iterable[int]) -> bool:
         """False if one of them must be rebuilt from its tar."""
         activity = f"fetching indexes from {self._files.url}"
-        return all(in_parallel(TarReader.find_index, self._samples.unindexed(shards), _SMALL_REQUESTS, activity))
+        tars = self._samples.unindexed(map(self._samples.reader.shard, shards))
+        return all(in_parallel(TarReader.find_index, tars, _SMALL_REQUESTS, activity))
 
     def _wait_for(self, shards: Sequence[int]) -> None:
         if lacking := self._tars(self._lacking(shards)):

@@ -59,14 +59,14 @@ def parse_npy_header(head: bytes) -> tuple[np.dtype, tuple[int, ...]]:
     return dtype, shape
 
 
-def npy_data_start(data: bytes) -> int:
+def npy_data_start(data: bytes | memoryview) -> int:
     return 10 + int.from_bytes(data[8:10], "little")
 
 
-def from_npy(data: bytes) -> np.ndarray:
+def from_npy(data: bytes | memoryview) -> np.ndarray:
     """A read-only view of `data`."""
     start = npy_data_start(data)
-    dtype, shape = parse_npy_header(data[:start])
+    dtype, shape = parse_npy_header(bytes(data[:start]))
     return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape)
 
 

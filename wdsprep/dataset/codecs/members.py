@@ -19,13 +19,13 @@ class UnreadArray(NamedTuple):
     read_into: Callable[[np.ndarray], None]
 
 
-Fetched = bytes | UnreadArray
+Fetched = bytes | memoryview | UnreadArray
 
 
 def _header(member: Fetched) -> bytes:
     if isinstance(member, UnreadArray):
         return member.header
-    return member[: npy_data_start(member)]
+    return bytes(member[: npy_data_start(member)])
 
 
 def _large_arrays(members: Sequence[Fetched]) -> np.ndarray | list[np.ndarray]:
@@ -49,11 +49,12 @@ def _arrays(members: Sequence[Any]) -> np.ndarray | list[np.ndarray]:
     if UnreadArray in map(type, members):
         return _large_arrays(members)
     start = npy_data_start(members[0])
-    head = members[0][:start]
-    if any(member[:start] != head for member in members):
+    head = bytes(members[0][:start])
+    views = [x if type(x) is memoryview else memoryview(x) for x in members]
+    if b"".join([view[:start] for view in views]) != head * len(views):
         return [from_npy(member).copy() for member in members]
     dtype, shape = parse_npy_header(head)
-    data = bytearray().join([memoryview(member)[start:] for member in members])
+    data = bytearray().join([view[start:] for view in views])
     return np.frombuffer(data, dtype).reshape(len(members), *shape)
 
 
@@ -66,13 +67,13 @@ def _images(members: Sequence[bytes]) -> np.ndarray:
 
 
 def decode_column(dtype: str, members: Sequence[Any]) -> Any:
-    """The members are bytes. Those of an array may also be `UnreadArray`s."""
+    """The members are bytes, or views of bytes. Those of an array may also be `UnreadArray`s."""
     if dtype == "text":
-        return [member.decode() for member in members]
+        return [str(member, "utf-8") for member in members]
     if dtype == "json":
         return json.loads(b"[%b]" % b",".join(members))
     if dtype == "int":
-        return np.array([int(member) for member in members], np.int64)
+        return np.array([int(bytes(member)) for member in members], np.int64)
     return _images(members) if dtype == "image" else _arrays(members)
 
 

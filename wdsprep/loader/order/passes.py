@@ -7,6 +7,7 @@ Memory holds one window, and a few numbers per shard.
 """
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,9 @@ class Pick(NamedTuple):
     nth: int  # among the shard's samples of this bucket
     stray: bool  # left over from an earlier window
     repeated: bool = False  # it only fills a short batch, and has its own turn elsewhere
+
+
+_as_pick = functools.partial(tuple.__new__, Pick)  # Pick's own constructor would take a twentieth of a batch's time
 
 
 def permutation(count: int, seed: Sequence[int]) -> np.ndarray:
@@ -79,30 +83,45 @@ class Order:
         )
         return rows.T[self._permutation(rows.shape[1], 1, window)]
 
-    def _list_samples(self, window: int, bucket: int) -> tuple[np.ndarray, np.ndarray]:
-        counts = [self._shards[shard].get(self.buckets[bucket], 0) for shard in self._windows[window]]
-        return self._permutation(sum(counts), 2, window, bucket), np.cumsum([0, *counts])
+    def _starts(self, window: int, bucket: int) -> np.ndarray:
+        """Where each of the window's shards begins among its samples of that bucket, before they are shuffled."""
+        return np.cumsum([0, *(self._shards[shard].get(self.buckets[bucket], 0) for shard in self._windows[window])])
+
+    def _list_samples(self, window: int, bucket: int) -> np.ndarray:
+        """The window's part of a bucket's stream: a row of shards, and a row of numbers within them."""
+        starts = self._starts(window, bucket)
+        counts, order = np.diff(starts), self._permutation(starts[-1], 2, window, bucket)
+        samples = np.empty((2, len(order)), np.int32)
+        samples[0] = np.repeat(self._windows[window].astype(np.int32), counts)[order]
+        samples[1] = order - np.repeat(starts[:-1].astype(np.int32), counts)[order]
+        return samples
+
+    def _picks_from(self, window: int, bucket: int, places: np.ndarray | slice, home: int) -> list[Pick]:
+        shards, nths = self._samples(window, bucket)[:, places].tolist()
+        return list(map(_as_pick, zip(shards, nths, itertools.repeat(window != home), itertools.repeat(False))))
 
     def _picks(self, bucket: int, positions: np.ndarray, home: int) -> list[Pick]:
         """The samples at these places in a bucket's stream, for a batch of the window `home`."""
         windows = np.searchsorted(self._streams[:, bucket], positions, "right") - 1
         picks = []
         for window in sorted(set(windows.tolist())):
-            order, starts = self._samples(window, bucket)
-            samples = order[positions[windows == window] - self._streams[window, bucket]]
-            members = np.searchsorted(starts, samples, "right") - 1
-            shards, ranks = self._windows[window][members].tolist(), (samples - starts[members]).tolist()
-            picks += [Pick(shard, rank, window != home) for shard, rank in zip(shards, ranks, strict=True)]
+            picks += self._picks_from(
+                window, bucket, positions[windows == window] - self._streams[window, bucket], home
+            )
         return picks
 
     def window_of(self, number: int) -> int:
-        return int(np.searchsorted(self._first_batches, number, "right")) - 1
+        return int(self._first_batches.searchsorted(number, "right")) - 1
 
     def batch(self, number: int) -> tuple[str, list[Pick]]:
         home = self.window_of(number)
         bucket, nth = self._batches(home)[number - self._first_batches[home]].tolist()
         start, total = nth * self._batch_size, int(self._streams[-1, bucket])
-        picks = self._picks(bucket, np.arange(start, min(start + self._batch_size, total)), home)
+        within = start - int(self._streams[home, bucket])
+        if within >= 0:  # as nearly always, no sample is left over from an earlier window
+            picks = self._picks_from(home, bucket, slice(within, within + self._batch_size), home)
+        else:
+            picks = self._picks(bucket, np.arange(start, min(start + self._batch_size, total)), home)
         if len(picks) < self._batch_size:
             # Going backwards from the batch's start, it repeats its own samples only if the bucket has no others.
             fillers = (start - 1 - np.arange(self._batch_size - len(picks))) % total
@@ -123,6 +142,6 @@ class Order:
         for bucket in np.unique(rows[:, 0]).tolist():
             nths = rows[rows[:, 0] == bucket, 1]
             low, high = np.array([nths[0], nths[-1] + 1]) * self._batch_size - self._streams[window, bucket]
-            _, starts = self._samples(window, bucket)
+            starts = self._starts(window, bucket)
             members += np.flatnonzero(np.maximum(starts[:-1], low) < np.minimum(starts[1:], high)).tolist()
         return self._windows[window][list(dict.fromkeys(members))].tolist()
