@@ -44,6 +44,8 @@ def test_a_key_that_two_old_datasets_share_names_both_samples_after_their_merge(
     run = cli("remix", merged, "--out", tmp_path / "out", "--drop", kit.write(tmp_path / "list.txt", key))
     assert "1 of 1 entries match several samples" in run.err
     assert set(kit.captions(merged)) - set(kit.captions(tmp_path / "out")) >= named
+    table = kit.write(tmp_path / "table.csv", f"key,note\n{key},a\n")
+    assert set(kit.captions(remix(merged, join=table, join_on="key"))) == named
 
 
 def test_a_new_key_goes_to_no_other_picture_in_another_merge(release, remix):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 import kit
 import pytest
@@ -34,6 +35,13 @@ def test_the_past_survives_a_chain_of_splits_and_merges_once(copies, remix):
         told = [(x["step"], x["source_key"], x.get("kept", {}).get("source_key")) for x in past(out)]
         assert told == [("encode", "broken", None), ("remix", "medium", None), ("remix", "large2", "large")]
         assert [line["reason"] for line in past(out)][1:] == ["filtered", "duplicate"]
+
+
+def test_the_past_is_handed_on_from_a_web_server(copies, remix, site):
+    for name, dataset in {"encoded": copies, "remixed": remix(copies, dedup="exact")}.items():
+        for path in filter(Path.is_file, dataset.rglob("*")):
+            site.add(f"{name}/{path.relative_to(dataset)}", path.read_bytes())
+        assert past(remix(f"{site.url}/{name}")) == past(remix(dataset)) != []
 
 
 def test_a_takedown_follows_a_duplicate_to_the_copy_of_its_copy(copies, remix, tmp_path, cli):

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdsprep.dataset.columns import MEASURES, RECORD, Column, Role, with_role
-from wdsprep.dataset.fields import as_number as as_number
-from wdsprep.dataset.fields import one_number_columns as one_number_columns
 from wdsprep.dataset.fields import parse_metadata
 from wdsprep.dataset.identity import IDENTITY_FIELD, Identity, file_sha256, identity_of
 from wdsprep.dataset.past import Line

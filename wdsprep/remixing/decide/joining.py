@@ -37,25 +37,25 @@ class JoinedTable:
         name = index_name(self.spec, SourceSpec(), self.version, self._fields)
         return Join(self.spec, SourceSpec(), self._folder.local_copy(name))
 
-    def _row(self, fields: Fields, cells: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _row(self, fields: Fields, cells: Mapping[str, Any], first_key: str) -> Mapping[str, Any]:
         source_key = fields.own["source_key"]
         sample = Sample(
             key=fields.own["key"],
             url=fields.own["url"] or "",
             fields=cells,
-            earlier_keys=[source_key] if source_key else [],
+            earlier_keys=list(filter(None, (first_key, source_key))),
             has_namesake="/" in source_key,  # it may have one
         )
         return self._join.apply(sample, fields.own["source"]).joined
 
-    def cells(self, fields: Fields) -> Mapping[str, Any]:
-        """Raises Rejected if the table has no row for the sample.
+    def cells(self, fields: Fields, first_key: str) -> Mapping[str, Any]:
+        """Raises Rejected if the table has no row for the sample. As in a list, its KEY before a merge counts too.
 
         The table may have been made from the metadata, whose `sha256` is of the file before img2dataset resized it.
         """
         try:
-            return self._row(fields, {**fields.metadata, self.spec.on: fields.value(self.spec.on)})
+            return self._row(fields, {**fields.metadata, self.spec.on: fields.value(self.spec.on)}, first_key)
         except Rejected:
             if self.spec.on not in fields.own or self.spec.on not in fields.metadata:
                 raise
-            return self._row(fields, fields.metadata)
+            return self._row(fields, fields.metadata, first_key)

@@ -112,7 +112,7 @@ class Selector:
         fields = stored.of(facts.key, facts.members)
         try:
             if self.table:
-                fields = dataclasses.replace(fields, joined=self.table.cells(fields))
+                fields = dataclasses.replace(fields, joined=self.table.cells(fields, facts.record.get("first_key", "")))
             self.filter.check(fields)
         except Rejected as rejected:
             return rejected.reason, rejected.detail

@@ -91,7 +91,8 @@ class _Notes:
         return {"key": np.array(keys, bytes), "key_hash": name_hashes(keys), "key_number": np.array(numbers, np.uint32)}
 
     def _for_dedup(self, samples: Sequence[Facts]) -> dict[str, np.ndarray]:
-        arrays, dedup = {"area": np.array([facts.area for facts in samples], np.int64)}, self._request.dedup
+        dedup = self._request.dedup
+        arrays: dict[str, np.ndarray] = {"area": np.array([facts.area for facts in samples], np.int64)}
         if self._request.similarity:
             column = self._columns[self._request.similarity.column]
             vectors = decode_column(column.dtype, [facts.members[column.member] for facts in samples])
