@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from wdsprep.encoders.checkpoint import INDEX, Checkpoint
 from wdsprep.encoders.model_names import split_file
-from wdsprep.encoders.prompt.index import Index
+from wdsprep.encoders.prompt.index import PipelineIndex
 from wdsprep.encoders.text import TextSpec
 from wdsprep.encoders.vae import VaeSpec
 from wdsprep.errors import UsageError
@@ -17,7 +17,7 @@ _PLAIN_PIPELINE = "StableDiffusionPipeline"  # it takes CLIP's last states, whic
 _TEXT_SETTINGS = {"max_length", "attention_mask", "layer", "final_norm", "projected", "padding", "pad_id", "tokenizer"}
 
 
-def _pipeline_of(spec: TextSpec | VaeSpec, usual_part: str) -> tuple[Index, str] | None:
+def _pipeline_of(spec: TextSpec | VaeSpec, usual_part: str) -> tuple[PipelineIndex, str] | None:
     """The pipeline that a model belongs to, and the name of that part."""
     if spec.model.startswith(("open_clip:", "timm:")) or split_file(spec.model)[0]:
         return None
@@ -25,12 +25,12 @@ def _pipeline_of(spec: TextSpec | VaeSpec, usual_part: str) -> tuple[Index, str]
         own = Checkpoint.find(spec.model, spec.subfolder, spec.revision, ("", usual_part), suffixes=())
         if found := own.pipeline():
             root, part = found
-            if (index := Index(root, root.json(INDEX))).class_of(part):
+            if (index := PipelineIndex(root, root.json(INDEX))).class_of(part):
                 return index, part
     return None
 
 
-def _is_as_built_in(index: Index, part: str, spec: TextSpec) -> bool:
+def _is_as_built_in(index: PipelineIndex, part: str, spec: TextSpec) -> bool:
     """Whether the entry has the settings of the built-in recipe for this pipeline."""
     if not (index.is_known and index.family.recipe):
         return False
@@ -44,7 +44,7 @@ def _is_as_built_in(index: Index, part: str, spec: TextSpec) -> bool:
     )
 
 
-def _about(index: Index, path: str, fault: str) -> str:
+def _about(index: PipelineIndex, path: str, fault: str) -> str:
     if not index.is_known:
         return (
             f"{path} is a part of a {index.kind}, which --model does not know. The part's plain output is stored, and "
@@ -68,13 +68,13 @@ def _misfits(recipe: Recipe, model: str, without: Collection[str]) -> Iterator[s
     unusable = "so the pipeline's denoiser cannot take what is stored"
     with contextlib.suppress(UsageError):  # loading the model itself will say what is wrong
         if recipe.vae and not recipe.vae.use and "latent" in names:
-            families = vae_family(vae_configs(recipe.vae)), vae_family(Index.find(model).folder("vae"))
+            families = vae_family(vae_configs(recipe.vae)), vae_family(PipelineIndex.find(model).folder("vae"))
             given, own = (f"{x.channels} channels for {x.stride} px" for x in families)
             if given != own:
                 yield f"{recipe.vae.model} gives {given} and the VAE of {model} gives {own}, {unusable}"
     with contextlib.suppress(UsageError):
         for name, other in recipe.prompt.parts.items() if recipe.prompt and "prompt" in names else ():
-            own_width = _width(Index.find(model).folder(name))
+            own_width = _width(PipelineIndex.find(model).folder(name))
             width = own_width and _width(Checkpoint.find(other, None, None, ("", name), suffixes=()))
             if width and width != own_width:
                 yield f"{other} is {width} wide and the {name} of {model} is {own_width} wide, {unusable}"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from wdsprep.encoders import weights_file
 from wdsprep.encoders.checkpoint import Checkpoint, loading
 from wdsprep.encoders.model_names import split_file, split_revision
-from wdsprep.encoders.prompt.index import Index
+from wdsprep.encoders.prompt.index import PipelineIndex
 from wdsprep.encoders.vae import VaeSpec, find_vae
 from wdsprep.errors import UsageError
 from wdsprep.media.images.spec import View
@@ -36,7 +36,7 @@ def vae_configs(vae: VaeSpec) -> Checkpoint:
     return find_vae(vae.model, vae.subfolder, vae.revision, suffixes=())
 
 
-def config_changes(index: Index, vae: VaeSpec) -> dict[str, Any]:
+def config_changes(index: PipelineIndex, vae: VaeSpec) -> dict[str, Any]:
     """The entries of this VAE's config that the pipeline would not go by."""
     if not index.family.vae_config:
         return {}
@@ -44,7 +44,7 @@ def config_changes(index: Index, vae: VaeSpec) -> dict[str, Any]:
     return {name: value for name, value in index.family.vae_config.items() if config.get(name) not in (None, 0, value)}
 
 
-def _with_base(vae: str, model: str, index: Index) -> str:
+def _with_base(vae: str, model: str, index: PipelineIndex) -> str:
     """A VAE that is alone in its file is scaled as the pipeline's own."""
     path, base = split_file(vae)
     if not path or base or weights_file.kind_of(path):
@@ -55,7 +55,7 @@ def _with_base(vae: str, model: str, index: Index) -> str:
     return f"{path}@{pipeline}"
 
 
-def _vae(index: Index, model: str, given: VaeSpec) -> dict[str, Any]:
+def _vae(index: PipelineIndex, model: str, given: VaeSpec) -> dict[str, Any]:
     fields = given.model_dump(exclude_unset=True)
     if given.use:
         return fields
@@ -74,7 +74,7 @@ def _step(size: Size, multiple: int) -> int:
     return max(multiple, math.isqrt(math.prod(size)) // _STEPS_IN_A_SIDE // multiple * multiple)
 
 
-def _image(index: Index, recipe: Recipe, stride: int, multiple: int) -> dict[str, Any]:
+def _image(index: PipelineIndex, recipe: Recipe, stride: int, multiple: int) -> dict[str, Any]:
     fields = recipe.image.model_dump(exclude_unset=True)
     size = fields.setdefault("size", index.native_size(stride))
     if recipe.image.crop not in ("none", "wide"):
@@ -117,7 +117,7 @@ def _view_to_edit(recipe: Recipe) -> str | None:
     return next(iter(names), None)
 
 
-def _widest_aspect(index: Index, recipe: Recipe, multiple: int) -> float | None:
+def _widest_aspect(index: PipelineIndex, recipe: Recipe, multiple: int) -> float | None:
     """Of the buckets that the denoiser has positions for. None if that holds for all, or for none."""
     patches, sizes = index.most_patches(), recipe.image.sizes
     fitting = [size for size in sizes if patches and max(size) <= patches * multiple]
@@ -126,7 +126,7 @@ def _widest_aspect(index: Index, recipe: Recipe, multiple: int) -> float | None:
     return max(max(size) / min(size) for size in fitting)
 
 
-def _check_sizes(index: Index, view: View, multiple: int) -> None:
+def _check_sizes(index: PipelineIndex, view: View, multiple: int) -> None:
     field, patches = view.section + (".buckets" if view.spec.buckets else ".size"), index.most_patches()
     for width, height in view.spec.sizes:
         if patches and max(width, height) > patches * multiple:
@@ -145,7 +145,7 @@ def with_pipeline_defaults(recipe: Recipe) -> Recipe:
     """Whatever the user has set stays as it is."""
     if not recipe.model:
         return recipe
-    index = Index.find(recipe.model)
+    index = PipelineIndex.find(recipe.model)
     _check_size_is_known(recipe, recipe.model)
     stride = vae_family(index.folder("vae")).stride  # of its own VAE, which its denoiser was trained with
     multiple = stride * index.patch()

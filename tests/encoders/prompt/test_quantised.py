@@ -8,13 +8,13 @@ import pytest
 import torch
 import transformers
 
-from wdsprep.encoders.prompt.index import Index
+from wdsprep.encoders.prompt.index import PipelineIndex
 from wdsprep.encoders.prompt.parts import find_parts
 from wdsprep.encoders.prompt.weights import least_bytes, read_config, without_weights
 
 
 def counted_bytes(model):
-    (part,) = [part for part in find_parts(Index.find(str(model)), {}, [])[0] if part.is_encoder]
+    (part,) = [part for part in find_parts(PipelineIndex.find(str(model)), {}, [])[0] if part.is_encoder]
     config = read_config(part, None)
     return least_bytes(without_weights(part, config), config)
 

@@ -23,7 +23,7 @@ from wdsprep.encoders.prompt.columns import prompt_columns
 from wdsprep.encoders.prompt.families import Padding
 from wdsprep.encoders.prompt.feeding import common_start, leading_padding
 from wdsprep.encoders.prompt.forms import FORMS
-from wdsprep.encoders.prompt.index import Index
+from wdsprep.encoders.prompt.index import PipelineIndex
 from wdsprep.encoders.prompt.lean import LeanFailure
 from wdsprep.encoders.prompt.parts import find_parts, pipeline_class
 from wdsprep.encoders.prompt.pipeline import TextPipeline
@@ -61,7 +61,7 @@ class PromptEncoder(Encoder):
         import diffusers
 
         pin, *other_pins = pinned.split("+") if pinned else [None]
-        self.spec, self.index = spec, Index.find(spec.model, pin)
+        self.spec, self.index = spec, PipelineIndex.find(spec.model, pin)
         self.view = view if spec.view else None
         if self.index.family.sees_picture != bool(self.view):
             fix = "leave prompt.view out" if self.view else "add one, as in --set views.control.file=source.png"

@@ -29,12 +29,12 @@ def _refusal(model: str, kind: Any) -> UsageError:
 
 
 @dataclass(frozen=True)
-class Index:
+class PipelineIndex:
     root: Checkpoint
     entries: dict[str, Any]
 
     @classmethod
-    def find(cls, model: str, pinned: str | None = None) -> "Index":
+    def find(cls, model: str, pinned: str | None = None) -> "PipelineIndex":
         """Refuses a pipeline of an unknown class."""
         path, base = split_file(model)
         if path:
@@ -52,7 +52,7 @@ class Index:
         return index
 
     @classmethod
-    def _of_file(cls, path: str, base: str | None, pinned: str | None) -> "Index":
+    def _of_file(cls, path: str, base: str | None, pinned: str | None) -> "PipelineIndex":
         """The index of a single file's base."""
         kind = weights_file.kind_of(path)
         base = base or (kind.base if kind else None)

@@ -11,7 +11,7 @@ from typing import Any
 
 from wdsprep.encoders.checkpoint import MODEL_FILES, Checkpoint, loading
 from wdsprep.encoders.model_names import split_file
-from wdsprep.encoders.prompt.index import Index, Part
+from wdsprep.encoders.prompt.index import Part, PipelineIndex
 from wdsprep.encoders.prompt.single_file import prefix_of
 from wdsprep.encoders.tokenizer_files import fetch_processor_files, fetch_tokenizer_files
 from wdsprep.errors import UsageError
@@ -20,7 +20,7 @@ _TEXT_PART = re.compile(r"(text_encoder|tokenizer|processor)(_\d+)?")
 _SUFFIXES = (*MODEL_FILES, ".jinja")  # a chat template decides what the encoder is fed
 
 
-def pipeline_class(index: Index) -> Any:
+def pipeline_class(index: PipelineIndex) -> Any:
     import diffusers
 
     diffusers.utils.logging.set_verbosity_error()  # it would print the end of every caption that it cuts
@@ -40,7 +40,7 @@ def _find(model: str, subfolders: list[str], part: str, revision: str | None) ->
     return Checkpoint.find(model, None, revision, subfolders, _markers(part), _SUFFIXES)
 
 
-def _own_part(index: Index, name: str) -> Checkpoint | None:
+def _own_part(index: PipelineIndex, name: str) -> Checkpoint | None:
     """None if the pipeline lacks it. A single file has the weights, and its base has the configs and the tokenizers."""
     own = index.folder(name)
     if not (index.class_of(name) and own.file(_markers(name)[0])):
@@ -55,7 +55,7 @@ def _own_part(index: Index, name: str) -> Checkpoint | None:
     return _in_file(own.weights, index, name)
 
 
-def _in_file(path: str, index: Index, name: str) -> Checkpoint:
+def _in_file(path: str, index: PipelineIndex, name: str) -> Checkpoint:
     """A text encoder whose weights are in this file, and whose config is the pipeline's."""
     own = index.folder(name)
     if not (name.startswith("text_encoder") and own.file("config.json")):
@@ -66,7 +66,7 @@ def _in_file(path: str, index: Index, name: str) -> Checkpoint:
     return Checkpoint.find_base(path, own.model, None, own.revision, [own.subfolder], "config.json")
 
 
-def _other_part(model: str, index: Index, name: str, pin: str | None) -> Checkpoint:
+def _other_part(model: str, index: PipelineIndex, name: str, pin: str | None) -> Checkpoint:
     path, base = split_file(model)
     if path and base and name.startswith("text_encoder"):
         return Checkpoint.find_base(path, base, None, pin, ["", name], "config.json")
@@ -75,7 +75,7 @@ def _other_part(model: str, index: Index, name: str, pin: str | None) -> Checkpo
     return _find(model, ["", name], name, pin)
 
 
-def _declared_class(index: Index, part: str) -> tuple[str, str]:
+def _declared_class(index: PipelineIndex, part: str) -> tuple[str, str]:
     """For a part that the pipeline was saved without, the class that the pipeline's constructor asks for."""
     if stated := index.class_of(part):
         return stated
@@ -84,7 +84,7 @@ def _declared_class(index: Index, part: str) -> tuple[str, str]:
     return "transformers", inspect.signature(pipeline_class(index)).parameters[part].annotation.__name__
 
 
-def find_parts(index: Index, replaced: Mapping[str, str], pins: list[str]) -> tuple[list[Part], str]:
+def find_parts(index: PipelineIndex, replaced: Mapping[str, str], pins: list[str]) -> tuple[list[Part], str]:
     """The parts, and one revision for them all: the pipeline's, then that of each part from elsewhere.
 
     `pins` holds the latter from an earlier run.

@@ -16,14 +16,14 @@ from wdsprep.encoders.prompt.arguments import call_arguments
 from wdsprep.encoders.prompt.cuts import watch_for_cuts
 from wdsprep.encoders.prompt.families import Family, Padding
 from wdsprep.encoders.prompt.feeding import give_image_tokens_their_places
-from wdsprep.encoders.prompt.index import Index, Part
+from wdsprep.encoders.prompt.index import Part, PipelineIndex
 from wdsprep.encoders.prompt.parts import load_tokenizer, pipeline_class
 from wdsprep.encoders.tokens import Repair
 from wdsprep.encoders.tokens.repairs import repair_tokenizers
 from wdsprep.errors import UsageError
 
 
-def _assemble(index: Index, components: Mapping[str, Any]) -> Any:
+def _assemble(index: PipelineIndex, components: Mapping[str, Any]) -> Any:
     kind, arguments = pipeline_class(index), dict(components)
     for name, parameter in inspect.signature(kind).parameters.items():
         is_a_setting = name in index.entries and not index.class_of(name) and index.entries[name] != [None, None]
@@ -73,7 +73,7 @@ class TextPipeline(torch.nn.Module):
 
     def __init__(
         self,
-        index: Index,
+        index: PipelineIndex,
         parts: Sequence[Part],
         encoders: Mapping[str, torch.nn.Module],
         settings: Mapping[str, Any],
