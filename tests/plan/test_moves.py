@@ -103,3 +103,11 @@ def test_a_tar_that_has_moved_to_a_server_is_not_encoded_again(source, site, enc
     (source / "001.tar").unlink()
     assert kit.captions(encode([source, url], NO_VAE, out)) == kit.numbered(range(4))
     assert kit.receipt_times(out) == times
+
+
+def test_with_no_known_picture_a_renamed_and_edited_folder_does_not_count_twice_either(tmp_path, encode):
+    forget_pictures(out := encode(kit.write_files(tmp_path / "photos", kit.pairs(range(2))), NO_VAE))
+    renamed = kit.write_files((tmp_path / "photos").rename(tmp_path / "clean"), {"00001.txt": "fixed"})
+    with pytest.raises(UsageError, match="--update --missing drop"):
+        encode(renamed, NO_VAE, out)
+    assert kit.captions(encode(renamed, NO_VAE, out, update=True, missing="drop")) == ["caption 0", "fixed"]

@@ -131,7 +131,7 @@ def match(planned: Sequence[Unit], listing: Listing, receipts: Mapping[int, Rece
     listed = [dataclasses.replace(x, source=moves[x.source]) if x.source in moves else x for x in listing.units]
     now, named = {(unit.source, unit.span): unit for unit in listed}, {unit.source for unit in listed}
     pairs = [
-        (old, dataclasses.replace(now.pop((old.source, old.span), None) or _emptied(old), index=old.index))
+        (old, dataclasses.replace(now.pop((old.source, old.span), _emptied(old)), index=old.index))
         for old in planned
         if old.kind != VOID and old.source in named
     ]
@@ -176,12 +176,25 @@ def _without_pictures(merged: Merged, receipts: Mapping[int, Receipt], context: 
     ]
 
 
+def _may_have_moved_unseen(merged: Merged, receipts: Mapping[int, Receipt]) -> set[str]:
+    """Local sources that no picture tells from a new one of their kind, had they been moved and edited."""
+    new_kinds = {unit.kind for unit in merged.added}
+    without_pictures = {unit.kind for unit in merged.added if not looking.can_be_read_again(unit)}
+    finished = ((merged.units[index], receipt) for index, receipt in receipts.items())
+    return {
+        unit.source
+        for unit, receipt in finished
+        if os.path.isabs(unit.source) and unit.kind in (without_pictures if receipt.content else new_kinds)
+    }
+
+
 def _settle_what_is_gone(
     merged: Merged, stored: Plan, names: Sequence[str], receipts: Mapping[int, Receipt], context: Context
 ) -> None:
-    """Without --update, a source that the call merely leaves out is not looked for."""
+    """Without --update, a source that the call merely leaves out is seldom looked for."""
     unlisted = dict.fromkeys(unit.source for unit in merged.units if unit.access is None and unit.kind != VOID)
-    doubtful = [x for x in unlisted if context.updating or gone.would_be_listed(x, names, stored.sources)]
+    in_doubt = unlisted.keys() if context.updating else _may_have_moved_unseen(merged, receipts)
+    doubtful = [x for x in unlisted if x in in_doubt or gone.would_be_listed(x, names, stored.sources)]
     sources = dict.fromkeys([*filter(gone.is_gone, doubtful), *_without_pictures(merged, receipts, context)])
     held = Counter[str]()
     for index, receipt in receipts.items():
