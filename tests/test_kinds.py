@@ -1,6 +1,7 @@
 """Every kind of dataset goes through every reader, and gives the values that `tarfile` finds in its tars."""
 
 import json
+import operator
 import re
 import zipfile
 from dataclasses import dataclass
@@ -111,16 +112,10 @@ def test_preview(case, cli, tmp_path, request):
 
 def test_remix(case, cli, tmp_path):
     cli("remix", case.location, "--shuffle", 3, "--shard-samples", 4, "--out", tmp_path / "x")
-    copied = [sample for side in kinds.sides(tmp_path / "x") for sample in kit.samples(tmp_path / "x" / side)]
-    assert len({sample["key"] for sample in copied}) == len(copied)
-    for sample in copied:  # the sides of an old split have the same KEYs, so some are new
-        if "first_key" in sample["json"] and sample["key"] not in {x["key"] for x in case.all_samples}:
-            sample["key"] = sample["json"].pop("first_key")
-
-    def order(sample):
-        return sample["key"], sample["json"]["source_key"]
-
-    assert_same(sorted(copied, key=order), sorted(case.all_samples, key=order))
+    assert kinds.sides(tmp_path / "x") == list(case.samples)
+    by_key = operator.itemgetter("key")
+    for side, samples in case.samples.items():
+        assert_same(sorted(kit.samples(tmp_path / "x" / side), key=by_key), sorted(samples, key=by_key))
     cli("verify", tmp_path / "x")
 
 

@@ -114,6 +114,15 @@ def test_a_damaged_group_is_named_and_costs_no_shard(source, encode, cli):
     assert kit.snapshot(out) == before
 
 
+def test_verify_finds_a_damaged_past_but_a_copy_needs_none(source, encode, cli, tmp_path):
+    cli("remix", encode(source), "--where", "txt != 'caption 1'", "--out", out := tmp_path / "remixed")
+    (past,) = (out / ".wdsprep/past").iterdir()
+    flip_a_bit(past, 9)
+    assert f"Restore .wdsprep/past/{past.name}" in cli("verify", out, status=1).out
+    shutil.rmtree(out / ".wdsprep")
+    assert "Good: 11 samples" in cli("verify", out).out
+
+
 def test_repair_deletes_no_shard_for_a_read_error(source, encode, cli, monkeypatch):
     def fail(*_):
         raise OSError(errno.EIO, "Input/output error")

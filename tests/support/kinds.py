@@ -74,7 +74,7 @@ class Maker:
             for n in range(5 * tar, 5 * tar + 5):
                 size, captions = SIZES[n % 5], {"caption": f"id {n}" + " x" * (n % 3), "long": f"a fox {n}" * (n != 3)}
                 files |= {f"{n}.jpg": kit.jpeg(n, size), f"{n}.json": json.dumps(captions), f"{n}.cls": str(n % 3)}
-                files[f"{n}.ref.jpg"] = kit.jpeg(30 + n, SIZES[(n + tar + 1) % 5])
+                files[f"{n}.ref.png"] = kit.saved(kit.picture(30 + n, SIZES[(n + tar + 1) % 5]), "PNG")
                 files[f"{n}.mask.png"] = kit.saved(kit.picture(60 + n, size).convert("L"), "PNG")
             kit.write_tar(self.root / f"in/{tar}.tar", files)
         return self.root / "in"
@@ -98,7 +98,7 @@ class Maker:
     def _views(self, out):
         views = {
             "hi": {"size": 40, "buckets": ["40x40", "48x32", "32x48"]},
-            "ref": {"file": "ref.jpg", "store": "pixels", "aligned": False, "size": 16, "buckets": ["16x16", "24x8"]},
+            "ref": {"file": "ref.png", "store": "pixels", "aligned": False, "size": 16, "buckets": ["16x16", "24x8"]},
         }
         vision = models.encoder_fields("dino", self.root / "dino")
         self._encode(out, vision | {"views": views, "vae.latent": "moments", "image.keep": "png", "measure": True})

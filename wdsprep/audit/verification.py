@@ -1,6 +1,8 @@
 """Holds a dataset against its manifest, and repairs it."""
 
 import contextlib
+import hashlib
+import posixpath
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping
 
@@ -9,6 +11,7 @@ from wdsprep.audit.state import State
 from wdsprep.audit.workers import check_all
 from wdsprep.dataset import layout
 from wdsprep.dataset.files import DamagedFile
+from wdsprep.dataset.past import PAST
 from wdsprep.errors import UsageError
 
 Faults = Mapping[str, str]  # what is wrong with each bad file
@@ -60,6 +63,18 @@ def _summary_faults(state: State) -> dict[str, str]:
         state.reader.empty_caption()
     except DamagedFile:
         faults[layout.EMPTY_CAPTION] = "it is missing or changed"
+    return faults | _past_faults(state)
+
+
+def _past_faults(state: State) -> dict[str, str]:
+    """A copy that left .wdsprep behind has no past, and is sound without one."""
+    faults = {}
+    for entry in state.manifest.past:
+        data = state.reader.files.read_optional(name := f"{PAST}/{posixpath.basename(entry.name)}")
+        if data is None and state.plan:
+            faults[name] = "it is missing"
+        elif data is not None and hashlib.sha256(data).hexdigest() != entry.sha256:
+            faults[name] = "it does not have its checksum"
     return faults
 
 
@@ -83,9 +98,12 @@ def indexes(state: State, faults: Faults) -> list[str]:
     return [layout.index_name(tar) for _, tar in _tar_names(state) if layout.index_name(tar) in faults]
 
 
-def group_tars(state: State, faults: Faults) -> list[str]:
-    """The bad files that hold a group of columns."""
-    return [tar for number, tar in _tar_names(state) if tar in faults and tar != state.manifest.shards[number].name]
+def irreplaceable(state: State, faults: Faults) -> list[str]:
+    """The bad files that no command makes again: groups of columns, and the dataset's past."""
+    return [name for name in faults if name.startswith((f"{layout.COLUMNS}/", f"{PAST}/"))]
+
+
+group_tars = irreplaceable
 
 
 def mend_indexes(state: State, bad: Iterable[str]) -> None:

@@ -34,7 +34,7 @@ def _outline(value: Any) -> Hashable:
         return tuple((name, _outline(item)) for name, item in value.items())
     if isinstance(value, list):
         return frozenset(map(_outline, value))
-    return type(value)
+    return type(value).__name__
 
 
 def _json_feature(column: Column, sides: Sides) -> Feature:

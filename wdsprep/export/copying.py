@@ -41,7 +41,7 @@ def copy_empty_caption(reader: Reader, folder: Path) -> Checksummed | None:
 
 
 def _write_summary(reader: Reader, manifest: Manifest, folder: Path) -> None:
-    changes = {"empty_caption": copy_empty_caption(reader, folder), "groups": {}, "past": []}
+    changes: dict[str, object] = {"empty_caption": copy_empty_caption(reader, folder), "groups": {}, "past": []}
     manifest = manifest.model_copy(update=changes | {"format_version": layout.FORMAT_VERSION})
     for name, text in (shard_lists(manifest) | {layout.MANIFEST: json.dumps(manifest.as_json(), indent=1)}).items():
         (folder / name).write_text(text)

@@ -66,7 +66,7 @@ def _without_paths(value: Any) -> Any:
 
 def public_manifest(manifest: Manifest) -> Manifest:
     """Error messages and examples are free text that quotes the sources, so they go altogether."""
-    document = manifest.as_json() | {"examples": {}}
+    document: dict[str, Any] = manifest.as_json() | {"examples": {}}
     document["damaged"] = [entry | {"error": ""} for entry in document["damaged"]]
     document["notes"] = {name: count for name, count in manifest.notes.items() if name not in manifest.examples}
     public = _without_paths(document) | {"classes": manifest.classes}
