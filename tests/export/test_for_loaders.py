@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import kit
+import made_up
 import pytest
 from exported import assert_indexed, mds_samples
 from grouped import move_into_group
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from made_up import EVERY_KIND, assert_same_samples, write_dataset
 
 import wdsprep
+from wdsprep.dataset.columns import Column, Role
 from wdsprep.export.api import export_dataset
 
 FORMATS = ["energon", "mds", "hub"]
@@ -81,6 +83,18 @@ def test_energon_in_place_refuses_groups_of_columns_and_a_damaged_shard(plain, c
     flip_a_bit(plain / "shard-000001.tar", 641)
     assert "shard-000001.tar" in cli("export", plain, "--format", "energon", "--out", plain, status=1).err
     assert not [*grouped.glob("*.idx"), *plain.glob("*.idx")]
+
+
+def test_a_missing_value_is_sound_but_no_other_reader_gets_it(cli, tmp_path, monkeypatch):
+    score, member = Column.array("score", Role.OUTPUT, "float32", ()), made_up._member
+    monkeypatch.setattr(
+        made_up, "_member", lambda x, random, at: b"" if (x, at) == (score, 1) else member(x, random, at)
+    )
+    dataset = move_into_group(write_dataset(tmp_path / "dataset", [3], [score]), "scores", ["score"])
+    assert "Good: 3 samples" in cli("verify", dataset).out
+    for format in FORMATS:
+        error = cli("export", dataset, "--format", format, "--out", tmp_path / "x", status=2).err
+        assert "no value in the column score" in error
 
 
 def test_an_update_removes_the_energon_index_and_says_so(tmp_path, cli):
