@@ -57,12 +57,9 @@ class Folder(ABC):
     def location(self, name: str) -> str:
         """A path or URL from which it can be streamed. This may hold credentials."""
 
-    def lock(self, unit: int | None = None) -> contextlib.AbstractContextManager[bool]:
-        """Takes turns at one unit, or with None at the whole folder, with those jobs that a lock reaches.
-
-        Gives False, since it may not reach them all.
-        """
-        return contextlib.nullcontext(False)
+    def lock(self, unit: int | None = None) -> contextlib.AbstractContextManager[None]:
+        """Takes turns at one unit, or with None at the whole folder, with those jobs that a lock reaches."""
+        return contextlib.nullcontext()
 
     def remove_if(self, name: str, is_due: Callable[[], bool]) -> bool:
         """Delete a file if `is_due`, and tell whether this call did.

@@ -94,5 +94,5 @@ class LocalFolder(Folder):
     def location(self, name: str) -> str:
         return f"{self.url}/{name}"
 
-    def lock(self, unit: int | None = None) -> contextlib.AbstractContextManager[bool]:
+    def lock(self, unit: int | None = None) -> contextlib.AbstractContextManager[None]:
         return self._locks.holding(unit, self.patience)

@@ -61,7 +61,7 @@ class FolderLocks:
         self._root, self._threads = root, threading.Lock()
 
     @contextlib.contextmanager
-    def holding(self, unit: int | None, patience: Patience) -> Iterator[bool]:
+    def holding(self, unit: int | None, patience: Patience) -> Iterator[None]:
         """Locks one unit, or with None the whole folder."""
         mode = fcntl.LOCK_EX if unit is None else fcntl.LOCK_SH
         path = self._root / LOCK
@@ -71,7 +71,7 @@ class FolderLocks:
                 held.enter_context(_held(path, mode, wait))
             if unit is not None:
                 held.enter_context(_held(self._root / unit_lock_name(unit), fcntl.LOCK_EX, wait))
-            yield False
+            yield
 
     @contextlib.contextmanager
     def _turn(self, wait: Wait) -> Iterator[None]:
