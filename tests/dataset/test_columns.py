@@ -6,6 +6,7 @@ import models
 import pytest
 
 from wdsprep.dataset.columns import Column
+from wdsprep.dataset.migrations.stored import column_as_today
 from wdsprep.plan.plan import Plan
 
 STATED = ("role", "axes", "view", "caption", "mirrors", "range_of")
@@ -20,7 +21,7 @@ def test_every_kind_of_column_is_inferred_as_it_would_be_stated(tmp_path, encode
     assert len(entries) == 4 + 4 + 4 + 4
     for entry in entries.values():
         as_first_released = {name: value for name, value in entry.items() if name not in STATED}
-        assert Column.from_json(as_first_released).as_json() == entry
+        assert Column.from_json(column_as_today(as_first_released)).as_json() == entry
     assert [entries["latent_flip_range"][name] for name in ("mirrors", "range_of")] == ["latent_range", "latent_flip"]
 
 

@@ -17,7 +17,7 @@ from made_up import EVERY_KIND, PLAIN, write_dataset
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import RECORD
 from wdsprep.dataset.files import DamagedFile, DatasetChanged
-from wdsprep.dataset.index import Index
+from wdsprep.dataset.index import TarIndex
 from wdsprep.dataset.reader import Reader
 from wdsprep.dataset.shard import ShardWriter
 from wdsprep.errors import UsageError
@@ -89,7 +89,7 @@ def test_a_packed_copy_gets_the_same_index_and_keys_may_differ_in_length():
     for key in keys:
         first.add(key, (8, 6), [key.encode() * 40, b"{}"])
     record, data = first.finish()
-    index = Index.from_parquet(data, record.sha256, columns)
+    index = TarIndex.from_parquet(data, record.sha256, columns)
     assert [key.decode() for key in index.keys] == keys
     places = np.stack([index.offsets, index.lengths], -1).reshape(3, -1)
     second = ShardWriter(FIRST, io.BytesIO(), columns)
@@ -115,7 +115,7 @@ def test_no_flipped_bit_of_an_index_gives_other_rows(tmp_path):
     folder = write_dataset(tmp_path / "out", [3], PLAIN[1:])
     tar, data = Reader.open(folder).shard(0).tars[0], (folder / layout.index_name(FIRST)).read_bytes()
     for at in range(len(data)):
-        index = Index.from_parquet(flipped(data, at, 1 << at % 8), tar.record.sha256, tar.columns)
+        index = TarIndex.from_parquet(flipped(data, at, 1 << at % 8), tar.record.sha256, tar.columns)
         assert index is None or (np.array_equal(index.table, tar.index.table) and (index.keys == tar.index.keys).all())
 
 

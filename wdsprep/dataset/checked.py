@@ -1,12 +1,12 @@
 """Every read of a tar, held against its index or its digest. Each function gives right bytes or raises Mismatch.
 
-A `row` is a sample's row of `Index.table`, and a `place` is where a member's fields begin in it.
+A `row` is a sample's row of `TarIndex.table`, and a `place` is where a member's fields begin in it.
 """
 
 import hashlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
@@ -26,23 +26,31 @@ def span_of(row: list[int], first: int, last: int) -> tuple[int, int]:
     return row[first] - BLOCK, stop + -stop % BLOCK
 
 
-def cut_members(data: memoryview, start: int, row: list[int], places: Sequence[int]) -> list[memoryview]:
+def _cut(samples: Iterable[tuple[bytes, int, list[int], Sequence[int]]]) -> list[list[memoryview]]:
+    """Each sample comes as a part of its tar, the offset of that part, its row, and the places of its members."""
+    cut = []
+    for data, start, row, places in samples:
+        view, members = memoryview(data), []
+        for place in places:
+            offset = row[place] - start
+            stop = offset + row[place + 1]
+            if xxh3_64_intdigest(view[offset - BLOCK : stop + -stop % BLOCK]) != row[place + 2]:
+                raise Mismatch
+            members.append(view[offset:stop])
+        cut.append(members)
+    return cut
+
+
+def members_in(data: bytes, start: int, row: list[int], places: Sequence[int]) -> list[bytes]:
     """`data` is the part of the tar that begins at `start`."""
-    members = []
-    for place in places:
-        offset = row[place] - start
-        stop = offset + row[place + 1]
-        if xxh3_64_intdigest(data[offset - BLOCK : stop + -stop % BLOCK]) != row[place + 2]:
-            raise Mismatch
-        members.append(data[offset:stop])
-    return members
+    return list(map(bytes, _cut([(data, start, row, places)])[0]))
 
 
 def read_members(file: OpenFile, row: list[int], places: Sequence[int], first: int, last: int) -> list[bytes]:
     """`first` and `last` are the lowest and the highest of the places."""
     start, stop = span_of(row, first, last)
     if stop - start <= ONE_READ_BYTES or first == last:
-        return list(map(bytes, cut_members(memoryview(file.pread(stop - start, start)), start, row, places)))
+        return members_in(file.pread(stop - start, start), start, row, places)
     return [read_members(file, row, (place,), place, place)[0] for place in places]
 
 
@@ -51,14 +59,11 @@ def read_many(samples: Sequence[tuple[int, list[int], Sequence[int], int, int]])
 
     All are read before any is checked, which keeps the code and the data of each step in the processor's cache.
     """
-    spans = [  # a header, the members, and a block that holds the last one's padding
-        os.pread(descriptor, row[last] + row[last + 1] - row[first] + 2 * BLOCK, row[first] - BLOCK)
-        for descriptor, row, _, first, last in samples
-    ]
-    return [
-        cut_members(memoryview(data), row[first] - BLOCK, row, places)
-        for data, (_, row, places, first, _) in zip(spans, samples, strict=True)
-    ]
+    parts = []
+    for descriptor, row, places, first, last in samples:
+        start, stop = row[first] - BLOCK, row[last] + row[last + 1] + BLOCK  # the padding is less than a block
+        parts.append((os.pread(descriptor, stop - start, start), start, row, places))
+    return _cut(parts)
 
 
 def peek_at_array(file: OpenFile, row: list[int], place: int) -> bytes:

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -116,19 +116,3 @@ class Files:
             return read(self.opened(tar), *arguments)
         except Mismatch:
             raise damaged(tar.name, "does not have its checksum") from None
-
-    def pieces(self, shard: Any, spans: Sequence[tuple[int, int]]) -> list[bytes]:
-        opened = self.opened(shard)
-        return [opened.pread(size, offset) for offset, size in spans]
-
-
-def open_files(*arguments: Any, **options: Any) -> Files:
-    from wdsprep.dataset import opening
-
-    return opening.open_files(*arguments, **options)
-
-
-def open_uncached(*arguments: Any, **options: Any) -> Files:
-    from wdsprep.dataset import opening
-
-    return opening.open_uncached(*arguments, **options)

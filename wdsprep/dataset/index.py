@@ -52,7 +52,7 @@ def _field_names(members: Sequence[str], views: Sequence[str]) -> list[str]:
 
 
 @dataclass(frozen=True, eq=False)
-class Index:
+class TarIndex:
     tar_sha256: str
     members: tuple[str, ...]
     views: tuple[str, ...]
@@ -109,7 +109,7 @@ class Index:
         return sink.getvalue().to_pybytes()
 
     @classmethod
-    def from_parquet(cls, data: bytes, tar_sha256: str, columns: Sequence[Column]) -> "Index | None":
+    def from_parquet(cls, data: bytes, tar_sha256: str, columns: Sequence[Column]) -> "TarIndex | None":
         """None unless `data` is a sound index of the tar with that SHA-256 and these columns."""
         import pyarrow as pa
         import pyarrow.parquet as pq
@@ -159,14 +159,14 @@ class IndexRows:
         for at, column in self.sized:
             self.sizes.extend(size_of(column, members[at]))
 
-    def finish(self, tar_sha256: str) -> Index:
+    def finish(self, tar_sha256: str) -> TarIndex:
         members, views, count = tuple(column.member for column in self._columns), _views(self._columns), len(self.keys)
         sizes = np.array(self.sizes, np.int32).reshape(count, len(views), 2)
         table = np.array(self.table, np.uint64).reshape(count, 3 * len(members))
-        return Index(tar_sha256, members, views, np.array(self.keys, bytes), sizes, table)
+        return TarIndex(tar_sha256, members, views, np.array(self.keys, bytes), sizes, table)
 
 
-def index_from_tar(pread: Callable[[int, int], bytes], columns: Sequence[Column]) -> Index:
+def index_from_tar(pread: Callable[[int, int], bytes], columns: Sequence[Column]) -> TarIndex:
     """Reads the tar once. The caller must compare the index's `tar_sha256` with the one that it expects."""
     rows, digest, position = IndexRows(columns), hashlib.sha256(), 0
     while (header := pread(tar.BLOCK, position)).strip(b"\0"):

@@ -20,17 +20,12 @@ RECEIPTS = f"{STATE}/receipts"
 FAILURES = f"{STATE}/failures"
 STAGED = f"{STATE}/staged"  # laid out like the output folder itself
 UPLOADS = f"{STATE}/uploads"  # files on their way to their final names, where there are no locks
-OFFSETS = f"{STATE}/offsets"
 SKIPPED = f"{STATE}/skipped"
 RAW = f"{STATE}/raw"
 CHANGING = f"{STATE}/changing"  # there from a change's first step until it has replaced the manifest
 TUNING = f"{STATE}/tuning"
 
 _SHARD = re.compile(r"shard-(\d{6,})(_\d{3,})?\.tar")
-
-
-def sample_key(unit: int, position: int) -> str:
-    return f"{unit:06d}_{position:08d}"
 
 
 def split_key(key: str) -> tuple[int, int]:
@@ -67,10 +62,6 @@ def failure_name(unit: int) -> str:
 
 def skips_name(unit: int) -> str:
     return f"{SKIPPED}/{unit:06d}.jsonl"
-
-
-def offsets_name(shard: str) -> str:
-    return f"{OFFSETS}/{shard.removesuffix('.tar')}.npy"
 
 
 def group_tar(group: str, shard: str) -> str:

@@ -112,12 +112,6 @@ class Runtime(BaseModel, frozen=True):
     batch_size: int
     threads: int
 
-    @field_validator("forms")
-    @classmethod
-    def _name_the_library(cls, forms: dict[str, str]) -> dict[str, str]:
-        """The first release wrote "" for the library's form."""
-        return {encoder: form or "library" for encoder, form in forms.items()}
-
     def __str__(self) -> str:
         parts = [self.device, *(f"{name} {x} {self.forms[name]}" for name, x in self.precisions.items())]
         parts.append(f"batch {self.batch_size}")

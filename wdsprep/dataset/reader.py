@@ -3,7 +3,7 @@
 import hashlib
 import io
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,6 @@ from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.opening import Location, open_uncached, read_manifest
 from wdsprep.dataset.shard_reader import RawSample, ShardReader
 from wdsprep.dataset.tar_reader import stop_if_changed
-
-__all__ = ["Reader", "Store", "read_manifest", "scan_offsets"]
 
 _MAX_INDEX_BYTES = 256 * 2**20
 
@@ -79,26 +77,3 @@ class Reader:
             raise damaged(layout.EMPTY_CAPTION, "is missing or changed")
         with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
             return dict(arrays)
-
-
-def _as_table(index: Any) -> np.ndarray:
-    places = np.stack([index.offsets, index.lengths], -1).reshape(len(index.keys), -1)
-    return np.hstack([index.sizes[:, 0], places, index.sizes[:, 1:].reshape(len(places), -1)])
-
-
-class Store(Reader):
-    def table(self, number: int) -> np.ndarray:
-        return _as_table(self.shard(number).tars[0].index)
-
-    def forget(self) -> None:
-        self._recent.clear()
-
-
-def scan_offsets(read_at: Callable[[int, int], bytes], columns: Any, check: Any = None) -> np.ndarray:
-    from wdsprep.dataset.index import index_from_tar
-
-    data = b"".join(iter(lambda: read_at(0, 2**20), b""))
-    index = index_from_tar(lambda size, offset: data[offset : offset + size], columns)
-    for key, offsets, lengths in zip(index.keys, index.offsets, index.lengths, strict=True):
-        check(key.decode(), [data[at : at + size] for at, size in zip(offsets, lengths, strict=True)])
-    return _as_table(index)

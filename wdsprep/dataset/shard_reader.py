@@ -10,7 +10,7 @@ from wdsprep.dataset import checked
 from wdsprep.dataset.codecs.members import Fetched, UnreadArray
 from wdsprep.dataset.columns import Column
 from wdsprep.dataset.files import Files, Mismatch, damaged
-from wdsprep.dataset.index import Index
+from wdsprep.dataset.index import TarIndex
 from wdsprep.dataset.manifest import Shard, columns_by_tar
 from wdsprep.dataset.tar_reader import TarReader
 from wdsprep.dataset.view_sizes import sized_columns
@@ -64,7 +64,7 @@ class ShardReader:
         """Those whose indexes it takes to read these columns. The KEYs come from the shard's own."""
         return list(dict.fromkeys([self.tars[0], *(self._homes[name][0] for name in names)]))
 
-    def _index_of(self, tar: TarReader) -> Index:
+    def _index_of(self, tar: TarReader) -> TarIndex:
         if tar is not self.tars[0] and not np.array_equal(tar.index.keys, self._keys):
             raise damaged(tar.name, f"does not have the KEYs of {self.record.name}")
         return tar.index

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from wdsprep.dataset import checked, layout
 from wdsprep.dataset.columns import Column
-from wdsprep.dataset.files import DamagedFile, DatasetChanged, Files, Mismatch, OpenFile, damaged
-from wdsprep.dataset.index import Index, index_from_tar
+from wdsprep.dataset.files import CHUNK, DamagedFile, DatasetChanged, Files, Mismatch, OpenFile, damaged
+from wdsprep.dataset.index import TarIndex, index_from_tar
 from wdsprep.dataset.manifest import TarRecord
 from wdsprep.errors import describe
 
@@ -34,7 +34,7 @@ class TarReader:
     def __init__(self, files: Files, record: TarRecord, columns: Sequence[Column], is_finished: bool) -> None:
         self._files, self.record, self.columns, self._is_finished = files, record, columns, is_finished
         self.name, self.bytes, self.index_name = record.name, record.bytes, layout.index_name(record.name)
-        self.loaded_index: Index | None = None
+        self.loaded_index: TarIndex | None = None
 
     def _stop_if_changed(self) -> None:
         if self._is_finished:
@@ -59,8 +59,8 @@ class TarReader:
             self.check_digest()
             raise OSError(f"{self.name} gave other bytes when it was read again; check the disk") from None
 
-    def _parse_index(self, data: bytes | None) -> Index | None:
-        index = Index.from_parquet(data, self.record.sha256, self.columns) if data else None
+    def _parse_index(self, data: bytes | None) -> TarIndex | None:
+        index = TarIndex.from_parquet(data, self.record.sha256, self.columns) if data else None
         if index and self.record.index_digest in ("", index.digest) and len(index.keys) == self.record.samples:
             return index
         return None
@@ -72,11 +72,11 @@ class TarReader:
             return bool(self.record.index_digest)
         return self._parse_index(data) is None
 
-    def _cached_index(self) -> Index | None:
+    def _cached_index(self) -> TarIndex | None:
         cache = self._files.cache
         return self._parse_index(cache.read_index(self.record.sha256)) if cache else None
 
-    def _stored_index(self) -> Index | None:
+    def _stored_index(self) -> TarIndex | None:
         data = self._files.read_optional(self.index_name)
         index = self._parse_index(data)
         if data is not None and not index:
@@ -91,10 +91,15 @@ class TarReader:
         self.loaded_index = self.loaded_index or self._cached_index() or self._stored_index()
         return self.loaded_index is not None
 
-    def _scan(self, file: OpenFile) -> Index:
+    def _scan(self, file: OpenFile, show_progress: Callable[[], None] = lambda: None) -> TarIndex:
+        def pread(size: int, offset: int) -> bytes:
+            if offset // CHUNK != (offset + size) // CHUNK:
+                show_progress()
+            return file.pread(size, offset)
+
         record = self.record
         try:
-            index = index_from_tar(file.pread, self.columns)
+            index = index_from_tar(pread, self.columns)
         except Exception as error:  # damaged bytes can make a parser fail in any way
             checked.check_digest(file, record.sha256)
             if isinstance(error, MemoryError) or getattr(error, "errno", None):
@@ -108,20 +113,20 @@ class TarReader:
             raise damaged(self.name, "does not give the index that the manifest names")
         return index
 
-    def _rebuilt_index(self) -> Index:
+    def _rebuilt_index(self) -> TarIndex:
         """This reads the whole tar. With a cache, one process does so once for all workers and epochs."""
         cache, sha256 = self._files.cache, self.record.sha256
         if not cache:
             return self.read(self._scan)
-        with cache.making_index(sha256, f"indexing {self._files.url}/{self.name}"):
+        with cache.making_index(sha256, f"indexing {self._files.url}/{self.name}") as show_progress:
             index = self._cached_index()
             if not index:
-                index = self.read(self._scan)
+                index = self.read(self._scan, show_progress)
                 cache.save_index(sha256, index.to_parquet())
         return index
 
     @functools.cached_property
-    def index(self) -> Index:
+    def index(self) -> TarIndex:
         self.find_index()
         self.loaded_index = self.loaded_index or self._rebuilt_index()
         return self.loaded_index
@@ -137,7 +142,7 @@ class TarReader:
         if data is None:
             return None
         try:
-            return list(map(bytes, checked.cut_members(memoryview(data), start, row, places)))
+            return checked.members_in(data, start, row, places)
         except Mismatch:
             self._stop_if_changed()
             _log.warning("wdsprep: the server sent a wrong part of %s/%s", self._files.url, self.name)

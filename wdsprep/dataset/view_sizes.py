@@ -33,10 +33,8 @@ def size_of(column: Column, member: Member) -> Size:
     return cells["width"] * stride, cells["height"] * stride
 
 
-def count_view_buckets(sizes: np.ndarray, members: int = 0) -> dict[str, int]:
+def count_view_buckets(sizes: np.ndarray) -> dict[str, int]:
     """Samples by all their sizes, as in `256x256 448x576`. Empty if `[sample, view, side]` has only the main view."""
-    if members:
-        sizes = np.hstack([sizes[:, :2], sizes[:, 2 + 2 * members :]]).reshape(len(sizes), -1, 2)
     if sizes.shape[1] <= 1:
         return {}
     counts = Counter(" ".join(f"{width}x{height}" for width, height in sample) for sample in sizes.tolist())

@@ -44,7 +44,7 @@ def runtime_as_today(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 def manifest_as_today(document: Mapping[str, Any]) -> Mapping[str, Any]:
     """It keeps its `format_version`, which says what is stored."""
-    if document["format_version"] > 1:
+    if document.get("format_version", 1) > 1:
         return document
     columns = {name: column_as_today(entry) for name, entry in document["columns"].items()}
     return {**document, "columns": columns, "runtimes": list(map(runtime_as_today, document["runtimes"]))}

@@ -7,9 +7,10 @@ SHA.shard-indexing  the lock of the process that makes that index
 """
 
 import contextlib
+import functools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from wdsprep.dataset.remote.locks import is_at, locked
@@ -58,12 +59,14 @@ class CacheFolder:
                     path.unlink(missing_ok=True)
 
     @contextlib.contextmanager
-    def making_index(self, sha256: str, activity: str) -> Iterator[None]:
-        """A cache that cannot be written to only costs time."""
+    def making_index(self, sha256: str, activity: str) -> Iterator[Callable[[], None]]:
+        """Gives a function that shows progress to those who wait. A cache that is read-only just costs time."""
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):
-                stack.enter_context(self.working_on(self.file(sha256, _INDEXING), activity))
-            yield
+            try:
+                lock = stack.enter_context(self.working_on(self.file(sha256, _INDEXING), activity))
+            except OSError:
+                lock = None
+            yield (lambda: None) if lock is None else functools.partial(os.utime, lock)
 
     def read_index(self, sha256: str) -> bytes | None:
         path, data = self.file(sha256, _INDEX), None

@@ -35,21 +35,21 @@ class Collator:
         self, reader: Reader, names: Mapping[str, str], choices: Choices, widened: Mapping[str, np.dtype]
     ) -> None:
         self.reader, self._choices, self._widened = reader, choices, widened
-        self._selection = MemberChoice(reader, list(names.values()), choices)
-        self.stored_names = self._selection.all_names
+        self._choice = MemberChoice(reader, list(names.values()), choices)
+        self.stored_names = self._choice.all_names
         self._in_batch = {stored: name for name, stored in names.items()}
 
     def _draw_captions(self, read: BatchReader, bucket: str, picks: Sequence[Pick], draws: Draws) -> np.ndarray:
         """A missing caption is stored as empty text, so the texts are read first."""
-        if not self._selection.captions:
+        if not self._choice.captions:
             return np.zeros(len(picks), np.int64)
-        samples = read(bucket, picks, [self._selection.captions] * len(picks))
+        samples = read(bucket, picks, [self._choice.captions] * len(picks))
         return draws.captions(np.array([[text != b"" for text in texts] for _, texts in samples]))
 
     def _read(self, read: BatchReader, bucket: str, picks: Sequence[Pick], draws: Draws) -> dict[str, Any]:
         captions = self._draw_captions(read, bucket, picks, draws)
-        samples = read(bucket, picks, self._selection.stored_names(captions, draws.flips))
-        members = self._selection.as_columns([members for _, members in samples], draws)
+        samples = read(bucket, picks, self._choice.stored_names(captions, draws.flips))
+        members = self._choice.as_columns([members for _, members in samples], draws)
         batch = {"key": [key for key, _ in samples], **decode_columns(members, self.reader.columns)}
         if self._choices.caption_weights:
             batch["caption_index"] = captions
@@ -64,15 +64,15 @@ class Collator:
 
     def _flip_the_rest(self, batch: dict[str, Any], flips: np.ndarray) -> None:
         """What has no stored mirror image."""
-        for column in with_role(self._selection.columns, Role.IMAGE, Role.WEIGHTS):
+        for column in with_role(self._choice.columns, Role.IMAGE, Role.WEIGHTS):
             batch[column.name][flips] = batch[column.name][flips][..., ::-1]
-        for column in with_role(self._selection.columns, Role.RECORD):
+        for column in with_role(self._choice.columns, Role.RECORD):
             for at in np.flatnonzero(flips):
                 _mirror_record(batch[column.name][at])
 
     def _drop_labels(self, batch: dict[str, Any], drops: np.ndarray) -> None:
         no_class = self._choices.num_classes
-        for column in with_role(self._selection.columns, Role.LABEL):
+        for column in with_role(self._choice.columns, Role.LABEL):
             labels = batch[column.name]
             if labels.max() >= no_class:
                 raise UsageError(
@@ -93,7 +93,7 @@ class Collator:
         draws = Draws(choices, len(picks), seed)
         batch = self._read(read, bucket, picks, draws)
         self._widen(batch)
-        restore_padding(batch, self._selection.columns, choices.pad)
+        restore_padding(batch, self._choice.columns, choices.pad)
         if choices.flip:
             batch["flipped"] = draws.flips
             self._flip_the_rest(batch, draws.flips)
