@@ -5,6 +5,7 @@ import kit
 import models
 import pytest
 
+import wdsprep
 from wdsprep.dataset.columns import Column
 from wdsprep.dataset.migrations.stored import column_as_today
 from wdsprep.plan.plan import Plan
@@ -42,3 +43,12 @@ def test_the_first_releases_copied_encoders_become_copied_columns(old_plan):
     old_plan["copied"], old_plan["units"][0][0] = ["latent"], "prepared"
     copied = [column.name for column in Plan.from_json(old_plan).copied_columns]
     assert copied == ["latent", "latent_flip", "latent_range", "latent_flip_range", "png", "json"]
+
+
+def test_latents_are_decoded_with_the_first_releases_manifest_as_it_is_stored(tmp_path, encode):
+    out = encode(kit.write_tars(tmp_path / "in", 1, 1))
+    manifest, latent = kit.manifest(out) | {"format_version": 1}, kit.samples(out)[0]["latent"]
+    for entry in manifest["columns"].values():
+        for name in STATED:
+            entry.pop(name, None)
+    assert wdsprep.decode_latents(latent, manifest).equal(wdsprep.decode_latents(latent, out))

@@ -94,7 +94,7 @@ class Column:
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> "Column":
-        rest = dict(entry) if "role" in entry else _from_first_release(entry)
+        rest = dict(entry)
         member, role, dtype = rest.pop("member"), Role(rest.pop("role")), rest.pop("dtype")
         shape, axes = tuple(rest.pop("shape")), tuple(rest.pop("axes"))
         stated = {name: rest.pop(name, None) for name in _OPTIONAL}
@@ -105,27 +105,6 @@ CAPTION = Column("txt", Role.CAPTION, "text", caption=0)
 LABEL = Column("cls", Role.LABEL, "int")
 MEASURES = Column("measures.json", Role.MEASURES, "json", view=MAIN)
 RECORD = Column("json", Role.RECORD, "json", view=MAIN)
-
-
-def _from_first_release(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """The first release stated no role, input or axes. This is the only place that infers them from a name."""
-    for plain in (CAPTION, LABEL, RECORD):
-        if entry["member"] == plain.member:
-            return plain.as_json()
-    if entry["dtype"] == "image":
-        return Column(entry["member"], Role.IMAGE, "image", view=MAIN).as_json()
-    name = entry["member"].removesuffix(".npy")
-    encoder = entry["encoder"]
-    words = name.removeprefix(encoder).split("_")[1:]
-    output = [word for word in words if word != "flip"]
-    role = Role(output[0]) if output else Role.LATENT
-    inferred: dict[str, Any] = {"role": role.value, "axes": USUAL_AXES[role]}
-    inferred |= {"caption": 0} if "text" in entry else {"view": MAIN}
-    if "flip" in words:
-        inferred["mirrors"] = "_".join([encoder, *output])
-    if role is Role.RANGE:
-        inferred["range_of"] = name.removesuffix("_range")
-    return {**entry, **inferred}
 
 
 def main_latent(columns: Iterable[Column]) -> Column | None:

@@ -34,27 +34,33 @@ class ShardWriter:
         self._suffixes = [b"." + column.member.encode() for column in columns]
         self._hash = hashlib.sha256()
         self._rows = IndexRows(columns)
-        self._small: list[bytes] = []  # members in tar form that are not yet written
+        self._small: list[bytes] = []  # the headers, data and padding of members that are not yet written
+        self._pending: list[tuple[int, int]] = []  # the offset and the size of each of those
 
     def _write(self, block: bytes | memoryview) -> None:
         """Hashing and writing let go of the GIL, so several shards can grow at once."""
         self._hash.update(block)
         self._file.write(block)
 
-    def _write_large(self, header: bytes, member: ArrayView, padding: bytes) -> int:
-        """Gives the member's checksum. It is taken last, when the array is in the processor's cache."""
-        self._small += (header, member.header)
-        self._write_small()
-        self._write(member.data)
-        self._small.append(padding)
-        checksum = xxh3_64(header + member.header)
-        checksum.update(member.data)
-        checksum.update(padding)
-        return checksum.intdigest()
-
     def _write_small(self) -> None:
-        self._write(b"".join(self._small))
-        self._small.clear()
+        block = memoryview(b"".join(self._small))
+        base, fields = self.size - len(block), []
+        for offset, size in self._pending:
+            packed = block[offset - base - tar.BLOCK : offset - base + size + -size % tar.BLOCK]
+            fields += offset, size, xxh3_64_intdigest(packed)
+        self._rows.table.extend(fields)
+        self._write(block)
+        self._small, self._pending = [], []
+
+    def _write_large(self, header: bytes, member: ArrayView, padding: bytes) -> None:
+        """Each part gets both hashes at once, while it is in the processor's cache."""
+        self._write_small()
+        checksum = xxh3_64()
+        for part in (header + member.header, member.data, padding):
+            self._hash.update(part)
+            checksum.update(part)
+            self._file.write(part)
+        self._rows.table.extend((self.size + tar.BLOCK, len(member), checksum.intdigest()))
 
     def add(self, key: str, size: Size | tuple[()], members: Sequence[Member]) -> None:
         """`size` is the main view's, and empty in a group."""
@@ -64,15 +70,15 @@ class ShardWriter:
             length = len(member)
             header, padding = tar.header(stem + suffix, length), tar.padding(length)
             if isinstance(member, ArrayView):
-                checksum = self._write_large(header, member, padding)
+                self._write_large(header, member, padding)
             else:
-                self._small.append(packed := b"".join((header, member, padding)))
-                checksum = xxh3_64_intdigest(packed)
-            self._rows.table.extend((self.size + tar.BLOCK, length, checksum))
+                self._small += (header, member, padding)
+                self._pending.append((self.size + tar.BLOCK, length))
             self.size += tar.BLOCK + length + len(padding)
 
     def add_packed(self, data: memoryview, table: np.ndarray) -> None:
         """Appends samples in tar form. A row of `table` has a width, a height, and each member's offset and size."""
+        self._write_small()
         offsets, lengths = table[:, 2::2].astype(np.int64), table[:, 3::2].astype(np.int64)
         starts, stops = offsets - tar.BLOCK, offsets + lengths + -lengths % tar.BLOCK
         spans = zip(starts.ravel().tolist(), stops.ravel().tolist(), strict=True)
@@ -84,7 +90,6 @@ class ShardWriter:
             for at, _ in self._rows.sized:
                 members[at] = bytes(data[offsets[row, at] : offsets[row, at] + lengths[row, at]])
             self._rows.add_sample(name_in(data[start:]).partition(b".")[0], size, members)
-        self._write_small()
         self._write(data)
         self.size += len(data)
 
@@ -94,8 +99,8 @@ class ShardWriter:
 
     def finish(self) -> tuple[Shard, bytes]:
         """The shard's record, and the file of its index."""
-        self._small.append(tar.END)
         self.flush()
+        self._write(tar.END)
         index = self._rows.finish(self._hash.hexdigest())
         buckets = Counter(map(tuple, index.sizes[:, :1].reshape(-1, 2).tolist()))
         shard = Shard(

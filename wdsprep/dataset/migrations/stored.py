@@ -47,4 +47,4 @@ def manifest_as_today(document: Mapping[str, Any]) -> Mapping[str, Any]:
     if document.get("format_version", 1) > 1:
         return document
     columns = {name: column_as_today(entry) for name, entry in document["columns"].items()}
-    return {**document, "columns": columns, "runtimes": list(map(runtime_as_today, document["runtimes"]))}
+    return {**document, "columns": columns, "runtimes": list(map(runtime_as_today, document.get("runtimes", [])))}

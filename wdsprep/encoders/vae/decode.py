@@ -11,6 +11,7 @@ import torch
 from torch.nn.functional import pixel_shuffle
 
 from wdsprep.dataset.columns import Column, main_latent
+from wdsprep.dataset.migrations.stored import manifest_as_today
 from wdsprep.dataset.opening import open_files, read_manifest
 from wdsprep.encoders.custom.module import UserModule
 from wdsprep.encoders.vae import find_vae
@@ -90,7 +91,7 @@ def decode_latents(
     normalisation. Of moments, the mean is decoded. It runs on the latents' device.
     """
     if isinstance(dataset, Mapping):
-        document = dataset
+        document = manifest_as_today(dataset)
     else:
         document = read_manifest(open_files(dataset, None, 0)).as_json()
     column = main_latent(map(Column.from_json, document["columns"].values()))
