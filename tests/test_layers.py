@@ -13,7 +13,7 @@ LAYERS = [
     {"jobs"},
     {"sources", "encoders"},
     {"recipe"},
-    {"plan", "pipeline", "run", "export", "audit", "remixing"},
+    {"plan", "pipeline", "run", "export", "audit", "remixing", "deriving"},
     {"commands"},
     {"encode", "__main__", "__init__"},
 ]

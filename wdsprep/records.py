@@ -96,14 +96,17 @@ class Unit:
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
-    """What an earlier run made of a sample."""
+class Earlier:
+    """What a prepared dataset says of a sample that gets new columns."""
 
-    members: Mapping[str, bytes]
-    original_size: Size
-    size: Size  # its bucket
     record: Mapping[str, Any]  # its JSON member
-    drawn_for: str  # the KEY that its crop and noise follow from
+    fields: Mapping[str, Any]  # wdsprep's own, as a condition sees them
+    drawn_for: str  # the KEY that its crop and its noise follow from
+    crops: Mapping[str, bytes]  # by view: the kept images that stand in for its picture
+
+    @property
+    def original_size(self) -> Size:
+        return self.record["width"], self.record["height"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -116,8 +119,7 @@ class Sample:
     url: str = ""
     meta: str = "{}"  # the source's own metadata, as JSON text
     fields: Mapping[str, Any] = field(default_factory=dict)  # the same, parsed
-    stored: Stored | None = None
-    position: int | None = None  # in its unit, if that is not the order in which it comes
+    earlier: Earlier | None = None
     progress: float = 0.0  # how much of the unit has been read
     others: Collection[str] = ()  # the suffixes of the files beside the image, for error messages
     repeats: int = 0  # how many samples of this name the earlier units of its source have
@@ -218,7 +220,6 @@ class End:
     damage: str = ""
     failure: Failure | None = None
     ends_job: bool = False  # the failure is in the user's own code, so every other unit would meet it too
-    sketch: str = field(default="", compare=False)  # for its receipt
     content: Content | None = field(default=None, compare=False)  # for its receipt
     seen: Sightings = field(default_factory=Sightings, compare=False)
 

@@ -39,7 +39,7 @@ def _workspace(state: State) -> Workspace:
 
 def verify_copies(state: State, bad: set[str], sources: Sequence[str], seed: int) -> tuple[dict[str, str], int]:
     """Faults by shard, and the number of samples compared."""
-    manifest, plan, store = state.manifest, state.plan, state.store
+    manifest, plan, store = state.manifest, state.plan, state.reader
     if not (plan and manifest.remix):
         raise UsageError(f"{store.files.url} has no {layout.STATE} folder, which says where its samples came from")
     shards = shards_of(_inputs(state, sources))

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from wdsprep.audit.kept import unlike_the_parents
 from wdsprep.audit.replay import choose_units, find_rows, replay
 from wdsprep.audit.state import State
 from wdsprep.dataset import layout
 from wdsprep.dataset.codecs.arrays import as_members
 from wdsprep.dataset.codecs.members import decode_sample
 from wdsprep.dataset.columns import Column, Role, numbered
-from wdsprep.dataset.known_faults import known_faults
+from wdsprep.dataset.migrations.runs import known_faults
 from wdsprep.encoders.distance import column_distances
 from wdsprep.encoders.each_caption import by_caption
 from wdsprep.run.first_look import encode_unconditional, unconditional_inputs
@@ -50,7 +51,7 @@ def _difference(
 
 
 def _has_wrong_empty_caption(state: State, setup: Setup) -> bool:
-    inputs, stored = unconditional_inputs(setup), state.store.empty_caption()
+    inputs, stored = unconditional_inputs(setup), state.reader.empty_caption()
     left_out = _arbitrary_tokens(setup, inputs.tensors)
     for name, fresh in encode_unconditional(setup, inputs).items():
         if _difference(name, state.manifest.columns[name], stored[name], fresh, left_out.get(name))[1]:
@@ -65,7 +66,7 @@ def verify_deeply(
     units = [unit for unit in choose_units(state, seed) if unit not in map(layout.unit_of_shard, bad)]
     columns, faults, count, worst = state.manifest.columns, {}, 0, 0.0
     named_already = known_faults(state.manifest.models)
-    names = [name for name, x in columns.items() if x.role is not Role.RECORD and x.encoder not in named_already]
+    checked = [name for name, x in columns.items() if x.role is not Role.RECORD and x.encoder not in named_already]
     with replay(state, units, _SAMPLES, sources, options, trusted) as (setup, batches):
         setup.models.load(setup.models.make_check())
         if state.manifest.empty_caption and layout.EMPTY_CAPTION not in bad and _has_wrong_empty_caption(state, setup):
@@ -73,18 +74,19 @@ def verify_deeply(
         rows = find_rows(state, units, [key for batch in batches for key in batch.keys])
         for batch in batches:
             made = batch.members | as_members(setup.models.engine.encode(batch))
+            names = [name for name in checked if columns[name].member in made]
             arbitrary = _arbitrary_tokens(setup, batch.tensors)
             for at, key in enumerate(batch.keys):
                 if key not in rows:
                     faults[layout.shard_name(batch.unit, 0)] = f"it lacks {key}, which its source gives"
                     continue
                 count += 1
-                _, stored = state.store.sample(*rows[key], names)
+                _, stored = state.reader.sample(*rows[key], names)
                 fresh = decode_sample({name: made[columns[name].member][at] for name in names}, columns)
                 for name in stored:
                     left_out = arbitrary[name][at] if name in arbitrary else None
                     error, fault = _difference(f"{key}'s {name}", columns[name], stored[name], fresh[name], left_out)
                     worst = max(worst, error)
                     if fault:
-                        faults.setdefault(state.store.shards[rows[key][0]].name, fault)
-    return faults, count, worst
+                        faults.setdefault(state.reader.shards[rows[key][0]].name, fault)
+    return faults | unlike_the_parents(state, units, _SAMPLES), count, worst

@@ -1,4 +1,4 @@
-"""Reads the first samples of a few units from their sources again."""
+"""Takes the first samples of a few units through the workers' stages again."""
 
 import contextlib
 import dataclasses
@@ -7,14 +7,24 @@ from collections.abc import Iterator, Sequence
 
 from wdsprep.audit.state import State
 from wdsprep.dataset import layout
+from wdsprep.dataset.columns import RECORD
+from wdsprep.deriving.computing import Assignment, described_samples, scratch_plan
+from wdsprep.deriving.parents import manifest_of, parent_at
+from wdsprep.deriving.pictures import Pictures
+from wdsprep.deriving.planning import listed_shards
+from wdsprep.deriving.recipe import inherited_fields
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.pipeline.probe import Findings
+from wdsprep.pipeline.work import Work
+from wdsprep.plan.merging import numbered
 from wdsprep.plan.plan import Plan
+from wdsprep.recipe.loading import load_recipe
 from wdsprep.records import Batch, Unit
-from wdsprep.run.drafting import draft_plan
+from wdsprep.run.drafting import Draft, Named, draft_plan
 from wdsprep.run.options import Options
 from wdsprep.run.site import Site
 from wdsprep.run.startup import Setup, start_first_rank
+from wdsprep.sources.base import Listing
 
 UNITS = 4
 
@@ -28,15 +38,10 @@ def find_rows(state: State, units: Sequence[int], keys: Sequence[str]) -> dict[s
     """The shard and row of each key that is stored in these units."""
     found: dict[str, tuple[int, int]] = {}
     wanted = set(keys)
-    for number, shard in enumerate(state.store.shards):
+    for number, shard in enumerate(state.reader.shards):
         if shard.unit not in units:
             continue
-        for row in range(shard.samples):
-            if len(found) == len(wanted):
-                return found
-            key, _ = state.store.read(number, row, ())
-            if key in wanted:
-                found[key] = number, row
+        found |= {key: (number, row) for row, key in enumerate(state.reader.shard(number).keys) if key in wanted}
     return found
 
 
@@ -53,14 +58,17 @@ def _usable_plan(state: State, sources: Sequence[str], trusted: bool) -> Plan:
     return plan
 
 
+def _work_as_it_was(state: State, setup: Setup, plan: Plan, unit: int) -> Work:
+    """With the resize that the unit was made with, since even a rounding moves a latent."""
+    receipt = state.ledger.receipt(unit)
+    exact_resize = bool(receipt and receipt.runtime.device == "cpu" and setup.models.engine.runners)
+    return dataclasses.replace(setup.work_for(plan), exact_resize=exact_resize)
+
+
 def _first_batches(state: State, setup: Setup, plan: Plan, unit: Unit, samples: int) -> list[Batch]:
-    receipt, findings, exact_resize = state.ledger.receipt(unit.index), Findings(), False
-    if receipt:
-        samples = min(samples, receipt.written)
-        # With the resize that the unit was made with, since even a rounding moves a latent.
-        exact_resize = receipt.runtime.device == "cpu" and bool(setup.models.engine.runners)
-    work = dataclasses.replace(setup.work_for(plan), exact_resize=exact_resize)
-    findings.look(unit, work, thorough=True, samples=samples, patient=True)
+    receipt, findings = state.ledger.receipt(unit.index), Findings()
+    samples = min(samples, receipt.written) if receipt else samples
+    findings.look(unit, _work_as_it_was(state, setup, plan, unit.index), thorough=True, samples=samples, patient=True)
     if not findings.batches:
         fix = "name it, or a copy that kept its name and time, with --source"
         raise SourceError(f"{plan.units[unit.index].label} cannot be read again; {fix}")
@@ -68,13 +76,59 @@ def _first_batches(state: State, setup: Setup, plan: Plan, unit: Unit, samples: 
 
 
 @contextlib.contextmanager
+def _from_the_sources(
+    state: State, plan: Plan, site: Site, units: Sequence[int], each: int, sources: Sequence[str]
+) -> Iterator[tuple[Setup, list[Batch]]]:
+    draft = draft_plan(sources or plan.sources, plan.recipe, site.context, state.ledger, lambda _: None)
+    with start_first_rank(draft, site) as setup:
+        yield setup, [x for n in units for x in _first_batches(state, setup, plan, draft.plan.units[n], each)]
+
+
+def _own_new_columns(state: State, plan: Plan, site: Site, units: Sequence[int], each: int) -> Draft:
+    """For computing them again, with the dataset as its own parent: its real ones may be gone."""
+    parent, kept = parent_at(state.location, state.manifest), [*(x for x in plan.kept if x != RECORD), RECORD]
+    plan = dataclasses.replace(plan, recipe=load_recipe(inherited_fields(state.manifest)), kept=kept)
+    shards = [x for x in listed_shards([parent], plan) if state.manifest.shards[x.access.shard].unit in units]
+    named = Named((), site.context, Listing(lambda _: None), [], lambda: draft)
+    assignment = Assignment(plan, shards, [parent], Pictures([parent], site.context), named)
+    plan = scratch_plan(assignment, site.ledger.folder, described_samples(shards, each))
+    draft = Draft(dataclasses.replace(plan, units=numbered(plan.units)), plan, named)
+    return draft
+
+
+@contextlib.contextmanager
+def _from_stored_samples(
+    state: State, plan: Plan, site: Site, units: Sequence[int], each: int
+) -> Iterator[tuple[Setup, list[Batch]]]:
+    draft, findings = _own_new_columns(state, plan, site, units, each), Findings()
+    wanted = sum(min(each, shard.samples) for shard in state.manifest.shards if shard.unit in units)
+    site = dataclasses.replace(site, context=dataclasses.replace(site.context, spec=draft.plan.recipe.source))
+    with start_first_rank(draft, site) as setup:
+        work = _work_as_it_was(state, setup, draft.plan, units[0] if units else 0)
+        for unit in draft.plan.units:
+            if lacking := wanted - len({key for batch in findings.batches for key in batch.keys}):
+                findings.look(unit, work, thorough=True, samples=lacking if draft.plan.wanted else each, patient=True)
+        if wanted and not findings.batches:
+            raise SourceError("the samples' pictures cannot be found; say where they are now with --source")
+        yield setup, findings.batches
+
+
+@contextlib.contextmanager
 def replay(
     state: State, units: Sequence[int], each: int, sources: Sequence[str], options: Options, trusted: bool
 ) -> Iterator[tuple[Setup, list[Batch]]]:
-    """`sources` replaces the plan's own, which have lost any credentials and may have moved."""
+    """`sources` say where the images are now. Those that the plan names have lost any credentials, and may have moved.
+
+    Of a dataset that was made from prepared ones, the batches have only the columns that it added.
+    """
     plan, folder = _usable_plan(state, sources, trusted), state.ledger.folder
-    real_site = Site.at(folder, plan.recipe, dataclasses.replace(options, accept_damaged=True, quiet=True))
-    with real_site.in_scratch(keep_downloads=bool(options.raw or folder.names(layout.RAW))) as site:
-        draft = draft_plan(sources or plan.sources, plan.recipe, site.context, state.ledger, lambda _: None)
-        with start_first_rank(draft, site) as setup:
-            yield setup, [x for n in units for x in _first_batches(state, setup, plan, draft.plan.units[n], each)]
+    images = tuple(source for source in sources if not manifest_of(source))
+    options = dataclasses.replace(options, accept_damaged=True, quiet=True, source=images)
+    keep_downloads = bool(options.raw or folder.names(layout.RAW))
+    with Site.at(folder, plan.recipe, options).in_scratch(keep_downloads) as site:
+        if plan.is_derived:
+            reading = _from_stored_samples(state, plan, site, units, each)
+        else:
+            reading = _from_the_sources(state, plan, site, units, each, sources)
+        with reading as result:
+            yield result

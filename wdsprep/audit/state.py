@@ -34,10 +34,6 @@ class State:
     def manifest(self) -> Manifest:
         return self.reader.manifest
 
-    @property
-    def store(self) -> Reader:
-        return self.reader
-
     @functools.cached_property
     def ledger(self) -> Ledger:
         if _is_on_the_web(self.location):

@@ -67,8 +67,7 @@ def encode(
     quiet: Annotated[bool, Option("--quiet", help="Print only warnings and errors.")] = False,
 ) -> int:
     """Encode images and captions into shards. Run it again to resume."""
-    from wdsprep.recipe.derived import resolve_recipe
-    from wdsprep.run.job import EncodeJob
+    from wdsprep.deriving.calls import jobs_for, run_all
     from wdsprep.run.options import Options
 
     short: dict[str, Any] = {
@@ -86,7 +85,6 @@ def encode(
         "join.caption": join_caption,
         "limit": limit,
     }
-    resolved = resolve_recipe(sources, out, recipe, flags.recipe_changes(short, assignments))
     options = Options(
         device=device,
         precision=precision,
@@ -103,11 +101,12 @@ def encode(
         wandb=wandb,
         quiet=quiet,
     )
-    job = EncodeJob(sources, out, resolved, options)
+    jobs = jobs_for(sources, out, recipe, flags.recipe_changes(short, assignments), options)
     if dry_run:
         from wdsprep.run import trial
 
         if os.environ.get("RANK", "0") == "0":
-            trial.dry_run(job)
+            for job in jobs.values():
+                trial.dry_run(job)
         return 0
-    return exit_status(lambda: job.run().complete)
+    return exit_status(lambda: run_all(jobs).complete)

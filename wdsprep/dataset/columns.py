@@ -58,7 +58,6 @@ class Column:
     mirrors: str | None = None  # the column that holds the same for the image that is not flipped
     range_of: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)  # what else a reader needs to interpret it
-    copied: bool = field(default=False, compare=False)  # in a plan: it comes from a prepared dataset
 
     @classmethod
     def array(cls, name: str, role: Role, dtype: str, shape: tuple[int | None, ...], **more: Any) -> "Column":

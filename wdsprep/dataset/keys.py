@@ -5,7 +5,9 @@ survives every change to the dataset.
 """
 
 import hashlib
+import itertools
 import json
+from collections.abc import Callable
 
 from wdsprep.dataset.migrations import places
 
@@ -34,6 +36,12 @@ def of_sample(source: str, namesake: int, name: str, repeat: int, sha256: str) -
 def distinct(key: str, number: int) -> str:
     """For the nth further sample, from 1, that a merge meets with this KEY."""
     return _hashed(key, "merged", number)
+
+
+def unused(key: str, shard_digest: str, is_taken: Callable[[str], bool]) -> str:
+    """A `distinct` KEY that is free. Two pictures may share a place, so there the sample's shard tells them apart."""
+    numbers = itertools.count(int(shard_digest[:12], 16) if places.place_of(key) else 1)
+    return next(new for new in (distinct(key, number) for number in numbers) if not is_taken(new))
 
 
 def seed_of(key: str) -> tuple[int, int]:

@@ -23,6 +23,7 @@ UPLOADS = f"{STATE}/uploads"  # files on their way to their final names, where t
 SKIPPED = f"{STATE}/skipped"
 RAW = f"{STATE}/raw"
 CHANGING = f"{STATE}/changing"  # there from a change's first step until it has replaced the manifest
+NEW_COLUMNS = f"{STATE}/new-columns"  # scratch datasets, while columns are added to a prepared one
 TUNING = f"{STATE}/tuning"
 
 _SHARD = re.compile(r"shard-(\d{6,})(_\d{3,})?\.tar")

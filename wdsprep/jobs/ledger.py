@@ -166,9 +166,6 @@ class Ledger:
             if note := remove_energon_index(self.folder):
                 self.folder.patience.warn(note)
 
-    def announce_change(self, _: None, is_due: Callable[[], bool] = lambda: True) -> None:
-        self.mark_as_changing(is_due)
-
     def _mark_if_lacking(self, unit: int) -> None:
         self.mark_as_changing(lambda: self._lacks(unit, staged=False))
 

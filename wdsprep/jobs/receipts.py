@@ -32,4 +32,3 @@ class Receipt(BaseModel, frozen=True):
     examples: dict[str, str] = {}  # for the notes that are warnings
     content: Content | None = None  # None if it is not known
     deserves_another_try: bool = False  # its damage may not have been the source's own
-    sketch: str = ""

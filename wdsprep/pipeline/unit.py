@@ -16,6 +16,7 @@ from wdsprep.errors import (
     ReadAgain,
     SourceError,
     Unreachable,
+    UsageError,
     blame_for,
     describe,
 )
@@ -26,7 +27,6 @@ from wdsprep.pipeline.stages.prepare import prepare
 from wdsprep.pipeline.stages.read import read
 from wdsprep.pipeline.stages.select import reading_context, select
 from wdsprep.pipeline.work import Work
-from wdsprep.plugins import PluginError
 from wdsprep.records import Begin, End, Event, Failure, Sightings, Task, Unit
 from wdsprep.sources import check_unchanged, read_unit
 from wdsprep.sources.base import Context, source_of
@@ -64,7 +64,7 @@ def _one_reading(task: Task, work: Work, seen: Sightings, again: bool) -> Genera
             partial(read, meter.watch(samples), source, quota, seen, task.thorough, has_joined_captions),
             partial(select, task=task, work=work),
             account.follow,
-            partial(group, batch_size=work.batch_size, quota=quota, keep_order=source.keeps_order),
+            partial(group, batch_size=work.batch_size, quota=quota),
             partial(decode, work=work, quota=quota),
             partial(prepare, task=task, work=work),
         )
@@ -104,5 +104,5 @@ def run_unit(task: Task, work: Work) -> Generator[Event, None, None]:
         end = yield from _whole_reading(task, work, seen)
         check_unchanged(unit)  # last of all, so that all that was read is of the planned version
     except Exception as error:
-        end = End(unit.index, failure=_failure(unit, error), ends_job=isinstance(error, PluginError))
+        end = End(unit.index, failure=_failure(unit, error), ends_job=isinstance(error, UsageError))
     yield dataclasses.replace(end, seen=seen)

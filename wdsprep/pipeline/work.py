@@ -31,14 +31,18 @@ class Work:
     filters: Sequence[Plugin] = ()
     decode_threads: Callable[[], int] = _one  # asked before each batch
     exact_resize: bool = False
+    keeps_the_cut: bool = False  # its samples are a prepared dataset's, whose main image is cut as before
+    measures: bool = False  # the main image is measured, for a column or for a condition
     is_a_look: bool = False  # at a few samples, of which nothing is stored
     # Surrounds all that is done to the content of the sample at that position, so that a crash can be laid to it.
     handling: Callable[[int], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
     @functools.cached_property
     def views(self) -> list[View]:
-        """Those that a computed column is made from. If all such columns are copied, no image is read."""
-        needed = {column.view for column in self.columns if not column.copied}
+        """Those that a column is made from. If there is none, no image is read."""
+        needed = {column.view for column in self.columns if not (column.role is Role.RECORD and self.keeps_the_cut)}
+        if self.measures:
+            needed.add(MAIN)
         return [view for name, view in self.recipe.all_views().items() if name in needed]
 
     @functools.cached_property
@@ -50,21 +54,12 @@ class Work:
     @functools.cached_property
     def multiples(self) -> list[tuple[str, str, int]]:
         """A view, what is made of it, and the number by which its sides must divide for that."""
-        weights = [x for x in self.columns if x.role is Role.WEIGHTS and not x.copied]
+        weights = [x for x in self.columns if x.role is Role.WEIGHTS]
         found = [(x.view or MAIN, x.name, x.settings["stride"]) for x in weights]
         return found + [(x.view.name, x.name, x.multiple) for x in self.encoders if x.view]
 
     def stores(self, role: Role) -> bool:
         return any(column.role is role for column in self.columns)
-
-    def computes(self, role: Role) -> bool:
-        return any(column.role is role and not column.copied for column in self.columns)
-
-    @functools.cached_property
-    def kept_views(self) -> dict[str, str]:
-        """The members in which a prepared dataset has the very pixels of a view."""
-        images = [x for x in self.columns if x.copied and x.role is Role.IMAGE and x.member.endswith("png")]
-        return {column.view or MAIN: column.member for column in images}
 
     def label_of(self, sample: Sample) -> int | None:
         if isinstance(sample.label, str):

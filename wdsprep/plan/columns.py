@@ -45,24 +45,21 @@ def _check_names(columns: Sequence[Column]) -> None:
 
 
 def work_out_columns(
-    recipe: Recipe, encoders: Sequence[Encoder], copied: Sequence[Column], captions: bool, labels: bool
+    recipe: Recipe, encoders: Sequence[Encoder], kept: Sequence[Column], captions: bool, labels: bool
 ) -> list[Column]:
-    """In the order of a sample's members. `copied` are those that come from a prepared dataset."""
-    columns = [column for column in copied if column.role is not Role.RECORD]
-    columns += [column for encoder in encoders for column in encoder.columns()]
-    views = recipe.all_views().values()
-    plain = [_weights(view, main_latent(columns)) for view in views if view.store == "weights"]
+    """Those to compute, in the order of a sample's members. `kept` are those that a prepared dataset already has."""
+    columns = [column for encoder in encoders for column in encoder.columns()]
+    views, latent = recipe.all_views().values(), main_latent([*kept, *columns])
+    plain = [_weights(view, latent) for view in views if view.store == "weights"]
     plain += [_kept_image(view) for view in views if view.spec.keep]
-    columns += [column for column in plain if column not in copied]
-    if recipe.measure and MEASURES not in copied:
-        columns.append(MEASURES)
+    plain += [MEASURES] if recipe.measure else []
+    columns += [column for column in plain if column not in kept]
     if captions:
         columns += map(CAPTION.of_caption, range(recipe.source.caption_count))
     if labels:
         columns.append(LABEL)
-    columns.append(next((column for column in copied if column.role is Role.RECORD), RECORD))
-    _check_names(columns)
-    return columns
+    _check_names([*kept, *columns])
+    return [*columns, RECORD]
 
 
 def changed_settings(stored: Sequence[Column], encoders: Sequence[Encoder]) -> list[tuple[str, Any, Any]]:
@@ -70,7 +67,7 @@ def changed_settings(stored: Sequence[Column], encoders: Sequence[Encoder]) -> l
     now = {column.name: column for encoder in encoders for column in encoder.columns()}
     changes = []
     for column in stored:
-        if column.name in now and not column.copied:
+        if column.name in now:
             old, new = (json.loads(json.dumps(x.as_json())) for x in (column, now[column.name]))
             changes += [(f"{column.name}.{key}", old.get(key), new.get(key)) for key in old | new]
     return [change for change in changes if not is_same(*change[1:])]

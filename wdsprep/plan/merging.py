@@ -53,7 +53,7 @@ def numbered(listed: Sequence[Unit], start: int = 0) -> list[Unit]:
     return [dataclasses.replace(unit, index=index) for index, unit in enumerate(listed, start)]
 
 
-def _emptied(unit: Unit) -> Unit:
+def emptied(unit: Unit) -> Unit:
     """A unit keeps its number for good, since the others' shards are named by theirs."""
     return Unit(VOID, unit.source, Version("no such slice"), unit.span, index=unit.index)
 
@@ -131,7 +131,7 @@ def match(planned: Sequence[Unit], listing: Listing, receipts: Mapping[int, Rece
     listed = [dataclasses.replace(x, source=moves[x.source]) if x.source in moves else x for x in listing.units]
     now, named = {(unit.source, unit.span): unit for unit in listed}, {unit.source for unit in listed}
     pairs = [
-        (old, dataclasses.replace(now.pop((old.source, old.span), _emptied(old)), index=old.index))
+        (old, dataclasses.replace(now.pop((old.source, old.span), emptied(old)), index=old.index))
         for old in planned
         if old.kind != VOID and old.source in named
     ]
@@ -207,7 +207,7 @@ def _settle_what_is_gone(
         if unit.source in kept:
             merged.changed.pop(index, None)
         elif unit.source in merged.dropped and unit.kind != VOID:
-            merged.units[index] = _emptied(unit)
+            merged.units[index] = emptied(unit)
 
 
 def merge(
@@ -223,14 +223,3 @@ def merge(
     _warn_of_doubts(stored.units, listing, merged, receipts)
     merged.units = with_namesakes(merged.units, stored.units)
     return merged
-
-
-def match_units(
-    planned: Sequence[Unit], listing: Listing, receipts: Mapping[int, Receipt], updating: bool
-) -> tuple[list[Unit], list[tuple[Unit, Version]], dict[str, str]]:
-    """For plan/revisiting.py."""
-    from wdsprep.limits import Limits
-    from wdsprep.sources.spec import SourceSpec
-
-    merged = match(planned, listing, receipts, Context(SourceSpec(), Limits()))
-    return merged.units, [(x, merged.units[n].version) for n, x in merged.changed.items()], merged.moves

@@ -1,10 +1,36 @@
 """Where a dataset's images came from. A dataset that is made from another hands this on, for columns added later."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from wdsprep.records import Unit
-from wdsprep.sources.revisit import Reading
+from wdsprep.sources.base import Context
+from wdsprep.sources.spec import SourceSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """How the original sources were read."""
+
+    spec: dict[str, Any]  # the recipe's `source`
+    view_files: Sequence[str]
+    raw: str  # where their downloads are
+    colors: dict[str, Any]
+    is_joined: bool
+
+    def context(self, new: Context) -> Context:
+        """For reading them in the same way again, with the files of any new views."""
+        return dataclasses.replace(
+            new,
+            spec=SourceSpec.model_validate(self.spec),
+            raw=new.own_raw or self.raw,
+            updating=False,
+            view_files=tuple(dict.fromkeys([*self.view_files, *new.view_files])),
+            colors=new.colors.model_validate(self.colors),
+            is_joined=self.is_joined,
+        )
 
 
 @dataclass(frozen=True)
@@ -14,5 +40,6 @@ class Origin:
     names: Sequence[str]  # of its sources, less their credentials
     reading: Reading
     units: Sequence[Unit]
-    sketches: dict[int, str]  # by the index of each unit that was finished
+    written: Mapping[int, int]  # by the index of each unit that gave samples: how many at most
     cut_short: Sequence[int]  # the units that a limit or damage ended
+    keeps_keys: bool = True  # its samples still have the KEYs that it gave them, as `first_key` if not as their own

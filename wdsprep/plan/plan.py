@@ -14,11 +14,10 @@ from wdsprep.dataset.columns import Column
 from wdsprep.dataset.manifest import ModelRecord, Remixed
 from wdsprep.dataset.migrations.runs import known_faults, plan_as_today
 from wdsprep.errors import UsageError
-from wdsprep.plan.origins import Origin
+from wdsprep.plan.origins import Origin, Reading
 from wdsprep.recipe import Recipe
 from wdsprep.records import Basis, Unit, Version
-from wdsprep.sources.kinds import VOID
-from wdsprep.sources.revisit import Reading
+from wdsprep.sources.kinds import PREPARED, REVISIT, VOID
 from wdsprep.storage import Folder
 from wdsprep.storage.addresses import fingerprint
 
@@ -27,7 +26,7 @@ from wdsprep.storage.addresses import fingerprint
 class Plan:
     recipe: Recipe
     models: dict[str, ModelRecord]
-    columns: list[Column]  # each is marked as copied or else computed
+    columns: list[Column]
     classes: list[str]
     units: list[Unit]
     join: str = ""  # the version of the joined table
@@ -42,8 +41,10 @@ class Plan:
     is_checked: bool = True  # its finished units are known to be as today's code reads them; see run/rereading.py
     # For a dataset that is made from prepared ones:
     origins: Sequence[Origin] = ()
-    follows_origin: bool = False  # its keys are still those of its one origin
-    stored_index: str = ""  # the file in which the workers look up the prepared samples, if they need one
+    kept: Sequence[Column] = ()  # the columns that it takes over from them
+    view_files_version: str = ""  # of their sources, if a new column is made from a view's file
+    wanted: str = ""  # the index of the samples whose pictures are looked for
+    is_to_be_redone: bool = False  # its units are not those of the parents' shards, so a change starts it over
     remix: Remixed | None = None  # only in a dataset that `remix` makes
 
     @functools.cached_property
@@ -61,36 +62,22 @@ class Plan:
         return any(model.get("stand_in") for model in self.models.values())
 
     @property
-    def has_an_older_reading(self) -> bool:
-        return False
-
-    @property
     def class_numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.classes)}
 
     @property
-    def copied_columns(self) -> list[Column]:
-        return [column for column in self.columns if column.copied]
-
-    @property
     def is_derived(self) -> bool:
-        """Whether it is made from prepared datasets."""
-        return bool(self.copied_columns or self.origins)
+        """Whether `encode` makes it from prepared datasets."""
+        return any(unit.kind in (PREPARED, REVISIT) for unit in self.units)
 
     @property
-    def copied_encoders(self) -> set[str]:
-        return {column.encoder for column in self.copied_columns if column.encoder}
+    def kept_encoders(self) -> set[str]:
+        return {column.encoder for column in self.kept if column.encoder}
 
     @property
     def copies_known_faults(self) -> bool:
-        return not self.copied_encoders.isdisjoint(known_faults(self.models))
-
-    @property
-    def copied_models(self) -> dict[str, ModelRecord] | None:
-        """None unless the dataset is made from a prepared one."""
-        if not self.is_derived:
-            return None
-        return {name: self.models[name] for name in self.copied_encoders}
+        copied = self.models if self.remix else self.kept_encoders
+        return not known_faults(self.models).keys().isdisjoint(copied)
 
     def begun_anew(self) -> "Plan":
         """With a digest that none of its receipts has. Its columns must be final."""
@@ -115,7 +102,7 @@ class Plan:
             "is_checked": self.is_checked,
             "recipe": self.recipe.model_dump(mode="json"),
             "models": self.models,
-            "columns": [column.as_json() | {"copied": column.copied} for column in self.columns],
+            "columns": [column.as_json() for column in self.columns],
             "classes": self.classes,
             "join": self.join,
             "join_bytes": self.join_bytes,
@@ -125,8 +112,10 @@ class Plan:
             "units": list(map(unit_as_json, self.units)),
             "raw": self.raw,
             "origins": list(map(_origin_as_json, self.origins)),
-            "follows_origin": self.follows_origin,
-            "stored_index": self.stored_index,
+            "kept": [column.as_json() for column in self.kept],
+            "view_files_version": self.view_files_version,
+            "wanted": self.wanted,
+            "is_to_be_redone": self.is_to_be_redone,
             **({"remix": self.remix.model_dump()} if self.remix else {}),
         }
 
@@ -138,7 +127,7 @@ class Plan:
         return cls(
             recipe=Recipe.model_validate(data["recipe"]),
             models=data["models"],
-            columns=list(map(_column, data["columns"])),
+            columns=list(map(Column.from_json, data["columns"])),
             classes=data["classes"],
             units=[unit_from_json(index, row) for index, row in enumerate(data["units"])],
             join=data["join"],
@@ -150,16 +139,13 @@ class Plan:
             stored_digest=data["digest"],
             is_checked=data["is_checked"],
             raw=data["raw"],
-            origins=list(map(_origin, data.get("origins", []))),
-            follows_origin=data.get("follows_origin", False),
-            stored_index=data.get("stored_index", ""),
+            origins=list(map(_origin, data["origins"])),
+            kept=list(map(Column.from_json, data["kept"])),
+            view_files_version=data["view_files_version"],
+            wanted=data["wanted"],
+            is_to_be_redone=data["is_to_be_redone"],
             remix=Remixed.model_validate(data["remix"]) if "remix" in data else None,
         )
-
-
-def _column(entry: dict[str, Any]) -> Column:
-    stated = {name: value for name, value in entry.items() if name != "copied"}
-    return dataclasses.replace(Column.from_json(stated), copied=entry["copied"])
 
 
 def by_source(units: Sequence[Unit]) -> dict[str, list[Unit]]:
@@ -195,14 +181,17 @@ def _origin_as_json(origin: Origin) -> dict[str, Any]:
         "names": list(origin.names),
         "reading": dataclasses.asdict(origin.reading) | {"view_files": list(origin.reading.view_files)},
         "units": list(map(unit_as_json, origin.units)),
-        "sketches": [list(pair) for pair in origin.sketches.items()],
+        "written": sorted(origin.written.items()),
         "cut_short": list(origin.cut_short),
+        "keeps_keys": origin.keeps_keys,
     }
 
 
 def _origin(data: dict[str, Any]) -> Origin:
     units = [unit_from_json(index, row) for index, row in enumerate(data["units"])]
-    return Origin(data["names"], Reading(**data["reading"]), units, dict(data["sketches"]), data["cut_short"])
+    return Origin(
+        data["names"], Reading(**data["reading"]), units, dict(data["written"]), data["cut_short"], data["keeps_keys"]
+    )
 
 
 def load_plan(folder: Folder) -> Plan | None:

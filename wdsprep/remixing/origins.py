@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from wdsprep.plan.origins import Origin
-from wdsprep.plan.revisiting import origins_of
+from wdsprep.plan.tracing import origins_of
 from wdsprep.remixing.inputs import Input
 from wdsprep.storage.addresses import is_http
 
@@ -12,7 +12,7 @@ def _known_origins(dataset: Input) -> list[Origin]:
     location = dataset.reader.files.root
     if is_http(location) or location.startswith("hf://"):  # these cannot be listed, so the plan cannot be found
         return []
-    return origins_of(location)[0]
+    return origins_of(location)
 
 
 def merged_origins(inputs: Sequence[Input]) -> list[Origin]:

@@ -1,6 +1,5 @@
 """The result's columns, recipe, models and classes."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -57,5 +56,5 @@ def merge_schemas(inputs: Sequence[Input], names: Sequence[str] | None, anonymou
     if anonymous:
         fields, models = without_paths(fields), without_paths(models)
     classes = merged_classes(list(manifests.values())) if schemas[0].classes else []
-    columns = [dataclasses.replace(column, copied=True) for column in schemas[0].columns]
+    columns = list(schemas[0].columns)
     return Schema(columns, load_recipe(fields), models, classes)

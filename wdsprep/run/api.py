@@ -4,9 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from wdsprep.deriving.calls import jobs_for, run_all
 from wdsprep.jobs.outcome import Result
-from wdsprep.recipe.derived import resolve_recipe
-from wdsprep.run.job import EncodeJob
 from wdsprep.run.options import Options
 
 Location = str | os.PathLike[str]
@@ -61,6 +60,4 @@ def prepare(
         wandb=wandb,
         quiet=quiet,
     )
-    names = _as_names(sources)
-    resolved = resolve_recipe(names, os.fspath(out), recipe, (set or {}).items())
-    return EncodeJob(names, os.fspath(out), resolved, options).run()
+    return run_all(jobs_for(_as_names(sources), os.fspath(out), recipe, (set or {}).items(), options))

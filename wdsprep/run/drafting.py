@@ -16,15 +16,13 @@ from wdsprep.plan.additions import with_added_columns
 from wdsprep.plan.merging import Merged, merge, numbered
 from wdsprep.plan.namesakes import with_namesakes
 from wdsprep.plan.plan import Plan, by_source, check_unused, load_plan, refusal, save_plan
-from wdsprep.plan.revisiting import Parent, list_revisits, origins_of, stored_index_name
 from wdsprep.plan.standing import Standing
 from wdsprep.plugins import Plugin
 from wdsprep.recipe import Recipe
-from wdsprep.recipe.derived import Inheritance, inherit
 from wdsprep.records import Unit
 from wdsprep.sources import list_units
 from wdsprep.sources.base import Context, Listing
-from wdsprep.sources.kinds import PREPARED, VOID
+from wdsprep.sources.kinds import VOID
 from wdsprep.sources.selection import join
 from wdsprep.storage.addresses import is_http, is_url, public_name
 from wdsprep.storage.files import File
@@ -39,9 +37,8 @@ class Named:
     context: Context
     listing: Listing
     tables: list[File]  # of the join
-    inheritance: Inheritance | None
-    corrections: Sequence[str] = ()
-    parents: Sequence[Parent] = ()  # the prepared datasets whose original images are read again
+    draft_again: "Callable[[], Draft]"  # after another job has saved its plan first
+    pins: Mapping[str, str] = field(default_factory=dict)  # the revisions of models that the sources were made with
 
     @property
     def names(self) -> list[str]:
@@ -55,14 +52,10 @@ class Named:
     def join_bytes(self) -> int | None:
         return self.tables[0].size if len(self.tables) == 1 else None
 
-    @property
-    def copied_models(self) -> dict[str, ModelRecord] | None:
-        return self.inheritance.models if self.inheritance else None
-
 
 @dataclass
 class Draft:
-    """A plan that is not yet saved. A new dataset's has only what it copies, until the first look at the data."""
+    """A plan that is not yet saved. A new dataset's has no columns until the first look at the data."""
 
     plan: Plan
     stored: Plan | None
@@ -95,32 +88,18 @@ class Draft:
 
 def _new_draft(recipe: Recipe, named: Named) -> Draft:
     units = with_namesakes(numbered(named.listing.units), [])
-    copied = named.inheritance.columns if named.inheritance else []
-    plan = Plan(
-        recipe, named.copied_models or {}, copied, named.listing.classes, units, named.join_version, named.names
-    )
+    plan = Plan(recipe, {}, [], named.listing.classes, units, named.join_version, named.names)
     plan = dataclasses.replace(
         plan,
         raw=_stored_raw(named.context),
         join_bytes=named.join_bytes,
         class_sources=sorted(named.listing.class_sources),
     )
-    return Draft(_with_origins(plan, named), None, named)
+    return Draft(plan, None, named)
 
 
 def _stored_raw(context: Context) -> str:
     return context.own_raw and _stored_name(context.own_raw)
-
-
-def _with_origins(plan: Plan, named: Named) -> Plan:
-    """A dataset that is made from prepared ones notes where their images are, since they may be deleted."""
-    if not named.inheritance:
-        return plan
-    origins = [origin for source in dict.fromkeys(named.sources) for origin in origins_of(source)[0]]
-    is_numbered_alike = len(origins) == 1 and len(plan.units) == len(origins[0].units)
-    follows_origin = is_numbered_alike and len(named.parents) == 1 and named.parents[0].follows_origin
-    index = stored_index_name(named.parents)
-    return dataclasses.replace(plan, origins=origins, follows_origin=follows_origin, stored_index=index)
 
 
 def _source_names(stored: Plan, units: Sequence[Unit], named: Named) -> list[str]:
@@ -133,7 +112,7 @@ def _source_names(stored: Plan, units: Sequence[Unit], named: Named) -> list[str
     return names
 
 
-def _sort_receipts(draft: Draft, receipts: Mapping[int, Receipt], changed: Collection[int], ledger: Ledger) -> None:
+def sort_receipts(draft: Draft, receipts: Mapping[int, Receipt], changed: Collection[int], ledger: Ledger) -> None:
     """Tells the units that stay finished from those that are to be done again."""
     standing, kept = Standing(draft.plan, ledger), 0
     for index, receipt in receipts.items():
@@ -148,10 +127,11 @@ def _sort_receipts(draft: Draft, receipts: Mapping[int, Receipt], changed: Colle
                 draft.receipts[index] = receipt
 
 
-def _is_the_same_table(named: Named, stored: Plan) -> bool:
+def check_same_table(named: Named, stored: Plan, ledger: Ledger) -> None:
     """The size decides where the plan has no version of the table, or the user has asked for that."""
     goes_by_size = not stored.join or (ignores_etags() and all(is_http(table.name) for table in named.tables))
-    return named.join_version == stored.join or (goes_by_size and named.join_bytes == stored.join_bytes)
+    if named.join_version != stored.join and not (goes_by_size and named.join_bytes == stored.join_bytes):
+        raise refusal(ledger.folder, "joined table", [(named.tables[0].name, stored.join, named.join_version)])
 
 
 def _encoded_as(stored: Plan, merged: Merged, receipts: Mapping[int, Receipt]) -> dict[int, str]:
@@ -164,12 +144,7 @@ def _encoded_as(stored: Plan, merged: Merged, receipts: Mapping[int, Receipt]) -
 def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger) -> Draft:
     if changes := recipe.changes_from(stored.recipe):
         raise refusal(ledger.folder, "recipe", changes)
-    if not _is_the_same_table(named, stored):
-        raise refusal(ledger.folder, "joined table", [(named.tables[0].name, stored.join, named.join_version)])
-    if named.copied_models != stored.copied_models:
-        change = "copied from a prepared dataset", stored.copied_models, named.copied_models
-        raise refusal(ledger.folder, "source", [change])
-
+    check_same_table(named, stored, ledger)
     listing, (receipts, unsound) = named.listing, Standing(stored, ledger).sort_out()
     merged = merge(stored, named.names, listing, receipts, named.context, ledger.folder)
     plan = dataclasses.replace(
@@ -183,19 +158,16 @@ def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger)
         encoded_as=_encoded_as(stored, merged, receipts),
     )
     plan = with_added_columns(plan, merged, listing, named.context)
-    computes_known_faults = known_faults(stored.models) and not stored.copies_known_faults
-    if computes_known_faults and not (ledger.finished() or ledger.finished(staged=True)):
+    if known_faults(stored.models) and not (ledger.finished() or ledger.finished(staged=True)):
         plan = dataclasses.replace(plan, models=as_made_today(stored.models))
-    if merged.units != stored.units:
-        plan = _with_origins(plan, named)
     draft = Draft(plan, stored, named, redo=dict.fromkeys(unsound), changes=merged.describe())
-    _sort_receipts(draft, receipts, merged.changed, ledger)
+    sort_receipts(draft, receipts, merged.changed, ledger)
     return draft
 
 
 def _check_plugins(plan: Plan, ledger: Ledger) -> None:
     """Needs no model, so even a finished job does not pass for the work of edited code."""
-    for name, use in plan.recipe.plugins(without=plan.copied_encoders).items():
+    for name, use in plan.recipe.plugins(without=plan.kept_encoders).items():
         if not plan.pins[name].startswith(Plugin.find(use).digest):
             raise UsageError(
                 f"the plug-in {use} has been edited since {ledger.folder.url} was started, so its results might "
@@ -209,35 +181,35 @@ def _stored_name(source: str) -> str:
     return os.path.abspath(os.path.expanduser(source))
 
 
+def stored_plan(recipe: Recipe, ledger: Ledger) -> Plan | None:
+    """That of an earlier run, which must fit this call. It is checked before the listing, which may take long."""
+    check_unused(ledger.folder)
+    stored = load_plan(ledger.folder)
+    if not stored:
+        return None
+    if stored.remix:
+        raise UsageError(f"{ledger.folder.url} is the output of `wdsprep remix`; choose another --out to encode into")
+    if changes := recipe.changes_from(stored.recipe):
+        raise refusal(ledger.folder, "recipe", changes)
+    _check_plugins(stored, ledger)
+    return stored
+
+
 def draft_plan(
     sources: Sequence[str], recipe: Recipe, context: Context, ledger: Ledger, warn: Callable[[str], None]
 ) -> Draft:
     """Lists the sources and holds them against the stored plan. Changes nothing."""
     if not sources:
         raise UsageError("name at least one source")
-    check_unused(ledger.folder)
-    stored = load_plan(ledger.folder)
-    if stored and stored.remix:
-        raise UsageError(f"{ledger.folder.url} is the output of `wdsprep remix`; choose another --out to encode into")
-    listing = Listing(warn)
+    stored, listing = stored_plan(recipe, ledger), Listing(warn)
+    if stored and stored.is_derived:
+        raise UsageError(f"{ledger.folder.url} is made from {stored.sources[0]}; name that, or choose another --out")
     if stored:
-        if changes := recipe.changes_from(stored.recipe):  # before the listing, which may take long
-            raise refusal(ledger.folder, "recipe", changes)
-        _check_plugins(stored, ledger)
         listing.planned = by_source(stored.units)
         listing.planned_classes, listing.planned_class_sources = set(stored.classes), set(stored.class_sources)
-
-    inheritance = inherit(sources, context.out, recipe, stored.copied_encoders if stored else ())
-    parents = []
-    if inheritance and inheritance.needs_originals:
-        parents = list(map(Parent.at, dict.fromkeys(sources)))
-        list_revisits(parents, context, listing)
-    elif context.originals and not inheritance:
-        raise UsageError("--source says where a prepared dataset's images are now; other sources need no flag")
-    else:
-        list_units(sources, context, listing, PREPARED if inheritance else None)
+    list_units(sources, context, listing)
     tables = join.find_tables(recipe.join, recipe.limits) if recipe.join else []
-    named = Named(sources, context, listing, tables, inheritance, parents=parents)
+    named = Named(sources, context, listing, tables, lambda: draft_plan(sources, recipe, context, ledger, warn))
     if stored:
         return _continued_draft(recipe, stored, named, ledger)
     return _new_draft(recipe, named)
@@ -264,7 +236,7 @@ def _joined_draft(draft: Draft, ledger: Ledger) -> Draft:
     if in_their_plan == set(map(_as_planned, named.listing.units)):
         return _continued_draft(recipe, theirs, named, ledger)
     # Their listing may be the fresher one, and ours must not turn it back.
-    return draft_plan(named.sources, recipe, named.context, ledger, named.listing.warn)
+    return named.draft_again()
 
 
 def _as_planned(unit: Unit) -> tuple[object, ...]:
@@ -277,8 +249,8 @@ def _saved(plan: Plan, after: Plan | None, ledger: Ledger) -> bool:
         with ledger.folder.lock():
             return save_plan(ledger.folder, plan)
     ledger.follow(after.generation)
-    with contextlib.suppress(Overtaken), ledger.fenced() as is_locked:
-        ledger.announce_change(is_locked)
+    with contextlib.suppress(Overtaken), ledger.fenced():
+        ledger.mark_as_changing()
         return save_plan(ledger.folder, plan)
     return False
 
@@ -289,8 +261,8 @@ def _make_way(draft: Draft, ledger: Ledger, is_new_plan: bool) -> None:
     clear_uploads(ledger.folder, before=ledger.generation)
     if is_new_plan and ledger.generation:  # with no lock, a job on the old plan may have finished in between
         finished = ledger.finished()
-        with ledger.fenced() as is_locked:
-            ledger.announce_change(is_locked, lambda: ledger.finished() == finished)
+        with ledger.fenced():
+            ledger.mark_as_changing(lambda: ledger.finished() == finished)
     standing = Standing(draft.plan, ledger)
     for unit, rejected in draft.redo.items():
         standing.revoke(unit, rejected)

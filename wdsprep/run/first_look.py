@@ -15,7 +15,6 @@ from wdsprep.pipeline.skips import explain_skips
 from wdsprep.pipeline.work import Work
 from wdsprep.plan.columns import work_out_columns
 from wdsprep.plan.plan import Plan
-from wdsprep.recipe.derived import Inheritance
 from wdsprep.records import Batch, Unit
 from wdsprep.run import sizing
 from wdsprep.run.coordination.messages import Check
@@ -28,6 +27,7 @@ _NO_LABELS = (
     "this recipe is for labelled images, and the first samples have no labels. If their folders or tars are their "
     "classes, add --set source.class_folders=always. If they need none, add --set source.store_labels=false"
 )
+_NO_PICTURES = "the sources have none of the prepared dataset's pictures. Say where they are now with --source"
 
 
 class NothingReadable(SourceError):
@@ -73,7 +73,7 @@ def _check_caption_names(work: Work, units: Sequence[Unit], findings: Findings) 
 
     if source.store_captions or not unseen(findings.batches):
         return
-    captions = [column for column in work.columns if column.role is Role.CAPTION or column.copied]
+    captions = [column for column in work.columns if column.role is Role.CAPTION]
     only_captions = dataclasses.replace(work, encoders=[], columns=[*captions, work.columns[-1]])
     if names := unseen(probe_units(units, only_captions, False, _SAMPLES_TO_FIND_A_CAPTION).batches):
         raise UsageError(
@@ -97,13 +97,15 @@ def look_at_data(setup: Setup, draft: Draft, units: Sequence[Unit], say: Callabl
     if not findings.batches:
         if findings.failures and not findings.hopeless:
             raise NothingReadable(findings.failures)
+        if draft.plan.wanted and not findings.skipped:
+            raise UsageError(_NO_PICTURES)
         raise UsageError(explain_skips(0, findings.skipped, findings.examples, findings.units < len(units)))
     _check_caption_names(work, units, findings)
     captions, labels = _stores_captions(setup, draft, findings), _stores_labels(draft, findings)
     draft.plan = dataclasses.replace(
         draft.plan,
         models=draft.plan.models | model_records(work.encoders, work.filters),
-        columns=work_out_columns(work.recipe, work.encoders, draft.plan.copied_columns, captions, labels),
+        columns=work_out_columns(work.recipe, work.encoders, draft.plan.kept, captions, labels),
     )
     if not labels and work.recipe.image.crop == "adm" and work.recipe.source.store_labels is None:
         setup.site.console.warn(_NO_LABELS)
@@ -135,12 +137,11 @@ def encode_unconditional(setup: Setup, inputs: Inputs) -> dict[str, np.ndarray]:
     return {name: column[0] for name, column in arrays.items()}
 
 
-def store_empty_caption(setup: Setup, inheritance: Inheritance | None) -> None:
+def store_empty_caption(setup: Setup) -> None:
     folder, inputs = setup.site.ledger.folder, unconditional_inputs(setup)
-    values = inheritance.empty_caption() if inheritance else {}
-    if not (inputs.tensors or inputs.arrays or values) or folder.exists(layout.EMPTY_CAPTION):
+    if not (inputs.tensors or inputs.arrays) or folder.exists(layout.EMPTY_CAPTION):
         return
-    values |= encode_unconditional(setup, inputs)
+    values = encode_unconditional(setup, inputs)
     buffer = io.BytesIO()
     np.savez(buffer, allow_pickle=False, **values)
     folder.create(layout.EMPTY_CAPTION, buffer.getvalue())

@@ -6,6 +6,7 @@ sources > plan > rounds of units > [each rank: workers > device > writer] > rece
 import itertools
 from collections.abc import Sequence
 
+from wdsprep.dataset.manifest import Checksummed
 from wdsprep.dataset.migrations.runs import how_to_mend, known_faults
 from wdsprep.errors import Blame, UsageError
 from wdsprep.jobs.job import run_job
@@ -43,20 +44,17 @@ class EncodeJob:
 
     def lead(self, leader: Leader) -> Result:
         with self.console.if_long("Still listing the sources"):
-            draft = draft_plan(self.sources, self.recipe, self.site.context, self.ledger, self.console.warn)
-        for fault in known_faults(draft.plan.models).values():
-            url, is_complete = self.ledger.folder.url, self.ledger.is_complete()
-            advice = how_to_mend(url, is_complete, can_be_redone=not draft.plan.copies_known_faults)
-            raise UsageError(f"in {url}, {fault}. {advice}")
+            draft = self.draft(self.site)
+        self.refuse_known_faults(draft.plan)
         if draft.needs_rereading(self._has_work(draft)):
             from wdsprep.run.rereading import check_earlier_units
 
             check_earlier_units(draft, self.site)
         if not self._has_work(draft):
-            draft = freeze(draft, self.ledger)
+            draft = self.freeze(draft)
             schedule = self._schedule(draft, leader.world)
             schedule.next_round()  # under a limit, this finds the units that make the dataset
-            return self._conclude(draft, schedule, leader.failures, [])
+            return self.conclude(draft.plan, self._needed(draft, schedule), leader.failures, [])
 
         # These import torch, which rerunning a finished job never needs.
         from wdsprep.run import first_look
@@ -80,13 +78,34 @@ class EncodeJob:
                 self.console.say("\n".join(describe_failures(failures, len(pending))))
                 return Result(complete=False, failures=error.failures)
             ranks.load_models(setup, draft, batches, pending)
-            draft = freeze(draft, self.ledger)
-            first_look.store_empty_caption(setup, draft.named.inheritance)
+            draft = self.freeze(draft)
+            first_look.store_empty_caption(setup)
             first_look.announce_size(setup, draft.plan, batches, pending)
 
             schedule = self._schedule(draft, leader.world)
             report = ranks.run_rounds(setup, draft, schedule, self._progress(draft, schedule))
-        return self._conclude(draft, schedule, leader.failures, report)
+        return self.conclude(draft.plan, self._needed(draft, schedule), leader.failures, report)
+
+    def draft(self, site: Site) -> Draft:
+        """`site` is the job's own, or a dry run's."""
+        return draft_plan(self.sources, self.recipe, site.context, self.ledger, self.console.warn)
+
+    def to_try(self, site: Site) -> "EncodeJob | None":
+        """The job whose models a dry run times, if anything is left to do."""
+        return self
+
+    def freeze(self, draft: Draft) -> Draft:
+        return freeze(draft, self.ledger)
+
+    def refuse_known_faults(self, plan: Plan) -> None:
+        for fault in known_faults(plan.models).values():
+            url, is_complete = self.ledger.folder.url, self.ledger.is_complete()
+            advice = how_to_mend(url, is_complete, can_be_redone=not plan.copies_known_faults)
+            raise UsageError(f"in {url}, {fault}. {advice}")
+
+    def past(self) -> list[Checksummed]:
+        """Stores the past that the dataset takes over from others."""
+        return []
 
     def _is_mine(self, unit: Unit) -> bool:
         return is_in_part(unit.index, self.site.options.part)
@@ -123,25 +142,23 @@ class EncodeJob:
         wanted = self.recipe.limit and self.recipe.limit - self._kept(draft)
         return Progress(len(schedule.share), finished, wanted)
 
-    def _conclude(self, draft: Draft, schedule: Schedule, failures: dict[str, Failure], report: list[str]) -> Result:
-        """Writes the manifest if no unit is missing, and prints the summary."""
-        plan, parents = draft.plan, draft.named.parents
-        is_a_part, url = bool(self.site.options.part), self.ledger.folder.url
-        needed = plan.units if is_a_part else schedule.needed
+    def _needed(self, draft: Draft, schedule: Schedule) -> list[Unit]:
+        """The units that make the dataset. Those that lie past the limit are revoked."""
         if self.recipe.limit:
-            for unit in self.ledger.finished() - {unit.index for unit in needed}:
+            for unit in self.ledger.finished() - {unit.index for unit in schedule.needed}:
                 self.ledger.revoke(unit)
+        return draft.plan.units if self.site.options.part else schedule.needed
+
+    def conclude(self, plan: Plan, needed: Sequence[Unit], failures: dict[str, Failure], report: list[str]) -> Result:
+        """Writes the manifest if no unit is missing, and prints the summary."""
+        is_a_part, url = bool(self.site.options.part), self.ledger.folder.url
         receipts, missing = completion.audit(plan, self.ledger, needed)
         self.ledger.check_fence()
         manifest = completion.summarize(plan, receipts)
         if not missing and not manifest.samples:
             raise UsageError(f"no sample was written; skipped: {manifest.skipped}")
-        expected = sum(parent.manifest.samples for parent in parents)
-        if parents and not (missing or self.recipe.limit) and manifest.read != expected:
-            raise UsageError(
-                f"the original sources give {manifest.read:,} images for the {expected:,} prepared samples, so "
-                "some have changed or share a name. Encode from the original sources, into another --out"
-            )
+        if not (missing or self.ledger.is_complete()):
+            manifest = manifest.model_copy(update={"past": self.past()})
 
         is_final = not missing and completion.finalize(plan, self.ledger, manifest)
         left_to_me = sum(map(self._is_mine, missing))

@@ -7,17 +7,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
-from wdsprep.dataset.columns import main_latent
+from wdsprep.dataset.columns import MEASURES, RECORD, main_latent
 from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.encoders.base import Encoder
 from wdsprep.errors import UsageError
 from wdsprep.pipeline.work import Work
 from wdsprep.plan.columns import changed_settings, work_out_columns
 from wdsprep.plan.plan import Plan, refusal
-from wdsprep.plan.revisiting import build_stored_index
 from wdsprep.plugins import Plugin
 from wdsprep.recipe.near_misses import near_misses
 from wdsprep.run.coordination.messages import Placement
@@ -28,7 +26,6 @@ from wdsprep.run.device.tuning import Choice, Tuning, TuningRecord
 from wdsprep.run.drafting import Draft, check_models
 from wdsprep.run.site import Site
 from wdsprep.run.two_passes import describe_two_passes
-from wdsprep.sources.base import refuse_correction
 from wdsprep.sources.selection.join import Join
 from wdsprep.sources.selection.join_index import build_index, index_name
 
@@ -61,19 +58,12 @@ def model_records(encoders: Sequence[Encoder], filters: Sequence[Plugin]) -> dic
 
 def _sample_bytes(work: Work) -> int:
     """Roughly what a worker holds for one sample of a batch."""
-    area = math.prod(work.recipe.image.size)
-    total = sum(3 * math.prod(view.spec.size) for view in work.views if view.name in work.used_views)
-    for column in (column for column in work.columns if column.copied):
-        if column.is_array:  # an axis that varies is a latent's side, or a number of tokens
-            total += np.dtype(column.dtype).itemsize * math.prod(side or math.isqrt(area) // 8 for side in column.shape)
-        elif column.dtype == "image":
-            total += 3 * area
-    return total
+    return sum(3 * math.prod(view.spec.size) for view in work.views if view.name in work.used_views)
 
 
 def _check_one_vae(plan: Plan, encoders: Sequence[Encoder]) -> None:
     """A view that is added later must have the VAE of the latents that are copied."""
-    copied = main_latent(plan.copied_columns)
+    copied = main_latent(plan.kept)
     for encoder in encoders:
         if copied and encoder.section == "vae" and encoder.model["revision"] != plan.pins[copied.name]:
             raise UsageError(
@@ -87,7 +77,7 @@ def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -
     filters = [Plugin.find(use) for use in recipe.filter.use]
     for plugin in filters:
         plugin.load()  # so that a wrong name is an error at the start
-    encoders = recipe.bind({**pins, **plan.pins}, without=plan.copied_encoders)
+    encoders = recipe.bind({**pins, **plan.pins}, without=plan.kept_encoders)
     for encoder in encoders:
         encoder.examine(hardware.device)
     check_models(site.ledger, plan, model_records(encoders, filters))
@@ -99,19 +89,19 @@ def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -
         index = index_name(recipe.join, recipe.source, plan.join, recipe.filter.named_fields)
         join = Join(recipe.join, recipe.source, site.ledger.folder.local_copy(index))
     context = site.context
-    if plan.has_an_older_reading:
-        context = dataclasses.replace(context, corrects=refuse_correction)
-    if plan.stored_index:
-        context = dataclasses.replace(context, stored_index=site.ledger.folder.local_copy(plan.stored_index))
+    if plan.wanted:
+        context = dataclasses.replace(context, wanted=site.ledger.folder.local_copy(plan.wanted))
     return Work(
         recipe,
         encoders,
-        work_out_columns(recipe, encoders, plan.copied_columns, captions=True, labels=True),
+        work_out_columns(recipe, encoders, plan.kept, captions=True, labels=True),
         context,
         batch_size=1,
         classes=plan.class_numbers,
         join=join,
         filters=filters,
+        keeps_the_cut=RECORD in plan.kept,
+        measures=(recipe.measure or recipe.filter.needs_measures) and MEASURES not in plan.kept,
         # Beside a model on the CPU, the time that the fast resize saves is nothing.
         exact_resize=hardware.kind.is_slow and any(encoder.has_weights for encoder in encoders),
     )
@@ -138,7 +128,7 @@ def start_rank(
     try:
         hardware.activate()
         work = _work(plan, site, hardware, pins or {})
-        record = TuningRecord(site.ledger.folder, hardware.name, hardware.precisions[0], options.compile)
+        record = TuningRecord(site.ledger.folder, hardware.name, hardware.precisions[0])
         tuning = None if is_new else record.load()
         if not tuning:
             tuning = _first_tuning(work, hardware)
@@ -157,16 +147,13 @@ def start_first_rank(
     draft: Draft, site: Site, placement: Placement | None = None
 ) -> contextlib.AbstractContextManager[Setup]:
     """The rank that listed the sources, which also builds the join's index. With no placement, it is alone."""
-    recipe, inheritance = draft.plan.recipe, draft.named.inheritance
+    recipe = draft.plan.recipe
     if not draft.stored:
-        for warning in near_misses(recipe, without=draft.plan.copied_encoders):
+        for warning in near_misses(recipe, without=draft.plan.kept_encoders):
             site.console.warn(warning)
     if recipe.join:
         site.console.note(f"Indexing {draft.named.tables[0].name} for the join")
         tables, folder, named = draft.named.tables, site.ledger.folder, recipe.filter.named_fields
         build_index(recipe.join, tables, draft.plan.join, site.context, folder, site.console.warn, named)
-    if draft.plan.stored_index:
-        site.console.note("Indexing the prepared samples by their images, which reads their shards once")
-        build_stored_index(draft.named.parents, site.ledger.folder)
     placement = placement or place_alone(recipe, site.options)
-    return start_rank(draft.plan, site, placement, draft.stored is None, inheritance.pins if inheritance else None)
+    return start_rank(draft.plan, site, placement, draft.stored is None, draft.named.pins)

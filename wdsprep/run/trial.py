@@ -16,7 +16,6 @@ from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Unit
 from wdsprep.run import sizing
 from wdsprep.run.device.engine import Engine, Flight
-from wdsprep.run.drafting import draft_plan
 from wdsprep.run.first_look import look_at_data, make_check
 from wdsprep.run.job import EncodeJob
 from wdsprep.run.reporting.summary import describe_column, describe_counts
@@ -89,10 +88,14 @@ def dry_run(job: EncodeJob) -> None:
     say = job.console.say
     with job.site.in_scratch() as site:
         context = dataclasses.replace(site.context, missing=site.context.missing or "drop")  # only to list it
-        draft = draft_plan(job.sources, job.recipe, context, job.ledger, job.console.warn)
+        site = dataclasses.replace(site, context=context)
+        if not (tried := job.to_try(site)):
+            say("Nothing is left to do.")
+            return
+        draft = tried.draft(site)
         for line in draft.changes:
             say(line)
-        units = [unit for unit in draft.pending(job.share(draft.plan)) if unit.access is not None]
+        units = [unit for unit in draft.pending(tried.share(draft.plan)) if unit.access is not None]
         sources, kinds = {u.source for u in draft.plan.units}, Counter(u.kind for u in draft.plan.units)
         say(f"Sources: {len(sources):,}. Units: {describe_counts(kinds)}; {len(units):,} to do.")
         if not units:

@@ -44,9 +44,9 @@ def _add(own: Listing, whole: Listing) -> None:
     whole.rows = own.rows
 
 
-def list_units(names: Sequence[str], context: Context, listing: Listing, kind: str | None = None) -> None:
-    """Fills `listing` with the units of all that `names` stand for. `kind` is given if every folder is of it."""
-    found = locate(names, context, listing.warn, kind)
+def list_units(names: Sequence[str], context: Context, listing: Listing) -> None:
+    """Fills `listing` with the units of all that `names` stand for."""
+    found = locate(names, context, listing.warn)
     listing.named, listing.rows = {item.place.name for item in found}, context.spec.rows
     list_one = functools.partial(_list_one, context=context, whole=listing)
     in_turn = context.spec.rows or not any(source_of(item.kind).is_opened_to_list for item in found[1:])

@@ -34,18 +34,6 @@ def _never(sample: Sample) -> bool:
     return False
 
 
-def _correct(correction: str) -> bool:
-    return True
-
-
-def leave_uncorrected(correction: str) -> bool:
-    return False
-
-
-def refuse_correction(correction: str) -> bool:
-    return True
-
-
 @dataclass(frozen=True, slots=True)
 class Context:
     spec: SourceSpec
@@ -64,10 +52,9 @@ class Context:
     # These are for a prepared dataset whose original images are read again.
     originals: tuple[str, ...] = ()  # where they are now
     own_raw: str = ""  # where their downloads are now
-    stored_index: Path | None = None
+    wanted: Path | None = None  # the index of the samples whose pictures are looked for
     new_view_files: tuple[str, ...] = ()
     may_download: bool = True
-    corrects: Callable[[str], bool] = _correct
 
     def for_task(self, task: Task) -> "Context":
         if task.was_given_up or (task.failed_before and self.damage is Damage.ACCEPTED_IF_LASTING):
@@ -127,8 +114,6 @@ class Source(ABC, Generic[Access]):
     access_type: type[Access]
     is_opened_to_list = True  # otherwise listing is quick, and cannot tell whether there are captions
     may_be_scattered = False  # a sample's caption may come long after its image
-    keeps_order = False  # its samples are not regrouped by size
-    is_checked_at_its_end = False  # so even a unit that a limit cuts short is read to its end
     is_downloaded = False  # whole, by `fetch`, before a sample is read
     takes_rows = False  # `--rows` applies to it
 

@@ -1,8 +1,6 @@
 """The registry of sources. A new kind is a file with a `Source` in it, and a line here."""
 
-import importlib
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,12 +23,12 @@ KINDS = {
     "urls": Kind("wdsprep.sources.tables.urls.source:UrlLists", _TEXT_TABLES),
     "coco": Kind("wdsprep.sources.tables.coco:Coco"),
     "nested": Kind("wdsprep.sources.tars.nested:NestedTars"),
-    "prepared": Kind("wdsprep.sources.prepared:PreparedDatasets"),
-    "revisit": Kind("wdsprep.sources.revisit:Revisits"),
+    "prepared": Kind("wdsprep.deriving.samples:PreparedShards"),
+    "revisit": Kind("wdsprep.deriving.revisit:Revisits"),
     "void": Kind("wdsprep.sources.base:Void"),
 }
-PREPARED = "prepared"  # told by its manifest
-REVISIT = "revisit"  # a prepared dataset with its original images
+PREPARED = "prepared"  # a shard of a prepared dataset
+REVISIT = "revisit"  # an original source that is read again for a prepared dataset
 NESTED = "nested"  # a tar of tars, told by its content
 VOID = "void"  # a planned slice that its source lost before it was encoded
 SHARDS = "shards"  # a text file that lists other sources, so it has no units of its own
@@ -51,7 +49,3 @@ def kind_by_name(name: str) -> str | None:
 def without_archive_suffix(name: str) -> str:
     suffix = next((suffix for suffix in (*_TARS, ".zip") if name.lower().endswith(suffix)), "")
     return name[: len(name) - len(suffix)]
-
-
-def source_of(kind: str) -> Any:
-    return importlib.import_module("wdsprep.sources.base").source_of(kind)

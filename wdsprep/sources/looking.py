@@ -28,13 +28,13 @@ def may_change_unseen(unit: Unit) -> bool:
     return can_be_read_again(unit) and source_of(unit.kind).is_local(unit.access)
 
 
-def _look(unit: Unit, context: Context, at: Callable[[Iterator[Sample | Skip]], T]) -> T:
+def look(unit: Unit, context: Context, at: Callable[[Iterator[Sample | Skip]], T]) -> T:
     try:
         with contextlib.closing(read_unit(unit, context)) as items:
             return at(items)
     except ReadAgain:
         if context.wants_only_the_start:
-            return _look(unit, dataclasses.replace(context, wants_only_the_start=False), at)
+            return look(unit, dataclasses.replace(context, wants_only_the_start=False), at)
     with contextlib.closing(read_unit(unit, context, again=True)) as items:
         return at(items)
 
@@ -52,7 +52,7 @@ def _unless_damaged() -> Iterator[None]:
 def gives(unit: Unit, content: Content, is_cut_short: bool, context: Context) -> bool:
     """Whether the unit's source still gives what it gave when the unit was encoded."""
     with _unless_damaged():
-        return _look(unit, context, lambda items: has_content(items, content, is_cut_short))
+        return look(unit, context, lambda items: has_content(items, content, is_cut_short))
     return False
 
 
@@ -71,7 +71,7 @@ def first_pictures(units: Sequence[Unit], context: Context, count: int) -> set[s
 
     with _unless_damaged():
         for unit in filter(can_be_read_again, units):
-            if (count := count - _look(unit, context, note)) <= 0:
+            if (count := count - look(unit, context, note)) <= 0:
                 break
     return pictures
 
@@ -87,5 +87,5 @@ def sight(units: Sequence[Unit], context: Context) -> Sightings:
 
     for unit in filter(can_be_read_again, units):
         with _unless_damaged():
-            _look(unit, context, note)
+            look(unit, context, note)
     return seen

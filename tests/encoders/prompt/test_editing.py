@@ -162,7 +162,7 @@ class TestStatesWithoutRowsAndColumns:
     def test_a_repair_that_cannot_mend_them_deletes_nothing(self, tmp_path, source, run, encode, cli, monkeypatch):
         wrong = run([source, kit.write_files(tmp_path / "more", kit.snapshot(source))], as_before=True)
         with monkeypatch.context() as patch:
-            for module in ("recipe.derived", "run.job"):
+            for module in ("deriving.kept", "run.job"):
                 patch.setattr(f"wdsprep.{module}.known_faults", lambda _: {})
             copy = encode(wrong, recipe=None, part=(0, 2))
         with pytest.raises(UsageError, match="are wrong.*another --out"):

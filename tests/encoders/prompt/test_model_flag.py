@@ -14,9 +14,16 @@ import torch
 
 import wdsprep
 from wdsprep import UsageError
-from wdsprep.recipe.derived import resolve_recipe
+from wdsprep.deriving.recipe import resolve_recipe
 
 CPU = ["--device", "cpu", "--precision", "fp32", "--threads", 1]
+SCORE = """
+import torch
+
+class Score(torch.nn.Module):
+    def forward(self, pixels):
+        return pixels.mean((1, 2, 3))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -40,9 +47,7 @@ def with_model(encode, source):
 
 
 def resolved(model, recipe=None, **fields):
-    return resolve_recipe(
-        [], "out", recipe, [("model", model), *((x.replace("__", "."), y) for x, y in fields.items())]
-    )
+    return resolve_recipe([], recipe, [("model", model), *((x.replace("__", "."), y) for x, y in fields.items())])
 
 
 def edit(path, **entries):
@@ -356,9 +361,9 @@ def test_the_manual_lists_every_family():
 def test_a_recipe_file_names_the_pipeline(tmp_path, saved):
     recipe = kit.write(tmp_path / "mine.yaml", f"model: {saved('Wan')}\nprompt: none\nimage: {{size: 64}}\n")
     for changes in ([], [("model", str(saved("Wan")))]):
-        assert [entry.name for entry in resolve_recipe([], "out", recipe, changes).encoder_entries()] == ["latent"]
+        assert [entry.name for entry in resolve_recipe([], recipe, changes).encoder_entries()] == ["latent"]
     with pytest.raises(UsageError, match="empty `prompt:`"):
-        resolve_recipe([], "out", kit.write(recipe, f"model: {saved('Wan')}\nprompt:\n"), [])
+        resolve_recipe([], kit.write(recipe, f"model: {saved('Wan')}\nprompt:\n"), [])
 
 
 @pytest.mark.slow
@@ -448,3 +453,14 @@ def test_text_is_added_to_latents_that_name_the_same_vae_in_another_way(tmp_path
     cli("encode", first, "--model", model, "--out", tmp_path / "second", *CPU)
     assert "prompt_hidden" in kit.samples(tmp_path / "second")[0]
     assert kit.distance(kit.stack(tmp_path / "second"), kit.stack(first)) < 1e-3
+
+
+def test_a_scored_dataset_still_gets_latents_in_the_pipelines_size(tmp_path, saved, source, encode):
+    plugin = kit.write(tmp_path / "score.py", SCORE)
+    measured = encode(source, {"vae": "none", "measure": True, "image.size": 256})
+    scored = encode(measured, {"custom.score.use": f"{plugin}:Score"}, recipe=None)
+    model = {"model": saved("PixArt-Sigma")}
+    new, direct = (encode(each, model, recipe=None) for each in (scored, source))
+    assert kit.manifest(new)["recipe"]["image"] == kit.manifest(direct)["recipe"]["image"]
+    assert kit.distance(kit.stack(new), kit.stack(direct)) < 1e-3
+    np.testing.assert_array_equal(kit.stack(new, "score"), kit.stack(scored, "score"))

@@ -5,6 +5,7 @@ Their failure records need nothing: one that does not say whose failure it was i
 
 import re
 import shlex
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -58,25 +59,50 @@ def _columns(plan: Json) -> list[Json]:
     return columns
 
 
+def _origin(origin: Json, keeps_keys: bool) -> Json:
+    """Those releases noted which units had given samples, and not how many."""
+    return {
+        "names": origin["names"],
+        "reading": {name: value for name, value in origin["reading"].items() if name != "is_older"},
+        "units": list(map(_unit, origin["units"])),
+        "written": [[index, sys.maxsize] for index, _ in origin["sketches"]],
+        "cut_short": origin["cut_short"],
+        "keeps_keys": keeps_keys,
+    }
+
+
+def _columns_and_parents(plan: Json) -> Json:
+    """A dataset that needed its parents' images had a unit for each unit of their sources."""
+    marked, kinds = _columns(plan), {row[0] for row in plan["units"]}
+    columns = [{name: value for name, value in column.items() if name != "copied"} for column in marked]
+    is_derived = not kinds.isdisjoint(("prepared", "revisit"))
+    return {
+        "columns": columns,
+        "kept": [column for column, mark in zip(columns, marked, strict=True) if is_derived and mark["copied"]],
+        "origins": [_origin(x, plan["follows_origin"]) for x in plan.get("origins", [])],
+        "view_files_version": "",
+        "wanted": "",
+        "is_to_be_redone": "revisit" in kinds or (is_derived and bool(plan["recipe"].get("limit"))),
+    }
+
+
 def plan_as_today(plan: Json) -> Json:
     if plan["format_version"] > 1:
         return plan
     rows, table = plan["units"], (plan["recipe"].get("join") or {}).get("table", "")
     trees = list({row[1] for row in rows if row[0] in _TREES})
-    origins = [x | {"units": list(map(_unit, x["units"]))} for x in plan.get("origins", [])]
     return (
-        {"raw": "", "follows_origin": False, "stored_index": ""}
+        {"raw": ""}
         | plan
+        | _columns_and_parents(plan)
         | {
             "digest": _DIGEST,
             "is_checked": False,
-            "columns": _columns(plan),
             "units": list(map(_unit, rows)),
             "encoded_as": [[index, row[2]] for index, row in enumerate(rows) if _has_lost_stamps(*row[:2])],
             "class_sources": trees if plan["classes"] and len(trees) == 1 else [],
             "join": "" if _has_lost_stamps("", table) else plan["join"],
             "join_bytes": _size_and_stamp(plan["join"])[0],
-            "origins": origins,
         }
     )
 

@@ -25,7 +25,7 @@ def _field(sample: Sample, name: str) -> str | None:
 
 def _from_a_list(sample: Sample, source: SourceSpec) -> Sequence[str]:
     """A source gives only the first entry of a list for a caption. In a caption file, each line is an entry."""
-    if len(sample.captions) > 1 and not (sample.stored and len(sample.captions) < source.caption_count):
+    if len(sample.captions) > 1 and not (sample.earlier and len(sample.captions) < source.caption_count):
         return sample.captions
     first = sample.caption()
     if first in sample.texts.values():

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from wdsprep.dataset.fields import Fields, Known, caption_fields, file_fields, row_fields
-from wdsprep.pipeline.stages.items import Identity
+from wdsprep.pipeline.stages.items import Cut, Naming
 from wdsprep.pipeline.work import Work
-from wdsprep.records import Sample, Size, Unit
+from wdsprep.records import MAIN, Sample, Unit
 from wdsprep.text import storable
 
 
@@ -15,6 +15,8 @@ def check_row(sample: Sample, unit: Unit, work: Work) -> None:
         return
     class_name = sample.label if isinstance(sample.label, str) else None
     own = row_fields(unit.source, storable(sample.key), sample.url, work.label_of(sample), class_name)
+    if sample.earlier:
+        own = {**sample.earlier.fields, "cls": own["cls"]}
     work.recipe.filter.check(Fields(own, sample.joined, sample.fields), Known.FROM_ROW)
 
 
@@ -24,10 +26,17 @@ def check_captions(sample: Sample, work: Work) -> None:
         work.recipe.filter.check(Fields(own), Known.FROM_CAPTIONS)
 
 
-def check_file(identity: Identity, size: Size, work: Work) -> None:
-    """`size` is that of the upright original."""
-    if work.recipe.filter.where:
-        work.recipe.filter.check(Fields(file_fields(identity.key, identity.sha256, size)), Known.FROM_FILE)
+def check_file(sample: Sample, naming: Naming, cuts: Mapping[str, Cut], work: Work) -> None:
+    """A prepared dataset's sample has these fields with no file, and perhaps its measures too."""
+    conditions = work.recipe.filter
+    if sample.earlier:
+        conditions.check_size(sample.earlier.original_size)
+        conditions.check(Fields(sample.earlier.fields), Known.FROM_FILE)
+        if not work.measures:
+            check_measures(sample.earlier.fields, work)
+    elif conditions.where:
+        size = sample.original_size or cuts[MAIN].header.size
+        conditions.check(Fields(file_fields(naming.key, naming.sha256, size)), Known.FROM_FILE)
 
 
 def check_measures(measures: Mapping[str, Any], work: Work) -> None:

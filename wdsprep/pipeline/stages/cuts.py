@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from wdsprep.dataset.columns import Role
 from wdsprep.errors import NotDamage, Rejected
 from wdsprep.media.images.decode import Header, read_header
 from wdsprep.media.images.geometry import Crop, aligned, chance_of, choose_crop
@@ -68,21 +67,19 @@ class _Cutter:
         """It places a random crop. Only a file that is cut on its own has another than the main image."""
         if view.image != MAIN and not view.is_aligned:
             return self._drawn(zlib.crc32(view.image.encode()))
-        if self._main_chance is None and self._sample.stored and not self._work.computes(Role.RECORD):
-            self._main_chance = self._recorded_chance(dict(self._sample.stored.record))
+        if self._main_chance is None and self._sample.earlier and self._work.keeps_the_cut:
+            self._main_chance = self._recorded_chance(dict(self._sample.earlier.record))
         if self._main_chance is None and view.spec.crop == "random":
             self._main_chance = self._drawn()
         return self._main_chance or 0.0
 
-    def _from_kept_image(self, member: str) -> Cut:
-        stored = self._sample.stored
-        assert stored
-        data, header = self._opened(member, lambda: stored.members[member])
-        return Cut(member, data, header, choose_crop(ImageSpec(crop="none"), header.size))
+    def _from_kept_image(self, view: str, kept: bytes) -> Cut:
+        data, header = self._opened(view, lambda: kept)
+        return Cut(view, data, header, choose_crop(ImageSpec(crop="none"), header.size))
 
     def cut(self, view: View) -> Cut:
-        if not self._sample.images and view.name in self._work.kept_views:
-            return self._from_kept_image(self._work.kept_views[view.name])
+        if self._sample.earlier and view.name in self._sample.earlier.crops:
+            return self._from_kept_image(view.name, self._sample.earlier.crops[view.name])
         data, header = self._image(view.image)
         if view.name == MAIN:
             self._work.recipe.filter.check_size(header.size)

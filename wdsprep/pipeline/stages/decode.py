@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wdsprep.dataset.columns import Role
 from wdsprep.errors import Rejected
 from wdsprep.media.images.decode import Decoded, decode_whole
 from wdsprep.media.images.measures import Thumbnail, measure, take_thumbnail
@@ -39,7 +38,7 @@ def _cut_views(work: Work, item: Selected) -> _Pictures:
         way = cut.image, spec.color, spec.background, shrink
         if way not in images:
             images[way] = decode_whole(cut.data, cut.header, spec, shrink)
-        if view.name == MAIN and (work.computes(Role.MEASURES) or work.recipe.filter.needs_measures):
+        if view.name == MAIN and work.measures:
             thumbnail = take_thumbnail(cut.data, images[way])
         if view.name in work.used_views:
             pixels[view.name] = cut_pixels(images[way], cut.crop, spec, work.exact_resize)

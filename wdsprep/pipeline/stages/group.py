@@ -38,7 +38,7 @@ class _Buckets:
         return max(self.waiting, key=lambda sizes: sum(item.held_bytes for item in self.waiting[sizes]))
 
 
-def group(items: Iterable[Selected | Skip], batch_size: int, quota: Quota, keep_order: bool) -> Iterator[Group]:
+def group(items: Iterable[Selected | Skip], batch_size: int, quota: Quota) -> Iterator[Group]:
     buckets = _Buckets()
     for item in items:
         if isinstance(item, Skip):
@@ -46,8 +46,6 @@ def group(items: Iterable[Selected | Skip], batch_size: int, quota: Quota, keep_
             if len(buckets.skips) >= _SKIPS_PER_MESSAGE:
                 yield buckets.take()
             continue
-        if keep_order and item.sizes not in buckets.waiting:
-            yield from map(buckets.take, list(buckets.waiting))
         buckets.add(item)
         if quota.is_filled_by(buckets.count):  # only decoding tells whether these are enough
             yield from map(buckets.take, list(buckets.waiting))

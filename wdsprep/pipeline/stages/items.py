@@ -22,9 +22,12 @@ class Cut:
 
 
 @dataclass(frozen=True, slots=True)
-class Identity:
+class Naming:
+    """What a sample is known by."""
+
     key: str
     sha256: str  # of the main file
+    repeat: int  # how many earlier samples of its source have its name
     seed: tuple[int, ...]  # of the random crop and the noise
 
 
@@ -34,7 +37,7 @@ class Selected:
 
     position: int  # in its unit, counting skipped samples
     sample: Sample
-    identity: Identity
+    naming: Naming
     source_captions: Sequence[str] | None  # before the template, if there is one
     sizes: tuple[Size, ...]  # of its views, the main one first. A batch's samples agree in them.
     cuts: Mapping[str, Cut]  # by view
@@ -43,8 +46,7 @@ class Selected:
     @property
     def held_bytes(self) -> int:
         files = {cut.image: len(cut.data) for cut in self.cuts.values()}
-        stored = self.sample.stored.members.values() if self.sample.stored and self.cuts else ()
-        return sum(files.values()) + sum(map(len, stored))
+        return sum(files.values())
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ from wdsprep.pipeline.stages.cuts import recorded_geometry
 from wdsprep.pipeline.stages.items import Group, Selected
 from wdsprep.pipeline.work import Work, describe_sample
 from wdsprep.records import MAIN, Batch, Task, Unit
+from wdsprep.storage.addresses import without_credentials
 from wdsprep.storage.liveness import beat
 from wdsprep.text import storable
 
@@ -30,12 +31,17 @@ def encode_image(pixels: np.ndarray, member: str) -> bytes:
 
 
 def _record(item: Selected, unit: Unit, work: Work) -> bytes:
-    sample, cut = item.sample, item.cuts[MAIN]
-    geometry = recorded_geometry(sample, cut.header.size, cut.crop, work)
-    if sample.stored:  # it is cut anew
-        return json.dumps({**sample.stored.record, **geometry}).encode()
-    origin = {"source": unit.source, "source_key": storable(sample.key), "url": storable(sample.url)}
-    record = origin | {"sha256": item.identity.sha256} | geometry | {"meta": storable(sample.meta)}
+    sample, geometry = item.sample, {}
+    if not work.keeps_the_cut:
+        geometry = recorded_geometry(sample, item.cuts[MAIN].header.size, item.cuts[MAIN].crop, work)
+    url, meta = (without_credentials(storable(text)) for text in (sample.url, sample.meta))
+    if sample.earlier:
+        record = {**sample.earlier.record, **geometry, "url": url, "meta": meta}
+        if sample.caption().strip() != sample.earlier.fields.get(CAPTION.name, "").strip():
+            record.pop("source_captions", None)  # they are those of a caption that has been replaced
+    else:
+        origin = {"source": unit.source, "source_key": storable(sample.key), "url": url, "sha256": item.naming.sha256}
+        record = origin | geometry | {"meta": meta} | ({"repeat": item.naming.repeat} if item.naming.repeat else {})
     if item.source_captions is not None:
         record["source_captions"] = item.source_captions
     return json.dumps(record).encode()
@@ -46,10 +52,8 @@ def _label(label: int | None) -> bytes:
 
 
 def _plain_members(column: Column, group: Group, unit: Unit, work: Work) -> list[bytes]:
-    """A column that is copied, or that no encoder makes."""
+    """A column that no encoder makes."""
     samples = [item.sample for item in group.samples]
-    if column.copied:
-        return [sample.stored.members[column.member] for sample in samples if sample.stored]
     match column.role:
         case Role.IMAGE:
             return [encode_image(pixels, column.member) for pixels in group.pixels[column.view or MAIN]]
@@ -94,14 +98,14 @@ def _rows_for(encoder: Encoder, group: Group, unit: Unit, work: Work) -> Rows:
         size=size,
         captions=captions[0],
         further_captions=captions[1:],
-        seeds=[item.identity.seed for item in group.samples],
+        seeds=[item.naming.seed for item in group.samples],
         images=images,
         names=[describe_sample(item.sample, unit) for item in group.samples],
     )
 
 
 def _batch(group: Group, unit: Unit, work: Work) -> Batch:
-    plain = [column for column in work.columns if column.copied or not column.encoder]
+    plain = [column for column in work.columns if not column.encoder]
     members = {column.member: _plain_members(column, group, unit, work) for column in plain}
     tensors, notes = dict[str, np.ndarray](), _gaps(group, work)
     for encoder in work.encoders:
@@ -111,7 +115,7 @@ def _batch(group: Group, unit: Unit, work: Work) -> Batch:
         tensors |= inputs.tensors
         members |= as_members(inputs.arrays)
         notes.update(inputs.notes)
-    keys = [item.identity.key for item in group.samples]
+    keys = [item.naming.key for item in group.samples]
     remarks = [remark for item in group.samples for remark in item.sample.remarks.items()]
     notes.update(name for name, _ in remarks)
     size, examples = group.samples[0].sizes[0], {name: storable(text) for name, text in reversed(remarks)}

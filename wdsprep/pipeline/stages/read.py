@@ -1,7 +1,6 @@
 """Reads a unit's samples, until its source or its quota ends."""
 
 import contextlib
-from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -37,5 +36,3 @@ def read(
         return
     if thorough and source.may_be_scattered and lacks_caption:
         _look_for_captions(samples, seen)
-    elif thorough and source.is_checked_at_its_end:
-        deque(samples, 0)

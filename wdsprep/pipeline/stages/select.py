@@ -13,18 +13,19 @@ from wdsprep.errors import Rejected
 from wdsprep.pipeline.stages import conditions
 from wdsprep.pipeline.stages.captions import own_captions, settle_captions
 from wdsprep.pipeline.stages.cuts import cut_views
-from wdsprep.pipeline.stages.items import Identity, Selected
+from wdsprep.pipeline.stages.items import Naming, Selected
 from wdsprep.pipeline.stages.user_filters import check_user_filters
 from wdsprep.pipeline.work import Work
 from wdsprep.records import MAIN, Sample, Skip, Task, Unit
 from wdsprep.sources.base import Context
+from wdsprep.storage.addresses import without_credentials
 from wdsprep.text import storable
 
 
 def _admit(sample: Sample, unit: Unit, work: Work) -> tuple[Sample, list[str] | None]:
     """Applies all that can be decided without an image. Also gives the `own_captions`. Raises Rejected."""
     if work.join:
-        sample = work.join.apply(sample, sample.stored.record["source"] if sample.stored else unit.source)
+        sample = work.join.apply(sample, sample.earlier.record["source"] if sample.earlier else unit.source)
     conditions.check_row(sample, unit, work)
     settled = dataclasses.replace(sample, captions=settle_captions(sample, unit, work))
     conditions.check_captions(settled, work)
@@ -57,19 +58,18 @@ def reading_context(work: Work, unit: Unit) -> Context:
     return dataclasses.replace(context, seems_incomplete=functools.partial(_lacks_what_is_stored, work))
 
 
-def _identify(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -> tuple[Sample, Identity]:
+def _named(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -> tuple[Sample, Naming]:
     """Reads the main file, which the sample then holds. Raises Rejected."""
-    if sample.stored:
-        seed = keys.seed_of(sample.stored.drawn_for)
-        return sample, Identity(sample.key, "", (work.recipe.seed, *seed))
-    data = sample.images[MAIN]()
+    if sample.earlier:
+        return sample, Naming(sample.key, "", 0, (work.recipe.seed, *keys.seed_of(sample.earlier.drawn_for)))
+    data, repeat = sample.images[MAIN](), sample.repeats + repeat
     sha256 = hashlib.sha256(data).hexdigest()
     if unit.is_keyed_by_place:
         key = places.key_at(unit.index, position)
     else:
-        key = keys.of_sample(unit.source, unit.namesake, storable(sample.key), sample.repeats + repeat, sha256)
+        key = keys.of_sample(unit.source, unit.namesake, storable(sample.key), repeat, sha256)
     sample = dataclasses.replace(sample, images={**sample.images, MAIN: lambda: data})
-    return sample, Identity(key, sha256, (work.recipe.seed, *keys.seed_of(key)))
+    return sample, Naming(key, sha256, repeat, (work.recipe.seed, *keys.seed_of(key)))
 
 
 def _select(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -> Selected:
@@ -78,19 +78,16 @@ def _select(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) 
         for encoder in work.encoders:
             for caption in sample.captions:
                 encoder.check_caption(caption)
-    sample, identity = _identify(sample, position, repeat, unit, work)
-    cuts = cut_views(sample, identity.seed, position, work)
+    sample, naming = _named(sample, position, repeat, unit, work)
+    cuts = cut_views(sample, naming.seed, position, work)
+    conditions.check_file(sample, naming, cuts, work)
     sizes = tuple(cut.crop.size for cut in cuts.values())
-    original_size = sample.stored.original_size if sample.stored else sample.original_size or cuts[MAIN].header.size
-    conditions.check_file(identity, original_size, work)
-    if sample.stored:
-        work.recipe.filter.check_size(sample.stored.original_size)
-    if sample.stored and not work.computes(Role.RECORD):
-        sizes = (sample.stored.size, *sizes)
+    if sample.earlier and work.keeps_the_cut:
+        sizes = (tuple(sample.earlier.record["size"]), *sizes)
     if work.filters:
         with work.handling(position):
             check_user_filters(sample, cuts, unit, work)
-    return Selected(position, dataclasses.replace(sample, fields={}), identity, source_captions, sizes, cuts)
+    return Selected(position, dataclasses.replace(sample, fields={}), naming, source_captions, sizes, cuts)
 
 
 def select(samples: Iterable[Sample | Skip], task: Task, work: Work) -> Iterator[Selected | Skip]:
@@ -99,12 +96,10 @@ def select(samples: Iterable[Sample | Skip], task: Task, work: Work) -> Iterator
         item: Selected | Skip
         repeat = named[name := storable(sample.key)]
         named[name] += 1
-        if isinstance(sample, Sample) and sample.position is not None:
-            position = sample.position
         try:
             if position in task.culprits:
                 raise Rejected(*task.culprits[position])
             item = sample if isinstance(sample, Skip) else _select(sample, position, repeat, task.unit, work)
         except Rejected as rejected:
             item = Skip(sample.key, rejected.reason, rejected.detail)
-        yield item
+        yield dataclasses.replace(item, detail=without_credentials(item.detail)) if isinstance(item, Skip) else item

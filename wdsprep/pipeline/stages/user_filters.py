@@ -37,7 +37,7 @@ def _as_the_user_sees_it(sample: Sample, cuts: Mapping[str, Cut], work: Work) ->
     def image() -> Image.Image:
         return Image.fromarray(pixels()).copy()
 
-    width, height = sample.stored.original_size if sample.stored else cuts[MAIN].header.size
+    width, height = sample.earlier.original_size if sample.earlier else cuts[MAIN].header.size
     fields = copy.deepcopy(dict(sample.fields))
     return FilterSample(sample.key, sample.caption(), work.label_of(sample), fields, width, height, image)
 

@@ -31,6 +31,7 @@ class DroppedBatch(Batch):
 class _RemixedUnit(UnitOutput):
     def add(self, batch: Batch, arrays: Arrays) -> None:
         self.progress = batch.progress
+        self.notes.update(batch.notes)
         if isinstance(batch, DroppedBatch):
             self._open(layout.skips_name(batch.unit)).file.write(batch.lines)
             self.skipped.update(json.loads(line)["reason"] for line in batch.lines.splitlines())

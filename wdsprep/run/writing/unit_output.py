@@ -8,7 +8,7 @@ import numpy as np
 
 from wdsprep.dataset import layout
 from wdsprep.dataset.codecs.arrays import Member, as_member, dequantize
-from wdsprep.dataset.codecs.members import decode_columns, with_ranges
+from wdsprep.dataset.codecs.members import with_ranges
 from wdsprep.dataset.columns import Column, main_latent
 from wdsprep.dataset.manifest import Runtime, Shard
 from wdsprep.dataset.shard import ShardWriter, stored_size
@@ -56,12 +56,9 @@ class UnitOutput:
             self._shard = ShardWriter(name, self._open(name).file, self._plan.columns)
         return self._shard
 
-    def _latents(self, latent: Column, batch: Batch, arrays: Arrays) -> np.ndarray:
+    def _latents(self, latent: Column, arrays: Arrays) -> np.ndarray:
         """As a reader will get them."""
         names = with_ranges([latent.name], self._columns)
-        if latent.copied:
-            members = {name: batch.members[self._columns[name].member] for name in names}
-            return decode_columns(members, self._columns)[latent.name]
         values = [np.asarray(arrays[name]) for name in names]
         if len(values) == 2:  # codes, and their ranges
             return dequantize(*values)
@@ -93,7 +90,7 @@ class UnitOutput:
         shard.flush()
         self.written += len(batch.keys)
         if self._latent:
-            self._measure(self._latents(self._latent, batch, arrays))
+            self._measure(self._latents(self._latent, arrays))
 
     def seal(self, end: End, runtime: Runtime) -> Receipt:
         """Brings every file to the disk. After this, only renames are left."""

@@ -132,16 +132,13 @@ def _in_tree(tree: Tree, context: Context, warn: Callable[[str], None]) -> list[
     ]
 
 
-def locate(names: Sequence[str], context: Context, warn: Callable[[str], None], kind: str | None) -> list[Found]:
-    """`kind` is given if every folder is known to be one source of that kind."""
+def locate(names: Sequence[str], context: Context, warn: Callable[[str], None]) -> list[Found]:
     expander, found = Expander(context.limits, context.out), list[Found]()
     places = expander.expand(names)
     refuse_parts(place for place in places if isinstance(place, File))
     for place in places:
         if isinstance(place, File):
             found += map(_with_tables_beside, _sources_in(place, expander, context))
-        elif kind:
-            found.append(Found(kind, place))
         else:
             found += _in_tree(place, context, warn)
     return list(_with_distinct_names(_once_each(found, warn)))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import kit
@@ -31,12 +32,12 @@ def text(tmp_path_factory):
     return models.encoder_fields("t5 text", tmp_path_factory.mktemp("t5"))
 
 
-def assert_same(out, expected, keys_too=True):
+def assert_same(out, expected):
     ours, theirs = ({x["json"]["source_key"]: x for x in kit.samples(each)} for each in (out, expected))
     assert ours.keys() == theirs.keys()
     for key, sample in ours.items():
         assert sample.keys() == theirs[key].keys()
-        for name in sample.keys() - (set() if keys_too else {"key"}):
+        for name in sample:
             if isinstance(sample[name], np.ndarray):
                 assert kit.distance(sample[name], theirs[key][name]) < 1e-3, (key, name)
             else:
@@ -75,7 +76,7 @@ def test_a_kept_png_suffices(tmp_path, encode, vision):
     old, at_once = encode(source, kept), encode(source, kept | vision | {"vae.latent": "moments"})
     lossy = encode(source, CUT | {"image.keep": "jpg"})
     shutil.rmtree(source)
-    assert_same(encode(old, vision | {"vae.latent": "moments"}, recipe=None), at_once, keys_too=False)
+    assert_same(encode(old, vision | {"vae.latent": "moments"}, recipe=None), at_once)
     for dataset, fields in ((old, {"views.hi.size": 64}), (lossy, vision)):
         with pytest.raises(UsageError, match="Say where they are now with --source"):
             encode(dataset, fields, recipe=None)
@@ -87,22 +88,25 @@ def test_sources_that_have_moved_or_changed(tmp_path, encode, vision, cli, packi
     old, at_once = encode(source, CUT), encode(source, CUT | vision)
     moved = source.rename(tmp_path / f"moved.{packing}")
     assert_same(encode(old, vision, recipe=None, source=moved), at_once)
-    with pytest.raises(UsageError, match="is not among the sources"):
+    with pytest.raises(UsageError, match="none of the prepared dataset's pictures.*--source"):
         encode(old, vision, recipe=None, source=kit.write_tars(tmp_path / "other", 1, 2))
     moved.rename(source)
     kit.packed(tmp_path, packing, files() | {"1.jpg": kit.jpeg(99, SIZES[1])})
-    with pytest.raises(UsageError, match="has changed since"):
-        encode(old, vision, recipe=None)
+    new = encode(old, vision, recipe=None, complete=False)
+    assert re.search("the picture 1 of .* has changed.*--accept-damaged", *encode.result.failures.values())
+    encode(old, vision, out=new, recipe=None, accept_damaged=True)
+    assert [(skip["key"], skip["reason"]) for skip in kit.skips(new)] == [("1", "no_original")]
+    assert kit.captions(new) == [caption for caption in kit.captions(old) if caption != "caption 1"]
 
 
-def test_after_a_pass_that_renumbered_and_dropped_samples(tmp_path, encode, vision, text):
+def test_after_a_pass_that_dropped_samples(tmp_path, encode, vision, text):
     source = kit.write_files(tmp_path / "in", files())
     old, fewer = encode(source, CUT), {"filter.min_side": 70}
     between = encode(old, text | fewer, recipe=None)
     shutil.rmtree(old)
     new = encode(between, vision | {"views.hi.size": 64}, recipe=None)
-    assert_same(new, encode(source, CUT | text | vision | fewer | {"views.hi.size": 64}), keys_too=False)
-    assert not (new / ".wdsprep/join").exists()
+    assert_same(new, encode(source, CUT | text | vision | fewer | {"views.hi.size": 64}))
+    assert not (new / ".wdsprep/new-columns").exists()
 
 
 def test_two_images_of_one_name(tmp_path, encode, vision, text):
@@ -112,8 +116,7 @@ def test_two_images_of_one_name(tmp_path, encode, vision, text):
     second = {"filter.where": "n == 1", "source.store_captions": True}
     old = encode(source, second)
     assert_same(encode(old, vision, recipe=None), encode(source, second | vision))
-    encode(encode(old, text, recipe=None), vision, recipe=None, complete=False)
-    assert "two images are named a" in next(iter(encode.result.failures.values()))
+    assert_same(encode(encode(old, text, recipe=None), vision, recipe=None), encode(source, second | text | vision))
 
 
 def test_a_dataset_that_was_only_measured_chooses_its_size_later(tmp_path, encode, vae_path):
@@ -135,6 +138,7 @@ def test_a_limit_and_an_object_store(tmp_path, encode, vision, bucket):
 def test_a_list_of_urls_is_not_fetched_again(tmp_path, encode, vision, site):
     rows = "".join(f"{site.add(f'{n}.jpg', kit.jpeg(n))},{n}\n" for n in range(4))
     source, fields = kit.write(tmp_path / "list.csv", "url,n\n" + rows), {"filter.where": "n > 0"}
+    fields["source.download.private_hosts"] = True
     old, at_once = encode(source, fields), encode(source, fields | vision)
     site.log.clear()
     assert_same(encode(old, vision, recipe=None), at_once)
@@ -151,7 +155,7 @@ def test_a_damaged_shard_is_not_copied(tmp_path, encode, vision):
     data[700] ^= 1
     (old / "shard-000001.tar").write_bytes(data)
     encode(old, vision, recipe=None, complete=False)
-    assert "does not have its checksum" in json.dumps(encode.result.failures)
+    assert "shard-000001.tar" in json.dumps(encode.result.failures)
 
 
 def test_a_view_needs_the_vae_of_the_copied_latents(tmp_path, encode, vae_path):

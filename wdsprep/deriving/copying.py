@@ -1,0 +1,224 @@
+"""The second pass: copies a parent's shard with the new columns joined in by KEY. The writer is that of `remix`."""
+
+import functools
+import itertools
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from wdsprep.dataset.columns import RECORD
+from wdsprep.dataset.manifest import Runtime
+from wdsprep.dataset.reader import Reader
+from wdsprep.deriving.revisit import FOUND
+from wdsprep.deriving.samples import open_parent, tag_of
+from wdsprep.deriving.whereabouts import Fate, Whereabouts
+from wdsprep.errors import Blame, NotDamage, OutputError, SourceError, describe
+from wdsprep.jobs.ledger import Ledger
+from wdsprep.jobs.passes import Pass, UnitQueue
+from wdsprep.jobs.ranks.messages import Message
+from wdsprep.plan.plan import Plan
+from wdsprep.records import Batch, Begin, End, Failure, Task, Unit
+from wdsprep.remixing.copy.packed import BATCH_BYTES, Packed, pack
+from wdsprep.remixing.copy.writing import CopiedBatch, DroppedBatch, RemixWriter
+from wdsprep.run.coordination.posting import post_unit, posted_unit
+from wdsprep.run.site import Site
+from wdsprep.sources.kinds import VOID
+from wdsprep.storage import Folder
+from wdsprep.storage.addresses import is_url
+
+NO_ORIGINAL = "no_original"
+_MOST_OPEN_SHARDS = 200
+_BYTES_AT_ONCE = 64 * 2**20  # of new columns. They are read in the order in which they lie, which saves much seeking.
+_NOTHING_RAN = Runtime(device="copy", precisions={}, forms={}, batch_size=0, threads=1)
+
+Members = dict[str, bytes]  # by their names after the KEY
+Place = tuple[int, int]  # a shard and a row
+
+
+class Briefing(Message, frozen=True):
+    """What rank 0 knows when the first pass is over."""
+
+    plan: dict[str, Any]  # the new dataset's outline
+    whereabouts: str
+
+
+class _NewColumns:
+    """Reads the scratch dataset."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._ledger, self._location = Ledger(folder), folder.location("")
+        self.reader, self._at_once = Reader.open(self._location), 1
+
+    def keep_open(self, shards: int) -> None:
+        """A shuffled parent's shard needs a little of each of them. Remote ones take room in the temporary folder."""
+        shards = min(shards, _MOST_OPEN_SHARDS)
+        if is_url(self._location):
+            largest = max((shard.bytes for shard in self.reader.shards), default=1)
+            shards = min(shards, shutil.disk_usage(tempfile.gettempdir()).free // 4 // largest)
+        if shards > self._at_once:
+            self.reader, self._at_once = Reader.open(self._location, shards), shards
+
+    @property
+    def samples_at_once(self) -> int:
+        manifest = self.reader.manifest
+        return max(1, _BYTES_AT_ONCE * manifest.samples // max(1, manifest.total_bytes))
+
+    def read(self, places: Sequence[Place]) -> dict[Place, Members]:
+        names, members = list(self.reader.columns), [column.member for column in self.reader.columns.values()]
+        return {x: dict(zip(members, self.reader.read(*x, names)[1], strict=True)) for x in sorted(places)}
+
+    def runtime(self, place: Place) -> Runtime:
+        receipt = self._ledger.receipt(self.reader.shards[place[0]].unit)
+        return receipt.runtime if receipt else _NOTHING_RAN
+
+    def notes(self, place: Place) -> dict[str, int]:
+        """What the encoders counted in a unit goes with its first sample."""
+        (shard, row), shards = place, self.reader.shards
+        if row or (shard and shards[shard - 1].unit == shards[shard].unit):
+            return {}
+        receipt = self._ledger.receipt(shards[shard].unit)
+        encoders = tuple({column.encoder for column in self.reader.columns.values() if column.encoder})
+        return {name: count for name, count in (receipt.notes if receipt else {}).items() if name.startswith(encoders)}
+
+
+def _best(candidates: Sequence[Members]) -> tuple[Members, dict[str, Any]]:
+    """With its record. Raises NotDamage if two that fit equally well were made from different files."""
+    records = [json.loads(members[RECORD.member]) for members in candidates]
+    findings = [record.pop(FOUND, ([], "")) for record in records]
+    best = max(range(len(findings)), key=lambda number: findings[number][0])
+    if any(fit == findings[best][0] and files != findings[best][1] for fit, files in findings):
+        raise NotDamage(
+            f"two images are named {records[best]['source_key']}, and the dataset does not say which of them it has. "
+            "Name only its own source with --source, or encode from the original sources"
+        )
+    return candidates[best], records[best]
+
+
+class _ShardCopy:
+    """One unit."""
+
+    def __init__(self, unit: Unit, parent: Reader, plan: Plan, new: _NewColumns, whereabouts: Whereabouts) -> None:
+        self._unit, self._plan, self._new, self._shard = unit, plan, new, parent.shard(unit.access.shard)
+        self._fates = [whereabouts.of(tag_of(key, unit.access.parent.number)) for key in self._shard.keys]
+        self._order = [column.member for column in plan.columns]
+        self.places = [place for fate in self._fates for place in fate.places]
+
+    def _record(self, row: int) -> dict[str, Any]:
+        return json.loads(self._shard.read(row, [RECORD.name])[1][0])
+
+    def skips(self, accepts_missing: bool) -> list[dict[str, str]]:
+        """A sample of which the first pass says nothing lies past the limit, or else its picture was not found."""
+        skips, is_cut_by_the_limit = [], self._new.reader.manifest.samples == self._plan.recipe.limit
+        for row, fate in enumerate(self._fates):
+            if fate.places or (is_cut_by_the_limit and not fate.skip):
+                continue
+            record = self._record(row)
+            if not (fate.skip or accepts_missing):
+                raise NotDamage(
+                    f"the picture {record['source_key']} of {record['source']} is gone, or has changed. Say where "
+                    "it is with --source, or add --accept-damaged to leave out the samples without one"
+                )
+            reason, detail = fate.skip or (NO_ORIGINAL, "its picture is gone, or has changed")
+            skips.append({"key": record["source_key"], "reason": reason, "detail": detail, "source": record["source"]})
+        return skips
+
+    def _joined(self, key: str, kept: Members, fate: Fate, computed: dict[Place, Members]) -> tuple[bytes, list[int]]:
+        """The sample in tar form, and its bucket."""
+        new, record = _best([computed[place] for place in fate.places])
+        if fate.new_key:
+            record.setdefault("first_key", key)
+        members = kept | new | {RECORD.member: json.dumps(record).encode()}
+        return pack(fate.new_key or key, {name: members[name] for name in self._order}), record["size"]
+
+    def _samples(self) -> Iterator[tuple[bytes, list[int]]]:
+        kept = [column for column in self._plan.kept if column != RECORD]
+        stored = zip(self._shard.scan([column.name for column in kept]), self._fates, strict=True)
+        for start in range(0, len(self._fates), step := self._new.samples_at_once):
+            computed = self._new.read([place for fate in self._fates[start : start + step] for place in fate.places])
+            for (key, members), fate in itertools.islice(stored, step):
+                if fate.places:
+                    by_member = {column.member: data for column, data in zip(kept, members, strict=True)}
+                    yield self._joined(key, by_member, fate, computed)
+
+    def batches(self) -> Iterator[Batch]:
+        """A shard ends between two batches, so they are small beside it."""
+        most, count = min(BATCH_BYTES, self._plan.recipe.shard_bytes // 16), 0
+        waiting, size = list[tuple[bytes, list[int]]](), 0
+        for sample in itertools.chain(self._samples(), [None]):
+            if waiting and (sample is None or size + len(sample[0]) > most):
+                pieces, buckets = zip(*waiting, strict=True)
+                count += len(waiting)
+                packed, progress = Packed(pieces, self._order), count / len(self._fates)
+                yield CopiedBatch(self._unit.index, packed=packed, sizes=np.array(buckets), progress=progress)
+                waiting, size = [], 0
+            if sample:
+                waiting.append(sample)
+                size += len(sample[0])
+
+    @property
+    def written(self) -> int:
+        return sum(bool(fate.places) for fate in self._fates)
+
+
+class CopyPass(Pass[Unit]):
+    orders = (Briefing,)
+
+    def __init__(self, site: Site, scratch: Folder) -> None:
+        super().__init__()
+        self._site, self._scratch, self._runtime = site, scratch, _NOTHING_RAN
+        self._parent = functools.lru_cache(maxsize=1)(open_parent)
+
+    def as_json(self, unit: Unit) -> Any:
+        return post_unit(unit)
+
+    def from_json(self, data: Any) -> Unit:
+        return posted_unit(data)
+
+    def obey(self, order: Message, rank: int) -> None:
+        assert isinstance(order, Briefing)
+        self._plan, self._whereabouts_name = Plan.from_json(order.plan), order.whereabouts
+        self._site.ledger.follow(self._plan.generation)
+
+    @functools.cached_property
+    def _new(self) -> _NewColumns:
+        return _NewColumns(self._scratch)
+
+    @functools.cached_property
+    def _whereabouts(self) -> Whereabouts:
+        return Whereabouts(self._scratch, self._whereabouts_name)
+
+    def _copy(self, unit: Unit, writer: RemixWriter, must_stop: Callable[[], bool]) -> End | None:
+        if unit.kind == VOID:
+            return End(unit.index)
+        copy = _ShardCopy(unit, self._parent(unit.access.parent), self._plan, self._new, self._whereabouts)
+        skips = copy.skips(accepts_missing=self._site.options.accept_damaged)
+        self._new.keep_open(len({shard for shard, _ in copy.places}))
+        if skips:
+            writer.put(DroppedBatch(unit.index, lines="".join(json.dumps(skip) + "\n" for skip in skips).encode()))
+        for notes in filter(None, map(self._new.notes, copy.places)):
+            writer.put(Batch(unit.index, notes=notes))
+        for batch in copy.batches():
+            if must_stop():
+                return None
+            writer.put(batch)
+        self._runtime = self._new.runtime(copy.places[0]) if copy.places else _NOTHING_RAN
+        return End(unit.index, read=copy.written + len(skips))
+
+    def work(self, units: UnitQueue[Unit]) -> None:
+        tasks: dict[int, Task] = {}
+        with RemixWriter(self._plan, self._site.ledger, tasks, self.tally, lambda: self._runtime) as writer:
+            for unit in units:
+                tasks[unit.index] = Task(unit)
+                writer.put(Begin(unit.index))
+                try:
+                    end = self._copy(unit, writer, units.must_stop)
+                except OutputError:
+                    raise
+                except (OSError, SourceError) as error:
+                    end = End(unit.index, failure=Failure(Blame.CALL, describe(error)))
+                if end:
+                    writer.put(end)

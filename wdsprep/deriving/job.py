@@ -1,0 +1,166 @@
+"""A job that makes a dataset from prepared ones. `DeriveJob.lead` is the whole story."""
+
+import dataclasses
+import io
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from wdsprep.dataset import layout, past
+from wdsprep.dataset.columns import RECORD
+from wdsprep.dataset.manifest import Checksummed
+from wdsprep.dataset.opening import open_uncached
+from wdsprep.dataset.reader import Reader
+from wdsprep.deriving.computing import Assignment, ComputeJob, scratch_name
+from wdsprep.deriving.copying import Briefing, CopyPass
+from wdsprep.deriving.kept import reads_view_files
+from wdsprep.deriving.parents import Parent
+from wdsprep.deriving.pictures import Pictures
+from wdsprep.deriving.planning import draft_dataset
+from wdsprep.deriving.whereabouts import build_whereabouts, new_keys
+from wdsprep.jobs.leader import Leader
+from wdsprep.jobs.outcome import Result
+from wdsprep.jobs.passes import Pass
+from wdsprep.jobs.progress import Progress
+from wdsprep.plan import completion
+from wdsprep.plan.plan import Plan, load_plan
+from wdsprep.recipe import Recipe
+from wdsprep.records import Unit
+from wdsprep.run.drafting import Draft, Named, check_models, freeze, stored_plan
+from wdsprep.run.job import EncodeJob
+from wdsprep.run.options import Options
+from wdsprep.run.site import Site
+from wdsprep.sources.base import Listing
+from wdsprep.sources.kinds import VOID
+from wdsprep.sources.selection import join
+from wdsprep.text import human_bytes
+
+
+class DeriveJob(EncodeJob):
+    def __init__(self, parents: Sequence[Parent], out: str, recipe: Recipe, options: Options) -> None:
+        super().__init__([parent.location for parent in parents], out, recipe, options)
+        self._parents, self._pictures = parents, Pictures(parents, self.site.context)
+        self._computing = ComputeJob(self.ledger.folder, recipe, options)
+        self._copying = CopyPass(self.site, self._computing.ledger.folder)
+
+    def passes(self) -> list[Pass[Any]]:
+        return [*self._computing.passes(), self._copying]
+
+    def lead(self, leader: Leader) -> Result:
+        if standing := self._finished_by_other_rules():
+            return self.conclude(standing, standing.units, {}, [])
+        with self.console.if_long("Still listing the sources"):
+            self._draft = self.draft(self.site)
+        self.refuse_known_faults(self._draft.plan)
+        if self._draft.stored:
+            self._draft = freeze(self._draft, self.ledger)
+        if self._assign(self._draft):
+            self._computing.when_settled = self._settle
+            computed = self._computing.lead(leader)
+            if not computed.complete:
+                return computed
+            self._store_empty_caption()
+        if not self._draft.stored:
+            self.console.say("This part has no shard to work on.")
+            return Result(complete=True)
+        self._copy(leader, self._draft)
+        result = self.conclude(self._draft.plan, self._draft.plan.units, leader.failures, [])
+        if result.complete:
+            self.ledger.folder.remove(layout.NEW_COLUMNS if result.shards else scratch_name(self.site.options.part))
+        return result
+
+    def _finished_by_other_rules(self) -> Plan | None:
+        """A complete dataset whose units cannot be held against the parents' shards stands until it is updated."""
+        stored, names = stored_plan(self.recipe, self.ledger), {parent.name for parent in self._parents}
+        if not (stored and stored.is_to_be_redone and self.ledger.is_complete()) or self.site.options.update:
+            return None
+        if stored.recipe.limit != self.recipe.limit or not names <= set(stored.sources):
+            return None
+        self.ledger.follow(stored.generation)
+        receipts = {x.unit for x in self.ledger.receipts(sorted(self.ledger.finished())) if x}
+        return dataclasses.replace(stored, units=stored.units[: max(receipts, default=-1) + 1])
+
+    def draft(self, site: Site) -> Draft:
+        stored, recipe = stored_plan(self.recipe, self.ledger), self.recipe
+        tables = join.find_tables(recipe.join, recipe.limits) if recipe.join else []
+        named = Named(self.sources, site.context, Listing(self.console.warn), tables, lambda: self.draft(site))
+        draft = draft_dataset(recipe, self._parents, self._pictures, stored, named, self.ledger)
+        is_begun = load_plan(self._computing.ledger.folder) is not None
+        if site.options.update and reads_view_files(recipe, draft.plan.kept) and not is_begun:
+            # An edit may keep a file's size and time, and no digest of a view's file is stored.
+            for unit in self.share(draft.plan):
+                if unit.access is not None and unit.index in draft.receipts:
+                    draft.redo[unit.index] = draft.receipts.pop(unit.index)
+        return draft
+
+    def _assign(self, draft: Draft) -> bool:
+        """Tells the first pass what to compute. False if there is nothing."""
+        shards = [unit for unit in draft.pending(self.share(draft.plan)) if unit.access is not None]
+        if shards and self.recipe.limit:
+            shards = [unit for unit in draft.plan.units if unit.access is not None]
+        self._computing.assignment = Assignment(draft.plan, shards, self._parents, self._pictures, draft.named)
+        return bool(shards)
+
+    def to_try(self, site: Site) -> EncodeJob | None:
+        draft = self.draft(site)
+        total = sum(parent.manifest.total_bytes for parent in self._parents)
+        for line in draft.changes:
+            self.console.say(line)
+        self.console.say(
+            f"The kept columns are copied, and take up to {human_bytes(total)}. The rest is of the new ones."
+        )
+        return self._computing if self._assign(draft) else None
+
+    def _settle(self, computing: Plan) -> None:
+        """Saves the new dataset's plan, once the first pass knows the columns and the models."""
+        draft = self._draft
+        if not draft.stored:
+            columns = [*(column for column in draft.plan.kept if column != RECORD), *computing.columns]
+            draft.plan = dataclasses.replace(draft.plan, columns=columns, models=computing.models)
+            self._draft = freeze(draft, self.ledger)
+        check_models(self.ledger, self._draft.plan, computing.models)
+
+    def _store_empty_caption(self) -> None:
+        folder, plan = self.ledger.folder, self._draft.plan
+        if folder.exists(layout.EMPTY_CAPTION):
+            return
+        names = [x.name for x in plan.kept if x.caption is not None and not x.view]
+        kept = Reader.open(self._parents[0].location).empty_caption() if names else {}
+        arrays = {name: kept[name] for name in names if name in kept}
+        if arrays := arrays | Reader.open(self._computing.ledger.folder.location("")).empty_caption():
+            buffer = io.BytesIO()
+            np.savez(buffer, allow_pickle=False, **arrays)
+            folder.create(layout.EMPTY_CAPTION, buffer.getvalue())
+
+    def _stored_keys(self, draft: Draft) -> Iterator[str]:
+        files = open_uncached(self.ledger.folder.location(""), 1)
+        reader = Reader(files, completion.summarize(draft.plan, list(draft.receipts.values())), is_finished=False)
+        for number in range(len(reader.shards)):
+            yield from reader.shard(number).keys
+
+    def _may_repeat_keys(self, draft: Draft) -> bool:
+        """Not if all its samples have the KEYs that they have in one parent."""
+        return len(draft.plan.sources) > 1 or any(unit.is_keyed_by_place for unit in draft.plan.units)
+
+    def _copy(self, leader: Leader, draft: Draft) -> None:
+        share = self.share(draft.plan)
+        pending: list[Unit] = [unit for unit in draft.pending(share) if unit.access is not None or unit.kind == VOID]
+        if not pending:
+            return
+        scratch, name = self._computing.ledger.folder, f"{layout.STATE}/{uuid.uuid4().hex}"
+        if any(unit.access is not None for unit in pending):
+            shards = [unit for unit in draft.pending(draft.plan.units) if unit.access is not None]
+            renamed = new_keys(scratch, f"{name}-keys.sqlite", self._stored_keys(draft), shards)
+            with self.console.if_long("Still indexing the new columns"):
+                build_whereabouts(scratch, f"{name}.sqlite", renamed if self._may_repeat_keys(draft) else ())
+            self.console.note(f"Shards to copy, with the new columns: {len(pending):,}")
+        briefing = Briefing(plan=draft.plan.outline(), whereabouts=f"{name}.sqlite")
+        leader.tell(self._copying, briefing)
+        self._copying.obey(briefing, 0)
+        leader.run(self._copying, pending, Progress(len(share), len(share) - len(pending), None))
+
+    def past(self) -> list[Checksummed]:
+        readers = [Reader.open(parent.location) for parent in self._parents]
+        return past.hand_on(readers, self.ledger.folder, self.console.warn)

@@ -1,0 +1,167 @@
+"""Lists the sources that the parents' pictures came from, as they are now."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from wdsprep import sources
+from wdsprep.dataset import layout
+from wdsprep.dataset.columns import MEASURES
+from wdsprep.deriving.parents import Parent
+from wdsprep.deriving.revisit import RevisitAccess
+from wdsprep.errors import SourceError, UsageError
+from wdsprep.jobs.receipts import Receipt
+from wdsprep.plan.merging import match
+from wdsprep.plan.origins import Origin
+from wdsprep.plan.plan import by_source
+from wdsprep.plan.tracing import origins_of
+from wdsprep.records import Basis, Unit, Version
+from wdsprep.sources.base import Context, Listing
+from wdsprep.sources.kinds import REVISIT, VOID
+from wdsprep.storage.addresses import fingerprint
+
+
+@dataclass(frozen=True)
+class _Listed:
+    origin: Origin
+    units: list[Unit]
+    complaint: str  # about the first of its names that could not be listed
+
+
+def _list(names: Sequence[str], planned: Sequence[Unit], context: Context) -> tuple[Listing, str]:
+    """What is gone is left out, since none of the wanted pictures may have been in it."""
+    listing = Listing(lambda _: None, by_source(planned))
+    try:
+        sources.list_units(names, context, listing)
+    except UsageError as error:
+        listing.units = []
+        for name in names if len(names) > 1 else ():
+            with contextlib.suppress(UsageError):
+                sources.list_units([name], context, own := Listing(listing.warn, listing.planned))
+                listing.units += own.units
+        return listing, str(error)
+    return listing, ""
+
+
+def _with_places(origin: Origin, names: Sequence[str], context: Context) -> _Listed:
+    """A unit of format 1 stays keyed by place if it has not changed. A new view's files are no such change."""
+    new_files = tuple(file for file in context.view_files if file not in origin.reading.view_files)
+    context = dataclasses.replace(context, new_view_files=new_files)
+    listing, complaint = _list(names, origin.units, context)
+    receipts = {index: Receipt.model_construct(content=None, damage="") for index in origin.written}
+    units = match(origin.units, listing, receipts, context).units
+    return _Listed(origin, [unit for unit in units if unit.access is not None and unit.kind != VOID], complaint)
+
+
+class Pictures:
+    """Nothing is listed until it is asked for. `context.originals` says where the sources are now."""
+
+    def __init__(self, parents: Sequence[Parent], context: Context) -> None:
+        self._parents, self._context = parents, context
+        self._need = f"the new columns need the images that {parents[0].name} was made from, and"
+
+    @functools.cached_property
+    def _origins(self) -> list[Origin]:
+        origins: list[Origin] = []
+        for parent in self._parents:
+            own = origins_of(parent.location)
+            if not own:
+                raise UsageError(
+                    f"the new columns need the images that {parent.name} was made from, and it does not say where they "
+                    f"are: it is anonymous, or has no {layout.STATE} folder. Encode from the original sources"
+                )
+            origins += [origin for origin in own if origin not in origins]
+        return origins
+
+    def _names(self, origin: Origin) -> Sequence[str]:
+        if not self._context.originals and any(name.startswith("pipe:") for name in origin.names):
+            raise UsageError(f"{self._need} they came from a pipe:, which is not stored; name it with --source")
+        return self._context.originals or origin.names
+
+    def _as_they_are(self, origin: Origin) -> _Listed:
+        listing, complaint = _list(self._names(origin), origin.units, origin.reading.context(self._context))
+        return _Listed(origin, listing.units, complaint)
+
+    def _to_read(self, origin: Origin) -> _Listed:
+        if any(unit.is_keyed_by_place for unit in origin.units):
+            return _with_places(origin, self._names(origin), origin.reading.context(self._context))
+        return self._as_they_are(origin)
+
+    @functools.cached_property
+    def _listed(self) -> list[_Listed]:
+        listed = list(map(self._to_read, self._origins))
+        complaint = next((x.complaint for x in listed if x.complaint), "")
+        if complaint and (self._context.originals or not any(x.units for x in listed)):
+            raise UsageError(f"{self._need} {complaint}. Say where they are now with --source")
+        return listed
+
+    @functools.cached_property
+    def version(self) -> str:
+        """It changes when any file of the sources does, and not when they move. Empty if they cannot be listed."""
+        try:
+            listed = [
+                x if x.units and not x.units[0].is_keyed_by_place else self._as_they_are(x.origin) for x in self._listed
+            ]
+        except (UsageError, SourceError):
+            return ""
+        return fingerprint(str(sorted({unit.version.text for x in listed for unit in x.units})), 16)
+
+    def check(self) -> None:
+        """Raises UsageError if the sources cannot be listed."""
+        assert self._listed
+
+    def _check_reach(self, wanted: Mapping[str, bool]) -> None:
+        """Refuses now what would otherwise show only when all other pictures have been encoded."""
+        units = [unit for x in self._listed for unit in x.units]
+        listed, by_place = {x.source for x in units}, {(x.source, x.span) for x in units if x.is_keyed_by_place}
+        complaint = next((x.complaint for x in self._listed if x.complaint), "")
+        if complaint and wanted.keys() - listed and listed <= wanted.keys():  # else the others may have moved there
+            raise UsageError(f"{self._need} {complaint}. Say where they are now with --source")
+        for origin in self._origins:
+            for unit in (origin.units[index] for index in origin.written):
+                if (
+                    unit.is_keyed_by_place
+                    and not wanted.get(unit.source, True)
+                    and (unit.source, unit.span) not in by_place
+                ):
+                    raise UsageError(
+                        f"{self._need} {unit.label} has changed since, or is not among the sources. Its samples have "
+                        "no SHA-256 to prove their pictures by. Name an unchanged copy with --source, or encode it anew"
+                    )
+
+    def _worth_reading(self, listed: _Listed, wanted: Mapping[str, bool]) -> Iterator[tuple[Unit, int | None]]:
+        """Each unit that may hold a wanted picture, with its `RevisitAccess.stop_after`."""
+        origin, known = listed.origin, {unit.source for x in self._origins for unit in x.units}
+        planned = {(unit.source, unit.span, unit.version): unit.index for unit in origin.units}
+        for unit in listed.units:
+            index = planned.get((unit.source, unit.span, unit.version))
+            is_unwanted = unit.source in known and unit.source not in wanted and not self._context.originals
+            if not is_unwanted and (index is None or index in origin.written):
+                yield unit, origin.written[index] if index is not None and index in origin.cut_short else None
+
+    def units(self, wanted: Mapping[str, bool], digest: str, reads_view_files: bool) -> list[Unit]:
+        """`wanted` is as `Wanted.sources` gives it, and `digest` changes when the wanted samples do."""
+        if not self._context.damage:
+            self._check_reach(wanted)
+        is_measured = all(MEASURES.name in parent.manifest.columns for parent in self._parents)
+        units: dict[object, Unit] = {}
+        for number, listed in enumerate(self._listed):
+            for unit, stop_after in self._worth_reading(listed, wanted):
+                access = RevisitAccess(
+                    original=dataclasses.replace(unit, access=None),
+                    way=sources.access_as_json(unit),
+                    reading=listed.origin.reading,
+                    keeps_keys=listed.origin.keeps_keys,
+                    reads_view_files=reads_view_files,
+                    # What a URL gives today needs a digest to prove it. Kept downloads are not fetched again unasked.
+                    may_download=is_measured or (wanted.get(unit.source, True) and not sources.is_downloaded(unit)),
+                    stop_after=stop_after,
+                )
+                name = unit.source + (f" (reading {number + 1})" if number else "")
+                version = Version(f"{unit.version.text}, for {digest}", Basis.OTHER)
+                way_to_read = repr(access.reading), unit.is_keyed_by_place and number, stop_after
+                revisit = Unit(REVISIT, name, version, unit.span, unit.estimate, access=access)
+                units.setdefault((unit.source, unit.span, way_to_read), revisit)
+        return list(units.values())

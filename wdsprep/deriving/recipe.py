@@ -1,0 +1,58 @@
+"""The recipe of a call. With prepared datasets as the sources, the call's changes apply to their recipe."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from wdsprep.dataset.manifest import Manifest
+from wdsprep.deriving.kept import NOT_INHERITED, has_a_fixed_crop, kept_encoders
+from wdsprep.deriving.parents import Parent
+from wdsprep.errors import UsageError
+from wdsprep.recipe import Recipe
+from wdsprep.recipe.loading import load_recipe
+from wdsprep.recipe.pipeline_defaults import with_pipeline_defaults
+
+RecipeName = str | os.PathLike[str] | Mapping[str, Any] | None
+
+
+def _check_consent(recipe: Recipe, manifest: Manifest, changed_paths: Collection[str]) -> None:
+    """A manifest is no consent to run code. Whatever would run must be named or trusted in this very call."""
+    kept = kept_encoders(recipe, manifest)
+    for name, path, spec, _ in recipe.encoder_entries():
+        if path in changed_paths or (spec.reads_pixels and name in kept):
+            continue
+        if spec.trusts_remote_code and f"{path}.trust_remote_code" not in changed_paths:
+            raise UsageError(f"{path} brings its own code; if you trust it, add --set {path}.trust_remote_code=true")
+        if spec.plugin and name not in kept and f"{path}.use" not in changed_paths:
+            raise UsageError(f"{path} would run a plug-in; if you trust it, add --set {path}.use={spec.plugin}")
+
+
+def inherited_fields(manifest: Manifest) -> dict[str, Any]:
+    stored = load_recipe(manifest.recipe)
+    fields = {name: value for name, value in manifest.recipe.items() if name not in NOT_INHERITED}
+    fields["source"] = {"strip": stored.source.strip}
+    if stored.source.caption_count > 1:  # they are stored, and are not looked for again
+        fields["source"]["captions"] = stored.source.caption_count
+    return fields
+
+
+def _for_a_pipeline(fields: dict[str, Any], manifest: Manifest) -> dict[str, Any]:
+    """`--model` asks for its prompt and its latents, also if the parent has none, and at its own size if it can."""
+    fields = fields | {"prompt": fields.get("prompt") or {}, "vae": fields.get("vae") or {}}
+    if has_a_fixed_crop(manifest):
+        return fields
+    return fields | {"image": load_recipe(manifest.recipe).image.model_dump(exclude_defaults=True)}
+
+
+def resolve_recipe(parents: Sequence[Parent], recipe: RecipeName, changes: Iterable[tuple[str, Any]]) -> Recipe:
+    changes = list(changes)
+    if recipe is not None or not parents:
+        return with_pipeline_defaults(load_recipe(recipe, changes))
+    manifest = parents[0].manifest
+    fields = inherited_fields(manifest)
+    if "model" in dict(changes):
+        resolved = with_pipeline_defaults(load_recipe(_for_a_pipeline(fields, manifest), changes))
+    else:  # the stored recipe is whole, so its pipeline need not be at hand
+        resolved = load_recipe(fields, changes)
+    _check_consent(resolved, manifest, dict(changes))
+    return resolved

@@ -1,0 +1,113 @@
+"""A parent's samples as the workers' stages take them, and the source that reads them from its shards."""
+
+import functools
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from wdsprep.dataset.columns import Role, with_role
+from wdsprep.dataset.fields import StoredFields, parse_metadata
+from wdsprep.dataset.manifest import Manifest
+from wdsprep.dataset.migrations.captions import before_the_template
+from wdsprep.dataset.reader import Reader
+from wdsprep.deriving.parents import digest_of
+from wdsprep.errors import NotDamage
+from wdsprep.records import MAIN, Earlier, Sample, Unit, as_captions
+from wdsprep.sources.base import Context, Listing, Source
+from wdsprep.sources.fields import first_text, spelled_as_in
+from wdsprep.sources.spec import SourceSpec
+
+Described = dict[str, Any]  # all but the pixels that the stages need of a stored sample, as JSON
+
+
+def tag_of(key: str, parent: int) -> str:
+    """What a sample is called until it is copied. Two parents may have the same KEY."""
+    return f"{key}-{parent}" if parent else key
+
+
+class Describer:
+    def __init__(self, manifest: Manifest, parent: int) -> None:
+        self._fields, self._manifest, self._parent = StoredFields(manifest), manifest, parent
+        self._captions = with_role(manifest.columns.values(), Role.CAPTION)
+        self.names = [column.name for column in self._fields.columns]  # of the columns to read
+
+    def describe(self, key: str, members: list[bytes]) -> Described:
+        by_member = {column.member: data for column, data in zip(self._fields.columns, members, strict=False)}
+        own, record = dict(self._fields.of(key, by_member).own), json.loads(by_member["json"])
+        captions = [own[column.name] for column in self._captions]
+        if recovered := before_the_template(record, captions, self._manifest.recipe):
+            record["source_captions"] = recovered
+        return {"tag": tag_of(key, self._parent), "own": own, "record": record, "captions": captions}
+
+
+def _captions(described: Described, metadata: Mapping[str, Any], spec: SourceSpec) -> list[str]:
+    """A new template starts from the source's own captions, so that trigger words do not pile up."""
+    if spec.caption:
+        return list(as_captions(first_text(metadata, spelled_as_in(metadata, spec.caption), ())))
+    if spec.caption_template:
+        return described["record"].get("source_captions", described["captions"])
+    return described["captions"]
+
+
+def as_sample(described: Described, spec: SourceSpec, progress: float, crops: Mapping[str, bytes]) -> Sample:
+    own, record = described["own"], described["record"]
+    metadata = parse_metadata(record)
+    return Sample(
+        key=described["tag"],
+        captions=_captions(described, metadata, spec),
+        label=own["class"] or (own["cls"] if own["cls"] >= 0 else None),  # the new dataset may number them otherwise
+        url=record["url"],
+        meta=record["meta"],
+        fields={**record, **metadata, "source_key": record["source_key"]},
+        earlier=Earlier(record, own, record.get("first_key", own["key"]), crops),
+        progress=progress,
+        has_namesake="/" in record["source_key"],  # it may have one
+        earlier_keys=[own["key"], record["source_key"]],
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class ParentAccess:
+    location: str
+    digest: str
+    number: int  # among the parents
+
+
+def open_parent(parent: ParentAccess) -> Reader:
+    reader = Reader.open(parent.location)
+    if digest_of(reader.manifest) != parent.digest:
+        raise NotDamage(f"{reader.url} has changed while the job was running")
+    return reader
+
+
+@functools.lru_cache(maxsize=1)
+def _opened_by(process: int, parent: ParentAccess) -> Reader:
+    """A worker reads a parent's manifest once, and not for each of its shards."""
+    return open_parent(parent)
+
+
+@dataclass(frozen=True, slots=True)
+class ShardAccess:
+    parent: ParentAccess
+    shard: int
+    crops: list[str]  # the columns of kept images that new encoders see
+
+
+class PreparedShards(Source[ShardAccess]):
+    access_type = ShardAccess
+
+    def list_units(self, found: Any, context: Context, listing: Listing) -> None:
+        """planning.py lists them from the parents' manifests."""
+
+    def read(self, unit: Unit, access: ShardAccess, context: Context) -> Iterator[Sample]:
+        try:
+            reader = _opened_by(os.getpid(), access.parent)
+            describer = Describer(reader.manifest, access.parent.number)
+            views = [reader.columns[name].view or MAIN for name in access.crops]
+            for count, (key, members) in enumerate(reader.shard(access.shard).scan(describer.names + access.crops), 1):
+                crops = dict(zip(views, members[len(describer.names) :], strict=True))
+                yield as_sample(describer.describe(key, members), context.spec, count / unit.estimate, crops)
+        except OSError as error:  # a parent is mended with `verify --repair`, and is never given up as damaged
+            raise NotDamage(str(error)) from None
