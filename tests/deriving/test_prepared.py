@@ -89,7 +89,7 @@ def test_what_needs_the_images_is_refused_and_damage_is_not_copied(tmp_path, set
     assert "--kind tar" in cli("encode", old, "--out", tmp_path / "new", "--size", 64, status=2).err
     shard = old / "shard-000000.tar"
     kit.write(shard, shard.read_bytes().replace(b"old 8", b"odd 8"))
-    assert "checksum" in cli("encode", old, "--out", tmp_path / "new", "--limit", 2, "--accept-damaged", status=1).out
+    assert "wdsprep verify" in cli("encode", old, "--out", tmp_path / "new", "--accept-damaged", status=1).out
     assert kit.digests(tmp_path / "new") == {}
 
 

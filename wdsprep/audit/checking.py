@@ -67,8 +67,10 @@ class Checking:
             self.console.say(how_to_mend(state.reader.url, state.complete and is_sound, can_be_redone))
 
     def _handle_faults(self, state: State, faults: Faults) -> None:
-        if groups := verification.group_tars(state, faults):
-            self.console.say(f"--repair does not make a group of columns. Restore {first_few(groups)} from a copy.")
+        if groups := verification.irreplaceable(state, faults):
+            self.console.say(
+                f"--repair cannot make a group of columns or the past. Restore {first_few(groups)} from a copy."
+            )
         if len(groups) == len(faults):
             return
         if self.repair:

@@ -103,9 +103,6 @@ def irreplaceable(state: State, faults: Faults) -> list[str]:
     return [name for name in faults if name.startswith((f"{layout.COLUMNS}/", f"{PAST}/"))]
 
 
-group_tars = irreplaceable
-
-
 def mend_indexes(state: State, bad: Iterable[str]) -> None:
     """Writes these indexes again from their tars, which are sound."""
     wanted = set(bad)

@@ -34,7 +34,7 @@ def of_sample(source: str, namesake: int, name: str, repeat: int, sha256: str) -
 
 
 def distinct(key: str, number: int) -> str:
-    """For the nth further sample, from 1, that a merge meets with this KEY."""
+    """For a further sample that a merge meets with this KEY. Each such sample has a `number` of its own."""
     return _hashed(key, "merged", number)
 
 
