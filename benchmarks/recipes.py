@@ -90,8 +90,8 @@ def _fed_pixels(setup: Setup, source: Path, recipe: str, color: str) -> list[np.
     AutoencoderKL(
         block_out_channels=(4,) * 4, norm_num_groups=4, down_block_types=("DownEncoderBlock2D",) * 4
     ).save_pretrained(vae)
-    fields: dict[str, object] = {"vae": {"model": vae}, "text": None, "vision": None, "image.keep": "png", "image.color": color}
-    fields["source.download.private_hosts"] = True
+    fields: dict[str, object] = {"vae": {"model": vae}, "text": None, "vision": None, "image.keep": "png"}
+    fields |= {"image.color": color, "source.download.private_hosts": True}
     wdsprep.prepare(source, out, recipe=recipe, set=fields, device=setup.device, quiet=True)
     dataset = wdsprep.Dataset(out)
     return [dataset[number]["png"].permute(1, 2, 0).numpy() for number in range(len(dataset))]
