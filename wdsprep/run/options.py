@@ -28,7 +28,6 @@ class Options:
     raw: str | None = None
     wandb: str | None = None
     quiet: bool = False
-    compile = ""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -32,7 +32,7 @@ class Tuning(BaseModel, frozen=True):
 class TuningRecord:
     """A tuning's file. Asking for another precision, or running on another kind of device, is tuned afresh."""
 
-    def __init__(self, folder: Folder, device: str, precision: str, _unused: str = "") -> None:
+    def __init__(self, folder: Folder, device: str, precision: str) -> None:
         kind = re.sub(r"\W+", "-", device.lower())
         self._folder, self.name = folder, f"{layout.TUNING}/{kind}-{precision}.json"
         self._saved: Tuning | None = None
