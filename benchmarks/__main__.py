@@ -14,8 +14,8 @@ from wdsprep.run.device.hardware import cpu_has_bf16
 ROWS = ("job", "vae", "workers", "overhead", "text", "prompt", "loader")
 SLOW_ROWS = (
     *("traffic", "kernels", "pacing", "writer", "still"),
-    *("sizes", "recipes", "reuse"),
-    *("error", "join", "folder", "plan", "cluster", "growth", "export"),
+    *("sizes", "recipes", "reuse", "commit"),
+    *("error", "join", "folder", "plan", "cluster", "growth", "reading", "export"),
     *("measure", "remix", "near"),
 )
 
@@ -35,12 +35,20 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--random-weights", action="store_true", help="the real architectures, with no download")
+    parser.add_argument("--against", default="HEAD", metavar="COMMIT", help="what the row `commit` compares with")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - {*ROWS, *SLOW_ROWS}:
         parser.error(f"no row named {unknown.pop()}")
     print(f"{_hardware(arguments.device)}. Medians of {arguments.rounds} rounds.")
     with tempfile.TemporaryDirectory(prefix="wdsprep-bench-") as scratch:
-        setup = Setup(Path(scratch), arguments.images, arguments.rounds, arguments.device, arguments.random_weights)
+        setup = Setup(
+            Path(scratch),
+            arguments.images,
+            arguments.rounds,
+            arguments.device,
+            arguments.random_weights,
+            arguments.against,
+        )
         for name in arguments.rows or ROWS:
             row = importlib.import_module(f"benchmarks.{name}")
             print(f"\n{name}: {(row.__doc__ or '').splitlines()[0]}", flush=True)

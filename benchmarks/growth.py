@@ -2,12 +2,16 @@
 
 import io
 import tempfile
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from benchmarks.kit import Setup, alone, ceiling, line, peak_memory
+
+_LARGE_SIDE = 820  # a PNG of noise of this size has 2 MB
 
 
 def _small_vae(path: Path) -> None:
@@ -35,14 +39,33 @@ def _in_turns(sources: list[list[str]], vae: Path, scratch: Path, rounds: int) -
     return [float(np.median(times[np.equal(order, which)])) for which in (0, 1)]
 
 
+def _large_samples(tars: list[str], scratch: Path) -> float:
+    import wdsprep
+
+    start, fields = time.perf_counter(), {"vae": "none", "image.size": _LARGE_SIDE, "image.keep": "png"}
+    with tempfile.TemporaryDirectory(dir=scratch) as out:
+        samples = wdsprep.prepare(tars, out, set=fields, device="cpu", workers=1, quiet=True).samples
+    return 1000 * (time.perf_counter() - start) / samples
+
+
+def report_growth(name: str, times: Sequence[float], memory: Sequence[float]) -> None:
+    """Each has the figure for the small case, and then that for ten times the samples."""
+    for (small, large), unit, bound in zip((times, memory), ("ms a sample", "MB"), (10, 20), strict=True):
+        growth = 100 * (large / small - 1)
+        line(f"{name}: {small:.3g} to {large:.3g} {unit}", f"{growth:+.1f}%", ceiling(growth, bound, "%"))
+
+
 def run(setup: Setup) -> None:
     alone(_small_vae, vae := setup.scratch / "small-vae")
     Image.open(io.BytesIO(setup.photos[0])).convert("RGB").resize((24, 20)).save(photo := io.BytesIO(), "JPEG")
     cases = {"5,000 to 50,000 samples a unit": [(1, 5000), (1, 50_000)], "100 to 1,000 units": [(100, 50), (1000, 50)]}
     for name, shapes in cases.items():
         sources = [setup.tars(f"growth-{units}-{size}", units, size, [photo.getvalue()]) for units, size in shapes]
-        memory = [peak_memory(_milliseconds, tars, vae, setup.scratch)[1] for tars in sources]
-        times = alone(_in_turns, sources, vae, setup.scratch, setup.rounds)
-        for (small, large), unit, bound in zip((times, memory), ("ms a sample", "MB"), (10, 20), strict=True):
-            growth = 100 * (large / small - 1)
-            line(f"{name}: {small:.3g} to {large:.3g} {unit}", f"{growth:+.1f}%", ceiling(growth, bound, "%"))
+        memory: Sequence[float] = [peak_memory(_milliseconds, tars, vae, setup.scratch)[1] for tars in sources]
+        times: Sequence[float] = alone(_in_turns, sources, vae, setup.scratch, setup.rounds)
+        report_growth(name, times, memory)
+    noise = np.random.default_rng(0).integers(0, 256, (_LARGE_SIDE, _LARGE_SIDE, 3), np.uint8)
+    Image.fromarray(noise).save(photo := io.BytesIO(), "PNG")
+    sources = [setup.tars(f"large-{size}", 1, size, [photo.getvalue()]) for size in (100, 1000)]
+    times, memory = zip(*(peak_memory(_large_samples, tars, setup.scratch) for tars in sources), strict=True)
+    report_growth("100 to 1,000 samples of 2 MB", times, memory)

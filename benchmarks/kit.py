@@ -37,6 +37,7 @@ class Setup:
     rounds: int
     device: str
     random_weights: bool
+    against: str = "HEAD"  # the commit for the row `commit`
 
     @functools.cached_property
     def photos(self) -> list[bytes]:
@@ -84,9 +85,9 @@ def plain_pixels(data: bytes, to_srgb: bool = False) -> Any:
 
 
 def code_of(commit: str, scratch: Path) -> Path:
-    """A folder with the package as it was at that commit."""
+    """A folder with the project as it was at that commit."""
     (folder := scratch / commit).mkdir()
-    archive = subprocess.check_output(["git", "archive", commit, "wdsprep"], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return folder
 

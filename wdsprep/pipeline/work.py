@@ -32,10 +32,15 @@ class Work:
     decode_threads: Callable[[], int] = _one  # asked before each batch
     exact_resize: bool = False
     keeps_the_cut: bool = False  # its samples are a prepared dataset's, whose main image is cut as before
-    measures: bool = False  # the main image is measured, for a column or for a condition
+    keeps_measures: bool = False  # and they have been measured
     is_a_look: bool = False  # at a few samples, of which nothing is stored
     # Surrounds all that is done to the content of the sample at that position, so that a crash can be laid to it.
     handling: Callable[[int], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
+    @functools.cached_property
+    def measures(self) -> bool:
+        """Whether the main image is measured, for a column or for a condition."""
+        return self.stores(Role.MEASURES) or (self.recipe.filter.needs_measures and not self.keeps_measures)
 
     @functools.cached_property
     def views(self) -> list[View]:

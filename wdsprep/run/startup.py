@@ -101,7 +101,7 @@ def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -
         join=join,
         filters=filters,
         keeps_the_cut=RECORD in plan.kept,
-        measures=(recipe.measure or recipe.filter.needs_measures) and MEASURES not in plan.kept,
+        keeps_measures=MEASURES in plan.kept,
         # Beside a model on the CPU, the time that the fast resize saves is nothing.
         exact_resize=hardware.kind.is_slow and any(encoder.has_weights for encoder in encoders),
     )
