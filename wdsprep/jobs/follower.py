@@ -9,7 +9,7 @@ from wdsprep.jobs.console import Console
 from wdsprep.jobs.outcome import Result
 from wdsprep.jobs.passes import Pass, work_on_round
 from wdsprep.jobs.ranks.cluster import Ranks
-from wdsprep.jobs.ranks.messages import Briefing, Finish, Report, Round
+from wdsprep.jobs.ranks.messages import Finish, PassOrder, Report, Round
 from wdsprep.jobs.ranks.store import LeaderLost
 from wdsprep.records import Failure
 
@@ -36,7 +36,7 @@ class Follower:
     def _reply(self, report: Report) -> None:
         self._cluster.reply(report.model_copy(update={"status": self._cluster.status()}))
 
-    def _try(self, order: Briefing | Round) -> Report:
+    def _try(self, order: PassOrder | Round) -> Report:
         name = f"rank {self._cluster.rank}"
         try:
             return self._carry_out(order, self._passes[order.pass_name])
@@ -53,8 +53,8 @@ class Follower:
         self._faults[order.pass_name] = fault
         return fault
 
-    def _carry_out(self, order: Briefing | Round, work: Pass[Any]) -> Report:
-        if isinstance(order, Briefing):
+    def _carry_out(self, order: PassOrder | Round, work: Pass[Any]) -> Report:
+        if isinstance(order, PassOrder):
             kind = next(kind for kind in work.orders if kind.__name__ == order.kind)
             answer = work.obey(kind.model_validate(order.fields), self._cluster.rank)
             return Report(answer=None if answer is None else answer.model_dump())

@@ -8,7 +8,7 @@ from wdsprep.jobs.console import Console
 from wdsprep.jobs.passes import Pass, work_on_round
 from wdsprep.jobs.progress import Progress, Totals, watching
 from wdsprep.jobs.ranks.cluster import Cluster
-from wdsprep.jobs.ranks.messages import Briefing, Message, Round
+from wdsprep.jobs.ranks.messages import Message, PassOrder, Round
 from wdsprep.records import Failure
 
 T = TypeVar("T")
@@ -73,11 +73,11 @@ class Leader:
 
     def tell(self, work: Pass[Any], order: Message) -> None:
         """Has every other rank call `work.obey` with the order, and does not wait for them."""
-        self._brief(work, order, wants_answer=False)
+        self._send_order(work, order, wants_answer=False)
 
     def ask(self, work: Pass[Any], order: Message, kind: type[Answer]) -> dict[int, Answer | None]:
         """The other ranks' answers. That of a rank that has died or failed is None, and the next round reports it."""
-        self._brief(work, order, wants_answer=True)
+        self._send_order(work, order, wants_answer=True)
         answers: dict[int, Answer | None] = {}
         for rank, report in self._cluster.collect().items():
             if report and report.error:
@@ -85,7 +85,7 @@ class Leader:
             answers[rank] = None if report is None or report.answer is None else kind.model_validate(report.answer)
         return answers
 
-    def _brief(self, work: Pass[Any], order: Message, wants_answer: bool) -> None:
+    def _send_order(self, work: Pass[Any], order: Message, wants_answer: bool) -> None:
         if self.world > 1:
             kind, fields = type(order).__name__, order.model_dump()
-            self._cluster.send(Briefing(pass_name=work.name, kind=kind, fields=fields, wants_answer=wants_answer))
+            self._cluster.send(PassOrder(pass_name=work.name, kind=kind, fields=fields, wants_answer=wants_answer))

@@ -1,6 +1,6 @@
 """What the ranks say to each other. Rank 0 sends orders, and the others reply with a Report.
 
-    Briefing    a message that belongs to a pass. It gets a reply only if it asks for one
+    PassOrder   a message that belongs to a pass. It gets a reply only if it asks for one
     Round       claim and work on the units that have just been posted
     Finish      this is how the job ended
 
@@ -39,12 +39,12 @@ class Status(Message, frozen=True):
 class Report(Message, frozen=True):
     failures: dict[str, Failure] = {}  # by source
     error: str | None = None  # ends the job
-    answer: dict[str, Any] | None = None  # to a briefing
+    answer: dict[str, Any] | None = None  # to a PassOrder
     status: Status = Status()
 
 
-class Briefing(Message, frozen=True):
-    order: Literal["briefing"] = "briefing"
+class PassOrder(Message, frozen=True):
+    order: Literal["of a pass"] = "of a pass"
     pass_name: str
     kind: str  # the name of a class among the pass's `orders`
     fields: dict[str, Any]
@@ -69,7 +69,7 @@ class Finish(Message, frozen=True):
     usage_error: str | None = None
 
 
-Order = Briefing | Round | Finish
+Order = PassOrder | Round | Finish
 
 
 @functools.cache
