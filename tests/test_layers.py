@@ -9,11 +9,12 @@ import wdsprep
 LAYERS = [
     {"errors", "records", "limits", "text", "processes", "plugins"},
     {"media", "storage"},
-    {"dataset", "loader"},
-    {"jobs"},
+    {"dataset"},
+    {"loader", "jobs"},
     {"sources", "encoders"},
     {"recipe"},
-    {"plan", "pipeline", "run", "export", "audit", "remixing", "deriving"},
+    {"plan", "pipeline"},
+    {"run", "export", "audit", "remixing", "deriving"},
     {"commands"},
     {"encode", "__main__", "__init__"},
 ]

@@ -39,7 +39,7 @@ Members = dict[str, bytes]  # by their names after the KEY
 Place = tuple[int, int]  # a shard and a row
 
 
-class Briefing(Message, frozen=True):
+class CopyOrder(Message, frozen=True):
     """What rank 0 knows when the first pass is over."""
 
     plan: dict[str, Any]  # the new dataset's outline
@@ -164,8 +164,8 @@ class _ShardCopy:
         return sum(bool(fate.places) for fate in self._fates)
 
 
-class CopyPass(Pass[Unit]):
-    orders = (Briefing,)
+class JoiningPass(Pass[Unit]):
+    orders = (CopyOrder,)
 
     def __init__(self, site: Site, scratch: Folder) -> None:
         super().__init__()
@@ -179,7 +179,7 @@ class CopyPass(Pass[Unit]):
         return posted_unit(data)
 
     def obey(self, order: Message, rank: int) -> None:
-        assert isinstance(order, Briefing)
+        assert isinstance(order, CopyOrder)
         self._plan, self._whereabouts_name = Plan.from_json(order.plan), order.whereabouts
         self._site.ledger.follow(self._plan.generation)
 

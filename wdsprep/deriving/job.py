@@ -14,7 +14,7 @@ from wdsprep.dataset.manifest import Checksummed
 from wdsprep.dataset.opening import open_uncached
 from wdsprep.dataset.reader import Reader
 from wdsprep.deriving.computing import Assignment, ComputeJob, scratch_name
-from wdsprep.deriving.copying import Briefing, CopyPass
+from wdsprep.deriving.copying import CopyOrder, JoiningPass
 from wdsprep.deriving.kept import reads_view_files
 from wdsprep.deriving.parents import Parent
 from wdsprep.deriving.pictures import Pictures
@@ -43,7 +43,7 @@ class DeriveJob(EncodeJob):
         super().__init__([parent.location for parent in parents], out, recipe, options)
         self._parents, self._pictures = parents, Pictures(parents, self.site.context)
         self._computing = ComputeJob(self.ledger.folder, recipe, options)
-        self._copying = CopyPass(self.site, self._computing.ledger.folder)
+        self._copying = JoiningPass(self.site, self._computing.ledger.folder)
 
     def passes(self) -> list[Pass[Any]]:
         return [*self._computing.passes(), self._copying]
@@ -156,7 +156,7 @@ class DeriveJob(EncodeJob):
             with self.console.if_long("Still indexing the new columns"):
                 build_whereabouts(scratch, f"{name}.sqlite", renamed if self._may_repeat_keys(draft) else ())
             self.console.note(f"Shards to copy, with the new columns: {len(pending):,}")
-        briefing = Briefing(plan=draft.plan.outline(), whereabouts=f"{name}.sqlite")
+        briefing = CopyOrder(plan=draft.plan.outline(), whereabouts=f"{name}.sqlite")
         leader.tell(self._copying, briefing)
         self._copying.obey(briefing, 0)
         leader.run(self._copying, pending, Progress(len(share), len(share) - len(pending), None))

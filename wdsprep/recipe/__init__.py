@@ -81,7 +81,7 @@ else:
     _WithSections = create_model("Sections", __base__=_Start, **{name: _section(x) for name, x in SECTIONS.items()})
 
 
-class Entry(NamedTuple):
+class EncoderEntry(NamedTuple):
     """One encoder of a recipe."""
 
     name: str
@@ -141,17 +141,17 @@ class Recipe(_WithSections):
         others = {name: view.as_view(name, self.image) for name, view in self.views.items()}
         return {MAIN: View(MAIN, MAIN, self.image)} | others
 
-    def encoder_entries(self) -> list[Entry]:
+    def encoder_entries(self) -> list[EncoderEntry]:
         entries = []
         if self.vae:
-            entries.append(Entry("latent", "vae", self.vae))
+            entries.append(EncoderEntry("latent", "vae", self.vae))
             latent_views = [name for name, view in self.views.items() if view.store == "latent"]
-            entries += [Entry(f"{name}_latent", "vae", self.vae, name) for name in latent_views]
+            entries += [EncoderEntry(f"{name}_latent", "vae", self.vae, name) for name in latent_views]
         if self.model and self.prompt:
             prompt = PipelinePrompt(model=self.model, **dict(self.prompt))
-            entries.append(Entry(NAME, "prompt", prompt, prompt.view or MAIN))
+            entries.append(EncoderEntry(NAME, "prompt", prompt, prompt.view or MAIN))
         for section in SECTIONS:
-            entries += [Entry(name, f"{section}.{name}", spec) for name, spec in getattr(self, section).items()]
+            entries += [EncoderEntry(name, f"{section}.{name}", spec) for name, spec in getattr(self, section).items()]
         return entries
 
     def plugins(self, without: Collection[str] = ()) -> dict[str, str]:

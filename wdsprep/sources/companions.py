@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from wdsprep.records import picture_name
 from wdsprep.sources.base import Context
 from wdsprep.sources.names import family, is_image, prefixes, split_suffix, with_separator, without_image_suffix
-from wdsprep.sources.pairing import Group, pair_by_name
+from wdsprep.sources.pairing import SampleFiles, pair_by_name
 from wdsprep.sources.remarks import MASKS
 
 _MASK_SUFFIX = re.compile(r"[-_.]mask(label)?$", re.IGNORECASE)
@@ -62,16 +62,16 @@ def lies_apart(name: str, context: Context) -> bool:
 class _Images:
     """Finds the samples that a file may belong to."""
 
-    def __init__(self, groups: Sequence[Group], names: Sequence[str], chosen: str | None) -> None:
+    def __init__(self, groups: Sequence[SampleFiles], names: Sequence[str], chosen: str | None) -> None:
         self._groups, self._names, self._chosen = [x for x in groups if not x.strays], names, chosen
 
-    def _stem(self, group: Group) -> str:
+    def _stem(self, group: SampleFiles) -> str:
         if self._chosen and self._chosen.startswith(("-", "_")):  # as in `a_target.png` beside `a_source.png`
             return _composed(_without_suffix(self._names[group.first], self._chosen) or "")
         return _composed(group.key)
 
     @functools.cached_property
-    def _by_stem(self) -> dict[str, list[Group]]:
+    def _by_stem(self) -> dict[str, list[SampleFiles]]:
         exact, shortened = defaultdict(list), defaultdict(list)
         for group in self._groups:
             exact[self._stem(group)].append(group)
@@ -81,7 +81,7 @@ class _Images:
         return {**shortened, **exact}
 
     @functools.cached_property
-    def _by_stem_less_a_folder(self) -> dict[str, list[Group]]:
+    def _by_stem_less_a_folder(self) -> dict[str, list[SampleFiles]]:
         found = defaultdict(list)
         for group in self._groups:
             parts = self._stem(group).split("/")
@@ -89,15 +89,15 @@ class _Images:
                 found[stem].append(group)
         return dict(found)
 
-    def named(self, stem: str) -> list[Group]:
+    def named(self, stem: str) -> list[SampleFiles]:
         return self._by_stem.get(_composed(stem), [])
 
-    def beside(self, stem: str) -> list[Group]:
+    def beside(self, stem: str) -> list[SampleFiles]:
         """`stem` is that of a file in a sibling folder, less that folder."""
         return self.named(stem) or self._by_stem_less_a_folder.get(_composed(stem), [])
 
 
-def _attach(owners: Sequence[Group], suffix: str, position: int, names: Sequence[str]) -> None:
+def _attach(owners: Sequence[SampleFiles], suffix: str, position: int, names: Sequence[str]) -> None:
     """`a.jpg` and `a.png` may share a file. Images in different folders, or of one name, may not."""
     own_names = {names[group.first] for group in owners}
     is_clear = len(own_names) == len(owners) and len({name.rpartition("/")[0] for name in own_names}) == 1
@@ -135,7 +135,7 @@ def _adopt(position: int, images: _Images, names: Sequence[str], context: Contex
     return True
 
 
-def _masked_by(mask: Group, images: _Images) -> list[Group]:
+def _masked_by(mask: SampleFiles, images: _Images) -> list[SampleFiles]:
     """Empty for an image that is no mask. `ski_mask.jpg` is one only if there is a `ski.jpg`."""
     stems = [_MASK_SUFFIX.sub("", mask.key)]
     if folder := _MASK_FOLDER.search(mask.key):
@@ -146,7 +146,7 @@ def _masked_by(mask: Group, images: _Images) -> list[Group]:
     return [group for stem in stems for group in images.named(stem) if group is not mask]
 
 
-def _is_a_mask(group: Group, images: _Images, names: Sequence[str], context: Context) -> bool:
+def _is_a_mask(group: SampleFiles, images: _Images, names: Sequence[str], context: Context) -> bool:
     if context.spec.masks_are_samples or "mask" not in group.key.lower():
         return False
     owners = _masked_by(group, images)
@@ -157,14 +157,14 @@ def _is_a_mask(group: Group, images: _Images, names: Sequence[str], context: Con
     return True
 
 
-def _mark_namesakes(groups: Sequence[Group]) -> None:
+def _mark_namesakes(groups: Sequence[SampleFiles]) -> None:
     """A joined table may name an image without its folder, which is ambiguous for these."""
     uses = Counter(key.rpartition("/")[2] for key in {group.key for group in groups if not group.problem})
     for group in groups:
         group.has_namesake = uses[group.key.rpartition("/")[2]] > 1
 
 
-def pair(names: Sequence[str], context: Context, without: Sequence[int] = ()) -> list[Group]:
+def pair(names: Sequence[str], context: Context, without: Sequence[int] = ()) -> list[SampleFiles]:
     """The samples that these files make, in the order of their images. Those at `without` are no part of any."""
     view_files = list(_view_files(names, context))
     taken = {*without, *(position for position, _, _ in view_files)}
@@ -181,7 +181,7 @@ def pair(names: Sequence[str], context: Context, without: Sequence[int] = ()) ->
         owners = images.beside(stem) if file.endswith("/") else images.named(stem)
         _attach(owners, picture_name(file), position, names)
         if not owners:
-            kept.append(Group(stem, position, problem=("no_image", names[position]), strays=(position,)))
+            kept.append(SampleFiles(stem, position, problem=("no_image", names[position]), strays=(position,)))
     if context.is_joined:
         _mark_namesakes(kept)
     return sorted(kept, key=lambda group: group.first)

@@ -11,7 +11,7 @@ from wdsprep.sources import fields
 from wdsprep.sources.base import Context
 from wdsprep.sources.kinds import kind_by_name
 from wdsprep.sources.names import CAPTION_SUFFIXES
-from wdsprep.sources.pairing import Group
+from wdsprep.sources.pairing import SampleFiles
 from wdsprep.sources.remarks import kind_of_doubt
 from wdsprep.text import Decoder, parse_json
 
@@ -24,7 +24,7 @@ def check_size(name: str, size: int, context: Context) -> None:
 class _Sidecars:
     """The small files beside one image."""
 
-    def __init__(self, group: Group, read: Callable[[int], bytes], context: Context) -> None:
+    def __init__(self, group: SampleFiles, read: Callable[[int], bytes], context: Context) -> None:
         self._positions, self._read, self._context = group.sidecars, read, context
         self.decoder = Decoder(context.spec.encoding)
         self.texts: dict[str, str] = {}
@@ -79,14 +79,14 @@ class _Sidecars:
         return text
 
 
-def _skip(group: Group, reason: str, detail: str) -> Skip:
+def _skip(group: SampleFiles, reason: str, detail: str) -> Skip:
     if reason == "no_image" and kind_by_name(detail) in ("tar", "zip"):
         reason = "nested_archive"
     return Skip(group.key, reason, detail)
 
 
 def to_sample(
-    group: Group, read: Callable[[int], bytes], context: Context, progress: float, label: int | str | None = None
+    group: SampleFiles, read: Callable[[int], bytes], context: Context, progress: float, label: int | str | None = None
 ) -> Sample | Skip:
     """Reads a group's small files. `read` takes one of its positions. A given `label` stands before the files' own."""
     if group.problem:

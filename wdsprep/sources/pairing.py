@@ -9,7 +9,7 @@ from wdsprep.sources.remarks import REPEATS
 
 
 @dataclass(slots=True)
-class Group:
+class SampleFiles:
     """One sample's files, as positions in the list of names that it was made from."""
 
     key: str
@@ -24,14 +24,14 @@ class Group:
         self.remarks = {name: example} | (self.remarks or {})
 
 
-def _pair_family(names: Sequence[str], positions: list[int], chosen: str | None) -> list[Group]:
-    images: list[Group] = []
-    owners: dict[str, list[Group]] = defaultdict(list)
+def _pair_family(names: Sequence[str], positions: list[int], chosen: str | None) -> list[SampleFiles]:
+    images: list[SampleFiles] = []
+    owners: dict[str, list[SampleFiles]] = defaultdict(list)
     others: dict[str, list[int]] = defaultdict(list)
     for position in positions:
         name = names[position]
         if is_image(name, chosen):
-            images.append(group := Group(name.rpartition(".")[0], position))
+            images.append(group := SampleFiles(name.rpartition(".")[0], position))
             if any(names[other.first] == name for other in owners[name]):
                 group.remark(REPEATS, name)
             owners[name].append(group)
@@ -39,7 +39,7 @@ def _pair_family(names: Sequence[str], positions: list[int], chosen: str | None)
         else:
             others[name].append(position)
 
-    def attach(groups: list[Group], suffix: str, copies: list[int]) -> None:
+    def attach(groups: list[SampleFiles], suffix: str, copies: list[int]) -> None:
         # An archive can hold a name twice. Equal counts pair up in order; anything else would be a guess.
         repeats = len({names[group.first] for group in groups}) < len(groups)
         for number, group in enumerate(groups):
@@ -59,25 +59,25 @@ def _pair_family(names: Sequence[str], positions: list[int], chosen: str | None)
             unowned.append(name)
     if not unowned:
         return images
-    heirs: dict[str, list[Group]] = defaultdict(list)  # `a.input.jpg` may have `a.txt`
+    heirs: dict[str, list[SampleFiles]] = defaultdict(list)  # `a.input.jpg` may have `a.txt`
     for group in images:
         for prefix in prefixes(group.key):
             heirs[prefix].append(group)
-    orphans: dict[str, Group] = {}
+    orphans: dict[str, SampleFiles] = {}
     for name in sorted(unowned, key=len, reverse=True):
         stem, suffix = split_suffix(name)
         if stem in heirs:
             attach(heirs[stem], suffix.lower(), others[name])
         else:
             key = stem if images else family(name)
-            orphan = orphans.setdefault(key, Group(key, others[name][0]))
+            orphan = orphans.setdefault(key, SampleFiles(key, others[name][0]))
             orphan.strays += tuple(others[name])
             if others[name][0] <= orphan.first:
                 orphan.first, orphan.problem = others[name][0], ("no_image", name)
     return [*images, *orphans.values()]
 
 
-def pair_by_name(names: Sequence[str], positions: Iterable[int], chosen: str | None) -> list[Group]:
+def pair_by_name(names: Sequence[str], positions: Iterable[int], chosen: str | None) -> list[SampleFiles]:
     """The samples that the files at these positions make. `chosen` is the images' suffix."""
     families: dict[str, list[int]] = defaultdict(list)
     for position in positions:

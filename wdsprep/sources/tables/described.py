@@ -9,7 +9,7 @@ from wdsprep.records import picture_name
 from wdsprep.sources import companions
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.names import CAPTION_SUFFIXES, spelling
-from wdsprep.sources.pairing import Group
+from wdsprep.sources.pairing import SampleFiles
 from wdsprep.sources.remarks import UNREAD_TABLE, describe_remark
 from wdsprep.sources.tables import metadata
 
@@ -48,7 +48,7 @@ class Described:
     def images(self) -> list[str]:
         return [self._names[group.first] for group in self.groups if not group.problem]
 
-    def row(self, group: Group) -> metadata.Row:
+    def row(self, group: SampleFiles) -> metadata.Row:
         if not self.rows:
             return _NO_ROW
         return self.rows.get(spelling(self._names[group.first]), _NO_ROW)

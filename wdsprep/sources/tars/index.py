@@ -13,7 +13,7 @@ from wdsprep.records import Sample, Skip
 from wdsprep.sources import companions, members
 from wdsprep.sources.base import Context
 from wdsprep.sources.names import is_junk, tidy
-from wdsprep.sources.pairing import Group
+from wdsprep.sources.pairing import SampleFiles
 from wdsprep.sources.tars.tables import TablesInside, may_describe_images
 from wdsprep.storage import tar
 from wdsprep.storage.liveness import beat
@@ -29,7 +29,7 @@ def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
     return os.pread(file.fileno(), size, offset)
 
 
-def cut_off(group: Group) -> Group:
+def cut_off(group: SampleFiles) -> SampleFiles:
     return dataclasses.replace(group, problem=("damaged", "the source ends before the sample does"))
 
 
@@ -82,7 +82,7 @@ class _Index:
             raise Rejected("damaged", f"the source ends inside {name}")
         return data
 
-    def unless_cut_off(self, groups: list[Group]) -> list[Group]:
+    def unless_cut_off(self, groups: list[SampleFiles]) -> list[SampleFiles]:
         if not (self.damage and groups):
             return groups
         if len(groups) == 1:  # nothing says which members it should have

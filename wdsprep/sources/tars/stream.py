@@ -8,7 +8,7 @@ from wdsprep.records import Sample, Skip
 from wdsprep.sources import companions, members
 from wdsprep.sources.base import Context
 from wdsprep.sources.names import is_junk, tidy
-from wdsprep.sources.pairing import Group
+from wdsprep.sources.pairing import SampleFiles
 from wdsprep.sources.tars.index import cut_off
 from wdsprep.sources.tars.tables import may_describe_images
 from wdsprep.storage import tar
@@ -50,7 +50,7 @@ class _Family:
 
 def read_stream(plain: Decompressed, size: int | None, context: Context) -> Iterator[Sample | Skip]:
     stream, current, seen = ForwardReader(io.BufferedReader(plain, 2**16)), _Family(""), set[int]()
-    previous: Group | None = None
+    previous: SampleFiles | None = None
     damage = None
     try:
         for entry in tar.entries(stream.read_at):

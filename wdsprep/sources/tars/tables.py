@@ -10,7 +10,7 @@ from wdsprep.records import Sample, Skip
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.names import spelling
-from wdsprep.sources.pairing import Group
+from wdsprep.sources.pairing import SampleFiles
 from wdsprep.sources.remarks import ABOUT_A_TAR, UNREAD_TABLE, describe_remark
 from wdsprep.sources.tables import metadata
 from wdsprep.sources.tables.described import Described
@@ -52,7 +52,7 @@ class TablesInside:
                 described.unread(f"{_TAR}/{name}")
         return cls(described, names, listing.origins, next(iter(warnings), ""), context)
 
-    def apply(self, sample: Sample | Skip, group: Group) -> Sample | Skip:
+    def apply(self, sample: Sample | Skip, group: SampleFiles) -> Sample | Skip:
         if isinstance(sample, Skip):
             return sample
         row, remarks = self._described.row(group), dict(sample.remarks)

@@ -11,7 +11,7 @@ from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.finding import patterns
 from wdsprep.sources.names import CAPTION_SUFFIXES, is_image, spelling
 from wdsprep.sources.packing import packed_units
-from wdsprep.sources.pairing import Group
+from wdsprep.sources.pairing import SampleFiles
 from wdsprep.sources.remarks import MASKS, describe_remark
 from wdsprep.sources.tables import metadata
 from wdsprep.sources.tables.described import Described
@@ -77,7 +77,7 @@ class Catalog:
         for name in tables[:_MOST_TABLES_TO_NAME]:
             self._described.unread(f"{self._source}/{name}")
 
-    def _without_other_files(self) -> list[Group]:
+    def _without_other_files(self) -> list[SampleFiles]:
         """Images, and captions that lack one. Any other file is no sample."""
         groups, others = [], []
         for group in self._described.groups:
@@ -136,7 +136,7 @@ class Catalog:
             listing.labels, listing.origins["labels"] = True, origin
         return class_of
 
-    def _row(self, group: Group, describe: Describe, class_of: classes.ClassOf | None) -> tuple[Any, ...]:
+    def _row(self, group: SampleFiles, describe: Describe, class_of: classes.ClassOf | None) -> tuple[Any, ...]:
         if group.problem:
             return Listed(group.key, group.problem), []
         name, row = self._names[group.first], self._described.row(group)
@@ -176,7 +176,7 @@ def to_sample(row: Any, read: Callable[[Any, Any], bytes], context: Context, pro
         return Skip(entry.key, *entry.problem)
     has_namesake, unversioned = row[2:]
     files, suffixes = [*zip(entry.files, places, strict=True), *unversioned.values()], [*entry.suffixes, *unversioned]
-    group = Group(entry.key, 0, {suffix: at for at, suffix in enumerate(suffixes, 1)}, has_namesake=has_namesake)
+    group = SampleFiles(entry.key, 0, {suffix: at for at, suffix in enumerate(suffixes, 1)}, has_namesake=has_namesake)
     sample = members.to_sample(group, lambda at: read(*files[at]), context, progress, entry.label)
     if isinstance(sample, Skip):
         return sample

@@ -46,7 +46,7 @@ class Link:
 
 
 @dataclass
-class Survey:
+class ListSurvey:
     """`repeats` and `addresses` are those of `Slice`, for the whole list and packed in blocks."""
 
     count: int = 0
@@ -75,7 +75,7 @@ def _earlier_equals(values: np.ndarray) -> np.ndarray:
     return counts
 
 
-def _survey(rows: Iterator[Row], column: str, keeps_addresses: bool) -> Survey:
+def _survey(rows: Iterator[Row], column: str, keeps_addresses: bool) -> ListSurvey:
     digests, addresses, is_signed = bytearray(), [], False
     while block := [_address(row, column) for row in itertools.islice(rows, _BLOCK)]:
         urls = list(map(without_credentials, block))
@@ -85,7 +85,7 @@ def _survey(rows: Iterator[Row], column: str, keeps_addresses: bool) -> Survey:
             addresses.append(pack(["" if x == url else x for x, url in zip(block, urls, strict=True)]))
     counts = _earlier_equals(np.frombuffer(digests, np.uint64))
     repeats = [pack(counts[start : start + _BLOCK].tolist()) for start in range(0, len(counts), _BLOCK)]
-    return Survey(len(counts), repeats, addresses if is_signed else [])
+    return ListSurvey(len(counts), repeats, addresses if is_signed else [])
 
 
 def _copying(rows: Iterator[Row], source: File, raw: Folder, name: str) -> Iterator[Row]:
@@ -106,7 +106,7 @@ def _copying(rows: Iterator[Row], source: File, raw: Folder, name: str) -> Itera
 
 def survey_list(
     table: Table, source: File, column: str, tag: str, most: int | None, raw: Folder
-) -> tuple[File, Survey]:
+) -> tuple[File, ListSurvey]:
     """The parquet file to read slices from, and the survey. `tag` stands for this version of the list.
 
     The raw folder keeps both for the next run, except a survey that holds credentials.
@@ -116,7 +116,7 @@ def survey_list(
     is_text = not table.parquet
     lacks_copy = is_text and not raw.exists(copy_name)
     if not lacks_copy and (stored := raw.read(survey_name)):
-        survey = Survey(**json.loads(stored))
+        survey = ListSurvey(**json.loads(stored))
     else:
         rows: Iterator[Row] = itertools.islice(table.rows([column]), most)
         survey = _survey(_copying(rows, source, raw, copy_name) if lacks_copy else rows, column, is_text)
