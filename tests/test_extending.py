@@ -10,7 +10,7 @@ import pytest
 
 import wdsprep
 from wdsprep.media.images.spec import View
-from wdsprep.recipe import Entry, Recipe
+from wdsprep.recipe import EncoderEntry, Recipe
 
 SOURCE = '''
 """A text file with a grey level on each line."""
@@ -107,7 +107,7 @@ def test_a_second_view_needs_only_the_recipe_to_name_it(tmp_path, encode, cli, m
 
     monkeypatch.setattr(Recipe, "all_views", with_small_view)
     monkeypatch.setattr(
-        Recipe, "encoder_entries", lambda x: [*entries(x), Entry("small_latent", "vae", x.vae, "small")]
+        Recipe, "encoder_entries", lambda x: [*entries(x), EncoderEntry("small_latent", "vae", x.vae, "small")]
     )
     out = encode(source, fields)
     np.testing.assert_array_equal(kit.stack(out), kit.stack(alone[32]))
@@ -120,7 +120,7 @@ def test_a_second_view_needs_only_the_recipe_to_name_it(tmp_path, encode, cli, m
 def test_a_second_view_has_its_own_noise_and_is_copied_like_the_first(tmp_path, encode, monkeypatch):
     views, entries = Recipe.all_views, Recipe.encoder_entries
     monkeypatch.setattr(Recipe, "all_views", lambda x: views(x) | {"twin": View("twin", "image", x.image)})
-    monkeypatch.setattr(Recipe, "encoder_entries", lambda x: [*entries(x), Entry("twin", "vae", x.vae, "twin")])
+    monkeypatch.setattr(Recipe, "encoder_entries", lambda x: [*entries(x), EncoderEntry("twin", "vae", x.vae, "twin")])
     out = encode(kit.write_tars(tmp_path / "in", 1, 2))
     sample = wdsprep.Dataset(out)[0]
     assert (sample["twin"] != sample["latent"]).float().mean() > 0.9

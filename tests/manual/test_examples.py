@@ -28,7 +28,7 @@ NOT_RUN = {
     "it reads or writes at an outside host": r"\b(https?|hf|s3|gs)://|^hf upload|--nnodes",
     "it needs Slurm": r"\b(sbatch|srun|scancel|scontrol|squeue|sacct)\b",
     "it needs a GPU": r"^make gpu-report",
-    "it is a long benchmark or stress run": r"^make bench|scripts[./](bench|chaos|fuzz)",
+    "it is a long benchmark or stress run": r"^make bench|stress/(chaos|fuzz)",
 }
 NEEDS_AN_EARLIER_ONE = "it reads the output of a command that is not run"
 # These libraries need an environment of their own, in which tests/export/test_outside_readers.py runs their blocks.

@@ -111,3 +111,12 @@ def test_with_no_known_picture_a_renamed_and_edited_folder_does_not_count_twice_
     with pytest.raises(UsageError, match="--update --missing drop"):
         encode(renamed, NO_VAE, out)
     assert kit.captions(encode(renamed, NO_VAE, out, update=True, missing="drop")) == ["caption 0", "fixed"]
+
+
+def test_a_different_copy_replaces_a_source_that_is_still_there_only_when_told(tmp_path, encode):
+    first, fewer = (kit.write_files(tmp_path / name, kit.pairs(range(n))) for name, n in (("all", 12), ("some", 9)))
+    out = encode(first, {"vae": "none"})
+    with pytest.raises(UsageError, match="To store both, name both"):
+        encode(fewer, {"vae": "none"}, out=out, update=True)
+    assert len(kit.samples(out)) == 12
+    assert len(kit.samples(encode(fewer, {"vae": "none"}, out=out, update=True, missing="drop"))) == 9

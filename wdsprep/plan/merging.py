@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from wdsprep.errors import UsageError
 from wdsprep.jobs.receipts import Receipt
 from wdsprep.plan import gone
 from wdsprep.plan.moves import find_moves
@@ -165,6 +166,17 @@ def _refuse_changes(merged: Merged, receipts: Mapping[int, Receipt], folder: Fol
     raise refusal(folder, "source", refused, advice)
 
 
+def _refuse_a_replacement(merged: Merged) -> None:
+    """A source that differs from one that is still there may be an edited copy of it, or another source."""
+    changed = {unit.source for unit in merged.changed.values()}
+    for new, old in merged.moves.items():
+        if old in changed and gone.is_another_file(old, new):
+            raise UsageError(
+                f"{new} begins with the same pictures as {old}, but is not the same. To store both, name both. "
+                f"To replace the samples of {old}, add --missing drop"
+            )
+
+
 def _without_pictures(merged: Merged, receipts: Mapping[int, Receipt], context: Context) -> list[str]:
     """The tables that are as they were, while all the files that they name are gone."""
     return [
@@ -217,6 +229,8 @@ def merge(
     merged = match(stored.units, listing, receipts, context)
     if not context.updating:
         _refuse_changes(merged, receipts, out)
+    elif context.missing != "drop":
+        _refuse_a_replacement(merged)
     _settle_what_is_gone(merged, stored, names, receipts, context)
     if merged.dropped:
         listing.warn(f"dropping what is gone: {gone.describe_gone(merged.dropped)}")
