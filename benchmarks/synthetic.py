@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from wdsprep.dataset.codecs.members import encode_image
 from wdsprep.dataset.columns import CAPTION, LABEL, RECORD, Column
 from wdsprep.dataset.manifest import Runtime
 from wdsprep.encoders.base import Arrays
 from wdsprep.jobs.ledger import Ledger
-from wdsprep.pipeline.stages.prepare import encode_image
 from wdsprep.plan import completion
 from wdsprep.plan.plan import Plan, save_plan
 from wdsprep.recipe import Recipe

@@ -95,7 +95,7 @@ def test_sources_that_have_moved_or_changed(tmp_path, encode, vision, cli, packi
     new = encode(old, vision, recipe=None, complete=False)
     assert re.search("the picture 1 of .* has changed.*--accept-damaged", *encode.result.failures.values())
     encode(old, vision, out=new, recipe=None, accept_damaged=True)
-    assert [(skip["key"], skip["reason"]) for skip in kit.skips(new)] == [("1", "no_original")]
+    assert [(skip["source_key"], skip["reason"]) for skip in kit.skips(new)] == [("1", "no_original")]
     assert kit.captions(new) == [caption for caption in kit.captions(old) if caption != "caption 1"]
 
 

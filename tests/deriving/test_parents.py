@@ -201,3 +201,30 @@ def test_two_ranks_make_the_shards_of_one(tmp_path, encode, derive, vae_path):
     flags = ["--set", "views.hi.size=64", "--device", "cpu", "--precision", "fp32", "--threads", 1, "--batch-size", 1]
     kit.finish(kit.start(mixed, "--out", tmp_path / "new", *flags, launcher=kit.ranks(2)))
     assert kit.digests(tmp_path / "new") == kit.digests(derive(mixed, {"views.hi.size": 64}, batch_size=1))
+
+
+def test_a_datasets_shards_are_not_taken_for_photos_unless_told(tmp_path, encode):
+    old = encode(photos(tmp_path / "photos", range(4)), PIXELS)
+    with pytest.raises(UsageError, match="is a dataset of wdsprep's.*--kind tar"):
+        encode(f"{old}/shard-*.tar", PIXELS)
+    assert len(kit.samples(encode(f"{old}/shard-*.tar", PIXELS | {"source.kind": "tar"}))) == 4
+
+
+def test_encode_and_remix_give_a_repeated_key_the_same_successor(tmp_path, encode, derive):
+    source = photos(tmp_path / "photos", range(3))
+    parents = [encode(source, PIXELS), encode(source, PIXELS)]
+    wdsprep.remix(parents, tmp_path / "merged", quiet=True)
+    assert keys(derive(parents)) == keys(tmp_path / "merged")
+
+
+def test_the_past_goes_on_through_new_columns_and_an_update_that_names_one_parent(tmp_path, encode, derive):
+    first, second = photos(tmp_path / "a", range(3)), photos(tmp_path / "b", [3, 4, 3], first=3)
+    wdsprep.remix(encode(second, PIXELS), unique := tmp_path / "unique", dedup="exact", quiet=True)
+    fewer = {"filter.where": "source_key != '0'"}
+    new = derive([old := encode(first, PIXELS), unique], fewer)
+    filtered = keys(old)[0]
+    encode(photos(first, [7]), PIXELS, out=old, update=True)
+    derive(old, fewer, out=new, update=True)
+    takedown = kit.write(tmp_path / "list.txt", f"5\n{filtered}\n")  # 5 gave way to 3
+    result = wdsprep.remix(new, tmp_path / "clean", drop=[takedown], quiet=True)
+    assert (kit.caption_numbers(tmp_path / "clean"), result.unmatched) == ([1, 2, 4, 7], {})

@@ -7,6 +7,7 @@ import shutil
 import sys
 
 import kit
+import models
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -296,3 +297,12 @@ def test_each_sample_is_in_one_unit_and_one_change_touches_one_unit(states, size
         assert set(cut(numbers, units)) == set(units)
         for toggled in filter(None, (numbers ^ {0}, numbers ^ {30}, numbers ^ {min(numbers)})):
             assert len(set(units) - set(cut(toggled, units))) <= 1, json.dumps(sorted(toggled))
+
+
+def test_an_update_does_not_vouch_for_a_damaged_empty_caption(tmp_path, encode, cli):
+    source, fields = kit.write_tars(tmp_path / "in", 1, 2), models.encoder_fields("t5 text", tmp_path) | {"vae": "none"}
+    data = bytearray((file := encode(source, fields) / "empty-caption.npz").read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+    encode(kit.write_tars(source, 2, 2), fields, out=file.parent, update=True)
+    assert "Bad: empty-caption.npz" in cli("verify", file.parent, status=1).out

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from wdsprep.audit.replay import choose_units
 from wdsprep.audit.state import State
 from wdsprep.dataset import layout
-from wdsprep.dataset.splits import TRAIN
+from wdsprep.dataset.layout import TRAIN
 from wdsprep.errors import UsageError
 from wdsprep.remixing.copy.fetching import fetching
 from wdsprep.remixing.copy.rewriting import Rewriter

@@ -83,6 +83,10 @@ class Files:
         except PermissionError:
             return None
 
+    def exists(self, name: str) -> bool:
+        """For a small file."""
+        return self.read_optional(name) is not None
+
     def read_range(self, tar: TarRecord, start: int, stop: int) -> bytes | None:
         """A part of a remote tar, straight from the server. None if that cannot be had."""
         return None

@@ -5,9 +5,9 @@ survives every change to the dataset.
 """
 
 import hashlib
-import itertools
 import json
-from collections.abc import Callable
+
+import xxhash
 
 from wdsprep.dataset.migrations import places
 
@@ -38,10 +38,9 @@ def distinct(key: str, number: int) -> str:
     return _hashed(key, "merged", number)
 
 
-def unused(key: str, shard_digest: str, is_taken: Callable[[str], bool]) -> str:
-    """A `distinct` KEY that is free. Two pictures may share a place, so there the sample's shard tells them apart."""
-    numbers = itertools.count(int(shard_digest[:12], 16) if places.place_of(key) else 1)
-    return next(new for new in (distinct(key, number) for number in numbers) if not is_taken(new))
+def first_number(record: bytes) -> int:
+    """The number to try first for a sample with this record. A count would give two merges' samples the same KEY."""
+    return 1 + xxhash.xxh32_intdigest(record) // 2
 
 
 def seed_of(key: str) -> tuple[int, int]:

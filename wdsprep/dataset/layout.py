@@ -7,6 +7,7 @@ from wdsprep.storage.output.names import STATE
 
 FORMAT_VERSION = 2
 
+TRAIN = "train"  # the folder of the side that every split has
 MANIFEST = "manifest.json"
 SIZES = "sizes.json"
 WIDS_INDEX = "wids.json"

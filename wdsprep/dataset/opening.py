@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from wdsprep.dataset import layout
+from wdsprep.dataset.changing import is_changing
 from wdsprep.dataset.files import MAX_OPEN, Files
 from wdsprep.dataset.manifest import Manifest, damaged_manifest
 from wdsprep.dataset.remote.folder import CacheFolder
@@ -44,7 +45,7 @@ def open_uncached(path: Location, shards_at_once: int) -> Files:
 def _lacks_a_manifest(files: Files) -> UsageError:
     if files.read(layout.plan_name(0)):
         return UsageError(f"{files.url} is not complete; run the command that writes it again")
-    if files.read(f"train/{layout.MANIFEST}"):
+    if files.read(f"{layout.TRAIN}/{layout.MANIFEST}"):
         return UsageError(f"{files.url} holds a dataset for each split; name one of them, such as {files.url}/train")
     return UsageError(f"{files.url} has no {layout.MANIFEST}; name the --out folder of `wdsprep encode`")
 
@@ -54,7 +55,7 @@ def read_document(files: Files) -> dict[str, Any]:
     data = files.read(layout.MANIFEST)
     if data is None:
         raise _lacks_a_manifest(files)
-    if files.read_optional(layout.CHANGING) is not None:
+    if is_changing(files.exists):
         raise UsageError(
             f"{files.url} is not complete, since it is in the middle of a change; wait for the job that changes it, "
             "or, if that has stopped, run its command again"

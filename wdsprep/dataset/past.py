@@ -44,9 +44,11 @@ def _skip_lists(reader: Reader) -> Iterator[bytes]:
 
 
 def as_past(skip: Line) -> Line:
-    """A line of a list of skips. In those of `encode`, the `key` is the sample's name in its source."""
+    """A line of a list of skips. Where `encode` skipped a source's sample, the `key` is its name there."""
     if "dataset" in skip:
         return {"step": "remix"} | upgraded_drop(skip)
+    if "source_key" in skip:
+        return {"step": "encode"} | skip
     return {"step": "encode"} | {"source_key" if name == "key" else name: value for name, value in skip.items()}
 
 
@@ -116,6 +118,17 @@ def _save(data: bytes, folder: Folder) -> Checksummed:
     if not folder.exists(name):
         folder.write(name, data)
     return Checksummed(name=name, sha256=sha256)
+
+
+def stored_in(folder: Folder) -> list[Checksummed]:
+    """All that has been handed on to this folder, by any run."""
+    found = []
+    for name in (f"{PAST}/{name}" for name in sorted(folder.names(PAST))):
+        sha256 = hashlib.sha256(folder.read(name) or b"").hexdigest()
+        if sha256[:32] not in name:
+            raise OSError(f"{folder.url}/{name} is damaged; restore it, or delete it to go on without it")
+        found.append(Checksummed(name=name, sha256=sha256))
+    return found
 
 
 def hand_on(

@@ -9,25 +9,18 @@ import os
 from dataclasses import dataclass
 
 from wdsprep.dataset import layout
+from wdsprep.dataset.changing import holds_a_dataset
 from wdsprep.dataset.files import Files
+from wdsprep.dataset.layout import TRAIN
 from wdsprep.dataset.opening import open_uncached
 from wdsprep.storage import open_folder
 from wdsprep.storage.addresses import is_http, is_url
-
-TRAIN = "train"  # every split has this side
 
 
 @dataclass(frozen=True)
 class Side:
     name: str  # empty for a dataset that is not split
     location: str  # it may hold credentials
-
-
-def _holds_a_dataset(files: Files) -> bool:
-    """An unfinished one counts, so that it is reported. Another tool's manifest.json does not."""
-    if b'"format_version"' in (files.read_optional(layout.MANIFEST) or b""):
-        return True
-    return files.read_optional(layout.plan_name(0)) is not None
 
 
 def _listed_names(root: str) -> list[str]:
@@ -55,7 +48,7 @@ def sides_of(location: str | os.PathLike[str]) -> list[Side]:
     location = os.fspath(location)
     top = location.rstrip("/")
     files, train = open_uncached(location, 1), open_uncached(f"{top}/{TRAIN}", 1)
-    if _holds_a_dataset(files) or not _holds_a_dataset(train):
+    if holds_a_dataset(files.read_optional) or not holds_a_dataset(train.read_optional):
         return [Side("", location)]
     if is_http(files.root) or files.root.startswith("hf://"):
         names = _recorded_names(train)

@@ -3,10 +3,12 @@
 import copy
 import functools
 import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from wdsprep.dataset import checked, layout
+from wdsprep.dataset.changing import is_changing
 from wdsprep.dataset.columns import Column
 from wdsprep.dataset.files import CHUNK, DamagedFile, DatasetChanged, Files, Mismatch, OpenFile, damaged
 from wdsprep.dataset.index import TarIndex, index_from_tar
@@ -20,8 +22,7 @@ _log = logging.getLogger(__name__)
 
 def stop_if_changed(files: Files, name: str, sha256: str) -> None:
     """For a file that is not as the manifest said when it was opened: a change may be the cause, and not damage."""
-    is_changing = files.read_optional(layout.CHANGING) is not None
-    if is_changing or sha256.encode() not in (files.read_optional(layout.MANIFEST) or b""):
+    if is_changing(files.exists) or sha256.encode() not in (files.read_optional(layout.MANIFEST) or b""):
         raise DatasetChanged(
             f"the dataset {files.url} has changed since it was opened, and {name} is no longer the same; "
             "open it again when the change is complete"
@@ -50,6 +51,14 @@ class TarReader:
 
     def check_digest(self) -> None:
         self.read(checked.check_digest, self.record.sha256)
+
+    def check_link(self, path: str | os.PathLike[str]) -> None:
+        """Checks the file that a hard link leads to, which need not be the one that this reader has open."""
+        try:
+            checked.check_digest(OpenFile(os.open(path, os.O_RDONLY)), self.record.sha256)
+        except Mismatch:
+            self._stop_if_changed()
+            raise damaged(self.name, "does not have its checksum") from None
 
     def chunks(self) -> Iterator[bytes]:
         """The whole file. It raises only at its end, so nothing may be published before that."""

@@ -115,7 +115,9 @@ class ComputeJob(EncodeJob):
         if not stored:
             return Draft(dataclasses.replace(fresh, units=units), None, named)
         check_same_table(named, stored, self.ledger)
-        plan = dataclasses.replace(stored, recipe=self.recipe, units=units, classes=fresh.classes, wanted=fresh.wanted)
+        plan = dataclasses.replace(
+            stored, recipe=self.recipe, units=units, classes=fresh.classes, wanted=fresh.wanted, is_checked=True
+        )
         receipts, unsound = Standing(stored, self.ledger).sort_out()
         draft = Draft(plan, stored, named, redo=dict.fromkeys(unsound))
         sort_receipts(draft, receipts, (), self.ledger)

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from wdsprep.dataset.columns import RECORD
+from wdsprep.dataset.columns import RECORD, Role, with_role
 from wdsprep.dataset.manifest import Runtime
+from wdsprep.dataset.past import Line
 from wdsprep.dataset.reader import Reader
 from wdsprep.deriving.revisit import FOUND
 from wdsprep.deriving.samples import open_parent, tag_of
@@ -24,6 +25,7 @@ from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Begin, End, Failure, Task, Unit
 from wdsprep.remixing.copy.packed import BATCH_BYTES, Packed, pack
 from wdsprep.remixing.copy.writing import CopiedBatch, DroppedBatch, RemixWriter
+from wdsprep.remixing.decide.facts import Facts
 from wdsprep.run.coordination.posting import post_unit, posted_unit
 from wdsprep.run.site import Site
 from wdsprep.sources.kinds import VOID
@@ -104,26 +106,29 @@ class _ShardCopy:
     def __init__(self, unit: Unit, parent: Reader, plan: Plan, new: _NewColumns, whereabouts: Whereabouts) -> None:
         self._unit, self._plan, self._new, self._shard = unit, plan, new, parent.shard(unit.access.shard)
         self._fates = [whereabouts.of(tag_of(key, unit.access.parent.number)) for key in self._shard.keys]
+        self._telling = with_role(parent.columns.values(), Role.MEASURES, Role.RECORD)
         self._order = [column.member for column in plan.columns]
         self.places = [place for fate in self._fates for place in fate.places]
 
-    def _record(self, row: int) -> dict[str, Any]:
-        return json.loads(self._shard.read(row, [RECORD.name])[1][0])
+    def _facts(self, row: int) -> Facts:
+        key, members = self._shard.read(row, [column.name for column in self._telling])
+        return Facts(key, {column.member: data for column, data in zip(self._telling, members, strict=True)})
 
-    def skips(self, accepts_missing: bool) -> list[dict[str, str]]:
+    def skips(self, accepts_missing: bool) -> list[Line]:
         """A sample of which the first pass says nothing lies past the limit, or else its picture was not found."""
         skips, is_cut_by_the_limit = [], self._new.reader.manifest.samples == self._plan.recipe.limit
         for row, fate in enumerate(self._fates):
             if fate.places or (is_cut_by_the_limit and not fate.skip):
                 continue
-            record = self._record(row)
+            facts = self._facts(row)
+            record = facts.record
             if not (fate.skip or accepts_missing):
                 raise NotDamage(
                     f"the picture {record['source_key']} of {record['source']} is gone, or has changed. Say where "
                     "it is with --source, or add --accept-damaged to leave out the samples without one"
                 )
             reason, detail = fate.skip or (NO_ORIGINAL, "its picture is gone, or has changed")
-            skips.append({"key": record["source_key"], "reason": reason, "detail": detail, "source": record["source"]})
+            skips.append(facts.line | {"reason": reason, "detail": detail, "source": record["source"]})
         return skips
 
     def _joined(self, key: str, kept: Members, fate: Fate, computed: dict[Place, Members]) -> tuple[bytes, list[int]]:

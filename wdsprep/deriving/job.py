@@ -1,14 +1,11 @@
 """A job that makes a dataset from prepared ones. `DeriveJob.lead` is the whole story."""
 
 import dataclasses
-import io
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from wdsprep.dataset import layout, past
+from wdsprep.dataset import empty_caption, layout, past
 from wdsprep.dataset.columns import RECORD
 from wdsprep.dataset.manifest import Checksummed
 from wdsprep.dataset.opening import open_uncached
@@ -127,12 +124,14 @@ class DeriveJob(EncodeJob):
         if folder.exists(layout.EMPTY_CAPTION):
             return
         names = [x.name for x in plan.kept if x.caption is not None and not x.view]
-        kept = Reader.open(self._parents[0].location).empty_caption() if names else {}
-        arrays = {name: kept[name] for name in names if name in kept}
-        if arrays := arrays | Reader.open(self._computing.ledger.folder.location("")).empty_caption():
-            buffer = io.BytesIO()
-            np.savez(buffer, allow_pickle=False, **arrays)
-            folder.create(layout.EMPTY_CAPTION, buffer.getvalue())
+        kept = self._readers[0].empty_caption() if names else {}
+        computed = Reader.open(self._computing.ledger.folder.location("")).empty_caption()
+        empty_caption.store(folder, {name: kept[name] for name in names if name in kept} | computed)
+
+    @property
+    def _readers(self) -> list[Reader]:
+        """Of the parents, as they were when the job began."""
+        return [Reader(open_uncached(parent.location, 1), parent.manifest) for parent in self._parents]
 
     def _stored_keys(self, draft: Draft) -> Iterator[str]:
         files = open_uncached(self.ledger.folder.location(""), 1)
@@ -156,11 +155,15 @@ class DeriveJob(EncodeJob):
             with self.console.if_long("Still indexing the new columns"):
                 build_whereabouts(scratch, f"{name}.sqlite", renamed if self._may_repeat_keys(draft) else ())
             self.console.note(f"Shards to copy, with the new columns: {len(pending):,}")
+        if len(draft.plan.sources) > 1:  # a later call may finish the dataset, and name only some of them
+            self.past()
         briefing = CopyOrder(plan=draft.plan.outline(), whereabouts=f"{name}.sqlite")
         leader.tell(self._copying, briefing)
         self._copying.obey(briefing, 0)
         leader.run(self._copying, pending, Progress(len(share), len(share) - len(pending), None))
 
     def past(self) -> list[Checksummed]:
-        readers = [Reader.open(parent.location) for parent in self._parents]
-        return past.hand_on(readers, self.ledger.folder, self.console.warn)
+        """A parent that this call leaves out has handed its past on in an earlier run."""
+        own = past.hand_on(self._readers, self.ledger.folder, self.console.warn)
+        has_other_parents = set(self._draft.plan.sources) - {parent.name for parent in self._parents}
+        return past.stored_in(self.ledger.folder) if has_other_parents else own

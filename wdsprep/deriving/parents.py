@@ -1,19 +1,19 @@
 """Finds the prepared datasets among a call's sources."""
 
-import json
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wdsprep.dataset import layout
+from wdsprep.dataset.changing import holds_a_dataset
 from wdsprep.dataset.manifest import Manifest, ShardEntry
 from wdsprep.dataset.meaning import Combination, check_agreement
-from wdsprep.dataset.opening import open_uncached
+from wdsprep.dataset.opening import open_uncached, read_manifest
 from wdsprep.dataset.splits import sides_of
 from wdsprep.errors import UsageError
+from wdsprep.sources.finding.own_shards import read_if_there
 from wdsprep.storage import open_folder
 from wdsprep.storage.addresses import fingerprint, is_http, is_url, scrub
-from wdsprep.storage.files import File
 
 _MOST_TO_ASK = 64  # more sources than these are shards from a shell's glob, and asking each would take long
 
@@ -41,29 +41,12 @@ def _may_be_a_dataset(source: str) -> bool:
     return os.path.isdir(os.path.expanduser(source.removeprefix("file://")))
 
 
-def _read(folder: str, name: str) -> bytes:
-    """Empty if it cannot be had. Listing the folder as an ordinary source then reports why."""
-    try:
-        with File.at(f"{open_uncached(folder, 1).root}/{name}").open() as file:
-            return file.read()
-    except (OSError, UsageError):
-        return b""
-
-
 def manifest_of(source: str) -> Manifest | None:
-    """None unless it is a dataset of wdsprep's. Its shards must never be taken for tars of photos."""
+    """None unless it is a dataset of wdsprep's. One that is not complete is refused."""
     if not _may_be_a_dataset(source):
         return None
-    stored = _read(source, layout.MANIFEST)
-    is_ours = all(b'"%s"' % name in stored for name in (b"format_version", b"shards", b"columns", b"recipe"))
-    if is_ours and not open_folder(source).exists(layout.CHANGING):
-        try:
-            return Manifest.from_json(json.loads(stored), scrub(source))
-        except (ValueError, RecursionError):
-            raise UsageError(f"{scrub(source)}/{layout.MANIFEST} is damaged; run `wdsprep verify` on it") from None
-    if is_ours or _read(source, layout.plan_name(0)):
-        raise UsageError(f"{scrub(source)} is a dataset that is not complete; run the command that writes it again")
-    return None
+    files = open_uncached(source, 1)
+    return read_manifest(files) if holds_a_dataset(functools.partial(read_if_there, files.root)) else None
 
 
 def parent_at(location: str, manifest: Manifest) -> Parent:

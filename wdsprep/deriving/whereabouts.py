@@ -1,10 +1,13 @@
 """What has become of each of the parents' samples in the first pass, in an SQLite file that every rank can ask."""
 
+import functools
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from wdsprep.dataset import keys, layout
+from wdsprep.dataset.columns import RECORD
 from wdsprep.dataset.reader import Reader
 from wdsprep.deriving.samples import open_parent, tag_of
 from wdsprep.records import Unit
@@ -12,7 +15,7 @@ from wdsprep.storage import Folder
 from wdsprep.storage.output.database import build_database, query
 
 _SCHEMA = "CREATE TABLE rows (tag TEXT, shard INT, row INT, reason TEXT, detail TEXT, new_key TEXT)"
-_KEYS_SCHEMA = "CREATE TABLE rows (key TEXT, tag TEXT, shard_digest TEXT)"
+_KEYS_SCHEMA = "CREATE TABLE rows (key TEXT, unit INT, row INT)"
 _REPEATS = "SELECT * FROM rows WHERE rowid > (SELECT MIN(rowid) FROM rows AS first WHERE first.key = rows.key)"
 
 
@@ -22,30 +25,28 @@ class Fate(NamedTuple):
     new_key: str | None  # if another sample has its KEY
 
 
-def _listed_keys(shards: Sequence[Unit]) -> Iterator[tuple[str, str, str]]:
-    readers = {parent: open_parent(parent) for parent in {unit.access.parent for unit in shards}}
-    for unit in shards:
-        reader, number = readers[unit.access.parent], unit.access.shard
-        for key in reader.shard(number).keys:
-            yield key, tag_of(key, unit.access.parent.number), reader.shards[number].sha256
-
-
 def new_keys(folder: Folder, name: str, stored: Iterable[str], shards: Sequence[Unit]) -> Iterator[tuple[str, str]]:
     """The tag and the new KEY of each of the shards' samples whose KEY is `stored`, or is an earlier sample's."""
+    parent = functools.lru_cache(maxsize=1)(open_parent)
 
-    def rows() -> Iterator[tuple[str, str, str]]:
-        yield from ((key, "", "") for key in stored)
-        yield from _listed_keys(shards)
+    def rows() -> Iterator[tuple[str, int | None, int | None]]:
+        yield from ((key, None, None) for key in stored)
+        for number, unit in enumerate(shards):
+            own = parent(unit.access.parent).shard(unit.access.shard).keys
+            yield from ((key, number, row) for row, key in enumerate(own))
 
     build_database(folder, name, _KEYS_SCHEMA, rows(), ["CREATE INDEX by_key ON rows (key)"])
     path, given = folder.local_copy(name), set[str]()
 
-    def is_taken(key: str) -> bool:
-        return key in given or bool(query(path, "SELECT 1 FROM rows WHERE key = ?", key))
+    def is_free(key: str) -> bool:
+        return not (key in given or query(path, "SELECT 1 FROM rows WHERE key = ?", key))
 
-    for key, tag, shard_digest in query(path, _REPEATS):
-        given.add(new_key := keys.unused(key, shard_digest, is_taken))
-        yield tag, new_key
+    for key, number, row in query(path, f"{_REPEATS} AND unit IS NOT NULL"):
+        access = shards[number].access
+        _, (record,) = parent(access.parent).read(access.shard, row, [RECORD.name])
+        candidates = (keys.distinct(key, number) for number in itertools.count(keys.first_number(record)))
+        given.add(new_key := next(filter(is_free, candidates)))
+        yield tag_of(key, access.parent.number), new_key
 
 
 def _rows(scratch: Folder, renamed: Iterable[tuple[str, str]]) -> Iterator[tuple[Any, ...]]:

@@ -3,16 +3,12 @@
 It has one plain tar for each shard. Plans, downloads, the lists of skipped samples and the past stay behind.
 """
 
-import hashlib
-import io
 import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
-from wdsprep.dataset import layout
+from wdsprep.dataset import empty_caption, layout
 from wdsprep.dataset.columns import RECORD
 from wdsprep.dataset.foreign import shard_lists
 from wdsprep.dataset.manifest import Checksummed, Manifest, ShardEntry
@@ -26,18 +22,17 @@ Advance = Callable[[int], None]
 
 def names_in_copy(reader: Reader) -> list[str]:
     """The manifest is the last."""
-    empty_caption = [layout.EMPTY_CAPTION] if reader.manifest.empty_caption else []
+    optional = [layout.EMPTY_CAPTION] if reader.manifest.empty_caption else []
     shards = [shard.name for shard in reader.shards]
-    return [*shards, layout.INDEX, *empty_caption, layout.SIZES, layout.WIDS_INDEX, layout.MANIFEST]
+    return [*shards, layout.INDEX, *optional, layout.SIZES, layout.WIDS_INDEX, layout.MANIFEST]
 
 
 def copy_empty_caption(reader: Reader, folder: Path) -> Checksummed | None:
     if not reader.manifest.empty_caption:
         return None
-    buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **reader.empty_caption())
-    (folder / layout.EMPTY_CAPTION).write_bytes(buffer.getvalue())
-    return Checksummed(name=layout.EMPTY_CAPTION, sha256=hashlib.sha256(buffer.getvalue()).hexdigest())
+    data = empty_caption.to_bytes(reader.empty_caption())
+    (folder / layout.EMPTY_CAPTION).write_bytes(data)
+    return empty_caption.entry_for(data)
 
 
 def _write_summary(reader: Reader, manifest: Manifest, folder: Path) -> None:
@@ -73,7 +68,7 @@ def link_dataset(reader: Reader, folder: Path, advance: Advance) -> None:
         is_linked = _try_to_link(reader, entry.name, folder / entry.name)
         (tar,) = reader.shard(number).tars
         if is_linked:
-            tar.check_digest()
+            tar.check_link(folder / entry.name)
         else:
             with open(folder / entry.name, "wb") as file:
                 file.writelines(tar.chunks())

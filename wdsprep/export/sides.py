@@ -6,10 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from wdsprep.dataset.layout import TRAIN
 from wdsprep.dataset.manifest import Manifest
+from wdsprep.dataset.meaning import Combination, check_agreement
 from wdsprep.dataset.opening import open_uncached
 from wdsprep.dataset.reader import Reader
-from wdsprep.dataset.splits import TRAIN, Side, sides_of
+from wdsprep.dataset.splits import Side, sides_of
 from wdsprep.errors import UsageError
 from wdsprep.storage.addresses import is_url
 
@@ -72,12 +74,13 @@ def _open(side: Side) -> OpenSide:
 
 def _check_alike(first: Reader, other: Reader) -> None:
     """An export describes all sides once, with the first one's manifest."""
-    for field in ("columns", "models", "classes"):
-        if getattr(first.manifest, field) != getattr(other.manifest, field):
-            raise UsageError(
-                f"{first.url} and {other.url} have different {field}, so they are not sides of one split; "
-                "export each by itself"
-            )
+    advice = "They are not sides of one split, so export each by itself"
+    try:
+        check_agreement({reader.url: reader.manifest for reader in (first, other)}, Combination.MERGE)
+    except UsageError as error:
+        raise UsageError(f"{error}. {advice}") from None
+    if first.manifest.classes != other.manifest.classes:
+        raise UsageError(f"{first.url} and {other.url} have different classes. {advice}")
 
 
 def open_sides(location: str, out: Path, warn: Callable[[str], None]) -> Sides:

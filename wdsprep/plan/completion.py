@@ -1,7 +1,6 @@
 """Adds up the receipts and, when none is missing, writes the manifest."""
 
 import contextlib
-import hashlib
 import json
 import math
 import platform
@@ -10,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import wdsprep
-from wdsprep.dataset import layout
+from wdsprep.dataset import empty_caption, layout
 from wdsprep.dataset.foreign import shard_lists
-from wdsprep.dataset.manifest import Checksummed, Damaged, Manifest, ShardEntry, Statistics
+from wdsprep.dataset.manifest import Damaged, Manifest, ShardEntry, Statistics
 from wdsprep.dataset.migrations.stored import OFFSETS
 from wdsprep.jobs.handover import Handover, abort_unfinished_uploads, clear_uploads
 from wdsprep.jobs.ledger import Ledger
@@ -117,7 +116,7 @@ def _summary_files(folder: Folder, manifest: Manifest) -> dict[str, str]:
     """The indexes for open_clip and for wids, and last the manifest."""
     extras: dict[str, Any] = {"versions": _versions()}
     if empty := folder.read(layout.EMPTY_CAPTION):
-        extras["empty_caption"] = Checksummed(name=layout.EMPTY_CAPTION, sha256=hashlib.sha256(empty).hexdigest())
+        extras["empty_caption"] = empty_caption.entry_for(empty)
     return shard_lists(manifest) | {layout.MANIFEST: json.dumps(manifest.model_copy(update=extras).as_json(), indent=1)}
 
 

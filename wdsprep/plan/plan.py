@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import wdsprep
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import Column
 from wdsprep.dataset.manifest import ModelRecord, Remixed
@@ -99,7 +100,7 @@ class Plan:
             "format_version": layout.FORMAT_VERSION,
             "generation": self.generation,
             "digest": self.digest,
-            "is_checked": self.is_checked,
+            "checked_by": wdsprep.__version__ if self.is_checked else "",
             "recipe": self.recipe.model_dump(mode="json"),
             "models": self.models,
             "columns": [column.as_json() for column in self.columns],
@@ -137,7 +138,7 @@ class Plan:
             class_sources=data["class_sources"],
             encoded_as=dict(data["encoded_as"]),
             stored_digest=data["digest"],
-            is_checked=data["is_checked"],
+            is_checked=data["checked_by"] == wdsprep.__version__,
             raw=data["raw"],
             origins=list(map(_origin, data["origins"])),
             kept=list(map(Column.from_json, data["kept"])),

@@ -1,16 +1,13 @@
 """The datasets that a remix makes: their folders, their plans and their manifests."""
 
 import dataclasses
-import io
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from wdsprep.dataset import layout, past
+from wdsprep.dataset import empty_caption, layout, past
+from wdsprep.dataset.layout import TRAIN
 from wdsprep.dataset.manifest import Checksummed, Manifest, Remixed
-from wdsprep.dataset.splits import TRAIN
 from wdsprep.errors import UsageError
 from wdsprep.jobs.ledger import Ledger
 from wdsprep.jobs.receipts import Receipt
@@ -78,10 +75,7 @@ def _store_empty_caption(setup: RemixSetup, folder: Folder) -> None:
     if not names or folder.exists(layout.EMPTY_CAPTION):
         return
     arrays = {name: array for name, array in setup.inputs[0].reader.empty_caption().items() if name in names}
-    if arrays:
-        buffer = io.BytesIO()
-        np.savez(buffer, allow_pickle=False, **arrays)
-        folder.create(layout.EMPTY_CAPTION, buffer.getvalue())
+    empty_caption.store(folder, arrays)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from wdsprep.dataset.splits import TRAIN
+from wdsprep.dataset.layout import TRAIN
 from wdsprep.errors import UsageError
 from wdsprep.sources.selection.filters import parse_condition
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from wdsprep.dataset.columns import Column, Role
+from wdsprep.dataset.layout import TRAIN
 from wdsprep.dataset.manifest import Remixed, RemixedDataset
-from wdsprep.dataset.splits import TRAIN
 from wdsprep.errors import UsageError, missing_extra
 from wdsprep.plan.origins import Origin
 from wdsprep.remixing.decide.facts import main_column

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from wdsprep.dataset.manifest import ModelRecord
+from wdsprep.dataset.meaning import differences, model_meaning
 from wdsprep.dataset.migrations.runs import as_made_today, known_faults
 from wdsprep.errors import OutputError, Overtaken, UsageError
 from wdsprep.jobs.handover import clear_uploads
@@ -219,10 +220,9 @@ def check_models(ledger: Ledger, plan: Plan, models: Mapping[str, ModelRecord]) 
     """Refuses a model that is not the one that the plan records. One commit of a repository may hold several."""
     changes = []
     for name, model in models.items():
-        stored = plan.models.get(name, model)
-        for label, entry in ((name, "revision"), (f"{name}'s subfolder", "subfolder")):
-            if stored.get(entry) != model.get(entry):
-                changes.append((label, stored.get(entry), model.get(entry)))
+        for aspect, old, new in differences(model_meaning(plan.models.get(name, model)), model_meaning(model)):
+            if aspect in ("revision", "subfolder"):  # the recipe and the columns cover the other aspects
+                changes.append((name if aspect == "revision" else f"{name}'s {aspect}", old, new))
     if changes:
         raise refusal(ledger.folder, "model", changes)
 

@@ -1,12 +1,11 @@
 """What rank 0 settles from the first samples, before the plan is frozen and right after."""
 
 import dataclasses
-import io
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from wdsprep.dataset import layout
+from wdsprep.dataset import empty_caption, layout
 from wdsprep.dataset.columns import CAPTION, Role
 from wdsprep.encoders.base import Inputs, Rows
 from wdsprep.errors import SourceError, UsageError
@@ -141,10 +140,7 @@ def store_empty_caption(setup: Setup) -> None:
     folder, inputs = setup.site.ledger.folder, unconditional_inputs(setup)
     if not (inputs.tensors or inputs.arrays) or folder.exists(layout.EMPTY_CAPTION):
         return
-    values = encode_unconditional(setup, inputs)
-    buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **values)
-    folder.create(layout.EMPTY_CAPTION, buffer.getvalue())
+    empty_caption.store(folder, encode_unconditional(setup, inputs))
 
 
 def announce_size(setup: Setup, plan: Plan, batches: Sequence[Batch], pending: Sequence[Unit]) -> None:

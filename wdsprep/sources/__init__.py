@@ -15,7 +15,9 @@ from wdsprep.errors import NotDamage, SourceError, UsageError
 from wdsprep.records import Sample, Skip, Unit
 from wdsprep.sources.base import Context, Listing, source_of
 from wdsprep.sources.finding.locate import Found, locate
+from wdsprep.sources.finding.own_shards import refuse_own_shards
 from wdsprep.sources.kinds import VOID
+from wdsprep.storage.files import File
 
 NOT_NAMED = "it is in the plan, but not among this call's sources"
 
@@ -47,6 +49,8 @@ def _add(own: Listing, whole: Listing) -> None:
 def list_units(names: Sequence[str], context: Context, listing: Listing) -> None:
     """Fills `listing` with the units of all that `names` stand for."""
     found = locate(names, context, listing.warn)
+    if not context.spec.kind:
+        refuse_own_shards(x.place for x in found if isinstance(x.place, File) and x.place.name not in listing.planned)
     listing.named, listing.rows = {item.place.name for item in found}, context.spec.rows
     list_one = functools.partial(_list_one, context=context, whole=listing)
     in_turn = context.spec.rows or not any(source_of(item.kind).is_opened_to_list for item in found[1:])

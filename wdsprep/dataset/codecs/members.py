@@ -1,4 +1,4 @@
-"""Members' bytes as Python values, one column of many samples at a time."""
+"""Members' bytes as Python values, one column of many samples at a time, and images and labels as bytes."""
 
 import io
 import json
@@ -64,6 +64,21 @@ def _images(members: Sequence[bytes]) -> np.ndarray:
     return np.stack(
         [np.asarray(Image.open(io.BytesIO(x), formats=("PNG", "JPEG"))).transpose(2, 0, 1) for x in members]
     )
+
+
+def encode_image(pixels: np.ndarray, member: str) -> bytes:
+    from PIL import Image
+
+    buffer = io.BytesIO()
+    if member.endswith("png"):
+        Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)
+    else:
+        Image.fromarray(pixels).save(buffer, "JPEG", quality=95, subsampling=0)
+    return buffer.getvalue()
+
+
+def encode_label(label: int | None) -> bytes:
+    return b"-1" if label is None else b"%d" % label
 
 
 def decode_column(dtype: str, members: Sequence[Any]) -> Any:

@@ -97,7 +97,7 @@ def plan_as_today(plan: Json) -> Json:
         | _columns_and_parents(plan)
         | {
             "digest": _DIGEST,
-            "is_checked": False,
+            "checked_by": "",
             "units": list(map(_unit, rows)),
             "encoded_as": [[index, row[2]] for index, row in enumerate(rows) if _has_lost_stamps(*row[:2])],
             "class_sources": trees if plan["classes"] and len(trees) == 1 else [],

@@ -1,14 +1,13 @@
 """Makes a batch of a decoded group: the members that need no model, and the device's inputs."""
 
-import io
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from PIL import Image
 
 from wdsprep.dataset.codecs.arrays import as_members, to_npy
+from wdsprep.dataset.codecs.members import encode_image, encode_label
 from wdsprep.dataset.columns import CAPTION, Column, Role
 from wdsprep.encoders.base import Encoder, Rows
 from wdsprep.media.images.weights import as_weights
@@ -19,15 +18,6 @@ from wdsprep.records import MAIN, Batch, Task, Unit
 from wdsprep.storage.addresses import without_credentials
 from wdsprep.storage.liveness import beat
 from wdsprep.text import storable
-
-
-def encode_image(pixels: np.ndarray, member: str) -> bytes:
-    buffer = io.BytesIO()
-    if member.endswith("png"):
-        Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)
-    else:
-        Image.fromarray(pixels).save(buffer, "JPEG", quality=95, subsampling=0)
-    return buffer.getvalue()
 
 
 def _record(item: Selected, unit: Unit, work: Work) -> bytes:
@@ -47,10 +37,6 @@ def _record(item: Selected, unit: Unit, work: Work) -> bytes:
     return json.dumps(record).encode()
 
 
-def _label(label: int | None) -> bytes:
-    return b"-1" if label is None else b"%d" % label
-
-
 def _plain_members(column: Column, group: Group, unit: Unit, work: Work) -> list[bytes]:
     """A column that no encoder makes."""
     samples = [item.sample for item in group.samples]
@@ -62,7 +48,7 @@ def _plain_members(column: Column, group: Group, unit: Unit, work: Work) -> list
         case Role.CAPTION:
             return [sample.caption(column.caption or 0).encode() for sample in samples]
         case Role.LABEL:
-            return [_label(work.label_of(sample)) for sample in samples]
+            return [encode_label(work.label_of(sample)) for sample in samples]
         case Role.MEASURES:
             return [json.dumps(item.measures).encode() for item in group.samples]
         case _:

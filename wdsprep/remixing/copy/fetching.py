@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from wdsprep.remixing.copy.packed import batches
 from wdsprep.remixing.inputs import InputShard
@@ -52,15 +53,22 @@ class _Spooled(SampleFetcher):
         wanted = wanted[np.argsort(_places(wanted))]
         lengths = lengths_of(wanted)
         self._spool, self._places, self._offsets = spool, _places(wanted), np.cumsum(lengths) - lengths
+        self._checksums = np.empty(len(wanted), np.uint64)
         for run in batches(lengths):
             go_on()
-            spool.writelines(_read(shards, wanted[run]))
+            spool.writelines(samples := _read(shards, wanted[run]))
+            self._checksums[run] = list(map(xxh3_64_intdigest, samples))
         spool.flush()
 
     def fetch(self, rows: np.ndarray) -> list[bytes]:
-        offsets = self._offsets[np.searchsorted(self._places, _places(rows))]
-        spans = zip(lengths_of(rows).tolist(), offsets.tolist(), strict=True)
-        return [os.pread(self._spool.fileno(), length, offset) for length, offset in spans]
+        at = np.searchsorted(self._places, _places(rows))
+        spans = zip(lengths_of(rows).tolist(), self._offsets[at].tolist(), strict=True)
+        samples = [os.pread(self._spool.fileno(), length, offset) for length, offset in spans]
+        if list(map(xxh3_64_intdigest, samples)) != self._checksums[at].tolist():
+            raise OSError(
+                f"a file in {tempfile.gettempdir()} gave other bytes than were written to it; check that disk"
+            )
+        return samples
 
 
 @contextlib.contextmanager

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from wdsprep.dataset.codecs.members import decode_column
 from wdsprep.dataset.columns import RECORD, Column, Role, with_role
 from wdsprep.dataset.fields import StoredFields
 from wdsprep.dataset.identity import Identity
+from wdsprep.dataset.keys import first_number
 from wdsprep.dataset.past import Line
 from wdsprep.errors import UsageError
 from wdsprep.remixing.decide.facts import Facts, main_column
@@ -87,7 +87,7 @@ class _Notes:
 
     def _for_merge(self, samples: Sequence[Facts]) -> dict[str, np.ndarray]:
         keys = [facts.key for facts in samples]
-        numbers = [1 + xxhash.xxh32_intdigest(facts.members[RECORD.member]) // 2 for facts in samples]
+        numbers = [first_number(facts.members[RECORD.member]) for facts in samples]
         return {"key": np.array(keys, bytes), "key_hash": name_hashes(keys), "key_number": np.array(numbers, np.uint32)}
 
     def _for_dedup(self, samples: Sequence[Facts]) -> dict[str, np.ndarray]:

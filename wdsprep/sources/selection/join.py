@@ -123,7 +123,7 @@ class Join:
             own = sample.url
         elif self.spec.on == "key" and not sample.numbered:
             own = sample.key
-        value = as_key(own or fields.lookup(sample.fields, self.spec.on))
+        value = as_key(own or fields.lookup(sample.fields, fields.spelled_as_in(sample.fields, self.spec.on)))
         if not value:
             names = list(sample.fields)
             if not sample.numbered:

@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 import xxhash
 from pydantic import BaseModel, ValidationError
 
+from wdsprep.dataset.migrations.downloads import vouches_for_its_own_tar
 from wdsprep.errors import NotDamage
 from wdsprep.records import Size
 from wdsprep.storage import Folder, tar
@@ -67,13 +68,13 @@ def pictures_in(file: BinaryIO, name: str) -> dict[str, Picture]:
 
 
 def read_receipt(raw: Folder, name: str) -> Download | None:
-    """It may name tars that have been deleted. One that lists no pictures vouches for the tar of its own name."""
+    """It may name tars that have been deleted."""
     text = raw.read(f"{name}.json") or b""
     try:
         receipt = Download.model_validate_json(text)
     except ValidationError:
         return None
-    if "pictures" not in receipt.model_fields_set and json.loads(text).get("images"):
+    if vouches_for_its_own_tar(json.loads(text)):
         if not raw.exists(f"{name}.tar"):
             return None
         with File.at(raw.location(f"{name}.tar")).open() as file:
