@@ -22,6 +22,10 @@ class UsageError(Exception):
     """A wrong call or unusable input. The message names the cause and the fix."""
 
 
+class NothingKept(UsageError):
+    """The first look at the sources found no sample to store."""
+
+
 class AlreadyReported(UsageError):
     """Under torchrun, rank 0 prints an error once and then every rank raises this."""
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from wdsprep.errors import Blame
+from wdsprep.errors import Blame, Rejected
 
 Size = tuple[int, int]
 MAIN = "image"  # the name of a sample's main image, and of the view that the recipe's `image` section makes of it
@@ -99,10 +99,12 @@ class Unit:
 class Earlier:
     """What a prepared dataset says of a sample that gets new columns."""
 
+    tag: str  # its KEY among the new columns, until they are joined in
     record: Mapping[str, Any]  # its JSON member
     fields: Mapping[str, Any]  # wdsprep's own, as a condition sees them
     drawn_for: str  # the KEY that its crop and its noise follow from
     crops: Mapping[str, bytes]  # by view: the kept images that stand in for its picture
+    finding: Any = None  # how well the picture that it comes with fits it, as JSON
 
     @property
     def original_size(self) -> Size:
@@ -146,6 +148,13 @@ class Skip:
     key: str
     reason: str
     detail: str = ""
+    more: Mapping[str, Any] = field(default_factory=dict)  # further fields for its line in the list of skips
+
+    @classmethod
+    def of(cls, sample: "Sample | Skip", rejected: Rejected) -> "Skip":
+        earlier = sample.earlier if isinstance(sample, Sample) else None
+        more = {"tag": earlier.tag, "finding": earlier.finding} if earlier else {}
+        return cls(sample.key, rejected.reason, rejected.detail, more)
 
 
 @dataclass(frozen=True, slots=True)

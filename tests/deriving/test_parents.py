@@ -168,14 +168,14 @@ def test_a_deep_check_finds_a_column_of_another_sample(tmp_path, encode, derive,
 def test_a_kill_at_any_step_is_resumed_to_the_same_shards(tmp_path, encode, derive):
     old = encode(photos(tmp_path / "photos", range(4)), PIXELS)
     expected = kit.digests(derive(old, VIEW))
-    for step in range(0, 200, 3):
+    for step in range(0, 400, 7):
         out = tmp_path / f"killed{step}"
         was_killed = kit.die_at(step, lambda out=out: derive(old, VIEW, out=out))
         assert kit.digests(derive(old, VIEW, out=out)) == expected
         assert not (out / ".wdsprep/new-columns").exists()
         if not was_killed:
             break
-    assert 6 < step < 190
+    assert 14 < step < 390
 
 
 def test_a_limit_can_be_raised_and_a_dry_run_writes_nothing(tmp_path, encode, derive, cli):
@@ -198,9 +198,12 @@ def test_conditions_see_the_stored_fields_and_measures_that_must_be_taken_first(
 def test_two_ranks_make_the_shards_of_one(tmp_path, encode, derive, vae_path):
     old = encode(photos(tmp_path / "photos", range(12)), {"source.unit_size": 3}, batch_size=1)
     wdsprep.remix(old, mixed := tmp_path / "mixed", shuffle=0, shard_samples=4, quiet=True)
-    flags = ["--set", "views.hi.size=64", "--device", "cpu", "--precision", "fp32", "--threads", 1, "--batch-size", 1]
+    not_the_first = f"key != '{keys(mixed)[0]}'"  # so the limit needs a second round
+    flags = ["--limit", 5, "--set", f"filter.where={not_the_first}", "--set", "views.hi.size=64"]
+    flags += ["--device", "cpu", "--precision", "fp32", "--threads", 1, "--batch-size", 1]
     kit.finish(kit.start(mixed, "--out", tmp_path / "new", *flags, launcher=kit.ranks(2)))
-    assert kit.digests(tmp_path / "new") == kit.digests(derive(mixed, {"views.hi.size": 64}, batch_size=1))
+    fields = {"views.hi.size": 64, "limit": 5, "filter.where": not_the_first}
+    assert kit.digests(tmp_path / "new") == kit.digests(derive(mixed, fields, batch_size=1))
 
 
 def test_a_datasets_shards_are_not_taken_for_photos_unless_told(tmp_path, encode):
@@ -228,3 +231,45 @@ def test_the_past_goes_on_through_new_columns_and_an_update_that_names_one_paren
     takedown = kit.write(tmp_path / "list.txt", f"5\n{filtered}\n")  # 5 gave way to 3
     result = wdsprep.remix(new, tmp_path / "clean", drop=[takedown], quiet=True)
     assert (kit.caption_numbers(tmp_path / "clean"), result.unmatched) == ([1, 2, 4, 7], {})
+
+
+def test_a_sample_without_a_view_file_does_not_get_that_of_its_twin(tmp_path, encode, derive):
+    sources = [photos(tmp_path / side / "photos", [0]) for side in "ab"]
+    old = encode(sources, PIXELS)
+    kit.write(sources[0] / "0.control.png", flat(10))
+    assert keys(derive(old, CONTROL)) == keys(old)[:1]
+    assert encode.result.skipped == {"no_view": 1}
+
+
+@pytest.mark.parametrize("fields", [VIEW, {}])
+def test_a_limit_takes_the_first_kept_samples_of_a_shuffled_parent(tmp_path, encode, derive, fields):
+    sources = [photos(tmp_path / "a", range(9)), photos(tmp_path / "b", range(3))]
+    wdsprep.remix(encode(sources, PIXELS), old := tmp_path / "old", shuffle=1, shard_samples=5, quiet=True)
+    assert keys(derive(old, fields | {"limit": 7})) == keys(old)[:7]
+    late = [sample["key"] for sample in kit.samples(old) if sample["txt"] == "caption 2"]
+    assert keys(derive(old, fields | {"limit": 1, "filter.where": "txt == 'caption 2'"})) == late[:1]
+    assert keys(derive(old, fields | {"limit": 5, "filter.where": "txt == 'caption 2'"})) == late
+
+
+def test_a_missing_picture_is_reported_under_a_limit_and_found_when_it_is_back(tmp_path, encode, derive):
+    photos(tmp_path, range(4))
+    rows = {"image": [{"bytes": None, "path": f"{n}.jpg"} for n in range(4)]}
+    old = encode(kit.write(tmp_path / "table.parquet", kit.parquet_bytes(rows)), PIXELS)
+    away = (tmp_path / "1.jpg").rename(tmp_path / "away")
+    derive(old, VIEW | {"limit": 3}, complete=False)
+    waiting, accepted = derive(old, VIEW, complete=False), derive(old, VIEW, accept_damaged=True)
+    assert len(keys(accepted)) == 3
+    away.rename(tmp_path / "1.jpg")
+    assert keys(derive(old, VIEW, out=waiting)) == keys(derive(old, VIEW, out=accepted, update=True)) == keys(old)
+
+
+def test_parents_that_limits_cut_from_one_source_all_get_their_pictures(tmp_path, encode, derive):
+    source = kit.write_tar(tmp_path / "in.tar", kit.pairs(range(9)))
+    odd = {"filter.where": ["source_key != '00000'", "source_key != '00002'"]}
+    assert_own_pictures(derive([encode(source, PIXELS | more | {"limit": 4}) for more in ({}, odd)], VIEW), 8)
+
+
+def test_a_users_filter_sees_the_samples_name_in_its_source(tmp_path, encode, derive):
+    plugin = kit.write(tmp_path / "own.py", "def keep(sample):\n    return sample.key != '1'\n")
+    old = encode(photos(tmp_path / "photos", range(3)), PIXELS)
+    assert kit.caption_numbers(derive(old, {"filter.use": f"{plugin}:keep"})) == [0, 2]

@@ -120,3 +120,12 @@ def test_a_different_copy_replaces_a_source_that_is_still_there_only_when_told(t
         encode(fewer, {"vae": "none"}, out=out, update=True)
     assert len(kit.samples(out)) == 12
     assert len(kit.samples(encode(fewer, {"vae": "none"}, out=out, update=True, missing="drop"))) == 9
+
+
+def test_a_folder_that_is_moved_into_another_does_not_count_twice(tmp_path, encode):
+    out = encode(first := kit.write_files(tmp_path / "photos", kit.pairs(range(4))), NO_VAE)
+    (tmp_path / "outer").mkdir()
+    first.rename(tmp_path / "outer/inner")
+    with pytest.raises(UsageError, match="--missing drop"):
+        encode(tmp_path / "outer", NO_VAE, out=out)
+    assert len(kit.samples(encode(tmp_path / "outer", NO_VAE, out=out, update=True, missing="drop"))) == 4

@@ -306,3 +306,19 @@ def test_an_update_does_not_vouch_for_a_damaged_empty_caption(tmp_path, encode, 
     file.write_bytes(data)
     encode(kit.write_tars(source, 2, 2), fields, out=file.parent, update=True)
     assert "Bad: empty-caption.npz" in cli("verify", file.parent, status=1).out
+
+
+def test_an_edited_table_whose_pictures_are_out_of_reach_loses_no_sample(tmp_path, encode):
+    def write_table(**columns):
+        rows = {"image": [{"bytes": None, "path": f"img/{n}.jpg"} for n in range(3)], **columns}
+        return kit.write(tmp_path / "table.parquet", kit.parquet_bytes(rows))
+
+    pictures = kit.write_files(tmp_path / "img", {f"{n}.jpg": kit.jpeg(n) for n in range(3)})
+    sources = [write_table(), kit.write_tar(tmp_path / "a.tar", {"7.jpg": kit.jpeg(7)})]
+    out = encode(sources, {"vae": "none"})
+    pictures.rename(tmp_path / "unmounted")
+    write_table(score=[1, 2, 3])
+    kit.write_tar(sources[1], kit.pairs([7]))  # captions would have every unit encoded again
+    with pytest.raises(UsageError, match="3 samples of .*table.parquet"):
+        encode(sources, {"vae": "none"}, out=out, update=True)
+    assert len(kit.samples(encode(sources, {"vae": "none"}, out=out, update=True, missing="keep"))) == 4

@@ -86,6 +86,8 @@ def test_a_run_whose_source_reads_otherwise_today_is_refused_and_an_update_mends
     stored = kit.snapshot(root / "even")
     with pytest.raises(wdsprep.UsageError, match="a.tar, the txt of .* 'caption 1', and is now 'CAPTION 1'.*--update"):
         go_on(root, "even")
+    with pytest.raises(wdsprep.UsageError, match="All units must be encoded again, so name"):
+        wdsprep.prepare(tar, root / "even", recipe=record.RECIPE, update=True, missing="keep", **record.OPTIONS)
     assert kit.snapshot(root / "even") == stored
     assert go_on(root, "even", update=True).complete
     assert kit.captions(root / "even") == [x.replace("caption 1", "CAPTION 1") for x in kit.captions(root / "finished")]

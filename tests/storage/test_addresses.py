@@ -22,6 +22,9 @@ SIGNED = {
     f"{A}#access_token=SECRET": A,
     "https://host.example/get?api_key=SECRET&id=5": "https://host.example/get?id=5",
     "https://host.example/it's my café.jpg?sig=SECRET": "https://host.example/it's my café.jpg",
+    f"{A}?name=my photo.png&X-Amz-Signature=SECRET": f"{A}?name=my photo.png",
+    f'{A}?rscd=inline; filename="a.jpg"&sig=SECRET': f'{A}?rscd=inline; filename="a.jpg"',
+    f"{A}?x=1;token=SECRET": f"{A}?x=1",
     "https://bob:SECRET@host.example/a.jpg": A,
     "https://SECRET@host.example/a.jpg": A,
     "https://bob@mail.example:SECRETé@host.example/a.jpg": A,
@@ -63,8 +66,9 @@ def test_the_text_around_a_url_stays():
     assert without_credentials(f'<img src="{A}?sig=SECRET&amp;w=1">') == f'<img src="{A}?w=1">'
 
 
-def test_pictures_that_only_a_token_names_stay_apart():
-    first, second = (without_credentials(f"https://host.example/get?token=SECRET{n}") for n in range(2))
+@pytest.mark.parametrize("name", ["token", "sign"])
+def test_pictures_that_only_a_token_names_stay_apart(name):
+    first, second = (without_credentials(f"https://host.example/get?{name}=SECRET{n}") for n in range(2))
     assert first != second
     assert "SECRET" not in first
     assert without_credentials(first) == first

@@ -32,8 +32,8 @@ def find_originals(state: State, places: Sequence[Place], options: Options) -> I
 
     def collect(items: Iterator[Sample | Skip]) -> None:
         for sample in items:
-            if isinstance(sample, Sample):
-                files.setdefault(sample.key, sample.images[MAIN]())
+            if isinstance(sample, Sample) and sample.earlier:
+                files.setdefault(sample.earlier.tag, sample.images[MAIN]())
             if len(files) == len(samples):
                 return
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from wdsprep.audit.state import State
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import RECORD
-from wdsprep.deriving.computing import Assignment, described_samples, scratch_plan
+from wdsprep.deriving.computing import Assignment, described_samples, scratch_plan, with_rows
 from wdsprep.deriving.parents import manifest_of, parent_at
 from wdsprep.deriving.pictures import Pictures
 from wdsprep.deriving.planning import listed_shards
@@ -88,10 +88,12 @@ def _own_new_columns(state: State, plan: Plan, site: Site, units: Sequence[int],
     """For computing them again, with the dataset as its own parent: its real ones may be gone."""
     parent, kept = parent_at(state.location, state.manifest), [*(x for x in plan.kept if x != RECORD), RECORD]
     plan = dataclasses.replace(plan, recipe=load_recipe(inherited_fields(state.manifest)), kept=kept)
-    shards = [x for x in listed_shards([parent], plan) if state.manifest.shards[x.access.shard].unit in units]
+    shards = [
+        with_rows(x, each) for x in listed_shards([parent], plan) if state.manifest.shards[x.access.shard].unit in units
+    ]
     named = Named((), site.context, Listing(lambda _: None), [], lambda: draft)
     assignment = Assignment(plan, shards, [parent], Pictures([parent], site.context), named)
-    plan = scratch_plan(assignment, site.ledger.folder, described_samples(shards, each))
+    plan = scratch_plan(assignment, site.ledger.folder, described_samples(shards))
     draft = Draft(dataclasses.replace(plan, units=numbered(plan.units)), plan, named)
     return draft
 

@@ -37,15 +37,23 @@ def scratch_name(part: tuple[int, int] | None) -> str:
 
 
 def _mark(shard: Unit) -> str:
-    return f"{shard.access.parent.number}: {shard.version.text}"
+    return f"{shard.access.parent.number}, {shard.access.rows}: {shard.version.text}"
 
 
-def described_samples(shards: Sequence[Unit], most_of_each: int | None = None) -> Iterator[Described]:
+def with_rows(shard: Unit, rows: int) -> Unit:
+    """Only so many of its first samples."""
+    access = dataclasses.replace(shard.access, rows=rows)
+    return dataclasses.replace(shard, access=access, estimate=rows) if rows < shard.estimate else shard
+
+
+def described_samples(shards: Sequence[Unit]) -> Iterator[Described]:
     for parent, its_shards in itertools.groupby(shards, lambda unit: unit.access.parent):
         reader = open_parent(parent)
         describer = Describer(reader.manifest, parent.number)
         for unit in its_shards:
-            for key, members in itertools.islice(reader.shard(unit.access.shard).scan(describer.names), most_of_each):
+            for key, members in itertools.islice(
+                reader.shard(unit.access.shard).scan(describer.names), unit.access.rows
+            ):
                 yield describer.describe(key, members)
 
 
@@ -60,11 +68,17 @@ class Assignment:
     named: Named
 
 
+def _without_limit(recipe: Recipe) -> Recipe:
+    """The pictures come in their sources' order, so the limit is applied to the samples that are looked for."""
+    return recipe.model_copy(update={"limit": None})
+
+
 def scratch_plan(assignment: Assignment, folder: Folder, samples: Iterator[Described]) -> Plan:
     """Its units are not numbered. If they need an index of the `samples`, that is built in `folder`."""
     plan, marks = assignment.plan, list(map(_mark, assignment.shards))
     computed = [x for x in plan.columns if x not in plan.kept or x.role is Role.RECORD]
     plan = dataclasses.replace(plan, columns=computed, generation=0, stored_digest="", origins=(), encoded_as={})
+    plan = dataclasses.replace(plan, recipe=_without_limit(plan.recipe))
     if not needs_originals(plan.recipe, plan.kept):
         versions = (Version(mark, Basis.DIGEST) for mark in marks)
         units = [dataclasses.replace(x, version=y) for x, y in zip(assignment.shards, versions, strict=True)]
@@ -94,12 +108,12 @@ class ComputeJob(EncodeJob):
 
     def __init__(self, out: Folder, recipe: Recipe, options: Options) -> None:
         location = out.location(scratch_name(options.part))
-        super().__init__((), location, recipe, dataclasses.replace(options, part=None, update=False))
+        super().__init__((), location, _without_limit(recipe), dataclasses.replace(options, part=None, update=False))
 
     def _covered(self) -> Sequence[Unit]:
         """Shards that have been copied since the last run stay covered, or the rest would have to be computed anew."""
         marks, wanted = set(json.loads(self.ledger.folder.read(_COVERED) or b"[]")), self.assignment.shards
-        if not marks.issuperset(map(_mark, wanted)):
+        if self.assignment.plan.recipe.limit or not marks.issuperset(map(_mark, wanted)):
             return wanted
         return [unit for unit in self.assignment.plan.units if unit.access and _mark(unit) in marks]
 

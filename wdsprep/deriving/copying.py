@@ -14,9 +14,8 @@ from wdsprep.dataset.columns import RECORD, Role, with_role
 from wdsprep.dataset.manifest import Runtime
 from wdsprep.dataset.past import Line
 from wdsprep.dataset.reader import Reader
-from wdsprep.deriving.revisit import FOUND
-from wdsprep.deriving.samples import open_parent, tag_of
-from wdsprep.deriving.whereabouts import Fate, Whereabouts
+from wdsprep.deriving.samples import open_parent
+from wdsprep.deriving.whereabouts import Fate, Place, Whereabouts
 from wdsprep.errors import Blame, NotDamage, OutputError, SourceError, describe
 from wdsprep.jobs.ledger import Ledger
 from wdsprep.jobs.passes import Pass, UnitQueue
@@ -33,12 +32,12 @@ from wdsprep.storage import Folder
 from wdsprep.storage.addresses import is_url
 
 NO_ORIGINAL = "no_original"
+PICTURE_IS_GONE = "is gone, or has changed"
 _MOST_OPEN_SHARDS = 200
 _BYTES_AT_ONCE = 64 * 2**20  # of new columns. They are read in the order in which they lie, which saves much seeking.
 _NOTHING_RAN = Runtime(device="copy", precisions={}, forms={}, batch_size=0, threads=1)
 
 Members = dict[str, bytes]  # by their names after the KEY
-Place = tuple[int, int]  # a shard and a row
 
 
 class CopyOrder(Message, frozen=True):
@@ -87,53 +86,42 @@ class _NewColumns:
         return {name: count for name, count in (receipt.notes if receipt else {}).items() if name.startswith(encoders)}
 
 
-def _best(candidates: Sequence[Members]) -> tuple[Members, dict[str, Any]]:
-    """With its record. Raises NotDamage if two that fit equally well were made from different files."""
-    records = [json.loads(members[RECORD.member]) for members in candidates]
-    findings = [record.pop(FOUND, ([], "")) for record in records]
-    best = max(range(len(findings)), key=lambda number: findings[number][0])
-    if any(fit == findings[best][0] and files != findings[best][1] for fit, files in findings):
-        raise NotDamage(
-            f"two images are named {records[best]['source_key']}, and the dataset does not say which of them it has. "
-            "Name only its own source with --source, or encode from the original sources"
-        )
-    return candidates[best], records[best]
-
-
 class _ShardCopy:
     """One unit."""
 
     def __init__(self, unit: Unit, parent: Reader, plan: Plan, new: _NewColumns, whereabouts: Whereabouts) -> None:
         self._unit, self._plan, self._new, self._shard = unit, plan, new, parent.shard(unit.access.shard)
-        self._fates = [whereabouts.of(tag_of(key, unit.access.parent.number)) for key in self._shard.keys]
+        self._fates = whereabouts.of_shard(unit, parent)
         self._telling = with_role(parent.columns.values(), Role.MEASURES, Role.RECORD)
         self._order = [column.member for column in plan.columns]
-        self.places = [place for fate in self._fates for place in fate.places]
+        self.places = [fate.place for fate in self._fates if fate.place]
 
     def _facts(self, row: int) -> Facts:
         key, members = self._shard.read(row, [column.name for column in self._telling])
         return Facts(key, {column.member: data for column, data in zip(self._telling, members, strict=True)})
 
     def skips(self, accepts_missing: bool) -> list[Line]:
-        """A sample of which the first pass says nothing lies past the limit, or else its picture was not found."""
-        skips, is_cut_by_the_limit = [], self._new.reader.manifest.samples == self._plan.recipe.limit
+        skips = []
         for row, fate in enumerate(self._fates):
-            if fate.places or (is_cut_by_the_limit and not fate.skip):
+            if fate.place:
                 continue
             facts = self._facts(row)
             record = facts.record
             if not (fate.skip or accepts_missing):
                 raise NotDamage(
-                    f"the picture {record['source_key']} of {record['source']} is gone, or has changed. Say where "
+                    f"the picture {record['source_key']} of {record['source']} {PICTURE_IS_GONE}. Say where "
                     "it is with --source, or add --accept-damaged to leave out the samples without one"
                 )
-            reason, detail = fate.skip or (NO_ORIGINAL, "its picture is gone, or has changed")
+            reason, detail = NO_ORIGINAL, f"its picture {PICTURE_IS_GONE}"
+            if fate.skip:
+                reason, detail = fate.skip["reason"], fate.skip["detail"]
             skips.append(facts.line | {"reason": reason, "detail": detail, "source": record["source"]})
         return skips
 
-    def _joined(self, key: str, kept: Members, fate: Fate, computed: dict[Place, Members]) -> tuple[bytes, list[int]]:
+    def _joined(self, key: str, kept: Members, fate: Fate, new: Members) -> tuple[bytes, list[int]]:
         """The sample in tar form, and its bucket."""
-        new, record = _best([computed[place] for place in fate.places])
+        record = json.loads(new[RECORD.member])
+        del record["finding"]
         if fate.new_key:
             record.setdefault("first_key", key)
         members = kept | new | {RECORD.member: json.dumps(record).encode()}
@@ -141,13 +129,13 @@ class _ShardCopy:
 
     def _samples(self) -> Iterator[tuple[bytes, list[int]]]:
         kept = [column for column in self._plan.kept if column != RECORD]
-        stored = zip(self._shard.scan([column.name for column in kept]), self._fates, strict=True)
+        stored = zip(self._shard.scan([column.name for column in kept]), self._fates, strict=False)
         for start in range(0, len(self._fates), step := self._new.samples_at_once):
-            computed = self._new.read([place for fate in self._fates[start : start + step] for place in fate.places])
+            computed = self._new.read([fate.place for fate in self._fates[start : start + step] if fate.place])
             for (key, members), fate in itertools.islice(stored, step):
-                if fate.places:
+                if fate.place:
                     by_member = {column.member: data for column, data in zip(kept, members, strict=True)}
-                    yield self._joined(key, by_member, fate, computed)
+                    yield self._joined(key, by_member, fate, computed[fate.place])
 
     def batches(self) -> Iterator[Batch]:
         """A shard ends between two batches, so they are small beside it."""
@@ -163,10 +151,6 @@ class _ShardCopy:
             if sample:
                 waiting.append(sample)
                 size += len(sample[0])
-
-    @property
-    def written(self) -> int:
-        return sum(bool(fate.places) for fate in self._fates)
 
 
 class JoiningPass(Pass[Unit]):
@@ -197,7 +181,7 @@ class JoiningPass(Pass[Unit]):
         return Whereabouts(self._scratch, self._whereabouts_name)
 
     def _copy(self, unit: Unit, writer: RemixWriter, must_stop: Callable[[], bool]) -> End | None:
-        if unit.kind == VOID:
+        if unit.kind == VOID or not unit.estimate:
             return End(unit.index)
         copy = _ShardCopy(unit, self._parent(unit.access.parent), self._plan, self._new, self._whereabouts)
         skips = copy.skips(accepts_missing=self._site.options.accept_damaged)
@@ -211,7 +195,7 @@ class JoiningPass(Pass[Unit]):
                 return None
             writer.put(batch)
         self._runtime = self._new.runtime(copy.places[0]) if copy.places else _NOTHING_RAN
-        return End(unit.index, read=copy.written + len(skips))
+        return End(unit.index, read=len(copy.places) + len(skips))
 
     def work(self, units: UnitQueue[Unit]) -> None:
         tasks: dict[int, Task] = {}

@@ -12,10 +12,9 @@ from wdsprep.dataset.opening import open_uncached, read_manifest
 from wdsprep.dataset.splits import sides_of
 from wdsprep.errors import UsageError
 from wdsprep.sources.finding.own_shards import read_if_there
+from wdsprep.sources.kinds import kind_by_name
 from wdsprep.storage import open_folder
 from wdsprep.storage.addresses import fingerprint, is_http, is_url, scrub
-
-_MOST_TO_ASK = 64  # more sources than these are shards from a shell's glob, and asking each would take long
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ def _may_be_a_dataset(source: str) -> bool:
     if source.startswith(("pipe:", "hf://")) or is_http(source):
         return False
     if is_url(source.removeprefix("file://")):
-        return not any(mark in source for mark in "*?{")
+        return not (kind_by_name(source) or any(mark in source for mark in "*?{"))
     return os.path.isdir(os.path.expanduser(source.removeprefix("file://")))
 
 
@@ -56,7 +55,7 @@ def parent_at(location: str, manifest: Manifest) -> Parent:
 
 def _worth_asking(sources: Sequence[str], out: str, kind: str | None) -> list[str]:
     """A job may write into the folder of its photos, which is then no parent."""
-    if kind or len(sources) > _MOST_TO_ASK:
+    if kind:
         return []
     return [x for x in dict.fromkeys(sources) if _may_be_a_dataset(x) and open_folder(x).url != open_folder(out).url]
 

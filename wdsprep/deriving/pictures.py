@@ -132,7 +132,7 @@ class Pictures:
                     )
 
     def _worth_reading(self, listed: _Listed, wanted: Mapping[str, bool]) -> Iterator[tuple[Unit, int | None]]:
-        """Each unit that may hold a wanted picture, with its `RevisitAccess.stop_after`."""
+        """Each unit that may hold a wanted picture, with how many samples it gave if it was cut short."""
         origin, known = listed.origin, {unit.source for x in self._origins for unit in x.units}
         planned = {(unit.source, unit.span, unit.version): unit.index for unit in origin.units}
         for unit in listed.units:
@@ -148,7 +148,7 @@ class Pictures:
         is_measured = all(MEASURES.name in parent.manifest.columns for parent in self._parents)
         units: dict[object, Unit] = {}
         for number, listed in enumerate(self._listed):
-            for unit, stop_after in self._worth_reading(listed, wanted):
+            for unit, written in self._worth_reading(listed, wanted):
                 access = RevisitAccess(
                     original=dataclasses.replace(unit, access=None),
                     way=sources.access_as_json(unit),
@@ -157,11 +157,12 @@ class Pictures:
                     reads_view_files=reads_view_files,
                     # What a URL gives today needs a digest to prove it. Kept downloads are not fetched again unasked.
                     may_download=is_measured or (wanted.get(unit.source, True) and not sources.is_downloaded(unit)),
-                    stop_after=stop_after,
+                    is_cut_short=written is not None,
+                    stop_after=written if len(self._listed) == 1 else None,  # another origin may want others of it
                 )
                 name = unit.source + (f" (reading {number + 1})" if number else "")
                 version = Version(f"{unit.version.text}, for {digest}", Basis.OTHER)
-                way_to_read = repr(access.reading), unit.is_keyed_by_place and number, stop_after
+                way_to_read = repr(access.reading), unit.is_keyed_by_place and number
                 revisit = Unit(REVISIT, name, version, unit.span, unit.estimate, access=access)
                 units.setdefault((unit.source, unit.span, way_to_read), revisit)
         return list(units.values())

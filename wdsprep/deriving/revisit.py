@@ -10,7 +10,7 @@ import functools
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from wdsprep import sources
 from wdsprep.dataset.migrations import places
 from wdsprep.deriving.samples import Described, as_sample
 from wdsprep.deriving.wanted import Wanted
-from wdsprep.errors import Rejected, SourceError
+from wdsprep.errors import NotDamage, Rejected, SourceError
 from wdsprep.plan.origins import Reading
 from wdsprep.records import MAIN, Sample, Unit
 from wdsprep.sources.base import Context, Listing, Source, source_of
@@ -28,14 +28,23 @@ from wdsprep.storage.files import File
 from wdsprep.storage.liveness import beat
 from wdsprep.text import storable
 
-FOUND = "found"  # the field of a computed sample's record that holds its `Finding`
-
 
 class Finding(NamedTuple):
     """How well a picture fits a stored sample. One picture may lie in several places, beside different view files."""
 
     fit: list[int]  # the higher the better
     files: str  # a digest of those that the stored digest does not vouch for
+
+
+def best_of(findings: Sequence[Finding], name: str) -> int:
+    """Which of the findings for one sample counts. Raises NotDamage if two fit equally well, and have other files."""
+    best = max(range(len(findings)), key=lambda number: findings[number].fit)
+    if any(fit == findings[best].fit and files != findings[best].files for fit, files in findings):
+        raise NotDamage(
+            f"two images are named {name}, and the dataset does not say which of them it has. "
+            "Name only its own source with --source, or encode from the original sources"
+        )
+    return best
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +55,8 @@ class RevisitAccess:
     keeps_keys: bool  # see `Origin`
     reads_view_files: bool
     may_download: bool
-    stop_after: int | None  # so many samples, where a limit or damage ended the unit when it was encoded
+    is_cut_short: bool  # a limit or damage ended the unit when it was encoded
+    stop_after: int | None  # so many wanted pictures
 
 
 def _original(access: RevisitAccess) -> Unit:
@@ -106,7 +116,7 @@ class _Matcher:
     def _joined(self, described: Described, finding: Finding, original: Sample, position: int) -> Sample:
         sample = as_sample(described, self._context.spec, original.progress, {})
         assert sample.earlier
-        earlier = dataclasses.replace(sample.earlier, record={**sample.earlier.record, FOUND: finding})
+        earlier = dataclasses.replace(sample.earlier, finding=finding)
         if self._unit.is_keyed_by_place and not (self._access.keeps_keys or "sha256" in earlier.record):
             earlier = dataclasses.replace(earlier, drawn_for=places.key_at(self._unit.index, position))
         return dataclasses.replace(
@@ -152,7 +162,7 @@ class Revisits(Source[RevisitAccess]):
             seems_incomplete=lambda sample: len(sample.images) <= len(context.view_files),
             may_download=access.may_download,
         )
-        expected = () if access.stop_after is None else (SourceError,)
+        expected = (SourceError,) if access.is_cut_short else ()
         originals = sources.read_unit(_original(access), reading, again)
         with contextlib.closing(originals), contextlib.suppress(*expected):
             for position, original in enumerate(originals):
@@ -160,8 +170,8 @@ class Revisits(Source[RevisitAccess]):
                 repeat = named[name := storable(original.key)]
                 named[name] += 1
                 if isinstance(original, Sample) and matcher.is_wanted(original):
-                    for sample in matcher.samples_of(original, position, original.repeats + repeat):
-                        count += 1
-                        yield sample
+                    samples = list(matcher.samples_of(original, position, original.repeats + repeat))
+                    count += bool(samples)
+                    yield from samples
                 if access.stop_after is not None and count >= access.stop_after:
                     return

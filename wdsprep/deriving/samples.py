@@ -1,12 +1,14 @@
 """A parent's samples as the workers' stages take them, and the source that reads them from its shards."""
 
 import functools
+import itertools
 import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from wdsprep.dataset import keys
 from wdsprep.dataset.columns import Role, with_role
 from wdsprep.dataset.fields import StoredFields, parse_metadata
 from wdsprep.dataset.manifest import Manifest
@@ -24,7 +26,7 @@ Described = dict[str, Any]  # all but the pixels that the stages need of a store
 
 def tag_of(key: str, parent: int) -> str:
     """What a sample is called until it is copied. Two parents may have the same KEY."""
-    return f"{key}-{parent}" if parent else key
+    return keys.distinct(key, -parent) if parent else key
 
 
 class Describer:
@@ -55,16 +57,16 @@ def as_sample(described: Described, spec: SourceSpec, progress: float, crops: Ma
     own, record = described["own"], described["record"]
     metadata = parse_metadata(record)
     return Sample(
-        key=described["tag"],
+        key=record["source_key"] or own["key"],
         captions=_captions(described, metadata, spec),
         label=own["class"] or (own["cls"] if own["cls"] >= 0 else None),  # the new dataset may number them otherwise
         url=record["url"],
         meta=record["meta"],
         fields={**record, **metadata, "source_key": record["source_key"]},
-        earlier=Earlier(record, own, record.get("first_key", own["key"]), crops),
+        earlier=Earlier(described["tag"], record, own, record.get("first_key", own["key"]), crops),
         progress=progress,
         has_namesake="/" in record["source_key"],  # it may have one
-        earlier_keys=[own["key"], record["source_key"]],
+        earlier_keys=[own["key"]],
     )
 
 
@@ -93,6 +95,7 @@ class ShardAccess:
     parent: ParentAccess
     shard: int
     crops: list[str]  # the columns of kept images that new encoders see
+    rows: int | None = None  # only so many of its first samples
 
 
 class PreparedShards(Source[ShardAccess]):
@@ -106,7 +109,8 @@ class PreparedShards(Source[ShardAccess]):
             reader = _opened_by(os.getpid(), access.parent)
             describer = Describer(reader.manifest, access.parent.number)
             views = [reader.columns[name].view or MAIN for name in access.crops]
-            for count, (key, members) in enumerate(reader.shard(access.shard).scan(describer.names + access.crops), 1):
+            stored = reader.shard(access.shard).scan(describer.names + access.crops)
+            for count, (key, members) in enumerate(itertools.islice(stored, access.rows), 1):
                 crops = dict(zip(views, members[len(describer.names) :], strict=True))
                 yield as_sample(describer.describe(key, members), context.spec, count / unit.estimate, crops)
         except OSError as error:  # a parent is mended with `verify --repair`, and is never given up as damaged

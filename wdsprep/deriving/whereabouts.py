@@ -9,19 +9,26 @@ from typing import Any, NamedTuple
 from wdsprep.dataset import keys, layout
 from wdsprep.dataset.columns import RECORD
 from wdsprep.dataset.reader import Reader
+from wdsprep.deriving.revisit import Finding, best_of
 from wdsprep.deriving.samples import open_parent, tag_of
 from wdsprep.records import Unit
 from wdsprep.storage import Folder
 from wdsprep.storage.output.database import build_database, query
 
-_SCHEMA = "CREATE TABLE rows (tag TEXT, shard INT, row INT, reason TEXT, detail TEXT, new_key TEXT)"
+_SCHEMA = "CREATE TABLE rows (tag TEXT, shard INT, row INT, skip TEXT, new_key TEXT)"
+_SHARDS_AT_ONCE = 8
 _KEYS_SCHEMA = "CREATE TABLE rows (key TEXT, unit INT, row INT)"
 _REPEATS = "SELECT * FROM rows WHERE rowid > (SELECT MIN(rowid) FROM rows AS first WHERE first.key = rows.key)"
 
 
+Place = tuple[int, int]  # a shard and a row
+
+
 class Fate(NamedTuple):
-    places: list[tuple[int, int]]  # the shards and rows of the scratch dataset. Several if its picture was met again.
-    skip: tuple[str, str] | None  # a reason and a detail
+    """A sample with neither a place nor a skip was not looked for, or its picture was not found."""
+
+    place: Place | None  # in the scratch dataset
+    skip: dict[str, Any] | None  # its line in that dataset's lists
     new_key: str | None  # if another sample has its KEY
 
 
@@ -52,11 +59,11 @@ def new_keys(folder: Folder, name: str, stored: Iterable[str], shards: Sequence[
 def _rows(scratch: Folder, renamed: Iterable[tuple[str, str]]) -> Iterator[tuple[Any, ...]]:
     reader = Reader.open(scratch.location(""))
     for shard in range(len(reader.shards)):
-        yield from ((tag, shard, row, None, None, None) for row, tag in enumerate(reader.shard(shard).keys))
+        yield from ((tag, shard, row, None, None) for row, tag in enumerate(reader.shard(shard).keys))
     for name in sorted(scratch.names(layout.SKIPPED)):
-        for skip in map(json.loads, (scratch.read(f"{layout.SKIPPED}/{name}") or b"").splitlines()):
-            yield skip["key"], None, None, skip["reason"], skip["detail"], None
-    yield from ((tag, None, None, None, None, key) for tag, key in renamed)
+        for line in (scratch.read(f"{layout.SKIPPED}/{name}") or b"").decode().splitlines():
+            yield json.loads(line)["tag"], None, None, line, None
+    yield from ((tag, None, None, None, key) for tag, key in renamed)
 
 
 def build_whereabouts(scratch: Folder, name: str, renamed: Iterable[tuple[str, str]]) -> None:
@@ -65,14 +72,28 @@ def build_whereabouts(scratch: Folder, name: str, renamed: Iterable[tuple[str, s
 
 class Whereabouts:
     def __init__(self, scratch: Folder, name: str) -> None:
-        self._path = scratch.local_copy(name)
+        self._path, self._reader = scratch.local_copy(name), Reader.open(scratch.location(""), _SHARDS_AT_ONCE)
+
+    def _best(self, fates: Sequence[Fate]) -> Fate:
+        """Its picture was met more than once."""
+        about = [x.skip or json.loads(self._reader.read(*x.place or (0, 0), [RECORD.name])[1][0]) for x in fates]
+        name = about[0].get("source_key") or about[0]["key"]
+        return fates[best_of([Finding(*x["finding"]) for x in about], name)]
 
     def of(self, tag: str) -> Fate:
-        rows = query(
-            self._path, "SELECT shard, row, reason, detail, new_key FROM rows WHERE tag = ? ORDER BY rowid", tag
-        )
-        return Fate(
-            places=[(shard, row) for shard, row, *_ in rows if shard is not None],
-            skip=next(((reason, detail) for _, _, reason, detail, _ in rows if reason), None),
-            new_key=next((key for *_, key in rows if key), None),
-        )
+        """Raises NotDamage if it cannot be told which of two pictures is the sample's."""
+        rows = query(self._path, "SELECT shard, row, skip, new_key FROM rows WHERE tag = ? ORDER BY rowid", tag)
+        new_key = next((key for *_, key in rows if key), None)
+        fates = [
+            Fate(None if skip else (shard, row), skip and json.loads(skip), new_key)
+            for shard, row, skip, is_only_a_key in rows
+            if not is_only_a_key
+        ]
+        if len(fates) > 1:
+            return self._best(fates)
+        return fates[0] if fates else Fate(None, None, None)
+
+    def of_shard(self, unit: Unit, parent: Reader) -> list[Fate]:
+        """Of those of its samples that the unit's access covers."""
+        own = parent.shard(unit.access.shard).keys[: unit.access.rows]
+        return [self.of(tag_of(key, unit.access.parent.number)) for key in own]

@@ -13,7 +13,7 @@ from wdsprep.storage.addresses import without_credentials
 # A field of a source's metadata is private if its name has one of these words, as in `exif` or `GPSLatitude`.
 _PRIVATE_WORDS = {
     *("exif", "xmp", "iptc", "makernote", "serial", "serialnumber"),
-    *("gps", "gpsinfo", "geo", "geotag", "geolocation", "geohash", "location"),
+    *("gps", "gpsinfo", "geo", "geotag", "geolocation", "geohash", "location", "coordinates", "geometry"),
     *("latitude", "longitude", "altitude", "lat", "lon", "lng", "latlon", "latlng"),
 }
 # The same for whole names, without their case and punctuation. These are EXIF's tags where a tool has flattened them.

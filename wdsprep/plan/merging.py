@@ -19,10 +19,10 @@ from wdsprep.plan.moves import find_moves
 from wdsprep.plan.namesakes import with_namesakes
 from wdsprep.plan.plan import Plan, by_source, refusal
 from wdsprep.records import Basis, Unit, Version
-from wdsprep.sources import looking
+from wdsprep.sources import is_downloaded, looking
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.kinds import VOID
-from wdsprep.storage import Folder
+from wdsprep.storage import Folder, open_folder
 from wdsprep.storage.addresses import is_http
 from wdsprep.storage.versions import ignores_etags
 from wdsprep.text import first_few
@@ -178,20 +178,36 @@ def _refuse_a_replacement(merged: Merged) -> None:
 
 
 def _without_pictures(merged: Merged, receipts: Mapping[int, Receipt], context: Context) -> list[str]:
-    """The tables that are as they were, while all the files that they name are gone."""
+    """The sources that give no picture any more, as a table does whose pictures lie on a disk that is not mounted."""
+
+    def has_all_changed(units: Sequence[Unit]) -> bool:
+        finished = [unit for unit in units if unit.index in receipts]
+        return bool(finished) and all(x.index in merged.changed and looking.can_be_read_again(x) for x in finished)
+
     return [
         source
         for source, units in by_source(merged.units).items()
-        if any(merged.changed.get(unit.index) == unit for unit in units)
-        and all(unit.index in merged.changed for unit in units if unit.index in receipts)
-        and not looking.first_pictures(units, context, _SAMPLES_TO_FIND_A_PICTURE)
+        if has_all_changed(units)
+        and not any(looking.first_pictures(units, context, count) for count in (1, _SAMPLES_TO_FIND_A_PICTURE))
     ]
+
+
+def _refuse_lost_downloads(merged: Merged, receipts: Mapping[int, Receipt], context: Context) -> None:
+    """Without its downloads, an edited list would lose the samples whose links have died."""
+    edited = [merged.units[index] for index in merged.changed if receipts[index].written]
+    lists = [unit.source for unit in edited if is_downloaded(unit)]
+    if lists and not any(name.endswith(".tar") for name in open_folder(context.raw).names()):
+        raise UsageError(
+            f"{lists[0]} has changed, and its downloads are no longer in the raw folder. Name their place with --raw. "
+            "To download all again, and drop the samples whose links have died, add --missing drop"
+        )
 
 
 def _may_have_moved_unseen(merged: Merged, receipts: Mapping[int, Receipt]) -> set[str]:
     """Local sources that no picture tells from a new one of their kind, had they been moved and edited."""
     new_kinds = {unit.kind for unit in merged.added}
-    without_pictures = {unit.kind for unit in merged.added if not looking.can_be_read_again(unit)}
+    # A folder may have lost its first pictures, or have been put into another, which renames them all.
+    without_pictures = {x.kind for x in merged.added if x.kind == "folder" or not looking.can_be_read_again(x)}
     finished = ((merged.units[index], receipt) for index, receipt in receipts.items())
     return {
         unit.source
@@ -215,10 +231,11 @@ def _settle_what_is_gone(
     kept = held if held and not gone.may_drop(held, context) else {}
     if context.updating:
         merged.dropped = {source: held[source] for source in sources if source not in kept}
-    for index, unit in enumerate(stored.units):
-        if unit.source in kept:
+    for index, unit in enumerate(merged.units):
+        if unit.source in kept and index < len(stored.units):  # as if the call had left it out
             merged.changed.pop(index, None)
-        elif unit.source in merged.dropped and unit.kind != VOID:
+            merged.units[index] = stored.units[index]
+        elif (unit.source in kept or unit.source in merged.dropped) and unit.kind != VOID:
             merged.units[index] = emptied(unit)
 
 
@@ -231,6 +248,7 @@ def merge(
         _refuse_changes(merged, receipts, out)
     elif context.missing != "drop":
         _refuse_a_replacement(merged)
+        _refuse_lost_downloads(merged, receipts, context)
     _settle_what_is_gone(merged, stored, names, receipts, context)
     if merged.dropped:
         listing.warn(f"dropping what is gone: {gone.describe_gone(merged.dropped)}")

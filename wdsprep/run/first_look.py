@@ -8,7 +8,7 @@ import numpy as np
 from wdsprep.dataset import empty_caption, layout
 from wdsprep.dataset.columns import CAPTION, Role
 from wdsprep.encoders.base import Inputs, Rows
-from wdsprep.errors import SourceError, UsageError
+from wdsprep.errors import NothingKept, SourceError, UsageError
 from wdsprep.pipeline.probe import Findings, probe_units
 from wdsprep.pipeline.skips import explain_skips
 from wdsprep.pipeline.work import Work
@@ -97,8 +97,8 @@ def look_at_data(setup: Setup, draft: Draft, units: Sequence[Unit], say: Callabl
         if findings.failures and not findings.hopeless:
             raise NothingReadable(findings.failures)
         if draft.plan.wanted and not findings.skipped:
-            raise UsageError(_NO_PICTURES)
-        raise UsageError(explain_skips(0, findings.skipped, findings.examples, findings.units < len(units)))
+            raise NothingKept(_NO_PICTURES)
+        raise NothingKept(explain_skips(0, findings.skipped, findings.examples, findings.units < len(units)))
     _check_caption_names(work, units, findings)
     captions, labels = _stores_captions(setup, draft, findings), _stores_labels(draft, findings)
     draft.plan = dataclasses.replace(

@@ -102,5 +102,8 @@ def check_earlier_units(draft: Draft, site: Site) -> None:
     finding = f"an earlier release of wdsprep began {site.context.out}, and read its sources otherwise: {difference}"
     if not site.context.updating:
         raise UsageError(f"{finding}. Going on would mix two meanings in one dataset; add --update to encode it again")
+    for unit in (draft.plan.units[index] for index, receipt in draft.receipts.items() if receipt.written):
+        if unit.access is None:
+            raise UsageError(f"{finding}. All units must be encoded again, so name {unit.source} too, or drop it")
     site.console.warn(f"{finding}. All units are encoded again")
     draft.start_over()

@@ -23,6 +23,7 @@ _LOGIN = re.compile(
 )
 _QUERY = re.compile(rf"""[?#](?:[^\s"<>\\]|{_ESCAPE})+""")
 _SEPARATOR = re.compile(r"([?#]|&amp;|&|\\+u0026)")
+_LATER_PARAMETER = re.compile(rf"""(?:&amp;|&|;|\\+u0026)(?P<parameter>(?:[^\s"<>\\&;]|(?!\\+u0026){_ESCAPE})+)""")
 _EQUALS = re.compile(r"=|\\+u003[dD]")
 _PICTURE_SUFFIX = re.compile(r"\.(jpe?g|png|webp|avif|gif|bmp|tiff?|hei[cf]|jxl)$", re.IGNORECASE)
 
@@ -81,8 +82,8 @@ def _without_inner_credentials(parameter: str) -> str:
     return parameter if public == inner else name + equals + quote(public, safe="", errors="replace")
 
 
-def _public_query(query: str, names_a_picture: bool) -> str:
-    """`query` begins with its ? or #. `names_a_picture` speaks of the path before it."""
+def _public_query(query: str, has_a_suffix: bool) -> str:
+    """`query` begins with its ? or #. `has_a_suffix` says that the path before it ends as a picture's does."""
     _, *parts = _SEPARATOR.split(query)
     spelled = [_EQUALS.sub("=", parameter) for parameter in parts[1::2]]
     secrets = [parameter for parameter in spelled if _SECRET.fullmatch(parameter)]
@@ -93,10 +94,20 @@ def _public_query(query: str, names_a_picture: bool) -> str:
         if not (plain in secrets or (secrets and _TERM.fullmatch(plain))):
             public += (opening or separator) + _without_inner_credentials(parameter)
             opening = ""
-    is_only_a_token = not public and len(spelled) == 1 and re.match(r"(?i)(\w*token|jwt)=", spelled[0])
-    if is_only_a_token and not names_a_picture:  # nothing else may tell this picture from the server's others
+    is_only_a_token = not public and len(spelled) == 1
+    if is_only_a_token and not has_a_suffix:  # nothing else may tell this picture from the server's others
         return f"#{fingerprint(spelled[0])}"
     return public
+
+
+def _unless_secret(match: re.Match[str]) -> str:
+    """A space or a quote in a query ends `_QUERY`'s match, and a server may take ; for &."""
+    return "" if _SECRET.fullmatch(_EQUALS.sub("=", match["parameter"])) else match[0]
+
+
+def names_a_picture(url: str) -> bool:
+    """Whether its path does, so that no credential can be what tells it from the server's other pictures."""
+    return bool(_PICTURE_SUFFIX.search(re.split("[?#]", url)[0]))
 
 
 def without_credentials(text: str) -> str:
@@ -115,10 +126,11 @@ def without_credentials(text: str) -> str:
         ends_a_value = text.startswith(('"', "\\"), end) or (end == len(text) and is_url(text))
         if not ends_a_value:  # then this is the punctuation of a sentence
             query = query.rstrip(")]',.;:")
-        names_a_picture = bool(_PICTURE_SUFFIX.search(text, max(0, start - 5), start))
-        return _public_query(query, names_a_picture) + match[0][len(query) :]
+        has_a_suffix = bool(_PICTURE_SUFFIX.search(text, max(0, start - 5), start))
+        return _public_query(query, has_a_suffix) + match[0][len(query) :]
 
-    return _QUERY.sub(public, text)
+    text = _QUERY.sub(public, text)
+    return _LATER_PARAMETER.sub(_unless_secret, text) if "?" in text else text
 
 
 def scrub(url: str) -> str:

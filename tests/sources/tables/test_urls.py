@@ -218,6 +218,21 @@ def test_an_update_keeps_the_samples_and_keys_of_dead_links(site, tmp_path, enco
     assert "is damaged; delete it" in str(encode.result.failures)
 
 
+def test_an_update_takes_no_other_rows_picture_and_needs_leave_to_lose_dead_links(site, tmp_path, encode_list):
+    def write_list(*numbers):
+        rows = "".join(f"{site.url}/get?w=9&s={n:032x},a cat\n" for n in numbers)
+        return kit.write(tmp_path / "a.csv", "url,caption\n" + rows)
+
+    site.answer = lambda request, path, query: request.serve(kit.jpeg(int(query["s"][0], 16)))
+    out = encode_list(write_list(1), NO_VAE)
+    encode_list(write_list(2, 1), NO_VAE, out, update=True)
+    stored = [sample["json"]["sha256"] for sample in kit.samples(out)]
+    assert stored == [hashlib.sha256(kit.jpeg(n)).hexdigest() for n in (2, 1)]
+    shutil.rmtree(out / ".wdsprep/raw")
+    with pytest.raises(UsageError, match="no longer in the raw folder.*--missing drop"):
+        encode_list(write_list(2, 1, 3), NO_VAE, out, update=True)
+
+
 def test_a_receipt_that_lists_no_pictures_vouches_for_its_tar(site, tmp_path, encode_list):
     """Earlier releases wrote such receipts, and noted no versions."""
     out = encode_list(url_list(site, tmp_path / "a.csv", 2), NO_VAE)

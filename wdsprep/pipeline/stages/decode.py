@@ -51,7 +51,7 @@ def _pictures(work: Work, item: Selected) -> _Pictures | Skip:
         with work.handling(item.position):
             return _cut_views(work, item)
     except Rejected as rejected:
-        return Skip(item.sample.key, rejected.reason, rejected.detail)
+        return Skip.of(item.sample, rejected)
 
 
 def _measured(item: Selected, thumbnail: Thumbnail | None, work: Work) -> Selected | Skip:
@@ -61,7 +61,7 @@ def _measured(item: Selected, thumbnail: Thumbnail | None, work: Work) -> Select
     try:
         check_measures(measures, work)
     except Rejected as rejected:
-        return Skip(item.sample.key, rejected.reason, rejected.detail)
+        return Skip.of(item.sample, rejected)
     return dataclasses.replace(item, measures=measures)
 
 

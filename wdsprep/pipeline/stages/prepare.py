@@ -26,7 +26,7 @@ def _record(item: Selected, unit: Unit, work: Work) -> bytes:
         geometry = recorded_geometry(sample, item.cuts[MAIN].header.size, item.cuts[MAIN].crop, work)
     url, meta = (without_credentials(storable(text)) for text in (sample.url, sample.meta))
     if sample.earlier:
-        record = {**sample.earlier.record, **geometry, "url": url, "meta": meta}
+        record = {**sample.earlier.record, **geometry, "url": url, "meta": meta, "finding": sample.earlier.finding}
         if sample.caption().strip() != sample.earlier.fields.get(CAPTION.name, "").strip():
             record.pop("source_captions", None)  # they are those of a caption that has been replaced
     else:

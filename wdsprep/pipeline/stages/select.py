@@ -61,7 +61,7 @@ def reading_context(work: Work, unit: Unit) -> Context:
 def _named(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -> tuple[Sample, Naming]:
     """Reads the main file, which the sample then holds. Raises Rejected."""
     if sample.earlier:
-        return sample, Naming(sample.key, "", 0, (work.recipe.seed, *keys.seed_of(sample.earlier.drawn_for)))
+        return sample, Naming(sample.earlier.tag, "", 0, (work.recipe.seed, *keys.seed_of(sample.earlier.drawn_for)))
     data, repeat = sample.images[MAIN](), sample.repeats + repeat
     sha256 = hashlib.sha256(data).hexdigest()
     if unit.is_keyed_by_place:
@@ -101,5 +101,5 @@ def select(samples: Iterable[Sample | Skip], task: Task, work: Work) -> Iterator
                 raise Rejected(*task.culprits[position])
             item = sample if isinstance(sample, Skip) else _select(sample, position, repeat, task.unit, work)
         except Rejected as rejected:
-            item = Skip(sample.key, rejected.reason, rejected.detail)
+            item = Skip.of(sample, rejected)
         yield dataclasses.replace(item, detail=without_credentials(item.detail)) if isinstance(item, Skip) else item

@@ -57,6 +57,7 @@ class EncodePass(Pass[Task]):
             case ImportLibraries():
                 _import_model_libraries(self.recipe)
             case Load():
+                self.close()  # the models of an earlier round of this pass
                 checkpoint.file_digests.update(order.file_digests)
                 plan, placement = Plan.from_json(order.plan), order.placements[rank]
                 self._setup = self._exits.enter_context(start_rank(plan, self.site, placement, order.is_new))

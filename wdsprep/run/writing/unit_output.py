@@ -74,7 +74,7 @@ class UnitOutput:
     def add(self, batch: Batch, arrays: Arrays) -> None:
         for skip in batch.skips:
             record = {"key": storable(skip.key), "reason": skip.reason, "detail": storable(skip.detail[:500])}
-            record["source"] = self.task.unit.source
+            record |= {"source": self.task.unit.source, **skip.more}
             self._open(layout.skips_name(batch.unit)).file.write(json.dumps(record).encode() + b"\n")
             self.skipped[skip.reason] += 1
         self.notes.update(batch.notes)

@@ -130,7 +130,7 @@ class Join:
                 names.insert(0, "key")
             raise Rejected("not_in_join", f"it has no {self.spec.on}, only {', '.join(names[:20])}")
         if self.spec.on == "key":
-            return [value, *sample.earlier_keys]
+            return [*sample.earlier_keys, value]
         return [value]
 
     def _select(self, column: str, value: str, most: int = -1) -> list[_Row]:

@@ -1,6 +1,7 @@
 """Finds a row's picture among the downloads of its list's other versions, since its link may have died meanwhile.
 
-A picture is the row's if it came from the very same URL, or from a row that said the same but for its credentials.
+A picture is the row's if it came from the very same URL, or from a row that said the same but for its credentials,
+if the URL's path names the picture.
 """
 
 import json
@@ -11,7 +12,7 @@ from wdsprep.sources.spec import DownloadSpec
 from wdsprep.sources.tables.urls.raw import Picture, read_receipt, still_there, url_mark
 from wdsprep.sources.tables.urls.rows import Link
 from wdsprep.storage import Folder
-from wdsprep.storage.addresses import fingerprint
+from wdsprep.storage.addresses import fingerprint, names_a_picture
 from wdsprep.storage.output.database import build_database, query
 
 _SCHEMA = "CREATE TABLE rows (url_mark TEXT, row_mark TEXT, picture TEXT)"
@@ -67,6 +68,8 @@ def find_pictures(links: Sequence[Link], raw: Folder, index: str, settings: Down
     for link in links:
         same_url = select("url_mark", url_mark(link.address)) if url_says_all else []
         pictures = same_url[:1] or select("row_mark", fingerprint(link.sample.meta, 24))
+        if not names_a_picture(link.sample.url):  # what was taken for a credential may name it
+            pictures = [picture for picture in pictures if picture.url_mark == url_mark(link.address)]
         if len({picture.checksum for picture in pictures}) == 1:  # else only the credentials told them apart
             size = pictures[0].original_size
             found[link.row] = marked(pictures[0]._replace(original_size=size and (size[0], size[1])), link)
