@@ -170,6 +170,12 @@ def fetch(bucket, tmp_path):
     return copy
 
 
+@pytest.fixture(params=[pytest.param(7, id="some"), pytest.param(1, id="all", marks=pytest.mark.slow)])
+def steps(request):
+    """For `kit.die_at`."""
+    return itertools.count(0, request.param)
+
+
 @pytest.fixture
 def forked():
     """Starts a function in a process of its own, which does not outlive the test."""

@@ -228,7 +228,7 @@ class End:
     partial: bool = False
     damage: str = ""
     failure: Failure | None = None
-    ends_job: bool = False  # the failure is in the user's own code, so every other unit would meet it too
+    ends_job: bool = False  # the failure is in the call or the user's own code, so every other unit would meet it too
     content: Content | None = field(default=None, compare=False)  # for its receipt
     seen: Sightings = field(default_factory=Sightings, compare=False)
 

@@ -35,13 +35,13 @@ def old_plan():
 def test_the_first_releases_plan_gets_typed_versions(old_plan):
     plan = Plan.from_json(old_plan)
     assert [unit.version.basis for unit in plan.units] == ["local time", "digest", "digest", "local time", "digest"]
-    assert plan.copied_models is None
+    assert not plan.is_derived
     assert Plan.from_json(json.loads(json.dumps(plan.as_json()))).as_json() == plan.as_json()
 
 
-def test_the_first_releases_copied_encoders_become_copied_columns(old_plan):
+def test_the_first_releases_copied_encoders_become_kept_columns(old_plan):
     old_plan["copied"], old_plan["units"][0][0] = ["latent"], "prepared"
-    copied = [column.name for column in Plan.from_json(old_plan).copied_columns]
+    copied = [column.name for column in Plan.from_json(old_plan).kept]
     assert copied == ["latent", "latent_flip", "latent_range", "latent_flip_range", "png", "json"]
 
 

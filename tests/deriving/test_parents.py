@@ -165,17 +165,17 @@ def test_a_deep_check_finds_a_column_of_another_sample(tmp_path, encode, derive,
     assert f"Bad: shard-000000.tar: {keys(new)[0]}" in cli("verify", new, "--deep", status=1).out
 
 
-def test_a_kill_at_any_step_is_resumed_to_the_same_shards(tmp_path, encode, derive):
+def test_a_kill_at_any_step_is_resumed_to_the_same_shards(tmp_path, encode, derive, steps):
     old = encode(photos(tmp_path / "photos", range(4)), PIXELS)
     expected = kit.digests(derive(old, VIEW))
-    for step in range(0, 400, 7):
+    for step in steps:
         out = tmp_path / f"killed{step}"
         was_killed = kit.die_at(step, lambda out=out: derive(old, VIEW, out=out))
         assert kit.digests(derive(old, VIEW, out=out)) == expected
         assert not (out / ".wdsprep/new-columns").exists()
         if not was_killed:
             break
-    assert 14 < step < 390
+    assert step > 14
 
 
 def test_a_limit_can_be_raised_and_a_dry_run_writes_nothing(tmp_path, encode, derive, cli):

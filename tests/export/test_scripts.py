@@ -112,6 +112,7 @@ def test_cc12m_tokens(tmp_path, cli, hub, mse):
             assert_close(file["latents"], latents)
 
 
+@pytest.mark.slow
 def test_cc12m_cleaned(tmp_path, cli, site, mse, monkeypatch):
     monkeypatch.setattr("wdsprep.export.arrays._PT_SAMPLES", 2)
     sizes = [(300, 256), (255, 300), (411, 256), (300, 300), (256, 409), (280, 290), (260, 260), (270, 270)]

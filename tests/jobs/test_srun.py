@@ -55,6 +55,7 @@ def test_which_tasks_are_to_be_joined(monkeypatch, variables, tasks):
     assert unjoined_tasks() == tasks
 
 
+@pytest.mark.slow
 def test_tasks_with_one_command_share_its_work_and_another_works_alone(tmp_path, encode):
     source = kit.write_tars(tmp_path / "in", 5, 4)
     shared, own = ([source, "--out", tmp_path / name, *FLAGS] for name in ("shared", "own"))

@@ -57,11 +57,13 @@ def test_captions_from_a_join(tmp_path, encode, wanted, table):
     assert captions(encode(kit.write_files(tmp_path / "in", TWO), NO_VAE | fields)) == EXPECTED
 
 
+@pytest.mark.slow
 def test_captions_in_parquet_and_in_a_list_of_urls(tmp_path, encode, site):
     columns = {"short": ["a cat", "a dog"], "long": ["a cat on a mat", None]}
     for images in ({"image": list(TWO.values())}, {"url": [site.add(*item) for item in TWO.items()]}):
         source = kit.write(tmp_path / "t.parquet", kit.parquet_bytes(images | columns))
-        assert captions(encode(source, NO_VAE | {"source.captions": NAMES})) == EXPECTED
+        fields = {"source.captions": NAMES, "source.download.private_hosts": True}
+        assert captions(encode(source, NO_VAE | fields)) == EXPECTED
 
 
 def test_a_misspelt_field_is_an_error_and_a_rare_one_is_not(tmp_path, encode):

@@ -81,13 +81,14 @@ def test_a_folder_beside_the_source(tmp_path, photos, encode):
 
 def test_columns_of_parquet(tmp_path, encode):
     images = [kit.jpeg(n, size) for n, size in enumerate(SIZES)]
-    fields = MEAN | {"image.crop": "random", "image.flip": True}
-    expected = kit.stack(encode(kit.write(tmp_path / "0.parquet", kit.parquet_bytes({"image": images})), fields))
+    expected = kit.stack(encode(kit.write(tmp_path / "0.parquet", kit.parquet_bytes({"image": images})), MEAN))
     pairs = kit.parquet_bytes({"images": [[kit.jpeg(9, size), x] for x, size in zip(images, SIZES, strict=True)]})
+    out = encode(kit.write(tmp_path / "1.parquet", pairs), MEAN | {"views.c.file": "images.1"})
+    assert kit.distance(kit.stack(out, "c_latent"), expected) < 1e-6
     columns = kit.parquet_bytes({"after": images, "Before": [{"bytes": x, "path": "x"} for x in images]})
-    for data, file in ((pairs, "images.1"), (columns, "before")):
-        out = encode(kit.write(tmp_path / "1.parquet", data), fields | {"views.c.file": file})
-        assert kit.distance(kit.stack(out, "c_latent"), expected) < 1e-6
+    fields = MEAN | {"image.crop": "random", "image.flip": True, "views.c.file": "before"}
+    out = encode(kit.write(tmp_path / "2.parquet", columns), fields)
+    assert kit.distance(kit.stack(out, "c_latent"), kit.stack(out)) < 1e-6
     assert kit.distance(kit.stack(out, "c_latent_flip"), kit.stack(out, "latent_flip")) < 1e-6
 
 

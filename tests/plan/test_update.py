@@ -1,5 +1,4 @@
 import hashlib
-import itertools
 import json
 import os
 import pty
@@ -255,12 +254,12 @@ def test_an_update_in_a_bucket(photos, encode, bucket, fetch):
     assert {shard["name"]: shard["sha256"] for shard in kit.manifest(copy)["shards"]} == kit.digests(copy)
 
 
-def test_a_kill_at_each_step_of_an_update_loses_nothing(tmp_path, photos, encode):
+def test_a_kill_at_each_step_of_an_update_loses_nothing(tmp_path, photos, encode, steps):
     before = encode(photos, FIELDS)
     fix_a_caption(photos)
     delete(34, 36, 38, 40)(photos)
     calm = encode(photos, FIELDS, shutil.copytree(before, tmp_path / "calm"), update=True)
-    for step in itertools.count():
+    for step in steps:
         out = shutil.copytree(before, tmp_path / f"killed-{step}")
         times = kit.receipt_times(out)
         if not kit.die_at(step, lambda out=out: encode(photos, FIELDS, out, update=True, workers=1)):

@@ -1,4 +1,3 @@
-import itertools
 import shutil
 
 import kit
@@ -47,8 +46,8 @@ def test_parts_that_run_at_once_give_the_same_bytes(web_set, expected, tmp_path,
     assert outcome(tmp_path / "out") == expected
 
 
-def test_a_kill_before_any_change_to_the_folder_loses_nothing(web_set, expected, tmp_path, remix):
-    for step in itertools.count():
+def test_a_kill_before_any_change_to_the_folder_loses_nothing(web_set, expected, tmp_path, remix, steps):
+    for step in steps:
         out = tmp_path / f"killed{step}"
         if not kit.die_at(step, lambda out=out: remix(web_set, out, **OPTIONS)):
             break

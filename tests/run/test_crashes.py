@@ -1,5 +1,4 @@
 import errno
-import itertools
 import multiprocessing
 import os
 import signal
@@ -30,14 +29,14 @@ def test_a_short_storm():
     ids=["plain", "staged under a limit"],
 )
 @pytest.mark.parametrize("locks", ["locks", pytest.param("no locks", marks=pytest.mark.slow)])
-def test_a_kill_at_each_step_of_the_commit(tmp_path, encode, sizes, limit, locks, request):
+def test_a_kill_at_each_step_of_the_commit(tmp_path, encode, sizes, limit, locks, request, steps):
     if locks == "no locks":
         request.getfixturevalue("no_locks")
     for number, size in enumerate(sizes):
         kit.write_tar(tmp_path / f"in/{number}.tar", {"bad.jpg": b""} | kit.pairs(range(number, number + size)))
     fields = NO_VAE | {"shard_bytes": 13_000, "limit": limit}
     calm = encode(tmp_path / "in", fields)
-    for step in itertools.count():
+    for step in steps:
         out = tmp_path / f"killed-{step}"
         if not kit.die_at(step, lambda out=out: encode(tmp_path / "in", fields, out, workers=1)):
             break

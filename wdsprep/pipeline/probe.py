@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from wdsprep.errors import UsageError
 from wdsprep.pipeline.dispatcher import Dispatcher
 from wdsprep.pipeline.skips import is_hopeless, note_example
 from wdsprep.pipeline.work import Work
-from wdsprep.plugins import PluginError
 from wdsprep.records import Batch, Begin, End, Event, Failure, Sightings, Task, Unit
 from wdsprep.sources.base import Damage, source_of
 
@@ -80,7 +80,7 @@ class Findings:
                         self.units += 1
                     case End(failure=Failure(error=error)):
                         if event.ends_job:
-                            raise PluginError(error)
+                            raise UsageError(error)
                         self.seen.add(event.seen)
                         self.failures[unit.label], batches, self.skipped = error, [], skipped_before
         self.batches += batches

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 
 from wdsprep.dataset.manifest import Runtime
+from wdsprep.errors import UsageError
 from wdsprep.jobs.passes import UnitQueue
 from wdsprep.jobs.tally import Tally
 from wdsprep.pipeline.dispatcher import Dispatcher, batches_in_shared_memory
 from wdsprep.plan.plan import Plan
-from wdsprep.plugins import PluginError
 from wdsprep.records import Batch, Begin, End, Event, Task, has_samples
 from wdsprep.run.device.engine import Flight
 from wdsprep.run.startup import Setup
@@ -97,7 +97,7 @@ class Rank:
 
     def _unit_ended(self, end: End) -> None:
         if end.ends_job and end.failure:
-            raise PluginError(end.failure.error)
+            raise UsageError(end.failure.error)
         self._save_tuning()
         self.after_unit()
 

@@ -102,6 +102,7 @@ def test_a_recipe_finds_the_file_beside_it_from_another_folder(manual, encode, m
     assert len(kit.samples(encode(".", recipe=manual / "mine.yaml"))) == 10
 
 
+@pytest.mark.slow
 def test_a_dataset_never_makes_wdsprep_import_its_code(manual, encode):
     trap = f"\nimport os\nif os.path.exists({str(manual / 'armed')!r}):\n    open({str(manual / 'ran')!r}, 'w')\n"
     kit.write(manual / "own/__init__.py", trap)

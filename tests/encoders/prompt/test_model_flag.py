@@ -406,6 +406,7 @@ def test_the_buckets_stay_within_the_denoisers_positions(saved):
         resolved(saved("AuraFlow"), image__buckets=["272x128"])
 
 
+@pytest.mark.slow
 def test_weights_that_exist_only_as_a_variant_are_found(tmp_path, saved, with_model, hub):
     pipelines.build("SDXL").save_pretrained(tmp_path / "model", variant="fp16", max_shard_size="1MB")
     hub.commit(published(tmp_path / "model"))

@@ -27,7 +27,8 @@ def test_latents_match_diffusers(tmp_path, encode, latent, normalize):
         with torch.no_grad():
             posterior = vae.encode(kit.signed(sample["png"])).latent_dist
         mean, std = posterior.mean[0].numpy(), posterior.std[0].numpy()
-        noise = np.random.default_rng([5, *map(int, sample["key"].split("_")), 0]).standard_normal(mean.shape, "f4")
+        halves = int(sample["key"][:12], 16), int(sample["key"][12:], 16)
+        noise = np.random.default_rng([5, *halves, 0]).standard_normal(mean.shape, "f4")
         expected = {"sample": mean + std * noise, "mean": mean, "moments": np.concatenate([mean, std])}[latent]
         assert kit.distance(sample["latent"], expected * (0.18215 if normalize else 1)) < 1e-5
 

@@ -218,6 +218,7 @@ def test_an_update_keeps_the_samples_and_keys_of_dead_links(site, tmp_path, enco
     assert "is damaged; delete it" in str(encode.result.failures)
 
 
+@pytest.mark.slow
 def test_an_update_takes_no_other_rows_picture_and_needs_leave_to_lose_dead_links(site, tmp_path, encode_list):
     def write_list(*numbers):
         rows = "".join(f"{site.url}/get?w=9&s={n:032x},a cat\n" for n in numbers)
