@@ -44,7 +44,7 @@ class ShardWriter:
 
     def _write_small(self) -> None:
         block = memoryview(b"".join(self._small))
-        base, fields = self.size - len(block), []
+        base, fields = self.size - len(block), list[int]()
         for offset, size in self._pending:
             packed = block[offset - base - tar.BLOCK : offset - base + size + -size % tar.BLOCK]
             fields += offset, size, xxh3_64_intdigest(packed)

@@ -173,7 +173,8 @@ def to_sample(row: Any, read: Callable[[Any, Any], bytes], context: Context, pro
     """`read` takes the two halves of what `describe` gave for a file."""
     entry, places = Listed(*row[0]), row[1]
     if entry.problem:
-        return Skip(entry.key, *entry.problem)
+        reason, detail = entry.problem
+        return Skip(entry.key, reason, detail)
     has_namesake, unversioned = row[2:]
     files, suffixes = [*zip(entry.files, places, strict=True), *unversioned.values()], [*entry.suffixes, *unversioned]
     group = SampleFiles(entry.key, 0, {suffix: at for at, suffix in enumerate(suffixes, 1)}, has_namesake=has_namesake)
