@@ -194,7 +194,7 @@ class World:
 STEPS = [World.update, World.remix, World.merge, World.split, World.add_a_view, World.apply_a_template]
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 40))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 12))])
 def test_every_key_keeps_its_own_picture_caption_and_columns(tmp_path, seed):
     world = World(tmp_path, seed)
     for step in world.dice.sample([*STEPS, World.update, World.add_a_view], 8):

@@ -86,8 +86,9 @@ def test_a_further_rank_asks_only_where_the_pipelines_branch_is(tmp_path, hub, e
     hub.log.clear()
     kit.finish(kit.start(tmp_path / "in", *flags, launcher=kit.ranks(2), module="as_rank", **environment))
     assert kit.digests(tmp_path / "out") == expected
-    assert hub.api_calls() == []
-    of_the_second = [entry.path for entry in hub.log if entry.token == "Bearer hf_rank1"]
+    others = "kernels-community"  # on some CPUs, importing bitsandbytes asks the Hub for a kernel
+    assert [call for call in hub.api_calls() if others not in call] == []
+    of_the_second = [x.path for x in hub.log if x.token == "Bearer hf_rank1" and others not in x.path]
     assert of_the_second == ["own/name/resolve/main/model_index.json"]
 
 

@@ -84,6 +84,7 @@ INPUTS = {
     "captions.parquet": _captions_by_url,
     "latents": _dataset,
     "scripts": lambda path, site: path.symlink_to(kit.ROOT / "scripts"),
+    "examples": lambda path, site: path.symlink_to(kit.ROOT / "examples"),
 }
 
 

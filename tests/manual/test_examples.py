@@ -177,7 +177,7 @@ def reader(model_hub, cli, site, tmp_path, monkeypatch):
     return Reader(cli, site)
 
 
-CHECKED_MORE_CLOSELY = {"README.md", "captions.md", "views.md", "pipelines.md", "remix.md"}
+CHECKED_MORE_CLOSELY = {"README.md", "captions.md", "views.md", "columns.md", "pipelines.md", "remix.md"}
 
 
 @pytest.mark.slow
@@ -213,6 +213,14 @@ def test_the_captions_page_shows_what_is_printed(reader):
 
 
 @pytest.mark.slow
+def test_the_page_on_new_columns_stores_those_that_it_names(reader):
+    reader.follow("columns.md")
+    assert {"latent", "t5_hidden", "dino_patches", "hi_latent"} <= kit.manifest("with-features")["columns"].keys()
+    assert {"latent", "dino_patches"} <= kit.manifest("with-dino")["columns"].keys()
+    assert kit.manifest("with-features")["samples"] == kit.manifest("with-dino")["samples"] == props.COUNT
+
+
+@pytest.mark.slow
 def test_the_views_page_stores_the_columns_that_it_names(reader):
     reader.follow("views.md")
     named = {
@@ -220,8 +228,6 @@ def test_the_views_page_stores_the_columns_that_it_names(reader):
         "pairs": {"latent", "control_latent", "prompt_hidden"},
         "masked": {"mask_weights"},
         "mixed": {"caption_1.txt", "prompt_hidden_1"},
-        "with-features": {"latent", "t5_hidden", "dino_patches", "hi_latent"},
-        "with-dino": {"latent", "dino_patches"},
     }
     for out, columns in named.items():
         assert columns <= kit.manifest(out)["columns"].keys(), out

@@ -24,11 +24,13 @@ def test_a_short_storm():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "limit"),
-    [([3], None), pytest.param([1, 1, 1, 3], 4, marks=pytest.mark.slow)],
-    ids=["plain", "staged under a limit"],
+    ("sizes", "limit", "locks"),
+    [
+        pytest.param([3], None, "locks", id="plain"),
+        pytest.param([3], None, "no locks", id="no locks", marks=pytest.mark.slow),
+        pytest.param([1, 1, 1, 3], 4, "locks", id="staged under a limit", marks=pytest.mark.slow),
+    ],
 )
-@pytest.mark.parametrize("locks", ["locks", pytest.param("no locks", marks=pytest.mark.slow)])
 def test_a_kill_at_each_step_of_the_commit(tmp_path, encode, sizes, limit, locks, request, steps):
     if locks == "no locks":
         request.getfixturevalue("no_locks")

@@ -21,7 +21,7 @@ class Stopwatch:
     """Splits the time of the device's process among what it waits for."""
 
     def __init__(self, seconds: dict[str, float]) -> None:
-        self._seconds = seconds
+        self.seconds = seconds
         self._mark: float | None = None
 
     def start(self) -> None:
@@ -31,7 +31,7 @@ class Stopwatch:
         """The time since the last charge."""
         if self._mark:
             now = time.perf_counter()
-            self._seconds[account] = self._seconds.get(account, 0) + now - self._mark
+            self.seconds[account] = self.seconds.get(account, 0) + now - self._mark
             self._mark = now
 
     def stop(self) -> None:

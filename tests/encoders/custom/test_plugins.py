@@ -66,7 +66,7 @@ def test_two_ranks_match_the_same_modules_called_directly(manual):
             np.testing.assert_array_equal(sample[f"codes_ids{suffix}"], expected["ids"][0].numpy(), strict=True)
             assert kit.distance(sample[f"codes_confidence{suffix}"], expected["confidence"][0]) < 1e-5
             mean, deviation = (x[0].numpy() for x in vae.encode(kit.signed(pixels)))
-            seed = [0, *map(int, sample["key"].split("_")), flip]
+            seed = [0, int(sample["key"][:12], 16), int(sample["key"][12:], 16), flip]
             noise = np.random.default_rng(seed).standard_normal(mean.shape, "f4")
             assert kit.distance(sample[f"latent{suffix}"], mean + deviation * noise) < 1e-5
     decoded = wdsprep.decode_latents(sample["latent"], "out", trust_remote_code=True)

@@ -133,7 +133,7 @@ class TestStatesWithoutRowsAndColumns:
         with pytest.raises(UsageError, match="cannot be mixed.*image_positions"):
             wdsprep.Loader({wrong: 1, right: 1}, batch_size=1)
         assert "image_positions" in cli("remix", wrong, right, "--out", tmp_path / "merged", status=2).err
-        assert "different columns or models" in cli("encode", wrong, right, "--out", tmp_path / "both", status=2).err
+        assert "image_positions" in cli("encode", wrong, right, "--out", tmp_path / "both", status=2).err
         with pytest.raises(UsageError, match="text states of Qwen-Image-Edit are wrong"):
             run(source, out=wrong)
 
