@@ -79,7 +79,7 @@ def test_a_delivery_with_the_same_file_names_is_new_data(tmp_path, encode):
 
     out = encode(delivery("monday", [0, 1, 2]), NO_VAE)
     shutil.rmtree(tmp_path / "monday")
-    assert kit.manifest(encode(delivery("tuesday", [0, 4, 5]), NO_VAE, out))["samples"] == 6
+    assert kit.manifest(encode(delivery("tuesday", [0, 4, 5]), NO_VAE, out, missing="keep"))["samples"] == 6
 
 
 def test_another_tar_of_the_same_size_and_time_is_new_data_even_if_the_first_is_gone(source, encode):

@@ -19,8 +19,8 @@ from wdsprep.plan.moves import find_moves
 from wdsprep.plan.namesakes import with_namesakes
 from wdsprep.plan.plan import Plan, by_source, refusal
 from wdsprep.records import Basis, Unit, Version
-from wdsprep.sources import is_downloaded, looking
-from wdsprep.sources.base import Context, Listing
+from wdsprep.sources import looking
+from wdsprep.sources.base import Context, Listing, source_of
 from wdsprep.sources.kinds import VOID
 from wdsprep.storage import Folder, open_folder
 from wdsprep.storage.addresses import is_http
@@ -194,8 +194,8 @@ def _without_pictures(merged: Merged, receipts: Mapping[int, Receipt], context: 
 
 def _refuse_lost_downloads(merged: Merged, receipts: Mapping[int, Receipt], context: Context) -> None:
     """Without its downloads, an edited list would lose the samples whose links have died."""
-    edited = [merged.units[index] for index in merged.changed if receipts[index].written]
-    lists = [unit.source for unit in edited if is_downloaded(unit)]
+    edited = [unit for index, unit in merged.changed.items() if receipts[index].written]
+    lists = [unit.source for unit in edited if source_of(unit.kind).is_downloaded]
     if lists and not any(name.endswith(".tar") for name in open_folder(context.raw).names()):
         raise UsageError(
             f"{lists[0]} has changed, and its downloads are no longer in the raw folder. Name their place with --raw. "
