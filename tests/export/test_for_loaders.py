@@ -213,7 +213,7 @@ def test_wrong_calls_name_the_fix(split, cli, tmp_path):
     assert "rename the folder" in error("hub")
     assert "rename the folder" in error("energon")
     write_dataset(split / "other", [1])
-    assert "different columns" in error("mds")
+    assert "not sides of one split" in error("mds")
     (split / "other/manifest.json").unlink()
     assert "other has no manifest.json" in error("mds")
     assert not (tmp_path / "x").exists()
