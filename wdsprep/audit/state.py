@@ -12,14 +12,9 @@ from wdsprep.jobs.ledger import Ledger
 from wdsprep.plan.completion import summarize
 from wdsprep.plan.plan import Plan, load_plan
 from wdsprep.storage import open_folder
-from wdsprep.storage.addresses import is_http
+from wdsprep.storage.addresses import is_on_the_web
 
 _SHARDS_AT_ONCE = 4  # `preview` and `verify --deep` go twice through the first shards of four units
-
-
-def _is_on_the_web(location: str) -> bool:
-    """Then its folders can be neither listed nor written to."""
-    return is_http(location) or location.startswith("hf://")
 
 
 @dataclass(frozen=True)
@@ -36,7 +31,7 @@ class State:
 
     @functools.cached_property
     def ledger(self) -> Ledger:
-        if _is_on_the_web(self.location):
+        if is_on_the_web(self.location):
             raise UsageError(f"a web server gives only the samples of {self.reader.url}; download the dataset for more")
         ledger = Ledger(open_folder(self.location))
         if self.plan:
@@ -45,11 +40,11 @@ class State:
 
     def file_names(self) -> list[str]:
         """At the top of the folder, as far as it can be listed."""
-        return [] if _is_on_the_web(self.location) else self.ledger.folder.names()
+        return [] if is_on_the_web(self.location) else self.ledger.folder.names()
 
     @classmethod
     def of(cls, location: str) -> "State":
-        if _is_on_the_web(location):
+        if is_on_the_web(location):
             return cls(location, None, set(), True, Reader.open(location, _SHARDS_AT_ONCE))
         ledger = Ledger(open_folder(location))
         finished, plan = ledger.finished(), load_plan(ledger.folder)

@@ -30,11 +30,6 @@ TUNING = f"{STATE}/tuning"
 _SHARD = re.compile(r"shard-(\d{6,})(_\d{3,})?\.tar")
 
 
-def split_key(key: str) -> tuple[int, int]:
-    unit, position = key.split("_")
-    return int(unit), int(position)
-
-
 def shard_name(unit: int, part: int) -> str:
     if part:
         return f"shard-{unit:06d}_{part:03d}.tar"

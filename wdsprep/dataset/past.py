@@ -19,7 +19,7 @@ from wdsprep.dataset.manifest import Checksummed
 from wdsprep.dataset.migrations.remixes import upgraded_drop
 from wdsprep.dataset.reader import Reader
 from wdsprep.storage import Folder, open_folder
-from wdsprep.storage.addresses import is_http, without_credentials
+from wdsprep.storage.addresses import is_on_the_web, without_credentials
 
 PAST = f"{layout.STATE}/past"
 _LINES_PER_FILE = 100_000
@@ -31,7 +31,7 @@ Warn = Callable[[str], None]
 
 def _skip_lists(reader: Reader) -> Iterator[bytes]:
     files = reader.files
-    if not (is_http(files.root) or files.root.startswith("hf://")):
+    if not is_on_the_web(files.root):
         names = sorted(open_folder(files.root).names(layout.SKIPPED))
         yield from (files.read(f"{layout.SKIPPED}/{name}") or b"" for name in names)
         return

@@ -14,7 +14,7 @@ from wdsprep.dataset.files import Files
 from wdsprep.dataset.layout import TRAIN
 from wdsprep.dataset.opening import open_uncached
 from wdsprep.storage import open_folder
-from wdsprep.storage.addresses import is_http, is_url
+from wdsprep.storage.addresses import is_on_the_web, is_url
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def sides_of(location: str | os.PathLike[str]) -> list[Side]:
     files, train = open_uncached(location, 1), open_uncached(f"{top}/{TRAIN}", 1)
     if holds_a_dataset(files.read_optional) or not holds_a_dataset(train.read_optional):
         return [Side("", location)]
-    if is_http(files.root) or files.root.startswith("hf://"):
+    if is_on_the_web(files.root):
         names = _recorded_names(train)
     else:
         names = _listed_names(files.root)

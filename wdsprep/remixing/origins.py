@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from wdsprep.plan.origins import Origin
 from wdsprep.plan.tracing import origins_of
 from wdsprep.remixing.inputs import Input
-from wdsprep.storage.addresses import is_http
+from wdsprep.storage.addresses import is_on_the_web
 
 
 def _known_origins(dataset: Input) -> list[Origin]:
     location = dataset.reader.files.root
-    if is_http(location) or location.startswith("hf://"):  # these cannot be listed, so the plan cannot be found
+    if is_on_the_web(location):  # these cannot be listed, so the plan cannot be found
         return []
     return origins_of(location)
 

@@ -62,6 +62,11 @@ def is_http(location: str) -> bool:
     return location[:8].lower().startswith(("http://", "https://"))
 
 
+def is_on_the_web(location: str) -> bool:
+    """Whether it is on a web server or the Hub, where a dataset's folders can be neither listed nor written to."""
+    return is_http(location) or location.startswith("hf://")
+
+
 def fingerprint(text: str, length: int = 12) -> str:
     return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:length]
 

@@ -1,6 +1,5 @@
 """Reading at offsets in a stream that cannot seek."""
 
-import hashlib
 from typing import BinaryIO
 
 _CHUNK = 2**20
@@ -21,20 +20,3 @@ class ForwardReader:
         while self.position < offset and self._take(min(offset - self.position, _CHUNK)):
             pass
         return self._take(size)
-
-
-class HashingReader(ForwardReader):
-    """Hashes every byte that it passes."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        super().__init__(stream)
-        self._digest = hashlib.sha256()
-
-    def _take(self, size: int) -> bytes:
-        self._digest.update(data := super()._take(size))
-        return data
-
-    def finish(self) -> str:
-        """The SHA-256 of the whole stream."""
-        self.read_at(2**62, 0)
-        return self._digest.hexdigest()
