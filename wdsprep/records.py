@@ -124,7 +124,8 @@ class Sample:
     earlier: Earlier | None = None
     progress: float = 0.0  # how much of the unit has been read
     others: Collection[str] = ()  # the suffixes of the files beside the image, for error messages
-    repeats: int = 0  # how many samples of this name the earlier units of its source have
+    occurrences: int = 0  # how many samples of this name the earlier units of its source have
+    repeats: int = 1  # how often an epoch of training should show it
     numbered: bool = False  # the key is only a row's number
     earlier_keys: Sequence[str] = ()  # what it was called before, which a join also looks for
     joined: Mapping[str, Any] = field(default_factory=dict)  # the joined table's cells that its captions are made of

@@ -170,7 +170,7 @@ class Revisits(Source[RevisitAccess]):
                 repeat = named[name := storable(original.key)]
                 named[name] += 1
                 if isinstance(original, Sample) and matcher.is_wanted(original):
-                    samples = list(matcher.samples_of(original, position, original.repeats + repeat))
+                    samples = list(matcher.samples_of(original, position, original.occurrences + repeat))
                     count += bool(samples)
                     yield from samples
                 if access.stop_after is not None and count >= access.stop_after:

@@ -78,7 +78,7 @@ def _without_files(item: Sample | Skip) -> tuple[object, ...]:
     if isinstance(item, Skip):
         return item.key, item.reason
     texts = list(item.captions), dict(item.texts), item.label, item.url, item.meta
-    return item.key, item.repeats, list(item.images), *texts
+    return item.key, item.occurrences, list(item.images), *texts
 
 
 def has_content(items: Iterable[Sample | Skip], content: Content, is_cut_short: bool) -> bool:

@@ -62,7 +62,7 @@ def _named(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -
     """Reads the main file, which the sample then holds. Raises Rejected."""
     if sample.earlier:
         return sample, Naming(sample.earlier.tag, "", 0, (work.recipe.seed, *keys.seed_of(sample.earlier.drawn_for)))
-    data, repeat = sample.images[MAIN](), sample.repeats + repeat
+    data, repeat = sample.images[MAIN](), sample.occurrences + repeat
     sha256 = hashlib.sha256(data).hexdigest()
     if unit.is_keyed_by_place:
         key = places.key_at(unit.index, position)

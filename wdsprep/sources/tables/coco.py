@@ -182,7 +182,7 @@ class Coco(Source[CocoAccess]):
             elif call.exception() or call.result() is not None:
                 outcomes.append(error if isinstance(error := call.exception(), Rejected) else None)
             images = {MAIN: functools.partial(lambda done: done.result() or b"", call)}
-            yield from (dataclasses.replace(sample, images=images, repeats=repeats[number]) for sample in samples)
+            yield from (dataclasses.replace(x, images=images, occurrences=repeats[number]) for x in samples)
         tried_all = len(outcomes) == sum(bool(captions) for _, captions in records)
         is_first = not unit.span or unit.span[0] == 0
         if not folder and (accepted := check_downloads(outcomes, tried_all, is_first, context)):

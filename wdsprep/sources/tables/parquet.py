@@ -66,5 +66,5 @@ class Parquet(Source[RowsAccess]):
             earlier = _names_before(parquet, span[0], access)
             for sample in to_samples(rows, span, access, class_names(parquet.schema_arrow, access.label), context):
                 if isinstance(sample, Sample) and sample.key in earlier:
-                    sample = dataclasses.replace(sample, repeats=earlier[sample.key])
+                    sample = dataclasses.replace(sample, occurrences=earlier[sample.key])
                 yield sample

@@ -154,7 +154,7 @@ def read_links(unit: Unit, part: Slice) -> list[Link]:
             meta=without_credentials(fields.as_json(row)),
             fields=row,
             progress=(position + 1) / (stop - start),
-            repeats=in_earlier_units.setdefault(url, repeats[position]),
+            occurrences=in_earlier_units.setdefault(url, repeats[position]),
             numbered=True,
         )
         links.append(Link(number, (addresses and addresses[position]) or listed, sample))
