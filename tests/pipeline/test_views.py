@@ -180,7 +180,6 @@ def test_a_file_that_no_sample_has_stops_the_job_and_shows_the_names(tmp_path, e
         ({"size": 36}, {}, r"change views\.v\.size"),
         ({"size": 36, "store": "weights"}, {}, "must divide by 8"),
         ({"size": 64}, {"image.buckets": ["32x32"]}, "`buckets` of its own"),
-        ({"file": "refs/a.png"}, {}, "a folder that ends in /"),
         ({"sise": 64}, {}, "did you mean size"),
     ],
 )

@@ -44,8 +44,6 @@ class ViewSpec(Spec):
     def _consistent(self) -> "ViewSpec":
         if self.store == "weights" and (self.keep or not self.aligned):
             raise ValueError("weights lie on the main latent, so leave `aligned` and `keep` out")
-        if self.file and "/" in self.file and not self.file.endswith("/"):
-            raise ValueError("`file` is a suffix, a column, or a folder that ends in /")
         return self
 
     def _image_spec(self, main: ImageSpec) -> ImageSpec:
