@@ -1,6 +1,5 @@
 """Text and JSON as people's editors save them, and names that are safe to store."""
 
-import functools
 import io
 import json
 import re
@@ -8,62 +7,109 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+from wdsprep.errors import UsageError
+
 _STRINGS_AND_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+_WIDE_DIGITS = str.maketrans("\uff0b\uff0c\uff0d\uff0e\u2212", "+,-.-") | {0xFF10 + n: str(n) for n in range(10)}
+_BLOCK = 2**16  # characters of a table that the detector sees together
+_FEWEST_BYTES = 3  # beyond ASCII. One accent says nothing about a language: the detector reads "crêpe" as "crępe"
+_FIX = "Save all the text as UTF-8, or tell `encode` its encoding with --set source.encoding=NAME"
 
 
-def _is_unicode(data: bytes) -> bool:
-    """Whether it is valid UTF-8, UTF-16 or UTF-32. The encoding of any other text can only be guessed."""
+def _read(data: bytes, encoding: str) -> str | None:
     try:
-        data.decode(json.detect_encoding(data))
+        return data.decode(encoding)
     except UnicodeError:
-        return False
-    return True
+        return None
 
 
-def decode_text(data: bytes, encoding: str | None = None) -> str:
-    """In the encoding that a byte-order mark states, or else in `encoding`, which alone can raise UnicodeError.
-
-    With neither, the order is fixed: Unicode, and then Windows-1252. A statistical detector would take some short UTF-8
-    captions for another encoding.
-    """
-    if not data:
-        return ""
-    from bs4 import dammit  # a finished job's rerun decodes nothing, and this takes a while to import
-
-    if encoding:
-        body, stated = dammit.EncodingDetector.strip_byte_order_mark(data)
-        return body.decode(stated or encoding)
-    encodings = [json.detect_encoding(data), "cp1252", "latin-1"]
-    return dammit.UnicodeDammit(data, user_encodings=encodings).unicode_markup or ""
+def _show(data: bytes, *encodings: str) -> str:
+    """As in "'crêpe' in cp1252 or 'crępe' in cp1250"."""
+    start = max(0, next((at for at, byte in enumerate(data) if byte > 127), 0) - 15)
+    return " or ".join(f"{data[start:].decode(name, 'replace')[:40].strip()!r} in {name}" for name in encodings)
 
 
 @dataclass
 class Decoder:
-    """Decodes many texts, and counts those that it may have read in the wrong encoding."""
+    """Decodes the texts of one source. They may be in Unicode, and in one legacy encoding besides.
 
-    encoding: str | None = None
-    doubts: int = 0
-    example: str = ""
+    Unicode never goes to the detector, which takes some plain captions for binary files.
+    """
 
-    def decode(self, data: bytes) -> str:
-        text = decode_text(data, self.encoding)
-        if self._is_doubtful(data, text):
-            self.doubts += 1
-            self.example = self.example or text.strip()[:80]
-        return text
+    encoding: str | None = None  # the legacy one, if the user has named it
+    found: str | None = None  # otherwise the detected one
+    found_in: str = ""  # the text that showed it
 
-    def _is_doubtful(self, data: bytes, text: str) -> bool:
-        if self.encoding:
-            return _is_unicode(data) and decode_text(data) != text
-        return not _is_unicode(data)
+    def decode(self, data: bytes, name: str) -> str:
+        """Raises UsageError, with `name`, if the text does not decode or its encoding is ambiguous."""
+        text = _read(data, json.detect_encoding(data))
+        if text is None and not self.encoding:
+            self._detect(data, name)
+        return self._choose(data, text, name)
 
-    def lines(self, stream: BinaryIO, head: bytes, longest: int) -> Iterator[str]:
-        """Of a stream that starts with `head`, one by one, since a table may be larger than memory."""
+    def _detect(self, data: bytes, name: str) -> None:
+        import chardet
+
+        era = chardet.EncodingEra.MODERN_WEB
+        guess = chardet.detect(data, encoding_era=era, prefer_superset=True, compat_names=False)["encoding"]
+        if not guess or (text := _read(data, guess)) is None:
+            raise UsageError(f"{name} is not UTF-8, and its encoding cannot be told. {_FIX}")
+        if self.found:
+            if _read(data, self.found) != text:
+                raise UsageError(
+                    f"the text seems to be in several encodings: {self.found_in} in {self.found}, "
+                    f"but {name} reads {_show(data, guess)}. {_FIX}"
+                )
+        elif sum(byte > 127 for byte in data) < _FEWEST_BYTES and _read(data, "cp1252") != text:
+            raise UsageError(f"{name} is not UTF-8, and could be {_show(data, 'cp1252', guess)}. {_FIX}")
+        else:
+            self.found, self.found_in = guess, name
+
+    def _choose(self, data: bytes, as_unicode: str | None, name: str) -> str:
+        """If both readings are valid, the shorter is right: misread Unicode has several letters for each real one."""
+        legacy = self.encoding or self.found
+        as_legacy = _read(data, legacy) if legacy else None
+        if as_unicode is not None and (as_legacy is None or len(as_unicode) < len(as_legacy)):
+            return as_unicode
+        if as_legacy is None:
+            raise UsageError(f"{name} is neither UTF-8 nor {legacy}. Correct the file, or source.encoding")
+        if self.found and as_unicode not in (None, as_legacy):
+            raise UsageError(f"{name} could be {_show(data, 'utf-8', self.found)}. {_FIX}")
+        return as_legacy
+
+    def lines(self, stream: BinaryIO, head: bytes, name: str, longest: int) -> Iterator[str]:
+        """Of a stream that starts with `head`, block by block, since a table may be larger than memory."""
         form = json.detect_encoding(head)
-        text = io.TextIOWrapper(stream, form, "surrogateescape", newline="")
-        for line in iter(functools.partial(text.readline, longest), ""):
-            is_settled = line.isascii() or (self.encoding and form != "utf-8")
-            yield line if is_settled else self.decode(line.encode("utf-8", "surrogateescape"))
+        text, done = io.TextIOWrapper(stream, form, "surrogateescape", newline=""), 0
+        try:
+            while block := text.read(_BLOCK) + text.readline(longest):
+                lines = io.StringIO(block, newline="").readlines()
+                if form.startswith("utf-8") and not block.isascii():
+                    lines = self._decode_lines(lines, name, done + 1)
+                yield from lines
+                done += len(lines)
+        except UnicodeError as error:
+            raise UsageError(f"{name} is damaged text ({error}); save it again as UTF-8") from None
+
+    def _decode_lines(self, lines: list[str], name: str, start: int) -> list[str]:
+        """Any line may be UTF-8, since tables get joined from several files. The others are detected together."""
+        raw = {number: line.encode("utf-8", "surrogateescape") for number, line in enumerate(lines, start)}
+        legacy = {number: data for number, data in raw.items() if _read(data, "utf-8") is None}
+        if legacy and not self.encoding:
+            self._detect(b"".join(legacy.values()), f"{name}, line {min(legacy)}")
+        if not (self.encoding or self.found):
+            return lines
+        return [self._choose(data, _read(data, "utf-8"), f"{name}, line {number}") for number, data in raw.items()]
+
+
+def glimpse(head: bytes) -> str:
+    """A file's first bytes, decoded just well enough to tell its format."""
+    return head.decode(json.detect_encoding(head), "replace")
+
+
+def plain_digits(text: str) -> str:
+    """A number as East Asian keyboards and typesetters write it, in ASCII."""
+    return text.strip().translate(_WIDE_DIGITS)
 
 
 def storable(text: str) -> str:

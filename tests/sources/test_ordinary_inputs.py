@@ -8,11 +8,8 @@ import unicodedata
 import kit
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from wdsprep import UsageError
-from wdsprep.text import decode_text
 
 TWO = {"a.jpg": kit.jpeg(0), "b.jpg": kit.jpeg(1)}
 ROWS = [{"file_name": "a.jpg", "text": "a cat"}, {"file_name": "b.jpg", "text": "a dog"}]
@@ -39,66 +36,6 @@ def column(samples, name):
 
 def keys(samples):
     return [sample["json"]["source_key"] for sample in samples]
-
-
-@pytest.mark.parametrize("packing", PACKINGS)
-@pytest.mark.parametrize(
-    ("encoding", "texts"), [("gbk", ["窗台上的猫", "a cat’s “toy”"]), ("cp932", ["窓辺に座る猫", "表示"])]
-)
-def test_captions_in_an_old_encoding(tmp_path, run, packing, encoding, texts):
-    files = TWO | {"a.txt": texts[0].encode(encoding), "b.txt": texts[1].encode(encoding)}
-    source = kit.packed(tmp_path, packing, files | {"c.jpg": kit.jpeg(2), "c.txt": "\ufeff雪地里的狗"})
-    assert column(run(source, {"source.encoding": encoding}), "txt") == [*texts, "雪地里的狗"]
-    assert not run.warnings
-    run(source)
-    assert "captions of 2 samples" in run.warnings
-    assert "source.encoding" in run.warnings
-
-
-@given(
-    st.text(st.characters(min_codepoint=0x4E00, max_codepoint=0x9FA5), min_size=1),
-    st.sampled_from(["gbk", "utf-8-sig", "utf-16"]),
-)
-def test_the_named_encoding_counts_unless_a_byte_order_mark_states_another(text, saved_as):
-    assert decode_text(text.encode(saved_as), "gbk") == text
-
-
-def test_text_that_is_also_utf8_is_read_in_the_named_encoding_with_a_warning(tmp_path, run):
-    cat = "猫".encode("gbk")
-    assert cat.decode() == "è"
-    sidecars = {"a.txt": cat, "b.txt": "café"}
-    table = {"metadata.csv": b"file_name,text\na.jpg," + cat + "\nb.jpg,café\n".encode()}
-    for name, files, count in (("1", sidecars, "captions of 2 samples"), ("2", table, "2 lines of")):
-        source = kit.write_files(tmp_path / name, TWO | files)
-        assert column(run(source, {"source.encoding": "gbk"}), "txt")[0] == "猫"
-        assert count in run.warnings
-        assert "valid as UTF-8 too" in run.warnings
-
-
-def test_tables_and_names_in_an_old_encoding(tmp_path, run):
-    table = "file_name,text\na.jpg,雪地里的两只狗\nb.jpg,窗台\n".encode("gbk")
-    photos, captioned = (
-        kit.write_files(tmp_path / "1", TWO),
-        kit.write_files(tmp_path / "2", TWO | {"metadata.csv": table}),
-    )
-    join = {"join.table": captioned / "metadata.csv", "join.on": "key", "join.caption": "text"}
-    for source, fields in ((captioned, {}), (photos, join)):
-        assert column(run(source, fields | {"source.encoding": "GBK"}), "txt") == ["雪地里的两只狗", "窗台"]
-        run(source, fields)
-        assert "2 lines of" in run.warnings
-    archive = kit.zip_bytes({"XXXX/a.jpg": kit.jpeg(0), "dog/b.jpg": kit.jpeg(1)}).replace(
-        b"XXXX", "小猫".encode("gbk")
-    )
-    run(kit.write(tmp_path / "a.zip", archive), {"source.encoding": "gbk"})
-    assert kit.manifest(run.out)["classes"] == ["dog", "小猫"]
-
-
-def test_a_wrong_encoding_is_named(tmp_path, run):
-    source = kit.write_files(tmp_path / "in", TWO | {"a.txt": b"caf\xe9", "b.txt": "fine"})
-    assert column(run(source, {"source.encoding": "gbk"}), "txt") == ["fine"]
-    assert kit.manifest(run.out)["skipped"] == {"bad_encoding": 1}
-    with pytest.raises(UsageError, match="such as gbk"):
-        run(source, {"source.encoding": "chinese-ish"})
 
 
 @pytest.mark.parametrize("packing", ["folder", "zip"])

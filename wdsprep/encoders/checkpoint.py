@@ -18,7 +18,6 @@ from pydantic import AfterValidator, StringConstraints
 from wdsprep.encoders.base import is_out_of_memory
 from wdsprep.encoders.model_names import absolute_name, is_a_missing_path, split_revision
 from wdsprep.errors import UsageError, describe
-from wdsprep.text import decode_text
 
 MODEL_FILES = (".safetensors", ".bin", ".pt", ".pth", ".json", ".txt", ".model", ".py")
 INDEX = "model_index.json"  # it marks a diffusers pipeline
@@ -276,7 +275,7 @@ class Checkpoint:
         with loading(posixpath.join(self.model, self.subfolder, name)):
             if not path:
                 return {}
-            entries = json.loads(decode_text(path.read_bytes()))
+            entries = json.loads(path.read_bytes())
         if not isinstance(entries, dict):
             raise UsageError(f"the {name} of {self.model} holds no settings; restore it")
         return entries

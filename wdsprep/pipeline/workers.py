@@ -24,7 +24,6 @@ from wdsprep.processes import die_with_parent, die_with_parent_even_if_frozen
 from wdsprep.records import Batch, Event, Task
 from wdsprep.sources import fetch_unit
 from wdsprep.storage.liveness import send_beats_to
-from wdsprep.text import decode_text
 
 _SHARE_FROM_BYTES = 2**17  # a smaller array passes through the pipe faster than through shared memory
 
@@ -40,7 +39,6 @@ class Instruction:
 
 def import_what_workers_need() -> None:
     """Before the fork, so that not every worker pays for it."""
-    decode_text(b"any text")
     with pillow_settings():
         Image.init()
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from wdsprep.encoders.model_names import absolute_name
 from wdsprep.errors import UsageError
 from wdsprep.recipe import Recipe
-from wdsprep.text import decode_text
+from wdsprep.text import Decoder
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("builtin").glob("*.yaml"))}
 _MAX_BYTES = 2**20
@@ -49,7 +49,7 @@ def _read(recipe: str | os.PathLike[str]) -> dict[str, Any]:
     if path.stat().st_size > _MAX_BYTES:
         raise UsageError(f"{recipe} is too large to be a recipe; name a YAML file")
     # Word processors and web pages leave no-break spaces, which YAML would make part of a key.
-    fields = _parse_yaml(decode_text(path.read_bytes()).replace("\xa0", " "), str(recipe))
+    fields = _parse_yaml(Decoder().decode(path.read_bytes(), str(recipe)).replace("\xa0", " "), str(recipe))
     if not isinstance(fields, dict):
         raise UsageError(f"{recipe} must hold sections such as `image:` and `vae:`")
     for name in ("vae", "prompt"):

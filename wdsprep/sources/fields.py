@@ -11,6 +11,7 @@ from wdsprep.dataset.fields import lookup as lookup
 from wdsprep.dataset.fields import plain_name as plain_name
 from wdsprep.dataset.fields import spelled_as_in as spelled_as_in
 from wdsprep.errors import Rejected
+from wdsprep.text import plain_digits
 
 CAPTION_NAMES = ("caption", "text", "txt", "captions", "prompt")
 FILE_NAMES = (
@@ -57,9 +58,10 @@ def as_texts(value: Any) -> list[str]:
 
 def whole_number(value: Any) -> int | None:
     """Also `3.0`, which pandas writes once a column has a gap, and numpy's `3.0e+00`."""
-    if not re.fullmatch(r"\s*[-+]?[0-9]{1,18}(\.[0-9]*)?([eE][-+][0-9]{1,2})?\s*", str(value)):
+    text = plain_digits(str(value))
+    if not re.fullmatch(r"[-+]?[0-9]{1,18}(\.[0-9]*)?([eE][-+][0-9]{1,2})?", text):
         return None
-    number = Decimal(str(value))
+    number = Decimal(text)
     if number != int(number) or abs(number) >= 10**18:
         return None
     return int(number)

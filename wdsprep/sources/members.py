@@ -12,7 +12,6 @@ from wdsprep.sources.base import Context
 from wdsprep.sources.kinds import kind_by_name
 from wdsprep.sources.names import CAPTION_SUFFIXES
 from wdsprep.sources.pairing import SampleFiles
-from wdsprep.sources.remarks import kind_of_doubt
 from wdsprep.text import Decoder, parse_json
 
 
@@ -24,9 +23,9 @@ def check_size(name: str, size: int, context: Context) -> None:
 class _Sidecars:
     """The small files beside one image."""
 
-    def __init__(self, group: SampleFiles, read: Callable[[int], bytes], context: Context) -> None:
+    def __init__(self, group: SampleFiles, read: Callable[[int], bytes], context: Context, decoder: Decoder) -> None:
         self._positions, self._read, self._context = group.sidecars, read, context
-        self.decoder = Decoder(context.spec.encoding)
+        self._key, self._decoder = group.key, decoder
         self.texts: dict[str, str] = {}
         self.origins: dict[str, str] = {}
 
@@ -34,10 +33,7 @@ class _Sidecars:
         suffix = suffix.lower().lstrip(".")
         if suffix not in self._positions:
             return None
-        try:
-            return self.decoder.decode(self._read(self._positions[suffix]))
-        except UnicodeError:
-            raise Rejected("bad_encoding", f"its .{suffix} is not valid {self.decoder.encoding}") from None
+        return self._decoder.decode(self._read(self._positions[suffix]), f"{self._key}.{suffix}")
 
     def metadata(self) -> tuple[str, dict[str, Any]]:
         """The JSON member as text, and its fields."""
@@ -86,12 +82,17 @@ def _skip(group: SampleFiles, reason: str, detail: str) -> Skip:
 
 
 def to_sample(
-    group: SampleFiles, read: Callable[[int], bytes], context: Context, progress: float, label: int | str | None = None
+    group: SampleFiles,
+    read: Callable[[int], bytes],
+    context: Context,
+    decoder: Decoder,
+    progress: float,
+    label: int | str | None = None,
 ) -> Sample | Skip:
     """Reads a group's small files. `read` takes one of its positions. A given `label` stands before the files' own."""
     if group.problem:
         return _skip(group, *group.problem)
-    sidecars = _Sidecars(group, read, context)
+    sidecars = _Sidecars(group, read, context, decoder)
     try:
         meta, parsed = sidecars.metadata()
         caption = sidecars.caption(parsed)
@@ -99,8 +100,6 @@ def to_sample(
             label = sidecars.label(parsed)
     except Rejected as rejected:
         return Skip(group.key, rejected.reason, rejected.detail)
-    if sidecars.decoder.doubts:
-        group.remark(kind_of_doubt(sidecars.decoder), sidecars.decoder.example)
     pictures = [name for name in map(picture_name, context.view_files) if name in group.sidecars]
     positions = {MAIN: group.first} | {name: group.sidecars[name] for name in pictures}
     return Sample(

@@ -10,6 +10,9 @@ from hypothesis import strategies as st
 
 from wdsprep import UsageError
 from wdsprep.limits import Limits
+from wdsprep.sources.fields import whole_number
+from wdsprep.sources.selection.filters import parse_condition
+from wdsprep.sources.tables.delimited import ENTRY
 from wdsprep.sources.tables.table import read_table
 
 A, B = "http://example.com/w_1,h_2/a.jpg", "http://example.com/b.jpg"
@@ -31,6 +34,7 @@ FORMS = {
     "cr": CSV.replace("\n", "\r"),
     "utf-16": CSV.encode("utf-16"),
     "windows-1252": CSV.encode("cp1252"),
+    "in a code fence": f"```csv\n{CSV}```\n",
     "gzip": gzip.compress(CSV.encode()),
     "semicolons": f"sep=;\nURL;Caption\n{A};{QUOTED}\n{B};two",
     "title and blanks": f'My url list,\n\n url , caption\n,\n"{A}",{QUOTED}\n\n{B},two,\n',
@@ -104,3 +108,24 @@ def test_a_bare_quote_swallows_no_row():
 
 def test_one_word_captions_in_a_csv_without_a_header():
     assert read(f"{B},cat\n{B},dog\n") == [(B, "cat"), (B, "dog")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "entries"),
+    [
+        ("l.txt", "a, b\nkey\n", ["a, b", "key"]),
+        ("l.txt", f"first\n{B}\n", ["first", B]),
+        ("l.csv", '# mine\n\n"Key"\n"a, b"\nc\n', ["a, b", "c"]),
+        ("l.csv", "sep=,\nkey\na\n", ["a"]),
+        ("l.txt", "", []),
+    ],
+)
+def test_a_plain_list_loses_no_entry_to_a_title(name, text, entries):
+    table = read_table(io.BufferedReader(io.BytesIO(text.encode())), name, ["key"], Limits(), may_be_a_list=True)
+    assert [row[ENTRY] for row in table.rows()] == entries
+
+
+@pytest.mark.parametrize(("cell", "number"), [("１２", 12), ("－３．０", -3), ("\u22127", -7), ("5²", None)])
+def test_full_width_digits_and_the_minus_sign_are_numbers(cell, number):
+    assert whole_number(cell) == number
+    assert parse_condition(f"n == {number or 52}").holds({"n": cell}) == bool(number)

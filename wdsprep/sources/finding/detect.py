@@ -15,7 +15,7 @@ from wdsprep.storage import tar
 from wdsprep.storage.addresses import scrub
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.compression import Decompressed
-from wdsprep.text import decode_text
+from wdsprep.text import glimpse
 
 _MOST_PARTS = 1000
 _SPLIT = re.compile(r"(?<![a-z])(train|val|validation|test)(?![a-z])")
@@ -57,7 +57,7 @@ def kind_of_file(file: File, context: Context) -> str:
             return kind
     if is_image(file.name):
         raise UsageError(f"{file.name} is a single image; name the folder that holds it")
-    text = decode_text(head).lstrip()
+    text = glimpse(head).lstrip()
     if "\0" in text or not text:
         raise UsageError(f"{file.name} is no tar, zip, parquet, table or list; if it is, say which with --kind")
     return _kind_of_text(text)

@@ -20,7 +20,7 @@ from wdsprep.sources.tables.metadata import has_a_tables_name
 from wdsprep.storage.addresses import fingerprint, is_url
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.compression import read_whole
-from wdsprep.text import decode_text
+from wdsprep.text import Decoder
 
 _MAY_HAVE_TABLES = ("zip", "tar")
 _MOST_TABLES = 8
@@ -45,7 +45,7 @@ def _beside(listing: File, entry: str) -> str:
 
 def _listed_shards(file: File, expander: Expander, context: Context) -> Iterator[Found]:
     with file.open() as handle:
-        text = decode_text(read_whole(handle, file.name, context.limits))
+        text = Decoder(context.spec.encoding).decode(read_whole(handle, file.name, context.limits), file.name)
     for shard in expander.expand([_beside(file, entry) for entry in detect.list_entries(text)]):
         if isinstance(shard, Tree):
             raise UsageError(f"{file.name} lists the folder {shard.name}; list its shards instead")

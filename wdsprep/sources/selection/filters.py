@@ -13,6 +13,7 @@ from wdsprep.errors import Rejected
 from wdsprep.plugins import PluginName
 from wdsprep.records import Size, Spec
 from wdsprep.sources.fields import GAPS
+from wdsprep.text import plain_digits
 
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     ">=": operator.ge,
@@ -32,12 +33,12 @@ def _number(value: Any) -> int | float | None:
     """Text tables hold their numbers as text."""
     if isinstance(value, int | float):
         return value if value == value else None  # NaN is no number
-    if not (isinstance(value, str) and len(value) < 100 and _NUMBER.fullmatch(value.strip())):
+    if not (isinstance(value, str) and len(value) < 100 and _NUMBER.fullmatch(text := plain_digits(value))):
         return None
-    is_whole = value.strip().lstrip("+-").isdigit()
+    is_whole = text.lstrip("+-").isdigit()
     if is_whole:
-        return int(value)
-    return float(value)
+        return int(text)
+    return float(text)
 
 
 def _is_text(value: Any) -> bool:
@@ -92,8 +93,8 @@ def _in_order(where: tuple[str, ...]) -> list[tuple[str, Condition, Known]]:
 
 def _check(text: str, condition: Condition, fields: Fields) -> None:
     value = fields.value(condition.field)
-    if condition.is_numeric and isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value.strip()):
-        value = value.replace(",", ".")
+    if condition.is_numeric and isinstance(value, str) and _DECIMAL_COMMA.fullmatch(plain_digits(value)):
+        value = plain_digits(value).replace(",", ".")
     if condition.holds({condition.field: value}):
         return
     if value is None:

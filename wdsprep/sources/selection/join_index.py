@@ -10,7 +10,6 @@ from wdsprep.errors import SourceError
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context
 from wdsprep.sources.names import spelling, without_image_suffix
-from wdsprep.sources.remarks import warn_of_doubts
 from wdsprep.sources.selection.join import JoinSpec, as_key
 from wdsprep.sources.spec import SourceSpec
 from wdsprep.sources.tables.table import Row, Table, read_table
@@ -60,12 +59,10 @@ def _rows_of(
             yield key, _captions(row, captions, source), cells, path, name
 
 
-def _rows(
-    spec: JoinSpec, files: Sequence[File], context: Context, warn: Callable[[str], None], named: Sequence[str]
-) -> Iterator[tuple[Any, ...]]:
+def _rows(spec: JoinSpec, files: Sequence[File], context: Context, named: Sequence[str]) -> Iterator[tuple[Any, ...]]:
     usual = [spec.on, spec.on.rpartition(".")[2], *{"url": fields.URL_NAMES, "key": fields.FILE_NAMES}.get(spec.on, ())]
+    decoder = Decoder(context.spec.encoding)
     for file in files:
-        decoder = Decoder(context.spec.encoding)
         try:
             with file.open() as handle:
                 table = read_table(handle, file.name, [spec.column] if spec.column else usual, context.limits, decoder)
@@ -73,7 +70,6 @@ def _rows(
             file.check_unchanged()
         except SourceError as error:
             raise SourceError(f"{file.name}: {error}") from None
-        warn_of_doubts(decoder, file.name, warn)
 
 
 def index_name(spec: JoinSpec, source: SourceSpec, identity: str, named: Sequence[str] = ()) -> str:
@@ -93,4 +89,4 @@ def build_index(
     """Unless it is there already. `named` are the fields that conditions name."""
     name = index_name(spec, context.spec, identity, named)
     indexes = ["CREATE INDEX by_key ON rows (key)", "CREATE INDEX by_name ON rows (name) WHERE name IS NOT NULL"]
-    build_database(folder, name, _SCHEMA, _rows(spec, files, context, warn, named), indexes)
+    build_database(folder, name, _SCHEMA, _rows(spec, files, context, named), indexes)

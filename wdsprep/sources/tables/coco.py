@@ -48,10 +48,10 @@ def _load(file: File, context: Context) -> tuple[str, bytes]:
         return file.name, read_whole(handle, file.name, context.limits)
 
 
-def _records(name: str, data: bytes, decoder: Decoder, context: Context) -> list[tuple[dict[str, Any], list[str]]]:
+def _records(name: str, data: bytes, context: Context) -> list[tuple[dict[str, Any], list[str]]]:
     """Each image with its captions, in the order in which the annotations first name it."""
     try:
-        document = parse_json(decoder.decode(data), context.limits.json_depth)
+        document = parse_json(Decoder(context.spec.encoding).decode(data, name), context.limits.json_depth)
         images = {str(image["id"]): image for image in document["images"]}
         captions: dict[str, list[str]] = {}
         for annotation in document["annotations"]:
@@ -135,15 +135,10 @@ class Coco(Source[CocoAccess]):
 
     def list_units(self, found: File, context: Context, listing: Listing) -> None:
         name, data = _load(found, context)
-        decoder = Decoder(context.spec.encoding)
-        records = _records(name, data, decoder, context)
+        records = _records(name, data, context)
         folder = _image_folder(found, name, [image for image, _ in records[:100]], context)
         access = functools.partial(CocoAccess, folder)
         listing.captions, listing.origins["captions"] = True, "its annotations"
-        if decoder.doubts and decoder.encoding:
-            listing.warn(f"{name} is read as {decoder.encoding}, but looks like UTF-8; if it is, unset source.encoding")
-        elif decoder.doubts:
-            listing.warn(f"{name} is not UTF-8, and is read as Windows-1252; if that is wrong, set source.encoding")
         pieces = even_pieces(len(records), context.spec)
         repeats = _repeats(records, pieces, context.spec.coco.captions == "first")
         listing.units += packed_units("coco", name, pieces, lambda n: (records[n], repeats[n]), access)

@@ -15,6 +15,7 @@ from wdsprep.sources.fields import plain_name
 from wdsprep.sources.names import is_image
 from wdsprep.storage.addresses import is_http
 
+ENTRY = "one entry a line"  # the only column of a plain list
 _DELIMITERS = "\t,;|"
 _LINES_TO_LOOK_AT = 50
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
@@ -37,6 +38,17 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _width(cells: list[str]) -> int:
     return sum(map(bool, cells))
+
+
+def _as_list(lines: Sequence[str], keys: Collection[str], plain_text: bool) -> _Layout | None:
+    """One entry in each line, unless a header of several columns, or a CSV's name and commas, show a table."""
+    rows = {n: re.split(f"[{_DELIMITERS}]", line.strip(" \r\n")) for n, line in enumerate(lines) if line.strip(" \r\n")}
+    naming_a_key = [n for n, row in rows.items() if any(plain_name(cell.strip(' "')) in keys for cell in row)]
+    has_a_header = any(len(rows[number]) > 1 for number in naming_a_key)
+    if has_a_header or (not plain_text and rows and all(len(row) > 1 for row in rows.values())):
+        return None
+    first = next((number for number in rows if not lines[number].lstrip().startswith(("#", "sep="))), 0)
+    return _Layout(None, [ENTRY], first + 1 if first in naming_a_key else 0)
 
 
 def _by_header(lines: Sequence[str], keys: Collection[str]) -> _Layout | None:
@@ -144,13 +156,15 @@ def _rows(lines: Iterator[str], layout: _Layout, name: str) -> Iterator[tuple[in
 
 
 def read_delimited(
-    lines: Iterator[str], name: str, keys: Collection[str], max_cell: int
+    lines: Iterator[str], name: str, keys: Collection[str], max_cell: int, may_be_a_list: bool
 ) -> tuple[list[str], Iterator[dict[str, str | None]]]:
     """The columns and the rows. `keys` are names of which the header is expected to have one."""
     csv.field_size_limit(max(csv.field_size_limit(), max_cell))
     head = list(itertools.islice(lines, _LINES_TO_LOOK_AT))
     plain_text = not re.search(r"\.[ct]sv(\.\w+)?$", name.lower())
-    layout = _by_header(head, set(map(plain_name, keys))) or _by_urls(head, plain_text) or _fallback(head)
+    keys = set(map(plain_name, keys))
+    layout = _as_list(head, keys, plain_text) if may_be_a_list else None
+    layout = layout or _by_header(head, keys) or _by_urls(head, plain_text) or _fallback(head)
     columns = layout.columns
     named = [column for column in columns if column]
     if twice := next((column for column in named if named.count(column) > 1), None):

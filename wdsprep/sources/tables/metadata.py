@@ -13,7 +13,6 @@ from wdsprep.records import Sample, as_captions
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.names import spelling, without_image_suffix
-from wdsprep.sources.remarks import warn_of_doubts
 from wdsprep.sources.tables.table import read_table
 from wdsprep.text import Decoder, storable
 
@@ -68,7 +67,6 @@ def add_rows(
             repeated.append(path)
     if has_captions:
         listing.captions, listing.origins["captions"] = True, f"the column {caption_column} of {name}"
-    warn_of_doubts(decoder, table.name, listing.warn)
     if repeated:
         listing.warn(
             f"{source}: its metadata table has several rows for {repeated[0]}; the first counts. "

@@ -1,4 +1,4 @@
-"""Tables of any format as rows of dicts: URL lists, joins and a folder's metadata all read through this."""
+"""Tables of any format as rows of dicts. URL lists, joins, metadata and lists of keys are all read through this."""
 
 import contextlib
 import io
@@ -13,9 +13,10 @@ from wdsprep.limits import Limits, exceeds
 from wdsprep.sources.fields import plain_name
 from wdsprep.sources.tables.delimited import read_delimited
 from wdsprep.storage.streams.compression import Decompressed
-from wdsprep.text import Decoder, decode_text, parse_json
+from wdsprep.text import Decoder, glimpse, parse_json
 
 Row = dict[str, Any]
+_FENCE = re.compile(r"```\w*\s*")
 _MAX_LINE_SHARE = 16  # of limits.member_bytes
 
 
@@ -94,17 +95,10 @@ def parquet_rows(parquet: Any, start: int, stop: int, only: Sequence[str] | None
 
 def _lines(plain: BinaryIO, head: bytes, name: str, limits: Limits, decoder: Decoder) -> Iterator[str]:
     longest = limits.member_bytes // _MAX_LINE_SHARE
-    try:
-        for line in decoder.lines(plain, head, longest + 1):
-            if len(line) > longest:
-                raise UsageError(exceeds(f"{name}: {_MAX_LINE_SHARE} times a line's length", limits, "member_bytes"))
-            yield line.lstrip("\ufeff")  # files that were joined keep their marks
-    except UnicodeError as error:
-        if decoder.encoding:
-            raise UsageError(
-                f"{name} is not valid {decoder.encoding} ({error}); check source.encoding, which must suit all the text"
-            ) from None
-        raise UsageError(f"{name} is damaged text ({error}); save it again as UTF-8") from None
+    for line in decoder.lines(plain, head, name, longest + 1):
+        if len(line) > longest:
+            raise UsageError(exceeds(f"{name}: {_MAX_LINE_SHARE} times a line's length", limits, "member_bytes"))
+        yield line.lstrip("\ufeff")  # files that were joined keep their marks
 
 
 def _objects(text: str, where: str, limits: Limits, is_array: bool) -> list[Row]:
@@ -162,9 +156,17 @@ def _json_rows(lines: Iterator[str], start: str, name: str, keys: Collection[str
 
 
 def read_table(
-    handle: BinaryIO, name: str, keys: Collection[str], limits: Limits, decoder: Decoder | None = None
+    handle: BinaryIO,
+    name: str,
+    keys: Collection[str],
+    limits: Limits,
+    decoder: Decoder | None = None,
+    may_be_a_list: bool = False,
 ) -> Table:
-    """`keys` are column names by which a header can be told from a title."""
+    """`keys` are column names by which a header can be told from a title.
+
+    With `may_be_a_list`, text that does not show itself to be a table has one value in each line, in the column ENTRY.
+    """
     if handle.peek(4)[:4] == b"PAR1":  # type: ignore[attr-defined]
         parquet = open_parquet(handle)
         return Table(name, parquet.schema_arrow.names, parquet=parquet)
@@ -172,9 +174,11 @@ def read_table(
     head = plain.peek(1024)[:1024]
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UsageError(f"{name} is a workbook or an archive; save it as CSV")
-    lines, start = _lines(plain, head, name, limits, decoder or Decoder()), decode_text(head).lstrip()
-    if re.search(r"\.jsonl?(\.\w+)?$", name) or re.match(r"(\[\s*)?\{", start):
+    lines, start = _lines(plain, head, name, limits, decoder or Decoder()), glimpse(head).lstrip()
+    if fence := _FENCE.match(start):  # it was copied from a chat or a README
+        lines, start = ("\n" if _FENCE.fullmatch(line) else line for line in lines), start[fence.end() :]
+    if re.search(r"\.jsonl?(\.\w+)?$", name.lower()) or re.match(r"(\[\s*)?\{", start):
         rows = _json_rows(lines, start, name, keys, limits)
         first = list(itertools.islice(rows, 1000))
         return Table(name, list({key: None for row in first for key in row}), itertools.chain(first, rows))
-    return Table(name, *read_delimited(lines, name, keys, limits.member_bytes // _MAX_LINE_SHARE))
+    return Table(name, *read_delimited(lines, name, keys, limits.member_bytes // _MAX_LINE_SHARE, may_be_a_list))

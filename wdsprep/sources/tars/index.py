@@ -17,6 +17,7 @@ from wdsprep.sources.pairing import SampleFiles
 from wdsprep.sources.tars.tables import TablesInside, may_describe_images
 from wdsprep.storage import tar
 from wdsprep.storage.liveness import beat
+from wdsprep.text import Decoder
 
 _NOWHERE = 2**62
 _UNRESOLVED = -1  # the offset of a link whose target is not in the tar
@@ -103,12 +104,12 @@ def read_indexed(file: BinaryIO, span: tuple[int, int] | None, context: Context)
     index = _Index(file, span, context)
     if index.damage and not context.damage:
         raise index.damage
-    tables = None
+    tables, decoder = None, Decoder(context.spec.encoding)
     if any(map(may_describe_images, index.names)):
         tables = TablesInside.read(index.names, index.read, context)
     groups = index.unless_cut_off(tables.groups if tables else companions.pair(index.names, context))
     for number, group in enumerate(groups, 1):
-        sample = members.to_sample(group, index.read, context, number / len(groups))
+        sample = members.to_sample(group, index.read, context, decoder, number / len(groups))
         yield tables.apply(sample, group) if tables else sample
     if index.damage:
         raise index.damage

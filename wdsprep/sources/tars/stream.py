@@ -14,6 +14,7 @@ from wdsprep.sources.tars.tables import may_describe_images
 from wdsprep.storage import tar
 from wdsprep.storage.streams.compression import Decompressed
 from wdsprep.storage.streams.readers import ForwardReader
+from wdsprep.text import Decoder
 
 _MAX_FAMILY = 256
 _INCOMPLETE_AT_THE_START = 16  # so many samples in a row suggest that their captions come after all images
@@ -51,7 +52,7 @@ class _Family:
 def read_stream(plain: Decompressed, size: int | None, context: Context) -> Iterator[Sample | Skip]:
     stream, current, seen = ForwardReader(io.BufferedReader(plain, 2**16)), _Family(""), set[int]()
     previous: SampleFiles | None = None
-    damage = None
+    damage, decoder = None, Decoder(context.spec.encoding)
     try:
         for entry in tar.entries(stream.read_at):
             if is_junk(entry.name):
@@ -67,7 +68,8 @@ def read_stream(plain: Decompressed, size: int | None, context: Context) -> Iter
                     raise ReadAgain
                 seen.add(mark)
                 for previous in companions.pair(current.names, context):
-                    yield members.to_sample(previous, current.read, context, plain.consumed / size if size else 0)
+                    progress = plain.consumed / size if size else 0
+                    yield members.to_sample(previous, current.read, context, decoder, progress)
                 current = _Family(family)
             current.add(name, entry, stream, context)
     except SourceError as error:
@@ -80,7 +82,7 @@ def read_stream(plain: Decompressed, size: int | None, context: Context) -> Iter
         whole = not damage or (previous is not None and group.sidecars.keys() >= previous.sidecars.keys())
         if not whole:
             group = cut_off(group)
-        yield members.to_sample(group, current.read, context, 1.0)
+        yield members.to_sample(group, current.read, context, decoder, 1.0)
     if damage:
         raise damage
 

@@ -17,6 +17,7 @@ from wdsprep.sources.tables import metadata
 from wdsprep.sources.tables.described import Described
 from wdsprep.sources.trees.cutting import Cutter
 from wdsprep.sources.trees.labels import LABELS, read_labels
+from wdsprep.text import Decoder
 
 _ABOUT_THE_DATA = (".md", ".json", ".yaml", ".yml", ".py", ".sh", ".txt", ".caption", ".parquet")
 _TEXT_TABLES = (".csv", ".tsv", ".jsonl")
@@ -169,7 +170,9 @@ class Catalog:
         self._listing.units += packed_units(kind, self._source, pieces, row, access)
 
 
-def to_sample(row: Any, read: Callable[[Any, Any], bytes], context: Context, progress: float) -> Sample | Skip:
+def to_sample(
+    row: Any, read: Callable[[Any, Any], bytes], context: Context, decoder: Decoder, progress: float
+) -> Sample | Skip:
     """`read` takes the two halves of what `describe` gave for a file."""
     entry, places = Listed(*row[0]), row[1]
     if entry.problem:
@@ -178,7 +181,7 @@ def to_sample(row: Any, read: Callable[[Any, Any], bytes], context: Context, pro
     has_namesake, unversioned = row[2:]
     files, suffixes = [*zip(entry.files, places, strict=True), *unversioned.values()], [*entry.suffixes, *unversioned]
     group = SampleFiles(entry.key, 0, {suffix: at for at, suffix in enumerate(suffixes, 1)}, has_namesake=has_namesake)
-    sample = members.to_sample(group, lambda at: read(*files[at]), context, progress, entry.label)
+    sample = members.to_sample(group, lambda at: read(*files[at]), context, decoder, progress, entry.label)
     if isinstance(sample, Skip):
         return sample
     return metadata.with_row(sample, metadata.Row(entry.meta, entry.caption), context)

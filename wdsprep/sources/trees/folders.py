@@ -17,6 +17,7 @@ from wdsprep.sources.packing import unpack
 from wdsprep.sources.trees import catalog
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.prefetch import ahead
+from wdsprep.text import Decoder
 
 _REMOTE_THREADS = 16
 
@@ -106,9 +107,10 @@ class Folders(Source[FolderAccess]):
 
     def read(self, unit: Unit, access: FolderAccess, context: Context) -> Iterator[Sample | Skip]:
         rows, read_file = unpack(access.rows), functools.partial(_read_file, access.root, context)
+        decoder = Decoder(context.spec.encoding)
 
         def sample(number: int) -> Sample | Skip:
-            return catalog.to_sample(rows[number], read_file, context, (number + 1) / len(rows))
+            return catalog.to_sample(rows[number], read_file, context, decoder, (number + 1) / len(rows))
 
         if self.is_local(access):
             yield from map(sample, range(len(rows)))

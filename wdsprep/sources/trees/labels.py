@@ -7,7 +7,7 @@ from wdsprep.sources import fields
 from wdsprep.sources.base import Context
 from wdsprep.sources.names import spelling
 from wdsprep.storage.streams.compression import read_whole
-from wdsprep.text import decode_text, parse_json
+from wdsprep.text import Decoder, parse_json
 
 LABELS = "dataset.json"
 
@@ -22,14 +22,14 @@ def _is_another_tools(document: Any) -> bool:
 def read_labels(handle: BinaryIO, source: str, context: Context) -> dict[str, int] | None:
     """By path. None if it is another tool's file of that name."""
     where = f"{source}/{LABELS}"
-    data = read_whole(handle, where, context.limits)
+    text = Decoder(context.spec.encoding).decode(read_whole(handle, where, context.limits), where)
     try:
-        document = parse_json(decode_text(data, context.spec.encoding), context.limits.json_depth)
+        document = parse_json(text, context.limits.json_depth)
         if _is_another_tools(document):
             return None
         numbers = {spelling(path): fields.whole_number(label) for path, label in document["labels"] or []}
     except (ValueError, TypeError, AttributeError) as error:
-        if '"labels"' not in decode_text(data):
+        if '"labels"' not in text:
             return None
         raise UsageError(f'{where} must hold {{"labels": [[path, number], ...]}} or null ({error!r})') from None
     labels = {}

@@ -20,6 +20,7 @@ from wdsprep.sources.packing import unpack
 from wdsprep.sources.trees import catalog
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.archives import ZIP_DAMAGE, open_zip
+from wdsprep.text import Decoder
 
 
 def _name(info: zipfile.ZipInfo, encoding: str | None) -> str:
@@ -105,7 +106,7 @@ class Zips(Source[ZipAccess]):
         return access.file
 
     def read(self, unit: Unit, access: ZipAccess, context: Context) -> Iterator[Sample | Skip]:
-        rows = unpack(access.rows)
+        rows, decoder = unpack(access.rows), Decoder(context.spec.encoding)
         fetched: dict[int, bytes] = {}  # the current sample's members, by offset
 
         def read_member(content: Any, place: Any) -> bytes:
@@ -125,4 +126,4 @@ class Zips(Source[ZipAccess]):
             for number, row in enumerate(rows, 1):
                 if not access.file.is_local:
                     fetch_in_order(catalog.Listed(*row[0]), row[1])
-                yield catalog.to_sample(row, read_member, context, number / len(rows))
+                yield catalog.to_sample(row, read_member, context, decoder, number / len(rows))

@@ -10,7 +10,6 @@ from wdsprep.errors import NotDamage, Rejected, missing_extra
 from wdsprep.records import MAIN, Sample, Skip, Unit, Version
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context, Listing, Source
-from wdsprep.sources.remarks import warn_of_doubts
 from wdsprep.sources.spec import PACING
 from wdsprep.sources.tables.table import column_origins, read_table
 from wdsprep.sources.tables.urls import reuse
@@ -118,7 +117,6 @@ class UrlLists(Source[ListAccess]):
                 raise missing_extra("a URL list", "img2dataset", "urls")
             tag = _tag(found.name, found.version, spec.encoding)
             file, survey = survey_list(table, found, url, tag, listing.rows, raw)
-        warn_of_doubts(decoder, found.name, listing.warn)
         if listing.rows:
             listing.rows -= survey.count
         listing.captions |= caption is not None
