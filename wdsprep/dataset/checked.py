@@ -6,7 +6,7 @@ A `row` is a sample's row of `TarIndex.table`, and a `place` is where a member's
 import hashlib
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
@@ -26,24 +26,16 @@ def span_of(row: list[int], first: int, last: int) -> tuple[int, int]:
     return row[first] - BLOCK, stop + -stop % BLOCK
 
 
-def _cut(samples: Iterable[tuple[bytes, int, list[int], Sequence[int]]]) -> list[list[memoryview]]:
-    """Each sample comes as a part of its tar, the offset of that part, its row, and the places of its members."""
-    cut = []
-    for data, start, row, places in samples:
-        view, members = memoryview(data), []
-        for place in places:
-            offset = row[place] - start
-            stop = offset + row[place + 1]
-            if xxh3_64_intdigest(view[offset - BLOCK : stop + -stop % BLOCK]) != row[place + 2]:
-                raise Mismatch
-            members.append(view[offset:stop])
-        cut.append(members)
-    return cut
-
-
 def members_in(data: bytes, start: int, row: list[int], places: Sequence[int]) -> list[bytes]:
     """`data` is the part of the tar that begins at `start`."""
-    return list(map(bytes, _cut([(data, start, row, places)])[0]))
+    view, members = memoryview(data), []
+    for place in places:
+        offset = row[place] - start
+        stop = offset + row[place + 1]
+        if xxh3_64_intdigest(view[offset - BLOCK : stop + -stop % BLOCK]) != row[place + 2]:
+            raise Mismatch
+        members.append(data[offset:stop])
+    return members
 
 
 def read_members(file: OpenFile, row: list[int], places: Sequence[int], first: int, last: int) -> list[bytes]:
@@ -54,16 +46,28 @@ def read_members(file: OpenFile, row: list[int], places: Sequence[int], first: i
     return [read_members(file, row, (place,), place, place)[0] for place in places]
 
 
-def read_many(samples: Sequence[tuple[int, list[int], Sequence[int], int, int]]) -> list[list[memoryview]]:
-    """`read_members` for small samples, each given with a descriptor. There is one system call for each, and no copy.
+def read_many(descriptors: Sequence[int], rows: np.ndarray, places: Sequence[int]) -> list[list[memoryview]]:
+    """`read_members` for many small samples, with a list for each place. Each sample takes one system call.
 
-    All are read before any is checked, which keeps the code and the data of each step in the processor's cache.
+    Each step is done for all samples before the next, which is much faster than to take them one by one.
     """
-    parts = []
-    for descriptor, row, places, first, last in samples:
-        start, stop = row[first] - BLOCK, row[last] + row[last + 1] + BLOCK  # the padding is less than a block
-        parts.append((os.pread(descriptor, stop - start, start), start, row, places))
-    return _cut(parts)
+    fields = rows.T.astype(np.int64)
+    first, last = min(places), max(places)
+    starts = fields[first] - BLOCK
+    lengths = fields[last] + fields[last + 1] + BLOCK - starts  # the padding is less than a block
+    samples = [memoryview(data) for data in map(os.pread, descriptors, lengths.tolist(), starts.tolist())]
+
+    def cut(begins: np.ndarray, ends: np.ndarray) -> list[memoryview]:
+        return [sample[begin:end] for sample, begin, end in zip(samples, begins.tolist(), ends.tolist(), strict=True)]
+
+    columns = []
+    for place in places:
+        offsets = fields[place] - starts
+        stops = offsets + fields[place + 1]
+        if list(map(xxh3_64_intdigest, cut(offsets - BLOCK, stops + -stops % BLOCK))) != rows[:, place + 2].tolist():
+            raise Mismatch
+        columns.append(cut(offsets, stops))
+    return columns
 
 
 def peek_at_array(file: OpenFile, row: list[int], place: int) -> bytes:

@@ -1,5 +1,6 @@
 """The samples of one shard. Every byte is checked before it is given out, and groups of columns are joined in."""
 
+import contextlib
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -23,6 +24,11 @@ ADDRESS = np.dtype([("row", "<u4"), ("start", "<u4"), ("blocks", "<u4"), ("check
 
 _SAMPLES_AT_ONCE = 64  # their tars are all open, and their bytes fit the processor's cache
 _LARGE_ARRAY_BYTES = 2**16  # from here on, a second copy costs more than a second system call
+
+
+class RawBatch(NamedTuple):
+    keys: list[str]
+    columns: list[list[Fetched]]  # for each name that was asked for: one member of each sample
 
 
 class _Part(NamedTuple):
@@ -104,7 +110,7 @@ class ShardReader:
     def _parts_for(self, names: Sequence[str]) -> list[_Part]:
         return self._parts.get(tuple(names)) or self._find_parts(tuple(names))
 
-    def _joined(self, row: int, parts: Sequence[_Part], members: Sequence[Sequence[Fetched]]) -> tuple[str, list]:
+    def _joined(self, row: int, parts: Sequence[_Part], members: Sequence[Sequence[bytes]]) -> RawSample:
         """The sample, from what was read of each part."""
         found = {
             at: x for part, own in zip(parts, members, strict=True) for at, x in zip(part.positions, own, strict=True)
@@ -122,17 +128,6 @@ class ShardReader:
         """Each sample in turn, by default with all its columns."""
         wanted = tuple(self.columns if names is None else names)
         return (self.read(row, wanted) for row in range(self.record.samples))
-
-    def _defer_if_large(self, tar: TarReader, fields: list[int], place: int) -> Fetched:
-        if fields[place + 1] < _LARGE_ARRAY_BYTES or not tar.columns[place // 3].is_array:
-            return tar.read(checked.read_members, fields, (place,), place, place)[0]
-        header = tar.read(checked.peek_at_array, fields, place)
-        return UnreadArray(header, functools.partial(tar.read, checked.read_array, fields, place, header))
-
-    def _read_deferring(self, row: int, names: Sequence[str]) -> tuple[str, Sequence[Fetched]]:
-        parts = self._parts_for(names)
-        members = [[self._defer_if_large(x.tar, x.table[row].tolist(), place) for place in x.places] for x in parts]
-        return self._joined(row, parts, members)
 
     def read_by_range(self, row: int, names: Sequence[str]) -> RawSample | None:
         """Like `read`, but straight from the server, and None if that fails. With loaded indexes, any thread may."""
@@ -171,28 +166,51 @@ class ShardReader:
         return self.tars[0].read(checked.read_packed, spans)
 
 
-def _read_small(files: Files, parts: Sequence[_Part], rows: Sequence[int]) -> list[list[memoryview]]:
-    opened = {tar: files.opened(tar.record) for tar in {part[0] for part in parts}}
-    return checked.read_many(
-        [
-            (opened[tar].descriptor, table[row].tolist(), places, first, last)
-            for (tar, table, places, first, last, _, _), row in zip(parts, rows, strict=True)
-        ]
-    )
+def _defer_if_large(tar: TarReader, fields: list[int], place: int) -> Fetched:
+    if fields[place + 1] < _LARGE_ARRAY_BYTES or not tar.columns[place // 3].is_array:
+        return tar.read(checked.read_members, fields, (place,), place, place)[0]
+    header = tar.read(checked.peek_at_array, fields, place)
+    return UnreadArray(header, functools.partial(tar.read, checked.read_array, fields, place, header))
+
+
+def _read_part(files: Files, parts: Sequence[_Part], rows: Sequence[int]) -> Sequence[Sequence[Fetched]]:
+    """The columns that lie in one tar of each sample's shard. They have the same places in all of those tars."""
+    fields = np.array([part.table[row] for part, row in zip(parts, rows, strict=True)])
+    tars, places = [part.tar for part in parts], parts[0].places
+    if all(part.is_small for part in parts):
+        with contextlib.suppress(Mismatch, OSError):  # the slower way tells which tar it is, and why
+            opened = {tar: files.opened(tar.record) for tar in set(tars)}
+            return checked.read_many([opened[tar].descriptor for tar in tars], fields, places)
+    samples = list(zip(tars, fields.tolist(), strict=True))
+    return [[_defer_if_large(tar, own, place) for tar, own in samples] for place in places]
+
+
+def _read_alike(
+    files: Files, shards: Sequence[ShardReader], rows: Sequence[int], names: tuple[str, ...]
+) -> list[list[Fetched]]:
+    """The same columns of all samples."""
+    columns: list[list[Fetched]] = [[] for _ in names]
+    parts_of = {shard: shard._parts_for(names) for shard in set(shards)}
+    for parts in zip(*map(parts_of.__getitem__, shards), strict=True):
+        for start in range(0, len(rows), _SAMPLES_AT_ONCE):
+            some = slice(start, start + _SAMPLES_AT_ONCE)
+            for position, members in zip(parts[0].positions, _read_part(files, parts[some], rows[some]), strict=True):
+                columns[position] += members
+    return columns
 
 
 def read_batch(
     files: Files, shards: Sequence[ShardReader], rows: Sequence[int], names: Sequence[tuple[str, ...]]
-) -> Sequence[tuple[str, Sequence[Fetched]]]:
+) -> RawBatch:
     """Like `shard.read(row, names)` for each, but faster. Large arrays are read later, straight into their batch."""
-    found = [shard._parts.get(own) or shard._find_parts(own) for shard, own in zip(shards, names, strict=True)]
-    parts = [own[0] for own in found if len(own) == 1 and own[0].is_small]
-    if len(parts) < len(rows):
-        return list(map(ShardReader._read_deferring, shards, rows, names))
-    members = []
-    try:
-        for at in range(0, len(rows), _SAMPLES_AT_ONCE):
-            members += _read_small(files, parts[at : at + _SAMPLES_AT_ONCE], rows[at : at + _SAMPLES_AT_ONCE])
-    except (Mismatch, OSError):  # the plain way tells which tar it is, and why
-        return list(map(ShardReader.read, shards, rows, names))
-    return [(shard._keys.item(row).decode(), own) for shard, row, own in zip(shards, rows, members, strict=True)]
+    keys = [shard._keys.item(row).decode() for shard, row in zip(shards, rows, strict=True)]
+    if len(set(names)) == 1:
+        return RawBatch(keys, _read_alike(files, shards, rows, names[0]))
+    columns: list[list[Fetched]] = [[b""] * len(keys) for _ in names[0]]
+    for wanted in set(names):  # such as the plain members, and those of the mirror images
+        samples = [at for at, own in enumerate(names) if own == wanted]
+        found = _read_alike(files, [shards[at] for at in samples], [rows[at] for at in samples], wanted)
+        for column, members in zip(columns, found, strict=True):
+            for at, member in zip(samples, members, strict=True):
+                column[at] = member
+    return RawBatch(keys, columns)

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from wdsprep.dataset.codecs.members import Fetched
 from wdsprep.dataset.reader import Reader
 from wdsprep.dataset.remote.parallel import in_parallel
-from wdsprep.dataset.shard_reader import ShardReader, read_batch
+from wdsprep.dataset.shard_reader import RawBatch, ShardReader, read_batch
 from wdsprep.dataset.tar_reader import TarReader
 from wdsprep.loader.order.bucketing import Bucketing
 from wdsprep.loader.order.passes import Pick
@@ -59,9 +58,7 @@ class Samples:
             _log.warning("wdsprep: %s, which have no index; the cache %s keeps it", activity, self.reader.files.cache)
         in_parallel(TarReader.load_index_in_a_thread, tars, _INDEXING_THREADS, activity)
 
-    def read_batch(
-        self, bucket: str, picks: Sequence[Pick], names: Sequence[tuple[str, ...]]
-    ) -> Sequence[tuple[str, Sequence[Fetched]]]:
+    def read_batch(self, bucket: str, picks: Sequence[Pick], names: Sequence[tuple[str, ...]]) -> RawBatch:
         """`names` has the columns to read for each pick."""
         numbers, nths, _, _ = zip(*picks, strict=True)
         by_number = {number: self.reader.shard(number) for number in set(numbers)}

@@ -16,7 +16,7 @@ from wdsprep.dataset.manifest import TarRecord, columns_by_tar
 from wdsprep.dataset.remote.cache import CachedFiles
 from wdsprep.dataset.remote.downloads import Downloads
 from wdsprep.dataset.remote.parallel import in_parallel
-from wdsprep.dataset.shard_reader import RawSample
+from wdsprep.dataset.shard_reader import RawBatch, RawSample
 from wdsprep.dataset.tar_reader import TarReader
 from wdsprep.loader.order.passes import Order, Pick
 from wdsprep.loader.samples import Samples
@@ -134,7 +134,7 @@ class Stream:
             _log.warning("wdsprep: %s gives no single samples, so batches wait for whole shards", self._files.url)
         return samples
 
-    def read_batch(self, bucket: str, picks: Sequence[Pick], names: Sequence[Sequence[str]]) -> list[RawSample]:
+    def read_batch(self, bucket: str, picks: Sequence[Pick], names: Sequence[Sequence[str]]) -> RawBatch:
         self._missing = self._lacking(self._missing)
         samples = self._read_by_range(bucket, picks, names)
         rest = [at for at in range(len(picks)) if at not in samples]
@@ -143,7 +143,8 @@ class Stream:
         for at in rest:
             shard, row = self._samples.locate(bucket, picks[at])
             samples[at] = shard.read(row, names[at])
-        return [samples[at] for at in range(len(picks))]
+        keys, members = zip(*(samples[at] for at in range(len(picks))), strict=True)
+        return RawBatch(list(keys), list(map(list, zip(*members, strict=True))))
 
     def pause(self) -> None:
         """Starts no more downloads until the next batch is asked for."""

@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from wdsprep.dataset.codecs.members import Fetched, decode_columns
+from wdsprep.dataset.codecs.members import decode_columns
 from wdsprep.dataset.codecs.padding import restore_padding
 from wdsprep.dataset.columns import Role, with_role
 from wdsprep.dataset.reader import Reader
+from wdsprep.dataset.shard_reader import RawBatch
 from wdsprep.errors import UsageError
 from wdsprep.loader.collate.choices import Choices, Draws
 from wdsprep.loader.collate.selection import MemberChoice
 from wdsprep.loader.order.passes import Pick
 
-BatchReader = Callable[[str, Sequence[Pick], Sequence[tuple[str, ...]]], Sequence[tuple[str, Sequence[Fetched]]]]
+BatchReader = Callable[[str, Sequence[Pick], Sequence[tuple[str, ...]]], RawBatch]
 
 
 def _mirror_record(record: dict[str, Any]) -> None:
@@ -43,14 +44,14 @@ class Collator:
         """A missing caption is stored as empty text, so the texts are read first."""
         if not self._choice.captions:
             return np.zeros(len(picks), np.int64)
-        samples = read(bucket, picks, [self._choice.captions] * len(picks))
-        return draws.captions(np.array([[text != b"" for text in texts] for _, texts in samples]))
+        _, captions = read(bucket, picks, [self._choice.captions] * len(picks))
+        return draws.captions(np.array([[text != b"" for text in texts] for texts in captions]).T)
 
     def _read(self, read: BatchReader, bucket: str, picks: Sequence[Pick], draws: Draws) -> dict[str, Any]:
         captions = self._draw_captions(read, bucket, picks, draws)
-        samples = read(bucket, picks, self._choice.stored_names(captions, draws.flips))
-        members = self._choice.as_columns([members for _, members in samples], draws)
-        batch = {"key": [key for key, _ in samples], **decode_columns(members, self.reader.columns)}
+        keys, columns = read(bucket, picks, self._choice.stored_names(captions, draws.flips))
+        members = self._choice.as_columns(columns, draws)
+        batch = {"key": keys, **decode_columns(members, self.reader.columns)}
         if self._choices.caption_weights:
             batch["caption_index"] = captions
         return batch

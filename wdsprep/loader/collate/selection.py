@@ -139,8 +139,8 @@ class MemberChoice:
     def stored_names(self, captions: np.ndarray, flips: np.ndarray) -> list[tuple[str, ...]]:
         return [self._stored[caption][flip] for caption, flip in zip(captions.tolist(), flips.tolist(), strict=True)]
 
-    def as_columns(self, samples: Sequence[Sequence[Fetched]], draws: Draws) -> dict[str, list[Fetched]]:
-        members = dict(zip(self._names, map(list, zip(*samples, strict=True)), strict=True))
+    def as_columns(self, columns: Sequence[list[Fetched]], draws: Draws) -> dict[str, list[Fetched]]:
+        members = dict(zip(self._names, columns, strict=True))
         for name, empty in self._empty.items():
             for at in np.flatnonzero(draws.caption_drops):
                 members[name][at] = empty
