@@ -11,7 +11,7 @@ import pytest
 
 import wdsprep
 from wdsprep.pipeline import workers
-from wdsprep.storage.output.folder import Temporary
+from wdsprep.storage.output.temporary import Temporary
 
 FORK = multiprocessing.get_context("fork")
 NO_VAE = {"vae": "none", "image.keep": True}

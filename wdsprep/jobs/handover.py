@@ -19,7 +19,7 @@ from collections.abc import Callable, Mapping
 from wdsprep.dataset import layout
 from wdsprep.errors import OutputError, Overtaken
 from wdsprep.storage import Folder
-from wdsprep.storage.output.folder import Temporary
+from wdsprep.storage.output.temporary import Temporary
 
 Moves = list[list[str]]  # pairs of a present and a final name. The last file vouches for the others.
 

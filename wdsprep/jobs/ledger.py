@@ -21,7 +21,7 @@ from wdsprep.jobs.handover import Handover
 from wdsprep.jobs.receipts import Receipt
 from wdsprep.records import Failure, Unit
 from wdsprep.storage import Folder, LocalFolder
-from wdsprep.storage.output.folder import Temporary
+from wdsprep.storage.output.temporary import Temporary
 
 
 def _files(receipt: Receipt) -> list[str]:

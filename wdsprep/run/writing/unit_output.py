@@ -17,7 +17,7 @@ from wdsprep.jobs.receipts import Receipt, Sums
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, End, Task
 from wdsprep.storage import Folder, tar
-from wdsprep.storage.output.folder import Temporary
+from wdsprep.storage.output.temporary import Temporary
 from wdsprep.text import storable
 
 
