@@ -10,6 +10,7 @@ import pytest
 
 import wdsprep
 from wdsprep import UsageError
+from wdsprep.run.writing.unit_output import UnitOutput
 
 PIXELS = {"vae": "none", "image.size": 8, "image.keep": "png", "source.unit_size": 3}
 VIEW = {"views.v": {"size": 8, "store": "pixels"}}  # the main view's pixels again
@@ -273,3 +274,21 @@ def test_a_users_filter_sees_the_samples_name_in_its_source(tmp_path, encode, de
     plugin = kit.write(tmp_path / "own.py", "def keep(sample):\n    return sample.key != '1'\n")
     old = encode(photos(tmp_path / "photos", range(3)), PIXELS)
     assert kit.caption_numbers(derive(old, {"filter.use": f"{plugin}:keep"})) == [0, 2]
+
+
+def test_inspect_shows_how_far_the_new_columns_have_come(tmp_path, encode, derive, cli, monkeypatch):
+    old = encode(photos(tmp_path / "photos", range(9)), PIXELS)
+
+    def fail_the_last_unit(output, end, runtime, seal=UnitOutput.seal):
+        if end.unit == 2:
+            raise RuntimeError("out of luck")
+        return seal(output, end, runtime)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(UnitOutput, "seal", fail_the_last_unit)
+        new = derive(old, VIEW, complete=False)
+    report = json.loads(cli("inspect", new, "--json").out)
+    assert (report["samples"], report["new_columns"]) == (0, {"samples": 6, "planned": 3, "finished": 2})
+    assert ["out of luck" in failure["error"] for failure in report["failures"]] == [True]
+    assert "computed before any shard is written: 6 samples, 2 of 3 units." in cli("inspect", new).out
+    assert json.loads(cli("inspect", derive(old, VIEW, out=new), "--json").out)["new_columns"] is None

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from wdsprep.audit.state import State
 from wdsprep.dataset import layout
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.run.reporting.summary import describe_column, describe_notes
+from wdsprep.storage import open_folder
 from wdsprep.storage.addresses import without_credentials
 from wdsprep.text import first_few, human_bytes
 
@@ -32,6 +33,23 @@ def _examples(state: State) -> dict[str, list[dict[str, str]]]:
     return found
 
 
+def _first_passes(state: State) -> list[State]:
+    """The scratch datasets in which the new columns of a prepared dataset are computed, one for each `--part`."""
+    folder = state.ledger.folder
+    locations = [folder.location(f"{layout.NEW_COLUMNS}/{name}") for name in folder.names(layout.NEW_COLUMNS)]
+    return [State.of(location) for location in locations if open_folder(location).names(layout.PLANS)]
+
+
+def _progress_of(passes: Sequence[State]) -> dict[str, int] | None:
+    if not passes:
+        return None
+    return {
+        "samples": sum(each.manifest.samples for each in passes),
+        "planned": sum(len(each.plan.units) for each in passes if each.plan),
+        "finished": sum(len(each.finished) for each in passes),
+    }
+
+
 @dataclass(frozen=True)
 class Inspection:
     manifest: Manifest
@@ -40,15 +58,18 @@ class Inspection:
     failures: list[dict[str, str]]
     examples: dict[str, list[dict[str, str]]]  # of skipped samples, by reason
     spread: Spread | None
+    new_columns: dict[str, int] | None  # how far their first pass has come, until the dataset is complete
 
     @classmethod
     def of(cls, state: State) -> "Inspection":
-        units, failures = None, []
+        units, failures, passes = None, [], []
         if state.plan:
             units = len(state.finished), len(state.plan.units)
         if not state.complete:
-            failures = state.ledger.failures(state.finished)
-        return cls(state.manifest, state.complete, units, failures, _examples(state), spread_of(state.reader))
+            passes = _first_passes(state)
+            failures = [failure for each in (state, *passes) for failure in each.ledger.failures(each.finished)]
+        examples, spread = _examples(state), spread_of(state.reader)
+        return cls(state.manifest, state.complete, units, failures, examples, spread, _progress_of(passes))
 
     @property
     def bytes_per_sample(self) -> int | None:
@@ -60,6 +81,7 @@ class Inspection:
         return {
             "complete": self.complete,
             "units": self.units and {"planned": self.units[1], "finished": self.units[0]},
+            "new_columns": self.new_columns,
             "failures": self.failures,
             "shards": len(self.manifest.shards),
             "bytes": self.manifest.total_bytes,
@@ -76,7 +98,11 @@ class Inspection:
         size = f"Shards: {len(manifest.shards):,}, {human_bytes(manifest.total_bytes)}"
         if self.bytes_per_sample:
             size += f", {human_bytes(self.bytes_per_sample)} a sample"
-        return [f"{state}.", f"{size}."]
+        lines = [f"{state}.", f"{size}."]
+        if self.new_columns:
+            progress = "{samples:,} samples, {finished:,} of {planned:,} units".format_map(self.new_columns)
+            lines.insert(1, f"New columns, which are computed before any shard is written: {progress}.")
+        return lines
 
     def lines(self) -> list[str]:
         manifest = self.manifest
