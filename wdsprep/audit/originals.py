@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from wdsprep.audit.state import State
 from wdsprep.dataset import layout
 from wdsprep.deriving.parents import parent_at
 from wdsprep.deriving.pictures import Pictures
+from wdsprep.deriving.revisit import Finding, best_of
 from wdsprep.deriving.samples import Describer
 from wdsprep.deriving.wanted import Wanted
 from wdsprep.errors import Rejected, UsageError
@@ -22,30 +24,49 @@ Place = tuple[int, int]  # a sample's shard and row
 _INDEX = "wanted.sqlite"
 
 
+class PictureSearch:
+    """Gathers the files that may be the samples' pictures. One that its SHA-256 proves needs no other."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._proved = count, set[str]()
+        self._found = defaultdict[str, list[tuple[Finding, bytes]]](list)  # by KEY
+        self._names: dict[str, str] = {}
+
+    @property
+    def is_over(self) -> bool:
+        return len(self._proved) == self._count
+
+    def collect(self, items: Iterator[Sample | Skip]) -> None:
+        for sample in items:
+            if isinstance(sample, Sample) and (stored := sample.earlier) and stored.tag not in self._proved:
+                self._found[stored.tag].append((stored.finding, sample.images[MAIN]()))
+                self._names[stored.tag] = sample.key
+                if stored.fields["sha256"]:
+                    self._proved.add(stored.tag)
+            if self.is_over:
+                return
+
+    def files(self) -> Iterator[tuple[str, bytes]]:
+        """By KEY. Those with one candidate come first, since `best_of` raises if it cannot choose among several."""
+        for key in sorted(self._found, key=lambda key: len(self._found[key])):
+            findings, files = zip(*self._found[key], strict=True)
+            yield key, files[best_of(findings, self._names[key])]
+
+
 def find_originals(state: State, places: Sequence[Place], options: Options) -> Iterator[tuple[str, Decoded]]:
     """Each sample's key and whole image. `options.source` and `options.raw` say where the sources are now."""
     if not state.plan:
         raise UsageError(f"{state.reader.url} has no {layout.STATE} folder, which says where its images are")
-    recipe, describer = state.plan.recipe, Describer(state.manifest, 0)
+    recipe, describer, search = state.plan.recipe, Describer(state.manifest, 0), PictureSearch(len(places))
     samples = [describer.describe(*state.reader.read(*place, describer.names)) for place in places]
-    files: dict[str, bytes] = {}
-
-    def collect(items: Iterator[Sample | Skip]) -> None:
-        for sample in items:
-            if isinstance(sample, Sample) and sample.earlier:
-                files.setdefault(sample.earlier.tag, sample.images[MAIN]())
-            if len(files) == len(samples):
-                return
-
     real_site = Site.at(state.ledger.folder, recipe, dataclasses.replace(options, accept_damaged=True))
     with real_site.in_scratch(keep_downloads=True) as site:
-        wanted = Wanted.build(site.ledger.folder, _INDEX, samples).sources()
-        context = dataclasses.replace(site.context, wanted=site.ledger.folder.local_copy(_INDEX))
-        pictures = Pictures([parent_at(state.location, state.manifest)], context)
+        wanted = Wanted.build(site.ledger.folder, _INDEX, samples)
+        pictures = Pictures([parent_at(state.location, state.manifest)], site)
         for unit in pictures.units(wanted, digest="", reads_view_files=False):
-            if len(files) < len(samples):
+            if not search.is_over:
                 access = dataclasses.replace(unit.access, may_download=False)
-                look(dataclasses.replace(unit, access=access), context, collect)
-    for key, data in files.items():
+                look(dataclasses.replace(unit, access=access), site.context, search.collect)
+    for key, data in search.files():
         with contextlib.suppress(Rejected), pillow_settings():
             yield key, decode_whole(data, read_header(data, recipe.limits), recipe.image)

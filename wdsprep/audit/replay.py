@@ -92,7 +92,7 @@ def _own_new_columns(state: State, plan: Plan, site: Site, units: Sequence[int],
         with_rows(x, each) for x in listed_shards([parent], plan) if state.manifest.shards[x.access.shard].unit in units
     ]
     named = Named((), site.context, Listing(lambda _: None), [], lambda: draft)
-    assignment = Assignment(plan, shards, [parent], Pictures([parent], site.context), named)
+    assignment = Assignment(plan, shards, [parent], Pictures([parent], site), named)
     plan = scratch_plan(assignment, site.ledger.folder, described_samples(shards))
     draft = Draft(dataclasses.replace(plan, units=numbered(plan.units)), plan, named)
     return draft

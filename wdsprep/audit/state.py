@@ -4,13 +4,12 @@ import functools
 from dataclasses import dataclass
 
 from wdsprep.dataset.manifest import Manifest
-from wdsprep.dataset.opening import open_uncached
 from wdsprep.dataset.reader import Reader
 from wdsprep.dataset.splits import sides_of
 from wdsprep.errors import UsageError
 from wdsprep.jobs.ledger import Ledger
-from wdsprep.plan.completion import summarize
 from wdsprep.plan.plan import Plan, load_plan
+from wdsprep.plan.unfinished import read_finished_units
 from wdsprep.storage import open_folder
 from wdsprep.storage.addresses import is_on_the_web
 
@@ -51,7 +50,7 @@ class State:
         if not plan or ledger.is_complete():
             return cls(location, plan, finished, True, Reader.open(location, _SHARDS_AT_ONCE))
         receipts = [receipt for receipt in ledger.receipts(sorted(finished)) if receipt]
-        reader = Reader(open_uncached(location, _SHARDS_AT_ONCE), summarize(plan, receipts), is_finished=False)
+        reader = read_finished_units(location, plan, receipts, _SHARDS_AT_ONCE)
         return cls(location, plan, finished, False, reader)
 
     @classmethod

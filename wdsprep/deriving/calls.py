@@ -4,20 +4,16 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from wdsprep.deriving.parents import find_parents, sources_by_side
+from wdsprep.deriving.parents import Parent, find_parents, sources_by_side
 from wdsprep.deriving.recipe import RecipeName, resolve_recipe
 from wdsprep.errors import UsageError
 from wdsprep.jobs.outcome import Result
-from wdsprep.recipe.loading import load_recipe
+from wdsprep.recipe import Recipe
 from wdsprep.run.job import EncodeJob
 from wdsprep.run.options import Options
 
 
-def _job(
-    sources: Sequence[str], out: str, name: RecipeName, changes: list[tuple[str, Any]], options: Options
-) -> EncodeJob:
-    parents = find_parents(sources, out, _kind(name, changes))
-    recipe = resolve_recipe(parents, name, changes)
+def _job(sources: Sequence[str], parents: Sequence[Parent], out: str, recipe: Recipe, options: Options) -> EncodeJob:
     if parents:
         from wdsprep.deriving.job import DeriveJob  # it imports NumPy, which rerunning a finished job never needs
 
@@ -27,20 +23,18 @@ def _job(
     return EncodeJob(sources, out, recipe, options)
 
 
-def _kind(name: RecipeName, changes: list[tuple[str, Any]]) -> str | None:
-    """What the user says that the sources are."""
-    return dict(changes).get("source.kind") if name is None else load_recipe(name, changes).source.kind
-
-
 def jobs_for(
-    sources: Sequence[str], out: str, recipe: RecipeName, changes: Iterable[tuple[str, Any]], options: Options
+    sources: Sequence[str], out: str, name: RecipeName, changes: Iterable[tuple[str, Any]], options: Options
 ) -> dict[str, EncodeJob]:
     """By the name of the side, which is empty unless the sources are splits."""
-    changes = list(changes)
-    return {
-        side: _job(own, f"{out.rstrip('/')}/{side}" if side else out, recipe, changes, options)
-        for side, own in sources_by_side(sources, out, _kind(recipe, changes)).items()
-    }
+    changes, jobs = list(changes), {}
+    named = None if name is None else resolve_recipe((), name, changes)  # it takes nothing over from prepared datasets
+    kind = named.source.kind if named else dict(changes).get("source.kind")
+    for side, own in sources_by_side(sources, out, kind).items():
+        folder = f"{out.rstrip('/')}/{side}" if side else out
+        parents = find_parents(own, folder, kind)
+        jobs[side] = _job(own, parents, folder, named or resolve_recipe(parents, None, changes), options)
+    return jobs
 
 
 def run_all(jobs: Mapping[str, EncodeJob]) -> Result:

@@ -83,10 +83,10 @@ def scratch_plan(assignment: Assignment, folder: Folder, samples: Iterator[Descr
         versions = (Version(mark, Basis.DIGEST) for mark in marks)
         units = [dataclasses.replace(x, version=y) for x, y in zip(assignment.shards, versions, strict=True)]
         return dataclasses.replace(plan, units=units)
-    assignment.pictures.check()
+    assignment.pictures.check()  # before the index is built, which may take long
     digest = fingerprint(str(marks), 16)
     index = f"{layout.STATE}/wanted-{digest}.sqlite"
-    wanted = Wanted.build(folder, index, samples).sources()
+    wanted = Wanted.build(folder, index, samples)
     units = assignment.pictures.units(wanted, digest, reads_view_files(plan.recipe, plan.kept))
     return dataclasses.replace(plan, units=units, wanted=index)
 

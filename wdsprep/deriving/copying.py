@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsprep.dataset import layout
 from wdsprep.dataset.columns import RECORD, Role, with_role
 from wdsprep.dataset.manifest import Runtime
 from wdsprep.dataset.past import Line
@@ -23,7 +24,7 @@ from wdsprep.jobs.ranks.messages import Message
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Begin, End, Failure, Task, Unit
 from wdsprep.remixing.copy.packed import BATCH_BYTES, Packed, pack
-from wdsprep.remixing.copy.writing import CopiedBatch, DroppedBatch, RemixWriter
+from wdsprep.remixing.copy.writing import ONLY_COPIED, CopiedBatch, DroppedBatch, RemixWriter
 from wdsprep.remixing.decide.facts import Facts
 from wdsprep.run.coordination.posting import post_unit, posted_unit
 from wdsprep.run.site import Site
@@ -32,10 +33,9 @@ from wdsprep.storage import Folder
 from wdsprep.storage.addresses import is_url
 
 NO_ORIGINAL = "no_original"
-PICTURE_IS_GONE = "is gone, or has changed"
+SEARCHED_IN_VAIN = f"{layout.STATE}/searched-in-vain"  # marks a scratch dataset that lacks a picture
 _MOST_OPEN_SHARDS = 200
 _BYTES_AT_ONCE = 64 * 2**20  # of new columns. They are read in the order in which they lie, which saves much seeking.
-_NOTHING_RAN = Runtime(device="copy", precisions={}, forms={}, batch_size=0, threads=1)
 
 Members = dict[str, bytes]  # by their names after the KEY
 
@@ -74,7 +74,7 @@ class _NewColumns:
 
     def runtime(self, place: Place) -> Runtime:
         receipt = self._ledger.receipt(self.reader.shards[place[0]].unit)
-        return receipt.runtime if receipt else _NOTHING_RAN
+        return receipt.runtime if receipt else ONLY_COPIED
 
     def notes(self, place: Place) -> dict[str, int]:
         """What the encoders counted in a unit goes with its first sample."""
@@ -95,6 +95,7 @@ class _ShardCopy:
         self._telling = with_role(parent.columns.values(), Role.MEASURES, Role.RECORD)
         self._order = [column.member for column in plan.columns]
         self.places = [fate.place for fate in self._fates if fate.place]
+        self.lacks_a_picture = not all(fate.place or fate.skip for fate in self._fates)
 
     def _facts(self, row: int) -> Facts:
         key, members = self._shard.read(row, [column.name for column in self._telling])
@@ -109,10 +110,10 @@ class _ShardCopy:
             record = facts.record
             if not (fate.skip or accepts_missing):
                 raise NotDamage(
-                    f"the picture {record['source_key']} of {record['source']} {PICTURE_IS_GONE}. Say where "
+                    f"the picture {record['source_key']} of {record['source']} is gone, or has changed. Say where "
                     "it is with --source, or add --accept-damaged to leave out the samples without one"
                 )
-            reason, detail = NO_ORIGINAL, f"its picture {PICTURE_IS_GONE}"
+            reason, detail = NO_ORIGINAL, "its picture is gone, or has changed"
             if fate.skip:
                 reason, detail = fate.skip["reason"], fate.skip["detail"]
             skips.append(facts.line | {"reason": reason, "detail": detail, "source": record["source"]})
@@ -158,7 +159,7 @@ class JoiningPass(Pass[Unit]):
 
     def __init__(self, site: Site, scratch: Folder) -> None:
         super().__init__()
-        self._site, self._scratch, self._runtime = site, scratch, _NOTHING_RAN
+        self._site, self._scratch, self._runtime = site, scratch, ONLY_COPIED
         self._parent = functools.lru_cache(maxsize=1)(open_parent)
 
     def as_json(self, unit: Unit) -> Any:
@@ -184,7 +185,10 @@ class JoiningPass(Pass[Unit]):
         if unit.kind == VOID or not unit.estimate:
             return End(unit.index)
         copy = _ShardCopy(unit, self._parent(unit.access.parent), self._plan, self._new, self._whereabouts)
-        skips = copy.skips(accepts_missing=self._site.options.accept_damaged)
+        accepts_missing = self._site.options.accept_damaged
+        if copy.lacks_a_picture and not accepts_missing:
+            self._scratch.write(SEARCHED_IN_VAIN, b"")
+        skips = copy.skips(accepts_missing)
         self._new.keep_open(len({shard for shard, _ in copy.places}))
         if skips:
             writer.put(DroppedBatch(unit.index, lines="".join(json.dumps(skip) + "\n" for skip in skips).encode()))
@@ -194,7 +198,7 @@ class JoiningPass(Pass[Unit]):
             if must_stop():
                 return None
             writer.put(batch)
-        self._runtime = self._new.runtime(copy.places[0]) if copy.places else _NOTHING_RAN
+        self._runtime = self._new.runtime(copy.places[0]) if copy.places else ONLY_COPIED
         return End(unit.index, read=len(copy.places) + len(skips))
 
     def work(self, units: UnitQueue[Unit]) -> None:

@@ -11,7 +11,7 @@ from wdsprep.dataset.manifest import Checksummed
 from wdsprep.dataset.opening import open_uncached
 from wdsprep.dataset.reader import Reader
 from wdsprep.deriving.computing import Assignment, ComputeJob, scratch_name
-from wdsprep.deriving.copying import NO_ORIGINAL, PICTURE_IS_GONE, CopyOrder, JoiningPass
+from wdsprep.deriving.copying import NO_ORIGINAL, SEARCHED_IN_VAIN, CopyOrder, JoiningPass
 from wdsprep.deriving.kept import reads_view_files
 from wdsprep.deriving.limit import LimitSearch
 from wdsprep.deriving.parents import Parent
@@ -23,8 +23,8 @@ from wdsprep.jobs.leader import Leader
 from wdsprep.jobs.outcome import Result
 from wdsprep.jobs.passes import Pass
 from wdsprep.jobs.progress import Progress
-from wdsprep.plan import completion
 from wdsprep.plan.plan import Plan, load_plan
+from wdsprep.plan.unfinished import read_finished_units
 from wdsprep.recipe import Recipe
 from wdsprep.records import Unit
 from wdsprep.run.drafting import Draft, Named, check_models, freeze, stored_plan
@@ -36,13 +36,11 @@ from wdsprep.sources.kinds import VOID
 from wdsprep.sources.selection import join
 from wdsprep.text import human_bytes
 
-_SEARCHED_IN_VAIN = f"{layout.STATE}/searched-in-vain"
-
 
 class DeriveJob(EncodeJob):
     def __init__(self, parents: Sequence[Parent], out: str, recipe: Recipe, options: Options) -> None:
         super().__init__([parent.location for parent in parents], out, recipe, options)
-        self._parents, self._pictures = parents, Pictures(parents, self.site.context)
+        self._parents, self._pictures = parents, Pictures(parents, self.site)
         self._computing = ComputeJob(self.ledger.folder, recipe, options)
         self._scratch, self._scratch_name = self._computing.ledger.folder, scratch_name(options.part)
         self._copying, self._whereabouts = JoiningPass(self.site, self._scratch), ""
@@ -51,11 +49,12 @@ class DeriveJob(EncodeJob):
         return [*self._computing.passes(), self._copying]
 
     def lead(self, leader: Leader) -> Result:
-        if standing := self._finished_by_other_rules():
+        stored = stored_plan(self.recipe, self.ledger)
+        if stored and (standing := self._finished_by_other_rules(stored)):
             return self.conclude(standing, standing.units, {}, [])
         self._clear_stale_scratch()
         with self.console.if_long("Still listing the sources"):
-            self._draft = self.draft(self.site)
+            self._draft = self._draft_after(stored, self.site)
         self.refuse_known_faults(self._draft.plan)
         if self._draft.stored:
             self._draft = freeze(self._draft, self.ledger)
@@ -73,20 +72,18 @@ class DeriveJob(EncodeJob):
         result = self.conclude(self._draft.plan, self._draft.plan.units, leader.failures, [])
         if result.complete:
             self.ledger.folder.remove(layout.NEW_COLUMNS if result.shards else self._scratch_name)
-        elif any(PICTURE_IS_GONE in error for error in result.failures.values()):
-            self._scratch.write(_SEARCHED_IN_VAIN, b"")
         return result
 
     def _clear_stale_scratch(self) -> None:
         """A kill may have left one. A picture that an earlier run did not find may be back."""
-        must_search_again = self._scratch.exists(_SEARCHED_IN_VAIN) and not self.site.options.accept_damaged
+        must_search_again = self._scratch.exists(SEARCHED_IN_VAIN) and not self.site.options.accept_damaged
         if must_search_again or self.ledger.is_complete():
             self.ledger.folder.remove(self._scratch_name)
 
-    def _finished_by_other_rules(self) -> Plan | None:
+    def _finished_by_other_rules(self, stored: Plan) -> Plan | None:
         """A complete dataset whose units cannot be held against the parents' shards stands until it is updated."""
-        stored, names = stored_plan(self.recipe, self.ledger), {parent.name for parent in self._parents}
-        if not (stored and stored.is_to_be_redone and self.ledger.is_complete()) or self.site.options.update:
+        names = {parent.name for parent in self._parents}
+        if not (stored.is_to_be_redone and self.ledger.is_complete()) or self.site.options.update:
             return None
         if stored.recipe.limit != self.recipe.limit or not names <= set(stored.sources):
             return None
@@ -95,7 +92,10 @@ class DeriveJob(EncodeJob):
         return dataclasses.replace(stored, units=stored.units[: max(receipts, default=-1) + 1])
 
     def draft(self, site: Site) -> Draft:
-        stored, recipe = stored_plan(self.recipe, self.ledger), self.recipe
+        return self._draft_after(stored_plan(self.recipe, self.ledger), site)
+
+    def _draft_after(self, stored: Plan | None, site: Site) -> Draft:
+        recipe = self.recipe
         tables = join.find_tables(recipe.join, recipe.limits) if recipe.join else []
         named = Named(self.sources, site.context, Listing(self.console.warn), tables, lambda: self.draft(site))
         draft = draft_dataset(recipe, self._parents, self._pictures, stored, named, self.ledger)
@@ -185,8 +185,7 @@ class DeriveJob(EncodeJob):
         return [Reader(open_uncached(parent.location, 1), parent.manifest) for parent in self._parents]
 
     def _stored_keys(self, draft: Draft) -> Iterator[str]:
-        files = open_uncached(self.ledger.folder.location(""), 1)
-        reader = Reader(files, completion.summarize(draft.plan, list(draft.receipts.values())), is_finished=False)
+        reader = read_finished_units(self.ledger.folder.location(""), draft.plan, draft.receipts.values())
         for number in range(len(reader.shards)):
             yield from reader.shard(number).keys
 

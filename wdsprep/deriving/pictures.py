@@ -11,6 +11,7 @@ from wdsprep.dataset import layout
 from wdsprep.dataset.columns import MEASURES
 from wdsprep.deriving.parents import Parent
 from wdsprep.deriving.revisit import RevisitAccess
+from wdsprep.deriving.wanted import Wanted
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.jobs.receipts import Receipt
 from wdsprep.plan.merging import match
@@ -18,6 +19,7 @@ from wdsprep.plan.origins import Origin
 from wdsprep.plan.plan import by_source
 from wdsprep.plan.tracing import origins_of
 from wdsprep.records import Basis, Unit, Version
+from wdsprep.run.site import Site
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.kinds import REVISIT, VOID
 from wdsprep.storage.addresses import fingerprint
@@ -56,10 +58,11 @@ def _with_places(origin: Origin, names: Sequence[str], context: Context) -> _Lis
 
 
 class Pictures:
-    """Nothing is listed until it is asked for. `context.originals` says where the sources are now."""
+    """Nothing is listed until it is asked for. `--source` and `--raw` say where the sources are now."""
 
-    def __init__(self, parents: Sequence[Parent], context: Context) -> None:
-        self._parents, self._context = parents, context
+    def __init__(self, parents: Sequence[Parent], site: Site) -> None:
+        self._parents, self._context = parents, site.context
+        self._given_sources, self._given_raw = site.options.source, site.options.raw
         self._need = f"the new columns need the images that {parents[0].name} was made from, and"
 
     @functools.cached_property
@@ -73,12 +76,14 @@ class Pictures:
                     f"are: it is anonymous, or has no {layout.STATE} folder. Encode from the original sources"
                 )
             origins += [origin for origin in own if origin not in origins]
+        if self._given_raw:
+            return [origin.with_downloads_in(self._given_raw) for origin in origins]
         return origins
 
     def _names(self, origin: Origin) -> Sequence[str]:
-        if not self._context.originals and any(name.startswith("pipe:") for name in origin.names):
+        if not self._given_sources and any(name.startswith("pipe:") for name in origin.names):
             raise UsageError(f"{self._need} they came from a pipe:, which is not stored; name it with --source")
-        return self._context.originals or origin.names
+        return self._given_sources or origin.names
 
     def _as_they_are(self, origin: Origin) -> _Listed:
         listing, complaint = _list(self._names(origin), origin.units, origin.reading.context(self._context))
@@ -91,16 +96,23 @@ class Pictures:
 
     @functools.cached_property
     def _listed(self) -> list[_Listed]:
-        listed = list(map(self._to_read, self._origins))
-        complaint = next((x.complaint for x in listed if x.complaint), "")
-        if complaint and (self._context.originals or not any(x.units for x in listed)):
-            raise UsageError(f"{self._need} {complaint}. Say where they are now with --source")
-        return listed
+        return list(map(self._to_read, self._origins))
+
+    def _refuse_unlisted_sources(self) -> None:
+        for listed in self._listed:
+            if listed.complaint:
+                raise UsageError(f"{self._need} {listed.complaint}. Say where they are now with --source")
+
+    def check(self) -> None:
+        """Raises UsageError if no source can be listed, or one that the user has named."""
+        if self._given_sources or not any(listed.units for listed in self._listed):
+            self._refuse_unlisted_sources()
 
     @functools.cached_property
     def version(self) -> str:
         """It changes when any file of the sources does, and not when they move. Empty if they cannot be listed."""
         try:
+            self.check()
             listed = [
                 x if x.units and not x.units[0].is_keyed_by_place else self._as_they_are(x.origin) for x in self._listed
             ]
@@ -108,17 +120,12 @@ class Pictures:
             return ""
         return fingerprint(str(sorted({unit.version.text for x in listed for unit in x.units})), 16)
 
-    def check(self) -> None:
-        """Raises UsageError if the sources cannot be listed."""
-        assert self._listed
-
     def _check_reach(self, wanted: Mapping[str, bool]) -> None:
         """Refuses now what would otherwise show only when all other pictures have been encoded."""
         units = [unit for x in self._listed for unit in x.units]
         listed, by_place = {x.source for x in units}, {(x.source, x.span) for x in units if x.is_keyed_by_place}
-        complaint = next((x.complaint for x in self._listed if x.complaint), "")
-        if complaint and wanted.keys() - listed and listed <= wanted.keys():  # else the others may have moved there
-            raise UsageError(f"{self._need} {complaint}. Say where they are now with --source")
+        if wanted.keys() - listed and listed <= wanted.keys():  # else the others may have moved there
+            self._refuse_unlisted_sources()
         for origin in self._origins:
             for unit in (origin.units[index] for index in origin.written):
                 if (
@@ -137,12 +144,14 @@ class Pictures:
         planned = {(unit.source, unit.span, unit.version): unit.index for unit in origin.units}
         for unit in listed.units:
             index = planned.get((unit.source, unit.span, unit.version))
-            is_unwanted = unit.source in known and unit.source not in wanted and not self._context.originals
+            is_unwanted = unit.source in known and unit.source not in wanted and not self._given_sources
             if not is_unwanted and (index is None or index in origin.written):
                 yield unit, origin.written[index] if index is not None and index in origin.cut_short else None
 
-    def units(self, wanted: Mapping[str, bool], digest: str, reads_view_files: bool) -> list[Unit]:
-        """`wanted` is as `Wanted.sources` gives it, and `digest` changes when the wanted samples do."""
+    def units(self, samples: Wanted, digest: str, reads_view_files: bool) -> list[Unit]:
+        """Those in which to look for the pictures of these samples. `digest` changes when the samples do."""
+        self.check()
+        wanted = samples.sources()
         if not self._context.damage:
             self._check_reach(wanted)
         is_measured = all(MEASURES.name in parent.manifest.columns for parent in self._parents)
@@ -153,6 +162,7 @@ class Pictures:
                     original=dataclasses.replace(unit, access=None),
                     way=sources.access_as_json(unit),
                     reading=listed.origin.reading,
+                    wanted=samples,
                     keeps_keys=listed.origin.keeps_keys,
                     reads_view_files=reads_view_files,
                     # What a URL gives today needs a digest to prove it. Kept downloads are not fetched again unasked.

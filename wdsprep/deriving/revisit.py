@@ -52,6 +52,7 @@ class RevisitAccess:
     original: Unit  # without its access, which is in `way`
     way: Any
     reading: Reading
+    wanted: Wanted
     keeps_keys: bool  # see `Origin`
     reads_view_files: bool
     may_download: bool
@@ -80,9 +81,8 @@ class _Matcher:
     """Gives the stored samples that each of a unit's pictures belongs to."""
 
     def __init__(self, access: RevisitAccess, context: Context) -> None:
-        assert context.wanted
         self._access, self._unit, self._context = access, access.original, context
-        self._wanted = Wanted(context.wanted)
+        self._wanted = access.wanted
         self._given: dict[tuple[str, str], list[int]] = {}  # the best fit so far, by tag and files
 
     def is_wanted(self, original: Sample) -> bool:

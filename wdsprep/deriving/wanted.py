@@ -1,12 +1,14 @@
 """An SQLite file of the samples whose pictures are wanted, so that a worker can look them up by name."""
 
+import functools
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from wdsprep.deriving.samples import Described
-from wdsprep.storage import Folder
+from wdsprep.storage import Folder, open_folder
 from wdsprep.storage.output.database import build_database, query
 
 _SCHEMA = "CREATE TABLE rows (name TEXT, sha256 TEXT, source TEXT, first_key TEXT, described TEXT)"
@@ -20,15 +22,20 @@ def _rows(samples: Iterable[Described]) -> Iterator[tuple[Any, ...]]:
         yield own["source_key"], own["sha256"] or "", own["source"], first_key, json.dumps(sample)
 
 
+@dataclass(frozen=True)
 class Wanted:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    folder: str  # it may hold credentials
+    name: str
+
+    @functools.cached_property
+    def _path(self) -> Path:
+        return open_folder(self.folder).local_copy(self.name)
 
     @classmethod
     def build(cls, folder: Folder, name: str, samples: Iterable[Described]) -> "Wanted":
         """The samples are not read if the file is there already."""
         build_database(folder, name, _SCHEMA, _rows(samples), [_INDEX])
-        return cls(folder.local_copy(name))
+        return cls(folder.location(""), name)
 
     def _select(self, **values: str) -> list[Described]:
         conditions = " AND ".join(f"{column} = ?" for column in values)

@@ -25,7 +25,7 @@ class Reading:
         return dataclasses.replace(
             new,
             spec=SourceSpec.model_validate(self.spec),
-            raw=new.own_raw or self.raw,
+            raw=self.raw,
             updating=False,
             view_files=tuple(dict.fromkeys([*self.view_files, *new.view_files])),
             colors=new.colors.model_validate(self.colors),
@@ -43,3 +43,6 @@ class Origin:
     written: Mapping[int, int]  # by the index of each unit that gave samples: how many at most
     cut_short: Sequence[int]  # the units that a limit or damage ended
     keeps_keys: bool = True  # its samples still have the KEYs that it gave them, as `first_key` if not as their own
+
+    def with_downloads_in(self, raw: str) -> "Origin":
+        return dataclasses.replace(self, reading=dataclasses.replace(self.reading, raw=raw))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from wdsprep.dataset.manifest import Runtime
 from wdsprep.dataset.migrations import remixes
 from wdsprep.errors import Blame, OutputError, SourceError, blame_for, describe
 from wdsprep.jobs.passes import Pass, UnitQueue
@@ -14,7 +13,7 @@ from wdsprep.records import Begin, End, Failure, Task, Unit
 from wdsprep.remixing.copy.fetching import SampleFetcher, fetching, lengths_of
 from wdsprep.remixing.copy.packed import batches
 from wdsprep.remixing.copy.rewriting import Rewriter
-from wdsprep.remixing.copy.writing import CopiedBatch, DroppedBatch, RemixWriter
+from wdsprep.remixing.copy.writing import ONLY_COPIED, CopiedBatch, DroppedBatch, RemixWriter
 from wdsprep.remixing.decide.survey import survey_shard
 from wdsprep.remixing.index import DECISION, DROPPED, UnitRows
 from wdsprep.remixing.outputs import Output
@@ -22,7 +21,6 @@ from wdsprep.remixing.setup import RemixSetup
 from wdsprep.run.writing.writer import Writer
 
 Chore = list[tuple[str, int]]  # units to write in one go through the inputs: the side and the number of each
-_RUNTIME = Runtime(device="copy", precisions={}, forms={}, batch_size=0, threads=1)
 
 
 class _Stopped(Exception):
@@ -94,7 +92,7 @@ class CopyPass(Pass[Chore]):
         if os.environ.get("LOCAL_RANK", "0") == "0":
             output.ledger.folder.sweep()
         tasks = {unit.index: Task(unit) for unit in output.plan.units}
-        return RemixWriter(output.plan, output.ledger, tasks, self.tally, lambda: _RUNTIME)
+        return RemixWriter(output.plan, output.ledger, tasks, self.tally, lambda: ONLY_COPIED)
 
     def _write(self, units: list[tuple[Writer, Unit]]) -> None:
         done = 0

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from wdsprep.dataset import layout
 from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.dataset.meaning import differences, model_meaning
 from wdsprep.dataset.migrations.runs import as_made_today, known_faults
@@ -87,20 +88,21 @@ class Draft:
         return [unit for unit in units if unit.index not in self.receipts]
 
 
-def _new_draft(recipe: Recipe, named: Named) -> Draft:
+def _new_draft(recipe: Recipe, named: Named, ledger: Ledger) -> Draft:
     units = with_namesakes(numbered(named.listing.units), [])
     plan = Plan(recipe, {}, [], named.listing.classes, units, named.join_version, named.names)
     plan = dataclasses.replace(
         plan,
-        raw=_stored_raw(named.context),
+        raw=_stored_raw(named.context.raw, ledger),
         join_bytes=named.join_bytes,
         class_sources=sorted(named.listing.class_sources),
     )
     return Draft(plan, None, named)
 
 
-def _stored_raw(context: Context) -> str:
-    return context.own_raw and _stored_name(context.own_raw)
+def _stored_raw(raw: str, ledger: Ledger) -> str:
+    """Empty for the usual place, which moves with the dataset."""
+    return "" if raw in ("", ledger.folder.location(layout.RAW)) else _stored_name(raw)
 
 
 def _source_names(stored: Plan, units: Sequence[Unit], named: Named) -> list[str]:
@@ -213,7 +215,7 @@ def draft_plan(
     named = Named(sources, context, listing, tables, lambda: draft_plan(sources, recipe, context, ledger, warn))
     if stored:
         return _continued_draft(recipe, stored, named, ledger)
-    return _new_draft(recipe, named)
+    return _new_draft(recipe, named, ledger)
 
 
 def check_models(ledger: Ledger, plan: Plan, models: Mapping[str, ModelRecord]) -> None:

@@ -10,14 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 from wdsprep.dataset.columns import RECORD, Column, Role, with_role
-from wdsprep.dataset.opening import open_uncached
-from wdsprep.dataset.reader import Reader
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.jobs.receipts import Receipt
 from wdsprep.pipeline.probe import Findings
 from wdsprep.pipeline.work import Work
-from wdsprep.plan.completion import summarize
 from wdsprep.plan.plan import Plan
+from wdsprep.plan.unfinished import read_finished_units
 from wdsprep.records import Unit
 from wdsprep.run.drafting import Draft
 from wdsprep.run.site import Site
@@ -36,7 +34,7 @@ def _facts(members: Mapping[str, bytes]) -> Facts:
 
 
 def _stored(plan: Plan, receipt: Receipt, columns: Sequence[Column], location: str) -> dict[str, Facts]:
-    reader = Reader(open_uncached(location, 1), summarize(plan, [receipt]), is_finished=False)
+    reader = read_finished_units(location, plan, [receipt])
     return {
         key: _facts(dict(zip((column.member for column in columns), members, strict=True)))
         for number in range(len(reader.shards))

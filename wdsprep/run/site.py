@@ -33,9 +33,7 @@ class Site:
             view_files=recipe.view_files,
             colors=recipe.image,
             is_joined=bool(recipe.join),
-            originals=options.source,
             missing=options.missing,
-            own_raw=options.raw or "",
         )
         return cls(Ledger(out), context, options, console)
 

@@ -88,14 +88,13 @@ def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -
     if recipe.join:
         index = index_name(recipe.join, recipe.source, plan.join, recipe.filter.named_fields)
         join = Join(recipe.join, recipe.source, site.ledger.folder.local_copy(index))
-    context = site.context
     if plan.wanted:
-        context = dataclasses.replace(context, wanted=site.ledger.folder.local_copy(plan.wanted))
+        site.ledger.folder.local_copy(plan.wanted)  # or each worker would download it
     return Work(
         recipe,
         encoders,
         work_out_columns(recipe, encoders, plan.kept, captions=True, labels=True),
-        context,
+        site.context,
         batch_size=1,
         classes=plan.class_numbers,
         join=join,

@@ -8,12 +8,14 @@ import numpy as np
 from wdsprep.dataset import layout
 from wdsprep.dataset.codecs.members import decode_columns, with_ranges
 from wdsprep.dataset.columns import Column, Role, with_role
+from wdsprep.dataset.manifest import Runtime
 from wdsprep.encoders.base import Arrays
 from wdsprep.records import Batch
 from wdsprep.remixing.copy.packed import Packed
 from wdsprep.run.writing.unit_output import UnitOutput
 from wdsprep.run.writing.writer import Writer
 
+ONLY_COPIED = Runtime(device="copy", precisions={}, forms={}, batch_size=0, threads=1)  # for a unit's receipt
 _LATENT_BYTES_AT_ONCE = 2**18  # as float64, they still fit the processor's cache
 
 
