@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from wdsprep.audit.originals import Place, find_originals
+from wdsprep.audit.originals import find_originals
 from wdsprep.audit.preview import any_places, kept_images, latent_decoder
 from wdsprep.audit.sheet import TILE, TILES_ACROSS, Strip, Tile
 from wdsprep.audit.state import State
 from wdsprep.dataset.columns import MEASURES, RECORD
+from wdsprep.dataset.reader import Place
 from wdsprep.errors import SourceError, UsageError, describe
 from wdsprep.remixing.decide.dropped import DUPLICATE, Line
 from wdsprep.remixing.job import scratch_job
@@ -72,12 +73,10 @@ class Gallery:
         tiles = self.tiles(any_places(self.state.reader, count, seed)[:count])
         return Strip("Samples and their measures", list(tiles.values()))
 
-    def tiles_of_keys(self, keys: Iterable[str]) -> dict[str, Tile]:
-        reader, wanted, places = self.state.reader, set(keys), list[Place]()
-        for number in range(len(reader.shards)):
-            if len(places) < len(wanted):
-                places += [(number, row) for row, key in enumerate(reader.shard(number).keys) if key in wanted]
-        return self.tiles(places) if places else {}
+    def tiles_of_keys(self, keys: Sequence[str]) -> dict[str, Tile]:
+        reader = self.state.reader
+        places = reader.places_of(keys, range(len(reader.shards)))
+        return self.tiles(places.values()) if places else {}
 
 
 @dataclass(frozen=True)

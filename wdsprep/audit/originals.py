@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from wdsprep.audit.state import State
 from wdsprep.dataset import layout
+from wdsprep.dataset.reader import Place
 from wdsprep.deriving.parents import parent_at
 from wdsprep.deriving.pictures import Pictures
 from wdsprep.deriving.revisit import Finding, best_of
@@ -18,8 +19,6 @@ from wdsprep.records import MAIN, Sample, Skip
 from wdsprep.run.options import Options
 from wdsprep.run.site import Site
 from wdsprep.sources.looking import look
-
-Place = tuple[int, int]  # a sample's shard and row
 
 _INDEX = "wanted.sqlite"
 

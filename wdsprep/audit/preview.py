@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from wdsprep.audit.originals import Place, find_originals
+from wdsprep.audit.originals import find_originals
 from wdsprep.audit.sheet import Card
 from wdsprep.audit.state import State
 from wdsprep.dataset.columns import LABEL, RECORD, Column, Role, with_role
-from wdsprep.dataset.reader import Reader
+from wdsprep.dataset.reader import Place, Reader
 from wdsprep.encoders.vae.decode import decode_latents
 from wdsprep.errors import SourceError, UsageError, describe
 from wdsprep.media.images.geometry import chance_of, choose_crop

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from wdsprep.audit.kept import unlike_the_parents
-from wdsprep.audit.replay import choose_units, find_rows, replay
+from wdsprep.audit.replay import choose_units, replay
 from wdsprep.audit.state import State
 from wdsprep.dataset import layout
 from wdsprep.dataset.codecs.arrays import as_members
@@ -71,7 +71,8 @@ def verify_deeply(
         setup.models.load(setup.models.make_check())
         if state.manifest.empty_caption and layout.EMPTY_CAPTION not in bad and _has_wrong_empty_caption(state, setup):
             faults[layout.EMPTY_CAPTION] = "it is not the unconditional input that the models give"
-        rows = find_rows(state, units, [key for batch in batches for key in batch.keys])
+        shards = [number for number, shard in enumerate(state.reader.shards) if shard.unit in units]
+        rows = state.reader.places_of([key for batch in batches for key in batch.keys], shards)
         for batch in batches:
             made = batch.members | as_members(setup.models.engine.encode(batch))
             names = [name for name in checked if columns[name].member in made]

@@ -34,17 +34,6 @@ def choose_units(state: State, seed: int) -> list[int]:
     return sorted(random.Random(seed).sample(units, min(UNITS, len(units))))
 
 
-def find_rows(state: State, units: Sequence[int], keys: Sequence[str]) -> dict[str, tuple[int, int]]:
-    """The shard and row of each key that is stored in these units."""
-    found: dict[str, tuple[int, int]] = {}
-    wanted = set(keys)
-    for number, shard in enumerate(state.reader.shards):
-        if shard.unit not in units:
-            continue
-        found |= {key: (number, row) for row, key in enumerate(state.reader.shard(number).keys) if key in wanted}
-    return found
-
-
 def _usable_plan(state: State, sources: Sequence[str], trusted: bool) -> Plan:
     plan, url = state.plan, state.ledger.folder.url
     if not plan:

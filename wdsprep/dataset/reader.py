@@ -3,7 +3,7 @@
 import hashlib
 import io
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.opening import Location, open_uncached, read_manifest
 from wdsprep.dataset.shard_reader import RawSample, ShardReader
 from wdsprep.dataset.tar_reader import stop_if_changed
+
+Place = tuple[int, int]  # a sample's shard and row
 
 _MAX_INDEX_BYTES = 256 * 2**20
 
@@ -57,6 +59,22 @@ class Reader:
         shard = ShardReader(self.files, self.shards[number], self.columns, self.manifest.groups, self._is_finished)
         self._recent[number] = shard
         return shard
+
+    def each_shard(self) -> Iterator[ShardReader]:
+        return map(self.shard, range(len(self.shards)))
+
+    def scan(self, names: Sequence[str]) -> Iterator[RawSample]:
+        """Each sample of the dataset in turn."""
+        for shard in self.each_shard():
+            yield from shard.scan(names)
+
+    def places_of(self, keys: Collection[str], shards: Iterable[int]) -> dict[str, Place]:
+        """Of those KEYs that lie in these shards. No shard is opened once all are found."""
+        wanted, places = set(keys), dict[str, Place]()
+        for number in shards:
+            if len(places) < len(wanted):
+                places |= {key: (number, row) for row, key in enumerate(self.shard(number).keys) if key in wanted}
+        return places
 
     def read(self, number: int, row: int, names: Sequence[str]) -> RawSample:
         """A sample's KEY, and the bytes of the named columns."""

@@ -14,19 +14,19 @@ from wdsprep.dataset import layout
 from wdsprep.dataset.columns import RECORD, Role, with_role
 from wdsprep.dataset.manifest import Runtime
 from wdsprep.dataset.past import Line
-from wdsprep.dataset.reader import Reader
+from wdsprep.dataset.reader import Place, Reader
 from wdsprep.deriving.samples import open_parent
-from wdsprep.deriving.whereabouts import Fate, Place, Whereabouts
+from wdsprep.deriving.whereabouts import Fate, Whereabouts
 from wdsprep.errors import Blame, NotDamage, OutputError, SourceError, describe
 from wdsprep.jobs.ledger import Ledger
-from wdsprep.jobs.passes import Pass, UnitQueue
+from wdsprep.jobs.passes import UnitQueue
 from wdsprep.jobs.ranks.messages import Message
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Begin, End, Failure, Task, Unit
 from wdsprep.remixing.copy.packed import BATCH_BYTES, Packed, pack
 from wdsprep.remixing.copy.writing import ONLY_COPIED, CopiedBatch, DroppedBatch, RemixWriter
 from wdsprep.remixing.decide.facts import Facts
-from wdsprep.run.coordination.posting import post_unit, posted_unit
+from wdsprep.run.coordination.posting import UnitPass
 from wdsprep.run.site import Site
 from wdsprep.sources.kinds import VOID
 from wdsprep.storage import Folder
@@ -154,19 +154,13 @@ class _ShardCopy:
                 size += len(sample[0])
 
 
-class JoiningPass(Pass[Unit]):
+class JoiningPass(UnitPass):
     orders = (CopyOrder,)
 
     def __init__(self, site: Site, scratch: Folder) -> None:
         super().__init__()
         self._site, self._scratch, self._runtime = site, scratch, ONLY_COPIED
         self._parent = functools.lru_cache(maxsize=1)(open_parent)
-
-    def as_json(self, unit: Unit) -> Any:
-        return post_unit(unit)
-
-    def from_json(self, data: Any) -> Unit:
-        return posted_unit(data)
 
     def obey(self, order: Message, rank: int) -> None:
         assert isinstance(order, CopyOrder)

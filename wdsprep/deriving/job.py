@@ -186,8 +186,8 @@ class DeriveJob(EncodeJob):
 
     def _stored_keys(self, draft: Draft) -> Iterator[str]:
         reader = read_finished_units(self.ledger.folder.location(""), draft.plan, draft.receipts.values())
-        for number in range(len(reader.shards)):
-            yield from reader.shard(number).keys
+        for shard in reader.each_shard():
+            yield from shard.keys
 
     def _new_keys(self, draft: Draft) -> Iterable[tuple[str, str]]:
         """There are none if all samples have the KEYs that they have in one parent."""

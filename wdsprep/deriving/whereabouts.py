@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from wdsprep.dataset import keys, layout
 from wdsprep.dataset.columns import RECORD
-from wdsprep.dataset.reader import Reader
+from wdsprep.dataset.reader import Place, Reader
 from wdsprep.deriving.revisit import Finding, best_of
 from wdsprep.deriving.samples import open_parent, tag_of
 from wdsprep.records import Unit
@@ -19,9 +19,6 @@ _SCHEMA = "CREATE TABLE rows (tag TEXT, shard INT, row INT, skip TEXT, new_key T
 _SHARDS_AT_ONCE = 8
 _KEYS_SCHEMA = "CREATE TABLE rows (key TEXT, unit INT, row INT)"
 _REPEATS = "SELECT * FROM rows WHERE rowid > (SELECT MIN(rowid) FROM rows AS first WHERE first.key = rows.key)"
-
-
-Place = tuple[int, int]  # a shard and a row
 
 
 class Fate(NamedTuple):
@@ -57,9 +54,8 @@ def new_keys(folder: Folder, name: str, stored: Iterable[str], shards: Sequence[
 
 
 def _rows(scratch: Folder, renamed: Iterable[tuple[str, str]]) -> Iterator[tuple[Any, ...]]:
-    reader = Reader.open(scratch.location(""))
-    for shard in range(len(reader.shards)):
-        yield from ((tag, shard, row, None, None) for row, tag in enumerate(reader.shard(shard).keys))
+    for number, shard in enumerate(Reader.open(scratch.location("")).each_shard()):
+        yield from ((tag, number, row, None, None) for row, tag in enumerate(shard.keys))
     for name in sorted(scratch.names(layout.SKIPPED)):
         for line in (scratch.read(f"{layout.SKIPPED}/{name}") or b"").decode().splitlines():
             yield json.loads(line)["tag"], None, None, line, None

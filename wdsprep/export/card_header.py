@@ -40,11 +40,10 @@ def _outline(value: Any) -> Hashable:
 def _json_feature(column: Column, sides: Sides) -> Feature:
     """The manifest does not list a JSON column's fields, and `datasets` fails at a sample that has one more."""
     examples = {}
-    for reader in (part.reader for part in sides.parts):
-        for number in range(len(reader.shards)):
-            for _, (member,) in reader.shard(number).scan([column.name]):
-                value = json.loads(member)
-                examples[_outline(value)] = value
+    for part in sides.parts:
+        for _, (member,) in part.reader.scan([column.name]):
+            value = json.loads(member)
+            examples[_outline(value)] = value
     return _arrow_feature(pyarrow.infer_type(list(examples.values())))
 
 

@@ -43,8 +43,7 @@ def _write_summary(reader: Reader, manifest: Manifest, folder: Path) -> None:
 
 
 def _has_credentials(reader: Reader) -> bool:
-    records = (x for number in range(len(reader.shards)) for _, (x,) in reader.shard(number).scan([RECORD.name]))
-    return any(record_without_credentials(record) != record for record in records)
+    return any(record_without_credentials(record) != record for _, (record,) in reader.scan([RECORD.name]))
 
 
 def can_be_linked(reader: Reader) -> bool:

@@ -31,19 +31,17 @@ def _write_index(shard: ShardReader, folder: Path) -> None:
 def _index_in_place(reader: Reader, folder: Path, advance: Advance) -> None:
     """Energon will read these tars with no check of its own."""
     folder.mkdir(exist_ok=True)
-    for number, entry in enumerate(reader.shards):
-        shard = reader.shard(number)
+    for shard in reader.each_shard():
         shard.tars[0].check_digest()
         _write_index(shard, folder)
-        advance(entry.samples)
+        advance(shard.record.samples)
 
 
 def _copy_and_index(reader: Reader, folder: Path, advance: Advance) -> None:
     write_copy = link_dataset if can_be_linked(reader) else rewrite_dataset
     write_copy(reader, folder, advance)
-    copy = Reader.open(str(folder))
-    for number in range(len(copy.shards)):
-        _write_index(copy.shard(number), folder)
+    for shard in Reader.open(str(folder)).each_shard():
+        _write_index(shard, folder)
 
 
 def _metadata(sides: Sides) -> dict[str, str]:

@@ -110,11 +110,6 @@ class Feed:
                 raise self.refuse(f"one shape in {columns[role].name}", f"text.{encoder}.padding=zeros")
         return [columns[role].name for role in roles]
 
-    def members(self, name: str) -> Iterator[bytes]:
-        """One column, as it is stored."""
-        for number in range(len(self.reader.shards)):
-            yield from (member for _, (member,) in self.reader.shard(number).scan([name]))
-
     def pieces(
         self, names: Sequence[str], shards: Sequence[int] | None = None, counted: bool = True
     ) -> Iterator[dict[str, Any]]:

@@ -94,10 +94,10 @@ def edm2(feed: Feed) -> Export:
 
 def repa(feed: Feed) -> Export:
     labels = _Labels(feed)
-    files, images = _moments(feed, labels, "signed"), feed.members(feed.need("png", "image.keep=png"))
+    files, images = _moments(feed, labels, "signed"), feed.reader.scan([feed.need("png", "image.keep=png")])
 
     def fill(put: Put) -> None:
-        for index, (moments, image) in enumerate(zip(files, images, strict=True)):
+        for index, (moments, (_, (image,))) in enumerate(zip(files, images, strict=True)):
             put(f"vae-sd/{_name(_MOMENTS, index)}", [moments])
             put(f"images/{_name('img{}.png', index)}", [image])
         for folder, pattern in (("vae-sd", _MOMENTS), ("images", "img{}.png")):

@@ -10,17 +10,17 @@ from wdsprep.jobs.console import Console
 from wdsprep.jobs.job import run_job
 from wdsprep.jobs.leader import Leader
 from wdsprep.jobs.outcome import Result, describe_failures, errors_of
-from wdsprep.jobs.passes import JobPart, Pass, UnitQueue, is_in_part
+from wdsprep.jobs.passes import JobPart, UnitQueue, is_in_part
 from wdsprep.jobs.progress import Progress
 from wdsprep.processes import in_background
 from wdsprep.records import Failure, Unit
-from wdsprep.run.coordination.posting import post_unit, posted_unit
+from wdsprep.run.coordination.posting import UnitPass
 from wdsprep.run.reporting.summary import describe_counts
 from wdsprep.sources import fetch_unit, list_units
 from wdsprep.sources.base import Context, Listing
 
 
-class DownloadPass(Pass[Unit]):
+class DownloadPass(UnitPass):
     """Fetching a unit commits it, and a unit that is committed already costs only a look at its receipt."""
 
     def __init__(self, context: Context, workers: int) -> None:
@@ -49,12 +49,6 @@ class DownloadPass(Pass[Unit]):
             self.tally.units += 1
             self.tally.written += download.images
             self.tally.skipped.update(reason for reason, _ in download.failures.values())
-
-    def as_json(self, unit: Unit) -> Any:
-        return post_unit(unit)
-
-    def from_json(self, data: Any) -> Unit:
-        return posted_unit(data)
 
 
 def download_lists(lists: Sequence[str], context: Context, part: JobPart | None, workers: int) -> Result:

@@ -34,12 +34,9 @@ def _facts(members: Mapping[str, bytes]) -> Facts:
 
 
 def _stored(plan: Plan, receipt: Receipt, columns: Sequence[Column], location: str) -> dict[str, Facts]:
-    reader = read_finished_units(location, plan, [receipt])
-    return {
-        key: _facts(dict(zip((column.member for column in columns), members, strict=True)))
-        for number in range(len(reader.shards))
-        for key, members in reader.shard(number).scan([column.name for column in columns])
-    }
+    samples = read_finished_units(location, plan, [receipt]).scan([column.name for column in columns])
+    suffixes = [column.member for column in columns]
+    return {key: _facts(dict(zip(suffixes, members, strict=True))) for key, members in samples}
 
 
 def _read_again(unit: Unit, work: Work, columns: Sequence[Column], count: int) -> dict[str, Facts]:

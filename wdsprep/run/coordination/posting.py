@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from wdsprep.jobs.passes import Pass
 from wdsprep.plan.plan import unit_as_json, unit_from_json
 from wdsprep.records import Task, Unit
 from wdsprep.sources import access_as_json, with_access
@@ -16,6 +17,16 @@ def post_unit(unit: Unit) -> list[Any]:
 def posted_unit(data: list[Any]) -> Unit:
     index, row, access = data
     return with_access(unit_from_json(index, row), access)
+
+
+class UnitPass(Pass[Unit]):
+    """A pass that works on such units."""
+
+    def as_json(self, unit: Unit) -> Any:
+        return post_unit(unit)
+
+    def from_json(self, data: Any) -> Unit:
+        return posted_unit(data)
 
 
 def post_task(task: Task) -> dict[str, Any]:
