@@ -4,6 +4,7 @@ import json
 import operator
 import re
 import zipfile
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +31,10 @@ class Case:
 
     def of_side(self, side):
         return f"{self.location}/{side}".rstrip("/")
+
+    @property
+    def columns(self):
+        return {name for sample in self.all_samples for name in sample} - {"key"}
 
     @property
     def all_samples(self):
@@ -66,6 +71,15 @@ def without(samples, *names):
     return [{name: value for name, value in sample.items() if name not in names} for sample in samples]
 
 
+def present(sample):
+    """Without the views that an export marks as absent: by None, or by an array with no axis longer than 0."""
+    return {
+        name: value
+        for name, value in sample.items()
+        if value is not None and not (isinstance(value, np.ndarray) and value.ndim and not any(value.shape))
+    }
+
+
 def test_the_table_has_every_release():
     assert {kind.release for kind in kinds.KINDS.values()} - {""} == {
         path.name.removesuffix(".tar.xz") for path in kinds.RELEASES.glob("*.tar.xz")
@@ -84,10 +98,11 @@ def test_inspect(case, cli):
     assert (whole["complete"], whole["samples"]) == (True, len(case.all_samples))
     for side, samples in case.samples.items():
         report = whole["sides"][side] if side else whole
-        assert report["columns"].keys() == samples[0].keys() - {"key"}
+        assert report["columns"].keys() == case.columns
         assert report["bytes"] == sum(path.stat().st_size for path in (case.folder / side).rglob("shard-*.tar"))
         assert f"Complete: {len(samples)} samples" in text
-    assert all(f"\n  {name} " in text for name in case.all_samples[0].keys() - {"key"})
+    assert all(f"\n  {name} " in text for name in case.columns)
+    assert ("6 samples lack the view rare" in text) == ("has 13 samples" in text) == (case.kind.name == "optional")
     if (case.folder / "columns").exists():
         (line,) = [line for line in text.splitlines() if "webdataset" in line]
         assert all(name in line for name in kit.samples(case.folder)[0].keys() - {"key"})
@@ -129,6 +144,7 @@ def test_loader(case):
         expected, seen = {sample["key"]: kinds.decoded(sample) for sample in samples}, []
         for batch in wdsprep.Loader(case.of_side(side), batch_size=2, every_sample=True):
             for row, key in enumerate(batch["key"]):
+                assert batch.keys() & case.columns == expected[key].keys() - {"key"}
                 found = {name: batch[name][row] for name in expected[key]}
                 for name in found:
                     mask = batch.get(re.sub("_(hidden|tokens)", "_mask", name))
@@ -138,7 +154,7 @@ def test_loader(case):
                         found[name] = found[name][mask[row] != 0]
                 assert_same([found], [expected[key]])
                 seen += [] if batch["repeated"][row] else [key]
-        assert sorted(seen) == sorted(expected)
+        assert Counter(seen) == {key: sample["json"].get("repeats", 1) for key, sample in expected.items()}
 
 
 def test_energon(case, cli, tmp_path):
@@ -152,7 +168,7 @@ def test_energon(case, cli, tmp_path):
 def test_mds(case, cli, tmp_path):
     cli("export", case.location, "--format", "mds", "--out", tmp_path / "x")
     for side, samples in case.samples.items():
-        assert_same(mds_samples(tmp_path / "x" / side), map(kinds.decoded, samples))
+        assert_same(map(present, mds_samples(tmp_path / "x" / side)), map(kinds.decoded, samples))
 
 
 def test_hub(case, cli, tmp_path, monkeypatch):
@@ -162,7 +178,7 @@ def test_hub(case, cli, tmp_path, monkeypatch):
     card, tables = {}, datasets.load_dataset(str(out), streaming=True)
     exec(re.search(r"```python\n(.*?)\npath =", (out / "README.md").read_text(), re.DOTALL)[1], card)
     for side, samples in case.samples.items():
-        rows = list(map(card["decode"], tables[side or "train"]))
+        rows = [present(card["decode"](row)) for row in tables[side or "train"]]
         assert_same(without(rows, "json"), without(map(kinds.decoded, samples), "json"))
         records = [{name: value for name, value in row["json"].items() if value is not None} for row in rows]
         assert records == [x["json"] | {"source": f".../{Path(x['json']['source']).name}"} for x in samples]
@@ -228,6 +244,7 @@ def test_the_formats_of_older_scripts(case, cli, tmp_path):
             continue
         said, names = cli(*command).err, case.all_samples[0].keys()
         assert ("the view hi" in said) == ("hi_latent" in names)
+        assert ("the repeats" in said) == (case.kind.name == "optional")
         assert ("all captions but the first" in said) == ("caption_1.txt" in names)
         for side, samples in case.samples.items():
             for name, values in read(tmp_path / format / side).items():

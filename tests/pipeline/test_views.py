@@ -1,16 +1,22 @@
 """More pictures of a sample: other sizes, other files, and masks."""
 
+import io
+
 import kit
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 from wdsprep import UsageError
-from wdsprep.media.images.geometry import aligned, chance_of, choose_crop
+from wdsprep.errors import Rejected
+from wdsprep.limits import Limits
+from wdsprep.media.images.decode import read_header
+from wdsprep.media.images.geometry import aligned, chance_of, choose_crop, has_same_shape
 from wdsprep.media.images.resize import apply_crop
 from wdsprep.media.images.spec import ImageSpec
+from wdsprep.media.images.weights import mask_of_file
 
 MEAN = {"vae.latent": "mean", "vae.store": "float32"}
 SIZES = [(96, 64), (64, 120), (80, 80), (130, 50)]
@@ -117,15 +123,63 @@ def test_a_file_of_another_resolution_shows_the_same_part(width, height, scale, 
     )
 
 
-def test_another_aspect_is_skipped_unless_the_view_is_cut_on_its_own(tmp_path, encode):
-    files = {"a.jpg": kit.jpeg(0, (96, 64)), "a.ref.jpg": kit.jpeg(1, (48, 32)), "b.jpg": kit.jpeg(2, (96, 64))}
-    source = kit.write_files(tmp_path / "in", files | {"b.ref.jpg": kit.jpeg(3, (64, 96))})
-    fields = {"vae": "none", "image.buckets.step": 8, "views.ref": {"file": "ref.jpg", "store": "pixels"}}
-    out = encode(source, fields)
-    assert (list(by_key(out)), kit.manifest(out)["skipped"]) == (["a"], {"other_aspect": 1})
-    assert by_key(out)["a"]["ref.png"].shape == (24, 40, 3)
-    sample = by_key(encode(source, fields | {"views.ref.aligned": False, "views.ref.size": 16}))["b"]
-    assert kit.psnr(sample["ref.png"], np.asarray(kit.center_crop(Image.open(source / "b.ref.jpg"), 16))) > 45
+@pytest.mark.parametrize(
+    ("main", "other", "stretch", "expected"),
+    [
+        ((1000, 1000), (950, 1000), 0.05, True),
+        ((1000, 1000), (2000, 1900), 0.05, True),
+        ((1000, 1000), (940, 1000), 0.05, False),
+        ((348, 188), (480, 270), 0.05, True),
+        ((348, 188), (480, 270), 0, False),
+        ((375, 250), (374, 250), 0, True),
+        ((96, 64), (64, 96), 0.05, False),
+    ],
+)
+def test_which_shapes_are_the_same(main, other, stretch, expected):
+    assert has_same_shape(main, other, stretch) == has_same_shape(other, main, stretch) == expected
+
+
+PAIRS = {"same": (48, 32), "nearly": (100, 64), "other": (64, 128)}  # the control's size; the target is 96x64
+
+
+@pytest.fixture
+def pairs(tmp_path):
+    files = {f"{name}.png": png(kit.picture(0, (96, 64))) for name in PAIRS}
+    files |= {f"{name}.ref.png": png(kit.picture(1, size)) for name, size in PAIRS.items()}
+    return kit.write_files(tmp_path / "in", files)
+
+
+@pytest.mark.parametrize(
+    ("view", "sizes"),
+    [
+        ({}, {"same": (32, 32), "nearly": (32, 32), "other": (24, 40)}),
+        ({"buckets": False, "crop": "none"}, {"same": (32, 32), "nearly": (32, 32), "other": (64, 128)}),
+        ({"aligned": True}, {"same": (32, 32), "nearly": (32, 32)}),
+        ({"aligned": True, "max_stretch": 0}, {"same": (32, 32)}),
+        ({"aligned": False}, {"same": (40, 24), "nearly": (40, 24), "other": (24, 40)}),
+        ({"aligned": False, "buckets": False, "size": 16}, dict.fromkeys(PAIRS, (16, 16))),
+    ],
+)
+def test_a_files_shape_decides_how_it_is_cut(pairs, encode, view, sizes):
+    out = encode(pairs, {"vae": "none", "views.ref": {"file": "ref.png", "store": "pixels"} | view})
+    samples, manifest = by_key(out), kit.manifest(out)
+    assert {name: sample["ref.png"].shape[1::-1] for name, sample in samples.items()} == sizes
+    assert manifest["skipped"].get("other_aspect", 0) == 3 - len(sizes)
+    assert manifest["notes"].get("ref_unaligned", 0) == ("aligned" not in view)
+    for name, sample in samples.items():
+        control = Image.open(pairs / f"{name}.ref.png")
+        if view.get("aligned") is not False and name != "other":
+            control = control.resize((96, 64), Image.BICUBIC)
+        assert kit.psnr(sample["ref.png"], ImageOps.fit(control, sizes[name], Image.BICUBIC)) > 37, name
+
+
+def test_the_latent_of_a_control_with_another_shape_is_that_of_a_job_of_its_own(tmp_path, pairs, encode):
+    fields = MEAN | {"image.buckets.step": 8}
+    alone = kit.write_files(tmp_path / "alone", {"a.png": (pairs / "other.ref.png").read_bytes()})
+    (expected,) = kit.stack(encode(alone, fields))
+    for given in (fields, MEAN):
+        sample = by_key(encode(pairs, given | {"views.ref.file": "ref.png"}))["other"]
+        assert kit.distance(sample["ref_latent"], expected) < 1e-5
 
 
 def masks():
@@ -165,6 +219,91 @@ def test_weights_from_the_images_own_alpha(tmp_path, encode):
     assert (grey["mask_weights"] == 1).all()
 
 
+def drawn(left, right, mode="RGB", changed=None):
+    """An image of two halves, with some pixels changed."""
+    image = Image.new(mode, (64, 32), right)
+    image.paste(left, (0, 0, 32, 32))
+    for place, value in (changed or {}).items():
+        image.putpixel(place, value)
+    return image
+
+
+def label_map():
+    image = drawn(1, 0, "P")
+    image.putpalette([0, 0, 0, 128, 0, 0])
+    return image
+
+
+WHITE, BLACK = (255, 255, 255, 255), (0, 0, 0, 255)
+MASK_FORMS = {
+    "one bit": png(drawn(1, 0, "1")),
+    "red": png(drawn("red", "black")),
+    "green, with an opaque alpha": png(drawn("lime", "black", "RGBA")),
+    "yellow": png(drawn("yellow", "black")),
+    "red as a JPEG": kit.saved(drawn("red", "black"), quality=75),
+    "a label map": png(label_map()),
+    "a nearly opaque pixel": png(drawn(WHITE, BLACK, "RGBA", {(40, 3): (0, 0, 0, 254)})),
+    "a transparent pixel": png(drawn(WHITE, BLACK, "RGBA", {(40, 3): (0, 0, 0, 0)})),
+    "nearly opaque throughout": png(drawn((255, 255, 255, 254), (0, 0, 0, 254), "RGBA")),
+    "white on nothing": png(drawn(WHITE, (0, 0, 0, 0), "RGBA")),
+    "black on nothing": png(drawn(BLACK, (255, 255, 255, 0), "RGBA")),
+    "grey with alpha": png(drawn((90, 255), (200, 0), "LA")),
+}
+
+
+@pytest.mark.parametrize("form", MASK_FORMS)
+def test_each_form_of_a_mask(form):
+    mask = mask_of_file(MASK_FORMS[form], read_header(MASK_FORMS[form], Limits()))
+    assert (mask.shape, mask[:, :30].min() >= 250, mask[:, 34:].max() <= 5) == ((32, 64), True, True)
+
+
+@pytest.mark.parametrize("image", [kit.picture(3), kit.picture(3).convert("L"), Image.new("L", (48, 40), 255)])
+def test_a_small_hole_in_a_picture_is_its_mask(image):
+    image = image.convert("RGBA")
+    image.putpixel((5, 7), (0, 0, 0, 0))
+    assert np.array_equal(mask_of_file(png(image), read_header(png(image), Limits())), image.getchannel("A"))
+
+
+@pytest.mark.parametrize("image", [drawn("red", "white"), drawn("red", "blue", "RGBA"), kit.picture(3)])
+def test_a_picture_of_several_colours_is_no_mask(image):
+    with pytest.raises(Rejected, match="several colours"):
+        mask_of_file(png(image), read_header(png(image), Limits()))
+
+
+def test_a_photo_with_no_mask_gets_weights_of_one(tmp_path, encode):
+    """The first photos have none, and transparency is no mask where the view has a file."""
+    files = {f"{n}.png": png(drawn(WHITE, (9, 9, 9, 0), "RGBA")) for n in range(6)}
+    source = kit.write_files(tmp_path / "in", files | {"4-masklabel.png": MASK_FORMS["red"]})
+    fields = {"image.size": "64x32", "views.mask": {"file": "-masklabel.png", "store": "weights"}}
+    out = encode(source, fields)
+    expected = np.ones((6, 1, 4, 8))
+    expected[4, ..., 4:] = 0
+    assert np.array_equal(kit.stack(out, "mask_weights"), expected)
+    assert kit.manifest(out)["notes"] == {"mask_unmasked": 5}
+    assert kit.manifest(encode(source, fields | {"views.mask.optional": False}))["skipped"] == {"no_view": 5}
+
+
+def test_a_mask_that_no_sample_has_stops_the_job_unless_it_is_called_optional(tmp_path, photos, encode):
+    fields = {"views.mask": {"file": "-msak.png", "store": "weights"}}
+    with pytest.raises(UsageError, match=r"none of the first 4 samples has a mask.*views\.mask\.optional=true"):
+        encode(photos, fields)
+    assert (kit.stack(encode(photos, fields | {"views.mask.optional": True}), "mask_weights") == 1).all()
+
+
+def test_where_alpha_is_the_mask_the_picture_keeps_its_colours(tmp_path, encode):
+    data, _ = masks()["alpha"]
+    source, image = kit.write_files(tmp_path / "in", {"a.png": data, "a.ref.png": data}), Image.open(io.BytesIO(data))
+    views = {"mask": {"store": "weights"}, "again": {"store": "pixels"}, "ref": {"file": "ref.png", "store": "pixels"}}
+    fields = {"image.size": "64x32", "image.keep": "png", "views": views}
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    (sample,) = kit.samples(encode(source, fields))
+    assert np.array_equal(sample["png"], image.convert("RGB"))
+    assert np.array_equal(sample["again.png"], sample["png"])
+    assert kit.psnr(sample["ref.png"], on_white) > 50
+    (sample,) = kit.samples(encode(source, fields | {"image.background": [255, 255, 255]}))
+    assert kit.psnr(sample["png"], on_white) > 50
+
+
 def test_a_file_that_no_sample_has_stops_the_job_and_shows_the_names(tmp_path, encode):
     source = kit.write_files(tmp_path / "in", {"a.jpg": kit.jpeg(0), "a.txt": "x"})
     with pytest.raises(UsageError, match=r"no_view.*it has no source\.png, only its image, \.txt"):
@@ -175,7 +314,8 @@ def test_a_file_that_no_sample_has_stops_the_job_and_shows_the_names(tmp_path, e
 @pytest.mark.parametrize(
     ("view", "fields", "message"),
     [
-        ({"file": "x.png", "crop": "random"}, {}, "set its `aligned` to false"),
+        ({"file": "x.png", "crop": "random", "aligned": True}, {}, "set its `aligned` to false"),
+        ({"size": 64, "optional": True}, {}, "only a view with a `file`"),
         ({"size": 64}, {"vae": "none"}, "needs a VAE"),
         ({"size": 36}, {}, r"change views\.v\.size"),
         ({"size": 36, "store": "weights"}, {}, "must divide by 8"),
@@ -191,5 +331,7 @@ def test_a_wrong_view_is_named(photos, encode, view, fields, message):
 def test_a_view_takes_every_field_of_the_image():
     from wdsprep.media.images.views import ViewSpec
 
-    assert ViewSpec.model_fields.keys() - ImageSpec.model_fields.keys() == {"file", "aligned", "store"}
+    assert ViewSpec.model_fields.keys() - ImageSpec.model_fields.keys() == {
+        *("file", "aligned", "max_stretch", "optional", "store")
+    }
     assert ImageSpec.model_fields.keys() <= ViewSpec.model_fields.keys()

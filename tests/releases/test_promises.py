@@ -11,10 +11,12 @@ from releases import record
 
 import wdsprep
 from wdsprep.dataset import layout
+from wdsprep.dataset.migrations.views import recipe_as_today
 from wdsprep.jobs.ledger import Ledger
 from wdsprep.plan.merging import match
 from wdsprep.plan.plan import load_plan
 from wdsprep.plan.standing import Standing
+from wdsprep.recipe.loading import going_on_from, load_recipe
 from wdsprep.records import Unit, Version
 from wdsprep.sources.base import Context, Listing
 from wdsprep.storage import open_folder
@@ -101,6 +103,28 @@ def test_views_captions_and_measures_open_whole(root, cli):
             assert {"hi_latent", "mask_weights", "t_hidden_1", "caption_1.txt", "measures.json"} < raw.keys()
             for name, value in raw.items():
                 np.testing.assert_array_equal(ours[name], value, name)
+
+
+@since_remix
+def test_a_dataset_with_views_keeps_its_rules_when_its_command_runs_again(root, cli):
+    """A photo with no mask, or with a mask of a slightly other shape, was skipped then."""
+    mask = kit.saved(kit.picture(0, (50, 40)).convert("L"), "PNG")
+    more = kit.write_files(root / "more", {"a.jpg": kit.jpeg(20), "b.jpg": kit.jpeg(21), "b-mask.png": mask})
+    stored = kit.digests(root / "views")
+    result = wdsprep.prepare([root / "masked", more], root / "views", recipe=record.VIEWS, **record.OPTIONS)
+    assert (result.complete, result.skipped) == (True, {"no_view": 1, "other_aspect": 1})
+    assert kit.digests(root / "views") == stored
+
+
+@pytest.mark.parametrize("view", [{"file": "a.png", "aligned": False}, {"file": "a.png"}, {"store": "weights"}])
+def test_a_stored_view_keeps_its_meaning(view):
+    unstated = dict.fromkeys(("file", "size", "buckets")) | {"aligned": True, "store": "latent"}
+    old = {"image": {"background": [255, 255, 255]}, "views": {"v": unstated | view}}
+    stored, call = load_recipe(recipe_as_today(old)), load_recipe({"views": {"v": view}})
+    assert call.all_views() != stored.all_views() == going_on_from(stored, call).all_views()
+    assert not going_on_from(stored, call).changes_from(stored)
+    main, own = stored.all_views().values()
+    assert (own.sizes, own.max_stretch, own.needs_file, main.spec.background) == (((256, 256),), 0, True, (255,) * 3)
 
 
 @since_remix

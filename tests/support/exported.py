@@ -15,6 +15,8 @@ def mds_value(encoding, data):
     if encoding.startswith("ndarray:"):
         shape = struct.unpack_from(f"<{data[0] // 4}I", data, 1)
         return np.frombuffer(data[1 + 4 * len(shape) :], encoding[8:]).reshape(shape)
+    if encoding == "bytes":  # an optional view's picture
+        return np.asarray(Image.open(io.BytesIO(data))).transpose(2, 0, 1) if data else None
     if encoding in ("png", "jpeg"):
         return np.asarray(Image.open(io.BytesIO(data), formats=[encoding])).transpose(2, 0, 1)
     if encoding == "int":

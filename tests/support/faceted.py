@@ -40,7 +40,7 @@ def write_faceted(root, vae_path, fields=None):
             "small": {"size": 16, "buckets": False},
             "control": {"file": "source.jpg"},
             "mask": {"file": "mask.png", "store": "weights"},
-            "ref": {"file": "ref.jpg", "store": "pixels", "aligned": False, "size": 12},
+            "ref": {"file": "ref.jpg", "store": "pixels", "aligned": False, "size": 12, "buckets": False},
         },
         "text": {
             "t": text | {"padding": "trim", "outputs": ["tokens", "hidden"]},

@@ -1,9 +1,11 @@
 """One small dataset of each kind, and what it holds according to `tarfile`."""
 
+import contextlib
 import functools
 import json
 import tarfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from unittest import mock
 
 import kit
 import models
@@ -11,6 +13,7 @@ import numpy as np
 from grouped import move_into_group
 
 import wdsprep
+from wdsprep.pipeline import unit
 
 RELEASES = kit.ROOT / "tests/releases"
 SIZES = [(64, 64), (74, 60), (60, 74), (120, 60), (60, 96)]
@@ -31,6 +34,7 @@ KINDS = {
     "plain": Kind("plain", TEXT_FORMATS),
     "buckets": Kind("buckets", ()),
     "views with sizes of their own": Kind("views", ("repa", "features")),
+    "optional views and repeats": Kind("optional", ("pt",)),
     "masks": Kind("masks", ("edm2",)),
     "several captions": Kind("captions", TEXT_FORMATS),
     "uint8": Kind("uint8", ("pt",)),
@@ -39,12 +43,28 @@ KINDS = {
     "merged": Kind("merged", TEXT_FORMATS),
     "split": Kind("split", TEXT_FORMATS),
     "remote groups": Kind("groups", TEXT_FORMATS, is_remote=True),
+    "remote optional views and repeats": Kind("optional", ("pt",), is_remote=True),
     "remote split": Kind("views_split", ("repa", "features"), is_remote=True),
     "0.1.0": Kind("finished", (), release="0.1.0"),
     "0.2.0": Kind("finished", (), release="0.2.0"),
     "0.2.0 views": Kind("views", ("pt",), release="0.2.0"),
     "0.2.0 split": Kind("remixed", ("pt",), release="0.2.0"),
 }
+
+
+@contextlib.contextmanager
+def with_repeats(counts):
+    """Every source gives the samples of these names so many repeats. Forked workers take the patch over."""
+    select = unit.select
+
+    def repeated(samples, **arguments):
+        for sample in select(samples, **arguments):
+            if count := counts.get(getattr(sample, "sample", sample).key):
+                sample = replace(sample, sample=replace(sample.sample, repeats=count))
+            yield sample
+
+    with mock.patch.object(unit, "select", repeated):
+        yield
 
 
 class Maker:
@@ -68,7 +88,7 @@ class Maker:
 
     @functools.cached_property
     def _source(self):
-        """Ten samples in two tars. One sample lacks its second caption."""
+        """Ten samples in two tars. One lacks its second caption, and only some have the file `rare.png`."""
         for tar in range(2):
             files = {}
             for n in range(5 * tar, 5 * tar + 5):
@@ -76,6 +96,8 @@ class Maker:
                 files |= {f"{n}.jpg": kit.jpeg(n, size), f"{n}.json": json.dumps(captions), f"{n}.cls": str(n % 3)}
                 files[f"{n}.ref.png"] = kit.saved(kit.picture(30 + n, SIZES[(n + tar + 1) % 5]), "PNG")
                 files[f"{n}.mask.png"] = kit.saved(kit.picture(60 + n, size).convert("L"), "PNG")
+                if n in (3, 4, 5, 8):
+                    files[f"{n}.rare.png"] = kit.saved(kit.picture(90 + n, SIZES[n % 4]), "PNG")
             kit.write_tar(self.root / f"in/{tar}.tar", files)
         return self.root / "in"
 
@@ -102,6 +124,11 @@ class Maker:
         }
         vision = models.encoder_fields("dino", self.root / "dino")
         self._encode(out, vision | {"views": views, "vae.latent": "moments", "image.keep": "png", "measure": True})
+
+    def _optional(self, out):
+        views = {"rare": {"file": "rare.png", "optional": True, "keep": "png"}}
+        with with_repeats({"1": 3, "4": 2}):
+            self._encode(out, {"views": views, "vae.store": "uint8", "image.flip": True})
 
     def _masks(self, out):
         mask = {"file": "mask.png", "store": "weights"}

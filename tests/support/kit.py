@@ -92,7 +92,9 @@ def samples(out):
     for key, suffix, data in _members(out):
         sample = found.setdefault(key, {"key": key})
         assert suffix.removesuffix(".npy") not in sample, f"{key}.{suffix} is stored twice"
-        if suffix.endswith(".npy"):
+        if suffix.endswith(".absent"):
+            assert not data
+        elif suffix.endswith(".npy"):
             sample[suffix[:-4]] = np.load(io.BytesIO(data))
         elif suffix.endswith(("png", "jpg")):
             sample[suffix] = np.asarray(Image.open(io.BytesIO(data)))

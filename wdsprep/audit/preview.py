@@ -118,7 +118,7 @@ def make_cards(
         source = crops.get(key)
         if kept:
             source = sample[kept[0]].transpose(1, 2, 0)
-        pictures = {str(column.view): _as_picture(column, sample[column.name], decode) for column in views}
+        pictures = {str(x.view): _as_picture(x, sample[x.name], decode) if x.name in sample else None for x in views}
         texts = _captions(sample, captions, manifest.classes)
         cards.append(Card(key, texts, source, decode(sample[latent.name]), pictures))
     return cards

@@ -84,7 +84,12 @@ def verify_deeply(
                 count += 1
                 _, stored = state.reader.sample(*rows[key], names)
                 fresh = decode_sample({name: made[columns[name].member][at] for name in names}, columns)
-                for name in stored:
+                for name in sorted(stored.keys() ^ fresh.keys()):
+                    fault = f"{key} has {name}, which its source lacks"
+                    if name in fresh:
+                        fault = f"{key} lacks {name}, which its source gives"
+                    faults.setdefault(state.reader.shards[rows[key][0]].name, fault)
+                for name in (name for name in stored if name in fresh):
                     left_out = arbitrary[name][at] if name in arbitrary else None
                     error, fault = _difference(f"{key}'s {name}", columns[name], stored[name], fresh[name], left_out)
                     worst = max(worst, error)

@@ -10,11 +10,12 @@ from wdsprep.dataset.codecs.arrays import from_npy
 from wdsprep.dataset.codecs.members import decode_column
 from wdsprep.dataset.columns import RECORD, Column, Role
 from wdsprep.dataset.files import DamagedFile
+from wdsprep.dataset.index import repeats_in
 from wdsprep.dataset.manifest import ShardEntry
 from wdsprep.dataset.opening import open_uncached
 from wdsprep.dataset.shard import bucket_name
 from wdsprep.dataset.shard_reader import ShardReader
-from wdsprep.dataset.view_sizes import count_view_buckets, size_of, sized_columns
+from wdsprep.dataset.view_sizes import NO_SIZE, count_showings, count_view_buckets, size_of, sized_columns
 from wdsprep.errors import describe
 from wdsprep.records import MAIN, Size
 
@@ -31,6 +32,11 @@ def _expected_shape(column: Column, sizes: Mapping[str | None, Size]) -> list[in
     if column.role in (Role.LATENT, Role.WEIGHTS) and column.view in sizes:
         shape["width"], shape["height"] = (side // column.settings["stride"] for side in sizes[column.view])
     return list(shape.values())
+
+
+def _check_absent(key: str, column: Column, member: bytes) -> None:
+    if member:
+        raise ValueError(f"{key} lacks the view {column.view}, and yet has {column.member}")
 
 
 def _check_member(key: str, column: Column, member: bytes, sizes: Mapping[str | None, Size]) -> None:
@@ -64,17 +70,22 @@ class ShardCheck:
         sized = sized_columns(self.columns.values())
         tar_of = {column.name: tar.name for tar in shard.tars for column in tar.columns}
         may_be_missing = {name for names in self.groups.values() for name in names}  # as an empty member
-        for (key, stored), indexed in zip(shard.scan(), shard.sizes.tolist(), strict=True):
+        repeats = [1] * len(shard.keys) if shard.repeats is None else shard.repeats.tolist()
+        for (key, stored), indexed, its_repeats in zip(shard.scan(), shard.sizes.tolist(), repeats, strict=True):
             members, name = dict(zip(self.columns, stored, strict=True)), RECORD.name
             try:
                 sizes = self._sizes(members, sized)
                 for name, column in self.columns.items():
-                    if members[name] or name not in may_be_missing:
+                    if column.optional and sizes[column.view] == NO_SIZE:
+                        _check_absent(key, column, members[name])
+                    elif members[name] or name not in may_be_missing:
                         _check_member(key, column, members[name], sizes)
             except (ValueError, KeyError, TypeError, SyntaxError, OSError) as error:  # Pillow raises the last two
                 return {tar_of[name]: describe(error).removeprefix("ValueError: ")}
             if list(map(list, sizes.values())) != indexed:
                 return {shard.tars[0].name: f"{key} does not have the size that its index gives"}
+            if repeats_in(members[RECORD.name]) != its_repeats:
+                return {shard.tars[0].name: f"{key} does not have the repeats that its index gives"}
         return {}
 
     def _count_faults(self, shard: ShardReader, entry: ShardEntry) -> dict[str, str]:
@@ -82,6 +93,8 @@ class ShardCheck:
             return {entry.name: f"its {len(shard.keys):,} samples are not those that the manifest counts"}
         if count_view_buckets(shard.sizes) != entry.view_buckets:
             return {entry.name: "the sizes of its views are not those that the manifest counts"}
+        if count_showings(shard.sizes, shard.repeats) != entry.showings:
+            return {entry.name: "its samples' repeats are not those that the manifest counts"}
         return {}
 
     def __call__(self, entry: ShardEntry) -> Verdict:

@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 TILE, TILES_ACROSS = 256, 6
 _GAP, _MARGIN, _HEAD, _LINE = 4, 24, 64, 21
 _LETTERS_IN_A_TILE = 34
+_NO_SOURCE, _NO_VIEW = "source not at hand", "the sample has no such view"
 _PAPER, _INK, _FAINT, _EMPTY = "#ffffff", "#1b1f24", "#6a737d", "#f0f2f4"
 
 
@@ -21,7 +22,7 @@ class Card:
     captions: Sequence[str]
     source: np.ndarray | None  # [H, W, 3]
     decoded: np.ndarray
-    views: Mapping[str, np.ndarray] = field(default_factory=dict)
+    views: Mapping[str, np.ndarray | None] = field(default_factory=dict)  # None if the sample lacks one
 
     @property
     def psnr(self) -> float | None:
@@ -81,11 +82,13 @@ def _one_line(text: str, tiles: int) -> str:
     return "".join(textwrap.wrap(text, _LETTERS_IN_A_TILE * tiles, max_lines=1, placeholder="..."))
 
 
-def _draw_picture(sheet: Image.Image, pixels: np.ndarray | None, left: int, top: int) -> None:
+def _draw_picture(
+    sheet: Image.Image, pixels: np.ndarray | None, left: int, top: int, if_none: str = _NO_SOURCE
+) -> None:
     if pixels is None:
         draw = ImageDraw.Draw(sheet)
         draw.rectangle((left, top, left + TILE - 1, top + TILE - 1), _EMPTY)
-        _write(draw, (left + TILE // 2, top + TILE // 2), "source not at hand", 14, _FAINT, "mm")
+        _write(draw, (left + TILE // 2, top + TILE // 2), if_none, 14, _FAINT, "mm")
     else:
         sheet.paste(ImageOps.pad(Image.fromarray(pixels), (TILE, TILE), Image.Resampling.LANCZOS, _EMPTY), (left, top))
 
@@ -94,7 +97,7 @@ def _draw_card(sheet: Image.Image, card: Card, left: int, top: int) -> None:
     draw = ImageDraw.Draw(sheet)
     edges = [left + number * (TILE + _GAP) for number in range(len(card.pictures))]
     for x, pixels in zip(edges, card.pictures, strict=True):
-        _draw_picture(sheet, pixels, x, top)
+        _draw_picture(sheet, pixels, x, top, _NO_SOURCE if x == left else _NO_VIEW)
 
     y = top + TILE + 7
     for caption in card.captions:
@@ -104,7 +107,7 @@ def _draw_card(sheet: Image.Image, card: Card, left: int, top: int) -> None:
     if card.psnr is not None:
         _write(draw, (edges[1] + TILE, y), f"PSNR {card.psnr:.1f} dB", 13, _INK, "ra")
     for x, (name, pixels) in zip(edges[2:], card.views.items(), strict=True):
-        _write(draw, (x + TILE, y), f"{name}   {_sides(pixels)}", 13, _FAINT, "ra")
+        _write(draw, (x + TILE, y), name if pixels is None else f"{name}   {_sides(pixels)}", 13, _FAINT, "ra")
 
 
 def _cards_across(cards: Sequence[Card]) -> int:

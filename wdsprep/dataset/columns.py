@@ -37,7 +37,14 @@ USUAL_AXES = {
     Role.POOLED: ("feature",),
     Role.PATCHES: ("token", "feature"),
 }
-_OPTIONAL = ("encoder", "view", "caption", "mirrors", "range_of")
+_STATED_IF_SET = ("encoder", "view", "caption", "mirrors", "range_of")
+ABSENT = ".absent"
+REPEATS = "repeats"  # the field of a sample's record that says how often an epoch shows it, if not once
+
+
+def name_in_tar(member: str, size: int) -> str:
+    """A missing value is an empty member under another name, so that no reader takes it for an array or a picture."""
+    return member if size or member.endswith("txt") else member + ABSENT
 
 
 def numbered(name: str, caption: int) -> str:
@@ -57,6 +64,7 @@ class Column:
     caption: int | None = None  # its input, if that is a caption
     mirrors: str | None = None  # the column that holds the same for the image that is not flipped
     range_of: str | None = None
+    optional: bool = False  # a sample may lack its view
     settings: Mapping[str, Any] = field(default_factory=dict)  # what else a reader needs to interpret it
 
     @classmethod
@@ -88,7 +96,9 @@ class Column:
 
     def as_json(self) -> dict[str, Any]:
         entry = {"member": self.member, "dtype": self.dtype, "shape": list(self.shape)}
-        stated = {name: getattr(self, name) for name in _OPTIONAL if getattr(self, name) is not None}
+        stated = {name: getattr(self, name) for name in _STATED_IF_SET if getattr(self, name) is not None}
+        if self.optional:
+            stated["optional"] = True
         return entry | {"role": self.role.value, "axes": list(self.axes)} | stated | dict(self.settings)
 
     @classmethod
@@ -96,7 +106,7 @@ class Column:
         rest = dict(entry)
         member, role, dtype = rest.pop("member"), Role(rest.pop("role")), rest.pop("dtype")
         shape, axes = tuple(rest.pop("shape")), tuple(rest.pop("axes"))
-        stated = {name: rest.pop(name, None) for name in _OPTIONAL}
+        stated = {name: rest.pop(name, None) for name in _STATED_IF_SET} | {"optional": rest.pop("optional", False)}
         return cls(member, role, dtype, shape, axes, **stated, settings=rest)
 
 

@@ -11,19 +11,20 @@ import json
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from wdsprep.dataset.codecs.arrays import Member
-from wdsprep.dataset.columns import RECORD, Column
+from wdsprep.dataset.columns import RECORD, REPEATS, Column, name_in_tar
 from wdsprep.dataset.view_sizes import size_of, sized_columns
 from wdsprep.records import MAIN, Size
 from wdsprep.storage import tar
 
 MEMBER_FIELDS = ("offset", "size", "checksum")
 _SIDES = ("width", "height")
+_REPEATS_FIELD = json.dumps(REPEATS).encode()
 _NUMBER = np.dtype("<u8")
 _NAME_FIELD, _SIZE_FIELD = slice(0, 100), slice(124, 135)  # of a tar header
 
@@ -38,6 +39,10 @@ def length_in(data: bytes, start: int = 0) -> int:
     if size < 0:
         raise ValueError("a member has a negative size")
     return tar.BLOCK + size + -size % tar.BLOCK
+
+
+def repeats_in(record: bytes) -> int:
+    return json.loads(record).get(REPEATS, 1) if _REPEATS_FIELD in record else 1
 
 
 def _views(columns: Sequence[Column]) -> tuple[str, ...]:
@@ -59,6 +64,7 @@ class TarIndex:
     keys: np.ndarray  # of bytes
     sizes: np.ndarray  # [sample, view, side]
     table: np.ndarray  # a row for each sample, with the MEMBER_FIELDS of one member after another
+    repeats: np.ndarray | None = None  # of each sample, unless all have 1
 
     @property
     def offsets(self) -> np.ndarray:
@@ -82,6 +88,8 @@ class TarIndex:
         digest = hashlib.sha256(json.dumps([self.tar_sha256, self.members, self.views, len(self.keys)]).encode())
         for values in (self.keys, self.sizes.astype("<u4"), self.table.astype(_NUMBER, copy=False)):
             digest.update(np.ascontiguousarray(values).view(np.uint8).data)
+        if self.repeats is not None:
+            digest.update(self.repeats.astype(_NUMBER).tobytes())
         return digest.hexdigest()[:32]
 
     def to_parquet(self) -> bytes:
@@ -92,9 +100,10 @@ class TarIndex:
         count, keys = len(self.keys), self.keys.tolist()
         ends = np.cumsum([0, *map(len, keys)], dtype=np.int32)
         arrays = [pa.Array.from_buffers(pa.string(), count, [None, pa.py_buffer(ends), pa.py_buffer(b"".join(keys))])]
-        for values in (*self.sizes.reshape(count, 2 * len(self.views)).T, *self.table.T):
+        repeats = {} if self.repeats is None else {REPEATS: self.repeats}
+        for values in (*self.sizes.reshape(count, 2 * len(self.views)).T, *self.table.T, *repeats.values()):
             arrays.append(pa.Array.from_buffers(pa.uint64(), count, [None, pa.py_buffer(values.astype(np.uint64))]))
-        names = ["key", *_field_names(self.members, self.views)]
+        names = ["key", *_field_names(self.members, self.views), *repeats]
         fields = [pa.field(name, values.type, nullable=False) for name, values in zip(names, arrays, strict=True)]
         schema = pa.schema(fields, {"tar_sha256": self.tar_sha256, "digest": self.digest})
         sink = pa.BufferOutputStream()
@@ -121,7 +130,10 @@ class TarIndex:
             rows, sides = np.stack(numbers, 1), 2 * len(views)
             sizes = rows[:, :sides].astype(np.int32).reshape(len(rows), len(views), 2)
             keys = np.concatenate(list(_texts(stored["key"])))
-            index = cls(tar_sha256, members, views, keys, sizes, rows[:, sides:].copy())
+            repeats = None
+            if REPEATS in stored.column_names:
+                repeats = np.concatenate(list(_numbers(stored[REPEATS]))).astype(np.int64)
+            index = cls(tar_sha256, members, views, keys, sizes, rows[:, sides:].copy(), repeats)
             return index if stored.schema.metadata[b"digest"].decode() == index.digest else None
         except (pa.ArrowException, OSError, ValueError, LookupError, TypeError):
             return None
@@ -148,22 +160,27 @@ class IndexRows:
 
     def __init__(self, columns: Sequence[Column]) -> None:
         self._columns = list(columns)
-        self.sized = [(self._columns.index(column), column) for column in sized_columns(columns)]
+        self._sized = [(self._columns.index(column), column) for column in sized_columns(columns)]
+        self._records = [at for at, column in enumerate(columns) if column.member == RECORD.member]  # none in a group
+        self.telling = [*(at for at, _ in self._sized), *self._records]  # the only members that `add_sample` looks at
         self.keys: list[bytes] = []
-        self.sizes, self.table = array("i"), array("Q")
+        self.sizes, self.table, self._repeats = array("i"), array("Q"), array("q")
 
     def add_sample(self, key: bytes, size: Size | tuple[()], members: Sequence[Member]) -> None:
         """`size` is the main view's, and empty in a group."""
         self.keys.append(key)
         self.sizes.extend(size)
-        for at, column in self.sized:
+        for at, column in self._sized:
             self.sizes.extend(size_of(column, members[at]))
+        for at in self._records:
+            self._repeats.append(repeats_in(cast(bytes, members[at])))
 
     def finish(self, tar_sha256: str) -> TarIndex:
         members, views, count = tuple(column.member for column in self._columns), _views(self._columns), len(self.keys)
         sizes = np.array(self.sizes, np.int32).reshape(count, len(views), 2)
         table = np.array(self.table, np.uint64).reshape(count, 3 * len(members))
-        return TarIndex(tar_sha256, members, views, np.array(self.keys, bytes), sizes, table)
+        repeats = np.array(self._repeats) if set(self._repeats) - {1} else None
+        return TarIndex(tar_sha256, members, views, np.array(self.keys, bytes), sizes, table, repeats)
 
 
 def index_from_tar(pread: Callable[[int, int], bytes], columns: Sequence[Column]) -> TarIndex:
@@ -173,9 +190,9 @@ def index_from_tar(pread: Callable[[int, int], bytes], columns: Sequence[Column]
         key, members = name_in(header).partition(b".")[0], dict[str, bytes]()
         for column in columns:
             packed = pread(length_in(pread(tar.BLOCK, position)), position)
-            if name_in(packed) != b"%b.%b" % (key, column.member.encode()):
-                raise ValueError(f"{name_in(packed).decode()} stands where {key.decode()}.{column.member} should")
             size = int(packed[_SIZE_FIELD], 8)
+            if name_in(packed) != b"%b.%b" % (key, name_in_tar(column.member, size).encode()):
+                raise ValueError(f"{name_in(packed).decode()} stands where {key.decode()}.{column.member} should")
             members[column.member] = packed[tar.BLOCK : tar.BLOCK + size]
             rows.table.extend((position + tar.BLOCK, size, xxh3_64_intdigest(packed)))
             digest.update(packed)

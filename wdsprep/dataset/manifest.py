@@ -49,6 +49,12 @@ class Shard(BaseModel, frozen=True):
     index_digest: str = ""
     buckets: dict[str, int]
     view_buckets: dict[str, int] = {}  # samples by the sizes of all their views, if those of other views can vary
+    showings: dict[str, int] = {}  # the same with each sample counted as often as it repeats, if any does
+
+    @property
+    def showings_by_sizes(self) -> dict[str, int]:
+        """How many samples an epoch takes from the shard, by the sizes that its index has."""
+        return self.showings or self.view_buckets or self.buckets
 
     def tar(self, group: str | None = None) -> TarRecord:
         """The shard's own tar. Only a manifest's entry has groups."""
@@ -183,12 +189,16 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     def total_bytes(self) -> int:
         return sum(shard.total_bytes for shard in self.shards)
 
+    @property
+    def has_repeats(self) -> bool:
+        return any(shard.showings for shard in self.shards)
+
     def as_json(self) -> dict[str, Any]:
         optional = "examples", "groups", "demonstration", "remix", "versions", "empty_caption", "past"
         absent = {name for name in optional if not getattr(self, name)}
         document = self.model_dump(exclude=absent)
         for shard in document["shards"]:
-            for name in ("index_digest", "view_buckets", "groups"):
+            for name in ("index_digest", "view_buckets", "showings", "groups"):
                 if not shard[name]:
                     del shard[name]
         return document

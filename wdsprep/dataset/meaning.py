@@ -15,8 +15,8 @@ from wdsprep.text import first_few
 
 # These fields of a recipe change an encoder's output, and neither the column nor the model's record states them.
 _UNSTATED_FIELDS = ("options", "timm_arguments")
-# These fields of a view say how its pixels are read or stored, and not which they are.
-_NOT_OF_THE_CUT = ("draft", "keep", "store")
+# These fields of a view say how its pixels are read or stored, or which samples have it, and not which they are.
+_NOT_OF_THE_CUT = ("draft", "keep", "store", "optional", "max_stretch")
 _PATH_IN_A_NAME = re.compile(r"(^|(?<=[:/]))~?/[^:]*")
 
 Meaning = dict[str, Any]  # by aspect, such as "shape" or "model's revision"
@@ -83,7 +83,7 @@ def _cut(recipe: Mapping[str, Any], view: str) -> Meaning:
     if view != MAIN:
         sections[f"views.{view}"] = recipe.get("views", {}).get(view, {})
     return {
-        f"{section}.{name}": value
+        f"{section}.{name}": value is not False if name == "aligned" else value
         for section, fields in sections.items()
         for name, value in fields.items()
         if name not in _NOT_OF_THE_CUT
@@ -99,7 +99,7 @@ def batch_dtype(column: Column) -> str:
 
 def _form(column: Column, combination: Combination) -> Meaning:
     if combination is Combination.MERGE:
-        return {"dtype": column.dtype, "shape": column.shape}
+        return {"dtype": column.dtype, "shape": column.shape, "optional": column.optional}
     free_axes = {"height", "width", "token"} if column.role is Role.PATCHES else {"height", "width"}
     shape = [size for axis, size in zip(column.axes, column.shape, strict=True) if axis not in free_axes]
     return {"dtype": batch_dtype(column).replace("float16", "float32"), "shape": shape}

@@ -9,10 +9,10 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from wdsprep.dataset.codecs.arrays import ArrayView, Member
-from wdsprep.dataset.columns import Column
+from wdsprep.dataset.columns import Column, name_in_tar
 from wdsprep.dataset.index import IndexRows, name_in
 from wdsprep.dataset.manifest import Shard
-from wdsprep.dataset.view_sizes import count_view_buckets
+from wdsprep.dataset.view_sizes import count_showings, count_view_buckets
 from wdsprep.records import Size
 from wdsprep.storage import tar
 
@@ -32,6 +32,7 @@ class ShardWriter:
         self.name, self.size = name, 0
         self._file = file
         self._suffixes = [b"." + column.member.encode() for column in columns]
+        self._suffixes_if_empty = [b"." + name_in_tar(column.member, 0).encode() for column in columns]
         self._hash = hashlib.sha256()
         self._rows = IndexRows(columns)
         self._small: list[bytes] = []  # the headers, data and padding of members that are not yet written
@@ -66,9 +67,9 @@ class ShardWriter:
         """`size` is the main view's, and empty in a group."""
         stem = key.encode()
         self._rows.add_sample(stem, size, members)
-        for suffix, member in zip(self._suffixes, members, strict=True):
+        for suffix, if_empty, member in zip(self._suffixes, self._suffixes_if_empty, members, strict=True):
             length = len(member)
-            header, padding = tar.header(stem + suffix, length), tar.padding(length)
+            header, padding = tar.header(stem + (suffix if length else if_empty), length), tar.padding(length)
             if isinstance(member, ArrayView):
                 self._write_large(header, member, padding)
             else:
@@ -85,10 +86,11 @@ class ShardWriter:
         checksums = np.array([xxh3_64_intdigest(data[start:stop]) for start, stop in spans], np.uint64)
         fields = (offsets + self.size).astype(np.uint64), lengths.astype(np.uint64), checksums.reshape(offsets.shape)
         self._rows.table.frombytes(np.stack(fields, -1).tobytes())
-        members = [b""] * len(self._suffixes)  # only those that show a size are needed
+        members = [b""] * len(self._suffixes)
+        telling = [(at, offsets[:, at].tolist(), (offsets + lengths)[:, at].tolist()) for at in self._rows.telling]
         for row, (start, size) in enumerate(zip(starts[:, 0].tolist(), table[:, :2].tolist(), strict=True)):
-            for at, _ in self._rows.sized:
-                members[at] = bytes(data[offsets[row, at] : offsets[row, at] + lengths[row, at]])
+            for at, begins, ends in telling:
+                members[at] = bytes(data[begins[row] : ends[row]])
             self._rows.add_sample(name_in(data[start:]).partition(b".")[0], size, members)
         self._write(data)
         self.size += len(data)
@@ -111,5 +113,6 @@ class ShardWriter:
             index_digest=index.digest,
             buckets={bucket_name(size): count for size, count in sorted(buckets.items())},
             view_buckets=count_view_buckets(index.sizes),
+            showings=count_showings(index.sizes, index.repeats),
         )
         return shard, index.to_parquet()

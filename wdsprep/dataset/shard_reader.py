@@ -92,6 +92,11 @@ class ShardReader:
             sizes.append(index.sizes[:, index.views.index(str(column.view))])
         return np.stack(sizes, 1).astype(np.int64)
 
+    @property
+    def repeats(self) -> np.ndarray | None:
+        """How often an epoch shows each sample. None if it shows them all once."""
+        return self.tars[0].index.repeats
+
     def member_sizes(self, name: str) -> np.ndarray:
         tar, at = self._homes[name]
         return self._index_of(tar).table[:, 3 * at + 1].astype(np.int64)

@@ -77,13 +77,14 @@ class _NewColumns:
         return receipt.runtime if receipt else ONLY_COPIED
 
     def notes(self, place: Place) -> dict[str, int]:
-        """What the encoders counted in a unit goes with its first sample."""
+        """What was counted of a unit's new encoders and views goes with its first sample."""
         (shard, row), shards = place, self.reader.shards
         if row or (shard and shards[shard - 1].unit == shards[shard].unit):
             return {}
         receipt = self._ledger.receipt(shards[shard].unit)
-        encoders = tuple({column.encoder for column in self.reader.columns.values() if column.encoder})
-        return {name: count for name, count in (receipt.notes if receipt else {}).items() if name.startswith(encoders)}
+        owners = {owner for column in self.reader.columns.values() for owner in (column.encoder, column.view) if owner}
+        prefixes = tuple(f"{owner}_" for owner in owners)
+        return {name: count for name, count in (receipt.notes if receipt else {}).items() if name.startswith(prefixes)}
 
 
 class _ShardCopy:

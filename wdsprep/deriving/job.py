@@ -26,6 +26,7 @@ from wdsprep.jobs.progress import Progress
 from wdsprep.plan.plan import Plan, load_plan
 from wdsprep.plan.unfinished import read_finished_units
 from wdsprep.recipe import Recipe
+from wdsprep.recipe.loading import going_on_from
 from wdsprep.records import Unit
 from wdsprep.run.drafting import Draft, Named, check_models, freeze, stored_plan
 from wdsprep.run.job import EncodeJob
@@ -95,7 +96,7 @@ class DeriveJob(EncodeJob):
         return self._draft_after(stored_plan(self.recipe, self.ledger), site)
 
     def _draft_after(self, stored: Plan | None, site: Site) -> Draft:
-        recipe = self.recipe
+        recipe = going_on_from(stored.recipe, self.recipe) if stored else self.recipe
         tables = join.find_tables(recipe.join, recipe.limits) if recipe.join else []
         named = Named(self.sources, site.context, Listing(self.console.warn), tables, lambda: self.draft(site))
         draft = draft_dataset(recipe, self._parents, self._pictures, stored, named, self.ledger)

@@ -31,7 +31,8 @@ def _same_views(recipe: Recipe, old: Recipe) -> set[str]:
     """Those that have the pixels that they had, whatever is stored of them."""
 
     def pixels(view: View) -> object:
-        return view.image, view.is_aligned, view.store == "weights", view.spec.model_copy(update={"keep": False})
+        specs = [spec.model_copy(update={"keep": False}) for spec in (view.spec, view.if_unaligned) if spec]
+        return view.image, view.is_aligned, view.max_stretch, view.needs_file, view.store == "weights", specs
 
     before = {name: pixels(view) for name, view in old.all_views().items()}
     return {name for name, view in recipe.all_views().items() if before.get(name) == pixels(view)}

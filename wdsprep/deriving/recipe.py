@@ -9,7 +9,7 @@ from wdsprep.deriving.kept import NOT_INHERITED, has_a_fixed_crop, kept_encoders
 from wdsprep.deriving.parents import Parent
 from wdsprep.errors import UsageError
 from wdsprep.recipe import Recipe
-from wdsprep.recipe.loading import load_recipe
+from wdsprep.recipe.loading import going_on_from, load_recipe
 from wdsprep.recipe.pipeline_defaults import with_pipeline_defaults
 
 RecipeName = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -46,9 +46,11 @@ def _for_a_pipeline(fields: dict[str, Any], manifest: Manifest) -> dict[str, Any
 
 def resolve_recipe(parents: Sequence[Parent], recipe: RecipeName, changes: Iterable[tuple[str, Any]]) -> Recipe:
     changes = list(changes)
-    if recipe is not None or not parents:
+    if not parents:
         return with_pipeline_defaults(load_recipe(recipe, changes))
     manifest = parents[0].manifest
+    if recipe is not None:
+        return going_on_from(load_recipe(manifest.recipe), with_pipeline_defaults(load_recipe(recipe, changes)))
     fields = inherited_fields(manifest)
     if "model" in dict(changes):
         resolved = with_pipeline_defaults(load_recipe(_for_a_pipeline(fields, manifest), changes))

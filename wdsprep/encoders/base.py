@@ -91,6 +91,7 @@ class Encoder(ABC):
     section: str  # its path in the recipe
     model: ModelRecord
     view: View | None = None  # whose pixels it reads; with None, it reads captions
+    further_views: Sequence[View] = ()  # it also sees those of these that a sample has
     has_weights = True
     forms: Sequence[Form] = (LIBRARY,)  # the likeliest to be fastest comes first
     takes_form_flag = False  # `--form` speaks of it
@@ -126,7 +127,9 @@ class Encoder(ABC):
 
     def column(self, name: str, role: Role, dtype: str, shape: tuple[int | None, ...], **more: Any) -> Column:
         """A column of this encoder's, made from its input."""
-        source: dict[str, Any] = {"view": self.view.name} if self.view else {"caption": 0}
+        source: dict[str, Any] = {"caption": 0}
+        if self.view:
+            source = {"view": self.view.name, "optional": self.view.is_optional}
         return Column.array(name, role, dtype, shape, encoder=self.name, **source, **more)
 
     def with_mirrors(self, columns: Sequence[Column]) -> list[Column]:

@@ -38,7 +38,7 @@ class EachCaption(Encoder):
     def __init__(self, inner: Encoder, count: int) -> None:
         self._inner, self._numbers = inner, range(count)
         self.name, self.section, self.view = inner.name, inner.section, inner.view
-        self.has_weights = inner.has_weights
+        self.further_views, self.has_weights = inner.further_views, inner.has_weights
 
     @property
     def of_one_caption(self) -> Encoder:

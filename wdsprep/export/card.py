@@ -60,6 +60,8 @@ def _counts(sides: Sides) -> list[str]:
         _table(["Split", "Samples", "Shards", "Size"], rows),
         _table(["Image size, as width x height", "Samples"], by_size),
     ]
+    if any(part.reader.manifest.has_repeats for part in sides.parts):
+        paragraphs.append("Where a sample's `json` has `repeats`, an epoch is meant to show it so many times.")
     if len(sizes) > _MOST_LISTED:
         paragraphs.append(f"These are the commonest of {len(sizes):,} sizes.")
     return paragraphs
@@ -69,6 +71,8 @@ def _column_notes(column: Column) -> str:
     notes = []
     if column.view:
         notes.append(f"Of the view {_quoted(column.view)}.")
+    if column.optional:
+        notes.append("Some samples may lack it.")
     if column.caption is not None:
         notes.append(f"Of caption {_quoted(column.caption)}.")
     if column.mirrors:

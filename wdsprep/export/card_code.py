@@ -53,13 +53,16 @@ def _expression(column: Column, ranges: Column | None) -> str:
     return array
 
 
+def _entry(column: Column, ranges: Column | None) -> str:
+    value = _expression(column, ranges)
+    if column.optional:
+        value = f"None if {_stored(column)} is None else {value}"
+    return f"        {_literal(column.name)}: {value},"
+
+
 def reading_code(sides: Sides) -> str:
     columns = sides.manifest.columns.values()
     ranges = {column.range_of: column for column in columns if column.range_of}
-    entries = [
-        f"        {_literal(column.name)}: {_expression(column, ranges.get(column.name))},"
-        for column in columns
-        if not column.range_of
-    ]
+    entries = [_entry(column, ranges.get(column.name)) for column in columns if not column.range_of]
     helpers = _FROM_CODES if ranges else ""
     return _PROGRAM.format(helpers=helpers, entries="\n".join(entries), split=_literal(sides.parts[0].name))

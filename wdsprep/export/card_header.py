@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow
 import yaml
 
-from wdsprep.dataset.columns import Column
+from wdsprep.dataset.columns import ABSENT, Column
 from wdsprep.export.sides import OpenSide, Sides
 
 _PLAIN_TYPES = {"text": "string", "int": "int64", "image": "image"}
@@ -66,6 +66,7 @@ def _split_sizes(part: OpenSide) -> dict[str, Any]:
 
 def card_header(sides: Sides) -> str:
     features = [{"name": column.member, **_feature(column, sides)} for column in sides.manifest.columns.values()]
+    features += [{"name": x.member + ABSENT, "dtype": "binary"} for x in sides.manifest.columns.values() if x.optional]
     features += [{"name": name, "dtype": "string"} for name in ("__key__", "__url__")]
     files = [{"split": part.name, "path": f"{part.folder}shard-*.tar"} for part in sides.parts]
     counts = [_split_sizes(part) for part in sides.parts]

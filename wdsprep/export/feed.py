@@ -87,6 +87,8 @@ class Feed:
         left_out = [f"the view {view}" for view in views]
         if any(column.caption for column in columns):
             left_out.append("all captions but the first")
+        if self.manifest.has_repeats:
+            left_out.append("the repeats")
         if left_out:
             self.warn(f"the format {self.format} leaves out {', '.join(left_out)}; energon, mds and hub hold them all")
 

@@ -37,6 +37,8 @@ def _field(column: Column, is_quantized: bool) -> Field:
         return Field(column.name, "json", "json")
     if column.dtype == "int":
         return Field(column.name, "int", "int", size=8)
+    if column.dtype == "image" and column.optional:  # the readers could not decode an empty picture
+        return Field(column.name, "bytes", "bytes")
     if column.dtype == "image":
         encoding = "png" if column.member.endswith("png") else "jpeg"
         return Field(column.name, encoding, "image")
@@ -77,6 +79,8 @@ class SampleEncoder:
             return record_without_credentials(members[name])
         if not column.is_array:  # text, JSON and images are the same bytes in both formats
             return members[name]
+        if column.optional and not members[name]:  # MDS has no missing values, so it is an array with none
+            return _encode_array(np.empty((0,) * len(column.shape)))
         array = self._array(name, members)
         if name in self._ranges:
             array = dequantize(array, self._array(self._ranges[name], members))

@@ -49,7 +49,7 @@ def _cache_room(readers: Sequence[Reader], world_size: int) -> int:
 
 
 def _default_window(readers: Sequence[Reader], world_size: int) -> int:
-    most_samples = max(shard.samples for reader in readers for shard in reader.shards)
+    most_samples = max(sum(shard.showings_by_sizes.values()) for reader in readers for shard in reader.shards)
     window = min(MAX_WINDOW_SHARDS, _WINDOW_SAMPLES // most_samples) // len(readers)
     for reader in readers:
         if reader.files.is_remote:  # there must be room for a window, and for the next
@@ -112,8 +112,8 @@ class _Sampler:
 class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
     """Iterate over it once per epoch. `batch_size` is per rank.
 
-    Every rank gets `len(loader)` full batches, and no sample comes twice in an epoch; `leftovers` samples
-    sit the epoch out. Rank and world size come from torch.distributed or torchrun unless they are given.
+    Every rank gets `len(loader)` full batches. An epoch shows a sample once, or as often as its `repeats` say, but
+    `leftovers` samples sit it out. Rank and world size come from torch.distributed or torchrun unless they are given.
 
     `path` may be a list of datasets, which are mixed by size, or a dict of datasets and their weights. A mix adds
     `dataset`. An epoch of a mix by weight lasts until all datasets are read, so some are read more than once.

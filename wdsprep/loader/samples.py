@@ -25,7 +25,7 @@ class Samples:
 
     def __init__(self, reader: Reader, bucketing: Bucketing, names: Collection[str]) -> None:
         self.reader, self.bucketing, self.names = reader, bucketing, names
-        self._has_one_bucket = [len(entry.view_buckets or entry.buckets) == 1 for entry in reader.shards]
+        self._is_plain = [len(x.view_buckets or x.buckets) == 1 and not x.showings for x in reader.shards]
         self._has_announced = False
         # The rows of each bucket, for as long as the reader keeps the shard's index.
         self._rows = weakref.WeakKeyDictionary[ShardReader, dict[str, np.ndarray]]()
@@ -35,10 +35,10 @@ class Samples:
 
     def _rows_of(self, number: int, shard: ShardReader, bucket: str) -> Sequence[int] | np.ndarray:
         """Where the shard's samples of that bucket stand among all its samples."""
-        if self._has_one_bucket[number]:
+        if self._is_plain[number]:  # it has one bucket, and no repeats
             return _EVERY_ROW
         if shard not in self._rows:
-            self._rows[shard] = self.bucketing.rows(shard.record, shard.sizes)
+            self._rows[shard] = self.bucketing.rows(shard.record, shard.sizes, shard.repeats)
         return self._rows[shard][bucket]
 
     def locate(self, bucket: str, pick: Pick) -> tuple[ShardReader, int]:

@@ -11,7 +11,8 @@ _FIXES = {
     "nested_archive": "wdsprep reads a tar of plain tars only from a local disk, and uncompressed. Otherwise unpack "
     "the outer one, name its folder, and add --set source.class_folders=always if each inner one is a class",
     "no_view": "Check the view's `file`: a suffix, a sibling folder that ends in /, or a column",
-    "other_aspect": "If the view is not to be cut as the main image is, set its `aligned` to false",
+    "other_aspect": "Raise the view's `max_stretch` to resize its files. If it is no mask, you can also leave its "
+    "`aligned` out",
     "not_a_number": "Check filter.where, and put text in quotes",
     "no_caption": "Say where the captions are with --caption-col",
     "not_in_join": "Check --join-on and --set join.column",

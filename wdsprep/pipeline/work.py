@@ -46,6 +46,7 @@ class Work:
     def views(self) -> list[View]:
         """Those that a column is made from. If there is none, no image is read."""
         needed = {column.view for column in self.columns if not (column.role is Role.RECORD and self.keeps_the_cut)}
+        needed |= {view.name for encoder in self.encoders for view in encoder.further_views}
         if self.measures:
             needed.add(MAIN)
         return [view for name, view in self.recipe.all_views().items() if name in needed]

@@ -19,7 +19,7 @@ _RESERVED = ("key", "flipped", "dropped", "txt", "cls", "json", "png", "jpg")
 def _kept_image(view: View) -> Column:
     suffix = "jpg" if view.spec.keep == "jpg" else "png"
     member = suffix if view.name == MAIN else f"{view.name}.{suffix}"
-    return Column(member, Role.IMAGE, "image", view=view.name)
+    return Column(member, Role.IMAGE, "image", view=view.name, optional=view.is_optional)
 
 
 def _weights(view: View, latent: Column | None) -> Column:

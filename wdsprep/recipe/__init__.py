@@ -116,6 +116,15 @@ class Recipe(_WithSections):
         return self
 
     @model_validator(mode="after")
+    def _masked_photos_keep_their_colors(self) -> "Recipe":
+        """Where alpha is the loss mask, a background would bleach what counts by half."""
+        given = self.image.model_fields_set
+        if "background" not in given and any(view.is_alpha_mask for view in self.views.values()):
+            fields = dict(self.image) | {"background": "keep"}
+            vars(self)["image"] = ImageSpec.model_construct(set(given), **fields)  # it still counts as a default
+        return self
+
+    @model_validator(mode="after")
     def _views_can_be_made(self) -> "Recipe":
         for name, view in self.views.items():
             try:

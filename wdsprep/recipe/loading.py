@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from wdsprep.dataset.migrations.views import defaults_to_keep
 from wdsprep.encoders.model_names import absolute_name
 from wdsprep.errors import UsageError
 from wdsprep.recipe import Recipe
@@ -179,3 +180,10 @@ def load_recipe(
         return Recipe.model_validate(fields)
     except ValidationError as error:
         raise UsageError(_explain(error)) from None
+
+
+def going_on_from(stored: Recipe, recipe: Recipe) -> Recipe:
+    """A call's recipe for a dataset that exists. A default that has changed since that was begun stays as it was."""
+    given = recipe.model_dump(exclude_unset=True)
+    changes = list(defaults_to_keep(stored.model_dump(), given))
+    return load_recipe(given, changes) if changes else recipe

@@ -99,7 +99,7 @@ def _set_steps_of_views(fields: dict[str, Any], recipe: Recipe, multiple: int) -
     has_own_step = recipe.image.buckets and "step" in recipe.image.buckets.model_fields_set
     for name, view in recipe.views.items():
         buckets = fields["views"][name].get("buckets")
-        if buckets is None and (view.aligned or not view.file) and not has_own_step:
+        if buckets is None and (view.aligned is not False or not view.file) and not has_own_step:
             buckets = recipe.image.buckets.model_dump(exclude_unset=True) if recipe.image.buckets else {}
             if not (view.size and fields["image"].get("buckets")) or "sizes" in buckets:
                 continue

@@ -21,6 +21,7 @@ from wdsprep.plan.plan import Plan, by_source, check_unused, load_plan, refusal,
 from wdsprep.plan.standing import Standing
 from wdsprep.plugins import Plugin
 from wdsprep.recipe import Recipe
+from wdsprep.recipe.loading import going_on_from
 from wdsprep.records import Unit
 from wdsprep.sources import list_units
 from wdsprep.sources.base import Context, Listing
@@ -145,6 +146,7 @@ def _encoded_as(stored: Plan, merged: Merged, receipts: Mapping[int, Receipt]) -
 
 
 def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger) -> Draft:
+    recipe = going_on_from(stored.recipe, recipe)
     if changes := recipe.changes_from(stored.recipe):
         raise refusal(ledger.folder, "recipe", changes)
     check_same_table(named, stored, ledger)
@@ -192,7 +194,7 @@ def stored_plan(recipe: Recipe, ledger: Ledger) -> Plan | None:
         return None
     if stored.remix:
         raise UsageError(f"{ledger.folder.url} is the output of `wdsprep remix`; choose another --out to encode into")
-    if changes := recipe.changes_from(stored.recipe):
+    if changes := going_on_from(stored.recipe, recipe).changes_from(stored.recipe):
         raise refusal(ledger.folder, "recipe", changes)
     _check_plugins(stored, ledger)
     return stored

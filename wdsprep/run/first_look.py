@@ -11,6 +11,7 @@ from wdsprep.encoders.base import Inputs, Rows
 from wdsprep.errors import NothingKept, SourceError, UsageError
 from wdsprep.pipeline.probe import Findings, probe_units
 from wdsprep.pipeline.skips import explain_skips
+from wdsprep.pipeline.stages.items import UNMASKED
 from wdsprep.pipeline.work import Work
 from wdsprep.plan.columns import work_out_columns
 from wdsprep.plan.plan import Plan
@@ -82,6 +83,24 @@ def _check_caption_names(work: Work, units: Sequence[Unit], findings: Findings) 
         )
 
 
+def _check_mask_files(work: Work, units: Sequence[Unit], findings: Findings) -> None:
+    """A misspelt `file` would give every sample weights of 1. A rare mask is looked for in more samples."""
+    for name in (view.name for view in work.views if not (view.needs_file or view.is_optional)):
+        view, note = work.recipe.views[name], f"{name}_{UNMASKED}"
+        if view.optional or any(batch.notes.get(note, 0) < len(batch.keys) for batch in findings.batches):
+            continue
+        recipe = work.recipe.model_copy(
+            update={"views": work.recipe.views | {name: view.model_copy(update={"optional": False})}}
+        )
+        search = probe_units(units, dataclasses.replace(work, recipe=recipe), thorough=False, samples=1)
+        if not search.batches:
+            example = next(iter(search.examples.values()), "")
+            raise UsageError(
+                f"none of the first {search.skipped.total():,} samples has a mask for views.{name} ({example}). "
+                f"Check views.{name}.file. If later samples have one, add --set views.{name}.optional=true"
+            )
+
+
 def look_at_data(setup: Setup, draft: Draft, units: Sequence[Unit], say: Callable[[str], None]) -> list[Batch]:
     """Returns a few samples to check the models on.
 
@@ -100,6 +119,7 @@ def look_at_data(setup: Setup, draft: Draft, units: Sequence[Unit], say: Callabl
             raise NothingKept(_NO_PICTURES)
         raise NothingKept(explain_skips(0, findings.skipped, findings.examples, findings.units < len(units)))
     _check_caption_names(work, units, findings)
+    _check_mask_files(work, units, findings)
     captions, labels = _stores_captions(setup, draft, findings), _stores_labels(draft, findings)
     draft.plan = dataclasses.replace(
         draft.plan,

@@ -99,7 +99,8 @@ def with_ranges(names: Sequence[str], columns: Mapping[str, Column]) -> list[str
 
 
 def decode_columns(members: Mapping[str, Sequence[Fetched]], columns: Mapping[str, Column]) -> dict[str, Any]:
-    """Latents stored as uint8 come back as float32, and their ranges are used up."""
+    """Latents stored as uint8 come back as float32, and their ranges are used up. An absent view is left out."""
+    members = {name: column for name, column in members.items() if not columns[name].optional or any(column)}
     for name, column in members.items():
         if columns[name].dtype != "text" and not all(column):  # an empty member stands for a missing value
             raise UsageError(f"some samples have no value in the column {name}; leave it out of the columns to read")

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from wdsprep.dataset.migrations.stored import column_as_today, runtime_as_today
+from wdsprep.dataset.migrations.views import recipe_as_today
 
 Json = dict[str, Any]
 
@@ -97,6 +98,7 @@ def plan_as_today(plan: Json) -> Json:
         | _columns_and_parents(plan)
         | {
             "digest": _DIGEST,
+            "recipe": recipe_as_today(plan["recipe"]),
             "checked_by": "",
             "units": list(map(_unit, rows)),
             "encoded_as": [[index, row[2]] for index, row in enumerate(rows) if _has_lost_stamps(*row[:2])],

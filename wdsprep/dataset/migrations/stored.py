@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from wdsprep.dataset.columns import CAPTION, LABEL, RECORD, USUAL_AXES, Column, Role
+from wdsprep.dataset.migrations.views import recipe_as_today
 from wdsprep.records import MAIN
 from wdsprep.storage.output.names import STATE
 
@@ -47,4 +48,5 @@ def manifest_as_today(document: Mapping[str, Any]) -> Mapping[str, Any]:
     if document.get("format_version", 1) > 1:
         return document
     columns = {name: column_as_today(entry) for name, entry in document["columns"].items()}
-    return {**document, "columns": columns, "runtimes": list(map(runtime_as_today, document.get("runtimes", [])))}
+    runtimes = list(map(runtime_as_today, document.get("runtimes", [])))
+    return {**document, "columns": columns, "runtimes": runtimes, "recipe": recipe_as_today(document["recipe"])}

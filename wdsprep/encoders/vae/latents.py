@@ -30,11 +30,11 @@ class LatentEncoder(Encoder):
 
     def _on_its_grid(self, family: VaeFamily) -> VaeFamily:
         """Such a model would squeeze any other shape into a square."""
-        sizes = self.view.spec.sizes
+        sizes = self.view.sizes
         if len(sizes) != 1 or sizes[0][0] != sizes[0][1] or sizes[0][0] % family.grid:
             raise UsageError(
                 f"{self.spec.model} takes squares of one size, whose side divides by {family.grid}; "
-                f"use --size {family.grid * family.stride}, with no buckets"
+                f"use --size {family.grid * family.stride}, with {self.view.section}.buckets=false"
             )
         if not self.spec.normalize or self.spec.config:
             raise UsageError(f"{self.spec.model} normalises its latents itself; leave vae.normalize and vae.config out")
@@ -67,7 +67,7 @@ class LatentEncoder(Encoder):
         return self.spec.latent if self.family.posterior else "mean"
 
     def _latent_columns(self) -> list[Column]:
-        family, sizes = self.family, self.view.spec.sizes
+        family, sizes = self.family, self.view.sizes
         channels = family.channels
         if self.content == "moments":
             channels *= 2

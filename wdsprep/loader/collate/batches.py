@@ -66,7 +66,8 @@ class Collator:
     def _flip_the_rest(self, batch: dict[str, Any], flips: np.ndarray) -> None:
         """What has no stored mirror image."""
         for column in with_role(self._choice.columns, Role.IMAGE, Role.WEIGHTS):
-            batch[column.name][flips] = batch[column.name][flips][..., ::-1]
+            if column.name in batch:
+                batch[column.name][flips] = batch[column.name][flips][..., ::-1]
         for column in with_role(self._choice.columns, Role.RECORD):
             for at in np.flatnonzero(flips):
                 _mirror_record(batch[column.name][at])

@@ -23,6 +23,8 @@ def _with_view(reader: Reader, stored: Sequence[str], view: str) -> dict[str, st
     if not renamed:
         views = ", ".join(dict.fromkeys(str(column.view) for column in latents)) or "none"
         raise UsageError(f"view={view!r}: {reader.url} has no latents of that view; it has those of: {views}")
+    if any(reader.columns[name].optional for name in renamed):
+        raise UsageError(f"view={view!r}: that view is optional in {reader.url}, so not every batch would have latent")
     replaced = {column.name for column in latents if column.view == MAIN} - renamed.keys()
     return {renamed.get(name, name): name for name in stored if name not in replaced}
 

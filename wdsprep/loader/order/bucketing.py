@@ -1,4 +1,4 @@
-"""Which samples may share a batch: those that agree in the size of every view that is read."""
+"""Which samples may share a batch: those that agree in the size of every view that is read, or all lack it."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -38,16 +38,19 @@ class Bucketing:
         return " ".join(each[place] for place in self.places)
 
     def counts(self, shard: Shard) -> Mapping[str, int]:
-        """The shard's samples in each bucket."""
-        if self.places == (0,):
+        """The shard's samples in each bucket, each as often as it repeats."""
+        if self.places == (0,) and not shard.showings:
             return shard.buckets
         counts = Counter[str]()
-        for sizes, count in (shard.view_buckets or shard.buckets).items():
+        for sizes, count in shard.showings_by_sizes.items():
             counts[self._name(sizes)] += count
         return counts
 
-    def rows(self, shard: Shard, sizes: np.ndarray) -> dict[str, np.ndarray]:
-        """The rows of each of the shard's buckets, from the sizes in its index."""
+    def rows(self, shard: Shard, sizes: np.ndarray, repeats: np.ndarray | None) -> dict[str, np.ndarray]:
+        """The rows of each of the shard's buckets, from its index. Each is listed as often as it repeats."""
         sizes = sizes[:, list(self.places)].reshape(len(sizes), -1)
         sides = {name: [int(side) for side in name.replace("x", " ").split()] for name in self.counts(shard)}
-        return {name: np.flatnonzero((sizes == sides[name]).all(1)) for name in sides}
+        rows = {name: np.flatnonzero((sizes == sides[name]).all(1)) for name in sides}
+        if repeats is None:
+            return rows
+        return {name: np.repeat(own, repeats[own]) for name, own in rows.items()}

@@ -39,13 +39,14 @@ class EpochSchedule:
         shares: Sequence[Fraction] | None,
         settings: Settings,
     ) -> None:
-        self.settings, self.weights, self._manifests = settings, shares, manifests
+        self.settings, self.weights = settings, shares
         self.bucketings = bucketings
         self._counts = [  # by dataset, shard and bucket
             [bucketing.counts(shard) for shard in manifest.shards]
             for manifest, bucketing in zip(manifests, bucketings, strict=True)
         ]
         self._buckets = [_totals(shards) for shards in self._counts]
+        self._showings = sum(each.total() for each in self._buckets)  # the samples, each as often as it repeats
         self.batches = [count_batches(each, settings.batch_size, settings.every_sample) for each in self._buckets]
         self._quotas = quotas(self.batches, shares)
         self._total = sum(self._quotas)
@@ -98,7 +99,7 @@ class EpochSchedule:
         if self.settings.every_sample:
             return 0
         batched = sum(self.batches) - self.shares(place, world_size).unshared
-        return sum(each.samples for each in self._manifests) - batched * self.settings.batch_size
+        return self._showings - batched * self.settings.batch_size
 
     def never_drawn(self, world_size: int) -> int:
         """How many samples come in no epoch at all."""
@@ -109,4 +110,4 @@ class EpochSchedule:
             return sum(count for each in self._buckets for count in each.values() if count < size)
         mix, taken = self.mix(0), self.steps(world_size) * world_size
         drawn = sum(min(batches, mix.given_before(taken, dataset)) for dataset, batches in enumerate(self.batches))
-        return sum(each.samples for each in self._manifests) - drawn * size
+        return self._showings - drawn * size

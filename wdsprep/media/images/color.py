@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageCms
 
 from wdsprep.errors import Rejected
+from wdsprep.media.images.spec import Background
 
 _PROFILE_MODES = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}
 _SRGB_PRIMARIES, _HDR_CURVES = (0, 1, 2), (16, 18)  # as ITU-T H.273 numbers them; 0 and 2 state none
@@ -95,7 +96,7 @@ def to_8_bits(image: Image.Image, data: bytes) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def to_srgb(image: Image.Image, data: bytes, profile: bytes | None, background: tuple[int, int, int]) -> Image.Image:
+def to_srgb(image: Image.Image, data: bytes, profile: bytes | None, background: Background) -> Image.Image:
     image, alpha = to_8_bits(image, data), None
     grey = image.mode in ("1", "L", "LA")
     if image.has_transparency_data:
@@ -110,6 +111,6 @@ def to_srgb(image: Image.Image, data: bytes, profile: bytes | None, background: 
         image = transform.apply(image.convert(mode))
     else:
         image = image.convert("RGB")
-    if alpha:
+    if alpha and background != "keep":
         return Image.composite(image, Image.new("RGB", image.size, background), alpha)
     return image

@@ -92,12 +92,16 @@ def _wide(source: Size, target: Size) -> Crop:
     return Crop(_centered(source, (source[0], rows)), target, (0, top, target[0], top + target[0]))
 
 
+def has_same_shape(main: Size, other: Size, max_stretch: float) -> bool:
+    """Whether two aspect ratios differ by no more than this share, or than a rounding of the sides."""
+    narrow, wide = sorted((other[0] * main[1], other[1] * main[0]))
+    return wide - narrow <= max(*main, *other, max_stretch * wide)
+
+
 def aligned(crop: Crop, main: Size, other: Size) -> Crop:
-    """The main image's crop for another picture of the same scene, whose sides may be off by a rounding."""
+    """The main image's crop for another picture of the same scene, as if that had been resized to the main one."""
     if other == main:
         return crop
-    if abs(other[0] * main[1] - other[1] * main[0]) > max(*main, *other):
-        raise Rejected("other_aspect", f"the image is {main[0]}x{main[1]}, and a view's file {other[0]}x{other[1]}")
     shares = tuple(edge / main[at % 2] for at, edge in enumerate(crop.region))
     return Crop((0, 0, *other), crop.resized, crop.window, shares=shares)
 

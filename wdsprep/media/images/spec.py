@@ -24,7 +24,8 @@ def _parse_size(value: Any) -> Any:
 _Side = Annotated[int, Field(gt=0, le=16384)]
 _Level = Annotated[int, Field(ge=0, le=255)]
 SizeField = Annotated[tuple[_Side, _Side], BeforeValidator(_parse_size)]
-Background = tuple[_Level, _Level, _Level]
+Background = tuple[_Level, _Level, _Level] | Literal["keep"]  # with `keep`, transparent pixels keep their colours
+WHITE = 255, 255, 255
 CropName = Literal["center", "resize-center", "random", "stretch", "wide", "adm", "none"]
 Resample = Literal["bicubic", "bilinear", "lanczos", "box"]
 
@@ -53,7 +54,7 @@ class ImageSpec(Spec):
     flip: bool = False
     keep: Literal[False, True, "png", "jpg"] = False
     as_is: tuple[SizeField, ...] = ()
-    background: Background = (255, 255, 255)
+    background: Background = WHITE
     color: Literal["srgb", "ignore"] = "srgb"
     draft: bool = False
 
@@ -110,6 +111,22 @@ class View:
     spec: ImageSpec
     is_aligned: bool = False  # its file is cut as if it were the main image
     store: str = "latent"
+    max_stretch: float = 0.0  # how far an aligned file's aspect ratio may be from the main image's
+    if_unaligned: ImageSpec | None = None  # how a file that differs more is cut. Without it, the sample is skipped.
+    needs_file: bool = True  # a sample that lacks its file is skipped
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether a stored sample may be without it. One that has no mask gets weights of 1."""
+        return not self.needs_file and self.store != "weights"
+
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        """Every size that can come out; empty if any can."""
+        if not self.if_unaligned:
+            return self.spec.sizes
+        aligned, own = self.spec.sizes, self.if_unaligned.sizes
+        return tuple(dict.fromkeys(aligned + own)) if aligned and own else ()
 
     @property
     def section(self) -> str:

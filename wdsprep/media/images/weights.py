@@ -1,4 +1,4 @@
-"""A loss mask, from a grey image or an alpha channel. Its values are weights, so no colour profile applies."""
+"""A loss mask: grey, one colour on black, or an alpha channel. Its values are weights, so no colour profile applies."""
 
 import numpy as np
 
@@ -11,6 +11,10 @@ from wdsprep.media.images.resize import apply_crop
 from wdsprep.media.images.spec import ImageSpec
 
 _MOST_TINT = 8  # of 255, between the channels of a grey image that was compressed as a colour image
+_MOST_OTHER_HUES = 0.1  # of a coloured mask's brightness. Compression leaves some along its edges.
+_NEARLY = 8  # of 255: so close to 0 is black, and so close to 255 is opaque
+_MOST_STRAY_PIXELS = 0.01  # the share of a drawn mask that an editor may have left transparent
+_LEAST_FLAT_PIXELS = 0.9  # the share of a drawn mask that is black or at its brightest
 
 
 def _channels(data: bytes, header: Header) -> tuple[np.ndarray, np.ndarray | None]:
@@ -23,22 +27,57 @@ def _channels(data: bytes, header: Header) -> tuple[np.ndarray, np.ndarray | Non
     return pixels[..., :3], pixels[..., 3] if image.has_transparency_data else None
 
 
-def _mask(data: bytes, header: Header, alpha_only: bool) -> np.ndarray:
-    colors, alpha = _channels(data, header)
-    if alpha is not None and alpha.min() < 255:
-        return alpha
-    if not alpha_only and np.ptp(colors, axis=2).max() <= _MOST_TINT:
+def _brightness(colors: np.ndarray, is_palette: bool) -> np.ndarray | None:
+    """Of a picture that is grey, or has one colour on black. None for any other."""
+    if np.ptp(colors, axis=2).max() <= _MOST_TINT:
         grey = colors[..., 1]
         return grey * 255 if grey.max() == 1 else grey  # a mask of zeros and ones
-    if alpha is None and not alpha_only:
-        raise Rejected("bad_mask", "it is in colour; a mask is a grey image, or one with an alpha channel")
-    return np.full(colors.shape[:2], 255, np.uint8)
+    totals = colors.sum((0, 1), np.float64)
+    brightness, hue = colors[..., totals.argmax()], (totals / totals.max()).astype(np.float32)
+    if np.abs(colors - brightness[..., None] * hue).sum() > _MOST_OTHER_HUES * totals.sum():
+        return None
+    if is_palette and np.isin(brightness, (0, brightness.max())).all():  # a class of a label map, such as dark red
+        return np.where(brightness, 255, 0).astype(np.uint8)
+    return brightness
 
 
-def cut_mask(data: bytes, header: Header, crop: Crop, spec: ImageSpec, alpha_only: bool) -> np.ndarray:
-    """uint8 [H, W] of the crop's size. With `alpha_only`, the image is a photo, and its grey values mean nothing."""
+def _is_stray(alpha: np.ndarray, brightness: np.ndarray | None) -> bool:
+    """Whether a mask's alpha channel means nothing: it is opaque, or has a few holes in a black and white drawing."""
+    is_opaque = alpha >= 255 - _NEARLY
+    if is_opaque.all():
+        return True
+    if brightness is None or 1 - is_opaque.mean() > _MOST_STRAY_PIXELS:
+        return False
+    visible = brightness[is_opaque]
+    is_black, is_brightest = visible <= _NEARLY, visible >= int(visible.max()) - _NEARLY
+    return bool(0 < is_black.mean() < 1 and np.mean(is_black | is_brightest) >= _LEAST_FLAT_PIXELS)
+
+
+def mask_of_file(data: bytes, header: Header) -> np.ndarray:
+    """uint8 [H, W]. Raises Rejected."""
+    colors, alpha = _channels(data, header)
+    brightness = _brightness(colors, header.mode == "P")
+    if alpha is not None and not _is_stray(alpha, brightness):
+        return alpha
+    if brightness is None:
+        raise Rejected("bad_mask", "it has several colours; a mask is grey, one colour on black, or an alpha channel")
+    return brightness
+
+
+def full_mask(header: Header) -> np.ndarray:
+    return np.full(header.size[::-1], 255, np.uint8)
+
+
+def mask_of_photo(data: bytes, header: Header) -> np.ndarray:
+    """Its alpha channel. Its grey values mean nothing."""
+    _, alpha = _channels(data, header)
+    return full_mask(header) if alpha is None else alpha
+
+
+def cut_mask(mask: np.ndarray, crop: Crop, spec: ImageSpec) -> np.ndarray:
+    """uint8 [H, W] of the crop's size."""
     left, top, right, bottom = crop.region
-    return apply_crop(_mask(data, header, alpha_only)[top:bottom, left:right], crop, spec.resample, exact=True)
+    return apply_crop(mask[top:bottom, left:right], crop, spec.resample, exact=True)
 
 
 def as_weights(mask: np.ndarray, stride: int) -> np.ndarray:

@@ -7,9 +7,9 @@ import numpy as np
 
 from wdsprep.errors import NotDamage, Rejected
 from wdsprep.media.images.decode import Header, read_header
-from wdsprep.media.images.geometry import Crop, aligned, chance_of, choose_crop
+from wdsprep.media.images.geometry import Crop, aligned, chance_of, choose_crop, has_same_shape
 from wdsprep.media.images.spec import ImageSpec, View
-from wdsprep.pipeline.stages.items import Cut
+from wdsprep.pipeline.stages.items import UNALIGNED, UNMASKED, Cut
 from wdsprep.pipeline.work import Work
 from wdsprep.records import MAIN, Sample, Size
 
@@ -64,35 +64,55 @@ class _Cutter:
         raise NotDamage(f"the image of {record['source_key']} is not the one that was encoded: it has another size")
 
     def _chance(self, view: View) -> float:
-        """It places a random crop. Only a file that is cut on its own has another than the main image."""
-        if view.image != MAIN and not view.is_aligned:
-            return self._drawn(zlib.crc32(view.image.encode()))
+        """It places the main image's random crop."""
         if self._main_chance is None and self._sample.earlier and self._work.keeps_the_cut:
             self._main_chance = self._recorded_chance(dict(self._sample.earlier.record))
         if self._main_chance is None and view.spec.crop == "random":
             self._main_chance = self._drawn()
         return self._main_chance or 0.0
 
-    def _from_kept_image(self, view: str, kept: bytes) -> Cut:
+    def _from_kept_image(self, view: str, kept: bytes) -> Cut | None:
+        if not kept:  # the stored sample lacks the view
+            return None
         data, header = self._opened(view, lambda: kept)
         return Cut(view, data, header, choose_crop(ImageSpec(crop="none"), header.size))
 
-    def cut(self, view: View) -> Cut:
-        if self._sample.earlier and view.name in self._sample.earlier.crops:
-            return self._from_kept_image(view.name, self._sample.earlier.crops[view.name])
-        data, header = self._image(view.image)
+    def _of_main_image(self, view: View, note: str = "") -> Cut:
+        data, header = self._image(MAIN)
         if view.name == MAIN:
             self._work.recipe.filter.check_size(header.size)
-        size = self._image(MAIN)[1].size if view.is_aligned else header.size
-        crop = choose_crop(view.spec, size, self._chance(view))
-        return Cut(view.image, data, header, aligned(crop, size, header.size))
+        return Cut(MAIN, data, header, choose_crop(view.spec, header.size, self._chance(view)), note)
+
+    def _on_its_own(self, view: View, spec: ImageSpec, note: str = "") -> Cut:
+        data, header = self._image(view.image)
+        crop = choose_crop(spec, header.size, self._drawn(zlib.crc32(view.image.encode())))
+        return Cut(view.image, data, header, crop, note)
+
+    def _aligned(self, view: View) -> Cut:
+        (data, header), main = self._image(view.image), self._image(MAIN)[1].size
+        if has_same_shape(main, header.size, view.max_stretch):
+            return Cut(view.image, data, header, aligned(self._of_main_image(view).crop, main, header.size))
+        if view.if_unaligned:
+            return self._on_its_own(view, view.if_unaligned, UNALIGNED)
+        sizes = "the image is {}x{}, and its {} {}x{}".format(*main, view.image[1:], *header.size)
+        raise Rejected("other_aspect", sizes)
+
+    def cut(self, view: View) -> Cut | None:
+        """None for an optional view that the sample lacks."""
+        if self._sample.earlier and view.name in self._sample.earlier.crops:
+            return self._from_kept_image(view.name, self._sample.earlier.crops[view.name])
+        if view.image == MAIN:
+            return self._of_main_image(view)
+        if view.image not in self._sample.images and not view.needs_file:
+            return None if view.is_optional else self._of_main_image(view, UNMASKED)
+        return self._aligned(view) if view.is_aligned else self._on_its_own(view, view.spec)
 
 
 def cut_views(sample: Sample, seed: Sequence[int], position: int, work: Work) -> dict[str, Cut]:
-    """By view. Raises Rejected."""
+    """By view, for those that the sample has. Raises Rejected."""
     cutter = _Cutter(sample, seed, position, work)
-    cuts = {view.name: cutter.cut(view) for view in work.views}
+    cuts = {view.name: cut for view in work.views if (cut := cutter.cut(view))}
     for view, needed_by, multiple in work.multiples:
-        if any(side % multiple for side in cuts[view].crop.size):
+        if view in cuts and any(side % multiple for side in cuts[view].crop.size):
             raise Rejected("indivisible_size", f"{needed_by} needs sides that divide by {multiple}")
     return cuts

@@ -12,9 +12,9 @@ from wdsprep.errors import Rejected
 from wdsprep.media.images.decode import Decoded, decode_whole
 from wdsprep.media.images.measures import Thumbnail, measure, take_thumbnail
 from wdsprep.media.images.resize import cut_pixels, least_share
-from wdsprep.media.images.weights import cut_mask
+from wdsprep.media.images.weights import cut_mask, full_mask, mask_of_file, mask_of_photo
 from wdsprep.pipeline.stages.conditions import check_measures
-from wdsprep.pipeline.stages.items import Group, Quota, Selected
+from wdsprep.pipeline.stages.items import UNMASKED, Cut, Group, Quota, Selected
 from wdsprep.pipeline.work import Work
 from wdsprep.processes import ResizablePool
 from wdsprep.records import MAIN, Skip
@@ -26,13 +26,21 @@ class _Pictures(NamedTuple):
     thumbnail: Thumbnail | None  # of the main image, if that is measured
 
 
+def _mask(cut: Cut) -> np.ndarray:
+    if cut.note == UNMASKED:
+        return full_mask(cut.header)
+    if cut.image == MAIN:
+        return mask_of_photo(cut.data, cut.header)
+    return mask_of_file(cut.data, cut.header)
+
+
 def _cut_views(work: Work, item: Selected) -> _Pictures:
     """Views of one image share its decoding. One whose pixels nothing uses is decoded too, which proves it sound."""
     pixels, thumbnail, images = {}, None, dict[object, Decoded]()
-    for view in work.views:
+    for view in (view for view in work.views if view.name in item.cuts):
         cut, spec = item.cuts[view.name], view.spec
         if view.store == "weights":
-            pixels[view.name] = cut_mask(cut.data, cut.header, cut.crop, spec, alpha_only=view.image == MAIN)
+            pixels[view.name] = cut_mask(_mask(cut), cut.crop, spec)
             continue
         shrink = least_share(cut.crop, spec)
         way = cut.image, spec.color, spec.background, shrink
@@ -69,7 +77,8 @@ def decode(groups: Iterable[Group], work: Work, quota: Quota) -> Iterator[Group]
     with contextlib.closing(ResizablePool()) as pool:
         for group in groups:
             results = pool.map(functools.partial(_pictures, work), group.samples, work.decode_threads())
-            decoded = Group([], list(group.skips), group.progress, {name: [] for name in work.used_views})
+            by_view: dict[str, list[np.ndarray]] = {}
+            decoded = Group([], list(group.skips), group.progress, by_view)
             for item, result in zip(group.samples, results, strict=True):
                 if isinstance(result, Skip):
                     decoded.skips.append(result)
@@ -78,6 +87,6 @@ def decode(groups: Iterable[Group], work: Work, quota: Quota) -> Iterator[Group]
                 else:
                     decoded.samples.append(kept)
                     for name, pixels in result.pixels.items():
-                        decoded.pixels[name].append(pixels)
+                        by_view.setdefault(name, []).append(pixels)
             quota.kept += len(decoded.samples)
             yield decoded

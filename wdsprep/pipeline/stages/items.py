@@ -10,6 +10,9 @@ from wdsprep.media.images.decode import Header
 from wdsprep.media.images.geometry import Crop
 from wdsprep.records import Sample, Size, Skip
 
+UNALIGNED = "unaligned"  # the view's file has another shape than the main image, and is cut on its own
+UNMASKED = "unmasked"  # the sample has no mask, and the cut is the main image's
+
 
 @dataclass(frozen=True, slots=True)
 class Cut:
@@ -19,6 +22,7 @@ class Cut:
     data: bytes
     header: Header
     crop: Crop
+    note: str = ""  # UNALIGNED or UNMASKED, if one of them applies
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +44,7 @@ class Selected:
     naming: Naming
     source_captions: Sequence[str] | None  # before the template, if there is one
     sizes: tuple[Size, ...]  # of its views, the main one first. A batch's samples agree in them.
-    cuts: Mapping[str, Cut]  # by view
+    cuts: Mapping[str, Cut]  # by view, without those that it lacks
     measures: Mapping[str, Any] = field(default_factory=dict)  # of its main image, once that is decoded
 
     @property
@@ -56,7 +60,7 @@ class Group:
     samples: list[Selected]
     skips: list[Skip]
     progress: float
-    pixels: Mapping[str, list[np.ndarray]] = field(default_factory=dict)  # by view, once they are decoded
+    pixels: Mapping[str, list[np.ndarray]] = field(default_factory=dict)  # of the views that they have
 
 
 @dataclass(slots=True)

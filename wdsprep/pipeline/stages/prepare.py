@@ -8,7 +8,7 @@ import numpy as np
 
 from wdsprep.dataset.codecs.arrays import as_members, to_npy
 from wdsprep.dataset.codecs.members import encode_image, encode_label
-from wdsprep.dataset.columns import CAPTION, Column, Role
+from wdsprep.dataset.columns import CAPTION, REPEATS, Column, Role
 from wdsprep.encoders.base import Encoder, Rows
 from wdsprep.media.images.weights import as_weights
 from wdsprep.pipeline.stages.cuts import recorded_geometry
@@ -32,6 +32,8 @@ def _record(item: Selected, unit: Unit, work: Work) -> bytes:
     else:
         origin = {"source": unit.source, "source_key": storable(sample.key), "url": url, "sha256": item.naming.sha256}
         record = origin | geometry | {"meta": meta} | ({"repeat": item.naming.repeat} if item.naming.repeat else {})
+        if sample.repeats != 1:
+            record[REPEATS] = sample.repeats
     if item.source_captions is not None:
         record["source_captions"] = item.source_captions
     return json.dumps(record).encode()
@@ -60,6 +62,7 @@ def _gaps(group: Group, work: Work) -> Counter[str]:
     count, source, notes = len(group.samples), work.recipe.source, Counter[str]()
     captioned = sum(any(item.sample.captions) for item in group.samples)
     labelled = sum(item.sample.label is not None for item in group.samples)
+    notes.update(f"{view}_{cut.note}" for item in group.samples for view, cut in item.cuts.items() if cut.note)
     if work.stores(Role.CAPTION):
         notes["empty_captions"] = count - captioned
         for number in range(source.caption_count) if source.captions else ():
@@ -91,10 +94,14 @@ def _rows_for(encoder: Encoder, group: Group, unit: Unit, work: Work) -> Rows:
 
 
 def _batch(group: Group, unit: Unit, work: Work) -> Batch:
-    plain = [column for column in work.columns if not column.encoder]
+    absent = {view.name for view in work.views} - group.samples[0].cuts.keys()
+    plain = [column for column in work.columns if not column.encoder and column.view not in absent]
     members = {column.member: _plain_members(column, group, unit, work) for column in plain}
+    members |= {column.member: [b""] * len(group.samples) for column in work.columns if column.view in absent}
     tensors, notes = dict[str, np.ndarray](), _gaps(group, work)
     for encoder in work.encoders:
+        if encoder.view and encoder.view.name in absent:
+            continue
         if encoder.view and encoder.view.tensor not in tensors:
             tensors[encoder.view.tensor] = np.stack(group.pixels[encoder.view.name])
         inputs = encoder.prepare(_rows_for(encoder, group, unit, work))

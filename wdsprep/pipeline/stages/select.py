@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from wdsprep.dataset import keys
 from wdsprep.dataset.columns import Role
 from wdsprep.dataset.migrations import places
+from wdsprep.dataset.view_sizes import NO_SIZE
 from wdsprep.errors import Rejected
 from wdsprep.pipeline.stages import conditions
 from wdsprep.pipeline.stages.captions import own_captions, settle_captions
@@ -81,7 +82,7 @@ def _select(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) 
     sample, naming = _named(sample, position, repeat, unit, work)
     cuts = cut_views(sample, naming.seed, position, work)
     conditions.check_file(sample, naming, cuts, work)
-    sizes = tuple(cut.crop.size for cut in cuts.values())
+    sizes = tuple(cuts[view.name].crop.size if view.name in cuts else NO_SIZE for view in work.views)
     if sample.earlier and work.keeps_the_cut:
         sizes = (tuple(sample.earlier.record["size"]), *sizes)
     if work.filters:

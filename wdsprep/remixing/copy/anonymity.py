@@ -8,7 +8,7 @@ from wdsprep.dataset.identity import IDENTITY_FIELD, Identity, identity_of
 from wdsprep.storage.addresses import is_url, scrub
 
 _BLANKS = {"source": "", "source_key": "", "url": "", "meta": "{}", "sha256": ""}
-_HARMLESS = ("width", "height", "crop", "crop_top_left", "size", "first_key")
+_HARMLESS = ("width", "height", "crop", "crop_top_left", "size", "first_key", "repeats")
 _LOCAL_PATH = re.compile(r"(?P<library>timm:(?:[^/]+/)?|open_clip:(?:[^/]+/)?)?~?/.+", re.DOTALL)
 _HIDDEN = "/anonymous"  # an absolute path, so that no working directory is ever put before it
 

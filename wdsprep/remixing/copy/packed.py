@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from wdsprep.dataset.columns import name_in_tar
 from wdsprep.storage import tar
 
 BATCH_BYTES = 4 * 2**20
@@ -31,7 +32,7 @@ def batches(lengths: np.ndarray) -> Iterator[slice]:
 
 def pack(key: str, members: Mapping[str, bytes]) -> bytes:
     """One sample. Its members are by their names after the KEY."""
-    headers = (tar.header(f"{key}.{name}".encode(), len(data)) for name, data in members.items())
+    headers = (tar.header(f"{key}.{name_in_tar(name, len(x))}".encode(), len(x)) for name, x in members.items())
     return b"".join(head + data + tar.padding(len(data)) for head, data in zip(headers, members.values(), strict=True))
 
 

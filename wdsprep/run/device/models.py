@@ -34,6 +34,13 @@ def _made_up_probe(encoders: Sequence[Encoder]) -> Probe:
     return tensors
 
 
+def _with_every_view(probe: Probe, encoders: Sequence[Encoder]) -> Probe:
+    """The first samples may lack an optional view, whose model must be checked all the same."""
+    lacking = [encoder for encoder in encoders if encoder.view and encoder.view.tensor not in probe]
+    count = len(next(iter(probe.values()), [0]))
+    return {**{name: np.repeat(x, count, 0) for name, x in _made_up_probe(lacking).items()}, **probe}
+
+
 class Models:
     def __init__(
         self,
@@ -61,7 +68,8 @@ class Models:
         """Computes the fp32 references, which is done once for all ranks. `samples` is each device's likely share."""
         if not self._runners:
             return Check(probes=[], references={}, samples=samples)
-        probes = probes or [_made_up_probe([runner.encoder for runner in self._runners])]
+        encoders = [runner.encoder for runner in self._runners]
+        probes = [_with_every_view(probe, encoders) for probe in probes] or [_made_up_probe(encoders)]
         references = {
             runner.encoder.name: compute_references(runner.encoder, self._hardware, probes)
             for runner in self._runners

@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import Column
 from wdsprep.dataset.manifest import Manifest, columns_by_tar
+from wdsprep.dataset.view_sizes import count_absent
 from wdsprep.jobs.outcome import Result, describe_failures
 from wdsprep.jobs.progress import Totals
+from wdsprep.pipeline.stages.items import UNALIGNED, UNMASKED
 from wdsprep.records import Failure
 from wdsprep.sources import NOT_NAMED
 from wdsprep.sources.remarks import describe_remark
@@ -41,6 +43,8 @@ def _note(name: str, count: int) -> str:
     encoder, _, what = name.rpartition("_")
     generic = {"cut": f"had their caption cut for {encoder}", "widened": f"needed a wider type in {encoder}"}
     generic["missing"] = f"lack the caption {encoder}, which is then empty"
+    generic[UNMASKED] = f"have no file for the mask {encoder}, so their weights are 1"
+    generic[UNALIGNED] = f"have another aspect ratio in the view {encoder}, which is then cut on its own"
     return f"{count:,} samples {_NOTES.get(name) or generic.get(what, name)}."
 
 
@@ -58,6 +62,11 @@ def describe_size(manifest: Manifest) -> str:
 
 def describe_notes(manifest: Manifest) -> list[str]:
     lines = [_note(name, count) for name, count in manifest.notes.items() if name not in manifest.examples]
+    absent = count_absent(manifest.columns.values(), (shard.view_buckets for shard in manifest.shards))
+    lines += [f"{count:,} samples lack the view {view}." for view, count in absent.items()]
+    if manifest.has_repeats:
+        showings = sum(sum(shard.showings_by_sizes.values()) for shard in manifest.shards)
+        lines.append(f"With their repeats, an epoch of wdsprep.Loader has {counted(showings, 'sample')}.")
     if manifest.groups:
         own = ", ".join(column.name for column in columns_by_tar(manifest.columns, manifest.groups)[None])
         lines.append(
@@ -106,10 +115,15 @@ def shards_pattern(url: str, manifest: Manifest) -> str:
     return f"{escaped}/{layout.shard_pattern([shard.name for shard in manifest.shards])}"
 
 
-def describe_shards(pattern: str, url: str, buckets: int) -> list[str]:
+def _needs_the_loader(manifest: Manifest) -> bool:
+    """webdataset cannot batch by bucket, and knows no repeats."""
+    return manifest.has_repeats or len({name for shard in manifest.shards for name in shard.showings_by_sizes}) > 1
+
+
+def describe_shards(pattern: str, url: str, needs_the_loader: bool) -> list[str]:
     """Where the shards are, and a line of Python that reads them.
 
-    webdataset expands braces but no glob, needs another program for each kind of store, and cannot batch by bucket.
+    webdataset expands braces but no glob, and needs another program for each kind of store.
     """
     is_too_long = len(pattern) - len(url) > _LONGEST_PATTERN
     would_be_expanded = any(mark in url for mark in ("{", "}", "\\", "::"))
@@ -118,7 +132,7 @@ def describe_shards(pattern: str, url: str, buckets: int) -> list[str]:
         shown = f"{url}/shard-*.tar"
         argument = f"sorted(glob.glob({glob.escape(url) + '/shard-*.tar'!r}))"
     reader = f"webdataset.WebDataset({argument}, shardshuffle=100).decode()"
-    if is_url(url) or buckets > 1:
+    if is_url(url) or needs_the_loader:
         reader = f"wdsprep.Loader({url!r}, batch_size=1)"
     return [f"Shards: {shown}", f"Read them with: {reader}"]
 
@@ -135,7 +149,7 @@ def describe_dataset(
         lines.append(f"The join matched {matched:,} of {manifest.read:,} samples ({matched / manifest.read:.1%}).")
     lines += describe_notes(manifest)
     if result.shards:
-        lines += describe_shards(result.shards, url, len(manifest.buckets))
+        lines += describe_shards(result.shards, url, _needs_the_loader(manifest))
     elif result.complete:
         lines.append("The part that finishes last writes the manifest.")
     else:
