@@ -10,6 +10,7 @@ import webdataset
 from grouped import forget_indexes, move_into_group
 
 import wdsprep
+from wdsprep.run.writing.unit_output import UnitOutput
 
 CONTROLS = [1, 1, 1, 3, 2, 1, 2, 3, 1, 2]  # of each sample. The first ones, on which the models are checked, have one.
 NAMES = ("first", "second", "third")
@@ -107,11 +108,8 @@ def test_optional_views_as_new_columns(out, tmp_path, encode):
     """First from the files, and then from their kept crops, when the files are gone."""
     source = write_source(tmp_path / "in")
     pixels = {name: view | {"store": "pixels"} for name, view in VIEWS.items()}
-    with_pixels = encode(
-        encode(source, FIELDS | {"views": {"first": pixels["first"]}, "source.image": "jpg"}),
-        {"views": pixels},
-        recipe=None,
-    )
+    plain = encode(source, FIELDS | {"views": {"first": pixels["first"]}, "source.image": "jpg"})
+    with_pixels = encode(plain, {"views": pixels}, recipe=None)
     shutil.rmtree(source)
     added = encode(with_pixels, {f"views.{name}.store": "latent" for name in NAMES}, recipe=None)
     expected = {sample["key"]: sample for sample in kit.samples(out)}
@@ -122,7 +120,16 @@ def test_optional_views_as_new_columns(out, tmp_path, encode):
     assert not expected
 
 
-def test_verify_deep_holds_an_absent_view_against_the_source(tmp_path, encode, cli):
+def test_only_deep_sees_a_view_that_was_lost(tmp_path, encode, cli, monkeypatch):
+    def without_the_view(self, batch, arrays):
+        batch.members["ref.png"] = [b""] * len(batch.keys)
+        add(self, batch, arrays)
+
     source = kit.write_files(tmp_path / "in", {f"{n}.jpg": kit.jpeg(n) for n in range(2)} | {"1.ref.jpg": kit.jpeg(5)})
-    out = encode(source, {"views.ref": {"file": "ref.jpg", "optional": True}})
-    assert "Good: 2 samples" in cli("verify", out, "--deep", "--device", "cpu").out
+    fields, add = {"views.ref": {"file": "ref.jpg", "optional": True, "store": "pixels"}}, UnitOutput.add
+    cli("verify", encode(source, fields | {"views.ref.store": "latent"}), "--deep", "--device", "cpu")
+    with monkeypatch.context() as patch:
+        patch.setattr(UnitOutput, "add", without_the_view)
+        out = encode(source, fields)
+    cli("verify", out)
+    assert "lacks ref.png, which its source gives" in cli("verify", out, "--deep", "--device", "cpu", status=1).out

@@ -177,8 +177,8 @@ def test_the_latent_of_a_control_with_another_shape_is_that_of_a_job_of_its_own(
     fields = MEAN | {"image.buckets.step": 8}
     alone = kit.write_files(tmp_path / "alone", {"a.png": (pairs / "other.ref.png").read_bytes()})
     (expected,) = kit.stack(encode(alone, fields))
-    for given in (fields, MEAN):
-        sample = by_key(encode(pairs, given | {"views.ref.file": "ref.png"}))["other"]
+    for own in (fields, MEAN):
+        sample = by_key(encode(pairs, own | {"views.ref.file": "ref.png"}))["other"]
         assert kit.distance(sample["ref_latent"], expected) < 1e-5
 
 
