@@ -82,6 +82,13 @@ def test_resuming_gives_the_very_batches_and_reads_no_shard(out, tmp_path):
     assert [batch["key"] for batch in resumed] == rest
 
 
+def test_validation_can_count_each_sample_once(out):
+    once = wdsprep.Loader(out, 4, every_sample=True, repeats=False)
+    assert shown(once) == dict.fromkeys(EXPECTED, 1)
+    with pytest.raises(wdsprep.UsageError, match="the state has another repeats"):
+        wdsprep.Loader(out, 4, every_sample=True).load_state_dict(once.state_dict())
+
+
 def test_repeats_outlive_a_lost_index_new_columns_and_an_anonymous_remix(out, tmp_path):
     unindexed = forget_indexes(shutil.copytree(out, tmp_path / "unindexed"))
     assert shown(wdsprep.Loader(unindexed, 2, every_sample=True, cache_dir=tmp_path / "cache")) == EXPECTED

@@ -139,7 +139,7 @@ def test_which_shapes_are_the_same(main, other, stretch, expected):
     assert has_same_shape(main, other, stretch) == has_same_shape(other, main, stretch) == expected
 
 
-PAIRS = {"same": (48, 32), "nearly": (100, 64), "other": (64, 128)}  # the control's size; the target is 96x64
+PAIRS = {"same": (60, 40), "nearly": (100, 64), "other": (64, 128)}  # the control's size; the target is 96x64
 
 
 @pytest.fixture
@@ -239,6 +239,8 @@ MASK_FORMS = {
     "one bit": png(drawn(1, 0, "1")),
     "red": png(drawn("red", "black")),
     "green, with an opaque alpha": png(drawn("lime", "black", "RGBA")),
+    "dark green": png(drawn((0, 128, 0), "black")),
+    "a paint program's red": png(drawn((237, 28, 36), "black")),
     "yellow": png(drawn("yellow", "black")),
     "red as a JPEG": kit.saved(drawn("red", "black"), quality=75),
     "a label map": png(label_map()),
@@ -302,6 +304,14 @@ def test_where_alpha_is_the_mask_the_picture_keeps_its_colours(tmp_path, encode)
     assert kit.psnr(sample["ref.png"], on_white) > 50
     (sample,) = kit.samples(encode(source, fields | {"image.background": [255, 255, 255]}))
     assert kit.psnr(sample["png"], on_white) > 50
+
+
+def test_a_photo_that_was_only_measured_keeps_its_colours_when_its_alpha_becomes_a_mask(tmp_path, encode, vae_path):
+    data, _ = masks()["alpha"]
+    measured = encode(kit.write_files(tmp_path / "in", {"a.png": data}), {"vae": "none", "measure": True})
+    fields = {"vae.model": vae_path, "image.size": "64x32", "image.keep": "png", "views.mask.store": "weights"}
+    (sample,) = kit.samples(encode(measured, fields, recipe=None))
+    assert np.array_equal(sample["png"], Image.open(io.BytesIO(data)).convert("RGB"))
 
 
 def test_a_file_that_no_sample_has_stops_the_job_and_shows_the_names(tmp_path, encode):

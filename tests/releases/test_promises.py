@@ -111,6 +111,7 @@ def test_a_dataset_with_views_keeps_its_rules_when_its_command_runs_again(root, 
     mask = kit.saved(kit.picture(0, (50, 40)).convert("L"), "PNG")
     more = kit.write_files(root / "more", {"a.jpg": kit.jpeg(20), "b.jpg": kit.jpeg(21), "b-mask.png": mask})
     stored = kit.digests(root / "views")
+    wdsprep.prepare(root / "masked", root / "views", recipe=record.VIEWS, **record.OPTIONS)  # it has moved
     result = wdsprep.prepare([root / "masked", more], root / "views", recipe=record.VIEWS, **record.OPTIONS)
     assert (result.complete, result.skipped) == (True, {"no_view": 1, "other_aspect": 1})
     assert kit.digests(root / "views") == stored

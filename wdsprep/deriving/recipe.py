@@ -8,6 +8,7 @@ from wdsprep.dataset.manifest import Manifest
 from wdsprep.deriving.kept import NOT_INHERITED, has_a_fixed_crop, kept_encoders
 from wdsprep.deriving.parents import Parent
 from wdsprep.errors import UsageError
+from wdsprep.media.images.spec import WHITE
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.loading import going_on_from, load_recipe
 from wdsprep.recipe.pipeline_defaults import with_pipeline_defaults
@@ -33,6 +34,8 @@ def inherited_fields(manifest: Manifest) -> dict[str, Any]:
     fields["source"] = {"strip": stored.source.strip}
     if stored.source.caption_count > 1:  # they are stored, and are not looked for again
         fields["source"]["captions"] = stored.source.caption_count
+    if stored.image.background == WHITE and not has_a_fixed_crop(manifest):  # a new mask may yet change this default
+        fields["image"] = {name: value for name, value in fields["image"].items() if name != "background"}
     return fields
 
 

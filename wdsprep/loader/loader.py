@@ -93,13 +93,13 @@ def _make_collators(readers: Sequence[Reader], names: Sequence[Mapping[str, str]
     return [Collator(reader, names[0], choices, widened) for reader in readers]
 
 
-def _samples_for(collator: Collator, stored: Sequence[str], view: str | None) -> Samples:
+def _samples_for(collator: Collator, stored: Sequence[str], view: str | None, repeats: bool) -> Samples:
     """Samples may share a batch if they agree in the size of each view among the `stored` columns."""
     reader = collator.reader
     views = views_in([reader.columns[name] for name in stored])
     if view is None:
         views.append(MAIN)
-    return Samples(reader, Bucketing.for_views(reader.manifest, views), collator.stored_names)
+    return Samples(reader, Bucketing.for_views(reader.manifest, views, repeats), collator.stored_names)
 
 
 class _Sampler:
@@ -120,7 +120,8 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
 
     view             that view's latents come as `latent`
     caption_weights  one caption is drawn for each sample, and comes under the plain names; adds `caption_index`
-    every_sample     no leftovers: short batches are filled with repeats; adds `repeated`
+    every_sample     no leftovers: short batches are filled with other batches' samples; adds `repeated`
+    repeats          if False, an epoch shows each sample once, whatever its stored `repeats` say
     keep_place       after `break`, the next loop goes on with the next batch; if False, it starts the epoch again
     draw             a fresh latent from the stored moments
     flip             the mirror image half the time, in all views and columns together; adds `flipped`
@@ -143,6 +144,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         shuffle: bool = True,
         seed: int = 0,
         every_sample: bool = False,
+        repeats: bool = True,
         keep_place: bool = True,
         workers: int = 0,
         pin_memory: bool = False,
@@ -176,7 +178,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         added = {"dataset": is_mix(path), "repeated": every_sample, "caption_index": bool(weights)}
         _refuse_taken_names(self.columns, added)
         collators = _make_collators(readers, names, choices)
-        samples = [_samples_for(collator, list(names[0].values()), view) for collator in collators]
+        samples = [_samples_for(collator, list(names[0].values()), view, bool(repeats)) for collator in collators]
         self._making = BatchMaking(collators, samples, Streams(workers, shuffle), workers, is_mix(path))
         self._schedule = EpochSchedule([x.manifest for x in readers], [x.bucketing for x in samples], shares, settings)
         self._keep_place, self._pin_memory = keep_place, pin_memory

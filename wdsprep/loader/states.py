@@ -9,7 +9,7 @@ from wdsprep.loader.order.schedule import EpochSchedule
 from wdsprep.loader.order.shares import Leg, Place
 
 # A state leaves these out where they have these values.
-_DEFAULTS: dict[str, Any] = {"weights": None, "every_sample": False, "bucketing": None, "earlier": []}
+_DEFAULTS: dict[str, Any] = {"weights": None, "every_sample": False, "repeats": True, "bucketing": None, "earlier": []}
 
 
 def _fixed(schedule: EpochSchedule) -> dict[str, Any]:
@@ -17,7 +17,7 @@ def _fixed(schedule: EpochSchedule) -> dict[str, Any]:
     settings, weights, bucketing = schedule.settings, None, None
     if schedule.weights:
         weights = [float(share) for share in schedule.weights]
-    if any(each != Bucketing() for each in schedule.bucketings):
+    if any(each.views != Bucketing().views for each in schedule.bucketings):
         bucketing = " + ".join(f"by the sizes of [{', '.join(each.views)}]" for each in schedule.bucketings)
     return {
         "dataset": schedule.fingerprint,
@@ -26,6 +26,7 @@ def _fixed(schedule: EpochSchedule) -> dict[str, Any]:
         "shuffle": settings.shuffle,
         "seed": settings.seed,
         "every_sample": settings.every_sample,
+        "repeats": all(each.repeats for each in schedule.bucketings),
         "bucketing": bucketing,
     }
 

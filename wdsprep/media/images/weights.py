@@ -27,7 +27,7 @@ def _channels(data: bytes, header: Header) -> tuple[np.ndarray, np.ndarray | Non
     return pixels[..., :3], pixels[..., 3] if image.has_transparency_data else None
 
 
-def _brightness(colors: np.ndarray, is_palette: bool) -> np.ndarray | None:
+def _brightness(colors: np.ndarray) -> np.ndarray | None:
     """Of a picture that is grey, or has one colour on black. None for any other."""
     if np.ptp(colors, axis=2).max() <= _MOST_TINT:
         grey = colors[..., 1]
@@ -36,9 +36,8 @@ def _brightness(colors: np.ndarray, is_palette: bool) -> np.ndarray | None:
     brightness, hue = colors[..., totals.argmax()], (totals / totals.max()).astype(np.float32)
     if np.abs(colors - brightness[..., None] * hue).sum() > _MOST_OTHER_HUES * totals.sum():
         return None
-    if is_palette and np.isin(brightness, (0, brightness.max())).all():  # a class of a label map, such as dark red
-        return np.where(brightness, 255, 0).astype(np.uint8)
-    return brightness
+    # A colour only marks the place, so the dark red of a label map counts in full too.
+    return (brightness.astype(np.uint16) * 255 // brightness.max()).astype(np.uint8)
 
 
 def _is_stray(alpha: np.ndarray, brightness: np.ndarray | None) -> bool:
@@ -56,7 +55,7 @@ def _is_stray(alpha: np.ndarray, brightness: np.ndarray | None) -> bool:
 def mask_of_file(data: bytes, header: Header) -> np.ndarray:
     """uint8 [H, W]. Raises Rejected."""
     colors, alpha = _channels(data, header)
-    brightness = _brightness(colors, header.mode == "P")
+    brightness = _brightness(colors)
     if alpha is not None and not _is_stray(alpha, brightness):
         return alpha
     if brightness is None:

@@ -53,7 +53,7 @@ def describe_shape(shape: Sequence[int | None]) -> str:
 
 
 def describe_column(column: Column) -> str:
-    return f"  {column.name:<22}{column.dtype:<9}{describe_shape(column.shape)}".rstrip()
+    return f"  {column.name:<21} {column.dtype:<9}{describe_shape(column.shape)}".rstrip()
 
 
 def describe_size(manifest: Manifest) -> str:
