@@ -1,6 +1,7 @@
 """Samples that differ in how many controls they have. tests/test_kinds.py takes such a dataset through the exports."""
 
 import shutil
+from dataclasses import replace
 
 import datasets
 import kit
@@ -10,6 +11,9 @@ import webdataset
 from grouped import forget_indexes, move_into_group
 
 import wdsprep
+from wdsprep.errors import Rejected
+from wdsprep.pipeline import unit
+from wdsprep.records import picture_name
 from wdsprep.run.writing.unit_output import UnitOutput
 
 CONTROLS = [1, 1, 1, 3, 2, 1, 2, 3, 1, 2]  # of each sample. The first ones, on which the models are checked, have one.
@@ -118,6 +122,22 @@ def test_optional_views_as_new_columns(out, tmp_path, encode):
         assert sample.keys() == ours.keys()
         assert all(kit.distance(sample[name], ours[name]) < 2e-3 for name in ours if name.startswith(NAMES))
     assert not expected
+
+
+def test_a_file_that_is_named_and_missing_is_no_absent_view(tmp_path, encode, monkeypatch):
+    """A source says so with an image that cannot be read."""
+
+    def missing():
+        raise Rejected("no_view", "it does not exist")
+
+    def naming_a_file(samples, **arguments):
+        named = {picture_name("second.png"): missing}
+        return select((replace(x, images=x.images | named) if x.key == "1" else x for x in samples), **arguments)
+
+    select = unit.select
+    monkeypatch.setattr(unit, "select", naming_a_file)
+    out = encode(write_source(tmp_path / "in"), FIELDS)
+    assert (kit.manifest(out)["samples"], kit.manifest(out)["skipped"]) == (len(CONTROLS) - 1, {"no_view": 1})
 
 
 def test_only_deep_sees_a_view_that_was_lost(tmp_path, encode, cli, monkeypatch):

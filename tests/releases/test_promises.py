@@ -106,13 +106,12 @@ def test_views_captions_and_measures_open_whole(root, cli):
 
 
 @since_remix
-def test_a_dataset_with_views_keeps_its_rules_when_its_command_runs_again(root, cli):
+def test_a_dataset_with_views_keeps_its_rules_when_it_gets_another_source(root, cli):
     """A photo with no mask, or with a mask of a slightly other shape, was skipped then."""
     mask = kit.saved(kit.picture(0, (50, 40)).convert("L"), "PNG")
-    more = kit.write_files(root / "more", {"a.jpg": kit.jpeg(20), "b.jpg": kit.jpeg(21), "b-mask.png": mask})
+    more = kit.write_tar(root / "more.tar", {"a.jpg": kit.jpeg(20), "b.jpg": kit.jpeg(21), "b-mask.png": mask})
     stored = kit.digests(root / "views")
-    wdsprep.prepare(root / "masked", root / "views", recipe=record.VIEWS, **record.OPTIONS)  # it has moved
-    result = wdsprep.prepare([root / "masked", more], root / "views", recipe=record.VIEWS, **record.OPTIONS)
+    result = wdsprep.prepare(more, root / "views", recipe=record.VIEWS, **record.OPTIONS)
     assert (result.complete, result.skipped) == (True, {"no_view": 1, "other_aspect": 1})
     assert kit.digests(root / "views") == stored
 

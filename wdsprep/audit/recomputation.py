@@ -85,10 +85,9 @@ def verify_deeply(
                 _, stored = state.reader.sample(*rows[key], names)
                 fresh = decode_sample({name: made[columns[name].member][at] for name in names}, columns)
                 for name in sorted(stored.keys() ^ fresh.keys()):
-                    fault = f"{key} has {name}, which its source lacks"
-                    if name in fresh:
-                        fault = f"{key} lacks {name}, which its source gives"
-                    faults.setdefault(state.reader.shards[rows[key][0]].name, fault)
+                    ours, theirs = ("has", "lacks") if name in stored else ("lacks", "gives")
+                    mismatch = f"{key} {ours} {name}, which its source {theirs}"
+                    faults.setdefault(state.reader.shards[rows[key][0]].name, mismatch)
                 for name in (name for name in stored if name in fresh):
                     left_out = arbitrary[name][at] if name in arbitrary else None
                     error, fault = _difference(f"{key}'s {name}", columns[name], stored[name], fresh[name], left_out)
