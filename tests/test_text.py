@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from wdsprep import UsageError
-from wdsprep.text import Decoder
+from wdsprep.text import Decoder, plain_digits
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff"))
 CHINESE = st.text(st.characters(min_codepoint=0x4E00, max_codepoint=0x9FA5), min_size=1)
@@ -93,3 +93,18 @@ def test_a_long_table_keeps_its_lines_and_counts_them():
         lines(data + b"caf\xe9\n", "gbk")
     with pytest.raises(UsageError, match="damaged text"):
         lines("".join(rows).encode("utf-16")[:-1])
+
+
+@pytest.mark.parametrize(
+    ("cell", "plain"),
+    [
+        ("1,234.5", "1234.5"),
+        ("-1.234,5", "-1234,5"),
+        ("1\u202f234,5", "1234,5"),
+        ("12'345", "12345"),
+        ("1,234,567", "1234567"),
+        *((text, text) for text in ("1,234", "1.234", "0,123.4", "1,23,4", "1,234,5", "12 34")),
+    ],
+)
+def test_marks_of_thousands_go_unless_they_may_mean_something_else(cell, plain):
+    assert plain_digits(cell) == plain

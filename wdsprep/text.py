@@ -11,6 +11,8 @@ from wdsprep.errors import UsageError
 
 _STRINGS_AND_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _WIDE_DIGITS = str.maketrans("\uff0b\uff0c\uff0d\uff0e\u2212", "+,-.-") | {0xFF10 + n: str(n) for n in range(10)}
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([\s'\u2019,.])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+_MAY_BE_DECIMAL = re.compile(r"[-+]?\d+[.,]\d+")  # as 1,234 may, but not 1,234.5 or 1 234
 _BLOCK = 2**16  # characters of a table that the detector sees together
 _FEWEST_BYTES = 3  # beyond ASCII. One accent says nothing about a language: the detector reads "crêpe" as "crępe"
 _FIX = "Save all the text as UTF-8, or tell `encode` its encoding with --set source.encoding=NAME"
@@ -108,8 +110,12 @@ def glimpse(head: bytes) -> str:
 
 
 def plain_digits(text: str) -> str:
-    """A number as East Asian keyboards and typesetters write it, in ASCII."""
-    return text.strip().translate(_WIDE_DIGITS)
+    """A number as East Asian keyboards and typesetters write it, in ASCII and with no mark of thousands."""
+    text = text.strip().translate(_WIDE_DIGITS)
+    grouped = _THOUSANDS.fullmatch(text)
+    if grouped and not _MAY_BE_DECIMAL.fullmatch(text):
+        return text.replace(grouped[1], "")
+    return text
 
 
 def storable(text: str) -> str:

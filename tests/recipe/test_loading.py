@@ -68,3 +68,12 @@ def test_errors_are_one_line_and_name_the_field(assignment, message):
 def test_bad_files(tmp_path, text, message):
     with pytest.raises(UsageError, match=message):
         load_recipe(kit.write(tmp_path / "r.yaml", text))
+
+
+def test_a_code_fence_is_ignored_and_a_tab_is_named(tmp_path):
+    path = tmp_path / "mine.yaml"
+    path.write_bytes(b"```yaml\r\nseed: 3\r\n```\r\n")
+    assert load_recipe(path).seed == 3
+    path.write_text("image:\n\tsize: 64\n")
+    with pytest.raises(UsageError, match="line 2: YAML takes no tab here; use spaces"):
+        load_recipe(path)

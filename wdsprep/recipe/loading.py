@@ -18,6 +18,7 @@ from wdsprep.text import Decoder
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("builtin").glob("*.yaml"))}
 _MAX_BYTES = 2**20
+_FENCE = re.compile(r"^```\w*[ \r]*$", re.MULTILINE)  # around a recipe that was copied from a chat or a README
 _PLAIN_SECTIONS = "source", "filter", "image", "limits"
 
 
@@ -38,6 +39,8 @@ def _parse_yaml(text: str, where: str) -> Any:
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or " ".join(str(error).split())
+        if "'\\t'" in problem:
+            problem = "YAML takes no tab here; use spaces"
         if mark:
             where = f"{where}, line {mark.line + 1}"
         raise UsageError(f"{where}: {problem}") from None
@@ -50,7 +53,8 @@ def _read(recipe: str | os.PathLike[str]) -> dict[str, Any]:
     if path.stat().st_size > _MAX_BYTES:
         raise UsageError(f"{recipe} is too large to be a recipe; name a YAML file")
     # Word processors and web pages leave no-break spaces, which YAML would make part of a key.
-    fields = _parse_yaml(Decoder().decode(path.read_bytes(), str(recipe)).replace("\xa0", " "), str(recipe))
+    text = Decoder().decode(path.read_bytes(), str(recipe)).replace("\xa0", " ")
+    fields = _parse_yaml(_FENCE.sub("", text), str(recipe))
     if not isinstance(fields, dict):
         raise UsageError(f"{recipe} must hold sections such as `image:` and `vae:`")
     for name in ("vae", "prompt"):
