@@ -28,7 +28,7 @@ def private(root, vae_path):
     files = {}
     for n, caption in enumerate(CAPTIONS):
         exif = json.dumps({"GPS GPSLatitude": "[48, 51, 29]", "Image Make": "Leica"})
-        metadata = {"caption": caption, "exif": exif, "path": f"{root}/{n}.jpg", "licence": "by", "url": f"u{n}"}
+        metadata = {"caption": caption, "exif": exif, "path": f"{root}/{n}.jpg", "licence": "by", "url": f"link-{n}"}
         files |= {f"{n}.jpg": kit.jpeg(n), f"{n}.json": json.dumps(metadata)}
     kit.write_tar(root / "in/0.tar", files)
     kit.write(root / "in/1.tar", kit.tar_bytes(kit.pairs([9]))[:700])
@@ -54,12 +54,12 @@ def signed(private, root):
 def test_the_hub_gets_no_position_and_no_path(private, root, vae_path, cli, tmp_path, is_remixed):
     dataset = private
     if is_remixed:
-        dataset, takedown = tmp_path / "remixed", kit.write(root / "takedown.txt", "u0\n")
+        dataset, takedown = tmp_path / "remixed", kit.write(root / "takedown.txt", "link-0\n")
         cli("remix", private, "--drop", takedown, "--out", dataset)
     assert "private metadata: exif" in cli("export", dataset, "--format", "hub", "--out", tmp_path / "x").err
 
     everything = kit.everything_in(tmp_path / "x")
-    for secret in ("48, 51", "Leica", "of anna", str(vae_path.parent), "u0" if is_remixed else "GPS"):
+    for secret in ("48, 51", "Leica", "of anna", str(vae_path.parent), "link-0" if is_remixed else "GPS"):
         assert secret.encode() not in everything, secret
     for public, stored in zip(kit.samples(tmp_path / "x"), kit.samples(dataset), strict=True):
         name, metadata = stored["json"]["source_key"], json.loads(stored["json"]["meta"])
