@@ -249,6 +249,8 @@ def test_the_formats_of_older_scripts(case, cli, tmp_path):
         for side, samples in case.samples.items():
             for name, values in read(tmp_path / format / side).items():
                 expected = np.array([kinds.decoded(sample)[name] for sample in samples])
+                if name == "latent" and format == "hdf5":  # its readers scale for themselves
+                    expected = expected / np.float32(0.18215)
                 if name == "latent":
                     expected = expected.astype(np.float16)
                 np.testing.assert_array_equal(values, expected, f"{format}: {name}")

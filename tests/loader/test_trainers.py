@@ -79,9 +79,11 @@ def test_lightning_validates_on_everything_and_resumes_from_any_checkpoint(progr
         assert torch.equal(resumed.layer.weight, whole.layer.weight)
 
 
-def test_lightning_warns_of_a_validation_loader_that_keeps_its_place(program, trio, tmp_path):
-    with pytest.warns(UserWarning, match="for validation keep_place=False"):
-        program.fit(program.loaders(*trio[:2], keep_place=True), tmp_path, max_epochs=1)
+def test_lightnings_sanity_check_takes_no_batches_from_a_loader_that_keeps_its_place(program, trio, tmp_path):
+    _sanity_check, validation = program.fit(
+        program.loaders(*trio[:2], keep_place=True), tmp_path, max_epochs=1
+    ).validated
+    assert sorted(validation) == sorted(kit.captions(trio[1]))
 
 
 def test_lightning_with_short_epochs_goes_on_through_the_dataset(program, trio, tmp_path):

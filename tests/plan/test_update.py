@@ -320,4 +320,7 @@ def test_an_edited_table_whose_pictures_are_out_of_reach_loses_no_sample(tmp_pat
     kit.write_tar(sources[1], kit.pairs([7]))  # captions would have every unit encoded again
     with pytest.raises(UsageError, match="3 samples of .*table.parquet"):
         encode(sources, {"vae": "none"}, out=out, update=True)
-    assert len(kit.samples(encode(sources, {"vae": "none"}, out=out, update=True, missing="keep"))) == 4
+    with pytest.raises(UsageError, match=r"source\.store_captions=false"):
+        encode(sources, {"vae": "none"}, out=out, update=True, missing="keep")
+    fields = {"vae": "none", "source.store_captions": False}
+    assert len(kit.samples(encode(sources, fields, out=out, update=True, missing="keep"))) == 4

@@ -290,10 +290,3 @@ def test_sentences_under_an_unknown_header_are_pointed_out(tmp_path, cli, text, 
         "warning" not in cli("encode", source, "--out", tmp_path / "out", "--vae", "none", "--caption-col", "long").err
     )
     assert kit.captions(tmp_path / "out") == [text]
-
-
-@pytest.mark.parametrize(("buckets", "warns"), [("image.buckets=true", True), ("image.buckets.step=16", False)])
-def test_buckets_that_are_too_coarse_for_the_size_are_pointed_out(tmp_path, cli, buckets, warns):
-    source = kit.write_files(tmp_path / "in", {"a.jpg": kit.jpeg(0, (400, 300))})
-    err = cli("encode", source, "--out", tmp_path / "out", "--vae", "none", "--size", 128, "--set", buckets).err
-    assert ("Choose a smaller step" in err) == warns == ("128x128" in kit.manifest(tmp_path / "out")["buckets"])

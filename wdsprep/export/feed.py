@@ -57,8 +57,8 @@ class Feed:
             change = "image.as_is=[]"
         raise self.refuse(f"one shape, and the dataset mixes {sizes[0]} with {sizes[1]}", change)
 
-    def latent(self, moments: bool = False, scaled: bool | None = None) -> str:
-        """The name of the latent column. `scaled` is what code that reads the format expects."""
+    def latent(self, moments: bool = False, scaled: bool = False) -> str:
+        """The name of the latent column. `scaled` says that code which reads the format expects it to be so."""
         column, vae = self.manifest.latent, self.manifest.recipe["vae"]
         if not column:
             raise self.refuse("the column latent, which the dataset lacks", "vae.model=MODEL")
@@ -68,12 +68,15 @@ class Feed:
             raise self.refuse("moments", "vae.latent=moments")
         if has_moments and not moments:
             raise self.refuse("one latent a sample", "vae.latent=sample")
-        if scaled not in (None, vae["normalize"]):
-            expected = "scaled" if scaled else "unscaled"
-            self.warn(f"code that reads {self.format} expects {expected} latents, and these are not (vae.normalize)")
-        if scaled is not None and column.settings["input_range"] != "signed":
-            self.warn(f"code that reads {self.format} expects a VAE that was fed [-1, 1] (vae.input_range)")
+        if scaled and not vae["normalize"]:
+            self.warn(f"code that reads {self.format} expects scaled latents, and these are not (vae.normalize)")
+        if scaled:
+            self.warn_of_input_range(column.name)
         return column.name
+
+    def warn_of_input_range(self, latent: str) -> None:
+        if self.reader.columns[latent].settings["input_range"] != "signed":
+            self.warn(f"code that reads {self.format} expects a VAE that was fed [-1, 1] (vae.input_range)")
 
     def _by_role(self, encoder: str) -> dict[Role, Column]:
         """Of the first caption, and of the image that is not flipped."""

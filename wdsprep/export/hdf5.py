@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from wdsprep.dataset.columns import Role
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.errors import require
@@ -54,15 +56,16 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
         "number_sample_per_shard": recipe["source"]["unit_size"] or max(s.samples for s in manifest.shards),
         "samples": manifest.samples,
         "models": manifest.models,
-        "recipe": recipe,
+        "recipe": recipe | {"vae": recipe["vae"] | {"normalize": False}},
     }
 
 
 def hdf5(feed: Feed) -> Export:
-    columns = {
-        "image_latents": feed.latent(scaled=False),
-        "text_encodings": feed.outputs("text", Role.POOLED)[0],
-    }
+    latent = feed.latent()
+    feed.warn_of_input_range(latent)
+    columns = {"image_latents": latent, "text_encodings": feed.outputs("text", Role.POOLED)[0]}
+    normalization = feed.reader.columns[latent].settings["normalization"]
+    shift, scale = (np.array(normalization[name], np.float32)[:, None, None] for name in ("shift", "scale"))
     feed.need("txt", "source.store_captions=true")
     h5py = require("h5py", "the format hdf5", "hdf5")
 
@@ -71,6 +74,7 @@ def hdf5(feed: Feed) -> Export:
             files = {name: stack.enter_context(h5py.File(folder / f"{name}.hdf5", "w")) for name in columns}
             append, done = stack.enter_context(_metadata_files(folder)), 0
             for piece in feed.pieces([*columns.values(), "txt", "json"]):
+                piece[latent] = piece[latent] / scale + shift  # the script's latents are not scaled
                 for name, column in columns.items():
                     values = as_half(piece[column])
                     if not done:

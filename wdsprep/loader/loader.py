@@ -317,6 +317,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
 
         Lightning loads no state from a checkpoint that it saved between two epochs, so a new Loader starts at the
         trainer's epoch. And after a state from an epoch's last batch, it may begin the next epoch with no empty loop.
+        A second loop in one of its epochs is a validation, from which the sanity check must take no batches.
         """
         is_finished = self._schedule.is_finished(self._place)
         if self._is_new:
@@ -324,11 +325,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         elif is_finished and epoch > self.epoch:
             self._go_to(Place(self.epoch + 1))
         elif self._keep_place and self._has_given and not is_finished and epoch == self._trainers_epoch:
-            warnings.warn(
-                "this loop goes on where the last one stopped, and lacks the batches before that; "
-                "give a Loader for validation keep_place=False",
-                stacklevel=2,
-            )
+            self._go_to(Place(self.epoch))
         self._trainers_epoch = epoch
 
     def state_dict(self) -> dict[str, Any]:

@@ -118,12 +118,25 @@ def _warn_of_doubts(planned: Sequence[Unit], listing: Listing, merged: Merged, f
     commands = {unit.source: unit.version for unit in listing.units if unit.version.basis is Basis.COMMAND}
     if any(unit.index in finished and commands.get(unit.source, unit.version) != unit.version for unit in planned):
         listing.warn("a pipe: command has changed, and is taken to give the tar of the same name that it gave before")
-    left_out = [unit.source for unit in merged.units if unit.access is None and unit.kind != VOID]
-    twins = {os.path.basename(source): source for source in left_out}
-    for unit in merged.added:
-        if twin := twins.get(os.path.basename(unit.source)):
-            listing.warn(f"{unit.source} is added as new data; if it is a copy of {twin}, it will count twice")
-            break
+
+
+def _check_namesakes(merged: Merged, listing: Listing, finished: Mapping[int, Receipt], context: Context) -> None:
+    """A new source that has the name of one which the call leaves out may be its copy. Only pictures can tell."""
+    left_out = [unit for unit in merged.units if unit.access is None and unit.kind != VOID]
+    twins = {os.path.basename(unit.source): unit.source for unit in left_out}
+    receipts = [(unit.source, finished[unit.index]) for unit in left_out if unit.index in finished]
+    stored = {source for source, receipt in receipts if receipt.written}
+    known = {source for source, receipt in receipts if receipt.content and receipt.content.pictures}
+    pairs = [(unit, twin) for unit in merged.added if (twin := twins.get(os.path.basename(unit.source)))]
+    for unit, twin in pairs if not context.missing else ():
+        was_compared = twin in known and looking.can_be_read_again(unit)
+        if twin in stored and not was_compared:
+            raise UsageError(
+                f"{unit.source} may be a copy of {twin}, whose samples {context.out} holds, and they would count "
+                "twice. If these are two sources, name both, or add --missing keep"
+            )
+    for unit, twin in pairs[:1]:
+        listing.warn(f"{unit.source} is added as new data, beside {twin}")
 
 
 def match(planned: Sequence[Unit], listing: Listing, receipts: Mapping[int, Receipt], context: Context) -> Merged:
@@ -252,6 +265,7 @@ def merge(
     _settle_what_is_gone(merged, stored, names, receipts, context)
     if merged.dropped:
         listing.warn(f"dropping what is gone: {gone.describe_gone(merged.dropped)}")
+    _check_namesakes(merged, listing, receipts, context)
     _warn_of_doubts(stored.units, listing, merged, receipts)
     merged.units = with_namesakes(merged.units, stored.units)
     return merged

@@ -1,4 +1,7 @@
-"""Warns when a recipe takes one part of a pipeline, and would store something that the pipeline's model never sees."""
+"""A recipe may take one part of a pipeline, and so store something that the pipeline's model never sees.
+
+That is refused if it follows from a default, and gets a warning if the user has chosen it.
+"""
 
 import contextlib
 from collections.abc import Collection, Iterator
@@ -89,11 +92,18 @@ def near_misses(recipe: Recipe, without: Collection[str]) -> Iterator[str]:
         if name in without:
             continue
         if isinstance(spec, TextSpec) and (found := _pipeline_of(spec, "text_encoder")):
-            if not _is_as_built_in(*found, spec):
-                yield _about(found[0], path, "which does not feed its model this encoder's plain output")
+            if _is_as_built_in(*found, spec):
+                continue
+            miss = _about(found[0], path, "which does not feed its model this encoder's plain output")
+            if found[0].is_known and spec.model_fields_set.isdisjoint({*_TEXT_SETTINGS, "outputs"}):
+                raise UsageError(f"{miss}. If you do mean the plain output, add --set {path}.layer=-1")
+            yield miss
         elif isinstance(spec, VaeSpec) and not spec.use and (found := _pipeline_of(spec, "vae")):
             index = found[0]
-            if index.is_known and not spec.config and config_changes(index, spec):
-                yield _about(index, path, "which normalises latents in another way than this VAE's config says")
+            if index.is_known and spec.normalize and not spec.config and config_changes(index, spec):
+                miss = _about(index, path, "which normalises latents in another way than this VAE's config says")
+                if "normalize" not in spec.model_fields_set:
+                    raise UsageError(f"{miss}. If you do mean the config's way, add --set {path}.normalize=true")
+                yield miss
             elif not (index.is_known and index.family.recipe):
                 yield _about(index, path, "whose text conditioning --text cannot give")

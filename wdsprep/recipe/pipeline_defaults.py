@@ -11,6 +11,7 @@ from wdsprep.encoders.vae import VaeSpec, find_vae
 from wdsprep.errors import UsageError
 from wdsprep.media.images.spec import View
 from wdsprep.recipe import Recipe
+from wdsprep.recipe.bucket_step import with_fitting_step
 from wdsprep.recipe.loading import load_recipe
 from wdsprep.records import Size
 
@@ -144,7 +145,7 @@ def _check_sizes(index: PipelineIndex, view: View, multiple: int) -> None:
 def with_pipeline_defaults(recipe: Recipe) -> Recipe:
     """Whatever the user has set stays as it is."""
     if not recipe.model:
-        return recipe
+        return with_fitting_step(recipe)
     index = PipelineIndex.find(recipe.model)
     _check_size_is_known(recipe, recipe.model)
     stride = vae_family(index.folder("vae")).stride  # of its own VAE, which its denoiser was trained with

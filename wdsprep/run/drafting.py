@@ -14,7 +14,7 @@ from wdsprep.errors import OutputError, Overtaken, UsageError
 from wdsprep.jobs.handover import clear_uploads
 from wdsprep.jobs.ledger import Ledger
 from wdsprep.jobs.receipts import Receipt
-from wdsprep.plan.additions import with_added_columns
+from wdsprep.plan.additions import refused_changes, with_added_columns
 from wdsprep.plan.merging import Merged, merge, numbered
 from wdsprep.plan.namesakes import with_namesakes
 from wdsprep.plan.plan import Plan, by_source, check_unused, load_plan, refusal, save_plan
@@ -147,7 +147,7 @@ def _encoded_as(stored: Plan, merged: Merged, receipts: Mapping[int, Receipt]) -
 
 def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger) -> Draft:
     recipe = going_on_from(stored.recipe, recipe)
-    if changes := recipe.changes_from(stored.recipe):
+    if changes := refused_changes(recipe, stored):
         raise refusal(ledger.folder, "recipe", changes)
     check_same_table(named, stored, ledger)
     listing, (receipts, unsound) = named.listing, Standing(stored, ledger).sort_out()
@@ -194,7 +194,7 @@ def stored_plan(recipe: Recipe, ledger: Ledger) -> Plan | None:
         return None
     if stored.remix:
         raise UsageError(f"{ledger.folder.url} is the output of `wdsprep remix`; choose another --out to encode into")
-    if changes := going_on_from(stored.recipe, recipe).changes_from(stored.recipe):
+    if changes := refused_changes(going_on_from(stored.recipe, recipe), stored):
         raise refusal(ledger.folder, "recipe", changes)
     _check_plugins(stored, ledger)
     return stored

@@ -10,6 +10,7 @@ from wdsprep.errors import UsageError
 from wdsprep.jobs.passes import UnitQueue
 from wdsprep.jobs.tally import Tally
 from wdsprep.pipeline.dispatcher import Dispatcher, batches_in_shared_memory
+from wdsprep.plan.additions import check_nothing_is_lost
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Begin, End, Event, Task, has_samples
 from wdsprep.run.device.engine import Flight
@@ -62,6 +63,7 @@ class Rank:
             event = dispatcher.next_event(prefer=writer.has_room)
             self.clock.charge("workers")
             if isinstance(event, Batch) and has_samples(event):
+                check_nothing_is_lost(event, self.plan)
                 self.clock.start()  # starting the workers says nothing about the pace
                 flight = self.engine.launch(event)
                 dispatcher.release(event)

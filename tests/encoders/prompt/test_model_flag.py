@@ -317,12 +317,27 @@ def test_the_other_commands_and_readers_take_a_pipelines_columns(tmp_path, saved
 
 
 @pytest.mark.parametrize(
-    ("family", "flags", "warning"),
+    ("family", "flags", "cause"),
     [
         ("Z-Image", ["--vae", "none", "--text", "q={}"], "text.q is a part of a Z-Image pipeline"),
         ("Wan", ["--vae", "none", "--text", "t={}/text_encoder"], "text.t is a part of a Wan pipeline"),
-        ("FLUX.1", ["--vae", "none", "--text", "t={}/text_encoder_2", "--set", "text.t.max_length=512"], "FLUX.1"),
         ("ERNIE-Image", ["--vae", "{}"], "normalises latents in another way"),
+    ],
+)
+def test_a_near_miss_by_default_stops_and_can_be_chosen(tmp_path, saved, cli, source, family, flags, cause):
+    flags = [flag.format(saved(family)) for flag in flags]
+    command = "encode", source, "--out", tmp_path / "out", *flags, "--size", 64, *CPU
+    err = cli(*command, status=2).err
+    assert cause in err
+    assert f"use --model {saved(family)}" in err
+    assert not list(tmp_path.glob("out/*.tar"))
+    cli(*command, *err.split()[-2:])
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "warning"),
+    [
+        ("FLUX.1", ["--vae", "none", "--text", "t={}/text_encoder_2", "--set", "text.t.max_length=512"], "FLUX.1"),
         ("Qwen-Image", ["--vae", "{}/vae"], "vae is a part of a Qwen-Image pipeline"),
         ("SD 1.5", ["--vae", "{}", "--text", "clip={}"], None),
         ("FLUX.1", ["--recipe", "flux", "--vae", "{}", "--text", "clip={}", "--text", "t5={}"], None),

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Mapping
 
 from wdsprep.dataset.columns import LABEL, RECORD, Role, with_role
-from wdsprep.media.images.spec import ImageSpec
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch
 from wdsprep.sources.kinds import REVISIT, VOID
@@ -14,7 +13,6 @@ from wdsprep.text import counted, first_few
 
 _LONGEST_CAPTION = 120
 _WORDS_OF_A_SENTENCE = 4
-_USUAL_ASPECT = 2  # few photos are longer than this
 
 
 def _caption_origin(plan: Plan, found: str) -> str:
@@ -66,24 +64,13 @@ def _fields_like_captions(batch: Batch) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _has_too_coarse_buckets(image: ImageSpec) -> bool:
-    if not image.buckets or image.buckets.sizes or image.buckets.max_aspect < _USUAL_ASPECT:
-        return False
-    return all(not 1 < max(size) / min(size) < _USUAL_ASPECT for size in image.sizes)
-
-
 def doubts_about(plan: Plan, batch: Batch) -> list[str]:
     """Warnings of what the user is unlikely to have meant."""
-    doubts, image = [], plan.recipe.image
+    doubts = []
     found_no_captions = not with_role(plan.columns, Role.CAPTION) and plan.recipe.source.store_captions is None
     if found_no_captions and (names := _fields_like_captions(batch)):
         doubts.append(
             f"no captions are stored, but the metadata has sentences in {first_few(names)}. To use them, add "
             "--caption-col FIELD, or --set source.captions=FIELD,FIELD for several"
-        )
-    if image.buckets and not plan.recipe.model and _has_too_coarse_buckets(image):  # a pipeline chooses its own step
-        doubts.append(
-            f"in steps of {image.buckets.step} px, no bucket of this size has the shape of a usual photo, so most are "
-            "cut to a square. Choose a smaller step, as in --set image.buckets.step=16"
         )
     return doubts
