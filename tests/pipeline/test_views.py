@@ -182,6 +182,16 @@ def test_the_latent_of_a_control_with_another_shape_is_that_of_a_job_of_its_own(
         assert kit.distance(sample["ref_latent"], expected) < 1e-5
 
 
+def test_datasets_merge_only_if_they_cut_a_pair_alike(pairs, encode, cli, tmp_path):
+    def encoded(**view):
+        return encode(pairs, {"vae": "none", "views.ref": {"file": "ref.png", "store": "pixels"} | view})
+
+    usual = encoded()
+    cli("remix", usual, encoded(aligned=True, max_stretch=0), "--out", tmp_path / "merged")
+    said = cli("remix", usual, encoded(max_stretch=0), "--out", tmp_path / "refused", status=2)
+    assert "differs in its views.ref.max_stretch" in said.err
+
+
 def masks():
     grey = kit.picture(5, (64, 32)).convert("L")
     with_alpha = Image.merge("RGBA", [*kit.picture(6, (64, 32)).split(), grey])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tarfile
 
 import kit
@@ -114,6 +115,16 @@ def test_a_dataset_with_views_keeps_its_rules_when_it_gets_another_source(root, 
     result = wdsprep.prepare(more, root / "views", recipe=record.VIEWS, **record.OPTIONS)
     assert (result.complete, result.skipped) == (True, {"no_view": 1, "other_aspect": 1})
     assert kit.digests(root / "views") == stored
+
+
+@since_remix
+def test_a_dataset_with_views_needs_no_pictures_for_a_recipe_that_only_adds_text(root):
+    shutil.rmtree(root / "masked")
+    recipe = record.VIEWS | {"text": record.VIEWS["text"] | {"u": record.VIEWS["text"]["t"]}}
+    assert wdsprep.prepare(root / "views", root / "new", recipe=recipe, **record.OPTIONS).samples == 8
+    for ours, old in zip(kit.samples(root / "new"), kit.samples(root / "views"), strict=True):
+        np.testing.assert_array_equal(ours["mask_weights"], old["mask_weights"])
+        assert "u_hidden" in ours
 
 
 @pytest.mark.parametrize("view", [{"file": "a.png", "aligned": False}, {"file": "a.png"}, {"store": "weights"}])

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 from wdsprep.dataset.columns import Column, Role, with_role
 from wdsprep.dataset.manifest import Manifest, ModelRecord
 from wdsprep.errors import UsageError
+from wdsprep.media.images.views import USUAL_STRETCH
 from wdsprep.records import MAIN
 from wdsprep.text import first_few
 
 # These fields of a recipe change an encoder's output, and neither the column nor the model's record states them.
 _UNSTATED_FIELDS = ("options", "timm_arguments")
 # These fields of a view say how its pixels are read or stored, or which samples have it, and not which they are.
-_NOT_OF_THE_CUT = ("draft", "keep", "store", "optional", "max_stretch")
+_NOT_OF_THE_CUT = ("draft", "keep", "store", "optional")
 _PATH_IN_A_NAME = re.compile(r"(^|(?<=[:/]))~?/[^:]*")
 
 Meaning = dict[str, Any]  # by aspect, such as "shape" or "model's revision"
@@ -77,13 +78,22 @@ def _recipe_entry(recipe: Mapping[str, Any], encoder: str) -> Mapping[str, Any]:
     return recipe.get("vae") or {}
 
 
+def _without_what_only_skips(view: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A view that skips more files than usual cuts those that it keeps as usual."""
+    is_strict = view.get("aligned") is not None or view.get("store") == "weights" or not view.get("file")
+    if not is_strict:
+        return view
+    stretch = max(view.get("max_stretch", 0), USUAL_STRETCH)
+    return {**view, "aligned": False if view.get("aligned") is False else None, "max_stretch": stretch}
+
+
 def _cut(recipe: Mapping[str, Any], view: str) -> Meaning:
     """How a view's pixels were cut. What another view leaves open is as it is in the main one."""
     sections = {"image": recipe.get("image", {})}
     if view != MAIN:
-        sections[f"views.{view}"] = recipe.get("views", {}).get(view, {})
+        sections[f"views.{view}"] = _without_what_only_skips(recipe.get("views", {}).get(view, {}))
     return {
-        f"{section}.{name}": value is not False if name == "aligned" else value
+        f"{section}.{name}": value
         for section, fields in sections.items()
         for name, value in fields.items()
         if name not in _NOT_OF_THE_CUT

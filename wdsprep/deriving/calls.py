@@ -9,6 +9,7 @@ from wdsprep.deriving.recipe import RecipeName, resolve_recipe
 from wdsprep.errors import UsageError
 from wdsprep.jobs.outcome import Result
 from wdsprep.recipe import Recipe
+from wdsprep.recipe.loading import going_on_from, load_recipe
 from wdsprep.run.job import EncodeJob
 from wdsprep.run.options import Options
 
@@ -33,7 +34,10 @@ def jobs_for(
     for side, own in sources_by_side(sources, out, kind).items():
         folder = f"{out.rstrip('/')}/{side}" if side else out
         parents = find_parents(own, folder, kind)
-        jobs[side] = _job(own, parents, folder, named or resolve_recipe(parents, None, changes), options)
+        recipe = named or resolve_recipe(parents, None, changes)
+        if named and parents:
+            recipe = going_on_from(load_recipe(parents[0].manifest.recipe), named)
+        jobs[side] = _job(own, parents, folder, recipe, options)
     return jobs
 
 

@@ -18,6 +18,7 @@ from wdsprep.media.images.spec import (
 )
 from wdsprep.records import MAIN, Size, Spec, picture_name
 
+USUAL_STRETCH = 0.05
 _OWN_FIELDS = {"file", "aligned", "max_stretch", "optional", "store"}
 _STEPS = 64, 32, 16, 8
 _STEPS_IN_A_SIDE = 8
@@ -39,7 +40,7 @@ class ViewSpec(Spec):
 
     file: Annotated[str, StringConstraints(min_length=1)] | None = None
     aligned: bool | None = None  # None aligns each file that has the main image's shape
-    max_stretch: float = Field(default=0.05, ge=0, le=1)
+    max_stretch: float = Field(default=USUAL_STRETCH, ge=0, le=1)
     optional: bool | None = None  # None is true for a mask
     store: Literal["latent", "weights", "pixels"] = "latent"
     size: SizeField | None = None
