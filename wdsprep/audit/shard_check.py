@@ -8,14 +8,14 @@ import numpy as np
 
 from wdsprep.dataset.codecs.arrays import from_npy
 from wdsprep.dataset.codecs.members import decode_column
-from wdsprep.dataset.columns import RECORD, Column, Role
+from wdsprep.dataset.columns import RECORD, Column, Role, sized_columns
 from wdsprep.dataset.files import DamagedFile
 from wdsprep.dataset.index import repeats_in
 from wdsprep.dataset.manifest import ShardEntry
 from wdsprep.dataset.opening import open_uncached
 from wdsprep.dataset.shard import bucket_name
 from wdsprep.dataset.shard_reader import ShardReader
-from wdsprep.dataset.view_sizes import NO_SIZE, count_showings, count_view_buckets, size_of, sized_columns
+from wdsprep.dataset.view_sizes import NO_SIZE, count_showings, count_view_buckets, size_of
 from wdsprep.errors import describe
 from wdsprep.records import MAIN, Size
 

@@ -123,3 +123,12 @@ def main_latent(columns: Iterable[Column]) -> Column | None:
 
 def with_role(columns: Iterable[Column], *roles: Role) -> list[Column]:
     return [column for column in columns if column.role in roles]
+
+
+def sized_columns(columns: Iterable[Column]) -> list[Column]:
+    """For each view but the main one whose size may vary, or that may be absent, a column that shows that size."""
+    by_view: dict[str | None, Column] = {}
+    for column in with_role(columns, Role.LATENT, Role.WEIGHTS, Role.IMAGE):
+        if column.view != MAIN:
+            by_view.setdefault(column.view, column)
+    return [column for column in by_view.values() if column.optional or not column.is_array or None in column.shape]

@@ -17,8 +17,8 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from wdsprep.dataset.codecs.arrays import Member
-from wdsprep.dataset.columns import RECORD, REPEATS, Column, name_in_tar
-from wdsprep.dataset.view_sizes import size_of, sized_columns
+from wdsprep.dataset.columns import RECORD, REPEATS, Column, name_in_tar, sized_columns
+from wdsprep.dataset.view_sizes import size_of
 from wdsprep.records import MAIN, Size
 from wdsprep.storage import tar
 

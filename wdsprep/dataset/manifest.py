@@ -1,12 +1,13 @@
 """manifest.json, which describes a complete dataset."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, field_validator
 
 from wdsprep.dataset import layout
-from wdsprep.dataset.columns import RECORD, Column, main_latent
+from wdsprep.dataset.columns import RECORD, Column, main_latent, sized_columns
 from wdsprep.dataset.migrations.stored import manifest_as_today
 from wdsprep.errors import UsageError, describe
 
@@ -188,6 +189,14 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     @property
     def total_bytes(self) -> int:
         return sum(shard.total_bytes for shard in self.shards)
+
+    @property
+    def absent_views(self) -> Counter[str]:
+        """How many samples lack each optional view."""
+        views, counts = [str(column.view) for column in sized_columns(self.columns.values())], Counter[str]()
+        for sizes, count in (item for shard in self.shards for item in shard.view_buckets.items()):
+            counts.update({view: count for view, size in zip(views, sizes.split()[1:], strict=True) if size == "0x0"})
+        return counts
 
     @property
     def has_repeats(self) -> bool:

@@ -9,12 +9,11 @@ import numpy as np
 
 from wdsprep.dataset import checked
 from wdsprep.dataset.codecs.members import Fetched, UnreadArray
-from wdsprep.dataset.columns import Column
+from wdsprep.dataset.columns import Column, sized_columns
 from wdsprep.dataset.files import Files, Mismatch, damaged
 from wdsprep.dataset.index import TarIndex
 from wdsprep.dataset.manifest import Shard, columns_by_tar
 from wdsprep.dataset.tar_reader import TarReader
-from wdsprep.dataset.view_sizes import sized_columns
 from wdsprep.storage.tar import BLOCK
 
 RawSample = tuple[str, list[bytes]]  # a KEY, and the bytes of some members

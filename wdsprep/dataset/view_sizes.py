@@ -2,24 +2,14 @@
 
 import io
 from collections import Counter
-from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from wdsprep.dataset.codecs.arrays import ArrayView, Member, npy_data_start, parse_npy_header
-from wdsprep.dataset.columns import Column, Role, with_role
-from wdsprep.records import MAIN, Size
+from wdsprep.dataset.columns import Column
+from wdsprep.records import Size
 
 NO_SIZE = 0, 0  # of a view that a sample lacks
-
-
-def sized_columns(columns: Iterable[Column]) -> list[Column]:
-    """For each view but the main one whose size may vary, or that may be absent, a column that shows that size."""
-    by_view: dict[str | None, Column] = {}
-    for column in with_role(columns, Role.LATENT, Role.WEIGHTS, Role.IMAGE):
-        if column.view != MAIN:
-            by_view.setdefault(column.view, column)
-    return [column for column in by_view.values() if column.optional or not column.is_array or None in column.shape]
 
 
 def size_of(column: Column, member: Member) -> Size:
@@ -57,11 +47,3 @@ def count_showings(sizes: np.ndarray, repeats: np.ndarray | None) -> dict[str, i
     for name, count in zip(_names(sizes), repeats.tolist(), strict=True):
         counts[name] += count
     return dict(sorted(counts.items()))
-
-
-def count_absent(columns: Iterable[Column], view_buckets: Iterable[Mapping[str, int]]) -> Counter[str]:
-    """How many samples lack each view. `view_buckets` has each shard's."""
-    views, counts = [str(column.view) for column in sized_columns(columns)], Counter[str]()
-    for sizes, count in (item for shard in view_buckets for item in shard.items()):
-        counts.update({view: count for view, size in zip(views, sizes.split()[1:], strict=True) if size == "0x0"})
-    return counts

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from wdsprep.dataset.columns import sized_columns
 from wdsprep.dataset.manifest import Manifest, Shard
-from wdsprep.dataset.view_sizes import sized_columns
 from wdsprep.records import MAIN
 
 

@@ -7,10 +7,8 @@ from collections.abc import Mapping, Sequence
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import Column
 from wdsprep.dataset.manifest import Manifest, columns_by_tar
-from wdsprep.dataset.view_sizes import count_absent
 from wdsprep.jobs.outcome import Result, describe_failures
 from wdsprep.jobs.progress import Totals
-from wdsprep.pipeline.stages.items import UNALIGNED, UNMASKED
 from wdsprep.records import Failure
 from wdsprep.sources import NOT_NAMED
 from wdsprep.sources.remarks import describe_remark
@@ -43,8 +41,8 @@ def _note(name: str, count: int) -> str:
     encoder, _, what = name.rpartition("_")
     generic = {"cut": f"had their caption cut for {encoder}", "widened": f"needed a wider type in {encoder}"}
     generic["missing"] = f"lack the caption {encoder}, which is then empty"
-    generic[UNMASKED] = f"have no file for the mask {encoder}, so their weights are 1"
-    generic[UNALIGNED] = f"have another aspect ratio in the view {encoder}, which is then cut on its own"
+    generic["unmasked"] = f"have no file for the mask {encoder}, so their weights are 1"
+    generic["unaligned"] = f"have another aspect ratio in the view {encoder}, which is then cut on its own"
     return f"{count:,} samples {_NOTES.get(name) or generic.get(what, name)}."
 
 
@@ -62,8 +60,7 @@ def describe_size(manifest: Manifest) -> str:
 
 def describe_notes(manifest: Manifest) -> list[str]:
     lines = [_note(name, count) for name, count in manifest.notes.items() if name not in manifest.examples]
-    absent = count_absent(manifest.columns.values(), (shard.view_buckets for shard in manifest.shards))
-    lines += [f"{count:,} samples lack the view {view}." for view, count in absent.items()]
+    lines += [f"{count:,} samples lack the view {view}." for view, count in manifest.absent_views.items()]
     if manifest.has_repeats:
         showings = sum(sum(shard.showings_by_sizes.values()) for shard in manifest.shards)
         lines.append(f"With their repeats, an epoch of wdsprep.Loader has {counted(showings, 'sample')}.")
