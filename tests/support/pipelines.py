@@ -243,7 +243,7 @@ def _qwen_edit(kind):
 
 def _qwen21():
     config = {"in_channels": 4, "out_channels": 4, "context_in_dim": WIDTH, "axes_dims_rope": (4, 2, 2)}
-    images, videos = tf.Qwen2VLImageProcessor(), tf.Qwen3VLVideoProcessor()
+    images, videos = tf.Qwen2VLImageProcessor(patch_size=16), tf.Qwen3VLVideoProcessor()
     return recent("QwenImage21Pipeline"), {
         "text_encoder": _qwen3_vl(tf.Qwen3VLForConditionalGeneration),
         "processor": tf.Qwen3VLProcessor(images, chat_tokenizer(), videos, chat_template=CHAT),

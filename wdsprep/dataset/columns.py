@@ -80,6 +80,16 @@ class Column:
     def is_array(self) -> bool:
         return self.member != self.name
 
+    @property
+    def views(self) -> list[str]:
+        """All that it is made from. A text encoder may have seen several."""
+        return self.settings.get("views") or ([self.view] if self.view else [])
+
+    @property
+    def empty_of(self) -> str | None:
+        """The column for which this one stands in when a sample's caption is dropped."""
+        return self.settings.get("empty_of")
+
     def mirrored(self) -> "Column":
         """The same column for the flipped image."""
         return dataclasses.replace(self, member=f"{self.name}_flip.npy", mirrors=self.name)

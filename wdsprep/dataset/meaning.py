@@ -125,8 +125,9 @@ def column_meaning(manifest: Manifest, name: str, combination: Combination) -> M
         entry = _recipe_entry(manifest.recipe, column.encoder)
         meaning |= {field: entry.get(field) or None for field in _UNSTATED_FIELDS}
     meaning |= {**column.settings, **_form(column, combination)}
-    if column.view and combination is Combination.MERGE:
-        meaning |= _cut(manifest.recipe, column.view)
+    if combination is Combination.MERGE:
+        for view in column.views:
+            meaning |= _cut(manifest.recipe, view)
     return meaning
 
 

@@ -6,9 +6,11 @@ from wdsprep.dataset.columns import Column, Role
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.migrations.runs import known_faults
 from wdsprep.encoders import SECTIONS
+from wdsprep.encoders.prompt import NAME as PROMPT
 from wdsprep.errors import UsageError
 from wdsprep.media.images.spec import View
 from wdsprep.recipe import Recipe
+from wdsprep.recipe.controls import rescaled_for_text
 from wdsprep.recipe.loading import load_recipe
 from wdsprep.records import MAIN
 
@@ -55,7 +57,7 @@ def kept_encoders(recipe: Recipe, manifest: Manifest) -> list[str]:
         entry.name
         for entry in recipe.encoder_entries()
         if entry in old.encoder_entries()
-        and (entry.view in views or not entry.spec.reads_pixels)
+        and entry.seen_views <= views
         and not (has_new_captions and entry.spec.reads_captions)
     ]
 
@@ -98,12 +100,14 @@ def kept_columns(recipe: Recipe, manifest: Manifest) -> list[Column]:
 
 def _views_to_encode(recipe: Recipe, kept: Sequence[Column]) -> set[str]:
     encoders = {column.encoder for column in kept}
-    return {x.view for x in recipe.encoder_entries() if x.spec.reads_pixels and x.name not in encoders}
+    return {view for x in recipe.encoder_entries() if x.name not in encoders for view in x.seen_views}
 
 
 def usable_crops(recipe: Recipe, kept: Sequence[Column]) -> list[Column]:
     """The kept PNGs that have the very pixels which a new encoder is to see."""
     views = _views_to_encode(recipe, kept)
+    if not any(column.encoder == PROMPT for column in kept):
+        views.difference_update(rescaled_for_text(recipe))
     return [x for x in kept if x.role is Role.IMAGE and x.member.endswith("png") and x.view in views]
 
 

@@ -9,7 +9,7 @@ from wdsprep.deriving.kept import NOT_INHERITED, has_a_fixed_crop, kept_encoders
 from wdsprep.deriving.parents import Parent
 from wdsprep.errors import UsageError
 from wdsprep.media.images.spec import WHITE
-from wdsprep.recipe import Recipe
+from wdsprep.recipe import Recipe, controls
 from wdsprep.recipe.loading import going_on_from, load_recipe
 from wdsprep.recipe.pipeline_defaults import with_pipeline_defaults
 
@@ -47,17 +47,35 @@ def _for_a_pipeline(fields: dict[str, Any], manifest: Manifest) -> dict[str, Any
     return fields | {"image": load_recipe(manifest.recipe).image.model_dump(exclude_defaults=True)}
 
 
+def _with_controls_left_open(fields: dict[str, Any], stored: Recipe) -> dict[str, Any]:
+    """A text encoder that saw all the controls is to see a new one too. A choice among them stays."""
+    if stored.prompt and list(stored.prompt.views) == controls.usual_controls(stored):
+        return fields | {"prompt": fields["prompt"] | {"view": None}}
+    return fields
+
+
+def _inherited_recipe(manifest: Manifest, stored: Recipe, changes: Sequence[tuple[str, Any]]) -> Recipe:
+    fields, sections = inherited_fields(manifest), {path.partition(".")[0] for path, _ in changes}
+    if sections.isdisjoint(("model", "views", "prompt")):  # the stored recipe is whole, and needs no pipeline at hand
+        return load_recipe(fields, changes)
+    fields = _with_controls_left_open(fields, stored)
+    if "model" in sections:
+        return with_pipeline_defaults(load_recipe(_for_a_pipeline(fields, manifest), changes))
+    return controls.with_control_defaults(load_recipe(fields, changes))
+
+
 def resolve_recipe(parents: Sequence[Parent], recipe: RecipeName, changes: Iterable[tuple[str, Any]]) -> Recipe:
     changes = list(changes)
     if not parents:
         return with_pipeline_defaults(load_recipe(recipe, changes))
     manifest = parents[0].manifest
-    if recipe is not None:
-        return going_on_from(load_recipe(manifest.recipe), with_pipeline_defaults(load_recipe(recipe, changes)))
-    fields = inherited_fields(manifest)
-    if "model" in dict(changes):
-        resolved = with_pipeline_defaults(load_recipe(_for_a_pipeline(fields, manifest), changes))
-    else:  # the stored recipe is whole, so its pipeline need not be at hand
-        resolved = load_recipe(fields, changes)
-    _check_consent(resolved, manifest, dict(changes))
+    stored = load_recipe(manifest.recipe)
+    if recipe is None:
+        resolved = _inherited_recipe(manifest, stored, changes)
+        _check_consent(resolved, manifest, dict(changes))
+    else:
+        resolved = going_on_from(stored, with_pipeline_defaults(load_recipe(recipe, changes)))
+    asks_more_of_the_pipeline = resolved.model != stored.model or (resolved.prompt and not stored.prompt)
+    if asks_more_of_the_pipeline or controls.control_names(stored):  # else it never had a control, and may be copied
+        controls.check_has_control(resolved)
     return resolved

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from wdsprep.dataset.columns import Column, Role
 from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.encoders.forms import LIBRARY, Form
-from wdsprep.media.images.spec import View
+from wdsprep.media.images.spec import ImageSpec, View
 from wdsprep.records import Size, Spec
 
 if TYPE_CHECKING:
@@ -43,6 +43,8 @@ class Rows:
     names: Sequence[str] = ()  # for errors
     further_captions: Sequence[list[str]] = ()  # the samples' second captions, then their third, and so on
     is_unconditional: bool = False  # the captions are empty, and stand for the input that guidance steers away from
+    is_first_caption: bool = True  # if not, these samples have been prepared with another caption already
+    pictures: Mapping[str, Sequence[np.ndarray]] = field(default_factory=dict)  # of each view that the encoder sees
 
 
 @dataclass(slots=True)
@@ -62,13 +64,18 @@ class EncoderSpec(Spec):
         """MODULE:CLASS of its `Encoder`. That module imports torch, so it is loaded only by `bind`."""
         raise NotImplementedError
 
-    def bind(self, name: str, view: View, pinned: str | None = None) -> Encoder:
+    def bind(self, name: str, view: View, pinned: str | None = None, *further_views: View) -> Encoder:
         """`pinned` is the model's revision in an earlier run."""
-        return pkgutil.resolve_name(self.encoder_class)(name, self, view, pinned)
+        return pkgutil.resolve_name(self.encoder_class)(name, self, view, pinned, *further_views)
 
     @property
     def reads_pixels(self) -> bool:
         return True
+
+    @property
+    def further_views(self) -> tuple[str, ...]:
+        """The names of the views that it sees beside its own."""
+        return ()
 
     @property
     def reads_captions(self) -> bool:
@@ -92,6 +99,7 @@ class Encoder(ABC):
     model: ModelRecord
     view: View | None = None  # whose pixels it reads; with None, it reads captions
     further_views: Sequence[View] = ()  # it also sees those of these that a sample has
+    own_scale: ImageSpec | None = None  # it sees what its views show scaled by this, straight from their files
     has_weights = True
     forms: Sequence[Form] = (LIBRARY,)  # the likeliest to be fastest comes first
     takes_form_flag = False  # `--form` speaks of it
@@ -103,6 +111,11 @@ class Encoder(ABC):
     multiple = 1  # both sides of an image must divide by it
     tolerance = 0.05  # of a narrow precision, as the relative L2 distance to fp32
     unsafe_precisions: tuple[str, ...] = ()  # they miss the tolerance on too few samples for the first check to see
+
+    @property
+    def views(self) -> list[View]:
+        """All that it sees."""
+        return [self.view, *self.further_views] if self.view else []
 
     @property
     def of_one_caption(self) -> Encoder:

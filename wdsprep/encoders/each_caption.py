@@ -24,11 +24,14 @@ def _marked(tensor: str, number: int) -> str:
 
 
 def by_caption(tensors: Mapping[str, T], encoder: str) -> list[Mapping[str, T]]:
-    """A batch's tensors as this encoder takes them for its first caption, its second, and so on."""
+    """A batch's tensors as this encoder takes them for its first caption, its second, and so on.
+
+    What it prepares for the first caption alone serves the others too.
+    """
     own = [name for name in tensors if name.startswith(f"{encoder}/")]
     turns = [tensors]
     while own and _marked(own[0], len(turns)) in tensors:
-        turns.append({**tensors, **{name: tensors[_marked(name, len(turns))] for name in own}})
+        turns.append({**tensors, **{name: tensors.get(_marked(name, len(turns)), tensors[name]) for name in own}})
     return turns
 
 
@@ -38,7 +41,7 @@ class EachCaption(Encoder):
     def __init__(self, inner: Encoder, count: int) -> None:
         self._inner, self._numbers = inner, range(count)
         self.name, self.section, self.view = inner.name, inner.section, inner.view
-        self.further_views, self.has_weights = inner.further_views, inner.has_weights
+        self.further_views, self.own_scale, self.has_weights = inner.further_views, inner.own_scale, inner.has_weights
 
     @property
     def of_one_caption(self) -> Encoder:
@@ -49,7 +52,9 @@ class EachCaption(Encoder):
         self.model = self._inner.model
 
     def columns(self) -> list[Column]:
-        return [column.of_caption(number) for number in self._numbers for column in self._inner.columns()]
+        """One that depends on no caption, such as the empty instruction's, comes only once."""
+        own = self._inner.columns()
+        return own + [x.of_caption(number) for number in self._numbers[1:] for x in own if x.caption is not None]
 
     def check_caption(self, caption: str) -> None:
         self._inner.check_caption(caption)
@@ -58,7 +63,7 @@ class EachCaption(Encoder):
         inputs, notes = Inputs(), Counter[str]()
         further = rows.further_captions or [rows.captions] * (len(self._numbers) - 1)
         for number, captions in enumerate([rows.captions, *further]):
-            own = self._inner.prepare(dataclasses.replace(rows, captions=captions))
+            own = self._inner.prepare(dataclasses.replace(rows, captions=captions, is_first_caption=number == 0))
             inputs.tensors |= {_marked(name, number): tensor for name, tensor in own.tensors.items()}
             inputs.arrays |= {numbered(name, number): arrays for name, arrays in own.arrays.items()}
             notes.update(own.notes)

@@ -89,6 +89,10 @@ class EncoderEntry(NamedTuple):
     spec: EncoderSpec
     view: str = MAIN  # which it sees, if it reads pixels
 
+    @property
+    def seen_views(self) -> set[str]:
+        return {self.view, *self.spec.further_views} if self.spec.reads_pixels else set()
+
 
 class Recipe(_WithSections):
     views: Annotated[dict[Annotated[str, AfterValidator(_view_name)], ViewSpec], BeforeValidator(_without_removed)] = {}
@@ -110,9 +114,12 @@ class Recipe(_WithSections):
     def _prompt_has_a_model(self) -> "Recipe":
         if not self.model and self.prompt not in (None, PromptSpec()):
             raise ValueError("`prompt` speaks of a pipeline, and there is none; name it with --model")
-        seen = self.prompt and self.prompt.view
-        if seen and (seen not in self.views or self.views[seen].store == "weights"):
-            raise ValueError(f"prompt.view is {seen}, and no view of that name holds a picture")
+        seen = self.prompt.views if self.prompt else ()
+        for name in seen:
+            if name not in self.views or self.views[name].store == "weights":
+                raise ValueError(f"prompt.view names {name}, and no view of that name holds a picture")
+            if seen.count(name) > 1:
+                raise ValueError(f"prompt.view names {name} twice")
         return self
 
     @model_validator(mode="after")
@@ -158,7 +165,7 @@ class Recipe(_WithSections):
             entries += [EncoderEntry(f"{name}_latent", "vae", self.vae, name) for name in latent_views]
         if self.model and self.prompt:
             prompt = PipelinePrompt(model=self.model, **dict(self.prompt))
-            entries.append(EncoderEntry(NAME, "prompt", prompt, prompt.view or MAIN))
+            entries.append(EncoderEntry(NAME, "prompt", prompt, next(iter(prompt.views), MAIN)))
         for section in SECTIONS:
             entries += [EncoderEntry(name, f"{section}.{name}", spec) for name, spec in getattr(self, section).items()]
         return entries
@@ -178,7 +185,7 @@ class Recipe(_WithSections):
         views, entries = self.all_views(), [entry for entry in self.encoder_entries() if entry.name not in without]
         encoders = []
         for name, _, spec, view in entries:
-            encoder = spec.bind(name, views[view], (pins or {}).get(name))
+            encoder = spec.bind(name, views[view], (pins or {}).get(name), *(views[x] for x in spec.further_views))
             if spec.reads_captions and self.source.caption_count > 1:
                 encoder = EachCaption(encoder, self.source.caption_count)
             encoders.append(encoder)

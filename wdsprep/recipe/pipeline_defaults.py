@@ -1,4 +1,4 @@
-"""Fills in what a recipe with a `model` leaves open: the VAE, the size and the buckets."""
+"""Fills in what a recipe with a `model` leaves open: the VAE, the size, the buckets and how controls are taken."""
 
 import math
 from typing import TYPE_CHECKING, Any
@@ -9,9 +9,11 @@ from wdsprep.encoders.model_names import split_file, split_revision
 from wdsprep.encoders.prompt.index import PipelineIndex
 from wdsprep.encoders.vae import VaeSpec, find_vae
 from wdsprep.errors import UsageError
-from wdsprep.media.images.spec import View
+from wdsprep.media.images import references
+from wdsprep.media.images.spec import WITHOUT_BUCKETS, View
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.bucket_step import with_fitting_step
+from wdsprep.recipe.controls import with_control_defaults
 from wdsprep.recipe.loading import load_recipe
 from wdsprep.records import Size
 
@@ -78,7 +80,7 @@ def _step(size: Size, multiple: int) -> int:
 def _image(index: PipelineIndex, recipe: Recipe, stride: int, multiple: int) -> dict[str, Any]:
     fields = recipe.image.model_dump(exclude_unset=True)
     size = fields.setdefault("size", index.native_size(stride))
-    if recipe.image.crop not in ("none", "wide"):
+    if recipe.image.crop not in WITHOUT_BUCKETS:
         fields.setdefault("buckets", {})
     if fields.get("buckets") is not None:
         fields["buckets"].setdefault("step", _step(size, multiple))
@@ -99,6 +101,8 @@ def _set_steps_of_views(fields: dict[str, Any], recipe: Recipe, multiple: int) -
     """A view of another size gets the buckets that a job of that size would."""
     has_own_step = recipe.image.buckets and "step" in recipe.image.buckets.model_fields_set
     for name, view in recipe.views.items():
+        if view.crop in references.RULES:
+            continue
         buckets = fields["views"][name].get("buckets")
         if buckets is None and (view.aligned is not False or not view.file) and not has_own_step:
             buckets = recipe.image.buckets.model_dump(exclude_unset=True) if recipe.image.buckets else {}
@@ -106,16 +110,6 @@ def _set_steps_of_views(fields: dict[str, Any], recipe: Recipe, multiple: int) -
                 continue
         if isinstance(buckets, dict):
             fields["views"][name]["buckets"] = {"step": _step(view.size or fields["image"]["size"], multiple)} | buckets
-
-
-def _view_to_edit(recipe: Recipe) -> str | None:
-    """The one named control, or else the only one with a file."""
-    names = [name for name, view in recipe.views.items() if view.file and view.store != "weights"]
-    if "control" in names:
-        return "control"
-    if len(names) > 1:
-        raise UsageError(f"the text encoder sees one picture; choose with --set prompt.view={' or '.join(names)}")
-    return next(iter(names), None)
 
 
 def _widest_aspect(index: PipelineIndex, recipe: Recipe, multiple: int) -> float | None:
@@ -153,8 +147,6 @@ def with_pipeline_defaults(recipe: Recipe) -> Recipe:
     fields = recipe.model_dump(exclude_unset=True)
     fields["image"] = _image(index, recipe, stride, multiple)
     _set_steps_of_views(fields, recipe, multiple)
-    if index.family.sees_picture and recipe.prompt and not recipe.prompt.view:
-        fields["prompt"] = recipe.prompt.model_dump(exclude_unset=True) | {"view": _view_to_edit(recipe)}
     if recipe.vae:
         fields["vae"] = _vae(index, recipe.model, recipe.vae)
     filled = load_recipe(fields)
@@ -164,4 +156,4 @@ def with_pipeline_defaults(recipe: Recipe) -> Recipe:
     for view in filled.all_views().values():
         if view.store == "latent":
             _check_sizes(index, view, multiple)
-    return filled
+    return with_control_defaults(filled)

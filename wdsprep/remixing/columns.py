@@ -15,16 +15,16 @@ def _for_other_captions(column: Column, columns: Sequence[Column]) -> list[Colum
         return []
     by_caption: dict[int | None, list[Column]] = {}
     for other in with_role(columns, column.role):
-        if other.encoder == column.encoder:
+        if other.encoder == column.encoder and other.caption is not None:
             by_caption.setdefault(other.caption, []).append(other)
     place = by_caption[column.caption].index(column)
     return [outputs[place] for outputs in by_caption.values() if place < len(outputs)]
 
 
 def _companions(column: Column, columns: Sequence[Column]) -> list[Column]:
-    """Without these, the Loader could not decode the column, or would not flip or draw it with the others."""
-    needed = column.mirrors, column.range_of, column.settings.get("mask")
-    linked = [other for other in columns if other.name in needed or column.name in (other.mirrors, other.range_of)]
+    """Without these, the Loader could not decode the column, or would not flip, drop or draw it with the others."""
+    needed = column.mirrors, column.range_of, column.empty_of, column.settings.get("mask")
+    linked = [x for x in columns if x.name in needed or column.name in (x.mirrors, x.range_of, x.empty_of)]
     captions, latent = with_role(columns, Role.CAPTION), main_latent(columns)
     if column.caption is not None and len(captions) > 1:  # the texts tell which captions a sample has
         linked += captions
@@ -71,7 +71,7 @@ def _trim_views(fields: dict[str, Any], kept: Sequence[Column]) -> None:
     if not any(column.view == MAIN for column in with_role(kept, Role.IMAGE)):
         fields["image"]["keep"] = False
     for name, view in list(fields["views"].items()):
-        roles = {column.role for column in kept if column.view == name}
+        roles = {column.role for column in kept if name in column.views}
         if not roles:
             del fields["views"][name]
         elif Role.IMAGE not in roles:

@@ -20,7 +20,7 @@ from wdsprep.plan.namesakes import with_namesakes
 from wdsprep.plan.plan import Plan, by_source, check_unused, load_plan, refusal, save_plan
 from wdsprep.plan.standing import Standing
 from wdsprep.plugins import Plugin
-from wdsprep.recipe import Recipe
+from wdsprep.recipe import Recipe, controls
 from wdsprep.recipe.loading import going_on_from
 from wdsprep.records import Unit
 from wdsprep.sources import list_units
@@ -90,6 +90,7 @@ class Draft:
 
 
 def _new_draft(recipe: Recipe, named: Named, ledger: Ledger) -> Draft:
+    controls.check_has_control(recipe)
     units = with_namesakes(numbered(named.listing.units), [])
     plan = Plan(recipe, {}, [], named.listing.classes, units, named.join_version, named.names)
     plan = dataclasses.replace(

@@ -1,63 +1,17 @@
-"""The editing pipelines, which are called as a user would call them to edit a picture."""
+"""What a job of an editing pipeline needs, and what becomes of the datasets of earlier releases."""
 
-import inspect
 import shlex
-from unittest import mock
 
 import kit
 import numpy as np
 import pipelines
 import pytest
-import torch
-from PIL import Image, ImageOps
 
 import wdsprep
 from wdsprep import UsageError
 
 CAPTIONS = ["make it red", "", "把猫换成狗, " * 20 + "好"]
 FIELDS = {"image.size": 64, "image.buckets": None, "views.control.file": "source.png", "image.flip": True}
-
-
-class Reached(Exception):
-    pass
-
-
-def with_token_types(pipeline):
-    """Hands the processor's own `mm_token_type_ids` to the text encoder, as transformers 5 documents it."""
-    processor, types = pipeline.processor, []
-    process = type(processor).__call__
-
-    def noted(self, *arguments, **options):
-        inputs = process(self, *arguments, **options)
-        types.append(inputs["mm_token_type_ids"])
-        return inputs
-
-    processor.__class__ = type("Noting", (type(processor),), {"__call__": noted})
-    pipeline.text_encoder.register_forward_pre_hook(
-        lambda _, positional, named: (positional, named | {"mm_token_type_ids": types[-1]}), with_kwargs=True
-    )
-
-
-def denoiser_inputs(pipeline, caption, picture):
-    """The pipelines would scale the picture to a million pixels. Here they scale it to its own size."""
-    module, options = inspect.getmodule(pipeline), {"max_area": 64 * 64, "_auto_resize": False}
-    sides = getattr(module, "calculate_dimensions", None)
-    if sides:
-        options = {"true_cfg_scale": 1.0}
-
-    def small_sides(area, ratio):
-        return sides(64 * 64 if area == 1024 * 1024 else area, ratio)
-
-    def stop(**arguments):
-        raise Reached(arguments)
-
-    with (
-        mock.patch.object(module, "calculate_dimensions", small_sides, create=True),
-        mock.patch.object(pipeline.transformer, "forward", stop),
-        pytest.raises(Reached) as reached,
-    ):
-        pipeline(image=picture, prompt=caption, height=64, width=64, num_inference_steps=2, **options)
-    return reached.value.args[0]
 
 
 @pytest.fixture
@@ -70,31 +24,6 @@ def source(tmp_path):
     return kit.write_files(tmp_path / "in", files)
 
 
-@pytest.mark.parametrize("family", pipelines.EDITORS)
-@pytest.mark.slow
-def test_an_editing_pair_is_what_the_pipeline_feeds_its_denoiser(tmp_path, encode, cli, source, family):
-    pipeline = pipelines.build(family)
-    pipeline.save_pretrained(tmp_path / "pipeline")
-    out = encode(source, FIELDS | {"model": tmp_path / "pipeline"}, recipe=None)
-    if family != "FLUX.1 Kontext":
-        with_token_types(pipeline)
-        assert kit.manifest(out)["runtimes"][0]["forms"]["prompt"] == "lean"
-    samples = kit.samples(out)
-    assert len(samples) == len(CAPTIONS)
-    for sample in samples:
-        picture = Image.open(source / f"{CAPTIONS.index(sample['txt'])}.source.png")
-        for suffix, seen in (("", picture), ("_flip", ImageOps.mirror(picture))):
-            given = denoiser_inputs(pipeline, sample["txt"], seen)
-            hidden = sample.get(f"prompt_hidden{suffix}", sample["prompt_hidden"])
-            assert kit.distance(hidden, given["encoder_hidden_states"][0]) < 1e-3
-            control = torch.from_numpy(sample[f"control_latent{suffix}"]).float()
-            tokens = torch.nn.functional.pixel_unshuffle(control, 2).flatten(1).T
-            assert kit.distance(tokens, given["hidden_states"][0, -len(tokens) :]) < 1e-3
-    if family != "FLUX.1 Kontext":
-        assert kit.distance(sample["prompt_hidden"], sample["prompt_hidden_flip"]) > 3e-3  # so the picture does matter
-    cli("verify", out, "--deep", "--device", "cpu")
-
-
 def test_the_text_can_come_in_a_second_pass(tmp_path, encode, source):
     model = {"model": pipelines.saved(tmp_path / "pipeline", "Qwen-Image-Edit")}
     at_once = kit.samples(encode(source, FIELDS | model, recipe=None))
@@ -104,9 +33,26 @@ def test_the_text_can_come_in_a_second_pass(tmp_path, encode, source):
         assert kit.distance(ours["prompt_hidden_flip"], exact["prompt_hidden_flip"]) < 1e-3
 
 
-def test_an_encoder_that_sees_a_picture_needs_one(tmp_path, encode, source):
-    with pytest.raises(UsageError, match=r"sees the picture that is to be edited.*views\.control\.file"):
-        encode(source, {"model": pipelines.saved(tmp_path / "pipeline", "Qwen-Image-Edit")}, recipe=None)
+@pytest.mark.parametrize("family", ["FLUX.1 Kontext", "Qwen-Image-Edit"])
+def test_an_editing_pipeline_never_runs_without_a_control(tmp_path, cli, family):
+    photos = kit.write_files(tmp_path / "photos", {"0.jpg": kit.jpeg(0), "0.txt": "a cat"})
+    command = ["encode", photos, "--model", pipelines.saved(tmp_path / "model", family), "--out", tmp_path / "out"]
+    for flags in ([], ["--dry-run"], ["--set", "prompt=none"]):
+        assert "--set views.control.file=" in cli(*command, *flags, "--size", 64, "--device", "cpu", status=2).err
+    assert not list(tmp_path.glob("out/*.tar"))
+
+
+@pytest.mark.slow
+def test_a_kontext_dataset_without_a_control_can_still_be_used(tmp_path, encode, cli, monkeypatch):
+    """Version 0.2.0 made such datasets."""
+    photos = kit.write_files(tmp_path / "photos", {"0.jpg": kit.jpeg(0), "0.txt": "a cat"})
+    fields = {"model": pipelines.saved(tmp_path / "model", "FLUX.1 Kontext"), "image.size": 64}
+    with monkeypatch.context() as patch:
+        patch.setattr("wdsprep.recipe.controls.lacks_control", lambda _: False)
+        out = encode(photos, fields, recipe=None)
+    encode(photos, fields, recipe=None, out=out)
+    cli("verify", out, "--deep", "--device", "cpu")
+    assert len(list(wdsprep.Loader(encode(out, {"measure": True}, recipe=None), 1))) == 1
 
 
 class TestStatesWithoutRowsAndColumns:

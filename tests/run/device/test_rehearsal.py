@@ -6,6 +6,7 @@ runs out in the middle of the job.
 
 import json
 
+import editing
 import kit
 import models
 import numpy as np
@@ -34,12 +35,13 @@ def photos(tmp_path_factory):
     return kit.write_tar(tmp_path_factory.mktemp("photos") / "photos.tar", files)
 
 
-@pytest.fixture(scope="module")
-def pairs(tmp_path_factory):
+def write_edits(path, with_styles):
     files = {}
     for n, (caption, size) in enumerate(zip(CAPTIONS, SIZES, strict=True)):
         files |= {f"{n}.target.jpg": kit.jpeg(n, size), f"{n}.source.jpg": kit.jpeg(n + 20, size), f"{n}.txt": caption}
-    return kit.write_tar(tmp_path_factory.mktemp("pairs") / "pairs.tar", files)
+        if with_styles and n >= 3:  # so the check at the start sees no second control
+            files |= {f"{n}.style.jpg": kit.jpeg(n + 40, (80, 140)), f"{n}.txt": f"{caption} in this style"}
+    return kit.write_tar(path, files)
 
 
 def run_out_of_memory_once(patch):
@@ -130,11 +132,17 @@ def test_each_family(tmp_path, photos, rehearse, family):
     assert "fp32" not in runtime["precisions"].values()
 
 
-@pytest.mark.parametrize("family", pipelines.EDITORS)
+@pytest.mark.parametrize("family", editing.FAMILIES)
 @pytest.mark.slow
-def test_each_editing_family(tmp_path, pairs, rehearse, family):
+def test_each_editing_family(tmp_path, rehearse, family):
     fields = {"model": pipelines.saved(tmp_path / "model", family), "views.control.file": "source.jpg"}
-    assert "fp32" not in rehearse(pairs, BUCKETS | fields)["precisions"].values()
+    fields |= {"image.resample": "bicubic", "prompt.empty_instruction": family.startswith("Qwen")}
+    if family not in editing.TAKE_ONE:
+        fields |= {"views.control2.file": "style.jpg", "views.control2.optional": True}
+    if family == "Qwen-Image 2.1":  # its text encoder takes no smaller picture as it is
+        fields |= {"image.size": 64, "image.buckets": ["64x64", "128x64", "64x128"]}
+    edits = write_edits(tmp_path / "edits.tar", with_styles="views.control2.file" in fields)
+    assert "fp32" not in rehearse(edits, BUCKETS | fields)["precisions"].values()
 
 
 @pytest.mark.parametrize("kind", slow_but_for(["t5 text", "dinov2"], models.EVERY_KIND))

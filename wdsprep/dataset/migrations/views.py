@@ -1,10 +1,13 @@
 """In format 1, a sample needed every view's file, and an aligned file needed the main image's very aspect ratio.
 
 A file that was not aligned was cut to one size, and a photo whose alpha was its mask was laid on the background.
+A pipeline's controls were cut and scaled like any other view, and a text encoder saw one of them at most.
 """
 
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from wdsprep.media.images import references
 
 Json = Mapping[str, Any]
 
@@ -26,11 +29,30 @@ def recipe_as_today(recipe: Json) -> Json:
     return {**recipe, "views": views} if views else recipe
 
 
+def _controls_as_before(stored: Json, given: Json) -> Iterator[tuple[str, Any]]:
+    """Takes back what `recipe/controls.py` has filled in."""
+    views = given.get("views", {})
+    old = {name: view for name, view in stored["views"].items() if view["file"] and _STRICT.items() <= view.items()}
+    if not (given.get("model") and old):
+        return
+    for name in old.keys() & views.keys():
+        if views[name].get("crop") in references.RULES:
+            yield f"views.{name}.crop", old[name]["crop"]
+    if given["image"].get("resample") == "lanczos" and stored["image"]["resample"] == "bicubic":
+        yield "image.resample", "bicubic"
+    seen = (given.get("prompt") or {}).get("view") or ()
+    if stored["prompt"] and seen and views.keys() == stored["views"].keys():
+        before = stored["prompt"]["view"]
+        if before is None or (not isinstance(seen, str) and before in seen):
+            yield "prompt.view", before
+
+
 def defaults_to_keep(stored: Json, given: Json) -> Iterator[tuple[str, Any]]:
     """Paths and values with which the call that began a dataset under an earlier release means what it meant then.
 
     `given` has only the fields that the call sets.
     """
+    yield from _controls_as_before(stored, given)
     for name, view in given.get("views", {}).items():
         old = stored["views"].get(name, {})
         if not _STRICT.items() <= old.items():

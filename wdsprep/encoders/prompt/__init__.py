@@ -1,8 +1,8 @@
 """The recipe's `model` and `prompt`: the text conditioning of a diffusers pipeline, from its own `encode_prompt`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, JsonValue
+from pydantic import AfterValidator, BeforeValidator, JsonValue
 
 from wdsprep.encoders.base import EncoderSpec
 from wdsprep.encoders.checkpoint import ModelName
@@ -19,12 +19,28 @@ def _folder_of_index(model: str) -> str:
 PipelineName = Annotated[ModelName, AfterValidator(_folder_of_index)]
 
 
+def _one_or_several(names: Any) -> Any:
+    """A list in YAML, or `control,style` on the command line. A list of one is that name."""
+    if isinstance(names, str):
+        names = names.replace(" ", "").split(",")
+    if isinstance(names, list | tuple) and len(names) == 1:
+        return names[0]
+    return names or None
+
+
 class PromptSpec(Spec):
     options: dict[str, JsonValue] = {}  # arguments of `encode_prompt`, in place of the pipeline's defaults
     parts: dict[str, ModelName] = {}  # text encoders and tokenizers that come from elsewhere
     tokenization: Tokenization | None = None  # `trained`, unless a dataset goes on that began with other tokens
     store: Literal["float16", "float32"] = "float16"
-    view: str | None = None  # the picture that an editing pipeline's text encoder sees
+    view: Annotated[str | tuple[str, ...] | None, BeforeValidator(_one_or_several)] = None  # the controls, in order
+    empty_instruction: bool = False  # it is encoded for each sample, since the text encoder sees its controls
+
+    @property
+    def views(self) -> tuple[str, ...]:
+        if isinstance(self.view, str):
+            return (self.view,)
+        return self.view or ()
 
 
 class PipelinePrompt(PromptSpec, EncoderSpec):
@@ -35,6 +51,10 @@ class PipelinePrompt(PromptSpec, EncoderSpec):
     @property
     def reads_pixels(self) -> bool:
         return bool(self.view)
+
+    @property
+    def further_views(self) -> tuple[str, ...]:
+        return self.views[1:]
 
     @property
     def reads_captions(self) -> bool:

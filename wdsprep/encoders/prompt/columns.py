@@ -1,6 +1,7 @@
 """The columns of a pipeline's text conditioning, from what it gives for a few captions."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from wdsprep.dataset.columns import Column, Role
 from wdsprep.encoders.prompt import NAME
 from wdsprep.encoders.prompt.families import Family, Padding
 
+IMAGE_MASK = f"{NAME}_image_mask"  # which of the states are a control's, where the denoiser asks for that
 _LAYERED_AXES = {"before the batch": ("layer", "token", "feature"), "after the tokens": ("token", "layer", "feature")}
 _BATCHED_AS = {Padding.MASKED: "masked", Padding.ZEROS: "zeros", Padding.NONE: "list"}
 
@@ -48,9 +50,32 @@ def prompt_columns(
             columns.append(_hidden(name, shape, family, store, max_length))
         elif name.endswith("_mask"):
             settings = {"batch_dtype": str(value.dtype).removeprefix("torch.")}
+            if name == IMAGE_MASK:
+                settings |= {"mask": f"{NAME}_mask", "batched_as": _BATCHED_AS[family.padding]}
             columns.append(
                 Column.array(name, Role.MASK, "uint8", (max_length,), encoder=NAME, caption=0, settings=settings)
             )
         else:
             columns.append(Column.array(name, Role.POOLED, store, tuple(shape), encoder=NAME, caption=0))
     return columns
+
+
+def with_controls_seen(column: Column, views: Sequence[str]) -> Column:
+    """The states depend on the controls' pixels, and the masks only on their sizes."""
+    if column.role is not Role.HIDDEN:
+        return column
+    several = {"views": list(views)} if len(views) > 1 else {}
+    return dataclasses.replace(column, view=views[0], settings={**column.settings, **several})
+
+
+def name_when_empty(name: str) -> str:
+    return name.replace(NAME, f"{NAME}_empty", 1)
+
+
+def for_empty_instruction(column: Column) -> Column:
+    """The column that the Loader reads in this one's place when it drops a sample's caption."""
+    settings = {**column.settings, "empty_of": column.name}
+    if "mask" in settings:
+        settings["mask"] = name_when_empty(settings["mask"])
+    member, mirrors = name_when_empty(column.member), column.mirrors and name_when_empty(column.mirrors)
+    return dataclasses.replace(column, member=member, caption=None, mirrors=mirrors, settings=settings)

@@ -1,13 +1,12 @@
 """Captions to a pipeline's text conditioning. Its own code cleans, tokenises and encodes them, beside the device."""
 
 import copy
-import dataclasses
 import functools
 import gc
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,16 @@ import torch
 from wdsprep.dataset.columns import Column, Role, with_role
 from wdsprep.dataset.migrations.runs import IMAGE_POSITIONS
 from wdsprep.encoders import texts
-from wdsprep.encoders.base import ON_HOST, Arrays, Encoder, Inputs, Rows, flips, is_out_of_memory
-from wdsprep.encoders.prompt import NAME, PipelinePrompt
+from wdsprep.encoders.base import ON_HOST, Arrays, Encoder, Inputs, Rows, is_out_of_memory
+from wdsprep.encoders.prompt import NAME, PipelinePrompt, pictures
 from wdsprep.encoders.prompt.arguments import call_settings
-from wdsprep.encoders.prompt.columns import prompt_columns
+from wdsprep.encoders.prompt.columns import (
+    IMAGE_MASK,
+    for_empty_instruction,
+    name_when_empty,
+    prompt_columns,
+    with_controls_seen,
+)
 from wdsprep.encoders.prompt.families import Padding
 from wdsprep.encoders.prompt.feeding import common_start, leading_padding
 from wdsprep.encoders.prompt.forms import FORMS
@@ -31,9 +36,11 @@ from wdsprep.encoders.prompt.weightless import WeightlessPipeline
 from wdsprep.encoders.prompt.weights import least_bytes, load_encoder, read_config
 from wdsprep.encoders.tokens import choose_repairs, pipeline_repairs
 from wdsprep.errors import Rejected, UsageError, describe
-from wdsprep.media.images.spec import View
+from wdsprep.media.images.spec import ImageSpec, View
 
 _NAMES, _CUTS = f"{NAME}/names{ON_HOST}", f"{NAME}/cuts"
+_WITH_EMPTY = f"{NAME}/with_empty{ON_HOST}"  # whether the empty instruction is encoded along with this caption
+_PIXELS_IN_AN_IMAGE_TOKEN = 32 * 32  # of Qwen-Image 2.1, whose denoiser puts 2x2 cells of a latent in each one's place
 _UNLIKE_CAPTIONS = ["a", "1"]  # no tokenizer begins them with the same token
 # Long enough to outlast any template that a pipeline drops, and marked enough to show how it cleans.
 _TRIAL_CAPTION = 'A <b>Red</b> fox &amp; a sign that says "Hello",  ' + "in the snow, " * 12
@@ -57,21 +64,24 @@ class PromptEncoder(Encoder):
     name = section = NAME
     forms = FORMS
 
-    def __init__(self, name: str, spec: PipelinePrompt, view: View, pinned: str | None) -> None:
+    def __init__(self, name: str, spec: PipelinePrompt, view: View, pinned: str | None, *further_views: View) -> None:
         import diffusers
 
         pin, *other_pins = pinned.split("+") if pinned else [None]
         self.spec, self.index = spec, PipelineIndex.find(spec.model, pin)
-        self.view = view if spec.view else None
-        if self.index.family.sees_picture != bool(self.view):
-            fix = "leave prompt.view out" if self.view else "add one, as in --set views.control.file=source.png"
-            what = "no picture" if self.view else "the picture that is to be edited, which is a view with a `file`"
-            raise UsageError(f"the text encoder of {self.index.family.name} sees {what}; {fix}")
+        if spec.view and (editing := self.index.family.editing):
+            self.view, self.further_views = view, further_views
+            if editing.text_side:
+                self.own_scale = ImageSpec.model_validate(
+                    {"size": editing.text_side, "crop": editing.crop, "resample": "lanczos"}
+                )
         self.settings = call_settings(pipeline_class(self.index), spec.options)
-        self.parts, revision = find_parts(self.index, spec.parts, list(filter(None, other_pins)))
+        self.parts, revision = find_parts(self.index, spec.parts, list(filter(None, other_pins)), bool(self.view))
         self._repairs = choose_repairs(pipeline_repairs(self.index.kind, spec.tokenization), pinned)
         self._configs = {part.name: read_config(part, self._depth()) for part in self.parts if part.is_encoder}
         self._columns, behaviour = self._try_out()
+        if spec.empty_instruction:
+            self._columns += [for_empty_instruction(column) for column in self._columns]
         self.model = self.index.root.record() | {
             "revision": f"{revision}+prompt:{behaviour}{self._weightless.token_mark}",
             "class": self.index.kind,
@@ -118,8 +128,8 @@ class PromptEncoder(Encoder):
         limit = None if self.view else self.settings.get("max_sequence_length")  # the editing pipelines never cut
         columns = prompt_columns(short, longer, self.index.family, self.spec.store, limit)
         if self.view:
-            hidden, mask = (dataclasses.replace(column, view=self.view.name) for column in columns)
-            columns = [*self.with_mirrors([hidden]), mask]
+            hidden, *masks = (with_controls_seen(column, self.spec.views) for column in columns)
+            columns = [*self.with_mirrors([hidden]), *masks]
         settings = {name: value for name, value in self.settings.items() if value is not None}
         facts = json.dumps([settings, [column.shape for column in columns], self._weightless.digest_of_tokens()])
         return columns, hashlib.sha256(facts.encode()).hexdigest()[:16]
@@ -152,6 +162,10 @@ class PromptEncoder(Encoder):
         inputs = Inputs({self.captions_tensor: texts.pack(rows.captions), _NAMES: texts.pack(rows.names)})
         if rows.is_unconditional:
             inputs.tensors[self.unconditional_tensor] = np.ones(len(rows.captions), bool)
+        if self.spec.empty_instruction:
+            inputs.tensors[_WITH_EMPTY] = np.full(len(rows.captions), rows.is_first_caption)
+        if rows.is_first_caption:
+            inputs.tensors |= pictures.pack(rows.pictures)
         return inputs
 
     def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
@@ -163,37 +177,61 @@ class PromptEncoder(Encoder):
         return self._assemble(encoders, device)
 
     def _call(
-        self, net: Any, captions: list[str], names: list[str], pictures: np.ndarray | None
+        self, net: Any, captions: list[str], names: list[str], controls: Sequence[pictures.Controls] = ()
     ) -> dict[str, torch.Tensor]:
         """If the pipeline raises, the captions are tried alone, to name one."""
         try:
-            return net(captions, pictures)
+            return net(captions, controls)
         except Exception as error:
             if is_out_of_memory(error) or isinstance(error, LeanFailure):
                 raise
             if len(captions) > 1:
                 for at, caption in enumerate(captions):
-                    self._call(net, [caption], [names[at]], None if pictures is None else pictures[at : at + 1])
+                    self._call(net, [caption], [names[at]], controls[at : at + 1])
             raise UsageError(
                 f"the encode_prompt of {self.spec.model} fails on {names[0]} ({describe(error)}); "
                 "change that caption, or leave the sample out with a filter"
             ) from error
 
+    def _check_image_tokens(self, image_mask: torch.Tensor, controls: Sequence[pictures.Controls]) -> None:
+        """The pipeline's processor scales a picture that is very small or very large, and its VAE does not."""
+        for count, own in zip(image_mask.sum(1).tolist(), controls, strict=True):
+            if count * _PIXELS_IN_AN_IMAGE_TOKEN != sum(math.prod(picture.size) for picture in own):
+                sizes = " and ".join(f"{picture.width}x{picture.height}" for picture in own)
+                raise UsageError(
+                    f"the text encoder of {self.index.family.name} does not take controls of {sizes} as they are, so "
+                    "its states would not fit their latents; choose a --size that is closer to the model's own"
+                )
+
+    def _with_controls(
+        self, net: Any, captions: list[str], names: list[str], tensors: Mapping[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        assert self.view
+        controls = pictures.unpack(tensors, self.views, mirrored=False)
+        outputs = self._call(net, captions, names, controls)
+        if IMAGE_MASK in outputs:
+            self._check_image_tokens(outputs[IMAGE_MASK], controls)
+        if self.view.spec.flip:
+            mirrored = self._call(net, captions, names, pictures.unpack(tensors, self.views, mirrored=True))
+            outputs[f"{NAME}_hidden_flip"] = mirrored[f"{NAME}_hidden"]
+        return outputs
+
     def encode(self, net: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         captions, names = texts.unpack(tensors[self.captions_tensor]), texts.unpack(tensors[_NAMES])
         if self.view:
-            outputs: dict[str, torch.Tensor] = {}
-            for suffix, pixels in flips(self.view, tensors[self.view.tensor]):
-                results = self._call(net, captions, names, pixels.cpu().numpy())
-                outputs |= {name + suffix: x for name, x in results.items() if not suffix or name.endswith("_hidden")}
+            outputs = self._with_controls(net, captions, names, tensors)
+            if self.spec.empty_instruction and tensors[_WITH_EMPTY].all():
+                empty = self._with_controls(net, [""] * len(captions), names, tensors)
+                outputs |= {name_when_empty(name): value for name, value in empty.items()}
         elif self.unconditional_tensor in tensors:
             outputs = net.unconditional(len(captions))
         else:
-            outputs = self._call(net, captions, names, None)
-        for column in self._columns:
+            outputs = self._call(net, captions, names)
+        columns = [column for column in self._columns if column.name in outputs]
+        for column in columns:
             if mask := column.settings.get("mask"):
                 outputs[column.name] = _without_padding(outputs[column.name], outputs[mask])
-        for column in with_role(self._columns, Role.MASK):
+        for column in with_role(columns, Role.MASK):
             mask = outputs[column.name].to(torch.uint8)
             outputs[column.name] = torch.nn.functional.pad(
                 mask, (0, (column.shape[0] or mask.shape[1]) - mask.shape[1])
@@ -209,8 +247,9 @@ class PromptEncoder(Encoder):
         return {f"{encoder}_cut": int(flags.sum()) for encoder, flags in cuts.items() if flags.any()}
 
     def finish(self, outputs: dict[str, np.ndarray], tensors: Mapping[str, Any]) -> Arrays:
-        arrays: Arrays = {column.name: outputs[column.name] for column in self._columns}
-        for column in self._columns:
+        columns = [column for column in self._columns if column.name in outputs]
+        arrays: Arrays = {column.name: outputs[column.name] for column in columns}
+        for column in columns:
             if None in column.shape:
                 lengths = outputs[column.settings.get("mask", column.name)].sum(1)
                 arrays[column.name] = [row[:length] for row, length in zip(outputs[column.name], lengths, strict=True)]

@@ -25,6 +25,17 @@ _LLAMA = "meta-llama/Meta-Llama-3.1-8B-Instruct"
 
 
 @dataclass(frozen=True)
+class Editing:
+    """How a pipeline takes controls: the pictures that it is given, to edit them or to refer to them."""
+
+    crop: str  # its rule for a control's size, from media/images/references.py
+    needs_one: bool = False
+    text_sees_them: bool = False  # its text encoder is fed them too
+    text_takes_several: bool = True
+    text_side: int | None = None  # and for that, each is scaled to the area of a square with this side
+
+
+@dataclass(frozen=True)
 class Family:
     name: str
     # The results of `encode_prompt`, in order. A 2 marks the second stream, and _ a result that is not stored.
@@ -40,8 +51,7 @@ class Family:
     layers: str = ""  # where `encode_prompt` puts an axis of layers: "before the batch" or "after the tokens"
     parts: Mapping[str, str] = field(default_factory=dict)  # those that the published pipelines leave out
     recipe: str = ""  # the built-in recipe that gives the same through `text`
-    sees_picture: bool = False  # its text encoder is also fed the picture that is to be edited
-    picture_area: int | None = None  # and it is scaled to this many pixels first
+    editing: Editing | None = None  # None if it takes no picture
 
 
 SEEN, MASKED, ZEROS, NONE = Padding
@@ -62,16 +72,24 @@ FAMILIES = {
         "FLUX.1", "hidden pooled", SEEN, patch=1, packing=2, vae_config=_SHIFT_AND_SCALE, recipe="flux"
     ),
     "FluxKontextPipeline": Family(
-        "FLUX.1 Kontext", "hidden pooled", SEEN, patch=1, packing=2, latent="mean", vae_config=_SHIFT_AND_SCALE
+        "FLUX.1 Kontext", "hidden pooled", SEEN, patch=1, packing=2, latent="mean", vae_config=_SHIFT_AND_SCALE,
+        editing=Editing("kontext", needs_one=True),
     ),
-    "Flux2Pipeline": Family("FLUX.2", "hidden", SEEN, patch=1, latent="mean"),
-    "Flux2KleinPipeline": Family("FLUX.2 Klein", "hidden", SEEN, patch=1, latent="mean"),
+    "Flux2Pipeline": Family("FLUX.2", "hidden", SEEN, patch=1, latent="mean", editing=Editing("flux2")),
+    "Flux2KleinPipeline": Family("FLUX.2 Klein", "hidden", SEEN, patch=1, latent="mean", editing=Editing("flux2")),
     "QwenImagePipeline": Family("Qwen-Image", "hidden mask", MASKED),
-    "QwenImageEditPipeline": Family("Qwen-Image-Edit", "hidden mask", MASKED, latent="mean", sees_picture=True),
-    "QwenImageEditPlusPipeline": Family(
-        "Qwen-Image-Edit Plus", "hidden mask", MASKED, latent="mean", sees_picture=True, picture_area=384 * 384
+    "QwenImageEditPipeline": Family(
+        "Qwen-Image-Edit", "hidden mask", MASKED, latent="mean",
+        editing=Editing("qwen", needs_one=True, text_sees_them=True, text_takes_several=False),
     ),
-    "QwenImage21Pipeline": Family("Qwen-Image 2.1", "hidden mask", MASKED, patch=1, packing=2, latent="mean"),
+    "QwenImageEditPlusPipeline": Family(
+        "Qwen-Image-Edit Plus", "hidden mask", MASKED, latent="mean",
+        editing=Editing("qwen", needs_one=True, text_sees_them=True, text_side=384),
+    ),
+    "QwenImage21Pipeline": Family(
+        "Qwen-Image 2.1", "hidden mask image_mask", MASKED, patch=1, packing=2, latent="mean",
+        editing=Editing("qwen", text_sees_them=True),
+    ),
     "ZImagePipeline": Family("Z-Image", _PLAIN, NONE, vae_config=_SHIFT_AND_SCALE),
     "SanaPipeline": Family("Sana", _WITH_MASK, MASKED, sized_by_denoiser=True, patch=1, vae_config=_SCALE_ONLY),
     "PixArtAlphaPipeline": Family("PixArt-Alpha", _WITH_MASK, MASKED, sized_by_denoiser=True, vae_config=_SCALE_ONLY),

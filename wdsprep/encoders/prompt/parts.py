@@ -84,7 +84,9 @@ def _declared_class(index: PipelineIndex, part: str) -> tuple[str, str]:
     return "transformers", inspect.signature(pipeline_class(index)).parameters[part].annotation.__name__
 
 
-def find_parts(index: PipelineIndex, replaced: Mapping[str, str], pins: list[str]) -> tuple[list[Part], str]:
+def find_parts(
+    index: PipelineIndex, replaced: Mapping[str, str], pins: list[str], sees_picture: bool = False
+) -> tuple[list[Part], str]:
     """The parts, and one revision for them all: the pipeline's, then that of each part from elsewhere.
 
     `pins` holds the latter from an earlier run.
@@ -108,7 +110,7 @@ def find_parts(index: PipelineIndex, replaced: Mapping[str, str], pins: list[str
                 f"--set prompt.parts.{name}=MODEL"
             )
         prefix = checkpoint.weights and prefix_of(checkpoint.weights, index.kind, name)
-        parts.append(Part(name, *_declared_class(index, name), checkpoint, index.family.sees_picture, prefix or ""))
+        parts.append(Part(name, *_declared_class(index, name), checkpoint, sees_picture, prefix or ""))
         if not parts[-1].is_encoder:
             fetch_tokenizer_files(checkpoint)
         if "Processor" in parts[-1].class_name:

@@ -6,18 +6,18 @@ from collections.abc import Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 
 from wdsprep.encoders.checkpoint import loading
 from wdsprep.encoders.prompt import NAME
 from wdsprep.encoders.prompt.arguments import call_arguments
+from wdsprep.encoders.prompt.columns import IMAGE_MASK
 from wdsprep.encoders.prompt.cuts import watch_for_cuts
 from wdsprep.encoders.prompt.families import Family, Padding
 from wdsprep.encoders.prompt.feeding import give_image_tokens_their_places
 from wdsprep.encoders.prompt.index import Part, PipelineIndex
 from wdsprep.encoders.prompt.parts import load_tokenizer, pipeline_class
+from wdsprep.encoders.prompt.pictures import Controls
 from wdsprep.encoders.tokens import Repair
 from wdsprep.encoders.tokens.repairs import repair_tokenizers
 from wdsprep.errors import UsageError
@@ -83,7 +83,8 @@ class TextPipeline(torch.nn.Module):
         super().__init__()
         self.family, self.settings, self.device = index.family, settings, device
         self.encoders = torch.nn.ModuleDict(encoders)
-        if self.family.sees_picture:
+        self.sees_pictures = any(part.sees_picture for part in parts)
+        if self.sees_pictures:
             give_image_tokens_their_places(encoders["text_encoder"])
         tokenizers = {part.name: load_tokenizer(part) for part in parts if not part.is_encoder}
         self.token_mark = repair_tokenizers(tokenizers.values(), repairs)
@@ -99,22 +100,13 @@ class TextPipeline(torch.nn.Module):
                 raise UsageError(f"Qwen-Image takes at most {most} tokens; lower prompt.options.max_sequence_length")
             self.pipeline.tokenizer_max_length = settings["max_sequence_length"]
 
-    def _as_the_encoder_sees(self, pixels: np.ndarray) -> Image.Image:
-        picture = Image.fromarray(pixels)
-        if not self.family.picture_area:
-            return picture
-        scaled_sides = inspect.getmodule(self.pipeline).calculate_dimensions  # type: ignore[union-attr]
-        width, height, *_ = scaled_sides(self.family.picture_area, picture.width / picture.height)
-        return self.pipeline.image_processor.resize(picture, height, width)
-
-    def forward(self, captions: list[str], pictures: np.ndarray | None = None) -> dict[str, torch.Tensor]:
-        """`pictures` are uint8 [B, H, W, 3]. A pipeline takes several for those of one prompt, so each goes alone."""
+    def forward(self, captions: list[str], pictures: Sequence[Controls] = ()) -> dict[str, torch.Tensor]:
+        """A pipeline takes several pictures for those of one prompt, so a sample that has any goes alone."""
         for cuts in self.cuts.values():
             cuts.clear()
-        if pictures is None:
+        if not pictures:
             return self._encode(captions)
-        pairs = zip(captions, map(self._as_the_encoder_sees, pictures), strict=True)
-        rows = [self._encode([caption], False, image=picture) for caption, picture in pairs]
+        rows = [self._encode([caption], False, image=own) for caption, own in zip(captions, pictures, strict=True)]
         pad = torch.nn.utils.rnn.pad_sequence
         return {name: pad([row[name][0] for row in rows], batch_first=True) for name in rows[0]}
 
@@ -122,11 +114,13 @@ class TextPipeline(torch.nn.Module):
         """What the pipeline's guidance steers away from. For SDXL that is zeros, and Sana leaves out its template."""
         return self._encode([""] * count, guided="-" in self.family.returns)
 
-    def _encode(self, captions: list[str], guided: bool = False, **picture: Image.Image) -> dict[str, torch.Tensor]:
-        arguments = call_arguments(self.pipeline, captions, self.device, guided) | picture
+    def _encode(self, captions: list[str], guided: bool = False, **pictures: Controls) -> dict[str, torch.Tensor]:
+        arguments = call_arguments(self.pipeline, captions, self.device, guided) | pictures
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Beautiful Soup's, about every caption that looks like a URL
             named = _named(self.family, self.pipeline.encode_prompt(**arguments, **self.settings), guided)
+        if not pictures:
+            named.pop(IMAGE_MASK, None)
         for name in [name for name in named if name.endswith("_hidden")]:
             mask = name.replace("_hidden", "_mask")
             if self.family.padding is not Padding.SEEN:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from PIL import Image
 
 from wdsprep.encoders.prompt.feeding import Fed, is_causal, rows_fed_to
 from wdsprep.encoders.prompt.index import Part
@@ -12,7 +12,7 @@ from wdsprep.encoders.prompt.outline import Outline
 from wdsprep.encoders.prompt.pipeline import TextPipeline
 
 Assemble = Callable[[Mapping[str, torch.nn.Module], torch.device], TextPipeline]  # from its text encoders
-_BLANK_PICTURE = 56, 56, 3
+_BLANK_SIDE = 56
 
 
 class WeightlessPipeline:
@@ -25,10 +25,11 @@ class WeightlessPipeline:
     @torch.inference_mode()
     def __call__(self, captions: list[str]) -> dict[str, torch.Tensor]:
         """The results have their true shapes, and no meaning."""
-        pictures = None
-        if self._pipeline.family.sees_picture:
-            pictures = np.zeros((len(captions), *_BLANK_PICTURE), np.uint8)
-        return self._pipeline(captions, pictures)
+        editing = self._pipeline.family.editing
+        if not (editing and self._pipeline.sees_pictures):
+            return self._pipeline(captions)
+        side = editing.text_side or _BLANK_SIDE
+        return self._pipeline(captions, [[Image.new("RGB", (side, side))] for _ in captions])
 
     def digest_of_tokens(self) -> str:
         """Of all that its text encoders have been fed so far."""

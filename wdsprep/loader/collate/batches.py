@@ -49,7 +49,7 @@ class Collator:
 
     def _read(self, read: BatchReader, bucket: str, picks: Sequence[Pick], draws: Draws) -> dict[str, Any]:
         captions = self._draw_captions(read, bucket, picks, draws)
-        keys, columns = read(bucket, picks, self._choice.stored_names(captions, draws.flips))
+        keys, columns = read(bucket, picks, self._choice.stored_names(captions, draws))
         members = self._choice.as_columns(columns, draws)
         batch = {"key": keys, **decode_columns(members, self.reader.columns)}
         if self._choices.caption_weights:

@@ -42,7 +42,7 @@ def name_columns(reader: Reader, chosen: Sequence[str] | None, choices: Choices)
     """From the names in a batch to the stored ones. `chosen` is the Loader's `columns`, and may use either."""
     offered = _offered(reader, choices)
     if chosen is None:
-        return offered
+        return {name: stored for name, stored in offered.items() if not reader.columns[stored].empty_of}
     if isinstance(chosen, str):
         chosen = [chosen]
     in_batch = {stored: name for name, stored in offered.items()}

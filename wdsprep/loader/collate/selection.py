@@ -1,5 +1,6 @@
 """Which stored member fills which column of a batch, sample by sample."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,11 +8,13 @@ import numpy as np
 from wdsprep.dataset.codecs.arrays import to_npy
 from wdsprep.dataset.codecs.members import Fetched, with_ranges
 from wdsprep.dataset.codecs.padding import with_masks
-from wdsprep.dataset.columns import CAPTION, Column, Role, with_role
+from wdsprep.dataset.columns import CAPTION, Column, Role, numbered, with_role
 from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
 from wdsprep.loader.collate.choices import Choices, Draws
 from wdsprep.records import MAIN
+
+_DROPPED = -1  # stands for a caption's number
 
 
 def count_captions(reader: Reader) -> int:
@@ -73,7 +76,7 @@ def _check(reader: Reader, columns: Sequence[Column], choices: Choices) -> None:
 
 
 def _empty_members(reader: Reader, columns: Sequence[Column]) -> dict[str, bytes]:
-    """What a sample gets if its captions are dropped."""
+    """What a sample gets if its captions are dropped, unless it has an empty instruction of its own."""
     encodings, members = reader.empty_caption(), {}
     for column in columns:
         if column.role is Role.CAPTION:
@@ -81,13 +84,20 @@ def _empty_members(reader: Reader, columns: Sequence[Column]) -> dict[str, bytes
         elif column.caption is not None and column.view:
             raise UsageError(
                 f"caption_dropout cannot be used with {column.name} of {reader.url}: its text encoder also saw "
-                f"the view {column.view}, so no one encoding stands for the empty caption; leave caption_dropout out"
+                f"the view {column.view}, so no one encoding stands for the empty caption. Encode one for each sample, "
+                f"with: wdsprep encode {shlex.quote(reader.url)} --set prompt.empty_instruction=true --out NEW"
             )
         elif column.caption is not None:
             if column.name not in encodings:
                 raise UsageError(f"caption_dropout needs the empty caption's {column.name}; {reader.url} has none")
             members[column.name] = to_npy(encodings[column.name])
     return members
+
+
+def _own_empties(reader: Reader) -> dict[str, str]:
+    """From a column to the one with each sample's own empty instruction, which serves all of its captions."""
+    numbers = range(count_captions(reader))
+    return {numbered(x.empty_of, n): x.name for x in reader.columns.values() if x.empty_of for n in numbers}
 
 
 def _of_caption(reader: Reader, name: str, number: int) -> str:
@@ -110,7 +120,7 @@ def _mirror_images(names: Sequence[str], columns: Mapping[str, Column]) -> tuple
 
 
 class MemberChoice:
-    """The only place where a sample's members are swapped for others: its mirror image's, or another caption's.
+    """The only place where a sample's members are swapped for others: those of its mirror image or of another caption.
 
     `columns` are the batch's. For each sample, `stored_names` says which member to read in each one's place, and
     `as_columns` files what was read under the names of `columns`.
@@ -129,15 +139,18 @@ class MemberChoice:
             numbers = range(count_captions(reader))
             self.captions = tuple(_of_caption(reader, CAPTION.name, number) for number in numbers)
             by_caption = [[_of_caption(reader, name, number) for name in self._names] for number in numbers]
-        self._stored = [(tuple(each), _mirror_images(each, reader.columns)) for each in by_caption]
-        self.all_names = {*self.captions, *(name for pair in self._stored for name in pair[choices.flip] + pair[0])}
 
         self._empty: dict[str, bytes] = {}
         if choices.caption_dropout:
-            self._empty = _empty_members(reader, self.columns)
+            own = _own_empties(reader)
+            self._empty = _empty_members(reader, [column for column in self.columns if column.name not in own])
+            by_caption.append([own.get(name, name) for name in self._names])  # at the place _DROPPED
+        self._stored = [(tuple(each), _mirror_images(each, reader.columns)) for each in by_caption]
+        self.all_names = {*self.captions, *(name for pair in self._stored for name in pair[choices.flip] + pair[0])}
 
-    def stored_names(self, captions: np.ndarray, flips: np.ndarray) -> list[tuple[str, ...]]:
-        return [self._stored[caption][flip] for caption, flip in zip(captions.tolist(), flips.tolist(), strict=True)]
+    def stored_names(self, captions: np.ndarray, draws: Draws) -> list[tuple[str, ...]]:
+        places = np.where(draws.caption_drops, _DROPPED, captions).tolist()
+        return [self._stored[place][flip] for place, flip in zip(places, draws.flips.tolist(), strict=True)]
 
     def as_columns(self, columns: Sequence[list[Fetched]], draws: Draws) -> dict[str, list[Fetched]]:
         members = dict(zip(self._names, columns, strict=True))

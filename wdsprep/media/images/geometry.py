@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wdsprep.errors import Rejected
+from wdsprep.media.images import references
 from wdsprep.media.images.spec import ImageSpec
 from wdsprep.records import Size
 
@@ -119,6 +120,9 @@ def choose_crop(spec: ImageSpec, source: Size, chance: float = 0.5) -> Crop:
     whole, full = (0, 0, *source), (0, 0, *target)
     if spec.crop in ("none", "stretch") or source in spec.as_is:
         return Crop(whole, target, full)
+    if spec.crop in references.RULES:
+        resized = references.fit(spec.crop, source, spec.size).resized
+        return Crop(whole, resized, _centered(resized, target))
     if spec.crop == "adm":
         return _adm(source, target)
     if spec.crop == "wide":
@@ -132,3 +136,19 @@ def choose_crop(spec: ImageSpec, source: Size, chance: float = 0.5) -> Crop:
         return Crop(whole, resized, _centered(resized, target))
     left, top = (int(chance * (resized[axis] - target[axis] + 1)) for axis in (0, 1))
     return Crop(whole, resized, (left, top, left + target[0], top + target[1]))
+
+
+def _shown_part(crop: Crop) -> Box:
+    """`source_box`, also for an aligned picture of another resolution."""
+    if not crop.shares:
+        return crop.source_box
+    left, top, right, bottom = (round(share * crop.region[2 + at % 2]) for at, share in enumerate(crop.shares))
+    return dataclasses.replace(crop, region=(left, top, max(right, left + 1), max(bottom, top + 1))).source_box
+
+
+def rescaled(crop: Crop, spec: ImageSpec) -> Crop:
+    """What a crop shows, cut from the source again as if it were a picture of its own."""
+    left, top, right, bottom = _shown_part(crop)
+    own = choose_crop(spec, (max(right - left, 1), max(bottom - top, 1)))
+    box = own.region
+    return dataclasses.replace(own, region=(left + box[0], top + box[1], left + box[2], top + box[3]))

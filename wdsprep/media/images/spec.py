@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from wdsprep.media.images import references
 from wdsprep.records import MAIN, Size, Spec
 
 
@@ -26,7 +27,8 @@ _Level = Annotated[int, Field(ge=0, le=255)]
 SizeField = Annotated[tuple[_Side, _Side], BeforeValidator(_parse_size)]
 Background = tuple[_Level, _Level, _Level] | Literal["keep"]  # with `keep`, transparent pixels keep their colours
 WHITE = 255, 255, 255
-CropName = Literal["center", "resize-center", "random", "stretch", "wide", "adm", "none"]
+CropName = Literal["center", "resize-center", "random", "stretch", "wide", "adm", "none", "qwen", "kontext", "flux2"]
+WITHOUT_BUCKETS = ("none", "wide", *references.RULES)  # these crops choose their own sizes
 Resample = Literal["bicubic", "bilinear", "lanczos", "box"]
 
 
@@ -60,7 +62,7 @@ class ImageSpec(Spec):
 
     @model_validator(mode="after")
     def _consistent(self) -> "ImageSpec":
-        if self.buckets and self.crop in ("none", "wide"):
+        if self.buckets and self.crop in WITHOUT_BUCKETS:
             raise ValueError(f"crop {self.crop} does not go with buckets; use center or random")
         if self.crop == "wide" and self.size[0] < self.size[1]:
             raise ValueError("crop wide needs a size that is at least as wide as it is high, such as 512x384")
@@ -71,7 +73,7 @@ class ImageSpec(Spec):
     @property
     def sizes(self) -> tuple[Size, ...]:
         """Every size that can come out; empty if any can."""
-        if self.crop == "none":
+        if self.crop == "none" or self.crop in references.RULES:
             return ()
         if self.buckets:
             return tuple(dict.fromkeys(_bucket_sizes(self.size, self.buckets) + self.as_is))
@@ -83,6 +85,8 @@ class ImageSpec(Spec):
     def output_size(self, source: Size) -> Size:
         if self.crop == "none" or source in self.as_is:
             return source
+        if self.crop in references.RULES:
+            return references.fit(self.crop, source, self.size).size
         if not self.buckets:
             return self.sizes[0]
         aspect = source[0] / source[1]

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, StringConstraints, ValidationError,
 
 from wdsprep.media.images.spec import (
     WHITE,
+    WITHOUT_BUCKETS,
     Background,
     BucketSpec,
     CropName,
@@ -83,7 +84,7 @@ class ViewSpec(Spec):
         crop, buckets = self.crop or main.crop, self.buckets
         if buckets is None and crop == "wide" and not self.crop:
             crop = "center"
-        if buckets is None and crop not in ("none", "wide"):
+        if buckets is None and crop not in WITHOUT_BUCKETS:
             has_main_size = self.size in (None, main.size)
             buckets = main.buckets if main.buckets and has_main_size else _usual_buckets(self.size or main.size)
         return self._image_spec(main, crop=crop, buckets=buckets, as_is=self.as_is or ())

@@ -10,11 +10,13 @@ import numpy as np
 
 from wdsprep.errors import Rejected
 from wdsprep.media.images.decode import Decoded, decode_whole
+from wdsprep.media.images.geometry import rescaled
 from wdsprep.media.images.measures import Thumbnail, measure, take_thumbnail
 from wdsprep.media.images.resize import cut_pixels, least_share
+from wdsprep.media.images.spec import ImageSpec
 from wdsprep.media.images.weights import cut_mask, full_mask, mask_of_file, mask_of_photo
 from wdsprep.pipeline.stages.conditions import check_measures
-from wdsprep.pipeline.stages.items import UNMASKED, Cut, Group, Quota, Selected
+from wdsprep.pipeline.stages.items import UNMASKED, Cut, Group, Quota, Selected, pixels_name
 from wdsprep.pipeline.work import Work
 from wdsprep.processes import ResizablePool
 from wdsprep.records import MAIN, Skip
@@ -37,19 +39,27 @@ def _mask(cut: Cut) -> np.ndarray:
 def _cut_views(work: Work, item: Selected) -> _Pictures:
     """Views of one image share its decoding. One whose pixels nothing uses is decoded too, which proves it sound."""
     pixels, thumbnail, images = {}, None, dict[object, Decoded]()
+
+    def decoded(cut: Cut, spec: ImageSpec, shrink: float) -> Decoded:
+        way = cut.image, spec.color, spec.background, shrink
+        if way not in images:
+            images[way] = decode_whole(cut.data, cut.header, spec, shrink)
+        return images[way]
+
     for view in (view for view in work.views if view.name in item.cuts):
         cut, spec = item.cuts[view.name], view.spec
         if view.store == "weights":
             pixels[view.name] = cut_mask(_mask(cut), cut.crop, spec)
             continue
-        shrink = least_share(cut.crop, spec)
-        way = cut.image, spec.color, spec.background, shrink
-        if way not in images:
-            images[way] = decode_whole(cut.data, cut.header, spec, shrink)
+        image = decoded(cut, spec, least_share(cut.crop, spec))
         if view.name == MAIN and work.measures:
-            thumbnail = take_thumbnail(cut.data, images[way])
+            thumbnail = take_thumbnail(cut.data, image)
         if view.name in work.used_views:
-            pixels[view.name] = cut_pixels(images[way], cut.crop, spec, work.exact_resize)
+            pixels[view.name] = cut_pixels(image, cut.crop, spec, work.exact_resize)
+        for encoder in work.encoders:
+            if (scale := encoder.own_scale) and view in encoder.views:
+                own = cut_pixels(decoded(cut, spec, 1.0), rescaled(cut.crop, scale), scale)
+                pixels[pixels_name(view.name, encoder)] = own
     return _Pictures(pixels, thumbnail)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsprep.encoders.base import Encoder
 from wdsprep.media.images.decode import Header
 from wdsprep.media.images.geometry import Crop
 from wdsprep.records import Sample, Size, Skip
@@ -61,6 +62,11 @@ class Group:
     skips: list[Skip]
     progress: float
     pixels: Mapping[str, list[np.ndarray]] = field(default_factory=dict)  # of the views that they have
+
+
+def pixels_name(view: str, encoder: Encoder) -> str:
+    """Where a group's `pixels` has what this encoder sees of a view."""
+    return f"{view} for {encoder.name}" if encoder.own_scale else view
 
 
 @dataclass(slots=True)

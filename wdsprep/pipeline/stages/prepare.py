@@ -12,7 +12,7 @@ from wdsprep.dataset.columns import CAPTION, REPEATS, Column, Role
 from wdsprep.encoders.base import Encoder, Rows
 from wdsprep.media.images.weights import as_weights
 from wdsprep.pipeline.stages.cuts import recorded_geometry
-from wdsprep.pipeline.stages.items import Group, Selected
+from wdsprep.pipeline.stages.items import Group, Selected, pixels_name
 from wdsprep.pipeline.work import Work, describe_sample
 from wdsprep.records import MAIN, Batch, Task, Unit
 from wdsprep.storage.addresses import without_credentials
@@ -83,12 +83,14 @@ def _rows_for(encoder: Encoder, group: Group, unit: Unit, work: Work) -> Rows:
     if encoder.view:
         size, images = group.samples[0].cuts[encoder.view.name].crop.size, group.pixels[encoder.view.name]
     captions = [[item.sample.caption(n) for item in group.samples] for n in range(work.recipe.source.caption_count)]
+    present = [view.name for view in encoder.views if view.name in group.samples[0].cuts]
     return Rows(
         size=size,
         captions=captions[0],
         further_captions=captions[1:],
         seeds=[item.naming.seed for item in group.samples],
         images=images,
+        pictures={view: group.pixels[pixels_name(view, encoder)] for view in present},
         names=[describe_sample(item.sample, unit) for item in group.samples],
     )
 

@@ -29,7 +29,8 @@ def _made_up_probe(encoders: Sequence[Encoder]) -> Probe:
             size = next(iter(encoder.view.spec.sizes), size)
             images = [np.array(coarse.resize(size, Image.Resampling.BICUBIC))]
             tensors[encoder.view.tensor] = np.stack(images)
-        rows = Rows(size, ["Soft patches of colour."], [(0, 0, 0)], images, ["a made-up sample"])
+        pictures = {view.name: images for view in encoder.views}
+        rows = Rows(size, ["Soft patches of colour."], [(0, 0, 0)], images, ["a made-up sample"], pictures=pictures)
         tensors |= encoder.prepare(rows).tensors
     return tensors
 
