@@ -33,6 +33,7 @@ def remix(
     split: Annotated[
         list[str] | None, Option(metavar="NAME=SIZE", help="Hold out a share or a count, as in val=0.01. Repeatable.")
     ] = None,
+    split_by: Annotated[str | None, Option(metavar="FIELD", help="Keep samples with one value on one side.")] = None,
     keep: Annotated[list[str] | None, Option(metavar="LIST", help=f"Keep only these {_LIST}. Repeatable.")] = None,
     drop: Annotated[
         list[str] | None, Option(metavar="LIST", help=f"Drop these {_LIST}, and copies. Repeatable.")
@@ -45,6 +46,7 @@ def remix(
     dedup: Annotated[str | None, Option(metavar="HOW", help="Drop duplicates: exact, near or COLUMN:COSINE.")] = None,
     columns: Annotated[str | None, Option(metavar="A,B", help="Keep only these columns, and what they need.")] = None,
     anonymous: Annotated[bool, Option("--anonymous", help="Leave out paths, URLs and source metadata.")] = False,
+    trust_names: Annotated[bool, Option("--trust-names", help="Go by names where no hash proves a picture.")] = False,
     part: flags.Part = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Give the counts. Write nothing.")] = False,
     quiet: Annotated[bool, Option("--quiet", help="Print only warnings and errors.")] = False,
@@ -62,6 +64,7 @@ def remix(
             shuffle=shuffle,
             shard_samples=shard_samples,
             split=_parse_split(split or ()),
+            split_by=split_by,
             keep=keep or (),
             drop=drop or (),
             where=where or (),
@@ -70,6 +73,7 @@ def remix(
             dedup=dedup,
             columns=columns,
             anonymous=anonymous,
+            trust_names=trust_names,
             part=flags.parse_part(part),
             dry_run=dry_run,
             quiet=quiet,

@@ -1,15 +1,20 @@
-"""Which picture a sample shows. Exact duplicates, the sides of a split and takedowns all go by this."""
+"""Which pictures a sample shows. Exact duplicates, the sides of a split and takedowns all go by this."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import xxhash
 
 from wdsprep.dataset.migrations import pictures
+from wdsprep.records import MAIN
 
 IDENTITY_FIELD = "picture"  # of an anonymous record, and of a line of a dataset's past
+VIEW_IDENTITIES = "view_pictures"  # the same for the files of its views
+VIEW_HASHES = "view_sha256"  # of a record: by view, and empty for a view that the sample lacks
 _OF_A_FILE, _OF_A_NAME = "file:", "name:"
+_NAME_OF_A_MASK = re.compile(r"(.*_)?mask_?\d*")
 
 
 class Identity(NamedTuple):
@@ -53,3 +58,35 @@ def identity_of(record: Mapping[str, Any], measures: Mapping[str, Any]) -> Ident
     if name := pictures.picture_name(record):
         return Identity.guessed_from(name.encode("utf-8", "backslashreplace"))
     return None
+
+
+def view_identities(record: Mapping[str, Any]) -> dict[str, str]:
+    """As text, and empty for a view that the sample lacks. A view of which the record tells nothing is left out."""
+    hashes = record.get(VIEW_HASHES, {})
+    return record.get(VIEW_IDENTITIES, {}) | {view: x and str(Identity.of_file(x)) for view, x in hashes.items()}
+
+
+class FileViews(NamedTuple):
+    """A view for each file of a dataset's samples.
+
+    A mask tells two samples apart, but it shows nothing: samples that share only a mask have no picture in common.
+    """
+
+    pictures: list[str]  # the main one first
+    masks: list[str]
+    files: dict[str, str | None]  # of all views. None stands for the main file.
+
+    @classmethod
+    def of(cls, recipe: Mapping[str, Any]) -> "FileViews":
+        views = cls([MAIN], [], {MAIN: None})
+        for name, view in recipe["views"].items():
+            if view["file"] not in views.files.values():
+                is_a_mask = view["store"] == "weights" or _NAME_OF_A_MASK.fullmatch(name)
+                (views.masks if is_a_mask else views.pictures).append(name)
+            views.files[name] = view["file"]
+        return views
+
+    def place_of(self, view: str | None) -> int | None:
+        """Among the `pictures`, of the one that this view shows."""
+        shown = (at for at, name in enumerate(self.pictures) if self.files[name] == self.files.get(view or "", ""))
+        return next(shown, None)

@@ -14,7 +14,7 @@ from typing import Any
 
 from wdsprep.dataset import layout
 from wdsprep.dataset.files import damaged
-from wdsprep.dataset.identity import IDENTITY_FIELD
+from wdsprep.dataset.identity import IDENTITY_FIELD, VIEW_IDENTITIES
 from wdsprep.dataset.manifest import Checksummed
 from wdsprep.dataset.migrations.remixes import upgraded_drop
 from wdsprep.dataset.reader import Reader
@@ -70,14 +70,29 @@ def _as_files(lines: Iterable[Line]) -> Iterator[bytes]:
         yield data
 
 
+def _checksummed(data: bytes) -> Checksummed:
+    sha256 = hashlib.sha256(data).hexdigest()
+    return Checksummed(name=f"{PAST}/{sha256[:32]}.jsonl", sha256=sha256)
+
+
+def name_of(entry: Checksummed) -> str:
+    """Whatever a manifest says, its past lies in one folder."""
+    return f"{PAST}/{posixpath.basename(entry.name)}"
+
+
+def read_file(name: str, read: Callable[[str], bytes | None], url: str) -> bytes | None:
+    """One of the files, or None if it is lost. Raises OSError if it does not have the digest in its name."""
+    data = read(name)
+    if data is not None and _checksummed(data).name != name:
+        raise OSError(f"{url}/{name} is damaged; restore it, or delete it to go on without it")
+    return data
+
+
 def _files_of(reader: Reader, warn: Warn) -> Iterator[bytes]:
-    for entry in reader.manifest.past:
-        name = f"{PAST}/{posixpath.basename(entry.name)}"
-        data = reader.files.read(name)
+    for name in map(name_of, reader.manifest.past):
+        data = read_file(name, reader.files.read, reader.url)
         if data is None:
             warn(f"{reader.url} lacks {name}, so a takedown cannot follow the samples that were dropped from it")
-        elif hashlib.sha256(data).hexdigest() != entry.sha256:
-            raise OSError(f"{reader.url}/{name} is damaged; restore it, or delete it to go on without it")
         else:
             yield data
     yield from _as_files(_own_skips(reader))
@@ -102,9 +117,9 @@ def read(readers: Sequence[Reader], warn: Warn) -> Iterator[list[Line]]:
 
 
 def anonymous(line: Line) -> Line:
-    """Without any name or detail. Only a duplicate tells its picture, which a takedown needs to find the copy."""
-    fields = (*_ANONYMOUS_FIELDS, IDENTITY_FIELD) if "kept" in line or "reason" not in line else _ANONYMOUS_FIELDS
-    harmless = {name: value for name, value in line.items() if name in fields}
+    """Without any name or detail. Only a duplicate tells its pictures, which a takedown needs to find the copy."""
+    pictures = (IDENTITY_FIELD, VIEW_IDENTITIES) if "kept" in line or "reason" not in line else ()
+    harmless = {name: value for name, value in line.items() if name in (*_ANONYMOUS_FIELDS, *pictures)}
     if "reason" in line:
         harmless = {IDENTITY_FIELD: ""} | harmless | {"detail": ""}
     if "kept" in line:
@@ -113,22 +128,16 @@ def anonymous(line: Line) -> Line:
 
 
 def _save(data: bytes, folder: Folder) -> Checksummed:
-    sha256 = hashlib.sha256(data).hexdigest()
-    name = f"{PAST}/{sha256[:32]}.jsonl"
-    if not folder.exists(name):
-        folder.write(name, data)
-    return Checksummed(name=name, sha256=sha256)
+    entry = _checksummed(data)
+    if not folder.exists(entry.name):
+        folder.write(entry.name, data)
+    return entry
 
 
 def stored_in(folder: Folder) -> list[Checksummed]:
     """All that has been handed on to this folder, by any run."""
-    found = []
-    for name in (f"{PAST}/{name}" for name in sorted(folder.names(PAST))):
-        sha256 = hashlib.sha256(folder.read(name) or b"").hexdigest()
-        if sha256[:32] not in name:
-            raise OSError(f"{folder.url}/{name} is damaged; restore it, or delete it to go on without it")
-        found.append(Checksummed(name=name, sha256=sha256))
-    return found
+    files = (read_file(f"{PAST}/{name}", folder.read, folder.url) for name in sorted(folder.names(PAST)))
+    return [_checksummed(data) for data in files if data is not None]
 
 
 def hand_on(

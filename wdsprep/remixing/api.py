@@ -30,6 +30,7 @@ def remix(
     shuffle: int | None = None,
     shard_samples: int | None = None,
     split: Mapping[str, float] | None = None,
+    split_by: str | None = None,
     keep: Location | Sequence[Location] = (),
     drop: Location | Sequence[Location] = (),
     where: str | Sequence[str] = (),
@@ -38,6 +39,7 @@ def remix(
     dedup: str | None = None,
     columns: str | Sequence[str] | None = None,
     anonymous: bool = False,
+    trust_names: bool = False,
     part: tuple[int, int] | None = None,
     dry_run: bool = False,
     quiet: bool = False,
@@ -53,6 +55,7 @@ def remix(
         shuffle=shuffle,
         shard_samples=shard_samples,
         split=dict(split or {}),
+        split_by=split_by,
         keep=_as_list(keep),
         drop=_as_list(drop),
         where=_as_list(where),
@@ -61,6 +64,7 @@ def remix(
         dedup=dedup,
         columns=_column_names(columns),
         anonymous=anonymous,
+        trust_names=trust_names,
     )
     options = Options(part=part, quiet=quiet)
     if dry_run:

@@ -47,7 +47,6 @@ class ListReport(BaseModel, frozen=True):
     name: str
     entries: int
     unmatched: int
-    ambiguous: int  # entries that match several samples
     gone: int = 0  # entries that name only samples of the past
     examples: list[str]  # of the unmatched
 
@@ -59,7 +58,7 @@ class Decision(BaseModel, frozen=True):
     lists: list[ListReport]
     copies: int = 0  # dropped with those that `--drop` names
     new_keys: int = 0
-    unproved: int = 0  # samples of the inputs that do not store which file they are of
+    unproved: int = 0  # samples that a split has placed by their names, unasked
 
     def kept(self, side: str) -> int:
         return sum(piece.samples for piece in self.sides[side] if piece.kind != DROPPED)

@@ -63,9 +63,8 @@ class RemixJob:
             decision = setup.workspace.decision() or self._decide(setup)
         check_same_call(self.top, decision.origin, setup)
         lists_are_in = None if self.request.anonymous else setup.workspace.folder.url
-        report.warn_about_lists(decision, setup, self.console.warn, lists_are_in)
-        report.warn_about_pictures(decision, setup, self.console.warn)
-        report.warn_about_conditions(decision, self.console.warn)
+        for text in report.warnings(decision, setup, lists_are_in):
+            self.console.warn(text)
 
         outputs = [Output.begin(self.top, side, setup, decision) for side in setup.sides]
         self._write(leader, setup, decision, outputs)
@@ -177,9 +176,8 @@ def dry_run(request: Request, quiet: bool) -> Result:
     with scratch_job(request, quiet) as job:
         setup, decider = job.survey_alone()
         decision = decider.decide()
-    report.warn_about_lists(decision, setup, job.console.warn, None)
-    report.warn_about_pictures(decision, setup, job.console.warn)
-    report.warn_about_conditions(decision, job.console.warn)
+    for text in report.warnings(decision, setup, None):
+        job.console.warn(text)
     job.console.say("\n".join([*report.describe_decision(decision), "This was a dry run, so nothing was written."]))
     return Result(
         complete=False,

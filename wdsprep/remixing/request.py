@@ -9,6 +9,7 @@ from wdsprep.errors import UsageError
 from wdsprep.sources.selection.filters import parse_condition
 
 EXACT, NEAR = "exact", "near"
+MAIN_FILE = "sha256"  # for `--split-by`: only the main pictures count
 MOST_SHARD_SAMPLES = 10**8
 
 
@@ -52,6 +53,7 @@ class Request:
     shuffle: int | None = None
     shard_samples: int | None = None
     split: Mapping[str, float] = field(default_factory=dict)
+    split_by: str | None = None
     keep: Sequence[str] = ()
     drop: Sequence[str] = ()
     where: Sequence[str] = ()
@@ -60,6 +62,7 @@ class Request:
     dedup: str | None = None
     columns: Sequence[str] | None = None
     anonymous: bool = False
+    trust_names: bool = False
 
     def __post_init__(self) -> None:
         if not self.datasets:
@@ -70,6 +73,8 @@ class Request:
             raise UsageError(f"--shard-samples {self.shard_samples}: give a number from 1 to {MOST_SHARD_SAMPLES:,}")
         if self.join_on and not self.join:
             raise UsageError("--join-on needs a table; name it with --join")
+        if self.split_by is not None and not (self.split and self.split_by):
+            raise UsageError("--split-by needs a field and a split, as in --split val=0.01 --split-by owner")
         if self.columns is not None and not self.columns:
             raise UsageError("--columns names no column; write it as latent,txt")
         if self.dedup is not None and self.dedup not in (EXACT, NEAR):

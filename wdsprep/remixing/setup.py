@@ -3,10 +3,12 @@
 import functools
 import importlib.util
 import json
+import shlex
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from wdsprep.dataset.columns import Column, Role
+from wdsprep.dataset.identity import FileViews
 from wdsprep.dataset.layout import TRAIN
 from wdsprep.dataset.manifest import Remixed, RemixedDataset
 from wdsprep.errors import UsageError, missing_extra
@@ -16,12 +18,21 @@ from wdsprep.remixing.decide.selection import Selector
 from wdsprep.remixing.index import Workspace
 from wdsprep.remixing.inputs import Input, open_inputs, shards_of
 from wdsprep.remixing.origins import merged_origins
-from wdsprep.remixing.request import EXACT, NEAR, Request
+from wdsprep.remixing.request import EXACT, MAIN_FILE, NEAR, Request
 from wdsprep.remixing.schema import merge_schemas
 from wdsprep.storage import Folder, open_folder
 from wdsprep.storage.addresses import fingerprint
 
-HOW_TO_MEASURE = "measure the dataset with `wdsprep encode DATASET --out DIR --set measure=true`"
+OR_TRUST_NAMES = "To go by the samples' names alone, add --trust-names"
+
+
+def _is_measured(dataset: Input) -> bool:
+    return bool(main_column(dataset.manifest.columns.values(), Role.MEASURES))
+
+
+def how_to_measure(dataset: Input) -> str:
+    name, setting = shlex.quote(dataset.name), "again" if _is_measured(dataset) else "true"
+    return f"measure it with `wdsprep encode {name} --out DIR --set measure={setting}`, and remix DIR"
 
 
 def side_folder(top: Folder, side: str) -> Folder:
@@ -34,8 +45,9 @@ def side_folder(top: Folder, side: str) -> Folder:
 
 def _check_measured(inputs: Sequence[Input], needed_by: str, other_way: str = "") -> None:
     for dataset in inputs:
-        if not main_column(dataset.manifest.columns.values(), Role.MEASURES):
-            raise UsageError(f"{needed_by} needs measures, and {dataset.name} has none; {HOW_TO_MEASURE}{other_way}")
+        if not _is_measured(dataset):
+            fix = how_to_measure(dataset) + other_way
+            raise UsageError(f"{needed_by} needs measures, and {dataset.name} has none; {fix}")
 
 
 def _is_an_embedding(column: Column) -> bool:
@@ -76,6 +88,7 @@ class RemixSetup:
             )
         self.workspace = Workspace(side_folder(top, self.sides[0]))
         self.schema = merge_schemas(self.inputs, request.columns, request.anonymous)
+        self.views = FileViews.of(self.schema.recipe.model_dump())
         if request.dedup:
             _check_dedup(request, self.inputs)
         self.selection = Selector(request, self.workspace.folder, warn)
@@ -93,12 +106,19 @@ class RemixSetup:
     def merges(self) -> bool:
         return len(self.inputs) > 1 and not self.keeps_sides
 
+    @property
+    def groups_by_field(self) -> bool:
+        """Otherwise `--split-by`, if it is there, says which pictures count."""
+        name = self.request.split_by
+        return name is not None and name != MAIN_FILE and self.views.place_of(name) is None
+
     def _settings(self) -> dict[str, Any]:
         """Lists are known by their content, so they may move, and an edited one is noticed."""
         request, table = self.request, self.selection.table
-        where = list(request.where)
+        where, split_by = list(request.where), request.split_by
         if request.anonymous:  # a condition may quote a URL or a name
-            where = [fingerprint(text) for text in where]
+            where, split_by = [fingerprint(text) for text in where], split_by and fingerprint(split_by)
+        optional = {"sides": self.keeps_sides and self.sides, "split_by": split_by}
         return {
             "shuffle": request.shuffle,
             "shard_samples": request.shard_samples,
@@ -110,7 +130,7 @@ class RemixSetup:
             "dedup": request.dedup,
             "columns": [column.name for column in self.schema.columns],
             "anonymous": request.anonymous,
-        } | ({"sides": self.sides} if self.keeps_sides else {})
+        } | {name: value for name, value in optional.items() if value}
 
     def public_name(self, dataset: Input) -> str:
         return "" if self.request.anonymous else dataset.name

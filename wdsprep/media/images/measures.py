@@ -1,39 +1,34 @@
 """A few numbers about a whole image, by which `remix` filters and finds duplicates.
 
-All but the file's hash come from one grey thumbnail of a fixed size, whatever the recipe's size or crop.
+They come from one thumbnail of a fixed size, whatever the recipe's size or crop.
 Every sum is of whole numbers that a float64 holds exactly, so its order, and with that the processor, does not matter.
 Stored measures are compared with those of later releases: never change how one is computed.
 """
 
+import base64
 import functools
-import hashlib
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
 from wdsprep.media.images.decode import Decoded, decode_whole
+from wdsprep.media.images.likeness import GRID_SIDE, HASH_SIDE
 from wdsprep.media.images.spec import ImageSpec
 from wdsprep.records import Size
 
 _LONG_SIDE = 128  # of the thumbnail
 _LEAST_SIDE = 16
 _LINES_PER_ROW = 3  # so many lines of a large image make one row of the thumbnail
-_FREQUENCIES = 16  # along each axis, so the perceptual hash has 256 bits
 _NOISE = 0.005  # in grey levels: a cosine that is weaker than this may come from rounding alone
 _GROUND_LEVELS = 4  # a pixel this close to the commonest grey is part of the ground
 _LEAST_MARKED_SHARE = 0.05
-_BLANK_HASH = "0" * (_FREQUENCIES**2 // 4)
+_BLANK_HASH = "0" * (HASH_SIDE**2 // 4)
 _WAVE_HEIGHT = 2**14  # the cosines are rounded to whole numbers up to this
 _LUMA = 77, 150, 29  # the shares of red, green and blue in grey, in 256ths
 _LEAST_DRAFT = 256  # a JPEG that is decoded any smaller has lost some of the thumbnail's detail
-
-
-class Thumbnail(NamedTuple):
-    pixels: np.ndarray
-    sha256: str  # of the file that it was made from
 
 
 def _whole_pixels(data: bytes, decoded: Decoded) -> np.ndarray:
@@ -55,12 +50,8 @@ def _grey(pixels: np.ndarray) -> np.ndarray:
     return grey.view(np.int16).reshape(pixels.shape[:2])
 
 
-def _shrunk(pixels: np.ndarray, size: Size) -> np.ndarray:
-    """uint8 [H, W, 3], in the shape of `size`."""
-    width, height = (max(_LEAST_SIDE, round(side * _LONG_SIDE / max(size))) for side in size)
-    lines = height * _LINES_PER_ROW
-    if len(pixels) >= 2 * lines:  # reading all of a large image would cost more than all the rest
-        pixels = pixels[np.arange(1, 2 * lines, 2) * len(pixels) // (2 * lines)]
+def _resized(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
+    """uint8 [H, W, 3]."""
     batch = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
     # The kernel is several times as fast down the rows as along them, so the rows go first.
     for shape in ((height, pixels.shape[1]), (height, width)):
@@ -68,11 +59,20 @@ def _shrunk(pixels: np.ndarray, size: Size) -> np.ndarray:
     return batch.numpy()[0].transpose(1, 2, 0)
 
 
+def _shrunk(pixels: np.ndarray, size: Size) -> np.ndarray:
+    """In the shape of `size`."""
+    width, height = (max(_LEAST_SIDE, round(side * _LONG_SIDE / max(size))) for side in size)
+    lines = height * _LINES_PER_ROW
+    if len(pixels) >= 2 * lines:  # reading all of a large image would cost more than all the rest
+        pixels = pixels[np.arange(1, 2 * lines, 2) * len(pixels) // (2 * lines)]
+    return _resized(pixels, width, height)
+
+
 @functools.cache
 def _cosines(length: int) -> torch.Tensor:
     """The slowest waves of the discrete cosine transform, one in each row."""
     places = (np.arange(length) + 0.5) / length
-    return torch.from_numpy(np.round(np.cos(np.pi * np.outer(np.arange(_FREQUENCIES), places)) * _WAVE_HEIGHT))
+    return torch.from_numpy(np.round(np.cos(np.pi * np.outer(np.arange(HASH_SIDE), places)) * _WAVE_HEIGHT))
 
 
 def _is_nearly_blank(grey: np.ndarray) -> bool:
@@ -104,18 +104,18 @@ def _laplacian(grey: np.ndarray) -> np.ndarray:
     return edges
 
 
-def take_thumbnail(data: bytes, decoded: Decoded) -> Thumbnail:
+def take_thumbnail(data: bytes, decoded: Decoded) -> np.ndarray:
     """`data` is the image's file."""
-    return Thumbnail(_shrunk(_whole_pixels(data, decoded), decoded.header.size), hashlib.sha256(data).hexdigest())
+    return _shrunk(_whole_pixels(data, decoded), decoded.header.size)
 
 
-def measure(thumbnail: Thumbnail) -> dict[str, Any]:
+def measure(thumbnail: np.ndarray) -> dict[str, Any]:
     """Call it for a batch in one go. Between two decodes, with the processor's caches cold, it takes far longer."""
-    grey = _grey(thumbnail.pixels)
+    grey = _grey(thumbnail)
     levels = grey.astype(np.float64)
     return {
-        "sha256": thumbnail.sha256,
         "phash": _BLANK_HASH if _is_nearly_blank(grey) else _perceptual_hash(levels),
         "sharpness": round(_variance(_laplacian(grey).astype(np.float64)), 2),
         "contrast": round(math.sqrt(_variance(levels)), 2),
+        "colors": base64.b64encode(_resized(thumbnail, GRID_SIDE, GRID_SIDE).tobytes()).decode(),
     }

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from wdsprep.dataset import keys, past
-from wdsprep.dataset.identity import IDENTITY_FIELD
+from wdsprep.dataset.identity import IDENTITY_FIELD, VIEW_IDENTITIES
 from wdsprep.dataset.past import Line
 from wdsprep.remixing.decide.duplicates import NONE
 from wdsprep.remixing.decide.selection import IN_DROP_LIST
@@ -19,6 +19,7 @@ from wdsprep.storage.addresses import without_credentials
 from wdsprep.text import storable
 
 DUPLICATE = "duplicate"
+_TOLD_OF_A_TWIN = "key", "source_key", IDENTITY_FIELD, VIEW_IDENTITIES
 _LINES_PER_PIECE = 100_000
 _LONGEST_DETAIL = 500
 
@@ -49,10 +50,10 @@ class DroppedSamples:
             return {}
         has_duplicates, stayed = np.zeros(len(self._twins), bool), {}
         has_duplicates[self._twins[self._twins != NONE]] = True
-        for shard, span, survey in self._surveys():
+        for shard, span, survey in self._surveys:
             lines = survey.lines()
             for row in np.flatnonzero(has_duplicates[span]).tolist():
-                line = {name: lines[row][name] for name in ("key", "source_key", IDENTITY_FIELD)}
+                line = {name: value for name, value in lines[row].items() if name in _TOLD_OF_A_TWIN}
                 if self._key_numbers is not None and (number := int(self._key_numbers[span.start + row])):
                     line["key"] = keys.distinct(line["key"], number)
                 stayed[span.start + row] = self._describe(shard, line)
@@ -60,7 +61,7 @@ class DroppedSamples:
 
     def lines(self) -> Iterator[Line]:
         stayed = self._stayed()
-        for shard, span, survey in self._surveys():
+        for shard, span, survey in self._surveys:
             found: dict[int, Line] = {
                 row: {"reason": reason, "detail": storable(without_credentials(detail)[:_LONGEST_DETAIL])}
                 for row, (reason, detail) in survey.verdicts().items()

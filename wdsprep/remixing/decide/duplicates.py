@@ -11,18 +11,23 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from wdsprep.media.images.likeness import HASH_SIDE
+
 NONE = -1  # in place of a twin: the sample stays
 Advance = Callable[[int], None]
+AreAlike = Callable[[np.ndarray, np.ndarray], np.ndarray]  # from the numbers of some pairs to a mask
 
 _BATCH = 512
+_PAIRS_AT_ONCE = 8192
 
-_HASH_SIDE = 16  # a perceptual hash has a bit for each of 16 x 16 waves
-_HASH_BITS = _HASH_SIDE**2
+_HASH_BITS = HASH_SIDE**2
 _MOST_DIFFERENT_BITS = 20  # copies differ in a few, and different photos in about half
 _TABLES, _TABLE_BITS = 3, 32
 # A picture with less than this is nearly blank, or a plain ramp. Its hash says too little to tell it from another.
 _LEAST_SET_BITS = 104
 _LEAST_CONTRAST = 5
+_MOST_COLOR_DIFFERENCE = 12  # of 255, in any channel of any cell. Compression moves a cell's mean by a few.
+_MOST_VARIANTS = 1000  # of one group are compared with all the rest, which bounds the time
 
 _CELLS_TO_SEARCH = 16
 _POINTS_PER_CELL = 40  # to train the index on
@@ -96,7 +101,7 @@ def _normalized(vectors: np.ndarray) -> np.ndarray:
 
 def _bit_order() -> np.ndarray:
     """The slowest waves change least in a copy. They are dealt out to the tables, which take a code's first bits."""
-    down, across = np.divmod(np.arange(_HASH_BITS), _HASH_SIDE)
+    down, across = np.divmod(np.arange(_HASH_BITS), HASH_SIDE)
     slowest_first = np.roll(np.argsort(down**2 + across**2, kind="stable"), -1)  # the very first is always set
     in_tables = _TABLES * _TABLE_BITS
     return np.concatenate([slowest_first[:in_tables].reshape(-1, _TABLES).T.ravel(), slowest_first[in_tables:]])
@@ -150,10 +155,22 @@ def equal_files(file_hashes: np.ndarray) -> np.ndarray:
     return twins
 
 
+def equal_rows(*arrays: np.ndarray) -> np.ndarray:
+    """The same for samples that are equal in all these arrays. Each has a row for each sample."""
+    parts = [np.ascontiguousarray(values).view(np.uint8) for values in arrays if values.size]
+    rows = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+    return equal_files(rows.view(f"S{rows.shape[1]}")[:, 0])
+
+
+def or_own(twins: np.ndarray) -> np.ndarray:
+    """Each sample's twin, or else its own number."""
+    return np.where(twins == NONE, np.arange(len(twins)), twins)
+
+
 def similar_pictures(
     file_hashes: np.ndarray, phashes: np.ndarray, contrasts: np.ndarray, areas: np.ndarray, advance: Advance
 ) -> np.ndarray:
-    """For each sample, the number of the one that stays in its place, or NONE."""
+    """For each picture, the number of a larger one that looks like it in grey and has no such twin itself, or NONE."""
     import faiss
 
     order, originals = _bit_order(), equal_files(file_hashes)
@@ -178,3 +195,39 @@ def similar_embeddings(vectors: np.ndarray, cosine: float, areas: np.ndarray, ad
     queue = _largest_first(np.arange(len(areas)), areas)
     search = _Embeddings(faiss, vectors, cosine)
     return _find_twins(search, lambda samples: _normalized(vectors[samples]), queue, len(areas), advance)
+
+
+def by_looks(files: np.ndarray, phashes: np.ndarray, colors: np.ndarray) -> AreAlike:
+    """The arrays may have an axis for a sample's pictures, which must then all be alike."""
+
+    def are_alike(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
+        bits = np.bitwise_count(phashes[ones] ^ phashes[others]).sum(-1)
+        levels = np.abs(colors[ones].astype(np.int16) - colors[others]).max(-1)
+        is_close = (bits <= _MOST_DIFFERENT_BITS) & (levels <= _MOST_COLOR_DIFFERENCE)
+        return (is_close | (files[ones] == files[others])).reshape(len(ones), -1).all(axis=1)
+
+    return are_alike
+
+
+def by_cosine(vectors: np.ndarray, cosine: float) -> AreAlike:
+    def are_alike(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
+        return np.vecdot(_normalized(vectors[ones]), _normalized(vectors[others])) > cosine - _ROUNDING
+
+    return are_alike
+
+
+def within_groups(groups: np.ndarray, areas: np.ndarray, are_alike: AreAlike) -> np.ndarray:
+    """For each sample, the number of the one of its group that stays in its place, or NONE.
+
+    In each round, the largest that is left of each group stays, and those that are like it go.
+    """
+    twins, waiting = np.full(len(groups), NONE), np.lexsort((-areas, groups))
+    for _ in range(_MOST_VARIANTS):
+        stays = np.diff(groups[waiting], prepend=-1) != 0
+        largest, waiting = waiting[stays][np.cumsum(stays) - 1][~stays], waiting[~stays]
+        if not len(waiting):
+            break
+        runs = (slice(start, start + _PAIRS_AT_ONCE) for start in range(0, len(waiting), _PAIRS_AT_ONCE))
+        goes = np.concatenate([are_alike(waiting[run], largest[run]) for run in runs])
+        twins[waiting[goes]], waiting = largest[goes], waiting[~goes]
+    return twins

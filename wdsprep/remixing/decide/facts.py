@@ -2,17 +2,29 @@
 
 import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from wdsprep.dataset.columns import MEASURES, RECORD, Column, Role, with_role
 from wdsprep.dataset.fields import parse_metadata
-from wdsprep.dataset.identity import IDENTITY_FIELD, Identity, file_sha256, identity_of
+from wdsprep.dataset.identity import (
+    IDENTITY_FIELD,
+    VIEW_IDENTITIES,
+    FileViews,
+    Identity,
+    file_sha256,
+    identity_of,
+    view_identities,
+)
 from wdsprep.dataset.past import Line
 from wdsprep.records import MAIN
 from wdsprep.remixing.decide.lists import as_text
 from wdsprep.sources.names import spelling
+
+PICTURE = np.dtype("S16")  # the digest of a proved identity, or else empty
 
 
 def main_column(columns: Iterable[Column], role: Role) -> Column | None:
@@ -24,6 +36,7 @@ def main_column(columns: Iterable[Column], role: Role) -> Column | None:
 class Facts:
     key: str
     members: Mapping[str, bytes]  # those that the call needs
+    picture_views: Sequence[str] = ()  # the views with a picture of their own
 
     @functools.cached_property
     def record(self) -> dict[str, Any]:
@@ -38,9 +51,16 @@ class Facts:
     def identity(self) -> Identity | None:
         return identity_of(self.record, self.measures)
 
-    @property
-    def proved_identity(self) -> Identity | None:
-        return self.identity if self.identity and self.identity.is_proved else None
+    @functools.cached_property
+    def view_identities(self) -> dict[str, str]:
+        return view_identities(self.record)
+
+    @functools.cached_property
+    def pictures(self) -> Line:
+        """The part of its `line` that tells which files it is proved to have."""
+        main = {IDENTITY_FIELD: str(self.identity) if self.identity and self.identity.is_proved else ""}
+        views = {view: self.view_identities[view] for view in self.picture_views if self.view_identities.get(view)}
+        return main | ({VIEW_IDENTITIES: views} if views else {})
 
     @property
     def area(self) -> int:
@@ -50,7 +70,7 @@ class Facts:
     def line(self) -> Line:
         """What is told of the sample if it is dropped. img2dataset keeps a download's hashes in the metadata."""
         record, metadata = self.record, parse_metadata(self.record)
-        line = {"key": self.key, "source_key": record["source_key"], IDENTITY_FIELD: str(self.proved_identity or "")}
+        line = {"key": self.key, "source_key": record["source_key"]} | self.pictures
         if "first_key" in record:
             line["first_key"] = record["first_key"]
         names = [
@@ -59,6 +79,15 @@ class Facts:
         ]
         names += file_sha256(record, self.measures), metadata.get("sha256"), metadata.get("md5")
         return line | {"names": list(dict.fromkeys(filter(None, map(as_text, names))))}
+
+
+def pictures_in(lines: Sequence[Line], views: FileViews) -> np.ndarray:
+    """`[line, picture]`: the digests. One is empty where the sample lacks the view, or where its line does not tell."""
+    others, digests = views.pictures[1:], []
+    for line in lines:
+        texts = [line.get(IDENTITY_FIELD, ""), *(line.get(VIEW_IDENTITIES, {}).get(view, "") for view in others)]
+        digests += [Identity.parse(text).digest for text in texts]
+    return np.array(digests, PICTURE).reshape(len(lines), len(views.pictures))
 
 
 def names_in(line: Line) -> list[str]:

@@ -15,15 +15,15 @@ def _is_a_repeat(hashes: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     return is_a_repeat
 
 
-def key_numbers(hashes: np.ndarray, surveys: Surveys) -> np.ndarray:
-    """For each sample, the number with which `keys.distinct` gives its new KEY, or 0. `hashes` are of the old KEYs.
+def key_numbers(surveys: Surveys) -> np.ndarray:
+    """For each sample, the number with which `keys.distinct` gives its new KEY, or 0.
 
     The number follows from the sample's record. If it were a count, the next merge would give the same KEY to
     another picture. Dropped samples take part, so that no KEY passes from one of them to a sample that stays.
     """
-    numbers = np.zeros(len(hashes), np.uint32)
+    hashes, numbers = surveys.gather("key_hash"), np.zeros(surveys.count, np.uint32)
     while (is_a_repeat := _is_a_repeat(hashes, numbers)).any():
-        for _, span, survey in surveys():
+        for _, span, survey in surveys:
             rows = np.flatnonzero(is_a_repeat[span])
             if not len(rows):
                 continue

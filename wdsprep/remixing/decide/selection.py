@@ -4,24 +4,27 @@ import dataclasses
 import hashlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from wdsprep.dataset.fields import StoredFields
-from wdsprep.dataset.identity import Identity
+from wdsprep.dataset.fields import Fields, StoredFields
+from wdsprep.dataset.identity import IDENTITY_FIELD, VIEW_IDENTITIES, Identity
 from wdsprep.dataset.past import Line
 from wdsprep.errors import Rejected
 from wdsprep.remixing.decide import lists
-from wdsprep.remixing.decide.facts import Facts, names_in
+from wdsprep.remixing.decide.facts import PICTURE, Facts, names_in
 from wdsprep.remixing.decide.joining import JoinedTable
 from wdsprep.remixing.request import Request
 from wdsprep.sources.selection.filters import FilterSpec
 from wdsprep.sources.selection.join import JoinSpec
 from wdsprep.storage import Folder
+from wdsprep.storage.addresses import is_url
 
 IN_DROP_LIST = "in_drop_list"
 Verdict = tuple[str, str]  # why a sample is dropped: a reason and a detail
+NO_HITS = np.empty((0, 2), np.int64)
 
 
 def name_hashes(names: Iterable[str]) -> np.ndarray:
@@ -32,13 +35,12 @@ def name_hashes(names: Iterable[str]) -> np.ndarray:
     return np.frombuffer(data, "S16")
 
 
-def _find(known: np.ndarray, names: Sequence[str]) -> np.ndarray:
-    """Each name's place among the sorted hashes, or -1."""
+def places_among(known: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Each value's place among the known ones, which are sorted, or -1."""
     if not len(known):
-        return np.full(len(names), -1)
-    hashes = name_hashes(names)
-    places = np.minimum(np.searchsorted(known, hashes), len(known) - 1)
-    return np.where(known[places] == hashes, places, -1)
+        return np.full(values.shape, -1)
+    places = np.minimum(np.searchsorted(known, values), len(known) - 1)
+    return np.where(known[places] == values, places, -1)
 
 
 class NameList:
@@ -48,31 +50,33 @@ class NameList:
         self.flag, self._files = flag, lists.files_of(location)
         self.name, self.entries = self._files[0].name, 0
         self._entry_of_name, self._is_spelled = array("q"), array("b")
-        hashes = name_hashes(self._names())
+        digests = bytearray()
+        hashes = name_hashes(self._names(digests))
+        self.pictures = np.frombuffer(digests, PICTURE)  # those that it names by their files' hashes
         self._known, self._place_of_name = np.unique(hashes, return_inverse=True)
         is_spelled = np.zeros(len(self._known), bool)
         is_spelled[self._place_of_name[np.frombuffer(self._is_spelled, bool)]] = True
         self.digest = hashlib.sha256(self._known[is_spelled].tobytes()).hexdigest()[:16]
 
-    def _names(self) -> Iterator[str]:
+    def _names(self, digests: bytearray) -> Iterator[str]:
         """Each name's spellings. A file's hash also gives its identity, which is all that an anonymous sample has."""
         for entry in lists.read_entries(self._files):
             spelled = [text for name in entry for text in lists.spellings(name)]
-            identities = [str(Identity.of_file(name)) for name in entry if lists.is_hash(name)]
+            identities = [Identity.of_file(name) for name in entry if lists.is_hash(name)]
+            digests += b"".join(identity.digest for identity in identities)
             self._entry_of_name.extend([self.entries] * (len(spelled) + len(identities)))
             self._is_spelled.extend([True] * len(spelled) + [False] * len(identities))
-            yield from spelled + identities
+            yield from (*spelled, *map(str, identities))
             self.entries += 1
 
     def find(self, names: Sequence[str]) -> np.ndarray:
-        return _find(self._known, names)
+        return places_among(self._known, name_hashes(names))
 
-    def matches_per_entry(self, found: np.ndarray) -> np.ndarray:
-        """`found` holds every place that `find` gave, for all samples."""
-        per_name = np.bincount(found, minlength=len(self._known))[self._place_of_name]
-        matches = np.zeros(self.entries, np.int64)
-        np.maximum.at(matches, np.frombuffer(self._entry_of_name, np.int64), per_name)
-        return matches
+    def entries_at(self, places: np.ndarray) -> np.ndarray:
+        """A mask of the entries that have a name at one of these places, as `find` gives them."""
+        is_there = np.zeros(self.entries, bool)
+        is_there[np.frombuffer(self._entry_of_name, np.int64)[np.isin(self._place_of_name, places)]] = True
+        return is_there
 
     def texts(self, chosen: np.ndarray) -> list[str]:
         """Of the entries that the mask marks. It reads the list again."""
@@ -82,16 +86,37 @@ class NameList:
         return [" ".join(entry) for entry, is_chosen in entries if is_chosen]
 
 
-def find_in_lists(
-    name_lists: Sequence[NameList], lines: Sequence[Line]
-) -> Iterator[tuple[np.ndarray, list[str], np.ndarray]]:
-    """For each list, its hits among the samples of these lines: their rows, the names, and their places in the list."""
+class Hits(NamedTuple):
+    """What one list names of some samples."""
+
+    rows: np.ndarray  # of the samples that it names
+    names: list[str]  # by which it does
+    # A row for each match, with views' pictures too: the name's place in the list, and a number for the picture that it
+    # has met. That is 0 if the name can mean only one picture, or if the picture is not known.
+    found: np.ndarray
+
+
+def _picture_met(name: str, line: Line) -> int:
+    picture = line.get(IDENTITY_FIELD)
+    if not picture and "reason" not in line:  # a sample with no hash goes by its other names
+        picture = str(line["names"] or line["key"])
+    if not picture or name == picture or lists.is_hash(name) or is_url(name):
+        return 0
+    return xxhash.xxh3_64_intdigest(picture) >> 1
+
+
+def find_in_lists(name_lists: Sequence[NameList], lines: Sequence[Line]) -> Iterator[Hits]:
+    """For each list, its hits among the samples of these lines. Only `--drop` looks at the pictures of views."""
     own = list(map(names_in, lines))
     rows, names = np.repeat(np.arange(len(own)), list(map(len, own))), [name for some in own for name in some]
+    of_views = [picture for line in lines for picture in line.get(VIEW_IDENTITIES, {}).values()]
     for name_list in name_lists:
         places = name_list.find(names)
-        hits = np.flatnonzero(places >= 0)
-        yield rows[hits], [names[at] for at in hits.tolist()], places[hits]
+        hits = np.flatnonzero(places >= 0).tolist()
+        found = [(places[at], _picture_met(names[at], lines[rows[at]])) for at in hits]
+        if name_list.flag == "--drop":
+            found += [(place, 0) for place in name_list.find(of_views).tolist() if place >= 0]
+        yield Hits(rows[hits], [names[at] for at in hits], np.array(found, np.int64).reshape(-1, 2))
 
 
 class Selector:
@@ -104,27 +129,30 @@ class Selector:
         self.table = None
         if request.join:
             spec = JoinSpec(table=request.join, on=request.join_on or "url")
-            self.table = JoinedTable(spec, self.filter.named_fields, folder, warn)
+            self.table = JoinedTable(spec, [*self.filter.named_fields, *filter(None, [request.split_by])], folder, warn)
+
+    def fields_of(self, facts: Facts, stored: StoredFields) -> Fields:
+        """Raises Rejected if the joined table has no row for the sample."""
+        fields = stored.of(facts.key, facts.members)
+        if self.table:
+            return dataclasses.replace(fields, joined=self.table.cells(fields, facts.record.get("first_key", "")))
+        return fields
 
     def _check_fields(self, facts: Facts, stored: StoredFields) -> Verdict | None:
         if not (self.table or self.filter.where):
             return None
-        fields = stored.of(facts.key, facts.members)
         try:
-            if self.table:
-                fields = dataclasses.replace(fields, joined=self.table.cells(fields, facts.record.get("first_key", "")))
-            self.filter.check(fields)
+            self.filter.check(self.fields_of(facts, stored))
         except Rejected as rejected:
             return rejected.reason, rejected.detail
         return None
 
     def judge(self, samples: Sequence[Facts], stored: StoredFields) -> tuple[list[Verdict | None], list[np.ndarray]]:
-        """Each sample's verdict, and for each list the places of the names that were found in it."""
+        """Each sample's verdict, and the `found` of each list's hits."""
         listed: dict[str, dict[int, str]] = {"--drop": {}, "--keep": {}}
-        found, hits = [], find_in_lists(self.lists, [facts.line for facts in samples])
-        for name_list, (rows, names, places) in zip(self.lists, hits, strict=False):
-            found.append(places)
-            for row, name in zip(rows.tolist(), names, strict=True):
+        all_hits = list(find_in_lists(self.lists, [facts.line for facts in samples]))
+        for name_list, hits in zip(self.lists, all_hits, strict=True):
+            for row, name in zip(hits.rows.tolist(), hits.names, strict=True):
                 listed[name_list.flag].setdefault(row, name)
 
         verdicts: list[Verdict | None] = []
@@ -135,4 +163,4 @@ class Selector:
                 verdicts.append(("not_in_keep_list", ""))
             else:
                 verdicts.append(self._check_fields(facts, stored))
-        return verdicts, found
+        return verdicts, [hits.found for hits in all_hits]

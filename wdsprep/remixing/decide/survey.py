@@ -1,10 +1,11 @@
 """The first pass: notes all that the decision needs to know of one shard's samples. A shuffle needs only its index."""
 
+import contextlib
 import io
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,16 @@ from wdsprep.dataset.fields import StoredFields
 from wdsprep.dataset.identity import Identity
 from wdsprep.dataset.keys import first_number
 from wdsprep.dataset.past import Line
-from wdsprep.errors import UsageError
-from wdsprep.remixing.decide.facts import Facts, main_column
+from wdsprep.errors import Rejected, UsageError
+from wdsprep.media.images.likeness import likeness_of
+from wdsprep.remixing.decide.facts import PICTURE, Facts, main_column, pictures_in
+from wdsprep.remixing.decide.lists import as_text
 from wdsprep.remixing.decide.selection import name_hashes
 from wdsprep.remixing.index import rows_of
 from wdsprep.remixing.inputs import InputShard
 from wdsprep.remixing.request import EXACT, NEAR
-from wdsprep.remixing.setup import HOW_TO_MEASURE, RemixSetup
+from wdsprep.remixing.setup import OR_TRUST_NAMES, RemixSetup, how_to_measure
 
-PICTURE = np.dtype("S16")  # the digest of a proved identity, or else empty
 _SAMPLES_AT_ONCE = 512
 
 
@@ -34,11 +36,12 @@ class Survey:
         self._arrays: Mapping[str, np.ndarray] = np.load(io.BytesIO(data), allow_pickle=False)
 
     def array(self, name: str) -> np.ndarray:
-        """`rows`, or one of those that `_Notes` makes. Each has a value for each sample."""
+        """`rows`, or one of those that `_Notes` makes. All but a list's `found_N` have a row for each sample."""
         return self._arrays[name]
 
-    def found_in_list(self, number: int) -> np.ndarray:
-        return self._arrays[f"found_{number}"]
+    def field_names(self) -> list[str]:
+        """Of its first sample, for an error."""
+        return json.loads(self._arrays["field_names"].tobytes())
 
     def lines(self) -> list[Line]:
         """What is told of each sample if it is dropped."""
@@ -49,7 +52,9 @@ class Survey:
         return {row: (reason, detail) for row, reason, detail in json.loads(self._arrays["verdicts"].tobytes())}
 
 
-Surveys = Callable[[], Iterator[tuple[InputShard, slice, Survey]]]  # each with its place among all samples
+def _lots(digests: np.ndarray) -> np.ndarray:
+    """The first half of each, as a number. That is 0 for an empty one."""
+    return digests.view(">u8")[..., ::2].astype(np.uint64)
 
 
 class _Notes:
@@ -57,9 +62,10 @@ class _Notes:
 
     def __init__(self, shard: InputShard, setup: RemixSetup) -> None:
         self._shard, self._setup, self._request = shard, setup, setup.request
+        self._views = setup.views
         self._columns, self._stored_fields = shard.dataset.manifest.columns, StoredFields(shard.dataset.manifest)
         self._arrays = defaultdict[str, list[np.ndarray]](list)
-        self._lists: dict[str, list[Any]] = {"lines": [], "verdicts": []}
+        self._lists: dict[str, list[Any]] = {"lines": [], "verdicts": [], "field_names": []}
         self._count = 0
 
     def needed_columns(self) -> list[Column]:
@@ -67,58 +73,107 @@ class _Notes:
         if not (request.split or request.may_drop or self._setup.merges):
             return []
         columns = with_role(self._columns.values(), Role.MEASURES, Role.RECORD)
-        if request.where or request.join:
+        if request.where or request.join or self._setup.groups_by_field:
             columns = list(self._stored_fields.columns)
         if request.similarity:
             columns.append(self._columns[request.similarity.column])
         return columns
 
-    def _identity(self, facts: Facts, row: int) -> Identity:
-        """A sample whose record tells nothing of its picture goes by the first member that shows it."""
-        if facts.identity:
-            return facts.identity
-        shown = (main_column(self._columns.values(), role) for role in (Role.IMAGE, Role.LATENT, Role.PATCHES))
-        names = [column.name for column in shown if column][:1] or list(self._columns)
-        return Identity.guessed_from(b"".join(self._shard.reader.read(row, names)[1]))
+    def _refusal(self, flag: str, lacking: str, other_way: str = "") -> UsageError:
+        dataset = self._shard.dataset
+        return UsageError(
+            f"{flag} needs {lacking}, and {dataset.name} lacks them; {how_to_measure(dataset)}{other_way}"
+        )
 
-    def _for_split(self, samples: Sequence[Facts]) -> dict[str, np.ndarray]:
-        lots = b"".join(self._identity(facts, row).digest[:8] for row, facts in enumerate(samples, self._count))
-        return {"lot": np.frombuffer(lots, ">u8").astype(np.uint64)}
+    def _check_views(self, samples: Sequence[Facts]) -> None:
+        """Format 1 tells nothing of a view's file, and samples often share one."""
+        request = self._request
+        for view in self._views.pictures[1:]:
+            if all(view in facts.view_identities for facts in samples):
+                continue
+            lacking = f"the hashes of the files of views.{view}"
+            if request.dedup:
+                raise self._refusal("--dedup", lacking)
+            if (request.split or request.drop) and not request.trust_names:
+                raise self._refusal("--split" if request.split else "--drop", lacking, f". {OR_TRUST_NAMES}")
+
+    def _guessed(self, row: int, columns: Iterable[Column]) -> bytes:
+        """For a file of which the record tells nothing: a digest of the members that show it."""
+        members = self._shard.reader.read(row, [column.name for column in columns])[1]
+        return Identity.guessed_from(b"".join(members)).digest
+
+    def _main_digest(self, facts: Facts, row: int) -> bytes:
+        if facts.identity:
+            return facts.identity.digest
+        shown = (main_column(self._columns.values(), role) for role in (Role.IMAGE, Role.LATENT, Role.PATCHES))
+        return self._guessed(row, [column for column in shown if column][:1] or self._columns.values())
+
+    def _mask_digest(self, facts: Facts, row: int, view: str) -> bytes:
+        if view in facts.view_identities:
+            return Identity.parse(facts.view_identities[view]).digest
+        return self._guessed(row, (column for column in self._columns.values() if column.view == view))
+
+    def _group(self, facts: Facts) -> bytes:
+        """A digest of the sample's value in the field of `--split-by`. Empty if it has none."""
+        with contextlib.suppress(Rejected):  # the join drops it
+            fields = self._setup.selection.fields_of(facts, self._stored_fields)
+            self._lists["field_names"] = self._lists["field_names"] or fields.names()
+            if value := as_text(fields.value(self._request.split_by or "")):
+                return Identity.guessed_from(value.encode()).digest
+        return b""
+
+    def _for_split(self, samples: Sequence[Facts], pictures: np.ndarray) -> dict[str, np.ndarray]:
+        digests = pictures.copy()
+        digests[:, 0] = [self._main_digest(facts, row) for row, facts in enumerate(samples, self._count)]
+        if self._setup.groups_by_field:
+            return {"lot": _lots(digests), "group": _lots(np.array(list(map(self._group, samples)), PICTURE))}
+        return {"lot": _lots(digests)}
 
     def _for_merge(self, samples: Sequence[Facts]) -> dict[str, np.ndarray]:
         keys = [facts.key for facts in samples]
         numbers = [first_number(facts.members[RECORD.member]) for facts in samples]
         return {"key": np.array(keys, bytes), "key_hash": name_hashes(keys), "key_number": np.array(numbers, np.uint32)}
 
-    def _for_dedup(self, samples: Sequence[Facts]) -> dict[str, np.ndarray]:
-        dedup = self._request.dedup
-        arrays: dict[str, np.ndarray] = {"area": np.array([facts.area for facts in samples], np.int64)}
+    def _for_near(self, samples: Sequence[Facts]) -> dict[str, np.ndarray]:
+        try:
+            found = [likeness_of(facts.measures, view) for facts in samples for view in self._views.pictures]
+        except KeyError:
+            raise self._refusal(f"--dedup {NEAR}", "measures of the colours of all pictures") from None
+        phashes, contrasts, colors = zip(*found, strict=True)
+        shape = len(samples), len(self._views.pictures)
+        return {
+            "phash": np.frombuffer(b"".join(phashes), np.uint8).reshape(*shape, -1),
+            "contrast": np.array(contrasts, np.float32).reshape(shape),
+            "colors": np.frombuffer(b"".join(colors), np.uint8).reshape(*shape, -1),
+        }
+
+    def _for_dedup(self, samples: Sequence[Facts], pictures: np.ndarray) -> dict[str, np.ndarray]:
+        if self._request.dedup == EXACT and (pictures[:, 0] == b"").any():
+            raise self._refusal(f"--dedup {EXACT}", "the files' hashes")
+        rows = enumerate(samples, self._count)
+        masks = [[self._mask_digest(facts, row, view) for view in self._views.masks] for row, facts in rows]
+        arrays = {"mask": np.array(masks, PICTURE)}
         if self._request.similarity:
             column = self._columns[self._request.similarity.column]
             vectors = decode_column(column.dtype, [facts.members[column.member] for facts in samples])
             arrays["embedding"] = vectors.reshape(len(samples), -1)
-        if dedup == EXACT and not all(facts.proved_identity for facts in samples):
-            raise UsageError(
-                f"--dedup {dedup} needs the files' hashes, and {self._shard.name} lacks them; {HOW_TO_MEASURE}"
-            )
-        if dedup == NEAR:
-            hashes = bytes.fromhex("".join(facts.measures["phash"] for facts in samples))
-            arrays["phash"] = np.frombuffer(hashes, np.uint8).reshape(len(samples), -1)
-            arrays["contrast"] = np.array([facts.measures["contrast"] for facts in samples], np.float32)
+        if self._request.dedup == NEAR:
+            arrays |= self._for_near(samples)
         return arrays
 
     def add(self, samples: Sequence[Facts]) -> None:
         request, arrays = self._request, {}
         if request.split or request.may_drop:
-            proved = (facts.proved_identity for facts in samples)
-            arrays["picture"] = np.array([identity.digest if identity else b"" for identity in proved], PICTURE)
+            self._check_views(samples)
+            arrays["picture"] = pictures_in([facts.pictures for facts in samples], self._views)
         if request.split:
-            arrays |= self._for_split(samples)
+            arrays |= self._for_split(samples, arrays["picture"])
         if self._setup.merges:
             arrays |= self._for_merge(samples)
         if request.dedup:
-            arrays |= self._for_dedup(samples)
+            arrays |= self._for_dedup(samples, arrays["picture"])
         if request.may_drop:
+            arrays["area"] = np.array([facts.area for facts in samples], np.int64)
             self._lists["lines"] += [facts.line for facts in samples]
         if request.selects:
             verdicts, found = self._setup.selection.judge(samples, self._stored_fields)
@@ -141,7 +196,45 @@ def survey_shard(shard: InputShard, setup: RemixSetup) -> bytes:
     notes = _Notes(shard, setup)
     if columns := notes.needed_columns():
         members, stored = [column.member for column in columns], shard.reader.scan([column.name for column in columns])
-        samples = (Facts(key, dict(zip(members, data, strict=True))) for key, data in stored)
+        samples = (Facts(key, dict(zip(members, data, strict=True)), setup.views.pictures[1:]) for key, data in stored)
         while some := list(itertools.islice(samples, _SAMPLES_AT_ONCE)):
             notes.add(some)
     return notes.as_bytes()
+
+
+class Surveys:
+    """Those of all shards. Only one at a time is in memory."""
+
+    def __init__(self, setup: RemixSetup) -> None:
+        self._setup, self.count = setup, sum(shard.entry.samples for shard in setup.shards)
+
+    def __iter__(self) -> Iterator[tuple[InputShard, slice, Survey]]:
+        """Each with its place among all samples."""
+        setup, start = self._setup, 0
+        for shard in setup.shards:
+            data = setup.workspace.folder.read(setup.workspace.survey_name(setup.digest, shard.number))
+            # It is missing if its rank has died, or if another job has finished and cleared up.
+            yield shard, slice(start, start + shard.entry.samples), Survey(data or survey_shard(shard, setup))
+            start += shard.entry.samples
+
+    def gather(self, name: str, is_wanted: np.ndarray | None = None) -> np.ndarray:
+        """One of the arrays, for all samples or where a mask is true. No second copy is ever held."""
+        count = self.count if is_wanted is None else int(is_wanted.sum())
+        whole, filled = None, 0
+        for _, span, survey in self:
+            values = survey.array(name)
+            if is_wanted is not None:
+                values = values[is_wanted[span]]
+            if whole is None:
+                whole = np.empty((count, *values.shape[1:]), values.dtype)
+            whole[filled : filled + len(values)] = values
+            filled += len(values)
+        assert whole is not None and filled == count
+        return whole
+
+    def with_verdict(self, reason: str | None = None) -> np.ndarray:
+        """A mask of the samples that the selection drops, for any reason or for this one."""
+        has_verdict = np.zeros(self.count, bool)
+        for _, span, survey in self if self._setup.request.selects else ():
+            has_verdict[span][[row for row, (own, _) in survey.verdicts().items() if reason in (None, own)]] = True
+        return has_verdict

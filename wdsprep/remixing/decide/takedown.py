@@ -1,27 +1,21 @@
-"""What goes with a sample that `--drop` names: the samples of the same file, and the copy that it once gave way to."""
+"""What goes with a picture that `--drop` names: every sample that has its file, and the copy that it once gave way to.
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+A list names a picture by its hash, or by a sample whose main picture it is. The other pictures of a sample that goes
+are not sought in turn, since one shared reference would then take the whole dataset with it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from wdsprep.dataset.identity import IDENTITY_FIELD, Identity
+from wdsprep.dataset.identity import IDENTITY_FIELD
 from wdsprep.dataset.past import Line
-from wdsprep.remixing.decide.selection import NameList, find_in_lists
-from wdsprep.remixing.decide.survey import PICTURE, Surveys
+from wdsprep.remixing.decide.facts import pictures_in
+from wdsprep.remixing.decide.selection import find_in_lists, places_among
+from wdsprep.remixing.decide.survey import Surveys
+from wdsprep.remixing.setup import RemixSetup
 
 Past = Callable[[], Iterator[list[Line]]]
-
-
-def _pictures(lines: Iterable[Line]) -> np.ndarray:
-    """Empty where a line does not tell."""
-    return np.array([Identity.parse(line.get(IDENTITY_FIELD, "")).digest for line in lines], PICTURE)
-
-
-def _is_among(pictures: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """`known` is sorted."""
-    if not len(known):
-        return np.zeros(len(pictures), bool)
-    return known[np.minimum(np.searchsorted(known, pictures), len(known) - 1)] == pictures
 
 
 def _own_names(line: Line) -> set[str]:
@@ -31,45 +25,47 @@ def _own_names(line: Line) -> set[str]:
 class Takedown:
     """A copy may itself have given way to another, so it goes on until it finds no more."""
 
-    def __init__(self, lists: Sequence[NameList], surveys: Surveys, past: Past) -> None:
-        self._lists, self._surveys, self._past = lists, surveys, past
-        self._pictures = np.empty(0, PICTURE)
+    def __init__(self, setup: RemixSetup, surveys: Surveys, past: Past) -> None:
+        self._lists, self._views, self._surveys, self._past = setup.selection.drop_lists, setup.views, surveys, past
+        self.sought = np.unique(np.concatenate([names.pictures for names in self._lists]))  # their digests
         self._names: set[str] = set()  # of the copies whose files are not known
 
-    def _add_pictures(self, found: Sequence[np.ndarray]) -> None:
-        pictures = np.unique(np.concatenate([self._pictures, *found]))
-        self._pictures = pictures[pictures != b""]
+    def _seek(self, *found: np.ndarray) -> None:
+        pictures = np.unique(np.concatenate([self.sought, *found]))
+        self.sought = pictures[pictures != b""]
 
-    def _is_taken(self, pictures: np.ndarray, lines: Callable[[], Sequence[Line]]) -> np.ndarray:
-        is_taken = _is_among(pictures, self._pictures)
+    def _is_sought(self, pictures: np.ndarray, lines: Callable[[], Sequence[Line]]) -> np.ndarray:
+        is_sought = places_among(self.sought, pictures) >= 0
         if self._names:
-            is_taken |= [not self._names.isdisjoint(_own_names(line)) for line in lines()]
-        return is_taken
+            is_sought[:, 0] |= [not self._names.isdisjoint(_own_names(line)) for line in lines()]
+        return is_sought
 
     def _follow_past(self) -> None:
         for lines in self._past():
-            is_taken = self._is_taken(_pictures(lines), lines.copy)
-            for rows, _, _ in find_in_lists(self._lists, lines):
-                is_taken[rows] = True
-            taken = [lines[row] for row in np.flatnonzero(is_taken).tolist()]
-            copies = [line["kept"] for line in taken if "kept" in line]
-            self._add_pictures([_pictures(taken), _pictures(copies)])
+            pictures = pictures_in(lines, self._views)
+            is_sought = self._is_sought(pictures, lines.copy)
+            for hits in find_in_lists(self._lists, lines):
+                is_sought[hits.rows, 0] = True
+            rows = [row for row in np.flatnonzero(is_sought.any(axis=1)).tolist() if "kept" in lines[row]]
+            copies = [lines[row]["kept"] for row in rows]
+            self._seek(pictures[is_sought], pictures_in(copies, self._views)[is_sought[rows]])
             unproved = (copy for copy in copies if not copy.get(IDENTITY_FIELD))
             self._names.update(filter(None, (copy.get("key") or copy.get("source_key") for copy in unproved)))
 
-    def _follow_samples(self, is_taken: np.ndarray) -> None:
+    def _follow_samples(self, is_sought: np.ndarray) -> None:
         found = []
-        for _, span, survey in self._surveys():
+        for _, span, survey in self._surveys:
             pictures = survey.array("picture")
-            is_taken[span] |= self._is_taken(pictures, survey.lines)
-            found.append(pictures[is_taken[span]])
-        self._add_pictures(found)
+            is_sought[span] |= self._is_sought(pictures, survey.lines)
+            found.append(pictures[is_sought[span]])
+        self._seek(*found)
 
     def widen(self, is_listed: np.ndarray) -> np.ndarray:
-        """From a mask of the samples that the lists name to one of all that go."""
-        is_taken, known = is_listed.copy(), None
-        self._follow_samples(is_taken)
-        while known != (known := (len(self._pictures), len(self._names))):
+        """From a mask of the samples that the lists name to one of all pictures that go, as `[sample, picture]`."""
+        is_sought, known = np.zeros((len(is_listed), len(self._views.pictures)), bool), None
+        is_sought[:, 0] = is_listed
+        self._follow_samples(is_sought)
+        while known != (known := (len(self.sought), len(self._names))):
             self._follow_past()
-            self._follow_samples(is_taken)
-        return is_taken
+            self._follow_samples(is_sought)
+        return is_sought

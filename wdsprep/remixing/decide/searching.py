@@ -1,0 +1,108 @@
+"""`--dedup`: which samples are duplicates. They are only if all their pictures are.
+
+An index first puts the samples that may be duplicates into groups. Only those are then compared in full, so the colours
+of the others are never held in memory.
+"""
+
+import numpy as np
+
+from wdsprep.jobs.console import Console
+from wdsprep.jobs.progress import counting
+from wdsprep.remixing.decide import duplicates
+from wdsprep.remixing.decide.duplicates import NONE
+from wdsprep.remixing.decide.survey import Surveys
+from wdsprep.remixing.request import EXACT, NEAR
+from wdsprep.remixing.setup import RemixSetup
+
+
+def _narrowed(mask: np.ndarray, is_chosen: np.ndarray) -> np.ndarray:
+    """`is_chosen` has a value for each place that the mask marks."""
+    narrow = np.zeros_like(mask)
+    narrow[mask] = is_chosen
+    return narrow
+
+
+class Search:
+    """Its masks mark samples or, with a second axis, single pictures of them."""
+
+    def __init__(self, setup: RemixSetup, surveys: Surveys, console: Console) -> None:
+        self._dedup, self._similarity = setup.request.dedup, setup.request.similarity
+        self._gather, self._console = surveys.gather, console
+        self._embedded = None  # which of a sample's pictures the vectors are of, if they are of one
+        if self._similarity:
+            self._embedded = setup.views.place_of(setup.inputs[0].manifest.columns[self._similarity.column].view)
+        # After `twins` with `near`: for each picture that took part, the largest that looks like it in grey.
+        self.look_alikes: np.ndarray | None = None
+
+    def _candidates(self, mask: np.ndarray, areas: np.ndarray) -> np.ndarray:
+        """For each picture, the number of the one that the index would let stay in its place, or else its own."""
+        if self._similarity:
+            with counting(self._console, len(areas), "samples searched for duplicates") as advance:
+                vectors = self._gather("embedding", mask)
+                twins = duplicates.similar_embeddings(vectors, self._similarity.cosine, areas, advance)
+        else:
+            files, contrasts = self._gather("picture", mask).ravel(), self._gather("contrast", mask).ravel()
+            phashes = self._gather("phash", mask).reshape(len(files), -1)
+            if len(files) > len(areas):
+                areas = np.repeat(areas, len(files) // len(areas))
+            with counting(self._console, len(files), "pictures searched for duplicates") as advance:
+                twins = duplicates.similar_pictures(files, phashes, contrasts, areas, advance)
+        return duplicates.or_own(twins)
+
+    def _confirmed(self, mask: np.ndarray, groups: np.ndarray, areas: np.ndarray) -> np.ndarray:
+        """The twin of each, among those that the mask marks."""
+        has_company, twins = np.bincount(groups)[groups] > 1, np.full(len(groups), NONE)
+        members, mask = np.flatnonzero(has_company), _narrowed(mask, has_company)
+        if not len(members):
+            return twins
+        if self._similarity:
+            are_alike = duplicates.by_cosine(self._gather("embedding", mask), self._similarity.cosine)
+        else:
+            are_alike = duplicates.by_looks(*(self._gather(name, mask) for name in ("picture", "phash", "colors")))
+        found = duplicates.within_groups(groups[members], areas[members], are_alike)
+        twins[members] = np.where(found == NONE, NONE, members[found])
+        return twins
+
+    def _files_to_match(self, is_selected: np.ndarray) -> list[np.ndarray]:
+        """The digests of the files that the search does not look at. A vector of a caption stands for the sample."""
+        if self._dedup == NEAR:
+            return [self._gather("mask", is_selected)]
+        if self._similarity and self._embedded is None:
+            return []
+        pictures = self._gather("picture", is_selected)
+        if self._embedded is not None:
+            pictures = np.delete(pictures, self._embedded, axis=1)
+        return [pictures, self._gather("mask", is_selected)]
+
+    def _twins_among(self, is_selected: np.ndarray) -> np.ndarray:
+        if self._dedup == EXACT:
+            return duplicates.equal_rows(*self._files_to_match(is_selected))
+        areas = self._gather("area", is_selected)
+        candidates = self._candidates(is_selected, areas).reshape(len(areas), -1)
+        if self._dedup == NEAR:
+            self.look_alikes = candidates
+        groups = duplicates.or_own(duplicates.equal_rows(candidates, *self._files_to_match(is_selected)))
+        return self._confirmed(is_selected, groups, areas)
+
+    def twins(self, is_selected: np.ndarray) -> np.ndarray:
+        """For each sample, the number of the one that stays in its place, or NONE.
+
+        Only selected samples take part, so the one that stays is never dropped for another reason.
+        """
+        found = self._twins_among(is_selected)
+        twins, samples = np.full(len(is_selected), NONE), np.flatnonzero(is_selected)
+        twins[samples] = np.where(found == NONE, NONE, samples[found])
+        return twins
+
+    def copies(self, is_sought: np.ndarray, is_selected: np.ndarray) -> np.ndarray:
+        """Which of the selected samples have a copy of a sought picture, as any of their own."""
+        areas = self._gather("area")
+        if self._similarity:
+            is_sought = is_sought[:, self._embedded or 0]
+        else:
+            is_selected, areas = is_selected[:, None], np.broadcast_to(areas[:, None], is_sought.shape)
+        mask = is_sought | is_selected
+        goes_first = is_sought[mask]  # however small it is
+        areas = np.where(goes_first, np.iinfo(areas.dtype).max, areas[mask])
+        twins = self._confirmed(mask, self._candidates(mask, areas), areas)
+        return _narrowed(mask, (twins != NONE) & goes_first[twins]).reshape(len(mask), -1).any(axis=1)
