@@ -1,15 +1,13 @@
 """Holds a dataset against its manifest, and repairs it."""
 
 import contextlib
-import hashlib
-import posixpath
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping
 
 from wdsprep.audit.shard_check import ShardCheck
 from wdsprep.audit.state import State
 from wdsprep.audit.workers import check_all
-from wdsprep.dataset import layout
+from wdsprep.dataset import layout, past
 from wdsprep.dataset.files import DamagedFile
 from wdsprep.dataset.past import PAST
 from wdsprep.errors import UsageError
@@ -69,11 +67,11 @@ def _summary_faults(state: State) -> dict[str, str]:
 def _past_faults(state: State) -> dict[str, str]:
     """A copy that left .wdsprep behind has no past, and is sound without one."""
     faults = {}
-    for entry in state.manifest.past:
-        data = state.reader.files.read_optional(name := f"{PAST}/{posixpath.basename(entry.name)}")
+    for name in map(past.name_of, state.manifest.past):
+        data = state.reader.files.read_optional(name)
         if data is None and state.plan:
             faults[name] = "it is missing"
-        elif data is not None and hashlib.sha256(data).hexdigest() != entry.sha256:
+        elif data is not None and not past.is_sound(name, data):
             faults[name] = "it does not have its checksum"
     return faults
 

@@ -161,7 +161,8 @@ class StoredFields:
         """`members` are by their names after the KEY."""
         record, measures = json.loads(members[RECORD.member]), json.loads(members.get(MEASURES.member, b"{}"))
         label = int(members.get(LABEL.member, -1))
-        own = {column.name: as_number(members[column.member]) for column in self._numbers} | measures
+        own = {column.name: as_number(members[column.member]) for column in self._numbers}
+        own |= {name: value for name, value in measures.items() if when_known(name) is Known.FROM_PIXELS}
         own |= row_fields(record["source"], record["source_key"], record["url"], label, self._classes.get(label))
         own |= caption_fields([members[column.member].decode() for column in self._captions])
         own |= file_fields(key, file_sha256(record, measures), (record["width"], record["height"]))

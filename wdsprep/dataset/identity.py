@@ -77,13 +77,14 @@ class FileViews(NamedTuple):
     files: dict[str, str | None]  # of all views. None stands for the main file.
 
     @classmethod
-    def of(cls, recipe: Mapping[str, Any]) -> "FileViews":
+    def of(cls, stated: Mapping[str, tuple[str | None, str]]) -> "FileViews":
+        """From each further view's `file` and `store`."""
         views = cls([MAIN], [], {MAIN: None})
-        for name, view in recipe["views"].items():
-            if view["file"] not in views.files.values():
-                is_a_mask = view["store"] == "weights" or _NAME_OF_A_MASK.fullmatch(name)
+        for name, (file, store) in stated.items():
+            if file not in views.files.values():
+                is_a_mask = store == "weights" or _NAME_OF_A_MASK.fullmatch(name)
                 (views.masks if is_a_mask else views.pictures).append(name)
-            views.files[name] = view["file"]
+            views.files[name] = file
         return views
 
     def place_of(self, view: str | None) -> int | None:

@@ -80,17 +80,22 @@ def name_of(entry: Checksummed) -> str:
     return f"{PAST}/{posixpath.basename(entry.name)}"
 
 
-def read_file(name: str, read: Callable[[str], bytes | None], url: str) -> bytes | None:
-    """One of the files, or None if it is lost. Raises OSError if it does not have the digest in its name."""
+def is_sound(name: str, data: bytes) -> bool:
+    """Each of the files is named after its digest."""
+    return _checksummed(data).name == name
+
+
+def _read_file(name: str, read: Callable[[str], bytes | None], url: str) -> bytes | None:
+    """None if it is lost. Raises OSError if it is damaged."""
     data = read(name)
-    if data is not None and _checksummed(data).name != name:
+    if data is not None and not is_sound(name, data):
         raise OSError(f"{url}/{name} is damaged; restore it, or delete it to go on without it")
     return data
 
 
 def _files_of(reader: Reader, warn: Warn) -> Iterator[bytes]:
     for name in map(name_of, reader.manifest.past):
-        data = read_file(name, reader.files.read, reader.url)
+        data = _read_file(name, reader.files.read, reader.url)
         if data is None:
             warn(f"{reader.url} lacks {name}, so a takedown cannot follow the samples that were dropped from it")
         else:
@@ -136,7 +141,7 @@ def _save(data: bytes, folder: Folder) -> Checksummed:
 
 def stored_in(folder: Folder) -> list[Checksummed]:
     """All that has been handed on to this folder, by any run."""
-    files = (read_file(f"{PAST}/{name}", folder.read, folder.url) for name in sorted(folder.names(PAST)))
+    files = (_read_file(f"{PAST}/{name}", folder.read, folder.url) for name in sorted(folder.names(PAST)))
     return [_checksummed(data) for data in files if data is not None]
 
 

@@ -80,7 +80,7 @@ def _is_kept(column: Column, recipe: Recipe, views: Collection[str], encoders: C
     if column.encoder:
         return column.encoder in encoders
     if column.role is Role.MEASURES:
-        return recipe.measure
+        return recipe.measure is True and all(view in views for view in recipe.file_views.pictures[1:])
     if column.view not in views:
         return False
     if column.role is Role.IMAGE:
@@ -119,6 +119,8 @@ def _views_to_store(recipe: Recipe, kept: Sequence[Column]) -> set[str]:
     wanted |= {(Role.WEIGHTS, view.name) for view in views if view.store == "weights"}
     if recipe.measure or recipe.filter.needs_measures:
         wanted.add((Role.MEASURES, MAIN))
+    if recipe.measure and not any(x.role is Role.MEASURES for x in kept):
+        wanted |= {(Role.MEASURES, view) for view in recipe.file_views.pictures}
     return {view for role, view in wanted if not any(x.role is role and x.view == view for x in kept)}
 
 

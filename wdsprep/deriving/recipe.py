@@ -31,6 +31,7 @@ def _check_consent(recipe: Recipe, manifest: Manifest, changed_paths: Collection
 def inherited_fields(manifest: Manifest) -> dict[str, Any]:
     stored = load_recipe(manifest.recipe)
     fields = {name: value for name, value in manifest.recipe.items() if name not in NOT_INHERITED}
+    fields["measure"] = bool(stored.measure)
     fields["source"] = {"strip": stored.source.strip}
     if stored.source.caption_count > 1:  # they are stored, and are not looked for again
         fields["source"]["captions"] = stored.source.caption_count

@@ -43,12 +43,18 @@ class Work:
         return self.stores(Role.MEASURES) or (self.recipe.filter.needs_measures and not self.keeps_measures)
 
     @functools.cached_property
+    def measured_views(self) -> set[str]:
+        """A condition needs only the main picture, but a search for duplicates compares them all."""
+        if self.stores(Role.MEASURES):
+            return set(self.recipe.file_views.pictures)
+        return {MAIN} if self.measures else set()
+
+    @functools.cached_property
     def views(self) -> list[View]:
         """Those that a column is made from. If there is none, no image is read."""
         needed = {column.view for column in self.columns if not (column.role is Role.RECORD and self.keeps_the_cut)}
         needed |= {view.name for encoder in self.encoders for view in encoder.further_views}
-        if self.measures:
-            needed.add(MAIN)
+        needed |= self.measured_views
         return [view for name, view in self.recipe.all_views().items() if name in needed]
 
     @functools.cached_property

@@ -5,10 +5,11 @@ import importlib
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, create_model, model_validator
 
+from wdsprep.dataset.identity import FileViews
 from wdsprep.encoders import SECTIONS
 from wdsprep.encoders.base import Encoder, EncoderSpec
 from wdsprep.encoders.each_caption import EachCaption
@@ -96,7 +97,7 @@ class EncoderEntry(NamedTuple):
 
 class Recipe(_WithSections):
     views: Annotated[dict[Annotated[str, AfterValidator(_view_name)], ViewSpec], BeforeValidator(_without_removed)] = {}
-    measure: bool = False
+    measure: bool | Literal["again"] = False  # with `again`, a prepared dataset does not keep its measures
     seed: int = Field(default=0, ge=0, lt=2**32)
     limit: PositiveInt | None = None
     shard_bytes: PositiveInt = 2_000_000_000
@@ -151,6 +152,10 @@ class Recipe(_WithSections):
     @property
     def view_files(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(view.file for view in self.views.values() if view.file))
+
+    @property
+    def file_views(self) -> FileViews:
+        return FileViews.of({name: (view.file, view.store) for name, view in self.views.items()})
 
     def all_views(self) -> dict[str, View]:
         """Each way in which one of a sample's images becomes pixels. The main view comes first."""

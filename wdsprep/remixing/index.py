@@ -59,6 +59,7 @@ class Decision(BaseModel, frozen=True):
     copies: int = 0  # dropped with those that `--drop` names
     new_keys: int = 0
     unproved: int = 0  # samples that a split has placed by their names, unasked
+    colorless: int = 0  # duplicates that were found by measures with no colours
 
     def kept(self, side: str) -> int:
         return sum(piece.samples for piece in self.sides[side] if piece.kind != DROPPED)

@@ -1,5 +1,6 @@
 """The datasets that are remixed. Nothing here writes to them."""
 
+import dataclasses
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -73,6 +74,11 @@ class InputShard:
     @property
     def reader(self) -> ShardReader:
         return self.dataset.reader.shard(self.place)
+
+    def on_its_own(self) -> "InputShard":
+        """The same shard with another reader, so that the dataset's does not hold on to its index."""
+        reader = Reader(self.dataset.reader.files, self.dataset.manifest)
+        return dataclasses.replace(self, dataset=dataclasses.replace(self.dataset, reader=reader))
 
 
 def open_inputs(locations: Sequence[str]) -> list[Input]:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from wdsprep.dataset.columns import Column, Role
-from wdsprep.dataset.identity import FileViews
 from wdsprep.dataset.layout import TRAIN
 from wdsprep.dataset.manifest import Remixed, RemixedDataset
 from wdsprep.errors import UsageError, missing_extra
@@ -88,7 +87,7 @@ class RemixSetup:
             )
         self.workspace = Workspace(side_folder(top, self.sides[0]))
         self.schema = merge_schemas(self.inputs, request.columns, request.anonymous)
-        self.views = FileViews.of(self.schema.recipe.model_dump())
+        self.views = self.schema.recipe.file_views
         if request.dedup:
             _check_dedup(request, self.inputs)
         self.selection = Selector(request, self.workspace.folder, warn)

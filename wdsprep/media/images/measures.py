@@ -1,21 +1,22 @@
 """A few numbers about a whole image, by which `remix` filters and finds duplicates.
 
-They come from one thumbnail of a fixed size, whatever the recipe's size or crop.
+All but the file's hash come from one thumbnail of a fixed size, whatever the recipe's size or crop.
 Every sum is of whole numbers that a float64 holds exactly, so its order, and with that the processor, does not matter.
 Stored measures are compared with those of later releases: never change how one is computed.
 """
 
 import base64
 import functools
+import hashlib
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
 from wdsprep.media.images.decode import Decoded, decode_whole
-from wdsprep.media.images.likeness import GRID_SIDE, HASH_SIDE
+from wdsprep.media.images.likeness import COLORS, GRID_SIDE, HASH_SIDE
 from wdsprep.media.images.spec import ImageSpec
 from wdsprep.records import Size
 
@@ -29,6 +30,11 @@ _BLANK_HASH = "0" * (HASH_SIDE**2 // 4)
 _WAVE_HEIGHT = 2**14  # the cosines are rounded to whole numbers up to this
 _LUMA = 77, 150, 29  # the shares of red, green and blue in grey, in 256ths
 _LEAST_DRAFT = 256  # a JPEG that is decoded any smaller has lost some of the thumbnail's detail
+
+
+class Thumbnail(NamedTuple):
+    pixels: np.ndarray
+    sha256: str  # of the file that it was made from
 
 
 def _whole_pixels(data: bytes, decoded: Decoded) -> np.ndarray:
@@ -104,18 +110,19 @@ def _laplacian(grey: np.ndarray) -> np.ndarray:
     return edges
 
 
-def take_thumbnail(data: bytes, decoded: Decoded) -> np.ndarray:
+def take_thumbnail(data: bytes, decoded: Decoded) -> Thumbnail:
     """`data` is the image's file."""
-    return _shrunk(_whole_pixels(data, decoded), decoded.header.size)
+    return Thumbnail(_shrunk(_whole_pixels(data, decoded), decoded.header.size), hashlib.sha256(data).hexdigest())
 
 
-def measure(thumbnail: np.ndarray) -> dict[str, Any]:
+def measure(thumbnail: Thumbnail) -> dict[str, Any]:
     """Call it for a batch in one go. Between two decodes, with the processor's caches cold, it takes far longer."""
-    grey = _grey(thumbnail)
+    grey = _grey(thumbnail.pixels)
     levels = grey.astype(np.float64)
     return {
+        "sha256": thumbnail.sha256,
         "phash": _BLANK_HASH if _is_nearly_blank(grey) else _perceptual_hash(levels),
         "sharpness": round(_variance(_laplacian(grey).astype(np.float64)), 2),
         "contrast": round(math.sqrt(_variance(levels)), 2),
-        "colors": base64.b64encode(_resized(thumbnail, GRID_SIDE, GRID_SIDE).tobytes()).decode(),
+        COLORS: base64.b64encode(_resized(thumbnail.pixels, GRID_SIDE, GRID_SIDE).tobytes()).decode(),
     }

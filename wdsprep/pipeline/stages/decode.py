@@ -11,6 +11,7 @@ import numpy as np
 from wdsprep.errors import Rejected
 from wdsprep.media.images.decode import Decoded, decode_whole
 from wdsprep.media.images.geometry import rescaled
+from wdsprep.media.images.likeness import VIEW_MEASURES
 from wdsprep.media.images.measures import Thumbnail, measure, take_thumbnail
 from wdsprep.media.images.resize import cut_pixels, least_share
 from wdsprep.media.images.spec import ImageSpec
@@ -25,7 +26,7 @@ from wdsprep.storage.liveness import beat
 
 class _Pictures(NamedTuple):
     pixels: dict[str, np.ndarray]  # by view
-    thumbnail: Thumbnail | None  # of the main image, if that is measured
+    thumbnails: dict[str, Thumbnail]  # of the views that are measured
 
 
 def _mask(cut: Cut) -> np.ndarray:
@@ -38,7 +39,7 @@ def _mask(cut: Cut) -> np.ndarray:
 
 def _cut_views(work: Work, item: Selected) -> _Pictures:
     """Views of one image share its decoding. One whose pixels nothing uses is decoded too, which proves it sound."""
-    pixels, thumbnail, images = {}, None, dict[object, Decoded]()
+    pixels, thumbnails, images = {}, {}, dict[object, Decoded]()
 
     def decoded(cut: Cut, spec: ImageSpec, shrink: float) -> Decoded:
         way = cut.image, spec.color, spec.background, shrink
@@ -52,15 +53,15 @@ def _cut_views(work: Work, item: Selected) -> _Pictures:
             pixels[view.name] = cut_mask(_mask(cut), cut.crop, spec)
             continue
         image = decoded(cut, spec, least_share(cut.crop, spec))
-        if view.name == MAIN and work.measures:
-            thumbnail = take_thumbnail(cut.data, image)
+        if view.name in work.measured_views:
+            thumbnails[view.name] = take_thumbnail(cut.data, image)
         if view.name in work.used_views:
             pixels[view.name] = cut_pixels(image, cut.crop, spec, work.exact_resize)
         for encoder in work.encoders:
             if (scale := encoder.own_scale) and view in encoder.views:
                 own = cut_pixels(decoded(cut, spec, 1.0), rescaled(cut.crop, scale), scale)
                 pixels[pixels_name(view.name, encoder)] = own
-    return _Pictures(pixels, thumbnail)
+    return _Pictures(pixels, thumbnails)
 
 
 def _pictures(work: Work, item: Selected) -> _Pictures | Skip:
@@ -72,15 +73,16 @@ def _pictures(work: Work, item: Selected) -> _Pictures | Skip:
         return Skip.of(item.sample, rejected)
 
 
-def _measured(item: Selected, thumbnail: Thumbnail | None, work: Work) -> Selected | Skip:
-    if not thumbnail:
+def _measured(item: Selected, thumbnails: dict[str, Thumbnail], work: Work) -> Selected | Skip:
+    if not thumbnails:
         return item
-    measures = measure(thumbnail)
+    of_views = {view: measure(thumbnail) for view, thumbnail in thumbnails.items()}
+    measures = of_views.pop(MAIN)
     try:
         check_measures(measures, work)
     except Rejected as rejected:
         return Skip.of(item.sample, rejected)
-    return dataclasses.replace(item, measures=measures)
+    return dataclasses.replace(item, measures=measures | ({VIEW_MEASURES: of_views} if of_views else {}))
 
 
 def decode(groups: Iterable[Group], work: Work, quota: Quota) -> Iterator[Group]:
@@ -92,7 +94,7 @@ def decode(groups: Iterable[Group], work: Work, quota: Quota) -> Iterator[Group]
             for item, result in zip(group.samples, results, strict=True):
                 if isinstance(result, Skip):
                     decoded.skips.append(result)
-                elif isinstance(kept := _measured(item, result.thumbnail, work), Skip):
+                elif isinstance(kept := _measured(item, result.thumbnails, work), Skip):
                     decoded.skips.append(kept)
                 else:
                     decoded.samples.append(kept)

@@ -46,7 +46,7 @@ class Selected:
     source_captions: Sequence[str] | None  # before the template, if there is one
     sizes: tuple[Size, ...]  # of its views, the main one first. A batch's samples agree in them.
     cuts: Mapping[str, Cut]  # by view, without those that it lacks
-    measures: Mapping[str, Any] = field(default_factory=dict)  # of its main image, once that is decoded
+    measures: Mapping[str, Any] = field(default_factory=dict)  # once it is decoded
 
     @property
     def held_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """Makes a batch of a decoded group: the members that need no model, and the device's inputs."""
 
+import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,7 @@ import numpy as np
 from wdsprep.dataset.codecs.arrays import as_members, to_npy
 from wdsprep.dataset.codecs.members import encode_image, encode_label
 from wdsprep.dataset.columns import CAPTION, REPEATS, Column, Role
+from wdsprep.dataset.identity import VIEW_HASHES
 from wdsprep.encoders.base import Encoder, Rows
 from wdsprep.media.images.weights import as_weights
 from wdsprep.pipeline.stages.cuts import recorded_geometry
@@ -18,6 +20,17 @@ from wdsprep.records import MAIN, Batch, Task, Unit
 from wdsprep.storage.addresses import without_credentials
 from wdsprep.storage.liveness import beat
 from wdsprep.text import storable
+
+
+def _view_hashes(item: Selected, work: Work) -> dict[str, str]:
+    """Those of the views' own files. A prepared dataset's sample keeps the ones whose files are not read again."""
+    earlier = item.sample.earlier
+    hashes = dict(earlier.record.get(VIEW_HASHES, {})) if earlier else {}
+    for view in work.views:
+        if view.image != MAIN and not (earlier and view.name in earlier.crops):
+            cut = item.cuts.get(view.name)
+            hashes[view.name] = hashlib.sha256(cut.data).hexdigest() if cut and cut.image != MAIN else ""
+    return {view: sha256 for view, sha256 in hashes.items() if view in work.recipe.views}
 
 
 def _record(item: Selected, unit: Unit, work: Work) -> bytes:
@@ -34,6 +47,9 @@ def _record(item: Selected, unit: Unit, work: Work) -> bytes:
         record = origin | geometry | {"meta": meta} | ({"repeat": item.naming.repeat} if item.naming.repeat else {})
         if sample.repeats != 1:
             record[REPEATS] = sample.repeats
+    record.pop(VIEW_HASHES, None)
+    if hashes := _view_hashes(item, work):
+        record[VIEW_HASHES] = hashes
     if item.source_captions is not None:
         record["source_captions"] = item.source_captions
     return json.dumps(record).encode()

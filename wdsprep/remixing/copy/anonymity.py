@@ -4,7 +4,7 @@ import posixpath
 import re
 from typing import Any
 
-from wdsprep.dataset.identity import IDENTITY_FIELD, Identity, identity_of
+from wdsprep.dataset.identity import IDENTITY_FIELD, VIEW_IDENTITIES, Identity, identity_of, view_identities
 from wdsprep.storage.addresses import is_url, scrub
 
 _BLANKS = {"source": "", "source_key": "", "url": "", "meta": "{}", "sha256": ""}
@@ -20,6 +20,8 @@ def anonymous_record(record: dict[str, Any], measures: dict[str, Any], secret: b
     takedown. One that follows from a name could be found by trying names, so it is mixed with the `secret`.
     """
     harmless = {name: value for name, value in record.items() if name in _HARMLESS or name in _BLANKS} | _BLANKS
+    if of_views := view_identities(record):
+        harmless[VIEW_IDENTITIES] = of_views
     identity = identity_of(record, measures)
     if identity and not identity.is_proved:
         identity = Identity.guessed_from(secret + identity.digest)

@@ -42,10 +42,8 @@ class Decider:
 
     def choose(self) -> tuple[np.ndarray, DroppedSamples]:
         """Whether each sample stays, and what is to be said of the others."""
-        is_kept, twins = self._is_selected, None
-        if self._request.dedup and is_kept.any():
-            twins = self._search.twins(is_kept)
-            is_kept = is_kept & (twins == NONE)
+        twins = self._twins
+        is_kept = self._is_selected if twins is None else self._is_selected & (twins == NONE)
         return is_kept, DroppedSamples(self._setup, self._surveys, self._is_a_copy, twins, self._key_numbers)
 
     def decide(self) -> Decision:
@@ -78,6 +76,7 @@ class Decider:
             copies=0 if self._is_a_copy is None else int(self._is_a_copy.sum()),
             new_keys=int(np.count_nonzero(rows["key_number"][is_kept])),
             unproved=unproved,
+            colorless=0 if self._twins is None else self._search.count_colorless(self._twins),
         )
 
     def _past(self) -> Iterator[list[past.Line]]:
@@ -93,6 +92,10 @@ class Decider:
     def _is_selected(self) -> np.ndarray:
         is_selected = ~self._surveys.with_verdict()
         return is_selected if self._is_a_copy is None else is_selected & ~self._is_a_copy
+
+    @functools.cached_property
+    def _twins(self) -> np.ndarray | None:
+        return self._search.twins(self._is_selected) if self._request.dedup and self._is_selected.any() else None
 
     @functools.cached_property
     def _is_a_copy(self) -> np.ndarray | None:

@@ -197,12 +197,14 @@ def similar_embeddings(vectors: np.ndarray, cosine: float, areas: np.ndarray, ad
     return _find_twins(search, lambda samples: _normalized(vectors[samples]), queue, len(areas), advance)
 
 
-def by_looks(files: np.ndarray, phashes: np.ndarray, colors: np.ndarray) -> AreAlike:
+def by_looks(files: np.ndarray, phashes: np.ndarray, colors: np.ndarray, has_colors: np.ndarray) -> AreAlike:
     """The arrays may have an axis for a sample's pictures, which must then all be alike."""
 
     def are_alike(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
         bits = np.bitwise_count(phashes[ones] ^ phashes[others]).sum(-1)
-        levels = np.abs(colors[ones].astype(np.int16) - colors[others]).max(-1)
+        levels = np.abs(colors[ones].astype(np.int16) - colors[others]).max(-1) * (
+            has_colors[ones] & has_colors[others]
+        )
         is_close = (bits <= _MOST_DIFFERENT_BITS) & (levels <= _MOST_COLOR_DIFFERENCE)
         return (is_close | (files[ones] == files[others])).reshape(len(ones), -1).all(axis=1)
 

@@ -25,6 +25,11 @@ def warnings(decision: Decision, setup: RemixSetup, folder: str | None) -> Itera
     if decision.unproved:
         name, fix = setup.inputs[0].name, how_to_measure(setup.inputs[0])
         yield f"{name} stores no hashes, so the sides follow from its samples' names. If a picture has two, {fix}"
+    if decision.colorless:
+        yield (
+            f"--dedup near drops {counted(decision.colorless, 'sample')} by measures of format 1, which have no "
+            "colours. To compare those too, run `wdsprep encode DATASET --out DIR --set measure=again`, and remix DIR"
+        )
     for reason, cause in SLIPS.items():
         if reason in decision.dropped:
             yield f"--where drops {counted(decision.dropped[reason], 'sample')} as {reason}: {cause}"

@@ -58,7 +58,8 @@ class Search:
         if self._similarity:
             are_alike = duplicates.by_cosine(self._gather("embedding", mask), self._similarity.cosine)
         else:
-            are_alike = duplicates.by_looks(*(self._gather(name, mask) for name in ("picture", "phash", "colors")))
+            names = "picture", "phash", "colors", "has_colors"
+            are_alike = duplicates.by_looks(*(self._gather(name, mask) for name in names))
         found = duplicates.within_groups(groups[members], areas[members], are_alike)
         twins[members] = np.where(found == NONE, NONE, members[found])
         return twins
@@ -93,6 +94,13 @@ class Search:
         twins, samples = np.full(len(is_selected), NONE), np.flatnonzero(is_selected)
         twins[samples] = np.where(found == NONE, NONE, samples[found])
         return twins
+
+    def count_colorless(self, twins: np.ndarray) -> int:
+        """How many duplicates are other files than their twins, and could be compared with them only in grey."""
+        if self._dedup != NEAR or (has_colors := self._gather("has_colors")[:, 0]).all():
+            return 0
+        files, gone = self._gather("picture")[:, 0], np.flatnonzero(twins != NONE)
+        return int((~(has_colors[gone] & has_colors[twins[gone]]) & (files[gone] != files[twins[gone]])).sum())
 
     def copies(self, is_sought: np.ndarray, is_selected: np.ndarray) -> np.ndarray:
         """Which of the selected samples have a copy of a sought picture, as any of their own."""

@@ -85,22 +85,10 @@ class _Notes:
             f"{flag} needs {lacking}, and {dataset.name} lacks them; {how_to_measure(dataset)}{other_way}"
         )
 
-    def _check_views(self, samples: Sequence[Facts]) -> None:
-        """Format 1 tells nothing of a view's file, and samples often share one."""
-        request = self._request
-        for view in self._views.pictures[1:]:
-            if all(view in facts.view_identities for facts in samples):
-                continue
-            lacking = f"the hashes of the files of views.{view}"
-            if request.dedup:
-                raise self._refusal("--dedup", lacking)
-            if (request.split or request.drop) and not request.trust_names:
-                raise self._refusal("--split" if request.split else "--drop", lacking, f". {OR_TRUST_NAMES}")
-
     def _guessed(self, row: int, columns: Iterable[Column]) -> bytes:
-        """For a file of which the record tells nothing: a digest of the members that show it."""
-        members = self._shard.reader.read(row, [column.name for column in columns])[1]
-        return Identity.guessed_from(b"".join(members)).digest
+        """For a file of which the record tells nothing: a digest of the members that show it, if any does."""
+        members = b"".join(self._shard.reader.read(row, [column.name for column in columns])[1])
+        return members and Identity.guessed_from(members).digest
 
     def _main_digest(self, facts: Facts, row: int) -> bytes:
         if facts.identity:
@@ -108,10 +96,19 @@ class _Notes:
         shown = (main_column(self._columns.values(), role) for role in (Role.IMAGE, Role.LATENT, Role.PATCHES))
         return self._guessed(row, [column for column in shown if column][:1] or self._columns.values())
 
-    def _mask_digest(self, facts: Facts, row: int, view: str) -> bytes:
+    def _view_digest(self, facts: Facts, row: int, view: str) -> bytes:
+        """Format 1 tells nothing of a view's file. Equal members prove a duplicate, but unequal ones prove nothing."""
         if view in facts.view_identities:
             return Identity.parse(facts.view_identities[view]).digest
-        return self._guessed(row, (column for column in self._columns.values() if column.view == view))
+        request, guess = self._request, self._guessed(row, (x for x in self._columns.values() if x.view == view))
+        if guess and view in self._views.pictures and (request.split or request.drop) and not request.trust_names:
+            flag = "--split" if request.split else "--drop"
+            raise self._refusal(flag, f"the hashes of the files of views.{view}", f". {OR_TRUST_NAMES}")
+        return guess
+
+    def _view_digests(self, samples: Sequence[Facts], views: Sequence[str]) -> np.ndarray:
+        rows = enumerate(samples, self._count)
+        return np.array([[self._view_digest(facts, row, view) for view in views] for row, facts in rows], PICTURE)
 
     def _group(self, facts: Facts) -> bytes:
         """A digest of the sample's value in the field of `--split-by`. Empty if it has none."""
@@ -135,24 +132,20 @@ class _Notes:
         return {"key": np.array(keys, bytes), "key_hash": name_hashes(keys), "key_number": np.array(numbers, np.uint32)}
 
     def _for_near(self, samples: Sequence[Facts]) -> dict[str, np.ndarray]:
-        try:
-            found = [likeness_of(facts.measures, view) for facts in samples for view in self._views.pictures]
-        except KeyError:
-            raise self._refusal(f"--dedup {NEAR}", "measures of the colours of all pictures") from None
-        phashes, contrasts, colors = zip(*found, strict=True)
+        found = [likeness_of(facts.measures, view) for facts in samples for view in self._views.pictures]
+        phashes, contrasts, colors, has_colors = zip(*found, strict=True)
         shape = len(samples), len(self._views.pictures)
         return {
             "phash": np.frombuffer(b"".join(phashes), np.uint8).reshape(*shape, -1),
             "contrast": np.array(contrasts, np.float32).reshape(shape),
             "colors": np.frombuffer(b"".join(colors), np.uint8).reshape(*shape, -1),
+            "has_colors": np.array(has_colors).reshape(shape),
         }
 
     def _for_dedup(self, samples: Sequence[Facts], pictures: np.ndarray) -> dict[str, np.ndarray]:
         if self._request.dedup == EXACT and (pictures[:, 0] == b"").any():
             raise self._refusal(f"--dedup {EXACT}", "the files' hashes")
-        rows = enumerate(samples, self._count)
-        masks = [[self._mask_digest(facts, row, view) for view in self._views.masks] for row, facts in rows]
-        arrays = {"mask": np.array(masks, PICTURE)}
+        arrays = {"mask": self._view_digests(samples, self._views.masks)}
         if self._request.similarity:
             column = self._columns[self._request.similarity.column]
             vectors = decode_column(column.dtype, [facts.members[column.member] for facts in samples])
@@ -164,8 +157,8 @@ class _Notes:
     def add(self, samples: Sequence[Facts]) -> None:
         request, arrays = self._request, {}
         if request.split or request.may_drop:
-            self._check_views(samples)
             arrays["picture"] = pictures_in([facts.pictures for facts in samples], self._views)
+            arrays["picture"][:, 1:] = self._view_digests(samples, self._views.pictures[1:])
         if request.split:
             arrays |= self._for_split(samples, arrays["picture"])
         if self._setup.merges:
@@ -193,6 +186,7 @@ class _Notes:
 
 def survey_shard(shard: InputShard, setup: RemixSetup) -> bytes:
     """Raises OSError if the shard is damaged or out of reach."""
+    shard = shard.on_its_own()
     notes = _Notes(shard, setup)
     if columns := notes.needed_columns():
         members, stored = [column.member for column in columns], shard.reader.scan([column.name for column in columns])
