@@ -65,8 +65,6 @@ def as_sample(described: Described, spec: SourceSpec, progress: float, crops: Ma
         fields={**record, **metadata, "source_key": record["source_key"]},
         earlier=Earlier(described["tag"], record, own, record.get("first_key", own["key"]), crops),
         progress=progress,
-        has_namesake="/" in record["source_key"],  # it may have one
-        earlier_keys=[own["key"]],
     )
 
 

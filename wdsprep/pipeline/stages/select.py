@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from wdsprep.dataset import keys
 from wdsprep.dataset.columns import Role
+from wdsprep.dataset.fields import Fields, parse_metadata
 from wdsprep.dataset.migrations import places
 from wdsprep.dataset.view_sizes import NO_SIZE
 from wdsprep.errors import Rejected
@@ -16,17 +17,27 @@ from wdsprep.pipeline.stages.captions import own_captions, settle_captions
 from wdsprep.pipeline.stages.cuts import cut_views
 from wdsprep.pipeline.stages.items import Naming, Selected
 from wdsprep.pipeline.stages.user_filters import check_user_filters
+from wdsprep.pipeline.stored_join import join_stored
 from wdsprep.pipeline.work import Work
 from wdsprep.records import MAIN, Sample, Skip, Task, Unit
 from wdsprep.sources.base import Context
+from wdsprep.sources.selection.join import Join
 from wdsprep.storage.addresses import without_credentials
 from wdsprep.text import storable
+
+
+def _joined(sample: Sample, unit: Unit, join: Join) -> Sample:
+    if not sample.earlier:
+        return join.apply(sample, unit.source)
+    record = sample.earlier.record
+    row = join_stored(join, Fields(sample.earlier.fields, {}, parse_metadata(record)), record.get("first_key", ""))
+    return dataclasses.replace(sample, joined=row.joined, captions=row.captions or sample.captions)
 
 
 def _admit(sample: Sample, unit: Unit, work: Work) -> tuple[Sample, list[str] | None]:
     """Applies all that can be decided without an image. Also gives the `own_captions`. Raises Rejected."""
     if work.join:
-        sample = work.join.apply(sample, sample.earlier.record["source"] if sample.earlier else unit.source)
+        sample = _joined(sample, unit, work.join)
     conditions.check_row(sample, unit, work)
     settled = dataclasses.replace(sample, captions=settle_captions(sample, unit, work))
     conditions.check_captions(settled, work)

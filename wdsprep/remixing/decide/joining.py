@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from wdsprep.dataset.fields import Fields
-from wdsprep.errors import Rejected, UsageError
+from wdsprep.errors import UsageError
 from wdsprep.limits import Limits
-from wdsprep.records import Sample
+from wdsprep.pipeline.stored_join import join_stored
 from wdsprep.sources.base import Context
 from wdsprep.sources.selection.join import Join, JoinSpec, find_tables, identify
 from wdsprep.sources.selection.join_index import build_index, index_name
@@ -37,25 +37,6 @@ class JoinedTable:
         name = index_name(self.spec, SourceSpec(), self.version, self._fields)
         return Join(self.spec, SourceSpec(), self._folder.local_copy(name))
 
-    def _row(self, fields: Fields, cells: Mapping[str, Any], first_key: str) -> Mapping[str, Any]:
-        source_key = fields.own["source_key"]
-        sample = Sample(
-            key=fields.own["key"],
-            url=fields.own["url"] or "",
-            fields=cells,
-            earlier_keys=list(filter(None, (first_key, source_key))),
-            has_namesake="/" in source_key,  # it may have one
-        )
-        return self._join.apply(sample, fields.own["source"]).joined
-
     def cells(self, fields: Fields, first_key: str) -> Mapping[str, Any]:
-        """Raises Rejected if the table has no row for the sample. As in a list, its KEY before a merge counts too.
-
-        The table may have been made from the metadata, whose `sha256` is of the file before img2dataset resized it.
-        """
-        try:
-            return self._row(fields, {**fields.metadata, self.spec.on: fields.value(self.spec.on)}, first_key)
-        except Rejected:
-            if self.spec.on not in fields.own or self.spec.on not in fields.metadata:
-                raise
-            return self._row(fields, fields.metadata, first_key)
+        """Raises Rejected if the table has no row for the sample."""
+        return join_stored(self._join, fields, first_key).joined
