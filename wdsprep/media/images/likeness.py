@@ -8,6 +8,7 @@ from wdsprep.records import MAIN
 
 HASH_SIDE = 16  # a perceptual hash has a bit for each of 16 x 16 waves
 GRID_SIDE = 8  # of the grid of colours
+_GRID_BYTES = 3 * GRID_SIDE**2
 COLORS = "colors"  # among a picture's measures, unless they are of format 1
 VIEW_MEASURES = "views"  # among a sample's measures: those of each view that has a picture of its own
 
@@ -17,7 +18,7 @@ class Likeness(NamedTuple):
 
     phash: bytes = bytes(HASH_SIDE**2 // 8)
     contrast: float = 0.0
-    colors: bytes = bytes(3 * GRID_SIDE**2)
+    colors: bytes = bytes(2 * _GRID_BYTES)  # a grid of the file's own values, and one in sRGB
     has_colors: bool = False
 
 
@@ -27,4 +28,7 @@ def likeness_of(measures: Mapping[str, Any], view: str) -> Likeness:
     if own is None:
         return Likeness()
     grey = bytes.fromhex(own["phash"]), own["contrast"]
-    return Likeness(*grey, base64.b64decode(own[COLORS]), True) if COLORS in own else Likeness(*grey)
+    if COLORS not in own:
+        return Likeness(*grey)
+    grids = base64.b64decode(own[COLORS])  # only one is stored if they are equal
+    return Likeness(*grey, grids[:_GRID_BYTES] + grids[-_GRID_BYTES:], True)

@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.nn.functional import interpolate
 
-from wdsprep.media.images.decode import Decoded, decode_whole
+from wdsprep.media.images.color import srgb_transform
+from wdsprep.media.images.decode import Decoded, Header, decode_whole
 from wdsprep.media.images.likeness import COLORS, GRID_SIDE, HASH_SIDE
 from wdsprep.media.images.spec import ImageSpec
 from wdsprep.records import Size
@@ -35,6 +37,7 @@ _LEAST_DRAFT = 256  # a JPEG that is decoded any smaller has lost some of the th
 class Thumbnail(NamedTuple):
     pixels: np.ndarray
     sha256: str  # of the file that it was made from
+    readings: list[np.ndarray]  # the same with the file's own values, and in sRGB if its profile makes that differ
 
 
 def _whole_pixels(data: bytes, decoded: Decoded) -> np.ndarray:
@@ -110,19 +113,31 @@ def _laplacian(grey: np.ndarray) -> np.ndarray:
     return edges
 
 
+def _readings(data: bytes, header: Header, pixels: np.ndarray) -> list[np.ndarray]:
+    """One copy of a photo has lost its colour profile, and another has been converted. Both must be found."""
+    transform = header.profile and srgb_transform(header.profile, "RGB")
+    if not transform:
+        return [pixels]
+    if not header.jpeg:  # only a JPEG's pixels are converted later
+        pixels = _shrunk(decode_whole(data, header, ImageSpec(color="ignore")).pixels, header.size)
+    return [pixels, np.array(transform.apply(Image.fromarray(pixels)))]
+
+
 def take_thumbnail(data: bytes, decoded: Decoded) -> Thumbnail:
     """`data` is the image's file."""
-    return Thumbnail(_shrunk(_whole_pixels(data, decoded), decoded.header.size), hashlib.sha256(data).hexdigest())
+    pixels = _shrunk(_whole_pixels(data, decoded), decoded.header.size)
+    return Thumbnail(pixels, hashlib.sha256(data).hexdigest(), _readings(data, decoded.header, pixels))
 
 
 def measure(thumbnail: Thumbnail) -> dict[str, Any]:
     """Call it for a batch in one go. Between two decodes, with the processor's caches cold, it takes far longer."""
     grey = _grey(thumbnail.pixels)
     levels = grey.astype(np.float64)
+    grids = b"".join(_resized(pixels, GRID_SIDE, GRID_SIDE).tobytes() for pixels in thumbnail.readings)
     return {
         "sha256": thumbnail.sha256,
         "phash": _BLANK_HASH if _is_nearly_blank(grey) else _perceptual_hash(levels),
         "sharpness": round(_variance(_laplacian(grey).astype(np.float64)), 2),
         "contrast": round(math.sqrt(_variance(levels)), 2),
-        COLORS: base64.b64encode(_resized(thumbnail.pixels, GRID_SIDE, GRID_SIDE).tobytes()).decode(),
+        COLORS: base64.b64encode(grids).decode(),
     }

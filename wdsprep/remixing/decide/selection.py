@@ -102,7 +102,7 @@ def _picture_met(name: str, line: Line) -> int:
         picture = str(line["names"] or line["key"])
     if not picture or name == picture or lists.is_hash(name) or is_url(name):
         return 0
-    return xxhash.xxh3_64_intdigest(picture) >> 1
+    return xxhash.xxh3_64_intdigest(picture.encode("utf-8", "backslashreplace")) >> 1
 
 
 def find_in_lists(name_lists: Sequence[NameList], lines: Sequence[Line]) -> Iterator[Hits]:

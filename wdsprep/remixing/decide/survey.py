@@ -138,7 +138,7 @@ class _Notes:
         return {
             "phash": np.frombuffer(b"".join(phashes), np.uint8).reshape(*shape, -1),
             "contrast": np.array(contrasts, np.float32).reshape(shape),
-            "colors": np.frombuffer(b"".join(colors), np.uint8).reshape(*shape, -1),
+            "colors": np.frombuffer(b"".join(colors), np.uint8).reshape(*shape, 2, -1),
             "has_colors": np.array(has_colors).reshape(shape),
         }
 
