@@ -141,7 +141,8 @@ def test_a_stored_view_keeps_its_meaning(view):
 @since_remix
 def test_images_still_get_the_same_measures(root):
     wdsprep.prepare(root / "masked", root / "again", recipe=record.VIEWS, **record.OPTIONS)
-    assert list(kit.stack(root / "again", "measures.json")) == list(kit.stack(root / "views", "measures.json"))
+    today, stored = (kit.stack(root / name, "measures.json") for name in ("again", "views"))
+    assert [{name: x[name] for name in x.keys() - {"colors"}} for x in today] == list(stored)
 
 
 @since_remix

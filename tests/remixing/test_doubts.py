@@ -6,16 +6,15 @@ import shlex
 
 import kit
 import pytest
-from PIL import Image
 
 from wdsprep.pipeline.stages import decode, prepare
 
 MEASURE = {"vae": None, "measure": True}
 
 
-def follow_advice(cli, message, out):
+def follow_advice(cli, message, out, *more):
     (command,) = re.findall(r"`wdsprep (encode .*?)`", message)
-    cli(*(out if word == "DIR" else word for word in shlex.split(command)))
+    cli(*(out if word == "DIR" else word for word in shlex.split(command)), *more)
     return out
 
 
@@ -26,16 +25,20 @@ def as_in_format_1(monkeypatch):
     monkeypatch.setattr(decode, "measure", lambda x: {k: v for k, v in measure(x).items() if k != "colors"})
 
 
-def test_a_merge_with_an_old_dataset_is_not_split_by_names(release, remix, cli, tmp_path):
-    old = release / "finished"
-    cli("encode", old, "--out", measured := tmp_path / "measured", "--set", "measure=true")
+def test_a_merge_with_an_old_dataset_is_not_split_by_names(release, encode, cli, tmp_path):
+    old, sources = release / "finished", ("a.tar", "folder", "b.zip", "c.parquet", "coco/annotations/captions.json")
+    photos = kit.write_files(
+        tmp_path / "same-photos", {f"renamed-{name}": x for name, x in kit.pairs(range(7)).items()}
+    )
+    new = encode(photos, {"vae": None, "image.size": 8, "image.buckets": ["8x8", "16x4"], "image.flip": True})
+    moved = [word for name in sources for word in ("--source", release / name)]
     call = "--out", tmp_path / "sets", "--split", "val=0.5", "--columns", "txt"
-    message = cli("remix", old, measured, *call, status=2).err
+    message = cli("remix", old, new, *call, status=2).err
     assert "--split could put one picture on two sides" in message
     assert not list(tmp_path.glob("sets/*/*.tar"))
 
-    cli("remix", follow_advice(cli, message, tmp_path / "hashed"), measured, *call)
-    train, val = ({x["json"]["source_key"] for x in kit.samples(tmp_path / "sets" / side)} for side in ("train", "val"))
+    cli("remix", follow_advice(cli, message, tmp_path / "hashed", *moved), new, *call)
+    train, val = (set(kit.captions(tmp_path / "sets" / side)) for side in ("train", "val"))
     assert train and val and train.isdisjoint(val)
 
 
@@ -50,7 +53,7 @@ def test_a_takedown_that_might_miss_a_file_of_an_old_dataset_stops(release, cli,
 
 def test_near_goes_by_the_stored_hashes_of_the_last_release(release, encode, remix, cli, tmp_path):
     old = remix(release / "views", columns="measures.json")
-    copies = {f"copy{n}.jpg": kit.saved(Image.open(release / f"masked/{n}.jpg"), quality=98) for n in range(7)}
+    copies = {f"copy{n}.jpg": (release / f"masked/{n}.jpg").read_bytes() + b"another file" for n in range(7)}
     new = encode(kit.write_files(tmp_path / "in", copies), {"vae": None, "measure": True, "image.size": 8})
     run = cli("remix", old, new, "--out", tmp_path / "out", "--dedup", "near", "--columns", "measures.json")
     assert sorted(sample["json"]["source_key"] for sample in kit.samples(tmp_path / "out")) == list("0123456")
@@ -58,7 +61,16 @@ def test_near_goes_by_the_stored_hashes_of_the_last_release(release, encode, rem
 
 
 def test_measuring_again_adds_the_colours_and_keeps_the_rest(release, encode, cli, tmp_path):
-    cli("encode", release / "views", "--out", again := tmp_path / "again", "--set", "measure=again")
+    cli(
+        "encode",
+        release / "views",
+        "--out",
+        again := tmp_path / "again",
+        "--set",
+        "measure=again",
+        "--source",
+        release / "masked",
+    )
     for old, new in zip(kit.samples(release / "views"), kit.samples(again), strict=True):
         assert old["measures.json"].items() < new["measures.json"].items()
         assert (old["key"], old["latent"].tolist()) == (new["key"], new["latent"].tolist())

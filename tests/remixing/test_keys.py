@@ -41,8 +41,9 @@ def test_a_key_that_two_old_datasets_share_names_both_samples_after_their_merge(
     merged = remix(sets)
     assert len(named) == 2 and len(by_key(merged)) == 13
     assert by_key(sets[0]).items() < by_key(merged).items()
-    run = cli("remix", merged, "--out", tmp_path / "out", "--drop", kit.write(tmp_path / "list.txt", key))
-    assert "1 of 1 entries match several samples" in run.err
+    call = "remix", merged, "--out", tmp_path / "out", "--drop", kit.write(tmp_path / "list.txt", key)
+    assert f"different pictures are called {key}" in cli(*call, status=2).err
+    cli(*call, "--trust-names")
     assert set(kit.captions(merged)) - set(kit.captions(tmp_path / "out")) >= named
     table = kit.write(tmp_path / "table.csv", f"key,note\n{key},a\n")
     assert set(kit.captions(remix(merged, join=table, join_on="key"))) == named
@@ -61,13 +62,13 @@ def test_an_unfinished_remix_of_the_last_release_goes_on_to_the_same_shards(rele
         assert kit.digests(out / side) == kit.digests(release / "remixed" / side) != {}
         assert len(list(wdsprep.Dataset(out / side))) == len(kit.samples(out / side))
         cli("verify", out / side, "--deep", "--source", release / "views")
-    assert by_key(anew / "train", anew / "val").items() < by_key(release / "views").items()
+    assert by_key(anew / "train", anew / "val").items() == by_key(release / "views").items()  # all their masks differ
 
 
 def test_an_old_dataset_without_hashes_is_told_how_to_get_them(release, cli, tmp_path):
     call = "remix", release / "finished", "--out", tmp_path / "out"
     assert "--set measure=true" in cli(*call, "--dedup", "exact", status=2).err
-    assert "may be on two sides" in cli(*call, "--split", "val=3").err
+    assert "the sides follow from its samples' names" in cli(*call, "--split", "val=3").err
 
 
 @pytest.mark.parametrize("name", ["views", "finished"])

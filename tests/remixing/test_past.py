@@ -87,11 +87,12 @@ def test_a_takedown_follows_a_duplicate_that_the_last_release_dropped(release, r
     assert remix.result.unmatched == {str(tmp_path / "list.txt"): 1}  # that KEY was not this dataset's
 
 
-def test_a_damaged_past_stops_a_takedown_and_a_lost_one_is_told(web_set, remix, tmp_path, cli):
+def test_a_damaged_or_lost_past_stops_a_takedown(web_set, remix, tmp_path, cli):
     cleaned = remix(web_set, dedup="exact")
     file = cleaned / kit.manifest(cleaned)["past"][0]["name"]
     call = "remix", cleaned, "--out", tmp_path / "out", "--drop", kit.write(tmp_path / "list.txt", "p32")
     file.write_text(file.read_text().replace("p32", "p23"))
     assert f"{file.name} is damaged" in cli(*call, status=1).err
     file.unlink()
-    assert "a takedown cannot follow" in cli(*call).err
+    assert "a takedown cannot follow" in cli(*call, status=2).err
+    assert "a takedown cannot follow" in cli(*call, "--trust-names").err

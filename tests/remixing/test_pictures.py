@@ -3,9 +3,9 @@
 import json
 
 import kit
-import networkx
 import numpy as np
 import pytest
+import scipy.sparse.csgraph
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageDraw
@@ -134,10 +134,9 @@ def test_one_reference_for_all_samples_stops_a_split_with_the_flag_that_goes_on(
 
 @settings(max_examples=60)
 @given(st.lists(st.tuples(st.integers(1, 60), st.integers(0, 60), st.integers(0, 60)), min_size=1, max_size=25))
-def test_the_groups_are_the_connected_components_of_networkx(rows):
-    graph = networkx.Graph([(f"sample {n}", lot) for n, row in enumerate(rows) for lot in row if lot])
-    component = {node: n for n, nodes in enumerate(networkx.connected_components(graph)) for node in nodes}
-    expected, ours = [component[f"sample {n}"] for n in range(len(rows))], common_lots(np.array(rows, np.uint64))
+def test_the_groups_are_the_connected_components_that_scipy_finds(rows):
+    share_a_lot = np.array([[bool(set(one) & set(other) - {0}) for other in rows] for one in rows])
+    expected, ours = scipy.sparse.csgraph.connected_components(share_a_lot)[1], common_lots(np.array(rows, np.uint64))
     assert len(set(zip(expected, ours.tolist(), strict=True))) == len(set(expected)) == len(set(ours.tolist()))
 
 
@@ -157,8 +156,7 @@ def test_split_by_keeps_a_fields_samples_and_their_pictures_together(encode, rem
 
 def test_a_control_that_is_added_later_counts_too(encode, remix, tmp_path):
     pairs = {"a": (png(0), png(1)), "b": (png(0), png(2)), "c": (png(0, (80, 80)), png(2, (80, 80)))}
-    files = {f"{name}.png": target for name, (target, _) in pairs.items()}
-    files |= {f"{name}.source.png": control for name, (_, control) in pairs.items()}
-    plain = encode(kit.write_tar(tmp_path / "in.tar", dict(sorted(files.items()))), MEASURE | {"source.image": "png"})
+    plain = encode(write_pairs(tmp_path / "in", {name: (x, None) for name, (x, _) in pairs.items()}), MEASURE)
+    kit.write_files(tmp_path / "in", {f"{name}.source.png": control for name, (_, control) in pairs.items()})
     assert names(remix(plain, dedup="near")) == {"a"}
     assert names(remix(encode(plain, PAIRS), dedup="near")) == {"a", "b"}

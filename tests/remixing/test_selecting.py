@@ -60,7 +60,7 @@ def test_a_takedown_that_misses_is_shown_even_when_quiet(web_set, tmp_path, cli)
 def test_a_hash_drops_every_copy_of_its_file(web_set, tmp_path, cli):
     run = cli("remix", web_set, "--out", tmp_path / "out", "--drop", kit.write(tmp_path / "list.txt", sha256(2)))
     assert gone(tmp_path / "out") == {2, 32}
-    assert "1 of 1 entries match several samples" in run.err
+    assert "warning" not in run.err
 
 
 def test_where_sees_measures_sizes_metadata_classes_and_scores(web_set, sorted_set, remix):

@@ -198,13 +198,15 @@ def similar_embeddings(vectors: np.ndarray, cosine: float, areas: np.ndarray, ad
 
 
 def by_looks(files: np.ndarray, phashes: np.ndarray, colors: np.ndarray, has_colors: np.ndarray) -> AreAlike:
-    """The arrays may have an axis for a sample's pictures, which must then all be alike."""
+    """The arrays may have an axis for a sample's pictures, which must then all be alike.
+
+    Each picture has two grids of colours, of which one must agree.
+    """
 
     def are_alike(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
         bits = np.bitwise_count(phashes[ones] ^ phashes[others]).sum(-1)
-        levels = np.abs(colors[ones].astype(np.int16) - colors[others]).max(-1) * (
-            has_colors[ones] & has_colors[others]
-        )
+        levels = np.abs(colors[ones].astype(np.int16) - colors[others]).max(-1).min(-1)
+        levels *= has_colors[ones] & has_colors[others]
         is_close = (bits <= _MOST_DIFFERENT_BITS) & (levels <= _MOST_COLOR_DIFFERENCE)
         return (is_close | (files[ones] == files[others])).reshape(len(ones), -1).all(axis=1)
 
