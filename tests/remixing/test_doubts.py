@@ -53,11 +53,13 @@ def test_a_takedown_that_might_miss_a_file_of_an_old_dataset_stops(release, cli,
 
 def test_near_goes_by_the_stored_hashes_of_the_last_release(release, encode, remix, cli, tmp_path):
     old = remix(release / "views", columns="measures.json")
-    copies = {f"copy{n}.jpg": (release / f"masked/{n}.jpg").read_bytes() + b"another file" for n in range(7)}
+    hashes = {sample["json"]["source_key"]: sample["measures.json"]["phash"] for sample in kit.samples(old)}
+    detailed = [n for n in "0123456" if int(hashes[n], 16).bit_count() >= 104]  # the others are too plain to compare
+    copies = {f"copy{n}.jpg": (release / f"masked/{n}.jpg").read_bytes() + b"another file" for n in detailed}
     new = encode(kit.write_files(tmp_path / "in", copies), {"vae": None, "measure": True, "image.size": 8})
     run = cli("remix", old, new, "--out", tmp_path / "out", "--dedup", "near", "--columns", "measures.json")
     assert sorted(sample["json"]["source_key"] for sample in kit.samples(tmp_path / "out")) == list("0123456")
-    assert "drops 7 samples by measures of format 1" in run.err
+    assert f"drops {len(detailed)} samples by measures of format 1" in run.err
 
 
 def test_measuring_again_adds_the_colours_and_keeps_the_rest(release, encode, cli, tmp_path):

@@ -1,5 +1,6 @@
 """Duplicates, splits and takedowns go by all of a sample's pictures."""
 
+import hashlib
 import json
 
 import kit
@@ -122,6 +123,23 @@ def test_samples_that_share_any_picture_go_to_one_side(encode, remix, tmp_path):
     assert [sample["key"] for sample in kit.samples(hidden / "val")] == [
         sample["key"] for sample in kit.samples(dataset) if side_of[sample["json"]["source_key"]] == "val"
     ]
+
+
+def test_a_measured_pictures_rescaled_copy_goes_to_its_side(encode, remix, tmp_path):
+    files = {f"{n}-{side}.png": png(n, (side, side)) for n in range(12) for side in (80, 96)}
+    dataset = encode(kit.write_files(tmp_path / "in", files), MEASURE)
+
+    def count_places(**options):
+        side_of = sides(remix(dataset, split={"val": 0.5}, **options))
+        return len({(name.partition("-")[0], side) for name, side in side_of.items()})
+
+    assert count_places() == 12 < count_places(split_by="sha256")
+
+
+def test_an_anonymous_dataset_tells_no_files_hash(edits, remix):
+    stored = kit.everything_in(remix(edits, anonymous=True, dedup="exact"))
+    hashes = [hashlib.sha256(png(seed)).hexdigest().encode() for seed in range(6)]
+    assert all(x in kit.everything_in(edits) and x not in stored for x in hashes)
 
 
 def test_one_reference_for_all_samples_stops_a_split_with_the_flag_that_goes_on(encode, cli, tmp_path):

@@ -9,7 +9,7 @@ from wdsprep.errors import UsageError
 from wdsprep.sources.selection.filters import parse_condition
 
 EXACT, NEAR = "exact", "near"
-MAIN_FILE = "sha256"  # for `--split-by`: only the main pictures count
+MAIN_FILE = "sha256"  # for `--split-by`: only the main pictures' files count
 MOST_SHARD_SAMPLES = 10**8
 
 

@@ -90,6 +90,9 @@ class RemixSetup:
         self.views = self.schema.recipe.file_views
         if request.dedup:
             _check_dedup(request, self.inputs)
+        if self.splits_by_looks and importlib.util.find_spec("faiss") is None:
+            missing = missing_extra("keeping a measured picture's rescaled copies on its side", "faiss-cpu", "dedup")
+            raise UsageError(f"{missing}. To go by files alone, add --split-by {MAIN_FILE}")
         self.selection = Selector(request, self.workspace.folder, warn)
         if self.selection.filter.needs_measures:
             _check_measured(self.inputs, "--where", ". For a field of the metadata, write meta.NAME")
@@ -104,6 +107,11 @@ class RemixSetup:
     @property
     def merges(self) -> bool:
         return len(self.inputs) > 1 and not self.keeps_sides
+
+    @property
+    def splits_by_looks(self) -> bool:
+        """Whether pictures that look alike count as one in the split, which takes measures."""
+        return bool(self.request.split) and self.request.split_by != MAIN_FILE and all(map(_is_measured, self.inputs))
 
     @property
     def groups_by_field(self) -> bool:

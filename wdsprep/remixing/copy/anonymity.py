@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from wdsprep.dataset.identity import IDENTITY_FIELD, VIEW_IDENTITIES, Identity, identity_of, view_identities
+from wdsprep.media.images.likeness import VIEW_MEASURES
 from wdsprep.storage.addresses import is_url, scrub
 
 _BLANKS = {"source": "", "source_key": "", "url": "", "meta": "{}", "sha256": ""}
@@ -26,6 +27,12 @@ def anonymous_record(record: dict[str, Any], measures: dict[str, Any], secret: b
     if identity and not identity.is_proved:
         identity = Identity.guessed_from(secret + identity.digest)
     return harmless | ({IDENTITY_FIELD: str(identity)} if identity else {})
+
+
+def anonymous_measures(measures: dict[str, Any]) -> dict[str, Any]:
+    """Without the files' hashes, for which the record has stand-ins."""
+    of_views = {view: anonymous_measures(own) for view, own in measures.get(VIEW_MEASURES, {}).items()}
+    return measures | {"sha256": ""} | ({VIEW_MEASURES: of_views} if of_views else {})
 
 
 def without_paths(value: Any) -> Any:

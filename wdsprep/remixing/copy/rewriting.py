@@ -8,7 +8,7 @@ import numpy as np
 from wdsprep.dataset import keys
 from wdsprep.dataset.columns import CAPTION, LABEL, MEASURES, RECORD, Column
 from wdsprep.errors import UsageError
-from wdsprep.remixing.copy.anonymity import anonymous_record
+from wdsprep.remixing.copy.anonymity import anonymous_measures, anonymous_record
 from wdsprep.remixing.copy.packed import Packed, pack
 from wdsprep.remixing.inputs import Input, InputShard
 from wdsprep.storage.addresses import without_credentials
@@ -74,6 +74,8 @@ class Rewriter:
     def _changed(self, sample: bytes, members: dict[str, bytes], dataset: Input, number: int, new_key: str) -> bytes:
         key = sample[: sample.index(b".")].decode()
         members[RECORD.member] = self._record(members, key if number else None)
+        if self._anonymous and MEASURES.member in self._members:
+            members[MEASURES.member] = json.dumps(anonymous_measures(json.loads(members[MEASURES.member]))).encode()
         if dataset.number in self._relabellings:
             members[LABEL.member] = self._relabellings[dataset.number](members[LABEL.member])
         if number:

@@ -105,7 +105,7 @@ class Decider:
         is_listed = self._surveys.with_verdict(IN_DROP_LIST)
         takedown = Takedown(self._setup, self._surveys, self._past)
         is_sought = takedown.widen(is_listed)
-        is_taken = is_sought.any(axis=1)
+        is_taken = np.asarray(is_sought.any(axis=1))
         is_kept = ~self._surveys.with_verdict() & ~is_taken
         if not self._request.trust_names:
             doubts.check_takedown(self._surveys, takedown.sought, is_taken, is_kept)
@@ -145,12 +145,12 @@ class Decider:
         return reports
 
     def _lots(self, is_kept: np.ndarray) -> np.ndarray:
-        """One for each sample that stays. Pictures that the search has found to look alike count as one."""
-        if self._search.look_alikes is None:
-            lots = self._surveys.gather("lot", is_kept)
+        """One for each sample that stays."""
+        if self._setup.splits_by_looks:
+            look_alikes = self._search.look_alikes(self._is_selected)[is_kept[self._is_selected]]
+            lots = self._surveys.gather("lot", self._is_selected).ravel()[look_alikes]
         else:
-            lots = self._surveys.gather("lot", self._is_selected).ravel()
-            lots = lots[self._search.look_alikes[is_kept[self._is_selected]]]
+            lots = self._surveys.gather("lot", is_kept)
         if self._setup.groups_by_field:
             groups = self._surveys.gather("group", is_kept)
             lots = np.column_stack([np.where(groups, groups, lots[:, 0]), lots])

@@ -31,23 +31,30 @@ class Search:
         self._embedded = None  # which of a sample's pictures the vectors are of, if they are of one
         if self._similarity:
             self._embedded = setup.views.place_of(setup.inputs[0].manifest.columns[self._similarity.column].view)
-        # After `twins` with `near`: for each picture that took part, the largest that looks like it in grey.
-        self.look_alikes: np.ndarray | None = None
+        self._look_alikes: np.ndarray | None = None
+
+    def _similar_pictures(self, mask: np.ndarray, areas: np.ndarray) -> np.ndarray:
+        files, contrasts = self._gather("picture", mask).ravel(), self._gather("contrast", mask).ravel()
+        phashes = self._gather("phash", mask).reshape(len(files), -1)
+        if len(files) > len(areas):
+            areas = np.repeat(areas, len(files) // len(areas))
+        with counting(self._console, len(files), "pictures searched for duplicates") as advance:
+            return duplicates.or_own(duplicates.similar_pictures(files, phashes, contrasts, areas, advance))
 
     def _candidates(self, mask: np.ndarray, areas: np.ndarray) -> np.ndarray:
         """For each picture, the number of the one that the index would let stay in its place, or else its own."""
-        if self._similarity:
-            with counting(self._console, len(areas), "samples searched for duplicates") as advance:
-                vectors = self._gather("embedding", mask)
-                twins = duplicates.similar_embeddings(vectors, self._similarity.cosine, areas, advance)
-        else:
-            files, contrasts = self._gather("picture", mask).ravel(), self._gather("contrast", mask).ravel()
-            phashes = self._gather("phash", mask).reshape(len(files), -1)
-            if len(files) > len(areas):
-                areas = np.repeat(areas, len(files) // len(areas))
-            with counting(self._console, len(files), "pictures searched for duplicates") as advance:
-                twins = duplicates.similar_pictures(files, phashes, contrasts, areas, advance)
-        return duplicates.or_own(twins)
+        if not self._similarity:
+            return self._similar_pictures(mask, areas)
+        with counting(self._console, len(areas), "samples searched for duplicates") as advance:
+            vectors = self._gather("embedding", mask)
+            return duplicates.or_own(duplicates.similar_embeddings(vectors, self._similarity.cosine, areas, advance))
+
+    def look_alikes(self, is_selected: np.ndarray) -> np.ndarray:
+        """`[sample, picture]`: the number of the largest picture that looks like it in grey. It searches only once."""
+        if self._look_alikes is None:
+            areas = self._gather("area", is_selected)
+            self._look_alikes = self._similar_pictures(is_selected, areas).reshape(len(areas), -1)
+        return self._look_alikes
 
     def _confirmed(self, mask: np.ndarray, groups: np.ndarray, areas: np.ndarray) -> np.ndarray:
         """The twin of each, among those that the mask marks."""
@@ -79,9 +86,9 @@ class Search:
         if self._dedup == EXACT:
             return duplicates.equal_rows(*self._files_to_match(is_selected))
         areas = self._gather("area", is_selected)
-        candidates = self._candidates(is_selected, areas).reshape(len(areas), -1)
-        if self._dedup == NEAR:
-            self.look_alikes = candidates
+        candidates = (
+            self._candidates(is_selected, areas)[:, None] if self._similarity else self.look_alikes(is_selected)
+        )
         groups = duplicates.or_own(duplicates.equal_rows(candidates, *self._files_to_match(is_selected)))
         return self._confirmed(is_selected, groups, areas)
 
@@ -113,4 +120,5 @@ class Search:
         goes_first = is_sought[mask]  # however small it is
         areas = np.where(goes_first, np.iinfo(areas.dtype).max, areas[mask])
         twins = self._confirmed(mask, self._candidates(mask, areas), areas)
-        return _narrowed(mask, (twins != NONE) & goes_first[twins]).reshape(len(mask), -1).any(axis=1)
+        is_a_copy = _narrowed(mask, (twins != NONE) & goes_first[twins])
+        return np.asarray(is_a_copy.reshape(len(mask), -1).any(axis=1))

@@ -131,7 +131,7 @@ class _Notes:
         numbers = [first_number(facts.members[RECORD.member]) for facts in samples]
         return {"key": np.array(keys, bytes), "key_hash": name_hashes(keys), "key_number": np.array(numbers, np.uint32)}
 
-    def _for_near(self, samples: Sequence[Facts]) -> dict[str, np.ndarray]:
+    def _for_looks(self, samples: Sequence[Facts]) -> dict[str, np.ndarray]:
         found = [likeness_of(facts.measures, view) for facts in samples for view in self._views.pictures]
         phashes, contrasts, colors, has_colors = zip(*found, strict=True)
         shape = len(samples), len(self._views.pictures)
@@ -150,13 +150,12 @@ class _Notes:
             column = self._columns[self._request.similarity.column]
             vectors = decode_column(column.dtype, [facts.members[column.member] for facts in samples])
             arrays["embedding"] = vectors.reshape(len(samples), -1)
-        if self._request.dedup == NEAR:
-            arrays |= self._for_near(samples)
         return arrays
 
     def add(self, samples: Sequence[Facts]) -> None:
         request, arrays = self._request, {}
         if request.split or request.may_drop:
+            arrays["area"] = np.array([facts.area for facts in samples], np.int64)
             arrays["picture"] = pictures_in([facts.pictures for facts in samples], self._views)
             arrays["picture"][:, 1:] = self._view_digests(samples, self._views.pictures[1:])
         if request.split:
@@ -165,8 +164,9 @@ class _Notes:
             arrays |= self._for_merge(samples)
         if request.dedup:
             arrays |= self._for_dedup(samples, arrays["picture"])
+        if request.dedup == NEAR or self._setup.splits_by_looks:
+            arrays |= self._for_looks(samples)
         if request.may_drop:
-            arrays["area"] = np.array([facts.area for facts in samples], np.int64)
             self._lists["lines"] += [facts.line for facts in samples]
         if request.selects:
             verdicts, found = self._setup.selection.judge(samples, self._stored_fields)
