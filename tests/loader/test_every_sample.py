@@ -50,6 +50,13 @@ def test_one_warning_counts_the_samples_that_never_come(trio, shuffle, world, ne
     assert len(seen) == 23 - never
 
 
+def test_leaving_out_a_large_share_must_be_chosen(trio):
+    with pytest.raises(wdsprep.UsageError, match=r"^3 samples .* every_sample=True .* every_sample=False"):
+        wdsprep.Loader(trio[1], 4)
+    with pytest.warns(UserWarning, match="^3 samples"):
+        assert len(wdsprep.Loader(trio[1], 4, every_sample=False)) == 1
+
+
 def test_no_warning_where_every_sample_can_come(trio):
     with warnings.catch_warnings(action="error"):
         assert wdsprep.Loader(trio[1], 3).leftovers == 1

@@ -150,7 +150,9 @@ def test_each_view_draws_noise_of_its_own_whichever_are_read(faceted):
 def test_a_drawn_caption_comes_with_its_own_encodings(faceted, pad):
     raw, empty = stored(faceted), np.load(faceted / "empty-caption.npz")
     columns = ["txt", "t_hidden", "u_pooled", "u_tokens"]
-    batches = list(Loader(faceted, 4, columns=columns, caption_weights=[1, 1, 1], caption_dropout=0.2, pad=pad))
+    batches = list(
+        Loader(faceted, 4, columns=columns, caption_weights=[1, 1, 1], caption_dropout=0.2, pad=pad, every_sample=False)
+    )
     assert all(
         batch["t_mask"][:, -1].any() if pad == "longest" else batch["t_mask"].shape[1] == 24 for batch in batches
     )

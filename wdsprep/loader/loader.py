@@ -38,6 +38,7 @@ from wdsprep.records import MAIN
 
 _WINDOW_SAMPLES = 2_000_000
 _RANKS_PER_CACHE = 8
+_MOST_LEFT_OUT = 0.1  # the share of the samples that may never be drawn, unless the user has chosen that
 
 
 def _cache_room(readers: Sequence[Reader], world_size: int) -> int:
@@ -143,7 +144,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         caption_weights: Sequence[float] | None = None,
         shuffle: bool = True,
         seed: int = 0,
-        every_sample: bool = False,
+        every_sample: bool | None = None,
         repeats: bool = True,
         keep_place: bool = True,
         workers: int = 0,
@@ -175,7 +176,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         choices = Choices(draw, flip, caption_dropout, label_dropout, classes, pad, view, weights)
         names = [name_columns(reader, columns, choices) for reader in readers]
         self.columns = list(names[0])
-        added = {"dataset": is_mix(path), "repeated": every_sample, "caption_index": bool(weights)}
+        added = {"dataset": is_mix(path), "repeated": bool(every_sample), "caption_index": bool(weights)}
         _refuse_taken_names(self.columns, added)
         collators = _make_collators(readers, names, choices)
         samples = [_samples_for(collator, list(names[0].values()), view, bool(repeats)) for collator in collators]
@@ -184,6 +185,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         self._keep_place, self._pin_memory = keep_place, pin_memory
         self._chosen_window = window  # by the user, or by a state
         self._seat_was_given, self._has_warned = rank is not None, False
+        self._may_leave_out = every_sample is not None or not shuffle
         self._is_new = True  # it has given no batch, and has not been told where to start
         self._trainers_epoch: int | None = None
         self._go_to(Place(0))
@@ -199,6 +201,11 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         self._seat, self._steps = seat, self._schedule.steps(seat.world_size)
         self._default_window = _default_window(self._readers, seat.world_size)
         never_drawn = self._schedule.never_drawn(seat.world_size)
+        if never_drawn > _MOST_LEFT_OUT * sum(x.manifest.samples for x in self._readers) and not self._may_leave_out:
+            raise UsageError(
+                f"{never_drawn:,} samples of {self._name} would never be drawn, because their buckets fill no batch. "
+                "Give every_sample=True to train on them, or every_sample=False to leave them out"
+            )
         if never_drawn and not self._has_warned:
             self._has_warned = True
             warnings.warn(
