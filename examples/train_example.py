@@ -32,7 +32,12 @@ def main() -> None:
 
     latent = wdsprep.Dataset(arguments.dataset).manifest["columns"]["latent"]
     loader = wdsprep.Loader(
-        arguments.dataset, arguments.batch_size, columns=["latent"], draw=latent["content"] == "moments", workers=1
+        arguments.dataset,
+        arguments.batch_size,
+        columns=["latent"],
+        draw=latent["content"] == "moments",
+        workers=1,
+        every_sample=True,
     )
     channels = len(latent["normalization"]["scale"])
     blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
