@@ -159,7 +159,7 @@ def test_the_example_trains_under_torchrun(rich, tmp_path):
     ]
     output = subprocess.check_output([*command, "--checkpoint", checkpoint], text=True, timeout=200)
     assert "epoch 1 step 9 loss" in output
-    assert torch.load(checkpoint)["loader"]["step"] == 2
+    assert torch.load(checkpoint)["loader"]["step"] == 1  # an epoch has 16 batches, so 8 steps
 
 
 def test_taking_exactly_an_epoch_leaves_no_empty_one(rich):
