@@ -140,10 +140,13 @@ def _defaults(recipe: Recipe, family: Family) -> list[Change]:
     return changes
 
 
-def with_control_defaults(recipe: Recipe) -> Recipe:
-    """The controls are then taken as the pipeline takes them. Whatever the user has set stays as it is."""
+def with_control_defaults(recipe: Recipe, family: Family | None = None) -> Recipe:
+    """The controls are then taken as the pipeline takes them. Whatever the user has set stays as it is.
+
+    A caller that knows the pipeline's `family` spares the Hub a request.
+    """
     speaks_of_controls = control_names(recipe) or (recipe.prompt and recipe.prompt.empty_instruction)
-    if not (speaks_of_controls and (family := _family(recipe))):
+    if not (speaks_of_controls and (family := family or _family(recipe))):
         return recipe
     _check_prompt(recipe, family)
     return load_recipe(recipe.model_dump(exclude_unset=True), _defaults(recipe, family))

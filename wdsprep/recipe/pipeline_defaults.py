@@ -156,4 +156,4 @@ def with_pipeline_defaults(recipe: Recipe) -> Recipe:
     for view in filled.all_views().values():
         if view.store == "latent":
             _check_sizes(index, view, multiple)
-    return with_control_defaults(filled)
+    return with_control_defaults(filled, index.family)
