@@ -5,11 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from wdsprep.deriving.parents import Parent, find_parents, sources_by_side
-from wdsprep.deriving.recipe import RecipeName, resolve_recipe
+from wdsprep.deriving.recipe import RecipeName, derived_recipe, resolve_recipe
 from wdsprep.errors import UsageError
 from wdsprep.jobs.outcome import Result
 from wdsprep.recipe import Recipe
-from wdsprep.recipe.loading import going_on_from, load_recipe
 from wdsprep.run.job import EncodeJob
 from wdsprep.run.options import Options
 
@@ -29,15 +28,13 @@ def jobs_for(
 ) -> dict[str, EncodeJob]:
     """By the name of the side, which is empty unless the sources are splits."""
     changes, jobs = list(changes), {}
-    named = None if name is None else resolve_recipe((), name, changes)  # it takes nothing over from prepared datasets
+    named = None if name is None else resolve_recipe(name, changes)  # it takes nothing over from prepared datasets
     kind = named.source.kind if named else dict(changes).get("source.kind")
     for side, own in sources_by_side(sources, out, kind).items():
         folder = f"{out.rstrip('/')}/{side}" if side else out
         parents = find_parents(own, folder, kind)
-        recipe = named or resolve_recipe(parents, None, changes)
-        if named and parents:
-            recipe = going_on_from(load_recipe(parents[0].manifest.recipe), named)
-        jobs[side] = _job(own, parents, folder, recipe, options)
+        recipe = derived_recipe(parents[0].manifest, named, changes) if parents else named
+        jobs[side] = _job(own, parents, folder, recipe or resolve_recipe(None, changes), options)
     return jobs
 
 

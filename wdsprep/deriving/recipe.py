@@ -6,7 +6,6 @@ from typing import Any
 
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.deriving.kept import NOT_INHERITED, has_a_fixed_crop, kept_encoders
-from wdsprep.deriving.parents import Parent
 from wdsprep.errors import UsageError
 from wdsprep.media.images.spec import WHITE
 from wdsprep.recipe import Recipe, controls
@@ -65,17 +64,18 @@ def _inherited_recipe(manifest: Manifest, stored: Recipe, changes: Sequence[tupl
     return controls.with_control_defaults(load_recipe(fields, changes))
 
 
-def resolve_recipe(parents: Sequence[Parent], recipe: RecipeName, changes: Iterable[tuple[str, Any]]) -> Recipe:
-    changes = list(changes)
-    if not parents:
-        return with_pipeline_defaults(load_recipe(recipe, changes))
-    manifest = parents[0].manifest
+def resolve_recipe(name: RecipeName, changes: Iterable[tuple[str, Any]]) -> Recipe:
+    return with_pipeline_defaults(load_recipe(name, changes))
+
+
+def derived_recipe(manifest: Manifest, named: Recipe | None, changes: Sequence[tuple[str, Any]]) -> Recipe:
+    """For new columns of that dataset. `named` is the call's own recipe, with its changes, if it names one."""
     stored = load_recipe(manifest.recipe)
-    if recipe is None:
+    if named is None:
         resolved = _inherited_recipe(manifest, stored, changes)
         _check_consent(resolved, manifest, dict(changes))
     else:
-        resolved = going_on_from(stored, with_pipeline_defaults(load_recipe(recipe, changes)))
+        resolved = going_on_from(stored, named)
     asks_more_of_the_pipeline = resolved.model != stored.model or (resolved.prompt and not stored.prompt)
     if asks_more_of_the_pipeline or controls.control_names(stored):  # else it never had a control, and may be copied
         controls.check_has_control(resolved)

@@ -47,7 +47,7 @@ def with_model(encode, source):
 
 
 def resolved(model, recipe=None, **fields):
-    return resolve_recipe([], recipe, [("model", model), *((x.replace("__", "."), y) for x, y in fields.items())])
+    return resolve_recipe(recipe, [("model", model), *((x.replace("__", "."), y) for x, y in fields.items())])
 
 
 def edit(path, **entries):
@@ -376,9 +376,9 @@ def test_the_manual_lists_every_family():
 def test_a_recipe_file_names_the_pipeline(tmp_path, saved):
     recipe = kit.write(tmp_path / "mine.yaml", f"model: {saved('Wan')}\nprompt: none\nimage: {{size: 64}}\n")
     for changes in ([], [("model", str(saved("Wan")))]):
-        assert [entry.name for entry in resolve_recipe([], recipe, changes).encoder_entries()] == ["latent"]
+        assert [entry.name for entry in resolve_recipe(recipe, changes).encoder_entries()] == ["latent"]
     with pytest.raises(UsageError, match="empty `prompt:`"):
-        resolve_recipe([], kit.write(recipe, f"model: {saved('Wan')}\nprompt:\n"), [])
+        resolve_recipe(kit.write(recipe, f"model: {saved('Wan')}\nprompt:\n"), [])
 
 
 @pytest.mark.slow
