@@ -5,6 +5,7 @@ Pixels are uint8 until they reach the device, with the axes batch, height, width
 """
 
 import enum
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from wdsprep.errors import Blame, Rejected
+from wdsprep.text import counted
 
 Size = tuple[int, int]
 MAIN = "image"  # the name of a sample's main image, and of the view that the recipe's `image` section makes of it
@@ -68,6 +70,7 @@ class Content:
     opened: str  # which of its files the digest covers, packed
     pictures: tuple[str, ...]  # the digests of its first few, by which its source is known in another place
     reach: int  # how many samples had been read by the last of those
+    found: str = ""  # the paths that a joined table named, by sample and packed
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +114,32 @@ class Earlier:
         return self.record["width"], self.record["height"]
 
 
+@dataclass(slots=True)
+class Account:
+    """What became of the files of folders and archives."""
+
+    samples: int = 0
+    used: Counter[str] = field(default_factory=Counter)  # by what they are
+    left_over: int = 0
+    examples: list[str] = field(default_factory=list)  # of those
+    warnings: list[str] = field(default_factory=list)
+    unread: str = ""  # for an error: what may hold the captions, if none are found
+
+    def add(self, other: "Account") -> None:
+        self.samples += other.samples
+        self.used += other.used
+        self.left_over += other.left_over
+        self.examples = (self.examples + other.examples)[:3]
+        self.warnings, self.unread = self.warnings or other.warnings, self.unread or other.unread
+
+    def describe(self) -> str:
+        used = ", ".join(counted(count, noun) for noun, count in self.used.items())
+        left = (
+            f"{self.left_over:,} left over, such as {', '.join(self.examples)}" if self.left_over else "none left over"
+        )
+        return f"{counted(self.samples, 'sample')} from {used or 'no file'}; {left}"
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sample:
     key: str
@@ -127,12 +156,14 @@ class Sample:
     occurrences: int = 0  # how many samples of this name the earlier units of its source have
     repeats: int = 1  # how often an epoch of training should show it
     numbered: bool = False  # the key is only a row's number
-    earlier_keys: Sequence[str] = ()  # what it was called before, which a join also looks for
+    earlier_keys: Sequence[str] = ()  # what else it is or was called, which a join also looks for
     joined: Mapping[str, Any] = field(default_factory=dict)  # the joined table's cells that its captions are made of
     has_namesake: bool = False  # another folder of its source has an image of the same name
-    texts: Mapping[str, str] = field(default_factory=dict)  # its caption files, by suffix
+    texts: Mapping[str, str] = field(default_factory=dict)  # the files beside it that a reference names, by suffix
     origins: Mapping[str, str] = field(default_factory=dict)  # where its "captions" and "labels" come from, in words
-    remarks: Mapping[str, str] = field(default_factory=dict)  # an example for each of sources/remarks.py that applies
+    account: Account | None = None  # of the tar that it comes from, since only a worker sees that
+    # Opens the picture at a path that a joined table gives. None if there is no such file.
+    find: Callable[[str], Callable[[], bytes] | None] | None = None
     original_size: Size | None = None  # if its image was resized when it was downloaded
 
     def caption(self, number: int = 0) -> str:
@@ -189,7 +220,6 @@ class Batch:
     skips: list[Skip] = field(default_factory=list)
     notes: dict[str, int] = field(default_factory=dict)  # counts that are worth knowing, such as of cut captions
     progress: float = 0.0
-    examples: dict[str, str] = field(default_factory=dict)  # for the notes that are warnings
 
 
 @dataclass
@@ -200,9 +230,11 @@ class Sightings:
     labels: bool = False
     names: dict[str, None] = field(default_factory=dict)  # of files and fields, until there is a caption
     origins: dict[str, str] = field(default_factory=dict)
+    account: Account | None = None  # of the first tar
 
     def note(self, sample: Sample) -> None:
-        self.captions |= bool(sample.captions)
+        self.account = self.account or sample.account
+        self.captions |= bool(sample.captions or (sample.account and sample.account.used["caption file"]))
         self.labels |= sample.label is not None
         if len(self.origins) < 2:
             self.origins = {**sample.origins, **self.origins}
@@ -213,6 +245,7 @@ class Sightings:
         self.captions |= other.captions
         self.labels |= other.labels
         self.names |= other.names
+        self.account = self.account or other.account
         self.origins = other.origins | self.origins
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from wdsprep import UsageError
 from wdsprep.encoders.text.encoder import TextEncoder
 from wdsprep.encoders.vae.encoder import VaeEncoder
-from wdsprep.sources.template import fill_template
+from wdsprep.sources.references import fill_template
 
 NO_VAE = {"vae": "none"}
 TWO = {"a.jpg": kit.jpeg(0), "b.jpg": kit.jpeg(1)}

@@ -1,4 +1,4 @@
-"""Layouts that people really have. Each gives its right result, or a warning that names the setting for it."""
+"""Layouts that people really have. Each gives its right result, or a stop that names the setting for it."""
 
 import base64
 import json
@@ -41,12 +41,10 @@ def keys(samples):
 @pytest.mark.parametrize("packing", ["folder", "zip"])
 def test_splits_are_not_classes(tmp_path, run, packing):
     names = ["train/cat/0.jpg", "train/dog/0.jpg", "val/dog/0.jpg", "test/0.jpg"]
-    samples = run(kit.packed(tmp_path / "1", packing, dict.fromkeys(names, kit.jpeg(0))))
+    samples = run(kit.packed(tmp_path / "1", packing, dict.fromkeys(names, kit.jpeg(0))), {"source.splits": "all"})
     assert (column(samples, "cls"), kit.manifest(run.out)["classes"]) == ([-1, 0, 1, 1], ["cat", "dog"])
-    assert "splits test, train, val" in run.warnings
-    assert "in/train" in run.warnings
     flat = dict.fromkeys(["train/0.jpg", "val/0.jpg"], kit.jpeg(0))
-    assert column(run(kit.packed(tmp_path / "2", packing, flat)), "cls") == [None, None]
+    assert column(run(kit.packed(tmp_path / "2", packing, flat), {"source.splits": "all"}), "cls") == [None, None]
 
 
 TABLES = {
@@ -72,22 +70,36 @@ def test_a_table_beside_a_zip(tmp_path, run, folder):
 
 
 @pytest.mark.parametrize(
-    ("files", "named"),
+    "files",
     [
-        (TWO | {"labels.csv": "a,b\n"}, "labels.csv"),
-        (TWO | {"annotations.json": "{}"}, "annotations.json"),
-        (TWO | {"captions.json": '{"z.jpg": "a fox"}'}, "names none of the images"),
-        (TWO | {"captions.json": "{"}, "not valid JSON"),
-        (TWO | {"a.txt": "own", "captions.csv": TABLES["captions.csv"]}, "captions.csv"),
-        (TWO | {"dataset.json": '{"name": "liver", "labels": {"0": "background"}}'}, "dataset.json"),
-        ({"0.tar": kit.tar_bytes(TWO), "metadata.jsonl": JSON_LINES}, "metadata.jsonl"),
-        ({"0.tar": kit.tar_bytes(TWO | {"notes.csv": "a,b\n"})}, "notes.csv"),
+        TWO | {"labels.csv": "a,b\n"},
+        TWO | {"boxes.csv": "image,x\na.jpg,1\na.jpg,2\n"},
+        TWO | {"annotations.json": "{}"},
+        TWO | {"a.txt": "own", "b.txt": "own", "captions.csv": TABLES["captions.csv"]},
+        TWO | {"dataset.json": '{"name": "liver", "labels": {"0": "background"}}'},
+        {"0.tar": kit.tar_bytes(TWO | {"notes.csv": "a,b\n"})},
     ],
 )
-def test_a_table_that_is_not_read_is_named_with_its_flag(tmp_path, run, files, named):
+def test_a_table_that_has_no_missing_captions_is_left_over(tmp_path, run, files):
     assert keys(run(kit.write_files(tmp_path / "in", files))) == ["a", "b"]
-    assert named in run.warnings
-    assert "--join" in run.warnings
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (TWO | {"captions.json": '{"z.jpg": "a fox"}'}, "names none of its images"),
+        (TWO | {"captions.json": "{"}, "not valid JSON"),
+        (TWO | {"captions.xlsx": b"PK\x03\x04"}, "save it as CSV"),
+        (TWO | {"list.csv": "a.jpg,a cat\nb.jpg,a dog\n"}, "no header"),
+        (TWO | {"a.tags": "x, y", "b.tags": "z"}, "--caption-col tags"),
+        (TWO | {"long/a.txt": "a cat", "long/b.txt": "a dog"}, r"source.caption=long/\{name\}.txt"),
+        (TWO | {"a.txt": "own", "captions.csv": TABLES["captions.csv"]}, "source.table=captions.csv"),
+        ({"0.tar": kit.tar_bytes(TWO), "metadata.jsonl": JSON_LINES}, "--join .*metadata.jsonl"),
+    ],
+)
+def test_captions_that_would_go_unread_stop_the_run(tmp_path, run, files, message):
+    with pytest.raises(UsageError, match=message):
+        run(kit.write_files(tmp_path / "in", files))
 
 
 def class_tars():
@@ -126,9 +138,8 @@ def test_class_folders_always(tmp_path, run, packing):
 
 def test_numbered_folders(tmp_path, run):
     source = kit.write_files(tmp_path / "in", {f"{n}/a.jpg": kit.jpeg(n) for n in (0, 10, 2)})
-    assert column(run(source), "cls") == [0, 1, 2]
-    assert "10 gets the label 1" in run.warnings
-    assert column(run(source, {"source.class_folders": "numbers"}), "cls") == [0, 10, 2]
+    assert column(run(source, {"source.class_folders": "sorted"}), "cls") == [0, 1, 2]
+    assert column(run(source), "cls") == column(run(source, {"source.class_folders": "numbers"}), "cls") == [0, 10, 2]
     assert kit.manifest(run.out)["classes"][10] == "10"
 
 
@@ -157,8 +168,7 @@ def test_masks_are_no_samples(tmp_path, run, packing):
     names = ["a.jpg", "a-masklabel.png", "b.jpg", "b.mask.png", "c.jpg", "ski_mask.jpg", "masks/c.png"]
     source = kit.packed(tmp_path, packing, dict.fromkeys(names, kit.jpeg(0)))
     assert keys(run(source)) == ["a", "b", "c", "ski_mask"]
-    assert "masks of 3 samples" in run.warnings
-    assert "a-masklabel.png" in run.warnings
+    assert "3 masks such as a-masklabel.png" in run.warnings
     assert len(run(source, {"source.masks_are_samples": True})) == 7
 
 
@@ -183,11 +193,9 @@ def test_a_caption_that_two_images_could_own_goes_to_neither(tmp_path, run):
 
 
 @pytest.mark.parametrize("mode", ["w", "w:gz"])
-def test_repeated_names_are_counted(tmp_path, run, mode):
+def test_repeated_names_are_all_kept(tmp_path, run, mode):
     members = [("a.jpg", kit.jpeg(0)), ("b.jpg", kit.jpeg(1)), ("a.jpg", kit.jpeg(2))]
     assert len(run(kit.write_tar(tmp_path / "a.tar", members, mode))) == 3
-    assert kit.manifest(run.out)["notes"] == {"repeated_names": 1}
-    assert "such as a.jpg" in run.warnings
 
 
 @pytest.mark.parametrize("packing", ["folder", "tar.gz"])
@@ -281,12 +289,10 @@ def test_the_first_lines_say_what_the_input_was_taken_for(tmp_path, cli, flags):
     assert r"First sample: cat/a, 48x40, caption 'a \x1b[31m cat', label 0 (cat)" in told
 
 
-@pytest.mark.parametrize(("text", "warns"), [("A tabby cat sleeps on a sofa.", True), ("CC BY 2.0", False)])
-def test_sentences_under_an_unknown_header_are_pointed_out(tmp_path, cli, text, warns):
+@pytest.mark.parametrize(("text", "stops"), [("A tabby cat sleeps on a sofa.", True), ("CC BY 2.0", False)])
+def test_sentences_under_an_unknown_header_stop_the_run(tmp_path, cli, text, stops):
     source = kit.write_files(tmp_path / "in", {"a.jpg": kit.jpeg(0), "metadata.csv": f"file_name,long\na.jpg,{text}"})
-    err = cli("encode", source, "--out", tmp_path / "plain", "--vae", "none").err
-    assert ("sentences in long. To use them, add --caption-col" in err) == warns
-    assert (
-        "warning" not in cli("encode", source, "--out", tmp_path / "out", "--vae", "none", "--caption-col", "long").err
-    )
+    err = cli("encode", source, "--out", tmp_path / "plain", "--vae", "none", status=2 * stops).err
+    assert ("--caption-col long" in err) == stops
+    cli("encode", source, "--out", tmp_path / "out", "--vae", "none", "--caption-col", "long")
     assert kit.captions(tmp_path / "out") == [text]

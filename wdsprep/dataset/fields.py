@@ -6,6 +6,7 @@ A name is looked up among wdsprep's own fields, then in a joined table's row, an
 
 import contextlib
 import enum
+import functools
 import json
 import math
 import re
@@ -23,6 +24,7 @@ from wdsprep.text import parse_json
 JOINED = "join."
 _METADATA = ("meta.", "json.")
 _CAPTION_NAME = re.compile(r"txt|caption_\d+\.txt")
+_IN_BRACES = re.compile(r"\{[^{}]+\}")
 _JSON_DEPTH = Limits().json_depth
 
 
@@ -45,19 +47,38 @@ def when_known(name: str) -> Known:
     return _KNOWN.get(name, Known.FROM_ROW)
 
 
+def field_in(reference: str) -> str:
+    """A field may be written in braces, as it is in a template."""
+    return reference[1:-1] if _IN_BRACES.fullmatch(reference) else reference
+
+
+def _inside(value: Any, path: str) -> Any:
+    """A number in a path is a place in a list, and -1 is the last. A single value is a list of one."""
+    if isinstance(value, str) and value.startswith(("[", "{")):  # as a CSV holds them
+        with contextlib.suppress(ValueError):
+            value = parse_json(value if '"' in value else value.replace("'", '"'), _JSON_DEPTH)
+    if isinstance(value, Mapping):
+        return lookup(value, path)
+    place, dot, rest = path.partition(".")
+    entries = value if isinstance(value, list) else [value]
+    if not (re.fullmatch("-?[0-9]{1,9}", place) and -len(entries) <= int(place) < len(entries)):
+        return None
+    return _inside(entries[int(place)], rest) if dot else entries[int(place)]
+
+
 def lookup(fields: Mapping[str, Any], name: str) -> Any:
     """The field of that name, or else the one at that dotted path; None if there is neither."""
     if name in fields:
         return fields[name]
     head, dot, rest = name.partition(".")
-    inner = fields.get(head)
-    if head not in fields and head in ("json", "meta"):  # people write the member's name before a field of it
-        inner = fields
-    if dot and isinstance(inner, Mapping):
-        return lookup(inner, rest)
+    if dot and (head := spelled_as_in(fields, head)) in fields:
+        return _inside(fields[head], rest)
+    if dot and head in ("json", "meta"):  # people write the member's name before a field of it
+        return lookup(fields, rest)
     return None
 
 
+@functools.lru_cache(4096)
 def plain_name(name: str) -> str:
     """`Image URL` and `image_url` are one column."""
     return re.sub(r"[\s_-]+", "_", name.strip(" \t\xa0\ufeff\u200b").lower())
@@ -70,8 +91,19 @@ def spelled_as_in(fields: Mapping[str, Any], name: str) -> str:
     return next((own for own in fields if plain_name(str(own)) == plain_name(name)), name)
 
 
-def _cell(cells: Mapping[str, Any], name: str) -> Any:
+def cell(cells: Mapping[str, Any], name: str) -> Any:
     return lookup(cells, spelled_as_in(cells, name))
+
+
+def has_cell(cells: Mapping[str, Any], name: str) -> bool:
+    """Whether the field is there, even if it is null."""
+    return bool(cells) and (spelled_as_in(cells, name) in cells or lookup(cells, name) is not None)
+
+
+def name_fields(source_key: str) -> dict[str, str]:
+    """What a picture's path says. Any other field of these names stands before them."""
+    folder, _, name = source_key.rpartition("/")
+    return {"name": name, "folder": folder}
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,9 +113,9 @@ class Fields:
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
     def _of_metadata(self, name: str) -> Any:
-        value = _cell(self.metadata, name)
+        value = cell(self.metadata, name)
         if value is None and name.startswith(_METADATA):
-            return _cell(self.metadata, name.partition(".")[2])
+            return cell(self.metadata, name.partition(".")[2])
         return value
 
     def value(self, name: str) -> Any:
@@ -95,13 +127,15 @@ class Fields:
         if when_known(name) is not Known.FROM_ROW:
             return self.own.get(name)
         if name.startswith(JOINED):
-            return _cell(self.joined, name.removeprefix(JOINED))
+            return cell(self.joined, name.removeprefix(JOINED))
         if name != "source" and self.own.get(name) is not None:
             return self.own[name]
-        if spelled_as_in(self.joined, name) in self.joined:
-            return _cell(self.joined, name)
+        if has_cell(self.joined, name):
+            return cell(self.joined, name)
         value = self._of_metadata(name)
-        return self.own.get(name) if value is None else value
+        if value is None:
+            return self.own.get(name, name_fields(self.own.get("source_key") or "").get(name))
+        return value
 
     def names(self) -> list[str]:
         """For an error. The user's own come first."""

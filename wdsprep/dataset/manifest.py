@@ -165,7 +165,7 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     read: int
     skipped: dict[str, int]
     notes: dict[str, int]
-    examples: dict[str, str] = {}  # for the notes that are warnings
+    examples: dict[str, str] = {}  # of what earlier releases' notes warned of
     damaged: list[Damaged]
     recipe: dict[str, Any]  # as JSON, since a reader needs no more
     models: dict[str, ModelRecord]

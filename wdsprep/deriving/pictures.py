@@ -32,16 +32,20 @@ class _Listed:
     complaint: str  # about the first of its names that could not be listed
 
 
-def _list(names: Sequence[str], planned: Sequence[Unit], context: Context) -> tuple[Listing, str]:
+def _list(
+    names: Sequence[str], planned: Sequence[Unit], context: Context, new_files: Sequence[str] = ()
+) -> tuple[Listing, str]:
     """What is gone is left out, since none of the wanted pictures may have been in it."""
-    listing = Listing(lambda _: None, by_source(planned))
+    listing = Listing(lambda _: None, by_source(planned), new_view_files=new_files)
     try:
         sources.list_units(names, context, listing)
     except UsageError as error:
         listing.units = []
         for name in names if len(names) > 1 else ():
             with contextlib.suppress(UsageError):
-                sources.list_units([name], context, own := Listing(listing.warn, listing.planned))
+                sources.list_units(
+                    [name], context, own := Listing(listing.warn, listing.planned, new_view_files=new_files)
+                )
                 listing.units += own.units
         return listing, str(error)
     return listing, ""
@@ -50,8 +54,7 @@ def _list(names: Sequence[str], planned: Sequence[Unit], context: Context) -> tu
 def _with_places(origin: Origin, names: Sequence[str], context: Context) -> _Listed:
     """A unit of format 1 stays keyed by place if it has not changed. A new view's files are no such change."""
     new_files = tuple(file for file in context.view_files if file not in origin.reading.view_files)
-    context = dataclasses.replace(context, new_view_files=new_files)
-    listing, complaint = _list(names, origin.units, context)
+    listing, complaint = _list(names, origin.units, context, new_files)
     receipts = {index: Receipt.model_construct(content=None, damage="") for index in origin.written}
     units = match(origin.units, listing, receipts, context).units
     return _Listed(origin, [unit for unit in units if unit.access is not None and unit.kind != VOID], complaint)

@@ -124,6 +124,7 @@ class _Matcher:
             earlier=earlier,
             images=original.images,
             others=original.others,
+            find=original.find,
             original_size=original.original_size,
         )
 

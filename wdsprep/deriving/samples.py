@@ -1,5 +1,6 @@
 """A parent's samples as the workers' stages take them, and the source that reads them from its shards."""
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -16,9 +17,9 @@ from wdsprep.dataset.migrations.captions import before_the_template
 from wdsprep.dataset.reader import Reader
 from wdsprep.deriving.parents import digest_of
 from wdsprep.errors import NotDamage
-from wdsprep.records import MAIN, Earlier, Sample, Unit, as_captions
+from wdsprep.records import MAIN, Earlier, Sample, Unit
 from wdsprep.sources.base import Context, Listing, Source
-from wdsprep.sources.fields import first_text, spelled_as_in
+from wdsprep.sources.choosing import Scope, captions_in
 from wdsprep.sources.spec import SourceSpec
 
 Described = dict[str, Any]  # all but the pixels that the stages need of a stored sample, as JSON
@@ -44,21 +45,24 @@ class Describer:
         return {"tag": tag_of(key, self._parent), "own": own, "record": record, "captions": captions}
 
 
-def _captions(described: Described, metadata: Mapping[str, Any], spec: SourceSpec) -> list[str]:
+def _captions(sample: Sample, described: Described, spec: SourceSpec) -> list[str]:
     """A new template starts from the source's own captions, so that trigger words do not pile up."""
-    if spec.caption:
-        return list(as_captions(first_text(metadata, spelled_as_in(metadata, spec.caption), ())))
+    if spec.caption or spec.caption_names:
+        return captions_in(Scope(sample, spec))[0]
+    stored = described["captions"]
     if spec.caption_template:
-        return described["record"].get("source_captions", described["captions"])
-    return described["captions"]
+        stored = described["record"].get("source_captions", stored)
+    if len(stored) >= spec.caption_count or not spec.captions:
+        return stored
+    first, listed = "".join(stored[:1]).strip(), captions_in(Scope(sample, spec))[0]
+    return listed if listed and first in ("", listed[0].strip()) else stored  # the metadata may list more of them
 
 
 def as_sample(described: Described, spec: SourceSpec, progress: float, crops: Mapping[str, bytes]) -> Sample:
     own, record = described["own"], described["record"]
     metadata = parse_metadata(record)
-    return Sample(
+    sample = Sample(
         key=record["source_key"] or own["key"],
-        captions=_captions(described, metadata, spec),
         label=own["class"] or (own["cls"] if own["cls"] >= 0 else None),  # the new dataset may number them otherwise
         url=record["url"],
         meta=record["meta"],
@@ -66,6 +70,7 @@ def as_sample(described: Described, spec: SourceSpec, progress: float, crops: Ma
         earlier=Earlier(described["tag"], record, own, record.get("first_key", own["key"]), crops),
         progress=progress,
     )
+    return dataclasses.replace(sample, captions=_captions(sample, described, spec))
 
 
 @dataclass(frozen=True, slots=True)

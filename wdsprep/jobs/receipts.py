@@ -29,6 +29,6 @@ class Receipt(BaseModel, frozen=True):
     partial: bool  # the limit ended it
     damage: str  # why it could not be read to its end
     runtime: Runtime
-    examples: dict[str, str] = {}  # for the notes that are warnings
+    examples: dict[str, str] = {}  # of what earlier releases' notes warned of
     content: Content | None = None  # None if it is not known
     deserves_another_try: bool = False  # its damage may not have been the source's own

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from wdsprep.records import Skip
 
 # The user asked for these, so even a high rate says little, as long as something is kept.
-_SELECTION = frozenset({"not_in_join", "filtered", "too_small", "aspect_ratio", "no_caption"})
+_SELECTION = frozenset({"not_in_join", "not_in_table", "filtered", "too_small", "aspect_ratio", "no_caption"})
 _FIXES = {
     "no_image": "If the images have an unusual suffix, name it with --set source.image=SUFFIX",
     "nested_archive": "wdsprep reads a tar of plain tars only from a local disk, and uncompressed. Otherwise unpack "
     "the outer one, name its folder, and add --set source.class_folders=always if each inner one is a class",
-    "no_view": "Check the view's `file`: a suffix, a sibling folder that ends in /, or a column",
+    "no_view": "Check the view's `file`: a column, or a pattern such as 'control/{name}.*'",
+    "outside_source": "To let a table name the files of another folder, add --set source.folders=FOLDER",
+    "not_in_table": "To encode the pictures that the table does not name, add --set source.samples=pictures",
     "other_aspect": "Raise the view's `max_stretch` to resize its files. If it is no mask, you can also leave its "
     "`aligned` out",
     "not_a_number": "Check filter.where, and put text in quotes",

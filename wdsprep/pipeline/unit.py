@@ -57,11 +57,10 @@ class _Account:
 def _one_reading(task: Task, work: Work, seen: Sightings, again: bool) -> Generator[Event, None, End]:
     unit, source = task.unit, source_of(task.unit.kind)
     quota, account, meter = Quota(task.cap), _Account(work.context), ContentMeter()
-    has_joined_captions = bool(work.join and work.join.spec.caption)
     yield Begin(unit.index)
     with contextlib.closing(read_unit(unit, reading_context(work, unit), again)) as samples:
         yield from webdataset.DataPipeline(
-            partial(read, meter.watch(samples), source, quota, seen, task.thorough, has_joined_captions),
+            partial(read, meter.watch(samples), source, quota, seen, task.thorough, work),
             partial(select, task=task, work=work),
             account.follow,
             partial(group, batch_size=work.batch_size, quota=quota),

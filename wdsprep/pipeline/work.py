@@ -71,6 +71,10 @@ class Work:
         found = [(x.view or MAIN, x.name, x.settings["stride"]) for x in weights]
         return found + [(x.view.name, x.name, x.multiple) for x in self.encoders if x.view]
 
+    @property
+    def may_join_captions(self) -> bool:
+        return bool(self.join and (self.join.spec.caption or self.recipe.source.caption))
+
     def stores(self, role: Role) -> bool:
         return any(column.role is role for column in self.columns)
 

@@ -20,6 +20,12 @@ from wdsprep.sources.looking import sight
 
 _UNITS_TO_LOOK_AT = 3
 _ROLES = {"captions": Role.CAPTION, "labels": Role.LABEL}
+# A run may stop to ask about files that it meets late. These answers say "go on as you began".
+_ANSWERS: list[tuple[str, Any, Any]] = [
+    ("source.samples", "rows", "pictures"),
+    ("source.splits", [], ["all"]),
+    ("source.repeats", None, False),
+]
 
 
 def _to_go_on_without(lost: Sequence[str]) -> str:
@@ -29,7 +35,7 @@ def _to_go_on_without(lost: Sequence[str]) -> str:
 def refused_changes(recipe: Recipe, stored: Plan) -> list[tuple[str, Any, Any]]:
     """The recipe's changes that the dataset cannot take. It may be told to leave out what it does not store."""
     unstored = [what for what, role in _ROLES.items() if not with_role(stored.columns, role)]
-    allowed = [(f"source.store_{what}", None, False) for what in unstored]
+    allowed = [*_ANSWERS, *((f"source.store_{what}", None, False) for what in unstored)]
     return [change for change in recipe.changes_from(stored.recipe) if change not in allowed]
 
 

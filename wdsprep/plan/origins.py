@@ -27,6 +27,7 @@ class Reading:
             spec=SourceSpec.model_validate(self.spec),
             raw=self.raw,
             updating=False,
+            asks=False,
             view_files=tuple(dict.fromkeys([*self.view_files, *new.view_files])),
             colors=new.colors.model_validate(self.colors),
             is_joined=self.is_joined,

@@ -19,6 +19,7 @@ from wdsprep.limits import Limits
 from wdsprep.media.images.spec import ImageSpec, View
 from wdsprep.media.images.views import ViewSpec
 from wdsprep.records import MAIN, Spec
+from wdsprep.sources.references import fields_in
 from wdsprep.sources.selection.filters import FilterSpec
 from wdsprep.sources.selection.join import JoinSpec
 from wdsprep.sources.spec import PACING, SourceSpec
@@ -156,6 +157,11 @@ class Recipe(_WithSections):
     @property
     def file_views(self) -> FileViews:
         return FileViews.of({name: (view.file, view.store) for name, view in self.views.items()})
+
+    @property
+    def named_fields(self) -> list[str]:
+        """Those that the conditions and the views name, which may be a joined table's."""
+        return [*self.filter.named_fields, *fields_in(self.view_files)]
 
     def all_views(self) -> dict[str, View]:
         """Each way in which one of a sample's images becomes pixels. The main view comes first."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from wdsprep.dataset.migrations.reading import reading_to_keep
 from wdsprep.dataset.migrations.views import defaults_to_keep
 from wdsprep.encoders.model_names import absolute_name
 from wdsprep.errors import UsageError
@@ -17,6 +18,8 @@ from wdsprep.recipe import Recipe
 from wdsprep.text import Decoder
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("builtin").glob("*.yaml"))}
+_REFERENCES = re.compile(r"source\.(image|caption|label|url|caption_template)|views\.\w+\.file|join\.on")
+_LISTS_OF_REFERENCES = "source.captions", "source.ignore", "join.caption", "filter.where"
 _MAX_BYTES = 2**20
 _FENCE = re.compile(r"^```\w*[ \r]*$", re.MULTILINE)  # around a recipe that was copied from a chat or a README
 _PLAIN_SECTIONS = "source", "filter", "image", "limits"
@@ -97,7 +100,8 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     plain = not value.lstrip().startswith(("[", "{", "'", '"')) and not re.fullmatch(
         r"(?i)true|false|null|~|-?(0|[1-9]\d*)(\.\d+)?|", value.strip()
     )
-    begins_with_a_field = path.strip() == "source.caption_template" and value.lstrip().startswith(("{", "["))
+    begins_with_a_field = _REFERENCES.fullmatch(path.strip()) and value.lstrip().startswith(("{", "["))
+    begins_with_a_field = begins_with_a_field or (path.strip() in _LISTS_OF_REFERENCES and value.lstrip()[:1] == "{")
     if plain or begins_with_a_field:
         return path.strip(), value.strip()
     return path.strip(), _parse_yaml(value, f"--set {path}")
@@ -189,5 +193,5 @@ def load_recipe(
 def going_on_from(stored: Recipe, recipe: Recipe) -> Recipe:
     """A call's recipe for a dataset that exists. A default that has changed since that was begun stays as it was."""
     given = recipe.model_dump(exclude_unset=True)
-    changes = list(defaults_to_keep(stored.model_dump(), given))
+    changes = [*defaults_to_keep(stored.model_dump(), given), *reading_to_keep(stored.model_dump(), given)]
     return load_recipe(given, changes) if changes else recipe

@@ -23,6 +23,7 @@ from wdsprep.plugins import Plugin
 from wdsprep.recipe import Recipe, controls
 from wdsprep.recipe.loading import going_on_from
 from wdsprep.records import Unit
+from wdsprep.run.finding_controls import with_found_controls, with_stored_controls
 from wdsprep.sources import list_units
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.kinds import VOID
@@ -187,6 +188,10 @@ def _stored_name(source: str) -> str:
     return os.path.abspath(os.path.expanduser(source))
 
 
+def _as_begun(stored: Recipe, recipe: Recipe) -> Recipe:
+    return going_on_from(stored, with_stored_controls(recipe, stored))
+
+
 def stored_plan(recipe: Recipe, ledger: Ledger) -> Plan | None:
     """That of an earlier run, which must fit this call. It is checked before the listing, which may take long."""
     check_unused(ledger.folder)
@@ -195,7 +200,7 @@ def stored_plan(recipe: Recipe, ledger: Ledger) -> Plan | None:
         return None
     if stored.remix:
         raise UsageError(f"{ledger.folder.url} is the output of `wdsprep remix`; choose another --out to encode into")
-    if changes := refused_changes(going_on_from(stored.recipe, recipe), stored):
+    if changes := refused_changes(_as_begun(stored.recipe, recipe), stored):
         raise refusal(ledger.folder, "recipe", changes)
     _check_plugins(stored, ledger)
     return stored
@@ -212,7 +217,9 @@ def draft_plan(
         raise UsageError(f"{ledger.folder.url} is made from {stored.sources[0]}; name that, or choose another --out")
     if stored:
         listing.planned = by_source(stored.units)
-        listing.planned_classes, listing.planned_class_sources = set(stored.classes), set(stored.class_sources)
+        listing.planned_classes, listing.planned_class_sources = stored.classes, set(stored.class_sources)
+    recipe = _as_begun(stored.recipe, recipe) if stored else with_found_controls(recipe, sources, context)
+    context = dataclasses.replace(context, spec=recipe.source, view_files=recipe.view_files)
     list_units(sources, context, listing)
     tables = join.find_tables(recipe.join, recipe.limits) if recipe.join else []
     named = Named(sources, context, listing, tables, lambda: draft_plan(sources, recipe, context, ledger, warn))

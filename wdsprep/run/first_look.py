@@ -1,12 +1,15 @@
 """What rank 0 settles from the first samples, before the plan is frozen and right after."""
 
 import dataclasses
+import json
+import shlex
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from wdsprep.dataset import empty_caption, layout
-from wdsprep.dataset.columns import CAPTION, Role
+from wdsprep.dataset.columns import CAPTION, LABEL, RECORD, Role
+from wdsprep.dataset.fields import parse_metadata
 from wdsprep.encoders.base import Inputs, Rows
 from wdsprep.errors import NothingKept, SourceError, UsageError
 from wdsprep.pipeline.probe import Findings, probe_units
@@ -19,9 +22,13 @@ from wdsprep.records import Batch, Unit
 from wdsprep.run import sizing
 from wdsprep.run.coordination.messages import Check
 from wdsprep.run.drafting import Draft
-from wdsprep.run.reporting.opening import describe_input, doubts_about
+from wdsprep.run.reporting.opening import describe_files, describe_input
 from wdsprep.run.startup import Setup, model_records
+from wdsprep.sources.conventions import CAPTION_SUFFIXES, OTHER_CAPTION_SUFFIXES
+from wdsprep.sources.fields import like_captions
+from wdsprep.text import first_few
 
+_CAPTION_FILES = (*CAPTION_SUFFIXES, *OTHER_CAPTION_SUFFIXES)
 _SAMPLES_TO_FIND_A_CAPTION = 200
 _NO_LABELS = (
     "this recipe is for labelled images, and the first samples have no labels. If their folders or tars are their "
@@ -38,11 +45,29 @@ class NothingReadable(SourceError):
         self.failures = failures
 
 
+def _unread_captions(draft: Draft, findings: Findings) -> str:
+    """What seems to hold captions although nothing names it, and how to name it. Empty if nothing does."""
+    fields = [
+        name
+        for batch in findings.batches
+        for record in batch.members[RECORD.member]
+        for name in like_captions(parse_metadata(json.loads(record)))
+    ]
+    files = [x[1:] for x in findings.seen.names if x[:1] == "." and x.rpartition(".")[2] in _CAPTION_FILES]
+    if names := list(dict.fromkeys([*files, *fields])):
+        return f"there is text in {first_few(names)}. To use it, add {shlex.join(['--caption-col', names[0]])}"
+    return draft.named.listing.account.unread or (findings.seen.account.unread if findings.seen.account else "")
+
+
 def _stores_captions(setup: Setup, draft: Draft, findings: Findings) -> bool:
     recipe, source = draft.plan.recipe, draft.plan.recipe.source
     found = findings.seen.captions or draft.named.listing.captions or bool(recipe.join and recipe.join.caption)
     found |= bool(source.caption_names or source.caption_template)
+    found |= any(any(batch.members[CAPTION.member]) for batch in findings.batches)  # a joined table's
     needed = source.caption or source.captions or any(x.caption == 0 for e in setup.work.encoders for x in e.columns())
+    is_open = source.store_captions is None and not (draft.plan.is_derived or source.caption or source.captions)
+    if is_open and not found and (unread := _unread_captions(draft, findings)):
+        raise UsageError(f"found no captions, but {unread}. To go on without, add --set source.store_captions=false")
     if needed and not found and not source.store_captions:
         where = f"in {source.caption}" if source.caption else "for the text encoder or source.captions"
         raise UsageError(
@@ -56,6 +81,7 @@ def _stores_captions(setup: Setup, draft: Draft, findings: Findings) -> bool:
 
 def _stores_labels(draft: Draft, findings: Findings) -> bool:
     source, found = draft.plan.recipe.source, findings.seen.labels or draft.named.listing.labels
+    found |= any(int(label) >= 0 for batch in findings.batches for label in batch.members[LABEL.member])
     if source.label and not found and not source.store_labels:
         raise UsageError(f"the first samples have no label in {source.label}; check source.label")
     if source.store_labels is None:
@@ -128,11 +154,12 @@ def look_at_data(setup: Setup, draft: Draft, units: Sequence[Unit], say: Callabl
     )
     if not labels and work.recipe.image.crop == "adm" and work.recipe.source.store_labels is None:
         setup.site.console.warn(_NO_LABELS)
-    origins = findings.seen.origins | draft.named.listing.origins
-    for line in describe_input(draft.plan, origins, findings.batches[0]):
+    listing, of_a_tar = draft.named.listing, findings.seen.account
+    origins = findings.seen.origins | listing.origins
+    for line in [*describe_files(listing.account, of_a_tar), *describe_input(draft.plan, origins, findings.batches[0])]:
         say(line)
-    for doubt in doubts_about(draft.plan, findings.batches[0]):
-        setup.site.console.warn(doubt)
+    for warning in listing.account.warnings or (of_a_tar.warnings if of_a_tar else []):
+        setup.site.console.warn(warning)
     return findings.batches
 
 

@@ -37,6 +37,10 @@ class Site:
         )
         return cls(Ledger(out), context, options, console)
 
+    def context_for(self, recipe: Recipe) -> Context:
+        """A plan's recipe may say more than the call's: the controls that were found, or an earlier release's ways."""
+        return dataclasses.replace(self.context, spec=recipe.source, view_files=recipe.view_files)
+
     @contextlib.contextmanager
     def in_scratch(self, keep_downloads: bool = False) -> Iterator["Site"]:
         """The same, but all that it writes goes to a temporary folder."""

@@ -86,7 +86,7 @@ def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -
         raise refusal(site.ledger.folder, "setting of a model", changes)
     join = None
     if recipe.join:
-        index = index_name(recipe.join, recipe.source, plan.join, recipe.filter.named_fields)
+        index = index_name(recipe.join, recipe.source, plan.join, recipe.named_fields)
         join = Join(recipe.join, recipe.source, site.ledger.folder.local_copy(index))
     if plan.wanted:
         site.ledger.folder.local_copy(plan.wanted)  # or each worker would download it
@@ -94,7 +94,7 @@ def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -
         recipe,
         encoders,
         work_out_columns(recipe, encoders, plan.kept, captions=True, labels=True),
-        site.context,
+        site.context_for(recipe),
         batch_size=1,
         classes=plan.class_numbers,
         join=join,
@@ -152,7 +152,7 @@ def start_first_rank(
             site.console.warn(warning)
     if recipe.join:
         site.console.note(f"Indexing {draft.named.tables[0].name} for the join")
-        tables, folder, named = draft.named.tables, site.ledger.folder, recipe.filter.named_fields
-        build_index(recipe.join, tables, draft.plan.join, site.context, folder, site.console.warn, named)
+        tables, folder, named = draft.named.tables, site.ledger.folder, recipe.named_fields
+        build_index(recipe.join, tables, draft.plan.join, site.context_for(recipe), folder, site.console.warn, named)
     placement = placement or place_alone(recipe, site.options)
     return start_rank(draft.plan, site, placement, draft.stored is None, draft.named.pins)

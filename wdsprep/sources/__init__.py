@@ -1,6 +1,9 @@
 """Every kind of input, as units of samples.
 
 names --finding.expand--> files --finding.detect--> kinds --Source.list_units--> units --Source.read--> samples
+
+A source gives rows of fields and files, which `arranging` makes of loose files, and `choosing.py` resolves the
+recipe's references in each row.
 """
 
 import dataclasses
@@ -12,7 +15,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from wdsprep.errors import NotDamage, SourceError, UsageError
-from wdsprep.records import Sample, Skip, Unit
+from wdsprep.records import Account, Sample, Skip, Unit
 from wdsprep.sources.base import Context, Listing, source_of
 from wdsprep.sources.finding.locate import Found, locate
 from wdsprep.sources.finding.own_shards import refuse_own_shards
@@ -24,6 +27,7 @@ NOT_NAMED = "it is in the plan, but not among this call's sources"
 
 def _list_one(found: Found, context: Context, whole: Listing) -> Listing:
     own = dataclasses.replace(whole, units=[], classes=[], numbered=False, origins={}, beside=found.beside)
+    own.account = Account()
     kind: str | None = found.kind
     try:
         while kind:
@@ -43,6 +47,7 @@ def _add(own: Listing, whole: Listing) -> None:
     whole.captions |= own.captions
     whole.labels |= own.labels
     whole.origins = own.origins | whole.origins
+    whole.account.add(own.account)
     whole.rows = own.rows
 
 

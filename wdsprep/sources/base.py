@@ -7,13 +7,12 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from wdsprep.errors import Blame, Unreachable, blame_for
-from wdsprep.limits import Limits
+from wdsprep.errors import Blame, Rejected, Unreachable, blame_for
+from wdsprep.limits import Limits, exceeds
 from wdsprep.media.images.spec import ImageSpec
-from wdsprep.records import Sample, Skip, Task, Unit
+from wdsprep.records import Account, Sample, Skip, Task, Unit
 from wdsprep.sources.kinds import KINDS
 from wdsprep.sources.spec import SourceSpec
 from wdsprep.storage.files import File
@@ -47,19 +46,23 @@ class Context:
     view_files: tuple[str, ...] = ()  # the `file` of each view that has one
     colors: ImageSpec = field(default_factory=ImageSpec)  # for a source that must itself decode an image
     is_joined: bool = False
+    asks: bool = True  # it stops where the input is ambiguous. Looking for a known picture again needs no answer.
+    seeks_controls: bool = False  # so it also stops at pictures that would only be left over
     missing: str | None = None  # `keep` or `drop`: what becomes of the samples of a source that is gone
     wants_only_the_start: bool = False  # so a source need not index itself before it gives a sample
-    # These are for a prepared dataset whose original images are read again.
-    originals: tuple[str, ...] = ()  # where they are now
-    own_raw: str = ""  # where their downloads are now
-    wanted: Path | None = None  # the index of the samples whose pictures are looked for
-    new_view_files: tuple[str, ...] = ()
     may_download: bool = True
 
     def for_task(self, task: Task) -> "Context":
         if task.was_given_up or (task.failed_before and self.damage is Damage.ACCEPTED_IF_LASTING):
             return dataclasses.replace(self, damage=Damage.ACCEPTED)
         return self
+
+    def with_spec(self, **changes: Any) -> "Context":
+        return dataclasses.replace(self, spec=self.spec.model_copy(update=changes))
+
+    def check_size(self, name: str, size: int) -> None:
+        if size > self.limits.member_bytes:
+            raise Rejected("too_large", exceeds(f"{name} ({size:,} bytes)", self.limits, "member_bytes"))
 
     def accepts(self, error: Exception) -> bool:
         """Whether the rest of a unit is given up for this error."""
@@ -75,13 +78,14 @@ class Tree:
 
     root: File
     files: Mapping[str, File | None]
+    table: str = ""  # the one among them that the user has named in the folder's place
 
     @property
     def name(self) -> str:
-        return self.root.name
+        return f"{self.root.name}/{self.table}" if self.table else self.root.name
 
     def file(self, name: str) -> File:
-        return self.files[name] or File.local(f"{self.root.location}/{name}")
+        return self.files.get(name) or File.local(f"{self.root.location}/{name}")
 
 
 @dataclass(slots=True)
@@ -90,8 +94,9 @@ class Listing:
 
     warn: Callable[[str], None]
     planned: Mapping[str, Sequence[Unit]] = field(default_factory=dict)  # by source, from an earlier run
-    planned_classes: Collection[str] = ()
+    planned_classes: Sequence[str] = ()
     planned_class_sources: Collection[str] = ()
+    new_view_files: Sequence[str] = ()  # of views that a prepared dataset gains, which its units' versions lack
     class_sources: list[str] = field(default_factory=list)  # those whose folders are classes
     named: Collection[str] = ()  # the sources of this call
     rows: int | None = None  # how many more rows of URL lists are wanted
@@ -101,6 +106,7 @@ class Listing:
     captions: bool = False  # known to be there, without reading a sample
     labels: bool = False
     origins: dict[str, str] = field(default_factory=dict)  # where "captions" and "labels" come from, in words
+    account: Account = field(default_factory=Account)
     beside: Sequence[File] = ()  # the tables that lie beside the archive that is being listed
 
     def was_a_class(self, folder: str, source: str) -> bool:

@@ -1,16 +1,17 @@
 """Which folders of a source are its classes."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 
 from wdsprep.errors import UsageError
 from wdsprep.sources.base import Context, Listing
+from wdsprep.sources.conventions import split_named
 from wdsprep.sources.kinds import without_archive_suffix
 from wdsprep.text import storable
 
 ClassOf = Callable[[str], str | None]  # takes an image's path
 
-_SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval)[-_]?\d*", re.IGNORECASE)
 _MOST_NUMBERED_CLASSES = 1_000_000
 
 
@@ -42,49 +43,36 @@ def _by_number(folders: Sequence[str], source: str, listing: Listing) -> ClassOf
     return lambda path: str(int(_top_folder(path)))
 
 
-def _warn_of_odd_folders(folders: Sequence[str], source: str, listing: Listing) -> None:
-    if "" in folders:
-        listing.warn(f"{source} has images outside its class folders; they form class 0, with an empty name")
-    elif all(map(str.isdecimal, folders)):
-        for label, folder in enumerate(folders):
-            if label != int(folder):
-                listing.warn(
-                    f"the folders of {source} are sorted as text, as in torchvision, so {folder} gets the label "
-                    f"{label}. To take their names as the labels, add --set source.class_folders=numbers"
-                )
-                return
+def _in_the_order_of_their_numbers(classes: Sequence[str], listing: Listing) -> list[str] | None:
+    """With the numbers that no folder has. None unless all are numbers, and the plan has not ranked them as text."""
+    if not all(name.isascii() and name.isdecimal() and int(name) < _MOST_NUMBERED_CLASSES for name in classes):
+        return None
+    by_number, width = {int(name): name for name in classes}, min(map(len, classes))
+    if len(by_number) < len(classes):
+        raise UsageError("two class folders have the same number; rename one, or add --set source.class_folders=sorted")
+    if any(not name.isdecimal() or int(name) != label for label, name in enumerate(listing.planned_classes)):
+        return None
+    return [by_number.get(number, str(number).zfill(width)) for number in range(max(by_number) + 1)]
 
 
-def are_splits(images: Sequence[str], source: str, listing: Listing) -> bool:
-    """Whether the top-level folders are such as train and val. If so, it warns that they are mixed."""
-    folders = sorted(set(map(_top_folder, images)))
-    if len(folders) < 2 or not all(map(_SPLIT.fullmatch, folders)):
-        return False
-    example = next(filter(re.compile("(?i)train").match, folders), folders[0])
-    listing.warn(
-        f"{source} holds the splits {', '.join(folders)}, and all are mixed into one dataset. "
-        f"To encode one, name its folder, as in {without_archive_suffix(source)}/{example}"
-    )
-    return True
-
-
-def settle_classes(
-    images: Sequence[str], source: str, has_splits: bool, context: Context, listing: Listing
-) -> ClassOf | None:
+def settle_classes(images: Sequence[str], source: str, context: Context, listing: Listing) -> ClassOf | None:
     """Adds the classes of a folder or a zip to the listing. None if its folders are no classes."""
-    folders, mode = sorted(set(map(_top_folder, images))), context.spec.class_folders
+    folders, mode = sorted(set(map(_top_folder, images))), context.spec.classes
     if mode == "numbers":
         return _by_number(folders, source, listing)
     if mode == "always":
-        listing.classes += {own_folder(path, source) for path in images}
-        return lambda path: own_folder(path, source)
-    class_of: ClassOf = _folder_in_split if has_splits else _top_folder
-    classes = sorted({name for name in map(_folder_in_split, images) if name}) if has_splits else folders
-    are_several = len(classes) > 1 and not _are_download_shards(images)
-    if not (are_several or (len(classes) == 1 and classes[0] and listing.was_a_class(classes[0], source))):
-        return None
-    if not has_splits and are_several:
-        _warn_of_odd_folders(folders, source, listing)
-    listing.classes += classes
-    listing.class_sources.append(source)
+        class_of: ClassOf = functools.partial(own_folder, source=source)
+        classes = sorted({own_folder(path, source) for path in images})
+    else:
+        has_splits = all(map(split_named, folders))
+        class_of = _folder_in_split if has_splits else _top_folder
+        classes = sorted({name for name in map(_folder_in_split, images) if name}) if has_splits else folders
+        are_several = len(classes) > 1 and not _are_download_shards(images)
+        if not (are_several or (len(classes) == 1 and classes[0] and listing.was_a_class(classes[0], source))):
+            return None
+        if "" in classes:
+            listing.warn(f"{source} has images outside its class folders; they form class 0, with an empty name")
+        listing.class_sources.append(source)
+    numbered = mode != "sorted" and classes and _in_the_order_of_their_numbers(classes, listing)
+    listing.classes, listing.numbered = listing.classes + (numbered or classes), bool(numbered)
     return class_of

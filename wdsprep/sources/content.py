@@ -4,10 +4,12 @@ It covers names, captions, labels, metadata and files, and leaves out where the 
 file that the run never opened, since a filter had dropped its sample, has no bearing on the result and is left out.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 import xxhash
@@ -32,6 +34,7 @@ class ContentMeter:
         self._opened: list[int] = []  # for each sample, a bit for each of its files
         self._pictures: list[str] = []
         self._reach = 0
+        self._found: dict[tuple[int, str], None] = {}
 
     def _add(self, *parts: object) -> None:
         self._total ^= xxhash.xxh3_128_intdigest(ascii(parts).encode())
@@ -57,6 +60,19 @@ class ContentMeter:
             self._reach = position + 1
         return data
 
+    def _find(self, position: int, sample: Sample, path: str) -> Callable[[], bytes] | None:
+        """The file is read at once, so that the digest covers it whatever becomes of the sample."""
+        read = sample.find(path) if sample.find else None
+        outcome: object = None
+        if read and (position, path) not in self._found:
+            with contextlib.suppress(Rejected):
+                outcome = xxhash.xxh3_128_intdigest((read := functools.cache(read))())
+        with self._lock:
+            if (position, path) not in self._found:
+                self._found[position, path] = None
+                self._add(position, path, outcome)
+        return read
+
     def watch(self, items: Iterable[Sample | Skip]) -> Iterator[Sample | Skip]:
         for position, item in enumerate(items):
             with self._lock:
@@ -67,25 +83,33 @@ class ContentMeter:
                     name: functools.partial(self._open, position, 1 << number, item.key if name == MAIN else None, read)
                     for number, (name, read) in enumerate(item.images.items())
                 }
-                item = dataclasses.replace(item, images=images)
+                find = item.find and functools.partial(self._find, position, item)
+                item = dataclasses.replace(item, images=images, find=find)
             yield item
 
     def result(self) -> Content:
-        return Content(f"{self._total:032x}", pack(self._opened), tuple(self._pictures), self._reach)
+        found = pack(list(self._found)) if self._found else ""
+        return Content(f"{self._total:032x}", pack(self._opened), tuple(self._pictures), self._reach, found)
 
 
 def _without_files(item: Sample | Skip) -> tuple[object, ...]:
     if isinstance(item, Skip):
         return item.key, item.reason
     texts = list(item.captions), dict(item.texts), item.label, item.url, item.meta
-    return item.key, item.occurrences, list(item.images), *texts
+    return item.key, item.occurrences, item.repeats, list(item.images), *texts
 
 
 def has_content(items: Iterable[Sample | Skip], content: Content, is_cut_short: bool) -> bool:
     """Whether a new reading gives what an earlier one gave. If that was cut short, the rest does not matter."""
     meter, opened = ContentMeter(), unpack(content.opened)
     watched = meter.watch(itertools.islice(items, len(opened) + (not is_cut_short)))
-    for item, bits in zip(watched, itertools.chain(opened, [0]), strict=False):
+    paths = defaultdict(list)
+    for position, path in unpack(content.found) if content.found else ():
+        paths[position].append(path)
+    for position, (item, bits) in enumerate(zip(watched, itertools.chain(opened, [0]), strict=False)):
+        for path in paths[position]:
+            if isinstance(item, Sample) and item.find:
+                item.find(path)
         for number, read in enumerate(item.images.values() if isinstance(item, Sample) else ()):
             if bits >> number & 1:
                 try:

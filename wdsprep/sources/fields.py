@@ -1,59 +1,87 @@
-"""Captions, URLs and labels among a sample's metadata."""
+"""A field's value as text, as a list of texts or as a label."""
 
+import ast
 import contextlib
+import functools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from wdsprep.dataset.fields import lookup as lookup
-from wdsprep.dataset.fields import plain_name as plain_name
-from wdsprep.dataset.fields import spelled_as_in as spelled_as_in
+from wdsprep.dataset.fields import plain_name
 from wdsprep.errors import Rejected
+from wdsprep.sources.conventions import LIST_OF_CAPTIONS, LIST_OF_TAGS
 from wdsprep.text import plain_digits
 
-CAPTION_NAMES = ("caption", "text", "txt", "captions", "prompt")
-FILE_NAMES = (
-    "file_name",
-    "filename",
-    "image_file_name",
-    "file",
-    "path",
-    "image",
-    "image_file",
-    "image_path",
-    "image_name",
-    "file_path",
-    "filepath",
-    "img",
-)
 GAPS = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets write a missing value
-URL_NAMES = ("url", "image_url", "img_url", "link")
+_WORDS_OF_A_SENTENCE = 4
+_LONGEST_LIST = 100_000  # characters
+_NO_CAPTIONS = re.compile(r"licen[sc]e|copyright|exif|author|attribution|error|user|owner|credit", re.IGNORECASE)
 
 
-def first_text(fields: Mapping[str, Any], chosen: str | None, usual: Iterable[str]) -> str | None:
-    """The chosen field as text or, with no choice, the first of the usual ones that is there."""
-    if chosen:
-        values = [lookup(fields, chosen)]
-    else:
-        values = [fields.get(spelling) for name in usual for spelling in (name, name.upper(), name.title())]
-    for value in values:
-        if isinstance(value, list):
-            value = next(iter(value), None)
-        if isinstance(value, str) or (isinstance(value, int | float) and value == value):
-            return str(value)
-    return None
+@functools.lru_cache(64)
+def _among(names: tuple[str, ...], usual: tuple[str, ...]) -> tuple[str, ...]:
+    spellings = {plain_name(str(name)): name for name in reversed(names)}
+    return tuple(
+        name if name in names else spellings[plain_name(name)] for name in usual if plain_name(name) in spellings
+    )
+
+
+def among(fields: Mapping[str, Any], usual: Sequence[str]) -> tuple[str, ...]:
+    """Those of the usual names that are there, in their order and as the fields spell them."""
+    return _among(tuple(fields), tuple(usual)) if fields else ()
+
+
+def parsed(value: Any) -> Any:
+    """A CSV holds a list as JSON, or as pandas prints it."""
+    if isinstance(value, str) and value.startswith(('["', "['")) and len(value) < _LONGEST_LIST:
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+                return parse(value)
+    return value
+
+
+def first_text(value: Any) -> str | None:
+    """A text or a number as it is, and of a list its first entry."""
+    while isinstance(value, list):
+        value = next(iter(value), None)
+    return str(value) if isinstance(value, str) or (isinstance(value, int | float) and value == value) else None
 
 
 def as_texts(value: Any) -> list[str]:
-    """The texts of a cell that may hold a list, which a CSV writes as JSON."""
-    if isinstance(value, str) and value.startswith('["'):
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    items = value if isinstance(value, list) else [value]
-    texts = (first_text({"": item}, None, [""]) for item in items)
-    return [text for text in texts if text and text.strip()]
+    """The entries of a list that are not blank."""
+    value = parsed(value)
+    while isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
+        value = value[0]
+    return [text for text in map(first_text, value if isinstance(value, list) else [value]) if text and text.strip()]
+
+
+def _is_a_sentence(text: str) -> bool:
+    return sum(word.strip(".,!?").isalpha() for word in text.split()) >= _WORDS_OF_A_SENTENCE or "\u3002" in text
+
+
+def as_text(value: Any, name: str) -> str | None:
+    """A list of words is joined with commas. Of a list of captions, the first counts."""
+    if not isinstance(value := parsed(value), list):
+        return first_text(value)
+    texts, name = as_texts(value), name.rpartition(".")[2]
+    are_words = not LIST_OF_CAPTIONS.search(name) and not any(_is_a_sentence(x) or x.endswith(".") for x in texts)
+    if texts and (are_words or LIST_OF_TAGS.search(name)):
+        return ", ".join(text.strip() for text in texts)
+    return next(iter(texts), first_text(value))
+
+
+def like_captions(value: Any, path: str = "") -> list[str]:
+    """The paths of the fields that hold sentences or tags. In a conversation, the answer comes first."""
+    value = parsed(value)
+    if isinstance(value, dict):
+        inner = ((x, f"{path}.{name}".lstrip(".")) for name, x in value.items() if not _NO_CAPTIONS.search(str(name)))
+        return [found for x, own in inner for found in like_captions(x, own)]
+    if isinstance(value, list) and any(isinstance(entry, dict) for entry in value):
+        return [x for at, entry in reversed(list(enumerate(value[:2]))) for x in like_captions(entry, f"{path}.{at}")]
+    are_tags = bool(re.search(r"(?i)(\b|_)tag(s|_string)?$", path)) and isinstance(value, list | str)
+    return [path] if any(are_tags or _is_a_sentence(text) for text in as_texts(value)) else []
 
 
 def whole_number(value: Any) -> int | None:

@@ -12,7 +12,6 @@ IMAGE_SUFFIXES = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "apng", "webp", "avif", "gif", "bmp", "tif", "tiff"}
     | {"ppm", "pgm", "pbm", "pnm", "jp2", "heic", "heif", "jxl", "image", "img"}
 )
-CAPTION_SUFFIXES = ("txt", "caption", "text")
 _JUNK = frozenset({".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "@eaDir"})
 
 
@@ -32,15 +31,9 @@ def family(path: str) -> str:
     return path if dot < 0 else path[:dot]
 
 
-def with_separator(suffix: str) -> str:
-    """`source.png` stands for `.source.png`, while `-mask.png` and `_mask.png` bring their own separator."""
-    return suffix.lower() if suffix.startswith(("-", "_")) else "." + suffix.lower().lstrip(".")
-
-
-def is_image(path: str, chosen: str | None = None) -> bool:
-    if chosen:
-        return path.lower().endswith(with_separator(chosen))
-    return path.rpartition(".")[2].lower() in IMAGE_SUFFIXES and family(path) != path
+def is_image(path: str) -> bool:
+    start, _, suffix = path.rpartition(".")
+    return suffix.lower() in IMAGE_SUFFIXES and start[-1:] not in ("", "/")
 
 
 def without_image_suffix(path: str) -> str:
@@ -62,6 +55,11 @@ def prefixes(name: str) -> Iterator[str]:
         yield name
 
 
+def tidy_slashes(path: str) -> str:
+    """Tables written on Windows use backslashes."""
+    return posixpath.normpath(path.strip().removeprefix("file://").replace("\\", "/"))
+
+
 def spelling(path: str) -> str:
-    """A path in one spelling. Tables written on Windows use backslashes, and macOS takes accents apart."""
-    return unicodedata.normalize("NFC", posixpath.normpath(path.strip().replace("\\", "/")))
+    """A path in one spelling. macOS takes accents apart."""
+    return unicodedata.normalize("NFC", tidy_slashes(path))

@@ -1,14 +1,16 @@
 """The recipe's `source` section."""
 
 import codecs
+import functools
 import os
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from wdsprep.records import Spec
+from wdsprep.records import Spec, picture_name
+from wdsprep.sources.conventions import CAPTION_SUFFIXES
 from wdsprep.sources.kinds import nameable_kinds
-from wdsprep.sources.template import check_template
+from wdsprep.sources.references import check_template, fields_in, picture_pattern, text_pattern
 
 _Filter = Literal["nearest", "linear", "bilinear", "cubic", "bicubic", "area", "lanczos", "lanczos4"]
 _Hash = Literal["md5", "sha256", "sha512"]
@@ -56,9 +58,18 @@ class DownloadSpec(Spec):
 PACING = {"thread_count", "timeout", "retries", "private_hosts"}  # download options that a later run may change
 
 
+def _as_names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value or ()
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_names)]
+Reference = Annotated[str, Field(min_length=1), BeforeValidator(check_template)]
+_LocalFolder = Annotated[str, AfterValidator(lambda path: os.path.abspath(os.path.expanduser(path)))]
+
+
 class CocoSpec(Spec):
     member: str | None = None
-    folder: Annotated[str, AfterValidator(lambda path: os.path.abspath(os.path.expanduser(path)))] | None = None
+    folder: _LocalFolder | None = None
     captions: Literal["first", "all"] = "first"
     shuffle: NonNegativeInt | None = None
 
@@ -101,16 +112,30 @@ def _usual_unit_size(samples: int) -> int:
     return 10_000
 
 
+@functools.lru_cache(16)
+def _files_of(references: tuple[str | None, ...]) -> tuple[str, ...]:
+    """A field's name may be a file's suffix too."""
+    patterns = [x for x in references if x and text_pattern(x)]
+    suffixes = [name.lower().lstrip(".") for name in fields_in(x for x in references if x not in patterns)]
+    return (*map(picture_name, patterns), *suffixes)
+
+
 class SourceSpec(Spec):
     kind: Annotated[str, AfterValidator(_known_kind)] | None = None
-    image: str | None = None
-    caption: str | None = None
-    url: str | None = None
-    label: str | None = None
+    image: Reference | None = None
+    caption: Reference | None = None
+    url: Reference | None = None
+    label: Reference | None = None
+    table: str | None = None
+    samples: Literal["rows", "pictures"] = "rows"
+    splits: Names = ()
+    ignore: Names = ()
+    folders: Annotated[tuple[_LocalFolder, ...], BeforeValidator(_as_names)] = ()
+    repeats: bool | None = None
     strip: bool = True
     store_captions: bool | None = None
     store_labels: bool | None = None
-    class_folders: Literal[True, False, "unless-zip", "always", "numbers"] = True
+    class_folders: Literal[True, False, "unless-zip", "always", "numbers", "sorted"] = True
     masks_are_samples: bool = False
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     captions: Annotated[_CaptionNames | _CaptionCount | None, BeforeValidator(_names_or_count)] = None
@@ -139,6 +164,30 @@ class SourceSpec(Spec):
     @property
     def caption_count(self) -> int:
         return self.captions if isinstance(self.captions, int) else max(1, len(self.caption_names))
+
+    @property
+    def classes(self) -> bool | str:
+        """Which folders are classes."""
+        return "always" if self.label == "{folder}" else self.class_folders
+
+    @property
+    def text_references(self) -> list[str]:
+        return list(filter(None, (self.caption, *self.caption_names, self.label, self.url)))
+
+    @property
+    def caption_files(self) -> tuple[str, ...]:
+        """What the files that may hold captions are called in a sample."""
+        return _files_of((self.caption, *self.caption_names)) or CAPTION_SUFFIXES
+
+    @property
+    def text_files(self) -> tuple[str, ...]:
+        """The same for all files that a reference names."""
+        return _files_of((self.caption, *self.caption_names, self.label or "cls", self.url, self.caption_template))
+
+    def ignores(self, path: str) -> bool:
+        patterns = filter(None, map(picture_pattern, self.ignore))
+        in_a_folder = any(f"/{x}" in f"/{path}" for x in self.ignore if x.endswith("/"))
+        return in_a_folder or path in self.ignore or any(pattern.stem(path) for pattern in patterns)
 
     def samples_per_unit(self, count: int) -> int:
         return self.unit_size or _usual_unit_size(count)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from wdsprep import UsageError
 from wdsprep.limits import Limits
-from wdsprep.sources import companions
+from wdsprep.sources.arranging import companions
 from wdsprep.sources.base import Context
 from wdsprep.sources.spec import SourceSpec
 from wdsprep.sources.tars import source as tars

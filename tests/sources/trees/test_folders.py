@@ -198,11 +198,10 @@ def test_a_file_edited_during_the_job_is_not_cut_to_its_old_size(tmp_path, encod
     assert kit.captions(encode(folder, NO_VAE, out)) == ["a new caption"]
 
 
-def test_none_is_a_class_among_names_and_a_second_row_is_pointed_out(offer, encode, capfd):
+def test_none_is_a_class_among_names(offer, encode):
     table = "file_name,label\n0.jpg,mild\n1.jpg,none\n2.jpg,NA\n0.jpg,none\n"
     out = encode(offer({f"{n}.jpg": IMAGE for n in range(3)} | {"metadata.csv": table}), NO_VAE)
-    assert [sample["cls"] for sample in kit.samples(out)] == [0, 1, -1]
-    assert "several rows for 0.jpg" in capfd.readouterr().err
+    assert [sample["cls"] for sample in kit.samples(out)] == [0, 1, 1, -1]
 
 
 def test_captions_that_start_late_or_lie_deep_in_a_table(offer, encode):

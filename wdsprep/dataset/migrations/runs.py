@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from wdsprep.dataset.migrations.reading import source_as_today
 from wdsprep.dataset.migrations.stored import column_as_today, runtime_as_today
 from wdsprep.dataset.migrations.views import recipe_as_today
 
@@ -62,9 +63,10 @@ def _columns(plan: Json) -> list[Json]:
 
 def _origin(origin: Json, keeps_keys: bool) -> Json:
     """Those releases noted which units had given samples, and not how many."""
+    reading = {name: value for name, value in origin["reading"].items() if name != "is_older"}
     return {
         "names": origin["names"],
-        "reading": {name: value for name, value in origin["reading"].items() if name != "is_older"},
+        "reading": reading | {"spec": source_as_today(reading["spec"])},
         "units": list(map(_unit, origin["units"])),
         "written": [[index, sys.maxsize] for index, _ in origin["sketches"]],
         "cut_short": origin["cut_short"],
@@ -98,7 +100,7 @@ def plan_as_today(plan: Json) -> Json:
         | _columns_and_parents(plan)
         | {
             "digest": _DIGEST,
-            "recipe": recipe_as_today(plan["recipe"]),
+            "recipe": {**recipe_as_today(plan["recipe"]), "source": source_as_today(plan["recipe"].get("source", {}))},
             "checked_by": "",
             "units": list(map(_unit, rows)),
             "encoded_as": [[index, row[2]] for index, row in enumerate(rows) if _has_lost_stamps(*row[:2])],

@@ -1,4 +1,4 @@
-"""Settles a sample's captions: which they are, what the template makes of them, and whether they can be encoded."""
+"""Settles a sample's captions: what the template makes of them, and whether they can be encoded."""
 
 from collections.abc import Sequence
 
@@ -6,46 +6,14 @@ from wdsprep.errors import Rejected
 from wdsprep.limits import exceeds
 from wdsprep.pipeline.work import Work
 from wdsprep.records import Sample, Unit
-from wdsprep.sources import fields
+from wdsprep.sources.choosing import Scope
 from wdsprep.sources.classes import own_folder
-from wdsprep.sources.spec import SourceSpec
-from wdsprep.sources.template import fill_template, template_fields
+from wdsprep.sources.references import fill_template, template_fields
 from wdsprep.text import storable
 
 
-def _field(sample: Sample, name: str) -> str | None:
-    """From the joined table, a file of that suffix, or the metadata. None if it is not there, and "" if it is empty."""
-    for cells in (sample.joined, sample.texts, sample.fields):
-        spelled = fields.spelled_as_in(cells, name)
-        text = fields.first_text(cells, spelled, ())
-        if text is not None or spelled in cells:
-            return text or ""
-    return None
-
-
-def _from_a_list(sample: Sample, source: SourceSpec) -> Sequence[str]:
-    """A source gives only the first entry of a list for a caption. In a caption file, each line is an entry."""
-    if len(sample.captions) > 1 and not (sample.earlier and len(sample.captions) < source.caption_count):
-        return sample.captions
-    first = sample.caption()
-    if first in sample.texts.values():
-        return [line for line in first.splitlines() if line.strip()]
-    names = [source.caption] if source.caption else fields.CAPTION_NAMES
-    for name in names:
-        value = fields.lookup(sample.fields, fields.spelled_as_in(sample.fields, name))
-        texts = fields.as_texts(value)
-        if texts and (value == first or first.strip() in ("", texts[0].strip())):
-            return texts
-    return sample.captions
-
-
 def _chosen(sample: Sample, work: Work) -> Sequence[str]:
-    source = work.recipe.source
-    if source.caption_names:
-        return [_field(sample, name) or "" for name in source.caption_names]
-    if source.captions:
-        return _from_a_list(sample, source)[: source.caption_count]
-    return sample.captions[:1]
+    return sample.captions[: work.recipe.source.caption_count]
 
 
 def _class_name(sample: Sample, unit: Unit) -> str | None:
@@ -57,11 +25,11 @@ def _class_name(sample: Sample, unit: Unit) -> str | None:
     return None
 
 
-def _templated(captions: Sequence[str], template: str, sample: Sample, unit: Unit) -> list[str]:
+def _templated(captions: Sequence[str], template: str, scope: Scope, unit: Unit) -> list[str]:
     """A missing caption stays missing. A sample that has none at all gets one, with nothing for {caption}."""
-    values = {}
+    values, sample = {}, scope.sample
     for name in set(template_fields(template)) - {"caption"}:
-        value = _field(sample, name)
+        value = scope.text(name)
         if name == "class" and (value is None or sample.label is not None):
             value = _class_name(sample, unit)
         if value is None:
@@ -91,5 +59,5 @@ def settle_captions(sample: Sample, unit: Unit, work: Work) -> list[str]:
     if work.recipe.filter.need_caption and not any(map(str.strip, captions)):
         raise Rejected("no_caption", f"found {', '.join([*sample.others, *sample.fields][:20]) or 'only the image'}")
     if template:
-        captions = _templated(captions, template, sample, unit)
+        captions = _templated(captions, template, Scope(sample, work.recipe.source), unit)
     return [_cleaned(caption, work) for caption in captions]

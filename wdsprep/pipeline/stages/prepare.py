@@ -127,10 +127,8 @@ def _batch(group: Group, unit: Unit, work: Work) -> Batch:
         members |= as_members(inputs.arrays)
         notes.update(inputs.notes)
     keys = [item.naming.key for item in group.samples]
-    remarks = [remark for item in group.samples for remark in item.sample.remarks.items()]
-    notes.update(name for name, _ in remarks)
-    size, examples = group.samples[0].sizes[0], {name: storable(text) for name, text in reversed(remarks)}
-    return Batch(unit.index, size, keys, members, tensors, group.skips, dict(+notes), group.progress, examples)
+    size = group.samples[0].sizes[0]
+    return Batch(unit.index, size, keys, members, tensors, group.skips, dict(+notes), group.progress)
 
 
 def _try_each_alone(group: Group, unit: Unit, work: Work) -> None:

@@ -21,6 +21,7 @@ from wdsprep.pipeline.stored_join import join_stored
 from wdsprep.pipeline.work import Work
 from wdsprep.records import MAIN, Sample, Skip, Task, Unit
 from wdsprep.sources.base import Context
+from wdsprep.sources.choosing import choose_from_joined
 from wdsprep.sources.selection.join import Join
 from wdsprep.storage.addresses import without_credentials
 from wdsprep.text import storable
@@ -37,7 +38,7 @@ def _joined(sample: Sample, unit: Unit, join: Join) -> Sample:
 def _admit(sample: Sample, unit: Unit, work: Work) -> tuple[Sample, list[str] | None]:
     """Applies all that can be decided without an image. Also gives the `own_captions`. Raises Rejected."""
     if work.join:
-        sample = _joined(sample, unit, work.join)
+        sample = choose_from_joined(_joined(sample, unit, work.join), work.context)
     conditions.check_row(sample, unit, work)
     settled = dataclasses.replace(sample, captions=settle_captions(sample, unit, work))
     conditions.check_captions(settled, work)
@@ -57,7 +58,7 @@ def _lacks_what_is_stored(work: Work, sample: Sample) -> bool:
     source = work.recipe.source
     if len(sample.images) <= len(work.context.view_files):
         return True
-    has_other_captions = (work.join and work.join.spec.caption) or source.caption_names or source.caption_template
+    has_other_captions = work.may_join_captions or source.caption_names or source.caption_template
     if work.stores(Role.CAPTION) and not has_other_captions:
         return not sample.captions
     return work.stores(Role.LABEL) and sample.label is None

@@ -6,7 +6,7 @@ from typing import Any
 
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.limits import Limits
-from wdsprep.sources.fields import URL_NAMES
+from wdsprep.sources.conventions import URL_NAMES
 from wdsprep.sources.names import spelling, without_image_suffix
 from wdsprep.sources.selection.join import JoinSpec, find_tables
 from wdsprep.sources.tables.delimited import ENTRY

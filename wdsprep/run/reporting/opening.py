@@ -1,18 +1,16 @@
 """The first lines of a new dataset's run: what wdsprep has taken its input for."""
 
-import contextlib
 import json
 from collections import Counter
 from collections.abc import Mapping
 
 from wdsprep.dataset.columns import LABEL, RECORD, Role, with_role
 from wdsprep.plan.plan import Plan
-from wdsprep.records import Batch
+from wdsprep.records import Account, Batch
 from wdsprep.sources.kinds import REVISIT, VOID
 from wdsprep.text import counted, first_few
 
 _LONGEST_CAPTION = 120
-_WORDS_OF_A_SENTENCE = 4
 
 
 def _caption_origin(plan: Plan, found: str) -> str:
@@ -37,6 +35,18 @@ def _describe_sample(plan: Plan, batch: Batch) -> str:
     return f"First sample: {', '.join(parts)}"
 
 
+def _describe_pictures(plan: Plan) -> list[str]:
+    views = [f"{name} from {view.file}" for name, view in plan.recipe.views.items() if view.file]
+    main = f"the main one from {plan.recipe.source.image}" if plan.recipe.source.image else "the main one"
+    return [f"Pictures: {', '.join([main, *views])}."] if views or plan.recipe.source.image else []
+
+
+def describe_files(listed: Account, of_a_tar: Account | None) -> list[str]:
+    """A tar's files are known only once it is read."""
+    accounts = ("Files", listed), ("Files of the first tar", of_a_tar)
+    return [f"{title}: {x.describe()}." for title, x in accounts if x and (x.samples or x.left_over)]
+
+
 def describe_input(plan: Plan, origins: Mapping[str, str], batch: Batch) -> list[str]:
     """`origins` says where the sources have their captions and labels."""
     kinds = Counter(kind for kind, _ in {(unit.kind, unit.source) for unit in plan.units} if kind != VOID)
@@ -50,27 +60,8 @@ def describe_input(plan: Plan, origins: Mapping[str, str], batch: Batch) -> list
         labels = f"from {origins.get('labels', 'later samples')}"
     if LABEL in plan.columns and plan.classes:
         labels += f" ({first_few(plan.classes)})"
-    return [f"Input: {sources}. Captions: {captions}. Labels: {labels}.", _describe_sample(plan, batch)]
-
-
-def _fields_like_captions(batch: Batch) -> list[str]:
-    def is_a_sentence(value: object) -> bool:
-        return isinstance(value, str) and sum(map(str.isalpha, value.split())) >= _WORDS_OF_A_SENTENCE
-
-    names = []
-    for record in batch.members[RECORD.member]:
-        with contextlib.suppress(ValueError, AttributeError):  # metadata need not be a JSON object
-            names += [name for name, value in json.loads(json.loads(record)["meta"]).items() if is_a_sentence(value)]
-    return list(dict.fromkeys(names))
-
-
-def doubts_about(plan: Plan, batch: Batch) -> list[str]:
-    """Warnings of what the user is unlikely to have meant."""
-    doubts = []
-    found_no_captions = not with_role(plan.columns, Role.CAPTION) and plan.recipe.source.store_captions is None
-    if found_no_captions and (names := _fields_like_captions(batch)):
-        doubts.append(
-            f"no captions are stored, but the metadata has sentences in {first_few(names)}. To use them, add "
-            "--caption-col FIELD, or --set source.captions=FIELD,FIELD for several"
-        )
-    return doubts
+    return [
+        f"Input: {sources}. Captions: {captions}. Labels: {labels}.",
+        *_describe_pictures(plan),
+        _describe_sample(plan, batch),
+    ]

@@ -11,7 +11,6 @@ from wdsprep.jobs.outcome import Result, describe_failures
 from wdsprep.jobs.progress import Totals
 from wdsprep.records import Failure
 from wdsprep.sources import NOT_NAMED
-from wdsprep.sources.remarks import describe_remark
 from wdsprep.storage.addresses import is_url
 from wdsprep.text import counted, human_bytes, human_time
 
@@ -23,10 +22,6 @@ _PACE = {
 }
 _WRITER_LACKS_CORES = "The writer set the pace, by hashing and not by waiting for the disk: more cores would help"
 _NOTES = {
-    "unstored_captions": "had a caption that is not stored, because the first samples had none; "
-    "to keep them, encode into a new folder with --set source.store_captions=true",
-    "unstored_labels": "had a label that is not stored, because the first samples had none; "
-    "to keep them, encode into a new folder with --set source.store_labels=true",
     "empty_captions": "have an empty caption",
     "missing_labels": "have no label, and -1 in its place",
 }
@@ -43,7 +38,7 @@ def _note(name: str, count: int) -> str:
     generic["missing"] = f"lack the caption {encoder}, which is then empty"
     generic["unmasked"] = f"have no file for the mask {encoder}, so their weights are 1"
     generic["unaligned"] = f"have another aspect ratio in the view {encoder}, which is then cut on its own"
-    return f"{count:,} samples {_NOTES.get(name) or generic.get(what, name)}."
+    return f"{count:,} samples {_NOTES.get(name) or generic.get(what, f'are noted as {name}')}."
 
 
 def describe_shape(shape: Sequence[int | None]) -> str:
@@ -59,7 +54,7 @@ def describe_size(manifest: Manifest) -> str:
 
 
 def describe_notes(manifest: Manifest) -> list[str]:
-    lines = [_note(name, count) for name, count in manifest.notes.items() if name not in manifest.examples]
+    lines = [_note(name, count) for name, count in manifest.notes.items()]
     lines += [f"{count:,} samples lack the view {view}." for view, count in manifest.absent_views.items()]
     if manifest.has_repeats:
         showings = sum(sum(shard.showings_by_sizes.values()) for shard in manifest.shards)
@@ -77,7 +72,7 @@ def describe_notes(manifest: Manifest) -> list[str]:
 
 def warnings_of(manifest: Manifest) -> list[str]:
     """What may not have been read as its owner meant it."""
-    lines = [describe_remark(name, manifest.notes.get(name, 0), text) for name, text in manifest.examples.items()]
+    lines = []
     for reason, what in (("not_a_number", "text with a number"), ("not_text", "a number with text")):
         if count := manifest.skipped.get(reason):
             lines.append(f"filter.where would compare {what} in {counted(count, 'sample')}, skipped as {reason}")

@@ -28,7 +28,6 @@ class UnitOutput:
         self.written, self.progress = 0, 0.0
         self.skipped: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
-        self._examples: dict[str, str] = {}
         self._suffixes = [column.member for column in plan.columns]
         self._columns = {column.name: column for column in plan.columns}
         self._latent = main_latent(plan.columns)
@@ -78,7 +77,6 @@ class UnitOutput:
             self._open(layout.skips_name(batch.unit)).file.write(json.dumps(record).encode() + b"\n")
             self.skipped[skip.reason] += 1
         self.notes.update(batch.notes)
-        self._examples = batch.examples | self._examples
         self.progress = batch.progress
         if not batch.keys:
             return
@@ -108,7 +106,6 @@ class UnitOutput:
             written=self.written,
             skipped=self.skipped,
             notes=self.notes,
-            examples=self._examples,
             shards=self._shards,
             sums=Sums(count=self._values, total=total, squares=squares) if self._values else Sums(),
             partial=end.partial,

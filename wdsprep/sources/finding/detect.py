@@ -1,16 +1,19 @@
 """Tells what kind of source a file or a folder is."""
 
 import io
-import re
-from collections.abc import Callable
+from collections.abc import Collection
 from pathlib import PurePath
 
-from wdsprep.errors import UsageError
+from wdsprep.errors import SourceError, UsageError
 from wdsprep.sources.base import Context, Tree
 from wdsprep.sources.finding import patterns
 from wdsprep.sources.finding.parts import refuse_parts
 from wdsprep.sources.kinds import KINDS, SHARDS, kind_by_name
 from wdsprep.sources.names import is_image
+from wdsprep.sources.references import picture_pattern
+from wdsprep.sources.splits import choose_split, splits_of_files
+from wdsprep.sources.tables.coco_format import is_coco
+from wdsprep.sources.tables.table import open_parquet
 from wdsprep.storage import tar
 from wdsprep.storage.addresses import scrub
 from wdsprep.storage.files import File
@@ -18,7 +21,7 @@ from wdsprep.storage.streams.compression import Decompressed
 from wdsprep.text import glimpse
 
 _MOST_PARTS = 1000
-_SPLIT = re.compile(r"(?<![a-z])(train|val|validation|test)(?![a-z])")
+_MOST_TABLES = 8
 
 
 def list_entries(text: str) -> list[str]:
@@ -32,10 +35,8 @@ def _is_archive(kind: str | None) -> bool:
 
 
 def _kind_of_text(text: str) -> str:
-    is_one_json_object = text.startswith("{") and not re.match(r"\{.*\}\s*\n\s*\{", text)
-    if is_one_json_object:
-        has_coco_keys = re.search(r'"(images|annotations|info|licenses)"\s*:', text)
-        return "coco" if has_coco_keys else "urls"
+    if text.startswith("{"):
+        return "coco" if is_coco(text.encode()) else "urls"
     first = next(iter(list_entries(text)), "")
     if first.startswith("pipe:") or _is_archive(kind_by_name(scrub(first).rstrip("}"))):
         return SHARDS
@@ -63,13 +64,28 @@ def kind_of_file(file: File, context: Context) -> str:
     return _kind_of_text(text)
 
 
-def _archive_kinds(by_kind: dict[str, list[str]], has_images: bool) -> list[str]:
+def has_pictures(names: Collection[str], context: Context) -> bool:
+    pattern = picture_pattern(context.spec.image)
+    return any(map(is_image, names)) or bool(pattern and any(map(pattern.stem, names)))
+
+
+def _holds_only_text(file: File) -> bool:
+    """Of a parquet file, which then may name the pictures around it."""
+    try:
+        with file.open() as handle:
+            return "binary" not in str(open_parquet(handle).schema_arrow.types)
+    except SourceError:
+        return False
+
+
+def _archive_kinds(tree: Tree, by_kind: dict[str, list[str]], has_images: bool) -> list[str]:
     """The kinds of archive that hold samples. img2dataset's parquet files and a metadata table only describe others."""
     tar_stems = {name.rpartition(".tar")[0] for name in by_kind["tar"]}
 
     def only_describes(name: str) -> bool:
         is_metadata = PurePath(name).stem.lower() == "metadata" and (has_images or bool(tar_stems))
-        return is_metadata or name.rpartition(".")[0] in described
+        is_a_table = has_images and len(by_kind["parquet"]) <= _MOST_TABLES and _holds_only_text(tree.file(name))
+        return is_metadata or name.rpartition(".")[0] in described or is_a_table
 
     described = tar_stems | set(by_kind["folder"])
     holding = by_kind | {"parquet": [name for name in by_kind["parquet"] if not only_describes(name)]}
@@ -79,7 +95,7 @@ def _archive_kinds(by_kind: dict[str, list[str]], has_images: bool) -> list[str]
 
 
 def _choose_kind(tree: Tree, by_kind: dict[str, list[str]], has_images: bool) -> str:
-    choices = _archive_kinds(by_kind, has_images)
+    choices = _archive_kinds(tree, by_kind, has_images)
     if has_images:
         choices.append("folder")
     if len(choices) > 1:
@@ -88,12 +104,13 @@ def _choose_kind(tree: Tree, by_kind: dict[str, list[str]], has_images: bool) ->
     return next(iter(choices), "urls")
 
 
-def contents_of(tree: Tree, context: Context, warn: Callable[[str], None]) -> tuple[str, list[File | Tree]]:
+def contents_of(tree: Tree, context: Context) -> tuple[str, list[File | Tree]]:
     """A folder is one source if it holds images, and else stands for its archives or tables."""
-    has_images = any(is_image(name, context.spec.image) for name in tree.files)
-    by_kind = {kind: sorted(x for x in tree.files if x.lower().endswith(KINDS[kind].suffixes)) for kind in KINDS}
+    has_images, suffixes = has_pictures(tree.files, context), tuple(x for kind in KINDS.values() for x in kind.suffixes)
+    others = sorted(name for name in tree.files if name.lower().endswith(suffixes))
+    by_kind = {kind: [name for name in others if name.lower().endswith(KINDS[kind].suffixes)] for kind in KINDS}
     by_kind["arrow"] = [name for name in by_kind["arrow"] if not PurePath(name).name.startswith("cache-")]
-    if has_images:
+    if has_images and by_kind["parquet"]:
         by_kind["folder"] = list({name.rpartition("/")[0] for name in tree.files})
     kind = context.spec.kind or _choose_kind(tree, by_kind, has_images)
     if kind == "folder" and has_images:
@@ -106,7 +123,5 @@ def contents_of(tree: Tree, context: Context, warn: Callable[[str], None]) -> tu
         refuse_parts([tree.file(name) for name in sorted(tree.files)[:_MOST_PARTS]])
         what = f"nothing of the kind {kind}" if context.spec.kind else "no images, archives or tables"
         raise UsageError(f"{tree.name} holds {what}; found {patterns.summarize(tree.files)}")
-    splits = {match for name in names for match in _SPLIT.findall(name.lower())}
-    if len(splits) > 1:
-        warn(f"{tree.name} holds the splits {', '.join(sorted(splits))}, and all are read; a pattern picks one")
-    return kind, list(map(tree.file, names))
+    is_wanted = choose_split(splits_of_files(names), tree.name, context)
+    return kind, [tree.file(name) for name in names if is_wanted(name)]

@@ -11,12 +11,15 @@ from typing import NamedTuple
 
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.records import Basis
+from wdsprep.sources import fields
+from wdsprep.sources.arranging.tables import PictureTable, base_name, may_be_a_table
 from wdsprep.sources.base import Context, Tree
+from wdsprep.sources.conventions import CAPTION_TABLES, METADATA_TABLES, URL_NAMES
 from wdsprep.sources.finding import detect
+from wdsprep.sources.finding.cards import as_its_card_says
 from wdsprep.sources.finding.expand import Expander
 from wdsprep.sources.finding.parts import refuse_parts
 from wdsprep.sources.kinds import SHARDS, kind_by_name
-from wdsprep.sources.tables.metadata import has_a_tables_name
 from wdsprep.storage.addresses import fingerprint, is_url
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.compression import read_whole
@@ -52,6 +55,19 @@ def _listed_shards(file: File, expander: Expander, context: Context) -> Iterator
         yield Found(kind_by_name(shard.name) or "tar", shard)
 
 
+def _names_files(table: File, context: Context) -> bool:
+    """Whether its rows name pictures by their paths. A remote one is taken for a list of URLs."""
+    if context.spec.url or not (table.is_local or context.spec.image):
+        return False
+    try:
+        with table.open() as handle:
+            read = PictureTable.read(handle, table.name, context)
+    except UsageError:  # reading it as a list of URLs says what is wrong
+        return False
+    has_urls = fields.among(dict.fromkeys(read.columns), URL_NAMES) and not context.spec.image
+    return not has_urls and read.names_files(context)
+
+
 def _sources_in(file: File, expander: Expander, context: Context) -> Iterable[Found]:
     try:
         kind = context.spec.kind or detect.kind_of_file(file, context)
@@ -61,12 +77,21 @@ def _sources_in(file: File, expander: Expander, context: Context) -> Iterable[Fo
         raise UsageError(f"{file.name} is not a folder; leave out --kind")
     if kind == SHARDS:
         return _listed_shards(file, expander, context)
+    if kind == "urls" and not context.spec.kind and _names_files(file, context):
+        folder, _, name = file.location.rpartition("/")
+        if not file.is_local:
+            raise UsageError(f"{file.name} names files, not URLs. Name its folder, and add --set source.table={name}")
+        (tree,) = expander.expand([folder or "/"])
+        assert isinstance(tree, Tree)
+        return [Found("folder", dataclasses.replace(tree, table=name))]
     return [Found(kind, file)]
 
 
 def _address(place: File | Tree) -> str:
     """Equal for two names of one thing."""
-    file = place.root if isinstance(place, Tree) else place
+    file = place
+    if isinstance(file, Tree):
+        file = file.file(file.table) if file.table else file.root
     if file.stamp.basis in (Basis.ETAG, Basis.DIGEST):  # the same file may come under two signatures
         return f"{file.name} {file.version.text}"
     if file.is_local:
@@ -101,13 +126,9 @@ def _with_distinct_names(found: Sequence[Found]) -> Iterator[Found]:
         yield Found(kind, place, beside)
 
 
-def _is_a_table(name: str) -> bool:
-    return has_a_tables_name(name) or name.lower().endswith((".csv", ".tsv", ".jsonl"))
-
-
 @functools.lru_cache(1)
 def _local_tables(folder: str, modified: int) -> list[str]:
-    return sorted(name for name in os.listdir(folder) if has_a_tables_name(name))
+    return sorted(name for name in os.listdir(folder) if base_name(name) in (*METADATA_TABLES, *CAPTION_TABLES))
 
 
 def _with_tables_beside(item: Found) -> Found:
@@ -121,11 +142,12 @@ def _with_tables_beside(item: Found) -> Found:
     return item
 
 
-def _in_tree(tree: Tree, context: Context, warn: Callable[[str], None]) -> list[Found]:
-    kind, places = detect.contents_of(tree, context, warn)
+def _in_tree(tree: Tree, context: Context) -> list[Found]:
+    tree = as_its_card_says(tree, context)
+    kind, places = detect.contents_of(tree, context)
     tables = []
     if kind in _MAY_HAVE_TABLES:
-        tables = [tree.file(name) for name in sorted(filter(_is_a_table, tree.files))[:_MOST_TABLES]]
+        tables = [tree.file(name) for name in sorted(filter(may_be_a_table, tree.files))[:_MOST_TABLES]]
     return [
         Found(kind, x, [table for table in tables if x.name.startswith(table.name.rpartition("/")[0] + "/")])
         for x in places
@@ -140,5 +162,5 @@ def locate(names: Sequence[str], context: Context, warn: Callable[[str], None]) 
         if isinstance(place, File):
             found += map(_with_tables_beside, _sources_in(place, expander, context))
         else:
-            found += _in_tree(place, context, warn)
+            found += _in_tree(place, context)
     return list(_with_distinct_names(_once_each(found, warn)))

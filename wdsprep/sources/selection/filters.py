@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from wdsprep.dataset.fields import Fields, Known, lookup, when_known
+from wdsprep.dataset.fields import Fields, Known, field_in, lookup, when_known
 from wdsprep.errors import Rejected
 from wdsprep.plugins import PluginName
 from wdsprep.records import Size, Spec
@@ -75,6 +75,7 @@ def parse_condition(text: str) -> Condition:
     if not match:
         raise ValueError(advice)
     field, sign, literal = (part.strip() for part in match.groups())
+    field = field_in(field)
     if re.fullmatch(r"'[^']*'|\"[^\"]*\"", literal):
         return Condition(field, sign, literal[1:-1])
     if (number := _number(literal)) is not None:

@@ -1,35 +1,32 @@
 """An exact join against a table of any size and order. `join_index.py` builds what it looks the rows up in."""
 
 import dataclasses
+import functools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, field_serializer, model_validator
+from pydantic import AfterValidator, field_serializer, model_validator
 
+from wdsprep.dataset.fields import cell, field_in
 from wdsprep.errors import Rejected, UsageError
 from wdsprep.limits import Limits
 from wdsprep.records import Sample, Spec
-from wdsprep.sources import fields
+from wdsprep.sources import references
 from wdsprep.sources.base import Tree
+from wdsprep.sources.choosing import Scope
 from wdsprep.sources.finding.expand import Expander
 from wdsprep.sources.kinds import without_archive_suffix
 from wdsprep.sources.names import spelling, without_image_suffix
-from wdsprep.sources.spec import SourceSpec
+from wdsprep.sources.spec import Names, SourceSpec
 from wdsprep.storage.addresses import fingerprint, is_url, public_name, without_credentials
 from wdsprep.storage.files import File
 from wdsprep.storage.output.database import query
 from wdsprep.text import storable
 
 _TABLE_SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl")
-
-
-def _columns(value: Any) -> Any:
-    if isinstance(value, str):
-        return [name.strip() for name in value.split(",")]
-    return value or ()
 
 
 def _absolute(table: str) -> str:
@@ -42,7 +39,7 @@ class JoinSpec(Spec):
     table: Annotated[str, AfterValidator(_absolute)]
     on: str = "url"
     column: str | None = None
-    caption: Annotated[tuple[str, ...], BeforeValidator(_columns)] = ()
+    caption: Names = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -123,7 +120,11 @@ class Join:
             own = sample.url
         elif self.spec.on == "key" and not sample.numbered:
             own = sample.key
-        value = as_key(own or fields.lookup(sample.fields, fields.spelled_as_in(sample.fields, self.spec.on)))
+        elif references.is_a_field(self.spec.on):
+            own = cell(sample.fields, field_in(self.spec.on))
+        value = as_key(
+            own if own is not None and own != "" else references.filled(self.spec.on, Scope(sample, self.source).text)
+        )
         if not value:
             names = list(sample.fields)
             if not sample.numbered:
@@ -162,6 +163,12 @@ class Join:
             "not_in_join", f"{values[0]}, where the table has keys such as {first[0][0] if first else 'none'}"
         )
 
+    def _find(self, find: Callable[[str], Callable[[], bytes] | None], path: str) -> Callable[[], bytes] | None:
+        """A path is relative to the table if such a file is there, and else to the source."""
+        table = self.spec.table
+        beside = os.path.join(table if os.path.isdir(table) else os.path.dirname(table), path)
+        return find(beside if not is_url(table) and os.path.isfile(beside) else path)
+
     def apply(self, sample: Sample, source: str) -> Sample:
         """The sample with the table's captions. Raises Rejected if the table has no row for it.
 
@@ -169,7 +176,8 @@ class Join:
         """
         rows = self._rows(sample, source)
         if rows[0].cells:
-            sample = dataclasses.replace(sample, joined=json.loads(rows[0].cells))
+            find = sample.find and functools.partial(self._find, sample.find)
+            sample = dataclasses.replace(sample, joined=json.loads(rows[0].cells), find=find)
         if not self.spec.caption:
             return sample
         captions = [row.caption for row in rows[:1] if row.caption is not None]

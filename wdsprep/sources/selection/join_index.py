@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from wdsprep.dataset import layout
-from wdsprep.dataset.fields import JOINED
+from wdsprep.dataset.fields import JOINED, cell, field_in
 from wdsprep.errors import SourceError
-from wdsprep.sources import fields
+from wdsprep.sources import fields, references
 from wdsprep.sources.base import Context
+from wdsprep.sources.conventions import FILE_NAMES, URL_NAMES
 from wdsprep.sources.names import spelling, without_image_suffix
 from wdsprep.sources.selection.join import JoinSpec, as_key
 from wdsprep.sources.spec import SourceSpec
 from wdsprep.sources.tables.table import Row, Table, read_table
-from wdsprep.sources.template import template_fields
 from wdsprep.storage import Folder
 from wdsprep.storage.addresses import fingerprint, without_credentials
 from wdsprep.storage.files import File
@@ -26,18 +26,18 @@ _SCHEMA = "CREATE TABLE rows (key TEXT, caption TEXT, cells TEXT, path TEXT, nam
 
 
 def _wanted_fields(source: SourceSpec, named: Sequence[str]) -> list[str]:
-    """Those that the captions are made from and that conditions name, if the table has them."""
-    in_conditions = [name.removeprefix(JOINED) for name in named]
-    return [*source.caption_names, *template_fields(source.caption_template), *in_conditions]
+    """Those that the references and the conditions name, if the table has them."""
+    own = references.fields_in([source.caption, *source.caption_names, source.label])
+    return [*own, *references.template_fields(source.caption_template), *(x.removeprefix(JOINED) for x in named)]
 
 
-def _captions(row: Row, columns: Sequence[str], source: SourceSpec) -> str | None:
+def _captions(row: Row, chosen: Sequence[str], source: SourceSpec) -> str | None:
     """The first that is not blank. If several are wanted, all of that cell, as JSON."""
-    for column in columns:
-        text = fields.first_text(row, column, ())
+    for reference in chosen:
+        text = references.filled(reference, lambda name: fields.as_text(cell(row, name), name))
         if text and text.strip():
             if isinstance(source.captions, int):
-                return json.dumps(fields.as_texts(row[column]))
+                return json.dumps(fields.as_texts(cell(row, field_in(reference))) or [text])
             return storable(text)
     return None
 
@@ -46,12 +46,14 @@ def _rows_of(
     table: Table, spec: JoinSpec, usual: Sequence[str], source: SourceSpec, named: Sequence[str]
 ) -> Iterator[tuple[Any, ...]]:
     key_column = table.column(spec.column, usual, "--set join.column=NAME") or ""
-    captions = [table.column(name, (), "--join-caption") or "" for name in spec.caption]
-    wanted = {name: column for name in _wanted_fields(source, named) if (column := table.column(name))}
-    for row in table.rows(list({key_column, *captions, *wanted.values()})):
+    captions = [table.field(name, "--join-caption") or "" for name in spec.caption]
+    wanted = list(filter(None, map(table.holding, _wanted_fields(source, named))))
+    for row in table.rows(
+        list({key_column, *filter(None, map(table.holding, references.fields_in(captions))), *wanted})
+    ):
         key, cells, path, name = (as_key(row.get(key_column)) or "").strip(), None, None, None
         if wanted:
-            cells = without_credentials(storable(fields.as_json({name: row.get(x) for name, x in wanted.items()})))
+            cells = without_credentials(storable(fields.as_json({x: row.get(x) for x in wanted})))
         if spec.on == "key":
             path = without_image_suffix(spelling(key))
             name = path.rpartition("/")[2]
@@ -60,7 +62,8 @@ def _rows_of(
 
 
 def _rows(spec: JoinSpec, files: Sequence[File], context: Context, named: Sequence[str]) -> Iterator[tuple[Any, ...]]:
-    usual = [spec.on, spec.on.rpartition(".")[2], *{"url": fields.URL_NAMES, "key": fields.FILE_NAMES}.get(spec.on, ())]
+    on = field_in(spec.on)
+    usual = [on, on.rpartition(".")[2], *{"url": URL_NAMES, "key": FILE_NAMES}.get(on, ())]
     decoder = Decoder(context.spec.encoding)
     for file in files:
         try:
@@ -73,7 +76,7 @@ def _rows(spec: JoinSpec, files: Sequence[File], context: Context, named: Sequen
 
 
 def index_name(spec: JoinSpec, source: SourceSpec, identity: str, named: Sequence[str] = ()) -> str:
-    content = [_SCHEMA, spec.model_dump_json(), source.encoding, source.captions, source.caption_template, identity]
+    content = [_SCHEMA, spec.model_dump_json(), source.encoding, source.captions, *_wanted_fields(source, ()), identity]
     return f"{INDEXES}/{fingerprint(json.dumps([*content, *named]))}.sqlite"
 
 

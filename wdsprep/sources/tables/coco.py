@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import io
 import os
-import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,17 +11,19 @@ from typing import Any
 
 from wdsprep.errors import NotDamage, Rejected, UsageError
 from wdsprep.records import MAIN, Sample, Skip, Unit
-from wdsprep.sources import fields, members
+from wdsprep.sources import fields
 from wdsprep.sources.base import Context, Listing, Source
+from wdsprep.sources.choosing import choose
+from wdsprep.sources.confined import LocalFiles
 from wdsprep.sources.names import is_junk
 from wdsprep.sources.packing import Piece, even_pieces, packed_units, unpack
+from wdsprep.sources.tables import coco_format
 from wdsprep.sources.tables.urls.outages import check_downloads
 from wdsprep.storage.files import File
 from wdsprep.storage.http.fetch import Fetcher
 from wdsprep.storage.streams.archives import open_zip
 from wdsprep.storage.streams.compression import read_whole
 from wdsprep.storage.streams.prefetch import ahead
-from wdsprep.text import Decoder, parse_json
 
 
 def _choose_member(file: File, names: list[str], chosen: str | None) -> str:
@@ -48,28 +49,6 @@ def _load(file: File, context: Context) -> tuple[str, bytes]:
         return file.name, read_whole(handle, file.name, context.limits)
 
 
-def _records(name: str, data: bytes, context: Context) -> list[tuple[dict[str, Any], list[str]]]:
-    """Each image with its captions, in the order in which the annotations first name it."""
-    try:
-        document = parse_json(Decoder(context.spec.encoding).decode(data, name), context.limits.json_depth)
-        images = {str(image["id"]): image for image in document["images"]}
-        captions: dict[str, list[str]] = {}
-        for annotation in document["annotations"]:
-            caption = annotation["caption"]
-            captions.setdefault(str(annotation["image_id"]), []).append("" if caption is None else str(caption))
-    except ValueError as error:
-        raise UsageError(f"{name} is not valid JSON: {error}") from None
-    except (KeyError, TypeError) as error:
-        raise UsageError(
-            f"{name} is not a COCO captions file ({error!r}): it needs `images` with an id each, "
-            "and `annotations` with image_id and caption"
-        ) from None
-    records = [(images.get(number, {"id": number}), texts) for number, texts in captions.items()]
-    if context.spec.coco.shuffle is not None:
-        random.Random(context.spec.coco.shuffle).shuffle(records)
-    return records + [(image, []) for number, image in images.items() if number not in captions]
-
-
 def _image_folder(file: File, json_name: str, examples: list[dict[str, Any]], context: Context) -> str | None:
     """The chosen folder, or the one in COCO's usual place beside the annotations."""
     names = [str(image["file_name"]) for image in examples if "file_name" in image]
@@ -87,14 +66,11 @@ def _image_folder(file: File, json_name: str, examples: list[dict[str, Any]], co
 
 
 def _read_local(folder: str, name: str, context: Context) -> bytes:
-    path = os.path.normpath(os.path.join(folder, name))
-    if not path.startswith(os.path.join(folder, "")) or not os.path.isfile(path):
-        if not os.path.isdir(folder):
-            raise NotDamage(f"{folder} was moved or deleted while the job was running")
-        raise Rejected("no_image", f"{name} is not in {folder}")
-    members.check_size(name, os.path.getsize(path), context)
-    with open(path, "rb") as file:
-        return file.read()
+    if read := LocalFiles([folder], context).find(name):
+        return read()
+    if not os.path.isdir(folder):
+        raise NotDamage(f"{folder} was moved or deleted while the job was running")
+    raise Rejected("no_image", f"{name} is not in {folder}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,14 +79,18 @@ class CocoAccess:
     rows: str  # packed
 
 
-def _samples(image: dict[str, Any], captions: list[str], progress: float, context: Context) -> list[Sample]:
+def _samples(record: coco_format.Record, progress: float, files: LocalFiles, context: Context) -> list[Sample]:
     """One image's samples, still without the image. It has none if no annotation names it."""
+    image, captions = record
     meta = image | {"captions": captions}
-    url = fields.first_text(image, context.spec.url, ["coco_url", "url"]) or ""
-    sample = Sample(key=_key(image), url=url, meta=fields.as_json(meta), fields=meta, progress=progress)
-    if context.spec.coco.captions == "first":
-        captions = captions[:1]
-    return [dataclasses.replace(sample, captions=[caption]) for caption in captions]
+    url = "" if context.spec.url else str(image.get("coco_url") or "")
+    row = Sample(key=_key(image), url=url, meta=fields.as_json(meta), fields=meta, progress=progress, find=files.find)
+    cells: list[dict[str, Any]]
+    if context.spec.coco.captions == "all":
+        cells = [{"caption": caption} for caption in captions]
+    else:
+        cells = [{"captions": captions if context.spec.captions else captions[0]}] if captions else []
+    return [choose(row, context, own, finds_views=True) for own in cells]
 
 
 def _key(image: dict[str, Any]) -> str:
@@ -135,7 +115,7 @@ class Coco(Source[CocoAccess]):
 
     def list_units(self, found: File, context: Context, listing: Listing) -> None:
         name, data = _load(found, context)
-        records = _records(name, data, context)
+        records = coco_format.records(name, data, context)
         folder = _image_folder(found, name, [image for image, _ in records[:100]], context)
         access = functools.partial(CocoAccess, folder)
         listing.captions, listing.origins["captions"] = True, "its annotations"
@@ -157,9 +137,13 @@ class Coco(Source[CocoAccess]):
         records, repeats = zip(*unpack(access.rows), strict=True)
         outcomes: list[Rejected | None] = []  # of each image that was wanted: why it failed, or None
 
+        files = LocalFiles([folder, os.path.dirname(folder)] if folder else [], context)
+
         def samples_of(number: int) -> list[Sample]:
-            image, captions = records[number]
-            return _samples(image, captions, (number + 1) / len(records), context)
+            try:
+                return _samples(records[number], (number + 1) / len(records), files, context)
+            except Rejected as rejected:
+                raise UsageError(f"{unit.source}: {rejected.detail}; check source.label") from None
 
         def load(number: int) -> bytes | None:
             samples = samples_of(number)
@@ -177,7 +161,9 @@ class Coco(Source[CocoAccess]):
             elif call.exception() or call.result() is not None:
                 outcomes.append(error if isinstance(error := call.exception(), Rejected) else None)
             images = {MAIN: functools.partial(lambda done: done.result() or b"", call)}
-            yield from (dataclasses.replace(x, images=images, occurrences=repeats[number]) for x in samples)
+            yield from (
+                dataclasses.replace(x, images={**images, **x.images}, occurrences=repeats[number]) for x in samples
+            )
         tried_all = len(outcomes) == sum(bool(captions) for _, captions in records)
         is_first = not unit.span or unit.span[0] == 0
         if not folder and (accepted := check_downloads(outcomes, tried_all, is_first, context)):

@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from wdsprep.dataset.fields import plain_name
 from wdsprep.errors import UsageError
-from wdsprep.sources.fields import plain_name
 from wdsprep.sources.names import is_image
 from wdsprep.storage.addresses import is_http
 

@@ -3,6 +3,7 @@
 import base64
 import binascii
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -12,12 +13,16 @@ from typing import Any
 
 import pyarrow
 
+from wdsprep.dataset.fields import cell, field_in, plain_name
 from wdsprep.errors import Rejected, UsageError
-from wdsprep.records import MAIN, Sample, Skip, as_captions, picture_name
-from wdsprep.sources import fields, members
+from wdsprep.records import MAIN, Sample, Skip, picture_name
+from wdsprep.sources import fields, references
 from wdsprep.sources.base import Context, Listing
+from wdsprep.sources.choosing import choose
+from wdsprep.sources.confined import LocalFiles
+from wdsprep.sources.conventions import CAPTION_NAMES, INSTRUCTION_NAMES, URL_NAMES
 from wdsprep.sources.names import is_image
-from wdsprep.sources.remarks import MORE_IMAGES
+from wdsprep.sources.roles import Companions, main_column
 from wdsprep.sources.tables.table import Row, Table, column_origins
 from wdsprep.storage.addresses import is_url
 from wdsprep.storage.files import File
@@ -26,6 +31,7 @@ _IMAGE_NAMES = ("image", "img", "jpg", "jpeg", "png", "webp", "image_bytes")
 _OTHER_NAMES = (*_IMAGE_NAMES, "images", "image_base64", "base64", "image_path", "file_name", "path")
 _KEY_NAMES = ("__key__", "key", "id")
 _LONGEST_PATH = 1024
+_FIRST_BYTES = (b"\xff\xd8", b"\x89PNG", b"RIFF", b"GIF8", b"II*\0", b"MM\0*")
 _EMBED_THEM = "to embed the images, save the dataset with `save_to_disk` or `push_to_hub`"
 
 
@@ -55,10 +61,8 @@ class RowsAccess:
     """The file, and the names of its columns."""
 
     file: File
-    images: dict[str, str]  # by their names in a sample. `COLUMN.1` is the second of a list.
+    images: dict[str, str]  # by their names in a sample. `COLUMN.1` is the second of a list, and `COLUMN.-1` the last.
     others: list[str]
-    caption: str | None
-    url: str | None
     label: str | None
 
     @property
@@ -68,13 +72,13 @@ class RowsAccess:
 
 def _split_place(place: str) -> tuple[str, int | None]:
     column, _, number = place.rpartition(".")
-    if column and number.isdecimal():
+    if column and number.removeprefix("-").isdecimal():
         return column, int(number)
     return place, None
 
 
 def _find(table: Table, place: str, flag: str | None = None) -> str | None:
-    column, number = _split_place(place)
+    column, number = _split_place(field_in(place))
     found = table.column(column, (), flag)
     return found if not found or number is None else f"{found}.{number}"
 
@@ -84,32 +88,79 @@ def _seems_an_image(value: Any) -> bool:
     return isinstance(value, str) and not is_url(value) and (is_image(value) or len(value) > _LONGEST_PATH // 16)
 
 
+def _picture_columns(table: Table, schema: Any, first_row: Callable[[str], Row]) -> list[str]:
+    """Plain bytes and text count only if the first row's look like a picture, or if the name says so."""
+
+    def holds_pictures(field: Any) -> bool:
+        if _is_a_list_of_files(field.type) or (_holds_files(field.type) and not _is_bytes(field.type)):
+            return True
+        if _is_bytes(field.type):
+            return bool(Table("", [field.name]).column(None, _IMAGE_NAMES)) or _is_a_picture(first_row(field.name))
+        return False
+
+    embedded = [field.name for field in schema if holds_pictures(field)]
+    if embedded:
+        return embedded
+    if table.column(None, URL_NAMES):
+        return []
+    texts = {
+        x.name: first_row(x.name).get(x.name) for x in schema if "string" in str(x.type) and "<" not in str(x.type)
+    }
+    usual = table.column(None, _OTHER_NAMES)
+    paths = [x for x, text in texts.items() if isinstance(text, str) and is_image(text) and not is_url(text)]
+    return [usual] if usual and _seems_an_image(texts.get(usual)) and len(paths) < 2 else paths
+
+
+def _is_a_picture(row: Row) -> bool:
+    return any(isinstance(data, bytes) and data.startswith(_FIRST_BYTES) for data in row.values())
+
+
 def _image_column(table: Table, schema: Any, first_row: Callable[[str], Row], context: Context) -> str | None:
     """None if the file seems to be a list of URLs."""
-    spec, embedded = context.spec, Table(table.name, [field.name for field in schema if _holds_files(field.type)])
-    if spec.image:
-        return _find(table, spec.image, "--set source.image=COLUMN")
-    embedded.columns = [x for x in embedded.columns if x not in {_find(table, file) for file in context.view_files}]
-    structs = [name for name in embedded.columns if not _is_bytes(schema.field(name).type)]
-    if usual := embedded.column(None, _IMAGE_NAMES):
-        return usual
-    if len(structs) == 1:  # the only one of the `datasets` library's type
-        return structs[0]
-    if (spec.url or table.column(None, fields.URL_NAMES)) and not spec.kind:
+    spec, columns = context.spec, _picture_columns(table, schema, first_row)
+    chosen = _find(table, spec.image, "--set source.image=COLUMN") if spec.image else None
+    are_plain_bytes = all(_is_bytes(schema.field(name).type) for name in columns)
+    usual = Table(table.name, columns).column(None, (*_IMAGE_NAMES, *_OTHER_NAMES))
+    if not (chosen or spec.kind or usual) and are_plain_bytes and (spec.url or table.column(None, URL_NAMES)):
         return None
-    candidates = embedded.columns or [field.name for field in schema if _is_a_list_of_files(field.type)]
-    if not candidates and (text := table.column(None, _OTHER_NAMES)) and _seems_an_image(first_row(text).get(text)):
-        return text
-    if len(candidates) == 1:
-        return candidates[0]
-    if candidates or spec.kind:
+    if not columns:  # a file that is damaged, or of a rare format, is still a picture's
+        columns = [field.name for field in schema if _is_bytes(field.type)]
+    lists = {x: len(first_row(x).get(x) or ()) for x in columns if _is_a_list_of_files(schema.field(x).type)}
+    taken = {_find(table, file) for file in context.view_files}
+    whole = [x for x in columns if not any(_split_place(y or "")[0] == x for y in (*taken, chosen)) or x in lists]
+    main = chosen or main_column(table.name, whole, usual, dataclasses.replace(context, seeks_controls=False))
+    if not main and spec.kind:
         raise UsageError(f"{table.name} has {', '.join(table.columns)}; name its images with --set source.image=COLUMN")
-    return None
+    if main in lists:
+        return _place_in_list(table.name, main, lists[main], {_split_place(x or "") for x in taken}, context)
+    if context.seeks_controls:
+        places = [y for x in columns for y in ([f"{x}.{at}" for at in range(lists[x])] if x in lists else [x])]
+        main_column(table.name, places, usual, context)
+    return main
+
+
+def _place_in_list(table: str, column: str, length: int, taken: set[tuple[str, int | None]], context: Context) -> str:
+    """An editing set lists its pictures in the order of the edit, so the last is the one to learn."""
+    numbers = {number or 0 for name, number in taken if name == column}
+    if numbers:
+        return f"{column}.-1" if 0 in numbers else f"{column}.0"
+    if length < 2 or context.spec.samples == "pictures" or not context.asks:
+        return column
+    raise Companions(
+        f"each row of {table} has several pictures in {column}",
+        f"{column}.-1",
+        [f"{column}.{number}" for number in range(length - 1)],
+        is_certain=length == 2,
+        otherwise=f"To take only the first, add --set source.image={column}.0",
+    )
 
 
 def _label_column(table: Table, schema: Any, chosen: str | None, listing: Listing) -> str | None:
-    label = table.column(chosen, ["label", "cls"], chosen and "--set source.label=COLUMN")
-    if not label or pyarrow.types.is_integer(schema.field(label).type):
+    """None also for a path or a template, which each row fills in."""
+    label = table.field(chosen, "--set source.label=COLUMN") or table.column(None, ["label", "cls"])
+    if label not in table.columns:
+        return None
+    if pyarrow.types.is_integer(schema.field(label).type):
         return label
     if chosen:
         raise UsageError(f"{table.name}: the labels in {label} must be whole numbers")
@@ -125,27 +176,27 @@ def choose_columns(
     image = _image_column(table, schema, first_row, context)
     if not image:
         return None
-    images = {picture_name(x): _find(table, x, "the view's `file`") or "" for x in context.view_files} | {MAIN: image}
+    found = {x: _find(table, x) for x in context.view_files if references.is_a_field(x)}
+    for name in (x for x, place in found.items() if not (place or context.is_joined or "/" in x or is_image(x))):
+        table.column(field_in(name), (), "the view's `file`")
+    images = {picture_name(x): place for x, place in found.items() if place} | {MAIN: image}
     used = {_split_place(place)[0] for place in images.values()}
-    unused = [field.name for field in schema if _holds_files(field.type) and field.name not in used]
+    unused = [x.name for x in schema if (_holds_files(x.type) or _is_a_list_of_files(x.type)) and x.name not in used]
     if pictures := [name for name in unused if not _is_bytes(schema.field(name).type) or "mask" in name.lower()]:
         listing.warn(
             f"the images in the column {pictures[0]} are not used; "
             f"to store them, add --set views.NAME.file={pictures[0]}"
         )
-    access = RowsAccess(
-        file=file,
-        images=images,
-        others=[name for name in table.columns if name not in (*used, *unused)],
-        caption=table.column(spec.caption, fields.CAPTION_NAMES) or spec.caption,
-        url=table.column(spec.url, fields.URL_NAMES),
-        label=_label_column(table, schema, spec.label, listing),
+    others = [name for name in table.columns if name not in (*used, *unused)]
+    access = RowsAccess(file, images, others, _label_column(table, schema, spec.label, listing))
+    caption = (
+        table.field(spec.caption, None) if spec.caption else table.column(None, (*CAPTION_NAMES, *INSTRUCTION_NAMES))
     )
     listing.classes = class_names(schema, access.label)
     listing.numbered = bool(listing.classes)
-    listing.captions |= access.caption in table.columns
+    listing.captions |= caption in table.columns
     listing.labels |= access.label is not None
-    listing.origins |= column_origins(access.caption, access.label)
+    listing.origins |= column_origins(caption, access.label)
     return access
 
 
@@ -162,7 +213,7 @@ def _cell(row: Row, place: str) -> tuple[bytes | str | None, str | None]:
     column, number = _split_place(place)
     value = row[column]
     if isinstance(value, list):
-        value = next(iter(value[number or 0 :]), None)
+        value = cell(row, f"{column}.{number or 0}")
     if isinstance(value, dict):
         data, path = value.get("bytes"), value.get("path")
         return path if data is None else data, path
@@ -173,22 +224,19 @@ def _cell(row: Row, place: str) -> tuple[bytes | str | None, str | None]:
     return None, None
 
 
-def _read_path(path: str, table: File, context: Context) -> bytes:
+def _read_path(path: str, files: LocalFiles | None) -> bytes:
     """A table from elsewhere must not name the files of this machine."""
-    if not table.is_local or is_url(path):
+    if not files or is_url(path):
         raise Rejected("not_embedded", f"the row holds only the path {path}; {_EMBED_THEM}")
-    place = os.path.join(os.path.dirname(table.location), path)
-    if not os.path.isfile(place):
-        raise Rejected("not_embedded", f"the row holds only a path, and {place} is not there; {_EMBED_THEM}")
-    members.check_size(path, os.path.getsize(place), context)
-    with open(place, "rb") as file:
-        return file.read()
+    if not (read := files.find(path)):
+        raise Rejected("not_embedded", f"the row holds only a path, and {path} is not there; {_EMBED_THEM}")
+    return read()
 
 
-def _read_image(key: str, value: bytes | str, path: str | None, table: File, context: Context) -> bytes:
+def _read_image(key: str, value: bytes | str, path: str | None, files: LocalFiles | None, context: Context) -> bytes:
     if path and value == path:
-        return _read_path(path, table, context)
-    members.check_size(key, len(value), context)
+        return _read_path(path, files)
+    context.check_size(key, len(value))
     if isinstance(value, bytes):
         return value
     try:
@@ -197,22 +245,28 @@ def _read_image(key: str, value: bytes | str, path: str | None, table: File, con
         raise Rejected("unreadable_image", f"its text is neither a path nor base64: {value[:40]!r}") from None
 
 
-def _remarks(key: str, row: Row, access: RowsAccess) -> dict[str, str]:
-    main = row[_split_place(access.images[MAIN])[0]]
-    has_unused_images = isinstance(main, list) and len(main) > len(access.images) and access.images[MAIN] in row
-    return {MORE_IMAGES: key} if has_unused_images else {}
+def _places(row: Row, access: RowsAccess, context: Context) -> dict[str, str]:
+    """In a short list, a view's place may be the main picture's. Then the row has no such view."""
+    column, number = _split_place(main := access.images[MAIN])
+    if not isinstance(row[column], list):
+        return access.images
+    if number is None and context.spec.image is None:
+        _place_in_list(access.file.name, column, len(row[column]), set(), context)
+    own = f"{column}.{(number or 0) % max(1, len(row[column]))}"
+    return {name: place for name, place in access.images.items() if place != own} | {MAIN: main}
 
 
 def own_name(row: Row, access: RowsAccess) -> str | None:
     """A row that has none goes by its number. The row needs only the columns of `naming_columns`."""
     others = {name: row[name] for name in access.others if name in row}
     has_path = _split_place(access.images[MAIN])[0] in row
-    return fields.first_text(others, None, _KEY_NAMES) or (_cell(row, access.images[MAIN])[1] if has_path else None)
+    key = next(filter(None, (fields.first_text(others[name]) for name in fields.among(others, _KEY_NAMES))), None)
+    return key or (_cell(row, access.images[MAIN])[1] if has_path else None)
 
 
 def naming_columns(schema: Any, access: RowsAccess) -> list[str]:
     """Those that `own_name` looks at, without the images' bytes."""
-    columns = [name for name in access.others if fields.plain_name(name) in map(fields.plain_name, _KEY_NAMES)]
+    columns = [name for name in access.others if plain_name(name) in map(plain_name, _KEY_NAMES)]
     image = schema.field(_split_place(access.images[MAIN])[0])
     is_list = hasattr(image.type, "value_field")
     kind = image.type.value_type if is_list else image.type
@@ -228,27 +282,32 @@ def to_samples(
 ) -> Iterator[Sample | Skip]:
     """`span` gives the number of the first row, and about that of the last."""
     start, stop = span
+    files = LocalFiles([os.path.dirname(access.file.location)] * access.file.is_local, context)
+    own_labels = context.with_spec(label=None) if access.label else context
+    own_files = files if access.file.is_local else None
     for number, row in enumerate(rows, start):
-        cells = {name: _cell(row, place) for name, place in access.images.items()}
+        cells = {name: _cell(row, place) for name, place in _places(row, access, context).items()}
         others = {name: row[name] for name in access.others}
         own_key = own_name(row, access)
         key = own_key or str(number)
         if cells[MAIN][0] is None:
             yield Skip(key, "no_image", "the row holds no image bytes")
             continue
-        yield Sample(
+        sample = Sample(
             key=key,
             images={
-                name: functools.partial(_read_image, key, value, path, access.file, context)
+                name: functools.partial(_read_image, key, value, path, own_files, context)
                 for name, (value, path) in cells.items()
                 if value is not None
             },
-            captions=as_captions(fields.first_text(others, access.caption, ())),
             label=_label(others[access.label] if access.label else None, classes),
-            url=fields.first_text(others, access.url, ()) or "",
             meta=fields.as_json(others),
             fields=others,
             progress=min(1.0, (number + 1 - start) / (stop - start)),
             numbered=not own_key,
-            remarks=_remarks(key, row, access),
+            find=files.find,
         )
+        try:
+            yield choose(sample, own_labels, others, finds_views=True)
+        except Rejected as rejected:
+            yield Skip.of(sample, rejected)

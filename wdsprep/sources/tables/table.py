@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+from wdsprep.dataset.fields import field_in, plain_name
 from wdsprep.errors import SourceError, UsageError, describe
 from wdsprep.limits import Limits, exceeds
-from wdsprep.sources.fields import plain_name
+from wdsprep.sources.references import is_a_field, template_fields
 from wdsprep.sources.tables.delimited import read_delimited
 from wdsprep.storage.streams.compression import Decompressed
 from wdsprep.text import Decoder, glimpse, parse_json
@@ -42,13 +43,20 @@ class Table:
             )
         return None
 
-    def field(self, chosen: str | None, flag: str) -> str | None:
-        """The chosen column, or a dotted path into one."""
+    def holding(self, name: str) -> str | None:
+        """The column of that name, or the one that this dotted path leads into."""
+        return self.column(name) or self.column(name.partition(".")[0])
+
+    def field(self, chosen: str | None, flag: str | None) -> str | None:
+        """A reference, with a column's own spelling. With `flag`, one that needs a missing column is an error."""
         if not chosen:
             return None
-        if not self.column(chosen) and chosen.partition(".")[0] in self.columns:
+        if not is_a_field(chosen):
+            for name in set(template_fields(chosen)) - {"name", "folder"}:
+                self.field(name, flag)
             return chosen
-        return self.column(chosen, (), flag)
+        name = field_in(chosen)
+        return self.column(name) or (name if self.holding(name) else self.column(name, (), flag))
 
     def rows(self, only: Sequence[str] | None = None) -> Iterator[Row]:
         """`only` spares reading the other columns, where the format allows."""

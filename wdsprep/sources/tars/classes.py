@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from wdsprep.errors import SourceError, Unreachable
 from wdsprep.records import Sample, Skip, Unit
-from wdsprep.sources import companions
+from wdsprep.sources.arranging import companions
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.classes import own_folder
 from wdsprep.sources.names import is_junk, tidy
@@ -33,7 +33,7 @@ def _names(file: File, context: Context) -> Iterator[str]:
 
 def add_classes(file: File, context: Context, listing: Listing) -> None:
     """The classes are numbered before any sample is encoded, so this reads the tar's headers, or all of a stream."""
-    if context.spec.class_folders != "always":
+    if context.spec.classes != "always":
         return
     listing.labels, listing.origins["labels"] = True, "the names of the folders or tars"
     planned = listing.planned.get(file.name)
@@ -45,6 +45,6 @@ def add_classes(file: File, context: Context, listing: Listing) -> None:
 
 def with_classes(samples: Iterable[Sample | Skip], unit: Unit, context: Context) -> Iterator[Sample | Skip]:
     for sample in samples:
-        if context.spec.class_folders == "always" and isinstance(sample, Sample):
+        if context.spec.classes == "always" and isinstance(sample, Sample):
             sample = dataclasses.replace(sample, label=own_folder(sample.key, unit.source))
         yield sample

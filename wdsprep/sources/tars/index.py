@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import io
 import os
 import posixpath
 from array import array
@@ -10,11 +11,12 @@ from typing import BinaryIO
 
 from wdsprep.errors import Rejected, SourceError
 from wdsprep.records import Sample, Skip
-from wdsprep.sources import companions, members
+from wdsprep.sources import fields
+from wdsprep.sources.arranging import arrange, members
+from wdsprep.sources.arranging.files import Files, finder
+from wdsprep.sources.arranging.pairing import SampleFiles
 from wdsprep.sources.base import Context
 from wdsprep.sources.names import is_junk, tidy
-from wdsprep.sources.pairing import SampleFiles
-from wdsprep.sources.tars.tables import TablesInside, may_describe_images
 from wdsprep.storage import tar
 from wdsprep.storage.liveness import beat
 from wdsprep.text import Decoder
@@ -77,11 +79,18 @@ class _Index:
         name, offset, size = self.names[position], self.offsets[position], self.sizes[position]
         if offset == _UNRESOLVED:
             raise Rejected("broken_link", f"{name} points outside the tar; pack it with tar --dereference")
-        members.check_size(name, size, self._context)
+        self._context.check_size(name, size)
         data = read_at(self._file, offset, size)
         if len(data) < size:
             raise Rejected("damaged", f"the source ends inside {name}")
         return data
+
+    def open(self, name: str) -> BinaryIO:
+        return io.BufferedReader(io.BytesIO(self.read(self._positions[name])), 2**14)
+
+    @functools.cached_property
+    def _positions(self) -> dict[str, int]:
+        return {name: at for at, name in enumerate(self.names)}
 
     def unless_cut_off(self, groups: list[SampleFiles]) -> list[SampleFiles]:
         if not (self.damage and groups):
@@ -100,16 +109,19 @@ class _Index:
         return safe
 
 
-def read_indexed(file: BinaryIO, span: tuple[int, int] | None, context: Context) -> Iterator[Sample | Skip]:
+def read_indexed(
+    file: BinaryIO, span: tuple[int, int] | None, source: str, context: Context
+) -> Iterator[Sample | Skip]:
     index = _Index(file, span, context)
     if index.damage and not context.damage:
         raise index.damage
-    tables, decoder = None, Decoder(context.spec.encoding)
-    if any(map(may_describe_images, index.names)):
-        tables = TablesInside.read(index.names, index.read, context)
-    groups = index.unless_cut_off(tables.groups if tables else companions.pair(index.names, context))
+    files, decoder = Files(source, index.names, index.open, is_a_shard=True), Decoder(context.spec.encoding)
+    arranged, find = arrange(files, context), finder(lambda: files, index.read, context)
+    groups = [*index.unless_cut_off(arranged.groups), *arranged.absent]
     for number, group in enumerate(groups, 1):
-        sample = members.to_sample(group, index.read, context, decoder, number / len(groups))
-        yield tables.apply(sample, group) if tables else sample
+        label = fields.whole_number(group.row.label) if group.row else None  # only a listing could number names
+        given = {"progress": number / len(groups), "label": label, "account": arranged.account, "find": find}
+        origins = {} if label is None else {"labels": "the metadata table"}
+        yield members.to_sample(group, index.read, context, decoder, origins=origins, **given)
     if index.damage:
         raise index.damage

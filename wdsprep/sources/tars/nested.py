@@ -54,7 +54,7 @@ class NestedTars(Source[NestedAccess]):
     access_type = NestedAccess
 
     def list_units(self, found: File, context: Context, listing: Listing) -> None:
-        entries, mode = inner_tars(found), context.spec.class_folders
+        entries, mode = inner_tars(found), context.spec.classes
         paths = [tidy(entry.name)[: -len(".tar")] for entry in entries]
         classes = [own_folder(f"{path}/", "") for path in paths]
         seem_classes = len(classes) > 1 and not all(map(_A_SHARDS_NAME.fullmatch, classes)) and not context.spec.label
@@ -71,7 +71,7 @@ class NestedTars(Source[NestedAccess]):
 
     def read(self, unit: Unit, access: NestedAccess, context: Context) -> Iterator[Sample | Skip]:
         with access.file.open() as handle:
-            for sample in read_indexed(handle, unit.span, context):
+            for sample in read_indexed(handle, unit.span, unit.source, context):
                 if access.is_a_class and isinstance(sample, Sample):
                     sample = dataclasses.replace(sample, label=own_folder(f"{access.inner}/", ""))
                 yield dataclasses.replace(sample, key=f"{access.inner}/{sample.key}")

@@ -2,22 +2,23 @@
 
 import contextlib
 import functools
+import shlex
 import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
 
 from wdsprep.errors import Corrupt, SourceError
 from wdsprep.records import Sample, Skip, Unit
-from wdsprep.sources import companions
+from wdsprep.sources.arranging import companions
+from wdsprep.sources.arranging.tables import base_name
 from wdsprep.sources.base import Context, Listing, Source
+from wdsprep.sources.conventions import ABOUT_CAPTIONS
 from wdsprep.sources.kinds import NESTED
 from wdsprep.sources.names import is_junk, tidy
-from wdsprep.sources.remarks import UNREAD_TABLE, describe_remark
-from wdsprep.sources.tables.metadata import has_a_tables_name
 from wdsprep.sources.tars.classes import add_classes, with_classes
 from wdsprep.sources.tars.index import read_at, read_indexed
 from wdsprep.sources.tars.nested import inner_tars
-from wdsprep.sources.tars.stream import read_stream, unless_scattered
+from wdsprep.sources.tars.stream import needs_all_names, read_stream, unless_scattered
 from wdsprep.storage import tar
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.compression import Decompressed, is_compressed
@@ -30,15 +31,16 @@ _TYPICAL_SAMPLE_BYTES = 100_000
 def _slices(file: File, context: Context) -> list[tuple[int, int] | None]:
     """Byte ranges that no sample reaches across."""
     starts, families = array("q"), array("q")
+    patterns = companions.all_patterns(context)
     with file.open() as handle:
         try:
             for entry in tar.entries(functools.partial(read_at, handle)):
                 name = tidy(entry.name)
-                if entry.link or companions.lies_apart(name, context) or has_a_tables_name(name):
+                if entry.link or needs_all_names(name, file.name, patterns, context):
                     return [None]
                 if not is_junk(name):
                     starts.append(entry.start)
-                    families.append(hash(companions.sample_family(name, context)))
+                    families.append(hash(companions.sample_family(name, patterns)))
         except SourceError:
             return [None]
     import numpy as np
@@ -78,7 +80,7 @@ def unsliceable_bytes(unit: Unit) -> int:
     return 0
 
 
-def _read_spooled(plain: Decompressed, context: Context) -> Iterator[Sample | Skip]:
+def _read_spooled(plain: Decompressed, source: str, context: Context) -> Iterator[Sample | Skip]:
     with tempfile.TemporaryFile() as spool:
         damage = None
         try:
@@ -89,7 +91,7 @@ def _read_spooled(plain: Decompressed, context: Context) -> Iterator[Sample | Sk
                 raise
             damage = error
         spool.flush()
-        yield from read_indexed(spool, None, context)
+        yield from read_indexed(spool, None, source, context)
         if damage:
             raise damage
 
@@ -103,8 +105,11 @@ class Tars(Source[File]):
         is_planned_whole = any(unit.kind == "tar" for unit in listing.planned.get(found.name, ()))
         if len(listing.named) < _FEW_FILES and not is_planned_whole and inner_tars(found):
             return NESTED
-        for table in () if context.is_joined else listing.beside:
-            listing.warn(describe_remark(UNREAD_TABLE, 1, table.name))
+        for table in (
+            x.name for x in listing.beside if ABOUT_CAPTIONS.search(base_name(x.name)) or x.name.endswith("jsonl")
+        ):
+            join = shlex.join(["--join", table, "--join-on", "key", "--join-caption", "COLUMN"])
+            listing.account.unread = f"{table} lies beside the tars. To take them from it, add {join}"
         add_classes(found, context, listing)
         for span in _spans(found, context, listing):
             start, stop = span or (0, found.size or SLICE_BYTES)
@@ -119,12 +124,13 @@ class Tars(Source[File]):
         with access.open(ahead=True) as handle:
             is_worth_indexing = access.is_local and bool(unit.span or not context.wants_only_the_start)
             if is_worth_indexing and not is_compressed(read_at(handle, 0, tar.BLOCK)):
-                yield from with_classes(read_indexed(handle, unit.span, context), unit, context)
+                yield from with_classes(read_indexed(handle, unit.span, unit.source, context), unit, context)
             else:
-                samples = read_stream(Decompressed(handle, context.limits), access.size, context)
+                samples = read_stream(Decompressed(handle, context.limits), access.size, unit.source, context)
                 yield from unless_scattered(with_classes(samples, unit, context), context)
 
     def read_again(self, unit: Unit, access: File, context: Context) -> Iterator[Sample | Skip]:
         """A stream whose samples are scattered is unpacked into a temporary file, and indexed there."""
         with access.open(ahead=True) as handle:
-            yield from with_classes(_read_spooled(Decompressed(handle, context.limits), context), unit, context)
+            samples = _read_spooled(Decompressed(handle, context.limits), unit.source, context)
+            yield from with_classes(samples, unit, context)

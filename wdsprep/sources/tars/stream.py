@@ -1,16 +1,19 @@
 """A tar that is read once, from front to back. It raises ReadAgain if its samples are scattered."""
 
+import functools
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from wdsprep.errors import Corrupt, ReadAgain, Rejected, SourceError
 from wdsprep.records import Sample, Skip
-from wdsprep.sources import companions, members
+from wdsprep.sources.arranging import companions, members, repeats, seems_simple
+from wdsprep.sources.arranging.pairing import SampleFiles
+from wdsprep.sources.arranging.tables import base_name
 from wdsprep.sources.base import Context
+from wdsprep.sources.conventions import CAPTION_TABLES, METADATA_TABLES, TARGET, role_of
 from wdsprep.sources.names import is_junk, tidy
-from wdsprep.sources.pairing import SampleFiles
+from wdsprep.sources.references import Pattern
 from wdsprep.sources.tars.index import cut_off
-from wdsprep.sources.tars.tables import may_describe_images
 from wdsprep.storage import tar
 from wdsprep.storage.streams.compression import Decompressed
 from wdsprep.storage.streams.readers import ForwardReader
@@ -18,6 +21,19 @@ from wdsprep.text import Decoder
 
 _MAX_FAMILY = 256
 _INCOMPLETE_AT_THE_START = 16  # so many samples in a row suggest that their captions come after all images
+_NAMES_TO_CHECK = 50_000
+_CHECKS = frozenset((1, 2, 3, 4, 8, 16, 256))  # after so many families, and at the end
+
+
+def needs_all_names(name: str, source: str, patterns: Sequence[Pattern], context: Context) -> bool:
+    """Whether this member shows that the tar cannot be read in pieces."""
+    is_a_table = name.endswith((".csv", ".tsv", ".jsonl")) or base_name(name) in (*METADATA_TABLES, *CAPTION_TABLES)
+    may_repeat = context.spec.repeats is not False and repeats.may_repeat(name.rpartition("/")[0], source)
+    return is_a_table or may_repeat or companions.lies_apart(name, patterns) or name == context.spec.table
+
+
+def _read_again(path: str) -> None:
+    raise ReadAgain
 
 
 class _Family:
@@ -32,7 +48,7 @@ class _Family:
         self.names.append(name)
         self.contents.append(Rejected("damaged", f"the source ends inside {name}"))
         try:
-            members.check_size(name, entry.size, context)
+            context.check_size(name, entry.size)
         except Rejected as rejected:
             self.contents[-1] = rejected
             return
@@ -49,27 +65,53 @@ class _Family:
         return content
 
 
-def read_stream(plain: Decompressed, size: int | None, context: Context) -> Iterator[Sample | Skip]:
+class _Watch:
+    """Holds the pairing of adjacent members against that of all names so far. It raises ReadAgain if they differ."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._families, self._paired = context, 0, 0
+        self._names: list[str] = []
+
+    def pair(self, names: list[str], is_last: bool = False) -> list[SampleFiles]:
+        groups = companions.pair(names, self._context)
+        if len(self._names) < _NAMES_TO_CHECK:
+            self._names += names
+            self._paired += sum(len(group.sidecars) for group in groups)
+        self._families += bool(names)
+        if self._names and (is_last or self._families in _CHECKS) and not self._seems_simple():
+            raise ReadAgain
+        return groups
+
+    def _seems_simple(self) -> bool:
+        """A folder of targets promises one of controls, which may come much later."""
+        context, groups = self._context, companions.pair(self._names, self._context)
+        if not context.view_files and role_of(self._names[0].rpartition("/")[0]) == TARGET:
+            return False
+        return sum(len(x.sidecars) for x in groups) == self._paired and seems_simple(groups, self._names, context)
+
+
+def read_stream(plain: Decompressed, size: int | None, source: str, context: Context) -> Iterator[Sample | Skip]:
     stream, current, seen = ForwardReader(io.BufferedReader(plain, 2**16)), _Family(""), set[int]()
     previous: SampleFiles | None = None
     damage, decoder = None, Decoder(context.spec.encoding)
+    patterns, watch = companions.all_patterns(context), _Watch(context)
+    sample_of = functools.partial(members.to_sample, context=context, decoder=decoder, find=_read_again)
     try:
         for entry in tar.entries(stream.read_at):
             if is_junk(entry.name):
                 continue
             name = tidy(entry.name)
-            family = companions.sample_family(name, context)
-            if entry.link or companions.lies_apart(name, context):
+            family = companions.sample_family(name, patterns)
+            if entry.link or needs_all_names(name, source, patterns, context):
                 raise ReadAgain
             if family != current.name:
                 # A join may find an image by its name alone, so it must know of namesakes in other folders.
                 mark = hash(family.rpartition("/")[2] if context.is_joined else family)
-                if mark in seen or may_describe_images(name):
+                if mark in seen:
                     raise ReadAgain
                 seen.add(mark)
-                for previous in companions.pair(current.names, context):
-                    progress = plain.consumed / size if size else 0
-                    yield members.to_sample(previous, current.read, context, decoder, progress)
+                for previous in watch.pair(current.names):
+                    yield sample_of(previous, current.read, progress=plain.consumed / size if size else 0)
                 current = _Family(family)
             current.add(name, entry, stream, context)
     except SourceError as error:
@@ -78,11 +120,11 @@ def read_stream(plain: Decompressed, size: int | None, context: Context) -> Iter
             plain.check_rest()
         if isinstance(error, tar.Zeroed) and current.names:
             current.contents[-1] = Rejected("damaged", f"the source ends inside {current.names[-1]}")
-    for group in companions.pair(current.names, context):
+    for group in watch.pair(current.names, is_last=not damage):
         whole = not damage or (previous is not None and group.sidecars.keys() >= previous.sidecars.keys())
         if not whole:
             group = cut_off(group)
-        yield members.to_sample(group, current.read, context, decoder, 1.0)
+        yield sample_of(group, current.read, progress=1.0)
     if damage:
         raise damage
 

@@ -9,15 +9,15 @@ from typing import Any
 
 from wdsprep.errors import NotDamage, Rejected, describe
 from wdsprep.records import Sample, Skip, Unit, Version
-from wdsprep.sources import members
+from wdsprep.sources.arranging import companions
+from wdsprep.sources.arranging.files import Files
 from wdsprep.sources.base import Context, Listing, Source, Tree
+from wdsprep.sources.confined import LocalFiles
 from wdsprep.sources.finding import patterns
-from wdsprep.sources.names import is_image
 from wdsprep.sources.packing import unpack
 from wdsprep.sources.trees import catalog
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.prefetch import ahead
-from wdsprep.text import Decoder
 
 _REMOTE_THREADS = 16
 
@@ -30,7 +30,7 @@ class FolderAccess:
 
 def _describe_file(tree: Tree, name: str) -> tuple[Any, Any]:
     """Its name, size and stamp; and for a remote file, its location and its public name."""
-    if file := tree.files[name]:
+    if file := tree.files.get(name):
         return [name, file.size, file.stamp.text], [file.location, file.name]
     try:
         status = os.stat(f"{tree.root.location}/{name}")
@@ -40,14 +40,15 @@ def _describe_file(tree: Tree, name: str) -> tuple[Any, Any]:
 
 
 def _with_folders_beside(tree: Tree, context: Context) -> Tree:
-    """A view's folder may lie beside the source, and not in it. Its files are then listed as if they did."""
+    """A pattern's folder may lie beside the source or elsewhere, and not in it. Its files are listed as if it did."""
     files, root = dict(tree.files), tree.root.location
-    for folder in (file for file in context.view_files if file.endswith("/") and tree.root.is_local):
+    for pattern in companions.all_patterns(context) if tree.root.is_local else ():
+        folder = pattern.folder
         place = os.path.normpath(os.path.join(root if folder.startswith("../") else os.path.dirname(root), folder))
-        if place != root and os.path.isdir(place) and not any(f"/{folder}" in f"/{name}" for name in tree.files):
-            images = filter(is_image, patterns.walk(place, context.out))
-            files |= {folder + name: File.local(f"{place}/{name}") for name in images}
-    return Tree(tree.root, files)
+        if folder and place != root and os.path.isdir(place) and not any(f"/{folder}" in f"/{x}" for x in tree.files):
+            names = (name for name in patterns.walk(place, context.out) if pattern.stem(folder + name))
+            files |= {folder + name: File.local(f"{place}/{name}") for name in names}
+    return dataclasses.replace(tree, files=files)
 
 
 def _read_local(root: str, name: str, size: int, modified: int) -> bytes:
@@ -62,7 +63,7 @@ def _read_file(root: str, context: Context, content: Any, remote: Any) -> bytes:
     name, size, stamp = content
     if size is None:
         raise Rejected("broken_link", f"{name} points nowhere")
-    members.check_size(name, size, context)
+    context.check_size(name, size)
     try:
         if not remote:
             return _read_local(root, name, size, stamp)
@@ -91,8 +92,10 @@ class Folders(Source[FolderAccess]):
 
     def list_units(self, found: Tree, context: Context, listing: Listing) -> None:
         found = _with_folders_beside(found, context)
-        contents = catalog.Catalog(found.name, found.files, lambda name: found.file(name).open(), context, listing)
-        contents.add_units(
+        files = Files(found.name, sorted(found.files), lambda name: found.file(name).open(), table=found.table)
+        if found.root.is_local:
+            files.folder, files.local = found.root.location, LocalFiles([found.root.location], context)
+        catalog.Catalog(files, context, listing).add_units(
             "folder",
             functools.partial(_describe_file, found),
             functools.partial(FolderAccess, found.root.location),
@@ -106,14 +109,12 @@ class Folders(Source[FolderAccess]):
         return access.root.startswith("/")
 
     def read(self, unit: Unit, access: FolderAccess, context: Context) -> Iterator[Sample | Skip]:
-        rows, read_file = unpack(access.rows), functools.partial(_read_file, access.root, context)
-        decoder = Decoder(context.spec.encoding)
-
-        def sample(number: int) -> Sample | Skip:
-            return catalog.to_sample(rows[number], read_file, context, decoder, (number + 1) / len(rows))
-
+        read_file = functools.partial(_read_file, access.root, context)
+        find = LocalFiles([access.root] * self.is_local(access), context).find
+        rows = catalog.UnitRows(unpack(access.rows), read_file, find, context)
+        numbers = range(len(rows.rows))
         if self.is_local(access):
-            yield from map(sample, range(len(rows)))
+            yield from map(rows.sample, numbers)
             return
-        for _, call in ahead(lambda n: _with_images_fetched(sample(n), context), range(len(rows)), _REMOTE_THREADS):
+        for _, call in ahead(lambda n: _with_images_fetched(rows.sample(n), context), numbers, _REMOTE_THREADS):
             yield call.result()

@@ -1,6 +1,7 @@
 """Zips of images. Each unit carries its members' places, so no worker reads the whole directory."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import struct
@@ -11,16 +12,16 @@ from typing import Any, BinaryIO
 
 from wdsprep.errors import Rejected, UsageError, describe
 from wdsprep.records import Sample, Skip, Unit
-from wdsprep.sources import members
+from wdsprep.sources.arranging import companions
+from wdsprep.sources.arranging.files import Files, finder
 from wdsprep.sources.base import Context, Listing, Source
 from wdsprep.sources.finding import patterns
-from wdsprep.sources.kinds import without_archive_suffix
-from wdsprep.sources.names import is_image, is_junk, tidy
+from wdsprep.sources.finding.detect import has_pictures
+from wdsprep.sources.names import is_junk, tidy
 from wdsprep.sources.packing import unpack
 from wdsprep.sources.trees import catalog
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.archives import ZIP_DAMAGE, open_zip
-from wdsprep.text import Decoder
 
 
 def _name(info: zipfile.ZipInfo, encoding: str | None) -> str:
@@ -34,6 +35,7 @@ def _name(info: zipfile.ZipInfo, encoding: str | None) -> str:
 @dataclass(frozen=True, slots=True)
 class ZipAccess:
     file: File
+    outer: str  # the folder that holds all its files, which their names leave out
     rows: str  # packed
 
 
@@ -58,6 +60,10 @@ def _outer_folder(paths: Collection[str]) -> str:
     return starts.pop() if len(starts) == 1 and all("/" in path for path in paths) else ""
 
 
+def _describe(path: str, info: zipfile.ZipInfo) -> tuple[Any, Any]:
+    return [path, info.file_size, info.CRC], [info.header_offset, info.compress_type, info.compress_size]
+
+
 def _read_member(handle: BinaryIO, content: Any, place: Any) -> bytes:
     info = zipfile.ZipInfo()
     name, info.file_size, info.CRC = content
@@ -78,12 +84,14 @@ class Zips(Source[ZipAccess]):
     def list_units(self, found: File, context: Context, listing: Listing) -> str | None:
         with open_zip(found) as archive:
             infos = _files(archive, found.name, context.spec.encoding)
-            has_images = any(is_image(path, context.spec.image) for path in infos)
+            has_images = has_pictures(infos, context)
             if not context.spec.kind and _holds_coco_annotations(infos, has_images, context):
                 return "coco"
             if not has_images:
                 raise UsageError(f"{found.name} holds no images; found {patterns.summarize(infos)}")
             outer = _outer_folder(infos)
+            if any(pattern.folder.startswith(outer) for pattern in companions.all_patterns(context)):
+                outer = ""  # a reference speaks of it
             if found.name in listing.planned_class_sources and outer.rstrip("/") in listing.planned_classes:
                 outer = ""  # it is the only class that is left
             infos = {path.removeprefix(outer): info for path, info in infos.items()}
@@ -91,26 +99,22 @@ class Zips(Source[ZipAccess]):
             def open_member(path: str) -> Any:
                 return io.BufferedReader(archive.open(infos[path]))
 
-            def describe_member(path: str) -> tuple[Any, Any]:
-                info = infos[path]
-                return [path, info.file_size, info.CRC], [info.header_offset, info.compress_type, info.compress_size]
-
-            folders = outer.rstrip("/"), without_archive_suffix(found.name).rpartition("/")[2]
-            contents = catalog.Catalog(found.name, infos, open_member, context, listing, folders)
+            files = Files(found.name, sorted(infos), open_member, folder=outer.rstrip("/"), beside=listing.beside)
+            contents = catalog.Catalog(files, context, listing)
             # The numbered folders of a zip with a dataset.json are no classes either.
-            class_folders = context.spec.class_folders is True and not contents.has_list_of_labels
-            contents.add_units("zip", describe_member, functools.partial(ZipAccess, found), class_folders)
+            class_folders = context.spec.class_folders in (True, "sorted") and not contents.has_list_of_labels
+            access = functools.partial(ZipAccess, found, outer)
+            contents.add_units("zip", lambda path: _describe(path, infos[path]), access, class_folders)
         return None
 
     def file_of(self, access: ZipAccess) -> File:
         return access.file
 
     def read(self, unit: Unit, access: ZipAccess, context: Context) -> Iterator[Sample | Skip]:
-        rows, decoder = unpack(access.rows), Decoder(context.spec.encoding)
         fetched: dict[int, bytes] = {}  # the current sample's members, by offset
 
         def read_member(content: Any, place: Any) -> bytes:
-            members.check_size(content[0], content[1], context)
+            context.check_size(content[0], content[1])
             if place[0] in fetched:
                 return fetched[place[0]]
             return _read_member(handle, content, place)
@@ -122,8 +126,24 @@ class Zips(Source[ZipAccess]):
                 with contextlib.suppress(Rejected):
                     fetched[place[0]] = read_member(content, place)
 
+        @functools.cache
+        def directory() -> tuple[Files, list[zipfile.ZipInfo]]:
+            with open_zip(access.file) as archive:
+                infos = _files(archive, access.file.name, context.spec.encoding)
+            names = [name.removeprefix(access.outer) for name in infos]
+            return Files(unit.source, names, folder=access.outer[:-1]), list(infos.values())
+
+        def read_at(position: int) -> bytes:
+            files, infos = directory()
+            return read_member(*_describe(files.names[position], infos[position]))
+
+        find = finder(lambda: directory()[0], read_at, context)
+        rows = catalog.UnitRows(unpack(access.rows), read_member, find, context)
         with access.file.open() as handle:
-            for number, row in enumerate(rows, 1):
+            for number, row in enumerate(rows.rows):
                 if not access.file.is_local:
                     fetch_in_order(catalog.Listed(*row[0]), row[1])
-                yield catalog.to_sample(row, read_member, context, decoder, number / len(rows))
+                sample = rows.sample(number)
+                if context.is_joined and access.outer and isinstance(sample, Sample):
+                    sample = dataclasses.replace(sample, earlier_keys=[access.outer + sample.key])
+                yield sample

@@ -13,9 +13,14 @@ import pyarrow.parquet
 import xxhash
 
 from wdsprep.dataset import layout
-from wdsprep.records import Sample, Unit, as_captions
+from wdsprep.dataset.fields import cell
+from wdsprep.records import Sample, Unit
 from wdsprep.sources import fields
+from wdsprep.sources.base import Context
+from wdsprep.sources.choosing import choose
+from wdsprep.sources.confined import LocalFiles
 from wdsprep.sources.packing import pack, unpack
+from wdsprep.sources.references import path_of
 from wdsprep.sources.tables.table import Row, Table, open_parquet, parquet_rows
 from wdsprep.storage import Folder
 from wdsprep.storage.addresses import fingerprint, without_credentials
@@ -30,8 +35,7 @@ class Slice:
 
     file: File  # parquet: the list itself, or a text list's copy
     is_copy: bool
-    url: str  # this and the next are columns
-    caption: str | None
+    url: str  # a reference
     repeats: str  # packed: for each row, how many earlier ones have its URL
     addresses: str  # packed: for each row of a copy, its URL if that has credentials, which the copy lacks
 
@@ -64,7 +68,7 @@ class ListSurvey:
 
 
 def _address(row: Row, column: str) -> str:
-    return (fields.first_text(row, column, ()) or "").strip()
+    return (path_of(column, lambda name: fields.first_text(cell(row, name))) or "").strip()
 
 
 def _earlier_equals(values: np.ndarray) -> np.ndarray:
@@ -118,7 +122,7 @@ def survey_list(
     if not lacks_copy and (stored := raw.read(survey_name)):
         survey = ListSurvey(**json.loads(stored))
     else:
-        rows: Iterator[Row] = itertools.islice(table.rows([column]), most)
+        rows: Iterator[Row] = itertools.islice(table.rows([column] if column in table.columns else None), most)
         survey = _survey(_copying(rows, source, raw, copy_name) if lacks_copy else rows, column, is_text)
         source.check_unchanged()
         if not survey.addresses:
@@ -139,23 +143,25 @@ def _rows(part: Slice, start: int, stop: int) -> Iterator[Row]:
             yield json.loads(row["row"]) if part.is_copy else row
 
 
-def read_links(unit: Unit, part: Slice) -> list[Link]:
+def read_links(unit: Unit, part: Slice, context: Context) -> list[Link]:
+    """Their labels are left for later, since a bad one only costs its own row."""
     start, stop = unit.span or (0, 0)
     repeats, addresses = unpack(part.repeats), unpack(part.addresses)
+    without_labels, find = context.with_spec(label=None), LocalFiles([], context).find
     links, in_earlier_units = [], dict[str, int]()
     for position, row in enumerate(_rows(part, start, stop)):
         number, listed = f"{start + position:09d}", _address(row, part.url)
         url = without_credentials(listed)
-        caption = fields.first_text(row, part.caption, fields.CAPTION_NAMES)
         sample = Sample(
             key=number if unit.is_keyed_by_place else name_of(url),
-            captions=as_captions((caption or "") if part.caption else caption),
             url=url,
             meta=without_credentials(fields.as_json(row)),
             fields=row,
             progress=(position + 1) / (stop - start),
             occurrences=in_earlier_units.setdefault(url, repeats[position]),
             numbered=True,
+            find=find,
         )
+        sample = choose(sample, without_labels, row, finds_views=True)
         links.append(Link(number, (addresses and addresses[position]) or listed, sample))
     return links

@@ -5,11 +5,14 @@ import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from wdsprep.dataset.fields import cell
 from wdsprep.dataset.keys import base_name
 from wdsprep.errors import NotDamage, Rejected, missing_extra
 from wdsprep.records import MAIN, Sample, Skip, Unit, Version
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context, Listing, Source
+from wdsprep.sources.conventions import CAPTION_NAMES, URL_NAMES
+from wdsprep.sources.references import fields_in
 from wdsprep.sources.spec import PACING
 from wdsprep.sources.tables.table import column_origins, read_table
 from wdsprep.sources.tables.urls import reuse
@@ -79,10 +82,12 @@ def _ensure_download(unit: Unit, access: ListAccess, links: list[Link], context:
 
 def _with_image(sample: Sample, picture: Picture, data: bytes, label_column: str | None) -> Sample | Skip:
     try:
-        label = fields.as_label(fields.lookup(sample.fields, label_column) if label_column else None)
+        label = fields.as_label(cell(sample.fields, label_column) if label_column else None)
     except Rejected as rejected:
         return Skip(sample.key, rejected.reason, rejected.detail)
-    return dataclasses.replace(sample, images={MAIN: lambda: data}, label=label, original_size=picture.original_size)
+    return dataclasses.replace(
+        sample, images={MAIN: lambda: data, **sample.images}, label=label, original_size=picture.original_size
+    )
 
 
 def _without_image(link: Link, done: Download, context: Context) -> Sample | Skip:
@@ -107,11 +112,10 @@ class UrlLists(Source[ListAccess]):
             return
         spec, raw, decoder = context.spec, open_folder(context.raw), Decoder(context.spec.encoding)
         with found.open() as handle:
-            table = read_table(
-                handle, found.name, [spec.url] if spec.url else fields.URL_NAMES, context.limits, decoder
-            )
-            url = table.column(spec.url, fields.URL_NAMES, "--url-col") or ""
-            caption = table.field(spec.caption, "--caption-col") or table.column(None, fields.CAPTION_NAMES)
+            table = read_table(handle, found.name, fields_in([spec.url]) or URL_NAMES, context.limits, decoder)
+            url = table.field(spec.url, "--url-col") or table.column(None, URL_NAMES, "--url-col") or ""
+            caption = table.field(spec.caption, None if context.is_joined else "--caption-col")
+            caption = caption or table.column(None, CAPTION_NAMES)
             label = table.field(spec.label, "--set source.label=COLUMN")
             if importlib.util.find_spec("img2dataset") is None:
                 raise missing_extra("a URL list", "img2dataset", "urls")
@@ -131,17 +135,17 @@ class UrlLists(Source[ListAccess]):
             reuse.note_version(raw, series, download_name(planned))
         index, spans = reuse.index_other_versions(raw, series, name), spec.spans(survey.count)
         for (start, stop), notes in zip(spans, survey.cut(spans), strict=True):
-            access = ListAccess(Slice(file, not table.parquet, url, caption, *notes), label, name, series, index)
+            access = ListAccess(Slice(file, not table.parquet, url, *notes), label, name, series, index)
             listing.units.append(Unit("urls", found.name, found.version, (start, stop), stop - start, access=access))
 
     def file_of(self, access: ListAccess) -> File:
         return access.rows.file
 
     def fetch(self, unit: Unit, access: ListAccess, context: Context) -> Download:
-        return _ensure_download(unit, access, read_links(unit, access.rows), context)
+        return _ensure_download(unit, access, read_links(unit, access.rows, context), context)
 
     def read(self, unit: Unit, access: ListAccess, context: Context) -> Iterator[Sample | Skip]:
-        links = read_links(unit, access.rows)
+        links = read_links(unit, access.rows, context)
         done = _ensure_download(unit, access, links, context)
         with PictureReader(open_folder(context.raw)) as reader:
             for link in links:

@@ -1,11 +1,19 @@
 """Pairs the files of a tar, a zip or a folder by their names. `companions.py` adds those that are named otherwise."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from wdsprep.sources.names import family, is_image, prefixes, split_suffix
-from wdsprep.sources.remarks import REPEATS
+from wdsprep.sources.names import family, prefixes, split_suffix
+from wdsprep.sources.spec import SourceSpec
+
+
+@dataclass(slots=True)
+class TableRow:
+    meta: str  # its cells, as JSON
+    caption: str | None = None  # this and the label are part of a unit's version
+    label: Any = None
 
 
 @dataclass(slots=True)
@@ -17,23 +25,35 @@ class SampleFiles:
     sidecars: dict[str, int] = field(default_factory=dict)  # by suffix, or by `picture_name`
     problem: tuple[str, str] | None = None
     strays: tuple[int, ...] = ()  # with no image, all its files
-    remarks: dict[str, str] | None = None
     has_namesake: bool = False
+    row: TableRow | None = None
+    lacking: dict[str, tuple[str, str]] | None = None  # the views whose files its row names in vain, and why
+    repeats: tuple[int, str] | None = None  # see repeats.py
 
-    def remark(self, name: str, example: str) -> None:
-        self.remarks = {name: example} | (self.remarks or {})
+    @property
+    def folder(self) -> str:
+        return self.key.rpartition("/")[0]
+
+    def caption_file(self, spec: SourceSpec) -> int | None:
+        """The position of the file beside the picture that may hold its caption."""
+        if not self.sidecars:
+            return None
+        return next((self.sidecars[x] for x in (*spec.caption_files, "json") if x in self.sidecars), None)
+
+    def has_caption_file(self, spec: SourceSpec) -> bool:
+        return self.caption_file(spec) is not None
 
 
-def _pair_family(names: Sequence[str], positions: list[int], chosen: str | None) -> list[SampleFiles]:
+def _pair_family(names: Sequence[str], positions: list[int], mains: Container[int]) -> list[SampleFiles]:
+    if len(positions) == 1 and positions[0] in mains:
+        return [SampleFiles(names[positions[0]].rpartition(".")[0], positions[0])]
     images: list[SampleFiles] = []
     owners: dict[str, list[SampleFiles]] = defaultdict(list)
     others: dict[str, list[int]] = defaultdict(list)
     for position in positions:
         name = names[position]
-        if is_image(name, chosen):
+        if position in mains:
             images.append(group := SampleFiles(name.rpartition(".")[0], position))
-            if any(names[other.first] == name for other in owners[name]):
-                group.remark(REPEATS, name)
             owners[name].append(group)
             owners[group.key].append(group)
         else:
@@ -77,9 +97,9 @@ def _pair_family(names: Sequence[str], positions: list[int], chosen: str | None)
     return [*images, *orphans.values()]
 
 
-def pair_by_name(names: Sequence[str], positions: Iterable[int], chosen: str | None) -> list[SampleFiles]:
-    """The samples that the files at these positions make. `chosen` is the images' suffix."""
+def pair_by_name(names: Sequence[str], positions: Iterable[int], mains: Container[int]) -> list[SampleFiles]:
+    """The samples that the files at these positions make. `mains` are those of the main pictures."""
     families: dict[str, list[int]] = defaultdict(list)
     for position in positions:
         families[family(names[position])].append(position)
-    return [group for members in families.values() for group in _pair_family(names, members, chosen)]
+    return [group for members in families.values() for group in _pair_family(names, members, mains)]

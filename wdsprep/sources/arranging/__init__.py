@@ -1,0 +1,64 @@
+"""From the loose files of a folder, a zip or a tar to rows.
+
+names --pairing, companions--> a picture with its files --tables--> rows --suspects--> a stop if they do not add up
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from wdsprep.records import Account, picture_name
+from wdsprep.sources.arranging import repeats, suspects
+from wdsprep.sources.arranging.account import account_for
+from wdsprep.sources.arranging.files import Files
+from wdsprep.sources.arranging.pairing import SampleFiles
+from wdsprep.sources.arranging.rows import Rows
+from wdsprep.sources.arranging.tables import may_be_a_table
+from wdsprep.sources.base import Context
+from wdsprep.sources.splits import choose_split, split_folders
+
+
+@dataclass
+class Arrangement:
+    groups: list[SampleFiles]  # in the order of their pictures. Some have a problem, and become skips.
+    absent: list[SampleFiles]  # the rows whose pictures are not there
+    tables: list[str]  # the names of those that are read
+    account: Account
+
+
+def _of_the_chosen_split(
+    groups: list[SampleFiles], files: Files, context: Context
+) -> tuple[list[SampleFiles], set[str]]:
+    """Also the folders that hold their pictures."""
+    folders = {group.folder for group in groups if not group.problem}
+    if not (splits := split_folders(folders)):
+        return groups, folders
+    is_wanted = choose_split(splits, files.source, context)
+    return [group for group in groups if is_wanted(group.folder)], set(filter(is_wanted, folders))
+
+
+def arrange(files: Files, context: Context) -> Arrangement:
+    """Raises UsageError if the files seem to be meant otherwise than the recipe would read them."""
+    rows = Rows(files, context)
+    groups, held = _of_the_chosen_split(rows.groups, files, context)
+    folders = repeats.by_folder(held, files.source, context)
+    for group in groups if folders else ():
+        group.repeats = folders.get(group.folder)
+    unnamed = [x for x in groups if not x.row] if rows.tables else groups
+    suspects.check(unnamed, files.names, files.source, context)
+    account = account_for(groups, files.names, rows.tables, context)
+    account.unread = suspects.unread_captions(groups, files.names, context) or rows.unread
+    return Arrangement(groups, rows.absent, rows.tables, account)
+
+
+def seems_simple(groups: Sequence[SampleFiles], names: Sequence[str], context: Context) -> bool:
+    """For the start of a stream: whether these pairs of its files are what `arrange` would give."""
+    if len(set(split_folders({group.folder for group in groups}).values())) > 1 - bool(context.spec.splits):
+        return False
+    strays = [names[at] for group in groups for at in group.strays]
+    has_captions = any(group.has_caption_file(context.spec) for group in groups)
+    if any(map(may_be_a_table, strays)) and not (has_captions or context.is_joined):
+        return False
+    views = set(map(picture_name, context.view_files))
+    if any("json" in group.sidecars and not views <= group.sidecars.keys() for group in groups[:1]):
+        return False  # its fields may name them
+    return not (suspects.find(groups, names, context) or suspects.unread_captions(groups, names, context))

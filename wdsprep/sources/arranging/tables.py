@@ -1,0 +1,118 @@
+"""Reads one table that may name a source's pictures, and tells which of its columns do."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from wdsprep.dataset.fields import cell, has_cell
+from wdsprep.errors import UsageError
+from wdsprep.sources import fields, references
+from wdsprep.sources.base import Context
+from wdsprep.sources.conventions import CAPTION_NAMES, FILE_NAMES, INSTRUCTION_NAMES
+from wdsprep.sources.names import is_image
+from wdsprep.sources.roles import main_column
+from wdsprep.sources.tables import coco_format
+from wdsprep.sources.tables.table import Row, Table, read_table
+from wdsprep.storage.addresses import is_url
+from wdsprep.text import Decoder
+
+_ROWS_TO_LOOK_AT = 1000
+_TABLE = re.compile(r".*\.(csv|tsv|jsonl|json|parquet|xlsx)|(captions|metadata)\.txt")
+_BOOKKEEPING = re.compile(r"(dataset(_infos?)?|state|\d+(_stats)?|(instances|person_keypoints|panoptic)_\w+)\.\w+")
+
+
+def base_name(path: str) -> str:
+    return path.rpartition("/")[2].lower()
+
+
+def may_be_a_table(path: str) -> bool:
+    return bool(_TABLE.fullmatch(base_name(path))) and not _BOOKKEEPING.fullmatch(base_name(path))
+
+
+def _is_a_path(value: Any) -> bool:
+    return isinstance(value, str) and is_image(value.strip()) and not is_url(value.strip())
+
+
+def text_in(row: Row) -> Callable[[str], str | None]:
+    return lambda name: fields.first_text(cell(row, name))
+
+
+@dataclass
+class PictureTable:
+    name: str
+    columns: list[str]
+    first: list[Row]
+    rest: Iterator[Row]
+
+    @classmethod
+    def read(cls, handle: BinaryIO, name: str, context: Context) -> "PictureTable":
+        if name.lower().endswith(".json") and coco_format.is_coco(handle.peek(2**14)):  # type: ignore[attr-defined]
+            table = Table(name, ["file_name", "captions"], coco_format.rows(handle, name, context))
+        else:
+            named = references.fields_in([context.spec.image, *context.view_files, context.spec.caption])
+            keys = [*FILE_NAMES, *named, *CAPTION_NAMES, *INSTRUCTION_NAMES]
+            table = read_table(handle, name, keys, context.limits, Decoder(context.spec.encoding))
+        rows = table.rows()
+        return cls(name, table.columns, list(itertools.islice(rows, _ROWS_TO_LOOK_AT)), rows)
+
+    def rows(self) -> Iterator[Row]:
+        return itertools.chain(self.first, self.rest)
+
+    def has(self, reference: str | None) -> bool:
+        """Whether its rows can fill the reference in."""
+        names = references.fields_in([reference])
+        return bool(names) and all(
+            any(has_cell(row, x) or has_cell(row, f"{x}_file_name") for row in self.first) for x in names
+        )
+
+    @functools.cached_property
+    def picture_columns(self) -> list[str]:
+        """As references. A column of lists has one for each place."""
+        found: dict[str, None] = {}
+        for row in self.first:
+            for column, value in row.items():
+                if isinstance(value := fields.parsed(value), list):
+                    found |= {f"{column}.{at}": None for at, entry in enumerate(value) if _is_a_path(entry)}
+                elif _is_a_path(value):
+                    found[column] = None
+        usual = fields.among(dict.fromkeys(self.columns), FILE_NAMES)  # its paths may lack their suffixes
+        return _without_twins(list(dict.fromkeys([*usual[:1], *found])), self.first)
+
+    def names_files(self, context: Context) -> bool:
+        """And not URLs."""
+        named = [context.spec.image] if context.spec.image else self.picture_columns
+        return any(_is_a_path(references.path_of(x, text_in(row))) for x in named for row in self.first)
+
+    def main(self, context: Context) -> str | None:
+        """The reference that gives each row's picture."""
+        if any(map(_is_a_path, self.columns)):
+            raise UsageError(f"{self.name} has no header; add a first line such as file_name,text")
+        columns, chosen = self.picture_columns, context.spec.image
+        if chosen and not self.has(chosen):
+            pattern = references.picture_pattern(chosen)
+            fitting = [x for x in columns if pattern and any(pattern.stem(text_in(y)(x) or "") for y in self.first)]
+            columns, context = fitting or columns, context.with_spec(image=None)
+        return main_column(
+            self.name, columns, next(iter(fields.among(dict.fromkeys(columns), FILE_NAMES)), None), context
+        )
+
+    def has_captions(self, context: Context) -> bool:
+        """Or sentences under another name, which the user is then asked about."""
+        spec = context.spec
+        if any(map(self.has, (spec.caption, *spec.caption_names, spec.caption_template))):
+            return True
+        has_usual = fields.among(dict.fromkeys(self.columns), (*CAPTION_NAMES, *INSTRUCTION_NAMES))
+        return bool(has_usual) or any(map(fields.like_captions, self.first[:20]))
+
+
+def _without_twins(columns: list[str], rows: list[Row]) -> list[str]:
+    """`file_name` and `path` often name the same file, with more or fewer of its folders."""
+
+    def are_twins(one: str, other: str) -> bool:
+        pairs = (sorted((f"/{text_in(row)(one)}", f"/{text_in(row)(other)}"), key=len) for row in rows)
+        return all(longer.endswith(shorter) for shorter, longer in pairs)
+
+    return [x for number, x in enumerate(columns) if not any(are_twins(x, other) for other in columns[:number])]

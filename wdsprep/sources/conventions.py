@@ -1,0 +1,63 @@
+"""The names that people and other tools usually give things. They are the defaults of the references."""
+
+import re
+
+# Fields and columns, the likeliest first.
+CAPTION_NAMES = ("caption", "text", "txt", "captions", "prompt")
+INSTRUCTION_NAMES = ("edit_prompt", "instruction", "edit_instruction", "instruction_list", "edited_prompt_list")
+FILE_NAMES = (
+    *("file_name", "filename", "image_file_name", "file", "path", "image", "image_file", "image_path"),
+    *("image_name", "file_path", "filepath", "img"),
+)
+URL_NAMES = ("url", "image_url", "img_url", "link")
+LIST_OF_TAGS = re.compile(r"tag|keyword|label|word|object|attribute|categor", re.IGNORECASE)
+LIST_OF_CAPTIONS = re.compile(r"(caption|text|prompt|sentence|instruction|description)(s|_list)", re.IGNORECASE)
+
+# Files.
+CAPTION_SUFFIXES = ("txt", "caption", "text")
+OTHER_CAPTION_SUFFIXES = ("tags", "tag", "cap", "prompt", "desc")  # they are read only if the user names them
+CAPTION_FOLDER = re.compile(r"(^|/)(captions?|texts?|txt|prompts)/", re.IGNORECASE)
+MASK_ENDING = re.compile(r"[-_.]mask(label)?$", re.IGNORECASE)
+MASK_FOLDER = re.compile(r"(^|/)masks?/", re.IGNORECASE)
+IMAGE_FOLDERS = ("", "images/", "image/", "imgs/", "img/")
+REPEATS_FOLDER = re.compile(r"(\d+)_(.+)")  # kohya's `10_sks dog`
+REPEATS_PARENTS = ("img", "reg")
+
+# Tables. The `datasets` library's are always read, and others if they name the pictures and captions are missing.
+METADATA_TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
+CAPTION_TABLES = ("metadata.json", *(f"captions.{suffix}" for suffix in ("csv", "tsv", "jsonl", "json", "parquet")))
+ABOUT_CAPTIONS = re.compile(r"caption|metadata|prompt", re.IGNORECASE)
+
+# What a word in a folder's, a file's or a column's name says of a picture. The first row that has the word counts.
+MASK, MAP, TARGET, CONTROL, PLAIN = "mask", "map", "target", "control", "plain"
+_ROLES = {
+    MASK: "mask masks masklabel",
+    MAP: "depth canny pose openpose seg segmentation normals lineart",
+    TARGET: "target targets tgt edited output outputs out end after result results gt hr",
+    CONTROL: "control controls ctrl condition conditioning cond condlabel source sources src input inputs in start "
+    "before original originals orig ref refs reference references edit lr",
+    PLAIN: "image images img imgs photo photos file name path train data",
+}
+_SPLITS = {"train": "train training", "val": "val valid validation dev eval", "test": "test testing"}
+_ROLE_OF = {word: role for role, words in _ROLES.items() for word in words.split()}
+_SPLIT_OF = {word: split for split, words in _SPLITS.items() for word in words.split()}
+
+
+def _words(name: str) -> list[str]:
+    return re.findall("[a-z]+", name.lower())
+
+
+def role_of(name: str) -> str | None:
+    """Of `control_2`, `edited_image` and so on. None if its words say nothing, and PLAIN if it has none."""
+    roles = {_ROLE_OF.get(word) for word in _words(name)}
+    return next((role for role in (MASK, MAP, TARGET, CONTROL) if role in roles), None if None in roles else PLAIN)
+
+
+def split_in(name: str) -> str | None:
+    """The split that a file's path speaks of, as `data/train-00000.parquet` does. The last word counts."""
+    return next((_SPLIT_OF[word] for word in reversed(_words(name)) if word in _SPLIT_OF), None)
+
+
+def split_named(folder: str) -> str | None:
+    """The split of a folder that is named for nothing else, as `val2017` is."""
+    return split_in(folder) if re.fullmatch(r"[a-zA-Z]+[-_]?\d*", folder) else None

@@ -1,0 +1,110 @@
+"""The card of a Hub dataset, its README.md, says which files make its configs and their splits."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from wdsprep.errors import SourceError, UsageError
+from wdsprep.sources.base import Context, Tree
+from wdsprep.sources.conventions import split_in
+from wdsprep.sources.kinds import kind_by_name
+from wdsprep.sources.names import is_image
+from wdsprep.sources.splits import ALL, choose_split
+from wdsprep.storage.streams.compression import read_whole
+
+_CARD = "README.md"
+
+
+def _text(tree: Tree, context: Context) -> str:
+    """Empty if it cannot be had, since a folder's data does not depend on its README."""
+    with contextlib.suppress(OSError, UsageError), tree.file(_CARD).open() as handle:
+        return read_whole(handle, _CARD, context.limits).decode("utf-8-sig", "replace")
+    return ""
+
+
+def _configs(card: str, where: str) -> list[dict[str, Any]]:
+    header = re.match(r"\s*---\s*\n(.*?)\n---", card, re.DOTALL)
+    if not (header and "configs" in header[1]):
+        return []
+    import yaml
+
+    try:
+        configs = yaml.safe_load(header[1]).get("configs")
+    except (yaml.YAMLError, AttributeError, RecursionError):
+        raise SourceError(f"the header of {where} is not valid YAML; mend it, or name the data's folder") from None
+    return [x for x in configs if isinstance(x, dict)] if isinstance(configs, list) else []
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _globs(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each with its split, if the card gives one."""
+    folder = f"{config['data_dir']}/".removeprefix("./").replace("//", "/") if config.get("data_dir") else ""
+    for entry in _as_list(config.get("data_files") or "**"):
+        split, paths = (entry.get("split"), entry.get("path")) if isinstance(entry, dict) else (None, entry)
+        yield from ((folder + str(path).removeprefix("./"), str(split or "")) for path in _as_list(paths))
+
+
+def _default(configs: list[dict[str, Any]], source: str) -> dict[str, Any]:
+    defaults = [x for x in configs if x.get("default")] or [x for x in configs if x.get("config_name") == "default"]
+    if defaults or len(configs) == 1:
+        return (defaults or configs)[0]
+    raise UsageError(
+        f"{source} holds the configs {', '.join(str(x.get('config_name')) for x in configs[:20])}, and none is its "
+        f"default. Name the files of one, as in '{source}/{next(_globs(configs[0]))[0]}'. "
+        f"To mix them, add --set source.splits={ALL}"
+    )
+
+
+def _is_data(name: str) -> bool:
+    return is_image(name) or kind_by_name(name) is not None
+
+
+def _of_config(tree: Tree, config: dict[str, Any], context: Context) -> set[str]:
+    """The files to read. A config that lists only tables leaves the pictures to them."""
+    from fsspec.utils import glob_translate
+
+    splits: dict[str, str] = {}
+    for glob, split in _globs(config):
+        matches = re.compile(glob_translate(re.sub(r"(?<!^)(?<!/)\*\*|\*\*(?![/$])(?=.)", "*", glob))).match
+        splits |= dict.fromkeys(filter(matches, tree.files), split_in(split) or split)
+    if not splits:  # the card is of another version, or only some of the files were copied
+        return set(tree.files)
+    is_wanted = choose_split({name: x for name, x in splits.items() if x}, tree.name, context)
+    kinds = {"picture" if is_image(name) else kind_by_name(name) for name in splits}
+
+    def is_for_the_card_to_say(name: str) -> bool:
+        if is_image(name):
+            return "urls" not in kinds or "picture" in kinds
+        return _is_data(name) and not ("picture" in kinds and name.startswith("metadata."))
+
+    return {x for x in tree.files if (x in splits and is_wanted(x)) or not (x in splits or is_for_the_card_to_say(x))}
+
+
+def _teasers(names: set[str], card: str) -> set[str]:
+    """The pictures of folders that hold only what the card shows."""
+    shown = {x for x in re.findall(r"[^\s\"'()<>=]+", card) if is_image(x)}
+    if not shown:
+        return set()
+    shown |= {"/".join(x.split("/")[start:]) for x in shown for start in range(x.count("/") + 1)}
+    pictures = list(filter(is_image, names))
+    with_others = {name.rpartition("/")[0] for name in pictures if name not in shown}
+    teasers = {
+        x for x in pictures if x.rpartition("/")[0] not in with_others and f"{x.rpartition('.')[0]}.txt" not in names
+    }
+    has_other_data = any(is_image(x) or kind_by_name(x) not in (None, "urls") for x in names - teasers)
+    return teasers if has_other_data else set()
+
+
+def as_its_card_says(tree: Tree, context: Context) -> Tree:
+    """Without the files of its other configs and splits, and the pictures that only illustrate the card."""
+    if _CARD not in tree.files or ALL in context.spec.splits:
+        return tree
+    card, names = _text(tree, context), set(tree.files)
+    if configs := _configs(card, f"{tree.name}/{_CARD}"):
+        names = _of_config(tree, _default(configs, tree.name), context)
+    names -= _teasers(names, card)
+    return Tree(tree.root, {name: file for name, file in tree.files.items() if name in names})
