@@ -35,7 +35,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--random-weights", action="store_true", help="the real architectures, with no download")
-    parser.add_argument("--against", default="HEAD", metavar="COMMIT", help="what the row `commit` compares with")
+    parser.add_argument("--against", metavar="COMMIT", help="what the rows `commit` and `folder` compare with")
+    parser.add_argument("--files", type=int, default=Setup.files, help="how many the row `folder` plans")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - {*ROWS, *SLOW_ROWS}:
         parser.error(f"no row named {unknown.pop()}")
@@ -48,6 +49,7 @@ def main() -> None:
             arguments.device,
             arguments.random_weights,
             arguments.against,
+            arguments.files,
         )
         for name in arguments.rows or ROWS:
             row = importlib.import_module(f"benchmarks.{name}")

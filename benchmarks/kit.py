@@ -5,12 +5,15 @@ import contextlib
 import functools
 import io
 import itertools
+import json
 import multiprocessing
 import os
 import re
 import statistics
 import subprocess
+import sys
 import tarfile
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -37,7 +40,8 @@ class Setup:
     rounds: int
     device: str
     random_weights: bool
-    against: str = "HEAD"  # the commit for the row `commit`
+    against: str | None = None  # the commit that the rows `commit` and `folder` compare with
+    files: int = 1_000_000  # in the row `folder`
 
     @functools.cached_property
     def photos(self) -> list[bytes]:
@@ -86,10 +90,19 @@ def plain_pixels(data: bytes, to_srgb: bool = False) -> Any:
 
 def code_of(commit: str, scratch: Path) -> Path:
     """A folder with the project as it was at that commit."""
-    (folder := scratch / commit).mkdir()
+    folder = Path(tempfile.mkdtemp(dir=scratch))
     archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return folder
+
+
+def result_in(code: Path, row: str, call: str) -> Any:
+    """Evaluates `call` with that code's own `row` and `kit`, wherever they lie in it. The result travels as JSON."""
+    (file,) = [*code.glob(f"benchmarks/{row}.py"), *code.glob(f"*/bench/{row}.py")]
+    package = ".".join(file.parent.relative_to(code).parts)
+    program = f"import json, pathlib; from {package} import kit, {row} as row; print(json.dumps({call}))"
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=code, env=os.environ | {"PYTHONPATH": ""})
+    return json.loads(output.splitlines()[-1])
 
 
 def _own_process() -> ProcessPoolExecutor:
