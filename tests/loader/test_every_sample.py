@@ -22,10 +22,11 @@ def test_an_order_of_every_sample_has_each_once_and_fills_from_its_bucket(shards
     assert len(order) == count_batches(totals, batch_size, every_sample=True)
     seen = []
     for bucket, picks in map(order.batch, range(len(order))):
-        assert len(picks) == batch_size
-        assert len({(pick.shard, pick.nth) for pick in picks}) == min(batch_size, totals[bucket])
-        assert all(pick.nth < shards[pick.shard][bucket] for pick in picks)
-        seen += [(bucket, pick.shard, pick.nth) for pick in picks if not pick.repeated]
+        samples = list(zip(picks.shards, picks.nths, strict=True))
+        assert len(samples) == batch_size
+        assert len(set(samples)) == min(batch_size, totals[bucket])
+        assert all(nth < shards[shard][bucket] for shard, nth in samples)
+        seen += [(bucket, *sample) for sample in samples[: batch_size - picks.fillers]]
     assert len(set(seen)) == len(seen) == totals.total()
 
 

@@ -31,7 +31,7 @@ def same(first, second):
 def test_an_epoch_holds_every_full_batch_and_no_sample_twice(shards, batch_size, window, seed):
     order = Order(shards, batch_size, window, None if seed is None else (seed, 0))
     batches = [order.batch(number) for number in range(len(order))]
-    picks = [(bucket, pick.shard, pick.nth) for bucket, batch in batches for pick in batch]
+    picks = [(bucket, *pick) for bucket, batch in batches for pick in zip(batch.shards, batch.nths, strict=True)]
     assert all(len(batch) == batch_size for _, batch in batches)
     assert len(set(picks)) == len(picks)
     assert all(0 <= nth < shards[shard][bucket] for bucket, shard, nth in picks)

@@ -45,7 +45,8 @@ def hold_downloads(site, send_range=lambda request, data: request.serve(data)):
 def test_without_shuffling_just_the_shards_of_a_ranks_batches_are_expected(shards, batch_size, window, data):
     order = Order(shards, batch_size, window, None)
     numbers = range(*sorted(data.draw(st.tuples(*[st.integers(0, len(order))] * 2))))
-    needed = {pick.shard for number in numbers for pick in order.batch(number)[1] if not pick.stray}
+    batches = [order.batch(number)[1] for number in numbers]
+    needed = {shard for picks in batches for shard in set(picks.shards) - picks.strays}
     assert {shard for each in range(10) for shard in order.shards_for(each, numbers)} == needed
 
 

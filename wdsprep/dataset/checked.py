@@ -6,7 +6,9 @@ A `row` is a sample's row of `TarIndex.table`, and a `place` is where a member's
 import hashlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from operator import add, itemgetter
+from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
@@ -17,6 +19,7 @@ from wdsprep.dataset.index import length_in
 from wdsprep.storage.tar import BLOCK
 
 ONE_READ_BYTES = 2**15  # a sample's members are read together, with whatever lies between, if they span no more
+_VIEW_FROM_BYTES = 2**10  # a smaller member is cheaper to copy than to make a view of
 _NPY_HEADER_BYTES = 512  # at most
 
 
@@ -46,28 +49,35 @@ def read_members(file: OpenFile, row: list[int], places: Sequence[int], first: i
     return [read_members(file, row, (place,), place, place)[0] for place in places]
 
 
-def read_many(descriptors: Sequence[int], rows: np.ndarray, places: Sequence[int]) -> list[list[memoryview]]:
+def _column_in(samples: list[Any], begins: list[int], sizes: list[int], checksums: list[int]) -> list[Any]:
+    """One member of each sample. It is a view if it is large."""
+    if sizes[0] >= _VIEW_FROM_BYTES:
+        samples = list(map(memoryview, samples))
+    packed: Iterable[Any]  # with their headers and padding
+    if begins.count(begins[0]) == sizes.count(sizes[0]) == len(samples):  # as with arrays of one shape
+        begin, end = begins[0], begins[0] + sizes[0]
+        packed = map(itemgetter(slice(begin - BLOCK, end + -end % BLOCK)), samples)
+        members = list(map(itemgetter(slice(begin, end)), samples))
+    else:
+        spans = list(zip(samples, begins, map(add, begins, sizes), strict=True))
+        packed = [sample[begin - BLOCK : end + -end % BLOCK] for sample, begin, end in spans]
+        members = [sample[begin:end] for sample, begin, end in spans]
+    if list(map(xxh3_64_intdigest, packed)) != checksums:
+        raise Mismatch
+    return members
+
+
+def read_many(descriptors: Iterable[int], rows: np.ndarray, places: Sequence[int]) -> list[list[bytes | memoryview]]:
     """`read_members` for many small samples, with a list for each place. Each sample takes one system call.
 
     Each step is done for all samples before the next, which is much faster than to take them one by one.
     """
-    fields = rows.T.astype(np.int64)
-    first, last = min(places), max(places)
+    fields, first, last = rows.T, min(places), max(places)
     starts = fields[first] - BLOCK
-    lengths = fields[last] + fields[last + 1] + BLOCK - starts  # the padding is less than a block
-    samples = [memoryview(data) for data in map(os.pread, descriptors, lengths.tolist(), starts.tolist())]
-
-    def cut(begins: np.ndarray, ends: np.ndarray) -> list[memoryview]:
-        return [sample[begin:end] for sample, begin, end in zip(samples, begins.tolist(), ends.tolist(), strict=True)]
-
-    columns = []
-    for place in places:
-        offsets = fields[place] - starts
-        stops = offsets + fields[place + 1]
-        if list(map(xxh3_64_intdigest, cut(offsets - BLOCK, stops + -stops % BLOCK))) != rows[:, place + 2].tolist():
-            raise Mismatch
-        columns.append(cut(offsets, stops))
-    return columns
+    begins = {place: fields[place] - starts for place in places}
+    lengths = begins[last] + fields[last + 1] + BLOCK  # the padding is less than a block
+    samples = list(map(os.pread, descriptors, lengths.tolist(), starts.tolist()))
+    return [_column_in(samples, begins[place].tolist(), *fields[place + 1 : place + 3].tolist()) for place in places]
 
 
 def peek_at_array(file: OpenFile, row: list[int], place: int) -> bytes:

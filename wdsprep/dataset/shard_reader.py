@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -30,11 +31,13 @@ class RawBatch(NamedTuple):
     columns: list[list[Fetched]]  # for each name that was asked for: one member of each sample
 
 
-class _Part(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class _Part:
     """The wanted members that lie in one tar."""
 
     tar: TarReader
     table: np.ndarray  # of its index
+    packed: np.ndarray  # the same memory with each row as one item, which is much faster to pick
     places: tuple[int, ...]  # in a row of that table
     first: int  # the lowest of them
     last: int
@@ -107,7 +110,8 @@ class ShardReader:
             places = tuple(3 * self._homes[name][1] for name in own.values())
             table, first, last = self._index_of(tar).table, min(places), max(places)
             is_small = (table[:, last] + table[:, last + 1] - table[:, first]).max() <= checked.ONE_READ_BYTES
-            parts.append(_Part(tar, table, places, first, last, tuple(own), bool(is_small)))
+            packed = table.view(f"V{table.itemsize * table.shape[1]}").ravel()
+            parts.append(_Part(tar, table, packed, places, first, last, tuple(own), bool(is_small)))
         self._parts[names] = parts
         return parts
 
@@ -179,14 +183,15 @@ def _defer_if_large(tar: TarReader, fields: list[int], place: int) -> Fetched:
 
 def _read_part(files: Files, parts: Sequence[_Part], rows: Sequence[int]) -> Sequence[Sequence[Fetched]]:
     """The columns that lie in one tar of each sample's shard. They have the same places in all of those tars."""
-    fields = np.array([part.table[row] for part, row in zip(parts, rows, strict=True)])
-    tars, places = [part.tar for part in parts], parts[0].places
-    if all(part.is_small for part in parts):
+    packed = b"".join([part.packed.item(row) for part, row in zip(parts, rows, strict=True)])
+    fields = np.frombuffer(packed, np.uint64).reshape(len(rows), -1)
+    places, distinct = parts[0].places, set(parts)
+    if all(part.is_small for part in distinct):
         with contextlib.suppress(Mismatch, OSError):  # the slower way tells which tar it is, and why
-            opened = {tar: files.opened(tar.record) for tar in set(tars)}
-            return checked.read_many([opened[tar].descriptor for tar in tars], fields, places)
-    samples = list(zip(tars, fields.tolist(), strict=True))
-    return [[_defer_if_large(tar, own, place) for tar, own in samples] for place in places]
+            opened = {part: files.opened(part.tar.record) for part in distinct}
+            return checked.read_many([opened[part].descriptor for part in parts], fields, places)
+    samples = list(zip(parts, fields.tolist(), strict=True))
+    return [[_defer_if_large(part.tar, own, place) for part, own in samples] for place in places]
 
 
 def _read_alike(
@@ -195,10 +200,11 @@ def _read_alike(
     """The same columns of all samples."""
     columns: list[list[Fetched]] = [[] for _ in names]
     parts_of = {shard: shard._parts_for(names) for shard in set(shards)}
-    for parts in zip(*map(parts_of.__getitem__, shards), strict=True):
+    for tar, example in enumerate(parts_of[shards[0]]):
+        parts = [parts_of[shard][tar] for shard in shards]
         for start in range(0, len(rows), _SAMPLES_AT_ONCE):
             some = slice(start, start + _SAMPLES_AT_ONCE)
-            for position, members in zip(parts[0].positions, _read_part(files, parts[some], rows[some]), strict=True):
+            for position, members in zip(example.positions, _read_part(files, parts[some], rows[some]), strict=True):
                 columns[position] += members
     return columns
 
@@ -208,7 +214,7 @@ def read_batch(
 ) -> RawBatch:
     """Like `shard.read(row, names)` for each, but faster. Large arrays are read later, straight into their batch."""
     keys = [shard._keys.item(row).decode() for shard, row in zip(shards, rows, strict=True)]
-    if len(set(names)) == 1:
+    if names.count(names[0]) == len(names):
         return RawBatch(keys, _read_alike(files, shards, rows, names[0]))
     columns: list[list[Fetched]] = [[b""] * len(keys) for _ in names[0]]
     for wanted in set(names):  # such as the plain members, and those of the mirror images

@@ -98,5 +98,5 @@ class Epoch(torch.utils.data.Dataset[dict[str, Any]]):
         if self._making.is_mix:
             batch["dataset"] = np.full(len(picks), dataset, np.int64)
         if self._schedule.settings.every_sample:
-            batch["repeated"] = np.array([is_filler or pick.repeated for pick in picks])
+            batch["repeated"] = (np.arange(len(picks)) >= len(picks) - picks.fillers) | is_filler
         return {name: as_tensor(value) for name, value in batch.items()}

@@ -12,7 +12,7 @@ from wdsprep.dataset.remote.parallel import in_parallel
 from wdsprep.dataset.shard_reader import RawBatch, ShardReader, read_batch
 from wdsprep.dataset.tar_reader import TarReader
 from wdsprep.loader.order.bucketing import Bucketing
-from wdsprep.loader.order.passes import Pick
+from wdsprep.loader.order.passes import Picks
 
 _INDEXING_THREADS = 4
 _EVERY_ROW = range(2**62)
@@ -41,10 +41,10 @@ class Samples:
             self._rows[shard] = self.bucketing.rows(shard.record, shard.sizes, shard.repeats)
         return self._rows[shard][bucket]
 
-    def locate(self, bucket: str, pick: Pick) -> tuple[ShardReader, int]:
-        """The pick's shard, and its row there."""
-        shard = self.reader.shard(pick.shard)
-        return shard, self._rows_of(pick.shard, shard, bucket)[pick.nth]
+    def locate(self, bucket: str, picks: Picks, at: int) -> tuple[ShardReader, int]:
+        """The shard of one of the picks, and its row there."""
+        shard = self.reader.shard(number := picks.shards[at])
+        return shard, self._rows_of(number, shard, bucket)[picks.nths[at]]
 
     def unindexed(self, shards: Iterable[ShardReader]) -> list[TarReader]:
         """The tars of those shards that have not been read from yet."""
@@ -58,12 +58,13 @@ class Samples:
             _log.warning("wdsprep: %s, which have no index; the cache %s keeps it", activity, self.reader.files.cache)
         in_parallel(TarReader.load_index_in_a_thread, tars, _INDEXING_THREADS, activity)
 
-    def read_batch(self, bucket: str, picks: Sequence[Pick], names: Sequence[tuple[str, ...]]) -> RawBatch:
+    def read_batch(self, bucket: str, picks: Picks, names: Sequence[tuple[str, ...]]) -> RawBatch:
         """`names` has the columns to read for each pick."""
-        numbers, nths, _, _ = zip(*picks, strict=True)
-        by_number = {number: self.reader.shard(number) for number in set(numbers)}
+        by_number = {number: self.reader.shard(number) for number in set(picks.shards)}
         if lacking := [tar for tar in self.unindexed(by_number.values()) if not tar.find_index()]:
             self._rebuild_indexes(lacking)
-        rows_of = {number: self._rows_of(number, shard, bucket) for number, shard in by_number.items()}
-        rows = [rows_of[number][nth] for number, nth in zip(numbers, nths, strict=True)]
-        return read_batch(self.reader.files, [by_number[number] for number in numbers], rows, names)
+        rows = picks.nths
+        if not all(self._is_plain[number] for number in by_number):
+            rows_of = {number: self._rows_of(number, shard, bucket) for number, shard in by_number.items()}
+            rows = [rows_of[number][nth] for number, nth in zip(picks.shards, picks.nths, strict=True)]
+        return read_batch(self.reader.files, [by_number[number] for number in picks.shards], rows, names)

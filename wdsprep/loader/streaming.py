@@ -18,7 +18,7 @@ from wdsprep.dataset.remote.downloads import Downloads
 from wdsprep.dataset.remote.parallel import in_parallel
 from wdsprep.dataset.shard_reader import RawBatch, RawSample
 from wdsprep.dataset.tar_reader import TarReader
-from wdsprep.loader.order.passes import Order, Pick
+from wdsprep.loader.order.passes import Order, Picks
 from wdsprep.loader.samples import Samples
 
 _DOWNLOADS = 8  # at once, for all the workers of a Loader together
@@ -105,11 +105,11 @@ class Stream:
                 self._awaited,
             )
 
-    def _not_worth_a_wait(self, picks: Sequence[Pick]) -> set[int]:
+    def _not_worth_a_wait(self, picks: Picks) -> set[int]:
         """The shards whose samples are better read by range."""
         if not self._gives_ranges or self._files.quota.applies():
             return set()
-        shards = set(self._lacking({pick.shard for pick in picks if pick.stray}))
+        shards = set(self._lacking(picks.strays))
         if self._is_shuffled and len(self._missing) > _FEW_SHARDS:  # without shuffling, a batch needs few shards
             self._queue_upcoming()
             self._report()
@@ -117,15 +117,13 @@ class Stream:
             shards |= {x for x in self._missing if not any(tar.name in failed for tar in self._tars([x]))}
         return shards
 
-    def _read_by_range(
-        self, bucket: str, picks: Sequence[Pick], names: Sequence[Sequence[str]]
-    ) -> dict[int, RawSample]:
+    def _read_by_range(self, bucket: str, picks: Picks, names: Sequence[Sequence[str]]) -> dict[int, RawSample]:
         """The samples that were read so, by their places in the batch."""
         shards = self._not_worth_a_wait(picks)
-        places = [at for at, pick in enumerate(picks) if pick.shard in shards]
+        places = [at for at, shard in enumerate(picks.shards) if shard in shards]
         samples = {}
-        if self._fetch_indexes(sorted({picks[at].shard for at in places})):
-            wanted = [(*self._samples.locate(bucket, picks[at]), names[at]) for at in places]
+        if self._fetch_indexes(sorted({picks.shards[at] for at in places})):
+            wanted = [(*self._samples.locate(bucket, picks, at), names[at]) for at in places]
             activity = f"reading samples from {self._files.url}"
             found = in_parallel(lambda x: x[0].read_by_range(x[1], x[2]), wanted, _SMALL_REQUESTS, activity)
             samples = {at: sample for at, sample in zip(places, found, strict=True) if sample}
@@ -134,14 +132,14 @@ class Stream:
             _log.warning("wdsprep: %s gives no single samples, so batches wait for whole shards", self._files.url)
         return samples
 
-    def read_batch(self, bucket: str, picks: Sequence[Pick], names: Sequence[Sequence[str]]) -> RawBatch:
+    def read_batch(self, bucket: str, picks: Picks, names: Sequence[Sequence[str]]) -> RawBatch:
         self._missing = self._lacking(self._missing)
         samples = self._read_by_range(bucket, picks, names)
         rest = [at for at in range(len(picks)) if at not in samples]
-        self._wait_for(list(dict.fromkeys(picks[at].shard for at in rest)))
+        self._wait_for(list(dict.fromkeys(picks.shards[at] for at in rest)))
         self._queue_upcoming()  # only now, so that a waiting batch has the network to itself
         for at in rest:
-            shard, row = self._samples.locate(bucket, picks[at])
+            shard, row = self._samples.locate(bucket, picks, at)
             samples[at] = shard.read(row, names[at])
         keys, members = zip(*(samples[at] for at in range(len(picks))), strict=True)
         return RawBatch(list(keys), list(map(list, zip(*members, strict=True))))

@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,11 +51,11 @@ def _arrays(members: Sequence[Any]) -> np.ndarray | list[np.ndarray]:
         return _large_arrays(members)
     start = npy_data_start(members[0])
     head = bytes(members[0][:start])
-    views = [x if type(x) is memoryview else memoryview(x) for x in members]
-    if b"".join([view[:start] for view in views]) != head * len(views):
+    if b"".join(map(itemgetter(slice(start)), members)) != head * len(members):
         return [from_npy(member).copy() for member in members]
     dtype, shape = parse_npy_header(head)
-    data = bytearray().join([view[start:] for view in views])
+    views = members if type(members[0]) is memoryview else map(memoryview, members)
+    data = bytearray().join(map(itemgetter(slice(start, None)), views))
     return np.frombuffer(data, dtype).reshape(len(members), *shape)
 
 
@@ -84,7 +85,7 @@ def encode_label(label: int | None) -> bytes:
 def decode_column(dtype: str, members: Sequence[Any]) -> Any:
     """The members are bytes, or views of bytes. Those of an array may also be `UnreadArray`s."""
     if dtype == "text":
-        return [str(member, "utf-8") for member in members]
+        return [member.decode() if type(member) is bytes else str(member, "utf-8") for member in members]
     if dtype == "json":
         return json.loads(b"[%b]" % b",".join(members))
     if dtype == "int":

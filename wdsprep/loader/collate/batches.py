@@ -13,9 +13,9 @@ from wdsprep.dataset.shard_reader import RawBatch
 from wdsprep.errors import UsageError
 from wdsprep.loader.collate.choices import Choices, Draws
 from wdsprep.loader.collate.selection import MemberChoice
-from wdsprep.loader.order.passes import Pick
+from wdsprep.loader.order.passes import Picks
 
-BatchReader = Callable[[str, Sequence[Pick], Sequence[tuple[str, ...]]], RawBatch]
+BatchReader = Callable[[str, Picks, Sequence[tuple[str, ...]]], RawBatch]
 
 
 def _mirror_record(record: dict[str, Any]) -> None:
@@ -40,14 +40,14 @@ class Collator:
         self.stored_names = self._choice.all_names
         self._in_batch = {stored: name for name, stored in names.items()}
 
-    def _draw_captions(self, read: BatchReader, bucket: str, picks: Sequence[Pick], draws: Draws) -> np.ndarray:
+    def _draw_captions(self, read: BatchReader, bucket: str, picks: Picks, draws: Draws) -> np.ndarray:
         """A missing caption is stored as empty text, so the texts are read first."""
         if not self._choice.captions:
             return np.zeros(len(picks), np.int64)
         _, captions = read(bucket, picks, [self._choice.captions] * len(picks))
         return draws.captions(np.array([[text != b"" for text in texts] for texts in captions]).T)
 
-    def _read(self, read: BatchReader, bucket: str, picks: Sequence[Pick], draws: Draws) -> dict[str, Any]:
+    def _read(self, read: BatchReader, bucket: str, picks: Picks, draws: Draws) -> dict[str, Any]:
         captions = self._draw_captions(read, bucket, picks, draws)
         keys, columns = read(bucket, picks, self._choice.stored_names(captions, draws))
         members = self._choice.as_columns(columns, draws)
@@ -90,7 +90,7 @@ class Collator:
                 mean, std = np.split(batch[column.name].astype(np.float32), 2, 1 + column.axes.index("channel"))
                 batch[column.name] = mean + std * draws.noise(column, mean.shape)
 
-    def __call__(self, read: BatchReader, bucket: str, picks: Sequence[Pick], seed: Sequence[int]) -> dict[str, Any]:
+    def __call__(self, read: BatchReader, bucket: str, picks: Picks, seed: Sequence[int]) -> dict[str, Any]:
         choices = self._choices
         draws = Draws(choices, len(picks), seed)
         batch = self._read(read, bucket, picks, draws)

@@ -140,6 +140,7 @@ class MemberChoice:
             self.captions = tuple(_of_caption(reader, CAPTION.name, number) for number in numbers)
             by_caption = [[_of_caption(reader, name, number) for name in self._names] for number in numbers]
 
+        self._flips = choices.flip
         self._empty: dict[str, bytes] = {}
         if choices.caption_dropout:
             own = _own_empties(reader)
@@ -149,6 +150,8 @@ class MemberChoice:
         self.all_names = {*self.captions, *(name for pair in self._stored for name in pair[choices.flip] + pair[0])}
 
     def stored_names(self, captions: np.ndarray, draws: Draws) -> list[tuple[str, ...]]:
+        if len(self._stored) == 1 and not self._flips:
+            return [self._stored[0][0]] * len(captions)
         places = np.where(draws.caption_drops, _DROPPED, captions).tolist()
         return [self._stored[place][flip] for place, flip in zip(places, draws.flips.tolist(), strict=True)]
 

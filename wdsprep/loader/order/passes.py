@@ -6,24 +6,27 @@ it ends, and a window's batches are shuffled too. So an unbroken run of batches 
 Memory holds one window, and a few numbers per shard.
 """
 
+import bisect
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 MAX_WINDOW_SHARDS = 256
 
 
-class Pick(NamedTuple):
-    shard: int
-    nth: int  # among the shard's samples of this bucket
-    stray: bool  # left over from an earlier window
-    repeated: bool = False  # it only fills a short batch, and has its own turn elsewhere
+@dataclass(slots=True)
+class Picks:
+    """The samples of one batch."""
 
+    shards: list[int]  # of each sample
+    nths: list[int]  # its number among that shard's samples of the batch's bucket
+    strays: set[int]  # the shards whose samples are left over from an earlier window
+    fillers: int = 0  # so many samples at the end only fill a short batch, and have their own turns elsewhere
 
-_as_pick = functools.partial(tuple.__new__, Pick)  # Pick's own constructor would take a twentieth of a batch's time
+    def __len__(self) -> int:
+        return len(self.shards)
 
 
 def permutation(count: int, seed: Sequence[int]) -> np.ndarray:
@@ -60,12 +63,12 @@ class Order:
         self._ended = self._streams // batch_size  # [window, bucket]: how many batches end before the window
         if every_sample:
             self._ended += (self._streams == self._streams[-1]) & (self._streams % batch_size > 0)
-        self._first_batches = self._ended.sum(1)
+        self._first_batches: list[int] = self._ended.sum(1).tolist()
         self._batches = functools.lru_cache(2)(self._list_batches)
         self._samples = functools.lru_cache(2 * len(self.buckets))(self._list_samples)
 
     def __len__(self) -> int:
-        return int(self._first_batches[-1])
+        return self._first_batches[-1]
 
     def _permutation(self, count: int, *stream: int) -> np.ndarray:
         if self._seed is None:
@@ -96,43 +99,40 @@ class Order:
         samples[1] = order - np.repeat(starts[:-1].astype(np.int32), counts)[order]
         return samples
 
-    def _picks_from(self, window: int, bucket: int, places: np.ndarray | slice, home: int) -> list[Pick]:
-        shards, nths = self._samples(window, bucket)[:, places].tolist()
-        return list(map(_as_pick, zip(shards, nths, itertools.repeat(window != home), itertools.repeat(False))))
-
-    def _picks(self, bucket: int, positions: np.ndarray, home: int) -> list[Pick]:
-        """The samples at these places in a bucket's stream, for a batch of the window `home`."""
+    def _add(self, picks: Picks, bucket: int, positions: np.ndarray, home: int) -> None:
+        """Adds the samples at these places in a bucket's stream to a batch of the window `home`."""
         windows = np.searchsorted(self._streams[:, bucket], positions, "right") - 1
-        picks = []
         for window in sorted(set(windows.tolist())):
-            picks += self._picks_from(
-                window, bucket, positions[windows == window] - self._streams[window, bucket], home
-            )
-        return picks
+            places = positions[windows == window] - self._streams[window, bucket]
+            shards, nths = self._samples(window, bucket)[:, places].tolist()
+            picks.shards += shards
+            picks.nths += nths
+            if window != home:
+                picks.strays.update(shards)
 
     def window_of(self, number: int) -> int:
-        return int(self._first_batches.searchsorted(number, "right")) - 1
+        return bisect.bisect_right(self._first_batches, number) - 1
 
-    def batch(self, number: int) -> tuple[str, list[Pick]]:
-        home = self.window_of(number)
+    def batch(self, number: int) -> tuple[str, Picks]:
+        home, picks = self.window_of(number), Picks([], [], set())
         bucket, nth = self._batches(home)[number - self._first_batches[home]].tolist()
-        start, total = nth * self._batch_size, int(self._streams[-1, bucket])
-        within = start - int(self._streams[home, bucket])
+        start, total = nth * self._batch_size, self._streams.item(-1, bucket)
+        within = start - self._streams.item(home, bucket)
         if within >= 0:  # as nearly always, no sample is left over from an earlier window
-            picks = self._picks_from(home, bucket, slice(within, within + self._batch_size), home)
+            picks.shards, picks.nths = self._samples(home, bucket)[:, within : within + self._batch_size].tolist()
         else:
-            picks = self._picks(bucket, np.arange(start, min(start + self._batch_size, total)), home)
-        if len(picks) < self._batch_size:
+            self._add(picks, bucket, np.arange(start, min(start + self._batch_size, total)), home)
+        picks.fillers = self._batch_size - len(picks)
+        if picks.fillers:
             # Going backwards from the batch's start, it repeats its own samples only if the bucket has no others.
-            fillers = (start - 1 - np.arange(self._batch_size - len(picks))) % total
-            picks += [pick._replace(repeated=True) for pick in self._picks(bucket, fillers, home)]
+            self._add(picks, bucket, (start - 1 - np.arange(picks.fillers)) % total, home)
         return self.buckets[bucket], picks
 
     def shards_for(self, window: int, numbers: range) -> list[int]:
         """The window's shards that these batches draw on. If they are shuffled, any of them may be."""
         if window >= len(self._windows):
             return []
-        first, stop = self._first_batches[window : window + 2].tolist()
+        first, stop = self._first_batches[window : window + 2]
         start, stop = max(first, numbers.start), min(stop, numbers.stop)
         if start >= stop:
             return []
