@@ -132,8 +132,9 @@ def test_class_folders_always(tmp_path, run, packing):
         source = kit.packed(tmp_path / "packed", packing, files)
     assert column(run(source, {"source.class_folders": "always"}), "cls") == [0, 0, 1, 1]
     assert kit.manifest(run.out)["classes"] == ["cat", "dog"]
-    run(source, recipe="dit")
-    assert "source.class_folders=always" in run.warnings
+    if "tar" in packing:
+        with pytest.raises(UsageError, match="source.class_folders=always"):
+            run(source, recipe="dit")
 
 
 def test_numbered_folders(tmp_path, run):

@@ -24,6 +24,7 @@ from wdsprep.run.coordination.messages import Check
 from wdsprep.run.drafting import Draft
 from wdsprep.run.reporting.opening import describe_files, describe_input
 from wdsprep.run.startup import Setup, model_records
+from wdsprep.sources.classes import is_a_shards_name
 from wdsprep.sources.conventions import CAPTION_SUFFIXES, OTHER_CAPTION_SUFFIXES
 from wdsprep.sources.fields import like_captions
 from wdsprep.text import first_few
@@ -87,6 +88,13 @@ def _stores_labels(draft: Draft, findings: Findings) -> bool:
     if source.store_labels is None:
         return found
     return source.store_labels
+
+
+def _may_have_classes(plan: Plan, batch: Batch) -> bool:
+    """Whether its tars have folders in them, or names that are not numbered as those of shards are."""
+    tars = {unit.source for unit in plan.units if unit.kind == "tar"}
+    has_folders = "/" in json.loads(batch.members[RECORD.member][0])["source_key"]
+    return bool(tars) and (has_folders or (len(tars) > 1 and not all(map(is_a_shards_name, tars))))
 
 
 def _check_caption_names(work: Work, units: Sequence[Unit], findings: Findings) -> None:
@@ -153,6 +161,8 @@ def look_at_data(setup: Setup, draft: Draft, units: Sequence[Unit], say: Callabl
         columns=work_out_columns(work.recipe, work.encoders, draft.plan.kept, captions, labels),
     )
     if not labels and work.recipe.image.crop == "adm" and work.recipe.source.store_labels is None:
+        if _may_have_classes(draft.plan, findings.batches[0]):
+            raise UsageError(_NO_LABELS)
         setup.site.console.warn(_NO_LABELS)
     listing, of_a_tar = draft.named.listing, findings.seen.account
     origins = findings.seen.origins | listing.origins

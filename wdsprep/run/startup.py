@@ -153,6 +153,6 @@ def start_first_rank(
     if recipe.join:
         site.console.note(f"Indexing {draft.named.tables[0].name} for the join")
         tables, folder, named = draft.named.tables, site.ledger.folder, recipe.named_fields
-        build_index(recipe.join, tables, draft.plan.join, site.context_for(recipe), folder, site.console.warn, named)
+        build_index(recipe.join, tables, draft.plan.join, site.context_for(recipe), folder, named)
     placement = placement or place_alone(recipe, site.options)
     return start_rank(draft.plan, site, placement, draft.stored is None, draft.named.pins)

@@ -30,6 +30,11 @@ def own_folder(path: str, source: str) -> str:
     return storable(folder.rpartition("/")[2])
 
 
+def is_a_shards_name(tar: str) -> bool:
+    """As `train-0007.tar` is, and ImageNet's `n01440764.tar` is not."""
+    return bool(re.fullmatch(r"(.*[-_.]|shard|part|data|train)?\d+", own_folder("", tar)))
+
+
 def _are_download_shards(images: Sequence[str]) -> bool:
     """img2dataset's `files` output has 00012/000120345.jpg."""
     return all(re.fullmatch(r"(\d{5,})/\1\d+\.\w+", path) for path in images)
@@ -58,6 +63,7 @@ def _in_the_order_of_their_numbers(classes: Sequence[str], listing: Listing) -> 
 def settle_classes(images: Sequence[str], source: str, context: Context, listing: Listing) -> ClassOf | None:
     """Adds the classes of a folder or a zip to the listing. None if its folders are no classes."""
     folders, mode = sorted(set(map(_top_folder, images))), context.spec.classes
+    is_sorted = mode in ("sorted", "unless-zip")
     if mode == "numbers":
         return _by_number(folders, source, listing)
     if mode == "always":
@@ -67,12 +73,13 @@ def settle_classes(images: Sequence[str], source: str, context: Context, listing
         has_splits = all(map(split_named, folders))
         class_of = _folder_in_split if has_splits else _top_folder
         classes = sorted({name for name in map(_folder_in_split, images) if name}) if has_splits else folders
+        has_a_nameless_class = is_sorted or context.spec.samples == "pictures"
+        if "" in classes and not has_a_nameless_class:
+            classes, class_of = classes[1:], lambda path: _top_folder(path) or None
         are_several = len(classes) > 1 and not _are_download_shards(images)
         if not (are_several or (len(classes) == 1 and classes[0] and listing.was_a_class(classes[0], source))):
             return None
-        if "" in classes:
-            listing.warn(f"{source} has images outside its class folders; they form class 0, with an empty name")
         listing.class_sources.append(source)
-    numbered = mode != "sorted" and classes and _in_the_order_of_their_numbers(classes, listing)
+    numbered = not is_sorted and classes and _in_the_order_of_their_numbers(classes, listing)
     listing.classes, listing.numbered = listing.classes + (numbered or classes), bool(numbered)
     return class_of

@@ -30,8 +30,8 @@ def listed(out, member):
 def test_top_level_folders_are_classes(offer, encode):
     junk = {"__MACOSX/cat/._a.jpg": b"x", "dog/.DS_Store": b"x", "README.md": "about"}
     out = encode(offer({"dog/z/b.jpg": IMAGE, "cat/a.JPG": IMAGE, "root.jpg": IMAGE} | junk), NO_VAE)
-    assert listed(out, "cls") == [("cat/a", 1), ("dog/z/b", 2), ("root", 0)]
-    assert kit.manifest(out)["classes"] == ["", "cat", "dog"]
+    assert listed(out, "cls") == [("cat/a", 0), ("dog/z/b", 1), ("root", -1)]
+    assert kit.manifest(out)["classes"] == ["cat", "dog"]
     assert "txt" not in kit.manifest(out)["columns"]
     assert kit.skips(out) == []
 
@@ -231,3 +231,13 @@ def test_the_coco_zip_finds_the_images_beside_it(tmp_path, encode, site, coco):
     kit.write_files(tmp_path / "val2017", {f"{n}.jpg": IMAGE for n in range(6)})
     assert len(kit.captions(encode(source, NO_VAE))) == 5
     assert site.log == []
+
+
+def test_a_zips_names_in_a_code_page_never_become_classes_by_guess(tmp_path, encode):
+    data = kit.zip_bytes({"AA/a.jpg": IMAGE, "BB/b.jpg": IMAGE})
+    source = kit.write(
+        tmp_path / "a.zip", data.replace(b"AA/", "猫/".encode("gbk")).replace(b"BB/", "狗/".encode("gbk"))
+    )
+    with pytest.raises(UsageError, match="source.encoding"):
+        encode(source, NO_VAE)
+    assert kit.manifest(encode(source, NO_VAE | {"source.encoding": "gbk"}))["classes"] == ["狗", "猫"]

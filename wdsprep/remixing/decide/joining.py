@@ -26,7 +26,7 @@ class JoinedTable:
         """Unless it is there already."""
         context = Context(SourceSpec(), Limits())
         try:
-            build_index(self.spec, self._files, self.version, context, self._folder, self._warn, self._fields)
+            build_index(self.spec, self._files, self.version, context, self._folder, self._fields)
         except UsageError as error:  # remix has no --set
             fix = "Name the column as the samples name that field, and that name with --join-on"
             raise UsageError(str(error).replace("Name one with --set join.column=NAME", fix)) from None

@@ -59,7 +59,9 @@ def kind_of_file(file: File, context: Context) -> str:
     if is_image(file.name):
         raise UsageError(f"{file.name} is a single image; name the folder that holds it")
     text = glimpse(head).lstrip()
-    if "\0" in text or not text:
+    if not text:
+        raise UsageError(f"{file.name} is empty")
+    if "\0" in text:
         raise UsageError(f"{file.name} is no tar, zip, parquet, table or list; if it is, say which with --kind")
     return _kind_of_text(text)
 

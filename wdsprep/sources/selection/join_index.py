@@ -1,7 +1,7 @@
 """The SQLite index of a joined table, which one rank builds and all workers share."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from wdsprep.dataset import layout
@@ -86,7 +86,6 @@ def build_index(
     identity: str,
     context: Context,
     folder: Folder,
-    warn: Callable[[str], None],
     named: Sequence[str] = (),
 ) -> None:
     """Unless it is there already. `named` are the fields that conditions name."""

@@ -2,21 +2,19 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from wdsprep.errors import SourceError
 from wdsprep.records import Sample, Skip, Unit
 from wdsprep.sources.base import Context, Listing, Source
-from wdsprep.sources.classes import own_folder
+from wdsprep.sources.classes import is_a_shards_name, own_folder
 from wdsprep.sources.kinds import NESTED
 from wdsprep.sources.names import is_image, is_junk, tidy
 from wdsprep.sources.tars.index import read_at, read_indexed
 from wdsprep.storage import tar
 from wdsprep.storage.files import File
 
-_A_SHARDS_NAME = re.compile(r"(.*[-_.]|shard|part|data|train)?\d+")
 _TYPICAL_SAMPLE_BYTES = 100_000
 _MOST_OTHER_FILES = 16  # such as a README
 
@@ -57,7 +55,7 @@ class NestedTars(Source[NestedAccess]):
         entries, mode = inner_tars(found), context.spec.classes
         paths = [tidy(entry.name)[: -len(".tar")] for entry in entries]
         classes = [own_folder(f"{path}/", "") for path in paths]
-        seem_classes = len(classes) > 1 and not all(map(_A_SHARDS_NAME.fullmatch, classes)) and not context.spec.label
+        seem_classes = len(classes) > 1 and not all(map(is_a_shards_name, classes)) and not context.spec.label
         are_classes = mode == "always" or (bool(mode) and seem_classes)
         if are_classes:
             listing.classes, listing.labels, listing.origins["labels"] = classes, True, "the inner tars' names"

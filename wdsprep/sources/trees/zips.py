@@ -19,6 +19,7 @@ from wdsprep.sources.finding import patterns
 from wdsprep.sources.finding.detect import has_pictures
 from wdsprep.sources.names import is_junk, tidy
 from wdsprep.sources.packing import unpack
+from wdsprep.sources.references import fields_in
 from wdsprep.sources.trees import catalog
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.archives import ZIP_DAMAGE, open_zip
@@ -45,6 +46,21 @@ def _files(archive: zipfile.ZipFile, name: str, encoding: str | None) -> dict[st
         if infos[_name(info, encoding)].CRC != info.CRC:
             raise UsageError(f"{name} holds two different files named {info.filename}; pack it again")
     return {path: info for path, info in infos.items() if path[-1:] not in "/" and not is_junk(path)}
+
+
+def _refuse_misread_names(archive: zipfile.ZipFile, source: str, context: Context, listing: Listing) -> None:
+    """A zip does not say which code page its names are in. That matters only if they become classes or captions."""
+    spec = context.spec
+    in_captions = {"name", "folder", "class"}.intersection(fields_in([spec.caption, spec.caption_template]))
+    if spec.encoding or spec.samples == "pictures" or not (context.asks and (in_captions or listing.classes)):
+        return
+    for info in archive.infolist():
+        name = info.filename if in_captions else info.filename.rpartition("/")[0]
+        if not (info.flag_bits & 0x800 or name.isascii()) and _name(info, None) == tidy(info.filename):
+            raise UsageError(
+                f"the names in {source} are not UTF-8, and may not read {name!r}. Name their encoding, as in "
+                "--set source.encoding=gbk, or unpack the zip"
+            )
 
 
 def _holds_coco_annotations(paths: Collection[str], has_images: bool, context: Context) -> bool:
@@ -105,6 +121,7 @@ class Zips(Source[ZipAccess]):
             class_folders = context.spec.class_folders in (True, "sorted") and not contents.has_list_of_labels
             access = functools.partial(ZipAccess, found, outer)
             contents.add_units("zip", lambda path: _describe(path, infos[path]), access, class_folders)
+            _refuse_misread_names(archive, found.name, context, listing)
         return None
 
     def file_of(self, access: ZipAccess) -> File:
