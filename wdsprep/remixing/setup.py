@@ -93,7 +93,7 @@ class RemixSetup:
         if self.splits_by_looks and importlib.util.find_spec("faiss") is None:
             missing = missing_extra("keeping a measured picture's rescaled copies on its side", "faiss-cpu", "dedup")
             raise UsageError(f"{missing}. To go by files alone, add --split-by {MAIN_FILE}")
-        self.selection = Selector(request, self.workspace.folder, warn)
+        self.selection = Selector(request, self.workspace.folder)
         if self.selection.filter.needs_measures:
             _check_measured(self.inputs, "--where", ". For a field of the metadata, write meta.NAME")
 

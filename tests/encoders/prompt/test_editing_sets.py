@@ -65,7 +65,7 @@ def steps_for(pipeline, source, batch, views):
 @pytest.mark.parametrize("family", editing.FAMILIES)
 @pytest.mark.slow
 @torch.no_grad()
-def test_a_loaders_batch_gives_the_pipelines_own_output(tmp_path, encode, cli, source, family, record_property):
+def test_a_loaders_batch_gives_the_pipelines_own_output(tmp_path, encode, cli, source, family):
     pipeline = saved_pipeline(tmp_path / "model", family)
     views = VIEWS[:1] if family in editing.TAKE_ONE else VIEWS
     fields = fields_for(tmp_path / "model", views) | {"image.flip": True}
@@ -81,8 +81,6 @@ def test_a_loaders_batch_gives_the_pipelines_own_output(tmp_path, encode, cli, s
         of_controls += map(kit.distance, *editing.control_tokens(pipeline, batch, latents, steps))
         kinds |= set(zip(batch["flipped"].tolist(), batch["dropped"].tolist(), strict=True))
         counts.add(len(latents))
-    record_property("distance", max(distances))
-    record_property("of_controls", max(of_controls))
     assert max(distances) < 1e-3
     assert max(of_controls) < 1e-3  # a small denoiser's output depends little on them
     assert len(kinds) == 4
@@ -102,11 +100,10 @@ def distances_of_text(pipeline, source, out, views=VIEWS):
     return distances
 
 
-def test_the_text_encoder_of_edit_plus_sees_every_control(tmp_path, encode, source, record_property):
+def test_the_text_encoder_of_edit_plus_sees_every_control(tmp_path, encode, source):
     pipeline = saved_pipeline(tmp_path / "model", PLUS)
     out = encode(source, fields_for(tmp_path / "model") | {"prompt.store": "float32"}, recipe=None)
     distances = distances_of_text(pipeline, source, out)
-    record_property("distance", max(distances))
     assert len(distances) == len(SAMPLES)
     assert max(distances) < 1e-3
     assert kit.manifest(out)["runtimes"][0]["forms"]["prompt"] == "lean"

@@ -1,7 +1,7 @@
 """`--join`: the join of `encode`, with the table's columns that `--where` names."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from wdsprep.dataset.fields import Fields
@@ -16,9 +16,9 @@ from wdsprep.storage import Folder
 
 
 class JoinedTable:
-    def __init__(self, spec: JoinSpec, fields: Sequence[str], folder: Folder, warn: Callable[[str], None]) -> None:
+    def __init__(self, spec: JoinSpec, fields: Sequence[str], folder: Folder) -> None:
         """`fields` are those of the conditions. The table's index is kept in `folder`, for all ranks."""
-        self.spec, self._fields, self._folder, self._warn = spec, fields, folder, warn
+        self.spec, self._fields, self._folder = spec, fields, folder
         self._files = find_tables(spec, Limits())
         self.version = identify(self._files)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -120,7 +120,7 @@ def find_in_lists(name_lists: Sequence[NameList], lines: Sequence[Line]) -> Iter
 
 
 class Selector:
-    def __init__(self, request: Request, folder: Folder, warn: Callable[[str], None]) -> None:
+    def __init__(self, request: Request, folder: Folder) -> None:
         """`folder` takes the index of a joined table."""
         self.filter = FilterSpec(where=tuple(request.where))
         self.drop_lists = [NameList("--drop", location) for location in request.drop]
@@ -129,7 +129,7 @@ class Selector:
         self.table = None
         if request.join:
             spec = JoinSpec(table=request.join, on=request.join_on or "url")
-            self.table = JoinedTable(spec, [*self.filter.named_fields, *filter(None, [request.split_by])], folder, warn)
+            self.table = JoinedTable(spec, [*self.filter.named_fields, *filter(None, [request.split_by])], folder)
 
     def fields_of(self, facts: Facts, stored: StoredFields) -> Fields:
         """Raises Rejected if the joined table has no row for the sample."""

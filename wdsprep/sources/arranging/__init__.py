@@ -1,17 +1,17 @@
 """From the loose files of a folder, a zip or a tar to rows.
 
-names --pairing, companions--> a picture with its files --tables--> rows --suspects--> a stop if they do not add up
+names --companions--> pictures with their files --table_choice, rows--> rows --suspects--> a stop, if in doubt
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wdsprep.records import Account, picture_name
-from wdsprep.sources.arranging import repeats, suspects
+from wdsprep.sources.arranging import companions, repeats, rows, suspects
 from wdsprep.sources.arranging.account import account_for
 from wdsprep.sources.arranging.files import Files
 from wdsprep.sources.arranging.pairing import SampleFiles
-from wdsprep.sources.arranging.rows import Rows
+from wdsprep.sources.arranging.table_choice import TableChoice, choose_tables
 from wdsprep.sources.arranging.tables import may_be_a_table
 from wdsprep.sources.base import Context
 from wdsprep.sources.splits import choose_split, split_folders
@@ -36,18 +36,28 @@ def _of_the_chosen_split(
     return [group for group in groups if is_wanted(group.folder)], set(filter(is_wanted, folders))
 
 
+def _absent(choice: TableChoice, present: int, files: Files) -> list[SampleFiles]:
+    absent = list({row.key: row for naming in choice.namings for row in naming.absent}.values())
+    is_of_all_shards = files.is_a_shard and len(absent) > present
+    return [] if is_of_all_shards else absent
+
+
 def arrange(files: Files, context: Context) -> Arrangement:
     """Raises UsageError if the files seem to be meant otherwise than the recipe would read them."""
-    rows = Rows(files, context)
-    groups, held = _of_the_chosen_split(rows.groups, files, context)
-    folders = repeats.by_folder(held, files.source, context)
-    for group in groups if folders else ():
-        group.repeats = folders.get(group.folder)
-    unnamed = [x for x in groups if not x.row] if rows.tables else groups
-    suspects.check(unnamed, files.names, files.source, context)
-    account = account_for(groups, files.names, rows.tables, context)
-    account.unread = suspects.unread_captions(groups, files.names, context) or rows.unread
-    return Arrangement(groups, rows.absent, rows.tables, account)
+    groups = companions.pair(files.names, context, only_if_it_fits=True)
+    choice = choose_tables(groups, files, context)
+    if tables := [naming.table for naming in choice.namings]:
+        groups = rows.with_rows(groups, choice, files, context)
+    if context.view_files:
+        groups = rows.with_views_from_fields(groups, files, context)
+    groups, folders = _of_the_chosen_split(groups, files, context)
+    if stated := repeats.by_folder(folders, files.source, context):
+        for group in groups:
+            group.repeats = stated.get(group.folder)
+    suspects.check([x for x in groups if not x.row] if tables else groups, files.names, files.source, context)
+    account = account_for(groups, files.names, tables, context)
+    account.unread = suspects.unread_captions(groups, files.names, context) or choice.unread
+    return Arrangement(groups, _absent(choice, len(groups), files), tables, account)
 
 
 def seems_simple(groups: Sequence[SampleFiles], names: Sequence[str], context: Context) -> bool:

@@ -44,6 +44,11 @@ class Files:
     beside: Sequence[File] = ()  # the tables that lie beside an archive
     is_a_shard: bool = False  # so a table in it may be that of all shards
 
+    def whole_name(self, table: str) -> str:
+        if table == self.table:
+            return self.source
+        return table if any(table == file.name for file in self.beside) else f"{self.source}/{table}"
+
     @functools.cached_property
     def _by_path(self) -> dict[str, int]:
         paths = [(spelling(name), at) for at, name in enumerate(self.names)]

@@ -24,6 +24,10 @@ _TABLE = re.compile(r".*\.(csv|tsv|jsonl|json|parquet|xlsx)|(captions|metadata)\
 _BOOKKEEPING = re.compile(r"(dataset(_infos?)?|state|\d+(_stats)?|(instances|person_keypoints|panoptic)_\w+)\.\w+")
 
 
+class Misfit(UsageError):
+    """A table names pictures, but not so that they can be found."""
+
+
 def base_name(path: str) -> str:
     return path.rpartition("/")[2].lower()
 
@@ -89,7 +93,7 @@ class PictureTable:
     def main(self, context: Context) -> str | None:
         """The reference that gives each row's picture."""
         if any(map(_is_a_path, self.columns)):
-            raise UsageError(f"{self.name} has no header; add a first line such as file_name,text")
+            raise Misfit(f"{self.name} has no header; add a first line such as file_name,text")
         columns, chosen = self.picture_columns, context.spec.image
         if chosen and not self.has(chosen):
             pattern = references.picture_pattern(chosen)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import shlex
 import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from wdsprep.errors import Corrupt, SourceError
 from wdsprep.records import Sample, Skip, Unit
 from wdsprep.sources.arranging import companions
+from wdsprep.sources.arranging.table_choice import how_to_join
 from wdsprep.sources.arranging.tables import base_name
 from wdsprep.sources.base import Context, Listing, Source
 from wdsprep.sources.conventions import ABOUT_CAPTIONS
@@ -96,6 +96,10 @@ def _read_spooled(plain: Decompressed, source: str, context: Context) -> Iterato
             raise damage
 
 
+def _may_hold_captions(table: str) -> bool:
+    return bool(ABOUT_CAPTIONS.search(base_name(table))) or table.lower().endswith((".jsonl", ".csv", ".tsv"))
+
+
 class Tars(Source[File]):
     access_type = File
     is_opened_to_list = False
@@ -105,11 +109,8 @@ class Tars(Source[File]):
         is_planned_whole = any(unit.kind == "tar" for unit in listing.planned.get(found.name, ()))
         if len(listing.named) < _FEW_FILES and not is_planned_whole and inner_tars(found):
             return NESTED
-        for table in (
-            x.name for x in listing.beside if ABOUT_CAPTIONS.search(base_name(x.name)) or x.name.endswith("jsonl")
-        ):
-            join = shlex.join(["--join", table, "--join-on", "key", "--join-caption", "COLUMN"])
-            listing.account.unread = f"{table} lies beside the tars. To take them from it, add {join}"
+        for table in (x.name for x in listing.beside if _may_hold_captions(x.name)):
+            listing.account.unread = f"{table} lies beside the tars. {how_to_join(table)}"
         add_classes(found, context, listing)
         for span in _spans(found, context, listing):
             start, stop = span or (0, found.size or SLICE_BYTES)

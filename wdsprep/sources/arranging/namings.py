@@ -1,0 +1,105 @@
+"""What one table says of a source's files: which is each row's picture, and which are its views."""
+
+import posixpath
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import BinaryIO, NamedTuple
+
+from wdsprep.dataset.fields import cell, field_in
+from wdsprep.errors import Rejected, UsageError
+from wdsprep.records import picture_name
+from wdsprep.sources import fields, references
+from wdsprep.sources.arranging.files import Files, Way
+from wdsprep.sources.arranging.pairing import SampleFiles, TableRow
+from wdsprep.sources.arranging.tables import Misfit, PictureTable, text_in
+from wdsprep.sources.base import Context
+from wdsprep.sources.conventions import CAPTION_NAMES
+from wdsprep.sources.names import is_image, spelling
+from wdsprep.sources.spec import SourceSpec
+from wdsprep.sources.tables.table import Row
+from wdsprep.text import first_few
+
+Place = int | tuple[str, str]  # a file's position, or why there is none: a skip's reason and detail
+
+
+class Entry(NamedTuple):
+    row: TableRow
+    views: dict[str, Place]  # by `picture_name`
+
+
+@dataclass
+class Naming:
+    table: str  # among the source's files, or the whole name of one beside it
+    has_captions: bool
+    entries: dict[int, list[Entry]] = field(default_factory=lambda: defaultdict(list))  # by the main picture
+    absent: list[SampleFiles] = field(default_factory=list)  # the rows whose pictures are not there
+    others: set[int] = field(default_factory=set)  # the pictures that its other columns name
+
+    @property
+    def has_views(self) -> bool:
+        return any(entry.views for entries in self.entries.values() for entry in entries)
+
+
+def place_of(path: str, way: Way, reason: str) -> Place:
+    try:
+        at = way(path)
+    except Rejected as rejected:
+        return rejected.reason, rejected.detail
+    return (reason, f"{path} is not there") if at is None else at
+
+
+def _places(rows: Sequence[Row], reference: str, table: str, files: Files, reason: str) -> list[Place | None]:
+    """None for a row that gives no path."""
+    paths = [references.path_of(reference, text_in(row)) for row in rows]
+    way = files.way_for(list(filter(None, paths)), table)
+    return [place_of(path, way, reason) if path else None for path in paths]
+
+
+def _table_row(cells: Row, spec: SourceSpec) -> TableRow:
+    column = spec.caption or next(iter(fields.among(cells, CAPTION_NAMES)), None)
+    caption = fields.first_text(cell(cells, column)) if column else None
+    return TableRow(fields.as_json(cells), caption, cell(cells, field_in(spec.label or "label")))
+
+
+def _absent(row: TableRow, path: str, place: tuple[str, str] | None) -> SampleFiles:
+    is_outside = place is not None and place[0] != "no_image"
+    problem = place if is_outside else ("no_image", "only the metadata table names it")
+    return SampleFiles(spelling(path), -1, problem=problem, row=row)
+
+
+def read_naming(name: str, open: Callable[[], BinaryIO], files: Files, context: Context) -> Naming:
+    with open() as handle:
+        table = PictureTable.read(handle, files.whole_name(name), context)
+        if not (main := table.main(context)):
+            raise UsageError(
+                f"{table.name} has no column of pictures; it has {first_few(table.columns, 20)}. "
+                "Call it file_name, or name it with --set source.image=COLUMN"
+            )
+        rows = list(table.rows())
+    naming = Naming(name, table.has_captions(context))
+    views = {file: _places(rows, file, name, files, "no_view") for file in context.view_files if table.has(file)}
+    for number, place in enumerate(_places(rows, main, name, files, "no_image")):
+        row = _table_row(rows[number], context.spec)
+        if isinstance(place, int):
+            own = {picture_name(file): x for file, places in views.items() if (x := places[number]) is not None}
+            naming.entries[place].append(Entry(row, own))
+        else:
+            path = references.path_of(main, text_in(rows[number])) or ""
+            naming.absent.append(_absent(row, posixpath.join(posixpath.dirname(name), path), place))
+    others = (_places(rows, column, name, files, "") for column in table.picture_columns if column != main)
+    naming.others = {at for places in (*views.values(), *others) for at in places if isinstance(at, int)}
+    return naming
+
+
+def refuse_misfits(namings: Sequence[Naming], files: Files) -> None:
+    """Raises Misfit if they have rows, and none of them names a file that is there."""
+    absent = next((row for naming in namings for row in naming.absent), None)
+    if not absent or any(naming.entries for naming in namings):
+        return
+    fix = "write the paths relative to the file that lists them"
+    if absent.problem and absent.problem[0] == "outside_source":
+        fix = f"to let it name files elsewhere, add --set source.folders={shlex.quote(posixpath.dirname(absent.key))}"
+    table, example = files.whole_name(namings[0].table), next(filter(is_image, files.names), "none")
+    raise Misfit(f"{table} names none of its images ({absent.key} against {example}); {fix}")
