@@ -68,7 +68,7 @@ def lines(feed):
     column = feed.need("txt", "source.store_captions=true")
 
     def write(folder):
-        (folder / "captions.txt").write_bytes(b"\\n".join(feed.members(column)))
+        (folder / "captions.txt").write_bytes(b"\\n".join(text for _, (text,) in feed.reader.scan([column])))
 
     return Export(["captions.txt"], write)
 '''
