@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from wdsprep.audit.state import State
 from wdsprep.dataset.columns import RECORD
+from wdsprep.dataset.migrations import places
 from wdsprep.dataset.reader import Reader
 from wdsprep.dataset.shard_reader import ShardReader
 from wdsprep.errors import UsageError
@@ -17,7 +18,7 @@ def _copied_shard(unit: Unit) -> ShardReader | None:
     with contextlib.suppress(UsageError, OSError):
         parent = Reader.open(unit.source.rpartition("/")[0])
         for number, shard in enumerate(parent.shards):
-            if shard.sha256 in unit.version.text and not unit.is_keyed_by_place:
+            if shard.sha256 in unit.version.text and not places.numbers_samples([unit]):
                 return parent.shard(number)
     return None
 

@@ -8,6 +8,7 @@ from typing import Any
 from wdsprep.dataset import empty_caption, layout, past
 from wdsprep.dataset.columns import RECORD
 from wdsprep.dataset.manifest import Checksummed
+from wdsprep.dataset.migrations import places
 from wdsprep.dataset.opening import open_uncached
 from wdsprep.dataset.reader import Reader
 from wdsprep.deriving.computing import Assignment, ComputeJob, scratch_name
@@ -192,7 +193,7 @@ class DeriveJob(EncodeJob):
 
     def _new_keys(self, draft: Draft) -> Iterable[tuple[str, str]]:
         """There are none if all samples have the KEYs that they have in one parent."""
-        if len(draft.plan.sources) == 1 and not any(unit.is_keyed_by_place for unit in draft.plan.units):
+        if len(draft.plan.sources) == 1 and not places.numbers_samples(draft.plan.units):
             return ()
         shards = [unit for unit in draft.pending(draft.plan.units) if unit.access is not None]
         return new_keys(self._scratch, f"{self._whereabouts}-keys", self._stored_keys(draft), shards)

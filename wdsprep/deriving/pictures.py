@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from wdsprep import sources
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import MEASURES
+from wdsprep.dataset.migrations import places
 from wdsprep.deriving.parents import Parent
 from wdsprep.deriving.revisit import RevisitAccess
 from wdsprep.deriving.wanted import Wanted
@@ -93,7 +94,7 @@ class Pictures:
         return _Listed(origin, listing.units, complaint)
 
     def _to_read(self, origin: Origin) -> _Listed:
-        if any(unit.is_keyed_by_place for unit in origin.units):
+        if places.numbers_samples(origin.units):
             return _with_places(origin, self._names(origin), origin.reading.context(self._context))
         return self._as_they_are(origin)
 
@@ -117,7 +118,8 @@ class Pictures:
         try:
             self.check()
             listed = [
-                x if x.units and not x.units[0].is_keyed_by_place else self._as_they_are(x.origin) for x in self._listed
+                x if x.units and not places.numbers_samples(x.units[:1]) else self._as_they_are(x.origin)
+                for x in self._listed
             ]
         except (UsageError, SourceError):
             return ""
@@ -126,20 +128,15 @@ class Pictures:
     def _check_reach(self, wanted: Mapping[str, bool]) -> None:
         """Refuses now what would otherwise show only when all other pictures have been encoded."""
         units = [unit for x in self._listed for unit in x.units]
-        listed, by_place = {x.source for x in units}, {(x.source, x.span) for x in units if x.is_keyed_by_place}
+        listed = {unit.source for unit in units}
         if wanted.keys() - listed and listed <= wanted.keys():  # else the others may have moved there
             self._refuse_unlisted_sources()
-        for origin in self._origins:
-            for unit in (origin.units[index] for index in origin.written):
-                if (
-                    unit.is_keyed_by_place
-                    and not wanted.get(unit.source, True)
-                    and (unit.source, unit.span) not in by_place
-                ):
-                    raise UsageError(
-                        f"{self._need} {unit.label} has changed since, or is not among the sources. Its samples have "
-                        "no SHA-256 to prove their pictures by. Name an unchanged copy with --source, or encode it anew"
-                    )
+        planned = (origin.units[index] for origin in self._origins for index in origin.written)
+        for unit in places.unprovable(planned, units, wanted):
+            raise UsageError(
+                f"{self._need} {unit.label} has changed since, or is not among the sources. Its samples have "
+                "no SHA-256 to prove their pictures by. Name an unchanged copy with --source, or encode it anew"
+            )
 
     def _worth_reading(self, listed: _Listed, wanted: Mapping[str, bool]) -> Iterator[tuple[Unit, int | None]]:
         """Each unit that may hold a wanted picture, with how many samples it gave if it was cut short."""
@@ -175,7 +172,7 @@ class Pictures:
                 )
                 name = unit.source + (f" (reading {number + 1})" if number else "")
                 version = Version(f"{unit.version.text}, for {digest}", Basis.OTHER)
-                way_to_read = repr(access.reading), unit.is_keyed_by_place and number
+                way_to_read = repr(access.reading), places.numbers_samples([unit]) and number
                 revisit = Unit(REVISIT, name, version, unit.span, unit.estimate, access=access)
                 units.setdefault((unit.source, unit.span, way_to_read), revisit)
         return list(units.values())

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 
 from wdsprep.dataset.meaning import differences, merged_classes, model_meaning
+from wdsprep.dataset.migrations import places
 from wdsprep.deriving.kept import kept_columns, reads_view_files, usable_crops
 from wdsprep.deriving.parents import Parent, digest_of
 from wdsprep.deriving.pictures import Pictures
@@ -56,9 +57,8 @@ def in_their_places(
             waiting[sign(left[number])].append(number)
         for old in units:
             if old.access is None and old.kind != VOID and waiting[sign(old)]:
-                new = left.pop(waiting[sign(old)].pop())
-                is_keyed_by_place = old.is_keyed_by_place and old.version == new.version
-                units[old.index] = dataclasses.replace(new, index=old.index, is_keyed_by_place=is_keyed_by_place)
+                new = dataclasses.replace(left.pop(waiting[sign(old)].pop()), index=old.index)
+                units[old.index] = places.carried_over(old, new) if old.version == new.version else new
     return units + numbered(list(left.values()), len(units))
 
 

@@ -88,11 +88,11 @@ class _Matcher:
     def is_wanted(self, original: Sample) -> bool:
         return self._wanted.has(storable(original.key))
 
-    def _by_place(self, original: Sample, position: int) -> list[Described]:
+    def _by_place(self, original: Sample, key: str) -> list[Described]:
         """Samples of format 1 have no digest. Their proof is that their unit has not changed."""
         from wdsprep.media.images.decode import read_header  # a finished job's rerun must not wait for Pillow
 
-        place = {"first_key": places.key_at(self._unit.index, position)} if self._access.keeps_keys else {}
+        place = {"first_key": key} if self._access.keeps_keys else {}
         found = self._wanted.without_digest(storable(original.key), self._unit.source, **place)
         size = found and (original.original_size or read_header(original.images[MAIN](), self._context.limits).size)
         return [x for x in found if (x["record"]["width"], x["record"]["height"]) == size]
@@ -102,7 +102,8 @@ class _Matcher:
             found = self._wanted.with_digest(
                 storable(original.key), hashlib.sha256(original.images[MAIN]()).hexdigest()
             )
-            return found + (self._by_place(original, position) if self._unit.is_keyed_by_place else [])
+            key = places.key_of(self._unit, position)
+            return found + (self._by_place(original, key) if key else [])
         except Rejected:
             return []
 
@@ -117,8 +118,8 @@ class _Matcher:
         sample = as_sample(described, self._context.spec, original.progress, {})
         assert sample.earlier
         earlier = dataclasses.replace(sample.earlier, finding=finding)
-        if self._unit.is_keyed_by_place and not (self._access.keeps_keys or "sha256" in earlier.record):
-            earlier = dataclasses.replace(earlier, drawn_for=places.key_at(self._unit.index, position))
+        if (key := places.key_of(self._unit, position)) and not (self._access.keeps_keys or "sha256" in earlier.record):
+            earlier = dataclasses.replace(earlier, drawn_for=key)
         return dataclasses.replace(
             sample,
             earlier=earlier,

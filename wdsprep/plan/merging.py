@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from wdsprep.dataset.migrations import places
 from wdsprep.errors import UsageError
 from wdsprep.jobs.receipts import Receipt
 from wdsprep.plan import gone
@@ -109,7 +110,7 @@ def _carried_over(old: Unit, new: Unit) -> Unit:
     """An unchanged unit keeps its KEYs, and its version too unless the listing has a better one."""
     if _tells_nothing(new) and _looks_unchanged(old, new):
         new = dataclasses.replace(new, version=old.version, estimate=old.estimate)
-    return dataclasses.replace(new, is_keyed_by_place=True) if old.is_keyed_by_place else new
+    return places.carried_over(old, new)
 
 
 def _warn_of_doubts(planned: Sequence[Unit], listing: Listing, merged: Merged, finished: Mapping[int, Receipt]) -> None:

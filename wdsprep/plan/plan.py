@@ -13,6 +13,7 @@ import wdsprep
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import Column
 from wdsprep.dataset.manifest import ModelRecord, Remixed
+from wdsprep.dataset.migrations import places
 from wdsprep.dataset.migrations.runs import known_faults, plan_as_today
 from wdsprep.errors import UsageError
 from wdsprep.plan.origins import Origin, Reading
@@ -82,7 +83,7 @@ class Plan:
 
     def begun_anew(self) -> "Plan":
         """With a digest that none of its receipts has. Its columns must be final."""
-        units = [dataclasses.replace(unit, is_keyed_by_place=False) for unit in self.units]
+        units = list(map(places.keyed_anew, self.units))
         digest = fingerprint(str([self.digest, *(column.member for column in self.columns)]), 16)
         return dataclasses.replace(self, units=units, stored_digest=digest, encoded_as={}, is_checked=True)
 

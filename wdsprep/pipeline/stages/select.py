@@ -77,10 +77,8 @@ def _named(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -
         return sample, Naming(sample.earlier.tag, "", 0, (work.recipe.seed, *keys.seed_of(sample.earlier.drawn_for)))
     data, repeat = sample.images[MAIN](), sample.occurrences + repeat
     sha256 = hashlib.sha256(data).hexdigest()
-    if unit.is_keyed_by_place:
-        key = places.key_at(unit.index, position)
-    else:
-        key = keys.of_sample(unit.source, unit.namesake, storable(sample.key), repeat, sha256)
+    key = places.key_of(unit, position)
+    key = key or keys.of_sample(unit.source, unit.namesake, storable(sample.key), repeat, sha256)
     sample = dataclasses.replace(sample, images={**sample.images, MAIN: lambda: data})
     return sample, Naming(key, sha256, repeat, (work.recipe.seed, *keys.seed_of(key)))
 
