@@ -1,5 +1,6 @@
 """`wdsprep remix`."""
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Annotated
@@ -7,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from wdsprep.commands import flags
+from wdsprep.commands.status import exit_status
 from wdsprep.errors import UsageError
 
 _LIST = "KEYs, source keys, URLs or file hashes"
@@ -52,33 +54,29 @@ def remix(
     quiet: Annotated[bool, Option("--quiet", help="Print only warnings and errors.")] = False,
 ) -> int:
     """Shuffle, split, merge and clean datasets, with no model. Run it again to resume."""
-    from wdsprep.jobs.console import Console
     from wdsprep.remixing import api
 
     if dry_run and os.environ.get("RANK", "0") != "0":
         return 0
-    try:
-        result = api.remix(
-            datasets,
-            out,
-            shuffle=shuffle,
-            shard_samples=shard_samples,
-            split=_parse_split(split or ()),
-            split_by=split_by,
-            keep=keep or (),
-            drop=drop or (),
-            where=where or (),
-            join=join,
-            join_on=join_on,
-            dedup=dedup,
-            columns=columns,
-            anonymous=anonymous,
-            trust_names=trust_names,
-            part=flags.parse_part(part),
-            dry_run=dry_run,
-            quiet=quiet,
-        )
-    except KeyboardInterrupt:
-        Console().error("interrupted; run the same command again to go on")
-        return 1
-    return 0 if result.complete or dry_run else 1
+    run = functools.partial(
+        api.remix,
+        datasets,
+        out,
+        shuffle=shuffle,
+        shard_samples=shard_samples,
+        split=_parse_split(split or ()),
+        split_by=split_by,
+        keep=keep or (),
+        drop=drop or (),
+        where=where or (),
+        join=join,
+        join_on=join_on,
+        dedup=dedup,
+        columns=columns,
+        anonymous=anonymous,
+        trust_names=trust_names,
+        part=flags.parse_part(part),
+        dry_run=dry_run,
+        quiet=quiet,
+    )
+    return exit_status(lambda: run().complete or dry_run)

@@ -1,7 +1,6 @@
 """Puts an export in place: whole or not at all, and never over anything that it did not write itself."""
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
@@ -12,6 +11,7 @@ from pathlib import Path
 from wdsprep.errors import UsageError
 from wdsprep.export.feed import Export
 from wdsprep.storage.addresses import fingerprint
+from wdsprep.storage.output.locks import try_lock
 
 JOURNAL = ".wdsprep-export"  # lines of name, dataset and stamp: what exports have put in this folder
 _SYNC_THREADS = 32
@@ -43,12 +43,8 @@ def _staging(parent: Path, name: str) -> Iterator[Path]:
     folder = parent / f".wdsprep-partial-{fingerprint(name)}"
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "lock", "ab") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"another export of this dataset into {parent} is running") from None
-        except OSError:  # the file system has no locks
-            pass
+        if not try_lock(lock.fileno()):
+            raise UsageError(f"another export of this dataset into {parent} is running")
         try:
             for leftover in ("new", "old"):
                 _delete(folder / leftover)

@@ -11,17 +11,10 @@ from wdsprep.records import Failure, Task
 
 
 class UnitInProgress(Protocol):
-    @property
-    def task(self) -> Task: ...
-
-    @property
-    def written(self) -> int: ...
-
-    @property
-    def skipped(self) -> Counter[str]: ...
-
-    @property
-    def progress(self) -> float: ...
+    task: Task
+    written: int
+    skipped: Counter[str]
+    progress: float
 
 
 @dataclass

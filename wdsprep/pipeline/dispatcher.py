@@ -12,8 +12,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
 
+from wdsprep.jobs.claims import Claims
 from wdsprep.pipeline.recovery import Loss, Recovery
 from wdsprep.pipeline.work import Work
 from wdsprep.pipeline.worker_process import Mailbox, WorkerProcess
@@ -27,14 +27,6 @@ from wdsprep.storage.liveness import AwakeTimer, stall_timeout
 _LONGEST_WAIT_SECONDS = 10
 _TURNS_FOR_AN_OVERDUE_UNIT = 8
 _WATCH_SECONDS = 0.2  # between two looks at the workers' pulses
-
-
-class TaskSource(Protocol):
-    exhausted: bool
-
-    def take(self, held: int) -> int | None: ...
-
-    def finish(self) -> None: ...
 
 
 def _batches_ahead(workers: int) -> int:
@@ -72,7 +64,7 @@ class _OpenUnit:
 class Dispatcher:
     def __init__(
         self,
-        claims: TaskSource,
+        claims: Claims,
         fetch_task: Callable[[int], Task],
         work: Work,
         workers: int,

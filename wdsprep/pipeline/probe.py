@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from wdsprep.errors import UsageError
+from wdsprep.jobs.claims import Claims
 from wdsprep.pipeline.dispatcher import Dispatcher
 from wdsprep.pipeline.skips import is_hopeless, note_example
 from wdsprep.pipeline.work import Work
@@ -23,22 +24,10 @@ def _only_looking(work: Work, samples: int) -> Work:
     return dataclasses.replace(work, context=context, batch_size=min(samples, work.batch_size), is_a_look=True)
 
 
-class _OnlyTask:
-    exhausted = False
-
-    def take(self, held: int) -> int | None:
-        number = None if self.exhausted else 0
-        self.exhausted = True
-        return number
-
-    def finish(self) -> None:
-        pass
-
-
 def _from_a_worker(task: Task, work: Work) -> Generator[Event, None, None]:
     """A sample may crash whoever decodes it, and a source may stall whoever reads it."""
     dispatcher = Dispatcher(
-        _OnlyTask(), lambda number: task, work, workers=1, cores=1, share=False, warn=lambda text: None
+        Claims(1), lambda number: task, work, workers=1, cores=1, share=False, warn=lambda text: None
     )
     with dispatcher.running():
         while not dispatcher.is_over:

@@ -25,7 +25,7 @@ from wdsprep.sources.base import Context, Listing, source_of
 from wdsprep.sources.kinds import VOID
 from wdsprep.storage import Folder, open_folder
 from wdsprep.storage.addresses import is_http
-from wdsprep.storage.versions import ignores_etags
+from wdsprep.storage.versions import ADVICE_ON_REPLICAS, ignores_etags
 from wdsprep.text import first_few
 
 _SAMPLES_TO_FIND_A_PICTURE = 1000
@@ -173,10 +173,7 @@ def _refuse_changes(merged: Merged, receipts: Mapping[int, Receipt], folder: Fol
     if first.source in new_names:
         advice += ". If these are two sources, name both"
     elif is_http(first.source) and not _has_another_size(first, merged.units[first.index]):
-        advice += (
-            ". If its server has several copies that differ only in their ETags, set WDSPREP_IGNORE_ETAGS=1 to go by "
-            "size alone"
-        )
+        advice += ADVICE_ON_REPLICAS
     raise refusal(folder, "source", refused, advice)
 
 

@@ -23,6 +23,12 @@ from wdsprep.sources.kinds import PREPARED, REVISIT, VOID
 from wdsprep.storage import Folder
 from wdsprep.storage.addresses import fingerprint
 
+# These fields of a plan are stored as they are.
+_PLAIN_FIELDS = (
+    *("generation", "models", "classes", "join", "join_bytes", "raw"),
+    *("view_files_version", "wanted", "is_to_be_redone"),
+)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -99,25 +105,17 @@ class Plan:
     def as_json(self) -> dict[str, Any]:
         return {
             "format_version": layout.FORMAT_VERSION,
-            "generation": self.generation,
+            **{name: getattr(self, name) for name in _PLAIN_FIELDS},
             "digest": self.digest,
             "checked_by": wdsprep.__version__ if self.is_checked else "",
             "recipe": self.recipe.model_dump(mode="json"),
-            "models": self.models,
             "columns": [column.as_json() for column in self.columns],
-            "classes": self.classes,
-            "join": self.join,
-            "join_bytes": self.join_bytes,
             "class_sources": list(self.class_sources),
             "encoded_as": sorted(self.encoded_as.items()),
             "sources": list(self.sources),
             "units": list(map(unit_as_json, self.units)),
-            "raw": self.raw,
             "origins": list(map(_origin_as_json, self.origins)),
             "kept": [column.as_json() for column in self.kept],
-            "view_files_version": self.view_files_version,
-            "wanted": self.wanted,
-            "is_to_be_redone": self.is_to_be_redone,
             **({"remix": self.remix.model_dump()} if self.remix else {}),
         }
 
@@ -127,25 +125,17 @@ class Plan:
             raise UsageError("a newer wdsprep started this dataset; upgrade to go on with it")
         data = plan_as_today(data)
         return cls(
+            **{name: data[name] for name in _PLAIN_FIELDS},
             recipe=Recipe.model_validate(data["recipe"]),
-            models=data["models"],
             columns=list(map(Column.from_json, data["columns"])),
-            classes=data["classes"],
             units=[unit_from_json(index, row) for index, row in enumerate(data["units"])],
-            join=data["join"],
             sources=data["sources"],
-            generation=data["generation"],
-            join_bytes=data["join_bytes"],
             class_sources=data["class_sources"],
             encoded_as=dict(data["encoded_as"]),
             stored_digest=data["digest"],
             is_checked=data["checked_by"] == wdsprep.__version__,
-            raw=data["raw"],
             origins=list(map(_origin, data["origins"])),
             kept=list(map(Column.from_json, data["kept"])),
-            view_files_version=data["view_files_version"],
-            wanted=data["wanted"],
-            is_to_be_redone=data["is_to_be_redone"],
             remix=Remixed.model_validate(data["remix"]) if "remix" in data else None,
         )
 

@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from wdsprep.storage.output.locks import try_lock
 from wdsprep.storage.retry import network_timeout
 
 _POLL_SECONDS = 0.01
@@ -30,16 +31,6 @@ def is_at(descriptor: int, path: Path) -> bool:
         return False
 
 
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:  # the file system has no locks
-        pass
-    return True
-
-
 def _report_wait(activity: str, limit: float) -> None:
     """At most one line in `limit` seconds, since workers often wait for each other's downloads."""
     global _last_report
@@ -53,7 +44,7 @@ def _acquire(descriptor: int, path: Path, activity: str) -> bool:
     limit = network_timeout()
     started = last_progress = time.monotonic()
     last_change = os.fstat(descriptor).st_mtime_ns
-    while not _try_lock(descriptor):
+    while not try_lock(descriptor):
         if not is_at(descriptor, path):
             return False
         now, change = time.monotonic(), os.fstat(descriptor).st_mtime_ns

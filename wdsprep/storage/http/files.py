@@ -15,14 +15,11 @@ from wdsprep.records import Basis, Version
 from wdsprep.storage.http import session
 from wdsprep.storage.http.answers import Refused, fault_of
 from wdsprep.storage.retry import retrying
-from wdsprep.storage.versions import ignores_etags
+from wdsprep.storage.versions import ADVICE_ON_REPLICAS, ignores_etags
 
 _LARGEST_PLAIN_DOWNLOAD = 50 * 10**9  # above this, the Hub's CDN answers 400 unless the range has an end
 _RANGE_BYTES = 10 * 10**9
 _TRIES_FOR_A_REPLICA = 10
-_REPLICAS = (
-    ". If its server has several copies that differ only in their ETags, set WDSPREP_IGNORE_ETAGS=1 to go by size alone"
-)
 
 
 def _get(url: str, span: str | None) -> requests.Response:
@@ -146,7 +143,7 @@ def _get_version(url: str, span: str | None, expected: Expected) -> requests.Res
                 unless_taken.pop_all()
                 return response
     planned, now = Version(expected.stamp, size=expected.size).text, Version(stamp.text, size=size).text
-    advice = _REPLICAS if size and size == expected.size else ""
+    advice = ADVICE_ON_REPLICAS if size and size == expected.size else ""
     raise NotDamage(f"it changed while the job was running ({planned}, now {now}){advice}")
 
 

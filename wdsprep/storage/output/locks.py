@@ -13,17 +13,26 @@ These locks only make jobs take turns. Some file systems have none, and on other
 
 import contextlib
 import fcntl
+import operator
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 import tenacity
 
-from wdsprep.errors import OutputError
 from wdsprep.storage.output.names import LOCK, LOCK_GATE, unit_lock_name
 from wdsprep.storage.output.patience import POLL_SECONDS, Patience, Wait
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
+
+
+def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
+    """False if another holds the lock. Where the file system has no locks, everyone gets it."""
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def _take(descriptor: int, mode: int, wait: Wait) -> None:
@@ -32,16 +41,11 @@ def _take(descriptor: int, mode: int, wait: Wait) -> None:
     The pauses grow, so that hundreds of waiting ranks do not flood the file server that the lock's holder needs.
     """
     polling = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(BlockingIOError),
+        retry=tenacity.retry_if_result(operator.not_),
         wait=tenacity.wait_random_exponential(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, exp_base=1.5),
         sleep=wait.pause,
     )
-    try:
-        polling(fcntl.flock, descriptor, mode | fcntl.LOCK_NB)
-    except OutputError:  # the wait has ended
-        raise
-    except OSError:  # this file system has no locks
-        return
+    polling(try_lock, descriptor, mode)
 
 
 @contextlib.contextmanager
