@@ -52,7 +52,7 @@ def read_members(file: OpenFile, row: list[int], places: Sequence[int], first: i
 def _column_in(samples: list[Any], begins: list[int], sizes: list[int], checksums: list[int]) -> list[Any]:
     """One member of each sample. It is a view if it is large."""
     if sizes[0] >= _VIEW_FROM_BYTES:
-        samples = list(map(memoryview, samples))
+        samples = [memoryview(sample) for sample in samples]
     packed: Iterable[Any]  # with their headers and padding
     if begins.count(begins[0]) == sizes.count(sizes[0]) == len(samples):  # as with arrays of one shape
         begin, end = begins[0], begins[0] + sizes[0]

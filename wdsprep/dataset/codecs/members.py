@@ -54,7 +54,7 @@ def _arrays(members: Sequence[Any]) -> np.ndarray | list[np.ndarray]:
     if b"".join(map(itemgetter(slice(start)), members)) != head * len(members):
         return [from_npy(member).copy() for member in members]
     dtype, shape = parse_npy_header(head)
-    views = members if type(members[0]) is memoryview else map(memoryview, members)
+    views = members if type(members[0]) is memoryview else [memoryview(member) for member in members]
     data = bytearray().join(map(itemgetter(slice(start, None)), views))
     return np.frombuffer(data, dtype).reshape(len(members), *shape)
 
