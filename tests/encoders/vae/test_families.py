@@ -83,10 +83,17 @@ def as_bytes(x):
     return ((x + 1) * 127.5).round().to(torch.uint8)
 
 
-def p_h3(vae, x):
-    from diffusers.modular_pipelines.p_h3_image.encoders import encode_vae_condition
+IS_RENAMED = hasattr(df, "AutoencoderKLPImageOSS")  # in diffusers 0.44
 
-    kind = df.PH3ImageModularPipeline
+
+def p_h3(vae, x):
+    if IS_RENAMED:
+        from diffusers import PImageOSSModularPipeline as kind
+        from diffusers.modular_pipelines.p_image_oss.encoders import encode_vae_condition
+    else:
+        from diffusers import PH3ImageModularPipeline as kind
+        from diffusers.modular_pipelines.p_h3_image.encoders import encode_vae_condition
+
     statistics = kind.pixel_mean.fget(None), kind.pixel_std.fget(None)
     return encode_vae_condition(vae, as_bytes(x)[:, :, None], *statistics, 0)[:, :, 0]
 
@@ -162,7 +169,7 @@ FAMILIES = {
         refiner,
     ),
     "minimax": (h3("AutoencoderKLMiniMaxH3Image"), minimax),
-    "p-h3": (h3("AutoencoderKLPH3Image"), p_h3),
+    "p-h3": (h3("AutoencoderKLPImageOSS" if IS_RENAMED else "AutoencoderKLPH3Image"), p_h3),
     "kvae": (
         lambda: df.AutoencoderKLKVAE(channels=32, num_enc_blocks=1, num_dec_blocks=1, z_channels=4, ch_mult=(1, 2)),
         lambda vae, x: vae.encode(x).latent_dist.mode(),  # no pipeline uses it

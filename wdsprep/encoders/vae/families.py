@@ -78,7 +78,8 @@ def _hunyuan(config: Config, checkpoint: Checkpoint) -> VaeFamily:
 
 
 def _h3(config: Config, checkpoint: Checkpoint) -> VaeFamily:
-    stride, has_time = math.prod(config["spatial_downsample_factors"]), config["_class_name"] == "AutoencoderKLPH3Image"
+    stride = math.prod(config["spatial_downsample_factors"])
+    has_time = config["_class_name"] != "AutoencoderKLMiniMaxH3Image"
     return VaeFamily(
         config["latent_channels"], stride, *normalization(config), time_axis=has_time, input_range="imagenet"
     )
@@ -117,7 +118,8 @@ FAMILIES: dict[str, Callable[[Config, Checkpoint], VaeFamily]] = {
     "AutoencoderKLHunyuanImage": _hunyuan,
     "AutoencoderKLHunyuanImageRefiner": _hunyuan,
     "AutoencoderKLMiniMaxH3Image": _h3,
-    "AutoencoderKLPH3Image": _h3,
+    "AutoencoderKLPImageOSS": _h3,
+    "AutoencoderKLPH3Image": _h3,  # the same class, as diffusers called it before 0.44
     "AutoencoderKLKVAE": _kvae,
     "AutoencoderRAE": _rae,
     "AsymmetricAutoencoderKL": _kl_with_another_decoder("down_block_out_channels"),
