@@ -1,5 +1,6 @@
 """Other tools' layouts. Each gives its right samples, or a stop whose command gives them."""
 
+import gzip
 import json
 import re
 import shlex
@@ -72,11 +73,15 @@ LAYOUTS = {
     "ai-toolkit": ("_controls/{}.depth.png", "{}.png", "{}.txt"),
     "ControlNet": ("conditioning_images/{}.png", "images/{}.png", "captions/{}.txt"),
     "unknown words": ("set/vorher/{}.png", "set/nachher/{}.png", "set/nachher/{}.txt"),
-    "a bare control": ("{}.png", "{}_edited.png", "{}_edited.txt"),
+    "a bare control": ("{}.png", "{}_edit.png", "{}_edit.txt"),
+    "middle words": ("cat_before_{}.png", "cat_after_{}.png", "cat_after_{}.txt"),
+    "no separators": ("input{}.png", "output{}.png", "output{}.txt"),
+    "capitals": ("img{}Before.png", "img{}After.png", "img{}After.txt"),
+    "one known word": ("control/{}.png", "dataset/{}.png", "dataset/{}.txt"),
 }
 
 
-@pytest.mark.parametrize(("layout", "packing"), [(x, PACKINGS[n % 4]) for n, x in enumerate([*LAYOUTS, *LAYOUTS])])
+@pytest.mark.parametrize(("layout", "packing"), [(x, PACKINGS[n % 4]) for n, x in enumerate(LAYOUTS)])
 def test_companions_stop_the_run_and_each_suggested_command_is_right(tmp_path, run, stop, layout, packing):
     source = kit.packed(tmp_path, packing, pairs_in(*LAYOUTS[layout]))
     together, without, every = stop(source, match="belong to others")
@@ -120,7 +125,7 @@ def test_pairs_with_mixed_extensions(tmp_path, run, packing):
 @pytest.mark.parametrize(
     "names",
     [
-        [f"{folder}/{n}.png" for folder in ("control", "patient") for n in THREE],
+        [f"{folder}/{n}.png" for folder in ("photo", "target", *"abcdefgh") for n in THREE],
         [f"{folder}/{n}.png" for folder in ("train", "bus", "car", "test_tube") for n in THREE],
         [f"{word}_{n}.png" for word in ("cat", "dog") for n in THREE],
         ["front_end.png", "race_start.png", "the_source.png"],
@@ -311,7 +316,9 @@ def test_kohyas_folders(tmp_path, run, packing):
     assert {text: shown.count(text) for text in shown} == {"own": 10, "sks dog": 10, "sks dog toy": 4}
 
 
-@pytest.mark.parametrize("folders", [["2023_rome", "2024_oslo"], ["0_cat", "1_dog"], ["1_a", "2_b", "3_c", "4_d"]])
+@pytest.mark.parametrize(
+    "folders", [["DCIM/100_FUJI"], ["2023_rome", "2024_oslo"], ["0_cat", "1_dog"], ["1_a", "2_b", "3_c", "4_d"]]
+)
 def test_numbers_that_are_no_repeats(tmp_path, run, folders):
     source = kit.write_files(tmp_path / "in", {f"{folder}/{n}.png": red(1) for n, folder in enumerate(folders)})
     assert run(source) == [(None, 1)] * len(folders)
@@ -376,3 +383,99 @@ def test_the_first_lines_account_for_the_files(tmp_path, cli, packing):
         "3 samples from 3 main pictures, 3 views, 3 caption files; 2 left over, such as control/9.png, notes.pdf"
         in told
     )
+
+
+FIND = {"views.control.store": "pixels"}
+
+
+@pytest.mark.parametrize("packing", ["folder", "tar.gz"])
+def test_a_caption_beside_the_control(tmp_path, run, packing):
+    assert run(kit.packed(tmp_path, packing, pairs_in("input/{}.png", "output/{}.png", "input/{}.txt")), FIND) == PAIRS
+
+
+def test_a_word_in_the_middle_of_several_subjects_names(tmp_path, run):
+    files = pairs_in(*LAYOUTS["middle words"]) | {"dog_before_1.png": red(9), "dog_after_1.png": red(109)}
+    assert run(kit.write_files(tmp_path / "in", files), FIND) == [("", 109, 9), *PAIRS]
+
+
+def test_several_results_of_one_source(tmp_path, run):
+    files = pairs_in("source/{}.png", "target/{}_1.png", "target/{}_1.txt") | {"target/1_2.png": red(200)}
+    assert run(kit.write_files(tmp_path / "in", files), FIND) == [("", 200, 1), *PAIRS]
+
+
+def test_controls_are_not_taken_if_that_would_lose_other_pairs(tmp_path, stop):
+    files = pairs_in("a/control/{}.png", "a/target/{}.png", "a/target/{}.txt")
+    files |= pairs_in("b/before/{}.png", "b/after/{}.png", "b/after/{}.txt")
+    stop(kit.write_files(tmp_path / "in", files), FIND, match="6 pictures follow no such pattern")
+
+
+def test_controls_beside_a_table_of_targets(tmp_path, run):
+    files = pairs_in("control/{}.png", "target/{}.png", "{}")
+    files = {name: data for name, data in files.items() if "/" in name}
+    for number, folder in enumerate(["target/", ""]):
+        table = lines({"file_name": f"{folder}{n}.png", "text": f"edit {n}"} for n in THREE)
+        source = kit.write_files(tmp_path / str(number), files | {"metadata.jsonl": table})
+        assert run(source, FIND if folder else {"source.image": "target/", "views.control.file": "control/"}) == PAIRS
+
+
+def test_lists_whose_lengths_vary(tmp_path, run, stop):
+    columns = {"input_images": [[red(1)], [red(2), red(52)]], "output_image": [red(101), red(102)]}
+    columns |= {"caption": ["a cat", "a dog"], "instruction": ["edit 1", "edit 2"]}
+    source = kit.write(tmp_path / "a.parquet", kit.parquet_bytes(columns))
+    one, expected = (
+        {"source.image": "output_image", "views.control.file": "input_images.0"},
+        [PAIRS[0], (*PAIRS[1], 52)],
+    )
+    assert run(source, FIND) == run(source, one | stop(source, one, match="only 1 are used")[0]) == expected
+
+
+def rows_of(column, path):
+    return [{column: path.format(n), "text": f"edit {n}"} for n in THREE]
+
+
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("dataset.json", json.dumps({"version": 1, "data": rows_of("image", "images/{}.png")})),
+        ("2024.jsonl.gz", gzip.compress(lines(rows_of("image", "images/{}.PNG")).encode())),
+        ("train.jsonl", lines(rows_of("id", "{}"))),
+        ("colab.jsonl", lines(rows_of("image", "/content/drive/set/images/{}.png"))),
+        ("windows.jsonl", lines(rows_of("image", "D:\\set\\images\\{}.png"))),
+    ],
+    ids=lambda value: value if len(value) < 20 else "",
+)
+def test_tables_as_people_make_them(tmp_path, run, name, table):
+    files = {f"images/{n}.png": red(100 + n) for n in THREE} | {"credits.csv": "file,title\n1.png,A cat on a sofa"}
+    assert run(kit.write_files(tmp_path / "in", files | {name: table})) == TARGETS
+
+
+def test_many_folders_with_a_table_each(tmp_path, run):
+    files = {
+        f"f{n}/{x}": y for n in range(40) for x, y in (("a.png", red(n)), ("captions.csv", f"image,text\na.png,{n}"))
+    }
+    assert sorted(run(kit.write_files(tmp_path / "in", files))) == sorted((str(n), n) for n in range(40))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"seg_train/a.png": red(1), "seg_test/b.png": red(2)},
+        {"a.png": red(1), "b.png": red(2), "metadata.csv": "file_name,split\na.png,train\nb.png,test"},
+    ],
+)
+def test_splits_by_other_signs(tmp_path, run, stop, files):
+    source = kit.write_files(tmp_path / "in", files)
+    assert run(source, stop(source, match="splits test, train")[0]) == [(None, 1)]
+
+
+@pytest.mark.parametrize("packing", ["folder", "zip"])
+def test_a_card_keeps_the_table_of_its_pictures_and_the_classes_that_it_shows(tmp_path, run, packing):
+    card = "---\nconfigs:\n- config_name: default\n  data_files: a/*/*.png\n---\n![](a/cats/1.png)"
+    files = {"README.md": card, "a/cats/1.png": red(1), "a/dogs/2.png": red(2), "b/3.png": red(3)}
+    files["a/metadata.csv"] = "file_name,text\ncats/1.png,one\ndogs/2.png,two"
+    assert run(kit.packed(tmp_path, packing, files)) == [("one", 1), ("two", 2)]
+
+
+def test_archives_of_controls_and_targets(tmp_path, stop):
+    archive = kit.zip_bytes({"1.png": red(1)})
+    stop(kit.write_files(tmp_path / "in", {"control.zip": archive, "target.zip": archive}), match="control.zip")

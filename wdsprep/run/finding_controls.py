@@ -48,6 +48,6 @@ def with_found_controls(recipe: Recipe, sources: Sequence[str], context: Context
     except Companions as found:
         if found.is_certain:
             return _with(recipe, found.main, found.controls)
-        if controls.lacks_control(recipe) and found.controls:
+        if found.controls and (controls.lacks_control(recipe) or "control" in recipe.views):
             raise
     return recipe

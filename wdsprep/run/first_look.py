@@ -62,12 +62,15 @@ def _unread_captions(draft: Draft, findings: Findings) -> str:
 
 def _stores_captions(setup: Setup, draft: Draft, findings: Findings) -> bool:
     recipe, source = draft.plan.recipe, draft.plan.recipe.source
-    found = findings.seen.captions or draft.named.listing.captions or bool(recipe.join and recipe.join.caption)
+    has_text = any(any(batch.members[CAPTION.member]) for batch in findings.batches)  # a joined table's too
+    found = (
+        has_text or findings.seen.captions or draft.named.listing.captions or bool(recipe.join and recipe.join.caption)
+    )
     found |= bool(source.caption_names or source.caption_template)
-    found |= any(any(batch.members[CAPTION.member]) for batch in findings.batches)  # a joined table's
     needed = source.caption or source.captions or any(x.caption == 0 for e in setup.work.encoders for x in e.columns())
     is_open = source.store_captions is None and not (draft.plan.is_derived or source.caption or source.captions)
-    if is_open and not found and (unread := _unread_captions(draft, findings)):
+    are_blank = not (has_text or draft.named.listing.account.used["caption file"] or source.samples == "pictures")
+    if is_open and (not found or are_blank) and (unread := _unread_captions(draft, findings)):
         raise UsageError(f"found no captions, but {unread}. To go on without, add --set source.store_captions=false")
     if needed and not found and not source.store_captions:
         where = f"in {source.caption}" if source.caption else "for the text encoder or source.captions"
@@ -142,6 +145,8 @@ def look_at_data(setup: Setup, draft: Draft, units: Sequence[Unit], say: Callabl
     """
     work = setup.work
     if draft.stored:
+        for line in describe_files(draft.named.listing.account, None) if work.context.updating else ():
+            say(line)
         if not setup.models.engine.runners:
             return []
         return probe_units(units[:3], work, thorough=False).batches

@@ -10,10 +10,11 @@ from wdsprep.records import Sample, picture_name
 from wdsprep.sources import fields, references
 from wdsprep.sources.base import Context
 from wdsprep.sources.conventions import CAPTION_NAMES, CAPTION_SUFFIXES, INSTRUCTION_NAMES, URL_NAMES
-from wdsprep.sources.names import without_image_suffix
+from wdsprep.sources.names import is_image, without_image_suffix
 from wdsprep.sources.spec import SourceSpec
 
 _USUAL_CAPTIONS = (*CAPTION_NAMES, *INSTRUCTION_NAMES)
+_INSTRUCTIONS_FIRST = (*INSTRUCTION_NAMES, *CAPTION_NAMES)  # beside an instruction, a caption describes one picture
 
 
 class _Value(NamedTuple):
@@ -45,6 +46,7 @@ class Scope:
     sample: Sample
     spec: SourceSpec
     cells: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    usual: Sequence[str] = _USUAL_CAPTIONS
 
     def _own_names(self) -> dict[str, str]:
         key, pattern = without_image_suffix(self.sample.key), references.picture_pattern(self.spec.image)
@@ -79,11 +81,11 @@ class Scope:
         return None if text is None else _Value(text, reference, f"the template {reference}")
 
     def usual_caption(self) -> _Value | None:
-        found = [_Value(self.cells[x], x, f"the column {x}") for x in fields.among(self.cells, _USUAL_CAPTIONS)]
+        found = [_Value(self.cells[x], x, f"the column {x}") for x in fields.among(self.cells, self.usual)]
         texts, metadata = self.sample.texts, self.sample.fields
         found += [_Value(texts[x], x, f".{x} files", is_a_file=True) for x in CAPTION_SUFFIXES if x in texts]
-        found += [_Value(metadata[x], x, f"the field {x}") for x in fields.among(metadata, _USUAL_CAPTIONS)]
-        return _first_with_text(found)
+        found += [_Value(metadata[x], x, f"the field {x}") for x in fields.among(metadata, self.usual)]
+        return _first_with_text([x for x in found if x.name != "edit" or not is_image(str(x.value))])
 
 
 def captions_in(scope: Scope) -> tuple[list[str], str]:
@@ -145,7 +147,8 @@ def choose(row: Sample, context: Context, cells: Mapping[str, Any] | None = None
     A label or a URL that the source has given stays, and its captions stand in for missing ones. `cells` are those of
     the row's fields that come from a table.
     """
-    scope = Scope(row, context.spec, cells or {})
+    may_be_an_edit = context.view_files and context.spec.samples == "rows"
+    scope = Scope(row, context.spec, cells or {}, _INSTRUCTIONS_FIRST if may_be_an_edit else _USUAL_CAPTIONS)
     captions, origin = captions_in(scope)
     origins = {"captions": origin} if captions else {}
     label = row.label

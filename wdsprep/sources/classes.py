@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from wdsprep.errors import UsageError
 from wdsprep.sources.base import Context, Listing
-from wdsprep.sources.conventions import split_named
+from wdsprep.sources.conventions import split_in
 from wdsprep.sources.kinds import without_archive_suffix
 from wdsprep.text import storable
 
@@ -70,7 +70,7 @@ def settle_classes(images: Sequence[str], source: str, context: Context, listing
         class_of: ClassOf = functools.partial(own_folder, source=source)
         classes = sorted({own_folder(path, source) for path in images})
     else:
-        has_splits = all(map(split_named, folders))
+        has_splits = all(map(split_in, folders))
         class_of = _folder_in_split if has_splits else _top_folder
         classes = sorted({name for name in map(_folder_in_split, images) if name}) if has_splits else folders
         has_a_nameless_class = is_sorted or context.spec.samples == "pictures"

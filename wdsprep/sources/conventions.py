@@ -4,13 +4,16 @@ import re
 
 # Fields and columns, the likeliest first.
 CAPTION_NAMES = ("caption", "text", "txt", "captions", "prompt")
-INSTRUCTION_NAMES = ("edit_prompt", "instruction", "edit_instruction", "instruction_list", "edited_prompt_list")
+INSTRUCTION_NAMES = ("edit_prompt", "instruction", "edit_instruction", "instruction_list", "edited_prompt_list", "edit")
 FILE_NAMES = (
     *("file_name", "filename", "image_file_name", "file", "path", "image", "image_file", "image_path"),
     *("image_name", "file_path", "filepath", "img"),
 )
+STEM_NAMES = ("image_id", "img_id", "id", "key", "name")  # they may give a picture's name, with no folder or suffix
 URL_NAMES = ("url", "image_url", "img_url", "link")
 LIST_OF_TAGS = re.compile(r"tag|keyword|label|word|object|attribute|categor", re.IGNORECASE)
+MAY_BE_A_CAPTION = re.compile(r"(caption|description|desc|alt_?text|tags?|tag_string)$", re.IGNORECASE)
+NO_CAPTION = re.compile(r"licen[sc]e|copyright|exif|author|attribution|error|user|owner|credit", re.IGNORECASE)
 LIST_OF_CAPTIONS = re.compile(r"(caption|text|prompt|sentence|instruction|description)(s|_list)", re.IGNORECASE)
 
 # Files.
@@ -22,6 +25,8 @@ MASK_FOLDER = re.compile(r"(^|/)masks?/", re.IGNORECASE)
 IMAGE_FOLDERS = ("", "images/", "image/", "imgs/", "img/")
 REPEATS_FOLDER = re.compile(r"(\d+)_(.+)")  # kohya's `10_sks dog`
 REPEATS_PARENTS = ("img", "reg")
+CAMERA_FOLDER = re.compile(r"\d{3}_[A-Z0-9]{4}")
+CARD_FOLDERS = ("", "assets", "asset", "docs", "doc", "figures", "figs", "static", "media", "resources")
 
 # Tables. The `datasets` library's are always read, and others if they name the pictures and captions are missing.
 METADATA_TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
@@ -32,11 +37,11 @@ ABOUT_CAPTIONS = re.compile(r"caption|metadata|prompt", re.IGNORECASE)
 MASK, MAP, TARGET, CONTROL, PLAIN = "mask", "map", "target", "control", "plain"
 _ROLES = {
     MASK: "mask masks masklabel",
-    MAP: "depth canny pose openpose seg segmentation normals lineart",
-    TARGET: "target targets tgt edited output outputs out end after result results gt hr",
+    MAP: "depth canny pose openpose seg segmentation normals lineart annotations trimaps",
+    TARGET: "target targets tgt edit edited output outputs out end after result results gt hr hq",
     CONTROL: "control controls ctrl condition conditioning cond condlabel source sources src input inputs in start "
-    "before original originals orig ref refs reference references edit lr",
-    PLAIN: "image images img imgs photo photos file name path train data",
+    "before original originals orig ref refs reference references lr lq",
+    PLAIN: "image images img imgs photo photos jpegimages file name path train data",
 }
 _SPLITS = {"train": "train training", "val": "val valid validation dev eval", "test": "test testing"}
 _ROLE_OF = {word: role for role, words in _ROLES.items() for word in words.split()}
@@ -44,11 +49,13 @@ _SPLIT_OF = {word: split for split, words in _SPLITS.items() for word in words.s
 
 
 def _words(name: str) -> list[str]:
-    return re.findall("[a-z]+", name.lower())
+    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def role_of(name: str) -> str | None:
     """Of `control_2`, `edited_image` and so on. None if its words say nothing, and PLAIN if it has none."""
+    if "edit_image" in name:  # the column of the pictures to edit, whereas a file called a_edit.png is the result
+        return CONTROL
     roles = {_ROLE_OF.get(word) for word in _words(name)}
     return next((role for role in (MASK, MAP, TARGET, CONTROL) if role in roles), None if None in roles else PLAIN)
 
@@ -58,6 +65,6 @@ def split_in(name: str) -> str | None:
     return next((_SPLIT_OF[word] for word in reversed(_words(name)) if word in _SPLIT_OF), None)
 
 
-def split_named(folder: str) -> str | None:
-    """The split of a folder that is named for nothing else, as `val2017` is."""
-    return split_in(folder) if re.fullmatch(r"[a-zA-Z]+[-_]?\d*", folder) else None
+def without_split(name: str) -> str:
+    """`seg_train` and `seg_test` give the same."""
+    return " ".join(word for word in _words(name) if word not in _SPLIT_OF)

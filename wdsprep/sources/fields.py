@@ -11,13 +11,13 @@ from typing import Any
 
 from wdsprep.dataset.fields import plain_name
 from wdsprep.errors import Rejected
-from wdsprep.sources.conventions import LIST_OF_CAPTIONS, LIST_OF_TAGS
+from wdsprep.sources.conventions import LIST_OF_CAPTIONS, LIST_OF_TAGS, MAY_BE_A_CAPTION, NO_CAPTION
 from wdsprep.text import plain_digits
 
 GAPS = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets write a missing value
 _WORDS_OF_A_SENTENCE = 4
+_EAST_ASIAN_SENTENCE = re.compile("[\u3001-\u30ff\u4e00-\u9fff]{6}")
 _LONGEST_LIST = 100_000  # characters
-_NO_CAPTIONS = re.compile(r"licen[sc]e|copyright|exif|author|attribution|error|user|owner|credit", re.IGNORECASE)
 
 
 @functools.lru_cache(64)
@@ -58,7 +58,8 @@ def as_texts(value: Any) -> list[str]:
 
 
 def _is_a_sentence(text: str) -> bool:
-    return sum(word.strip(".,!?").isalpha() for word in text.split()) >= _WORDS_OF_A_SENTENCE or "\u3002" in text
+    words = sum(word.strip(".,!?").isalpha() for word in text.split())
+    return words >= _WORDS_OF_A_SENTENCE or bool(_EAST_ASIAN_SENTENCE.search(text))
 
 
 def as_text(value: Any, name: str) -> str | None:
@@ -76,12 +77,12 @@ def like_captions(value: Any, path: str = "") -> list[str]:
     """The paths of the fields that hold sentences or tags. In a conversation, the answer comes first."""
     value = parsed(value)
     if isinstance(value, dict):
-        inner = ((x, f"{path}.{name}".lstrip(".")) for name, x in value.items() if not _NO_CAPTIONS.search(str(name)))
+        inner = ((x, f"{path}.{name}".lstrip(".")) for name, x in value.items() if not NO_CAPTION.search(str(name)))
         return [found for x, own in inner for found in like_captions(x, own)]
     if isinstance(value, list) and any(isinstance(entry, dict) for entry in value):
         return [x for at, entry in reversed(list(enumerate(value[:2]))) for x in like_captions(entry, f"{path}.{at}")]
-    are_tags = bool(re.search(r"(?i)(\b|_)tag(s|_string)?$", path)) and isinstance(value, list | str)
-    return [path] if any(are_tags or _is_a_sentence(text) for text in as_texts(value)) else []
+    is_named_so = bool(MAY_BE_A_CAPTION.search(path)) and isinstance(value, list | str)
+    return [path] if any(is_named_so or _is_a_sentence(text) for text in as_texts(value)) else []
 
 
 def whole_number(value: Any) -> int | None:

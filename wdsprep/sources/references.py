@@ -69,7 +69,7 @@ class Pattern:
     def stem(self, path: str) -> str | None:
         """What {name} stands for, behind the folders that hold the whole pattern. None if the path does not fit."""
         match = self.regex.fullmatch(path)
-        return match["outer"] + match["name"] if match else None
+        return match["outer"] + match["start"] + match["name"] if match else None
 
     def find(self, paths: Iterable[tuple[int, str]]) -> dict[int, str]:
         """The stems of those that fit, by their numbers."""
@@ -83,6 +83,8 @@ def _regex(text: str, ending: str) -> re.Pattern[str]:
     spans_folders = before[-1:] in ("", "/") and len(after) == 1
     name = ".+?" if spans_folders else "[^/]+?"
     outer = "" if spans_folders and not before else "(?:.*?/)??"
+    head, star, tail = before.rpartition("[^/]*")  # what a * before the name stands for is a part of the name
+    before = f"{head}(?P<start>{star}){tail}"
     return re.compile(f"(?P<outer>{outer}){before}(?P<name>{name})(?i:{'(?P=name)'.join(after)}{ending})", re.DOTALL)
 
 

@@ -21,7 +21,7 @@ class Companions(UsageError):
         for number, file in enumerate(controls, 1 + named):
             changes.append((f"views.control{number if number > 1 else ''}.file", file))
             changes += [(f"views.control{number}.optional", "true")] if number > 1 else []
-        together = f" To store them together, add {as_flags(changes)}." if controls else ""
+        together = f" If they go together, add {as_flags(changes)}." if controls else ""
         super().__init__(f"{finding}.{together} {otherwise}")
 
 

@@ -5,22 +5,30 @@ from collections.abc import Callable, Collection, Mapping
 
 from wdsprep.errors import UsageError
 from wdsprep.sources.base import Context
-from wdsprep.sources.conventions import split_in, split_named
+from wdsprep.sources.conventions import split_in, without_split
 
 ALL = "all"
 
 
+def _splits_among(siblings: Collection[str]) -> dict[str, str]:
+    """A `train` among other vehicles is a class, and so is a `test_tube` with no `train_tube`."""
+    splits, kinds = splits_of_files(siblings), defaultdict(set)
+    for name, split in splits.items():
+        kinds[without_split(name)].add(split)
+    found = {name: x for name, x in splits.items() if not without_split(name) or len(kinds[without_split(name)]) > 1}
+    return found if 2 * len(found) >= len(siblings) else {}
+
+
 def split_folders(folders: Collection[str]) -> dict[str, str]:
-    """The split of each folder that lies in one. A `train` among other vehicles is a class."""
+    """The split of each folder that lies in one."""
     children: dict[str, set[str]] = defaultdict(set)
     for parts in (folder.split("/") for folder in folders if folder):
         for depth, part in enumerate(parts):
             children["/".join(parts[:depth])].add(part)
-    parents = {x for x, names in children.items() if 2 * sum(bool(split_named(x)) for x in names) >= len(names)}
-    found = {}
+    splits, found = {parent: _splits_among(names) for parent, names in children.items()}, {}
     for folder in folders:
         parts = folder.split("/")
-        own = (split_named(part) for depth, part in enumerate(parts) if "/".join(parts[:depth]) in parents)
+        own = (splits["/".join(parts[:depth])].get(part) for depth, part in enumerate(parts) if folder)
         if split := next(filter(None, own), None):
             found[folder] = split
     return found

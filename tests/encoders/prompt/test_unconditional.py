@@ -28,6 +28,7 @@ def test_sdxl_gets_zeros_if_its_pipeline_says_so(tmp_path, encode, source, zeros
 def test_so_does_its_text_encoder_in_a_recipe(tmp_path, encode, source, zeros):
     model = pipelines.saved(tmp_path / "model", "SDXL", force_zeros_for_empty_prompt=zeros)
     text = {"text.a.model": model, "text.a.subfolder": "text_encoder", "text.b.model": model / "text_encoder_2"}
+    text |= {"text.a.layer": -1, "text.b.layer": -1}
     batch = dropped(encode(source, text | {"vae": "none"}, recipe=None))
     assert [bool(batch[name].any()) for name in ("a_hidden", "b_hidden", "b_pooled")] == [not zeros] * 3
 

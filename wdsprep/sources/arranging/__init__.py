@@ -50,11 +50,15 @@ def arrange(files: Files, context: Context) -> Arrangement:
         groups = rows.with_rows(groups, choice, files, context)
     if context.view_files:
         groups = rows.with_views_from_fields(groups, files, context)
+    if in_rows := {x.row.split: x.row.split for x in groups if x.row and x.row.split} if tables else {}:
+        is_wanted = choose_split(in_rows, files.source, context)
+        groups = [group for group in groups if not group.row or is_wanted(group.row.split)]
     groups, folders = _of_the_chosen_split(groups, files, context)
     if stated := repeats.by_folder(folders, files.source, context):
         for group in groups:
             group.repeats = stated.get(group.folder)
-    suspects.check([x for x in groups if not x.row] if tables else groups, files.names, files.source, context)
+    unnamed = [x for x in groups if not x.row] if tables and not context.seeks_controls else groups
+    suspects.check(unnamed, files.names, files.source, context)
     account = account_for(groups, files.names, tables, context)
     account.unread = suspects.unread_captions(groups, files.names, context) or choice.unread
     return Arrangement(groups, _absent(choice, len(groups), files), tables, account)

@@ -11,6 +11,7 @@ from wdsprep.sources.base import Context
 from wdsprep.sources.conventions import CAPTION_FOLDER, IMAGE_FOLDERS, MASK_ENDING, MASK_FOLDER, PLAIN, TARGET, role_of
 from wdsprep.sources.names import family, is_image, prefixes, split_suffix
 from wdsprep.sources.references import NAME, Pattern, picture_pattern, text_pattern
+from wdsprep.sources.spec import SourceSpec
 
 
 def _composed(name: str) -> str:
@@ -48,6 +49,7 @@ class _Images:
     def __init__(self, groups: Sequence[SampleFiles], names: Sequence[str], stems: dict[int, str]) -> None:
         """`stems` has what {name} stands for in `source.image`."""
         self._groups, self._names, self._stems = groups, names, stems
+        self.of_views: dict[str, list[SampleFiles]] = {}  # by the path of a view's file, less its suffix
 
     def _indexed(self, stems_of: Callable[[str], list[str]]) -> dict[str, list[SampleFiles]]:
         exact, shortened = defaultdict(list), defaultdict(list)
@@ -101,7 +103,7 @@ def _adopt(position: int, images: _Images, names: Sequence[str], has_own_stems: 
         return False
     owners, folder = [], CAPTION_FOLDER.search(stem)
     if not name.isascii() or has_own_stems:
-        owners = images.named(stem)
+        owners = images.named(stem) or images.of_views.get(stem, [])
     if folder and not owners:
         owners = images.beside(stem[: folder.end(1)] + stem[folder.end() :])
         owners = [group for group in owners if role_of(group.folder) in (PLAIN, TARGET)] or owners
@@ -119,6 +121,10 @@ def _masked_by(mask: SampleFiles, images: _Images) -> list[SampleFiles]:
     elif mask.sidecars and not mask.key.lower().endswith(".mask"):  # a caption of its own makes it a sample
         return []
     return [group for stem in stems for group in images.named(stem) if group is not mask]
+
+
+def _is_a_mask(group: SampleFiles, images: _Images, spec: SourceSpec) -> bool:
+    return "mask" in group.key.lower() and not spec.masks_are_samples and bool(_masked_by(group, images))
 
 
 def _mark_namesakes(groups: Sequence[SampleFiles]) -> None:
@@ -157,23 +163,20 @@ def pair(
     mains = {*stems, *named} if main else {at for at, name in files if is_image(name)}.union(named)
     groups = pair_by_name(names, (at for at, _ in files if at not in taken), mains)
     images, kept = _Images(groups, names, stems), []
-    for group in groups:
-        if group.strays:
-            adopted = [
-                _adopt(position, images, names, bool(stems or claims), spec.text_files) for position in group.strays
-            ]
-            if not all(adopted):
-                kept.append(group)
-        elif "mask" in group.key.lower() and not spec.masks_are_samples and group.first not in named:
-            owners = _masked_by(group, images)
-            kept += [] if owners else [group]
-        else:
-            kept.append(group)
     for position, name, stem, pattern in claims:
         owners = images.beside(stem) if pattern.folder else images.named(stem)
         _attach(owners, name, position, names)
         if not owners and position in taken:
             kept.append(SampleFiles(stem, position, problem=("no_image", names[position]), strays=(position,)))
+        elif spec.samples == "rows":  # the caption may lie beside the control
+            images.of_views[split_suffix(names[position])[0]] = owners
+    for group in groups:
+        if group.strays:
+            adopted = [_adopt(at, images, names, bool(stems or claims), spec.text_files) for at in group.strays]
+            if not all(adopted):
+                kept.append(group)
+        elif not _is_a_mask(group, images, spec) or group.first in named:
+            kept.append(group)
     if context.is_joined:
         _mark_namesakes(kept)
     return sorted(kept, key=lambda group: group.first)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import posixpath
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -77,7 +78,9 @@ class Files:
         """`path` is absolute, or relative to the source. Raises Rejected if it leads outside."""
         exact = spelling(path).removesuffix(ANY_PICTURE)
         if not exact.startswith(("/", "../")):
-            return self._by_path.get(exact)
+            start, _, suffix = exact.rpartition(".")
+            spellings = exact, f"{start}.{suffix.upper()}", f"{start}.{suffix.lower()}"
+            return next((self._by_path[x] for x in spellings if x in self._by_path), None)
         if not self.local:
             raise outside(path)
         return self._on_disk(path)
@@ -105,15 +108,28 @@ class Files:
         )
         return None if is_elsewhere and name.lower() in METADATA_TABLES else at
 
-    def way_for(self, paths: Sequence[str], table: str) -> Way:
-        """How a table's paths are meant: all of them alike, or a missing file would pass for its namesake elsewhere."""
+    def _moved(self, depth: int, path: str) -> int | None:
+        """For the absolute paths of another machine, whose folders down to `depth` are not the source's."""
+        if not re.match(r"/|[A-Za-z]:/", path := spelling(path)) or (self.local and os.path.exists(path)):
+            return None
+        return self._by_path.get("/".join(path.split("/")[depth + 1 :]))
+
+    def way_for(self, paths: Sequence[str], table: str, folder: str = "") -> Way:
+        """How a table's paths are meant: all of them alike, or a missing file would pass for its namesake elsewhere.
+
+        `folder` is where the recipe says that such files are.
+        """
         ways: list[Way] = [
             lambda path: self.at(posixpath.join(posixpath.dirname(table), spelling(path))),
             self.at,
             self._behind_own_name,
+            lambda path: self.at(posixpath.join(posixpath.dirname(table), folder, spelling(path))),
             lambda path: self._by_name_alone(path, table),
         ]
         some = paths[:: len(paths) // _PATHS_TO_TRY + 1]
+        ways += [
+            functools.partial(self._moved, depth) for path in some[:1] for depth in range(spelling(path).count("/"))
+        ]
         return next((way for way in ways if any(_finds(way, path) for path in some)), ways[0])
 
     def find(self, path: str) -> int | None:

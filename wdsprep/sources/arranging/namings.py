@@ -1,7 +1,7 @@
 """What one table says of a source's files: which is each row's picture, and which are its views."""
 
+import os
 import posixpath
-import shlex
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,8 +15,9 @@ from wdsprep.sources.arranging.files import Files, Way
 from wdsprep.sources.arranging.pairing import SampleFiles, TableRow
 from wdsprep.sources.arranging.tables import Misfit, PictureTable, text_in
 from wdsprep.sources.base import Context
-from wdsprep.sources.conventions import CAPTION_NAMES
+from wdsprep.sources.conventions import CAPTION_NAMES, split_in
 from wdsprep.sources.names import is_image, spelling
+from wdsprep.sources.roles import as_flags
 from wdsprep.sources.spec import SourceSpec
 from wdsprep.sources.tables.table import Row
 from wdsprep.text import first_few
@@ -50,17 +51,20 @@ def place_of(path: str, way: Way, reason: str) -> Place:
     return (reason, f"{path} is not there") if at is None else at
 
 
-def _places(rows: Sequence[Row], reference: str, table: str, files: Files, reason: str) -> list[Place | None]:
+def _places(
+    rows: Sequence[Row], reference: str, table: str, files: Files, reason: str, folder: str = ""
+) -> list[Place | None]:
     """None for a row that gives no path."""
     paths = [references.path_of(reference, text_in(row)) for row in rows]
-    way = files.way_for(list(filter(None, paths)), table)
+    way = files.way_for(list(filter(None, paths)), table, folder)
     return [place_of(path, way, reason) if path else None for path in paths]
 
 
 def _table_row(cells: Row, spec: SourceSpec) -> TableRow:
     column = spec.caption or next(iter(fields.among(cells, CAPTION_NAMES)), None)
     caption = fields.first_text(cell(cells, column)) if column else None
-    return TableRow(fields.as_json(cells), caption, cell(cells, field_in(spec.label or "label")))
+    split = next((split_in(str(cells[name])) for name in fields.among(cells, ["split"])), None)
+    return TableRow(fields.as_json(cells), caption, cell(cells, field_in(spec.label or "label")), split or "")
 
 
 def _absent(row: TableRow, path: str, place: tuple[str, str] | None) -> SampleFiles:
@@ -80,7 +84,8 @@ def read_naming(name: str, open: Callable[[], BinaryIO], files: Files, context: 
         rows = list(table.rows())
     naming = Naming(name, table.has_captions(context))
     views = {file: _places(rows, file, name, files, "no_view") for file in context.view_files if table.has(file)}
-    for number, place in enumerate(_places(rows, main, name, files, "no_image")):
+    pattern = references.picture_pattern(context.spec.image)
+    for number, place in enumerate(_places(rows, main, name, files, "no_image", pattern.folder if pattern else "")):
         row = _table_row(rows[number], context.spec)
         if isinstance(place, int):
             own = {picture_name(file): x for file, places in views.items() if (x := places[number]) is not None}
@@ -94,12 +99,14 @@ def read_naming(name: str, open: Callable[[], BinaryIO], files: Files, context: 
 
 
 def refuse_misfits(namings: Sequence[Naming], files: Files) -> None:
-    """Raises Misfit if they have rows, and none of them names a file that is there."""
+    """Raises UsageError if they have rows, and none of them names a file that is there."""
     absent = next((row for naming in namings for row in naming.absent), None)
     if not absent or any(naming.entries for naming in namings):
         return
     fix = "write the paths relative to the file that lists them"
-    if absent.problem and absent.problem[0] == "outside_source":
-        fix = f"to let it name files elsewhere, add --set source.folders={shlex.quote(posixpath.dirname(absent.key))}"
+    folder = os.path.normpath(os.path.join(files.folder, posixpath.dirname(absent.key)))
+    if absent.problem and absent.problem[0] == "outside_source" and files.local and os.path.isdir(folder):
+        fix = f"to let it name files elsewhere, add {as_flags([('source.folders', folder)])}"
     table, example = files.whole_name(namings[0].table), next(filter(is_image, files.names), "none")
-    raise Misfit(f"{table} names none of its images ({absent.key} against {example}); {fix}")
+    kind = Misfit if is_image(absent.key) else UsageError
+    raise kind(f"{table} names none of its images ({absent.key} against {example}); {fix}")

@@ -14,6 +14,7 @@ class TableRow:
     meta: str  # its cells, as JSON
     caption: str | None = None  # this and the label are part of a unit's version
     label: Any = None
+    split: str = ""  # that its column `split` names
 
 
 @dataclass(slots=True)

@@ -4,17 +4,18 @@ import re
 
 from wdsprep.errors import UsageError
 from wdsprep.sources.base import Context
-from wdsprep.sources.conventions import REPEATS_FOLDER, REPEATS_PARENTS
+from wdsprep.sources.conventions import CAMERA_FOLDER, REPEATS_FOLDER, REPEATS_PARENTS
 from wdsprep.sources.kinds import without_archive_suffix
 
 _MOST = 1000  # a larger number is a year or a date
+_USUAL = 100  # a larger one may be a size
 _SURELY_A_LIST = 4  # so many folders that count up from 1 are numbered classes
 
 
 def _match(folder: str, source: str) -> tuple[re.Match[str], bool] | None:
     """Also whether it lies where kohya's tools put it."""
     *above, own = f"{without_archive_suffix(source)}/{folder}".rstrip("/").split("/")
-    match = REPEATS_FOLDER.fullmatch(own)
+    match = None if CAMERA_FOLDER.fullmatch(own) else REPEATS_FOLDER.fullmatch(own)
     return (match, bool(above) and above[-1] in REPEATS_PARENTS) if match else None
 
 
@@ -38,7 +39,8 @@ def by_folder(folders: set[str], source: str, context: Context) -> dict[str, tup
         return stated
     if counts_up and len(numbers) >= _SURELY_A_LIST:
         return {}
-    is_doubtful = counts_up or len(found) >= _SURELY_A_LIST * 5 or 2 * len(found) < len(folders)
+    are_alike = len({caption for _, caption in stated.values()}) < len({x.rpartition("/")[2] for x in stated})
+    is_doubtful = counts_up or are_alike or max(map(int, numbers)) > _USUAL or 2 * len(found) < len(folders)
     if is_doubtful and context.asks:
         raise UsageError(
             f"the folder {min(found)} of {source} may say how often to train on its pictures, as kohya's folders do. "

@@ -4,23 +4,27 @@ No layout is known here. Each path is taken apart in every way in which it could
 give the same names are partners. Their words and their captions then say whether one serves the other.
 """
 
+import itertools
 import random
 import re
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from wdsprep.sources.arranging.pairing import SampleFiles
 from wdsprep.sources.base import Context
 from wdsprep.sources.conventions import CAPTION_SUFFIXES, CONTROL, MAP, MASK, PLAIN, TARGET, role_of
 from wdsprep.sources.names import is_image, split_suffix
-from wdsprep.sources.references import ANY_PICTURE, NAME
+from wdsprep.sources.references import ANY_PICTURE, NAME, picture_pattern
 from wdsprep.sources.roles import Companions, as_flags
+from wdsprep.text import counted
 
 _GLANCE = 500  # pictures that show whether a closer look is needed
 _CLOSER_LOOK = 10_000
 _LEAST_SHARE = 0.05  # of all pictures, for a pattern to be that of the main ones
+_LEAST_COVERED = 1 / 3  # by those and their companions together
+_BETWEEN_WORDS = re.compile(r"(?<=.)[-_. ](?=.)|(?<=[a-zA-Z])(?=\d)|(?<=[a-z\d])(?=[A-Z])")
 _SERVING = (CONTROL, MAP, MASK)
 _CAPTION_FILES = tuple(f".{suffix}" for suffix in CAPTION_SUFFIXES)
 
@@ -36,15 +40,26 @@ class Finding(NamedTuple):
     others: list[str]
     example: tuple[str, str]  # a companion, and its main picture
     is_clear: bool  # no other pattern gives a companion to another picture just as well
+    others_left: int  # the pictures that fit none of these patterns
+
+
+def _ways_to_split(name: str) -> list[tuple[str, str]]:
+    """A name may have an ending, a first word, or a telling word in its middle."""
+    marks = [mark.span() for mark in _BETWEEN_WORDS.finditer(name)]
+    ways = [(NAME, name), *((NAME + name[start:], name[:start]) for start, _ in marks[-2:])]
+    ways += [(name[:end] + NAME, name[end:]) for start, end in marks[:1] if name[:start].isalpha()]
+    for (start, _), (_, end) in itertools.pairwise(marks):
+        if role_of(name[start:end]) not in (None, PLAIN):
+            ways.append((f"*{name[start:end]}{NAME}", name[:start] + name[end:]))
+    if marks and name[marks[-1][1] :].isdecimal():  # it may be one of several results
+        ways += [(f"{NAME}{name[start : marks[-1][1]]}*", name[:start]) for start, end in marks[-2:] if start < end]
+    return ways
 
 
 def _readings(key: str) -> Iterator[tuple[str, str]]:
     """Each pattern that the path could follow, with what {name} then stands for."""
     *folders, last = key.split("/")
-    marks = [match.start() for match in re.finditer(r"(?<=.)[-_. ](?=.)", last)]
-    ways = [(NAME, last), *((NAME + last[at:], last[:at]) for at in marks[-2:])]
-    ways += [(last[: at + 1] + NAME, last[at + 1 :]) for at in marks[:1] if last[:at].isalpha()]
-    for pattern, name in ways:
+    for pattern, name in _ways_to_split(last):
         yield pattern, "/".join([*folders, name])
         for at, folder in enumerate(folders):
             yield f"{folder}/{pattern}", "/".join([*folders[:at], *folders[at + 1 :], name])
@@ -66,7 +81,10 @@ def _pictures(groups: Sequence[SampleFiles], names: Sequence[str], context: Cont
     for group in groups:
         if not group.problem:
             caption = group.caption_file(context.spec)
-            yield _Picture(group.key, -1 - group.first if group.repeats and caption is None else caption, True)
+            has_another = caption is None and (group.repeats or group.row)
+            yield _Picture(group.key, -1 - group.first if has_another else caption, True)
+        elif group.problem[0] == "not_in_table" and context.seeks_controls:
+            yield _Picture(group.key, None, False)
         for at in (*group.strays, *group.sidecars.values()) if context.seeks_controls else ():
             if is_image(names[at]):
                 yield _Picture(split_suffix(names[at])[0], None, False)
@@ -107,23 +125,27 @@ def _pairs(pictures: list[_Picture], orphans: set[str]) -> dict[tuple[str, str],
             sizes[pattern] += 1
     roles = {pattern: _role(pattern) for pattern in sizes}
     mains = {x for x, size in sizes.items() if size >= _LEAST_SHARE * len(pictures) and roles[x] not in _SERVING}
-    by_words, by_captions = defaultdict(list), defaultdict(list)
+    mains -= {x for x in mains if x.endswith("*") and roles[x] != TARGET}
+    by_words, by_hints = defaultdict(list), defaultdict(list)
     for name, readings in by_name.items():
         for main, target in (x for x in readings if x[0] in mains and x[1].is_a_sample and len(readings) > 1):
-            for pattern, other in (x for x in readings if x[1].key != target.key and x[0] != main):
+            for pattern, other in (x for x in readings if x[1].key != target.key and x[0] != main and x[0][-1] != "*"):
                 has_fewer = target.caption is not None and other.caption is None
                 shares = target.caption == other.caption and (target.caption is not None or name in orphans)
+                has_one_word = roles[pattern] in _SERVING or (roles[main], roles[pattern]) == (TARGET, None)
+                comes_first = roles[pattern] != TARGET and (roles[main] == TARGET or pattern < main)
+                is_common = sizes[main] >= len(pictures) / 4  # and so not one class of many
                 if _serves_by_words(roles[pattern], roles[main], has_fewer or shares):
                     by_words[main, pattern].append((other.key, target.key))
-                elif has_fewer or (shares and roles[pattern] != TARGET and (roles[main] == TARGET or pattern < main)):
-                    by_captions[main, pattern].append((other.key, target.key))
+                elif has_fewer or (shares and comes_first) or (has_one_word and is_common):
+                    by_hints[main, pattern].append((other.key, target.key))
 
     def share(patterns: tuple[str, str], pairs: list[tuple[str, str]]) -> float:
         main, other = patterns
-        return len(pairs) / max(1, sizes[other] - sizes[main] * (other == NAME))  # {name} fits the main ones too
+        return len(dict(pairs)) / max(1, sizes[other] - sizes[main] * (other == NAME))  # {name} fits the main ones too
 
     sure = {x: pairs for x, pairs in by_words.items() if share(x, pairs) >= 0.5}
-    return sure | {x: pairs for x, pairs in by_captions.items() if share(x, pairs) >= 0.8 and len(pairs) > 1}
+    return sure | {x: pairs for x, pairs in by_hints.items() if share(x, pairs) >= 0.8 and len(dict(pairs)) > 1}
 
 
 def find(groups: Sequence[SampleFiles], names: Sequence[str], context: Context) -> Finding | None:
@@ -134,18 +156,31 @@ def find(groups: Sequence[SampleFiles], names: Sequence[str], context: Context) 
     pairs = _pairs(pictures, {split_suffix(name)[0] for name in _orphans(groups, names)})
     if context.spec.masks_are_samples:
         pairs = {patterns: own for patterns, own in pairs.items() if _role(patterns[1]) != MASK}
-    explained = defaultdict[str, set[str]](set)
+    companions = defaultdict[str, set[str]](set)
     for (main, _), own in pairs.items():
-        explained[main].update(other for other, _ in own)
-    if not explained:
+        companions[main].update(other for other, _ in own)
+    fitting = {main: set(filter(_pattern_of(main), (x.key for x in pictures))) for main in companions}
+    covered = {main: len(companions[main] | fitting[main]) if main != NAME else len(pictures) for main in companions}
+    likely = [x for x in companions if len(companions[x]) >= _LEAST_SHARE * len(pictures)]
+    if not (likely := [x for x in likely if covered[x] >= _LEAST_COVERED * len(pictures)]):
         return None
-    main = max(explained, key=lambda x: (len(explained[x]), _role(x) == TARGET, -len(x)))
-    if len(explained[main]) < _LEAST_SHARE * len(pictures):
-        return None
-    return _finding(main, {pattern: dict(own) for (x, pattern), own in pairs.items() if x == main})
+
+    def fit(main: str) -> tuple[int, ...]:
+        """The best explains the most pictures, by the fewest pairs."""
+        count = sum(len(own) for (x, _), own in pairs.items() if x == main and "*" in main)
+        return len(companions[main]), covered[main], -count, _role(main) == TARGET, -len(main)
+
+    main = max(likely, key=fit)
+    owners = {pattern: dict(own) for (x, pattern), own in pairs.items() if x == main}
+    return _finding(main, owners, len({x.key for x in pictures}) - covered[main])
 
 
-def _finding(main: str, owners: dict[str, dict[str, str]]) -> Finding:
+def _pattern_of(pattern: str) -> Callable[[str], object]:
+    matcher = picture_pattern(_reference(pattern))
+    return lambda key: matcher and matcher.stem(f"{key}.png")
+
+
+def _finding(main: str, owners: dict[str, dict[str, str]], others_left: int) -> Finding:
     """`owners` has, for each pattern, the main picture of each companion. Those that fit most are taken."""
     chosen, taken, is_clear = list[str](), dict[str, tuple[str, int]](), True
     for pattern, own in sorted(owners.items(), key=lambda item: (-len(item[1]), len(item[0]), item[0])):
@@ -154,7 +189,7 @@ def _finding(main: str, owners: dict[str, dict[str, str]]) -> Finding:
         if taken.keys().isdisjoint(own):
             chosen.append(pattern)
             taken |= {other: (owner, len(own)) for other, owner in own.items()}
-    return Finding(main, chosen, next(iter(owners[chosen[0]].items())), is_clear)
+    return Finding(main, chosen, next(iter(owners[chosen[0]].items())), is_clear, max(0, others_left))
 
 
 def _reference(pattern: str) -> str:
@@ -172,11 +207,17 @@ def check(groups: Sequence[SampleFiles], names: Sequence[str], source: str, cont
     if not controls:
         otherwise += f". For loss weights, add {as_flags([('views.mask.file', _reference(finding.others[0]))])}"
         otherwise += " --set views.mask.store=weights"
+    seen = "in {}, some pictures seem to belong to others, as {} does to {}".format(source, *finding.example)
+    if finding.others_left:
+        seen += (
+            f". Another {counted(finding.others_left, 'picture')} follow no such pattern, and need a run of their own"
+        )
+    is_told_by_words = bool(controls) and all(_role(pattern) == CONTROL for pattern in controls)
     raise Companions(
-        "in {}, some pictures seem to belong to others, as {} does to {}".format(source, *finding.example),
+        seen,
         main,
         list(map(_reference, controls)),
-        bool(controls) and finding.is_clear and all(_role(pattern) == CONTROL for pattern in controls),
+        is_told_by_words and finding.is_clear and not finding.others_left,
         otherwise,
         len(context.view_files),
     )

@@ -20,7 +20,7 @@ from wdsprep.sources.roles import Companions, as_flags
 from wdsprep.sources.splits import choose_split, splits_of_files
 
 Opener = Callable[[], BinaryIO]
-_MOST_TO_TRY = 32
+_MOST_MISSES = 32  # a source may have a JSON file of some other kind for each sample
 
 
 @dataclass
@@ -58,7 +58,9 @@ def _lacks_pictures(pictures: Sequence[SampleFiles], files: Files, context: Cont
 def _that_fit(candidates: dict[str, Opener], needs_pictures: bool, files: Files, context: Context) -> TableChoice:
     """Those that name the pictures and give what is needed. Any other may be about something else."""
     choice = TableChoice()
-    for name, open in candidates.items():
+    for number, (name, open) in enumerate(candidates.items()):
+        if number - len(choice.namings) >= _MOST_MISSES:
+            break
         try:
             refuse_misfits([naming := read_naming(name, open, files, context)], files)
         except Companions:
@@ -95,7 +97,7 @@ def _refuse_conflicts(namings: Sequence[Naming], described: set[int], files: Fil
 def _if_needed(tables: Sequence[str], groups: Sequence[SampleFiles], files: Files, context: Context) -> TableChoice:
     """Tables of other names are read only for what the pictures' own files do not give."""
     beside = {x.name: x.open for x in files.beside if not context.spec.ignores(x.name)}
-    candidates: dict[str, Opener] = {name: functools.partial(files.open, name) for name in tables[:_MOST_TO_TRY]}
+    candidates: dict[str, Opener] = {name: functools.partial(files.open, name) for name in tables}
     candidates |= beside
     if not candidates or context.is_joined:
         return TableChoice()

@@ -1,6 +1,7 @@
 """Reads one table that may name a source's pictures, and tells which of its columns do."""
 
 import functools
+import io
 import itertools
 import re
 from collections.abc import Callable, Iterator
@@ -11,17 +12,21 @@ from wdsprep.dataset.fields import cell, has_cell
 from wdsprep.errors import UsageError
 from wdsprep.sources import fields, references
 from wdsprep.sources.base import Context
-from wdsprep.sources.conventions import CAPTION_NAMES, FILE_NAMES, INSTRUCTION_NAMES
+from wdsprep.sources.conventions import CAPTION_NAMES, FILE_NAMES, INSTRUCTION_NAMES, NO_CAPTION, STEM_NAMES
 from wdsprep.sources.names import is_image
 from wdsprep.sources.roles import main_column
 from wdsprep.sources.tables import coco_format
 from wdsprep.sources.tables.table import Row, Table, read_table
 from wdsprep.storage.addresses import is_url
-from wdsprep.text import Decoder
+from wdsprep.storage.streams.compression import read_whole
+from wdsprep.text import Decoder, glimpse
 
 _ROWS_TO_LOOK_AT = 1000
-_TABLE = re.compile(r".*\.(csv|tsv|jsonl|json|parquet|xlsx)|(captions|metadata)\.txt")
-_BOOKKEEPING = re.compile(r"(dataset(_infos?)?|state|\d+(_stats)?|(instances|person_keypoints|panoptic)_\w+)\.\w+")
+_TABLE = re.compile(r".*\.((csv|tsv|jsonl|json)(\.gz|\.zst)?|parquet|xlsx)|(captions|metadata)\.txt")
+# Of the `datasets` library, of img2dataset, and COCO's annotations that have no captions.
+_BOOKKEEPING = re.compile(
+    r"(dataset_infos?|state|\d+_stats|(instances|person_keypoints|panoptic)_\w+)\.json|\d{5,}\.\w+"
+)
 
 
 class Misfit(UsageError):
@@ -33,7 +38,8 @@ def base_name(path: str) -> str:
 
 
 def may_be_a_table(path: str) -> bool:
-    return bool(_TABLE.fullmatch(base_name(path))) and not _BOOKKEEPING.fullmatch(base_name(path))
+    name = base_name(path)
+    return bool(_TABLE.fullmatch(name)) and not (_BOOKKEEPING.fullmatch(name) or NO_CAPTION.search(name))
 
 
 def _is_a_path(value: Any) -> bool:
@@ -53,7 +59,11 @@ class PictureTable:
 
     @classmethod
     def read(cls, handle: BinaryIO, name: str, context: Context) -> "PictureTable":
+        is_coco = False
         if name.lower().endswith(".json") and coco_format.is_coco(handle.peek(2**14)):  # type: ignore[attr-defined]
+            data = read_whole(handle, name, context.limits)
+            is_coco, handle = '"image_id"' in glimpse(data), io.BufferedReader(io.BytesIO(data))
+        if is_coco:
             table = Table(name, ["file_name", "captions"], coco_format.rows(handle, name, context))
         else:
             named = references.fields_in([context.spec.image, *context.view_files, context.spec.caption])
@@ -83,7 +93,8 @@ class PictureTable:
                 elif _is_a_path(value):
                     found[column] = None
         usual = fields.among(dict.fromkeys(self.columns), FILE_NAMES)  # its paths may lack their suffixes
-        return _without_twins(list(dict.fromkeys([*usual[:1], *found])), self.first)
+        columns = list(dict.fromkeys([*usual[:1], *found])) or fields.among(dict.fromkeys(self.columns), STEM_NAMES)[:1]
+        return _without_twins(list(columns), self.first)
 
     def names_files(self, context: Context) -> bool:
         """And not URLs."""
@@ -104,9 +115,9 @@ class PictureTable:
         )
 
     def has_captions(self, context: Context) -> bool:
-        """Or sentences under another name, which the user is then asked about."""
+        """Or the label that the recipe names, or sentences under another name, which the user is then asked about."""
         spec = context.spec
-        if any(map(self.has, (spec.caption, *spec.caption_names, spec.caption_template))):
+        if any(map(self.has, (spec.caption, *spec.caption_names, spec.caption_template, spec.label))):
             return True
         has_usual = fields.among(dict.fromkeys(self.columns), (*CAPTION_NAMES, *INSTRUCTION_NAMES))
         return bool(has_usual) or any(map(fields.like_captions, self.first[:20]))

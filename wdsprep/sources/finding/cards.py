@@ -2,12 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, BinaryIO
 
 from wdsprep.errors import SourceError, UsageError
-from wdsprep.sources.base import Context, Tree
-from wdsprep.sources.conventions import split_in
+from wdsprep.sources.base import Context
+from wdsprep.sources.conventions import CARD_FOLDERS, METADATA_TABLES, split_in
 from wdsprep.sources.kinds import kind_by_name
 from wdsprep.sources.names import is_image
 from wdsprep.sources.splits import ALL, choose_split
@@ -16,9 +16,9 @@ from wdsprep.storage.streams.compression import read_whole
 _CARD = "README.md"
 
 
-def _text(tree: Tree, context: Context) -> str:
-    """Empty if it cannot be had, since a folder's data does not depend on its README."""
-    with contextlib.suppress(OSError, UsageError), tree.file(_CARD).open() as handle:
+def _text(open: Callable[[str], BinaryIO], context: Context) -> str:
+    """Empty if it cannot be had, since a source's data does not depend on its README."""
+    with contextlib.suppress(OSError, UsageError), open(_CARD) as handle:
         return read_whole(handle, _CARD, context.limits).decode("utf-8-sig", "replace")
     return ""
 
@@ -52,9 +52,10 @@ def _default(configs: list[dict[str, Any]], source: str) -> dict[str, Any]:
     defaults = [x for x in configs if x.get("default")] or [x for x in configs if x.get("config_name") == "default"]
     if defaults or len(configs) == 1:
         return (defaults or configs)[0]
+    folder, _, files = next(_globs(configs[0]))[0].rpartition("/")
     raise UsageError(
         f"{source} holds the configs {', '.join(str(x.get('config_name')) for x in configs[:20])}, and none is its "
-        f"default. Name the files of one, as in '{source}/{next(_globs(configs[0]))[0]}'. "
+        f"default. Name the files of one, as in '{source}/{folder or files}'. "
         f"To mix them, add --set source.splits={ALL}"
     )
 
@@ -63,25 +64,27 @@ def _is_data(name: str) -> bool:
     return is_image(name) or kind_by_name(name) is not None
 
 
-def _of_config(tree: Tree, config: dict[str, Any], context: Context) -> set[str]:
+def _of_config(names: set[str], config: dict[str, Any], source: str, context: Context) -> set[str]:
     """The files to read. A config that lists only tables leaves the pictures to them."""
     from fsspec.utils import glob_translate
 
     splits: dict[str, str] = {}
     for glob, split in _globs(config):
         matches = re.compile(glob_translate(re.sub(r"(?<!^)(?<!/)\*\*|\*\*(?![/$])(?=.)", "*", glob))).match
-        splits |= dict.fromkeys(filter(matches, tree.files), split_in(split) or split)
+        splits |= dict.fromkeys(filter(matches, names), split_in(split) or split)
     if not splits:  # the card is of another version, or only some of the files were copied
-        return set(tree.files)
-    is_wanted = choose_split({name: x for name, x in splits.items() if x}, tree.name, context)
+        return names
+    is_wanted = choose_split({name: x for name, x in splits.items() if x}, source, context)
     kinds = {"picture" if is_image(name) else kind_by_name(name) for name in splits}
 
     def is_for_the_card_to_say(name: str) -> bool:
         if is_image(name):
             return "urls" not in kinds or "picture" in kinds
-        return _is_data(name) and not ("picture" in kinds and name.startswith("metadata."))
+        folder, _, own = name.rpartition("/")
+        describes_them = own in METADATA_TABLES and any(x.startswith(folder) for x in splits if is_image(x))
+        return _is_data(name) and not describes_them
 
-    return {x for x in tree.files if (x in splits and is_wanted(x)) or not (x in splits or is_for_the_card_to_say(x))}
+    return {x for x in names if (x in splits and is_wanted(x)) or not (x in splits or is_for_the_card_to_say(x))}
 
 
 def _teasers(names: set[str], card: str) -> set[str]:
@@ -95,16 +98,19 @@ def _teasers(names: set[str], card: str) -> set[str]:
     teasers = {
         x for x in pictures if x.rpartition("/")[0] not in with_others and f"{x.rpartition('.')[0]}.txt" not in names
     }
-    has_other_data = any(is_image(x) or kind_by_name(x) not in (None, "urls") for x in names - teasers)
-    return teasers if has_other_data else set()
+    if any(kind_by_name(name) not in (None, "urls") and "metadata" not in name for name in names):
+        return teasers
+    teasers = {name for name in teasers if name.rpartition("/")[0].lower() in CARD_FOLDERS}  # any other may be a class
+    return teasers if len(teasers) < len(pictures) else set()
 
 
-def as_its_card_says(tree: Tree, context: Context) -> Tree:
+def as_its_card_says(
+    files: Collection[str], open: Callable[[str], BinaryIO], source: str, context: Context
+) -> Collection[str]:
     """Without the files of its other configs and splits, and the pictures that only illustrate the card."""
-    if _CARD not in tree.files or ALL in context.spec.splits:
-        return tree
-    card, names = _text(tree, context), set(tree.files)
-    if configs := _configs(card, f"{tree.name}/{_CARD}"):
-        names = _of_config(tree, _default(configs, tree.name), context)
-    names -= _teasers(names, card)
-    return Tree(tree.root, {name: file for name, file in tree.files.items() if name in names})
+    if _CARD not in files or ALL in context.spec.splits:
+        return files
+    card, names = _text(open, context), set(files)
+    if configs := _configs(card, f"{source}/{_CARD}"):
+        names = _of_config(names, _default(configs, source), source, context)
+    return names - _teasers(names, card)

@@ -6,9 +6,10 @@ from pathlib import PurePath
 
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.sources.base import Context, Tree
+from wdsprep.sources.conventions import CONTROL, MAP, MASK, PLAIN, TARGET, role_of
 from wdsprep.sources.finding import patterns
 from wdsprep.sources.finding.parts import refuse_parts
-from wdsprep.sources.kinds import KINDS, SHARDS, kind_by_name
+from wdsprep.sources.kinds import KINDS, SHARDS, kind_by_name, without_archive_suffix
 from wdsprep.sources.names import is_image
 from wdsprep.sources.references import picture_pattern
 from wdsprep.sources.splits import choose_split, splits_of_files
@@ -106,6 +107,16 @@ def _choose_kind(tree: Tree, by_kind: dict[str, list[str]], has_images: bool) ->
     return next(iter(choices), "urls")
 
 
+def _refuse_archives_of_companions(names: Collection[str], source: str, context: Context) -> None:
+    roles = {role_of(without_archive_suffix(name.rpartition("/")[2])): name for name in names}
+    serving = next((roles[role] for role in (CONTROL, MAP, MASK) if role in roles), None)
+    if serving and roles.keys() & {TARGET, PLAIN} and context.asks and context.spec.samples == "rows":
+        raise UsageError(
+            f"in {source}, the pictures of {serving} seem to belong to those of another archive. Unpack them into one "
+            "folder, or name only the archives of samples. If all are samples, add --set source.samples=pictures"
+        )
+
+
 def contents_of(tree: Tree, context: Context) -> tuple[str, list[File | Tree]]:
     """A folder is one source if it holds images, and else stands for its archives or tables."""
     has_images, suffixes = has_pictures(tree.files, context), tuple(x for kind in KINDS.values() for x in kind.suffixes)
@@ -125,5 +136,6 @@ def contents_of(tree: Tree, context: Context) -> tuple[str, list[File | Tree]]:
         refuse_parts([tree.file(name) for name in sorted(tree.files)[:_MOST_PARTS]])
         what = f"nothing of the kind {kind}" if context.spec.kind else "no images, archives or tables"
         raise UsageError(f"{tree.name} holds {what}; found {patterns.summarize(tree.files)}")
+    _refuse_archives_of_companions(names, tree.name, context)
     is_wanted = choose_split(splits_of_files(names), tree.name, context)
     return kind, [tree.file(name) for name in names if is_wanted(name)]

@@ -143,7 +143,9 @@ def _with_tables_beside(item: Found) -> Found:
 
 
 def _in_tree(tree: Tree, context: Context) -> list[Found]:
-    tree = as_its_card_says(tree, context)
+    names = as_its_card_says(tree.files, lambda name: tree.file(name).open(), tree.name, context)
+    if len(names) < len(tree.files):
+        tree = Tree(tree.root, {name: tree.files[name] for name in names})
     kind, places = detect.contents_of(tree, context)
     tables = []
     if kind in _MAY_HAVE_TABLES:

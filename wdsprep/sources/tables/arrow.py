@@ -1,5 +1,6 @@
 """Arrow files, as the `datasets` library's `save_to_disk` writes them. They have no index, so each is one unit."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -38,7 +39,12 @@ class Arrow(Source[RowsAccess]):
     def list_units(self, found: File, context: Context, listing: Listing) -> None:
         with found.open() as handle:
             stream = _open_stream(handle)
-            access = choose_columns(found, stream.schema, lambda x: next(_rows(stream, [x]), {}), context, listing)
+
+            def cells_of(column: str, count: int) -> list[Any]:
+                handle.seek(0)
+                return [row[column] for row in itertools.islice(_rows(_open_stream(handle), [column]), count)]
+
+            access = choose_columns(found, stream.schema, cells_of, context, listing)
         if not access:
             raise UsageError(
                 f"{found.name} has {', '.join(stream.schema.names)}; name its images with --set source.image=COLUMN. "

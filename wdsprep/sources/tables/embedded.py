@@ -3,7 +3,6 @@
 import base64
 import binascii
 import contextlib
-import dataclasses
 import functools
 import json
 import os
@@ -22,11 +21,14 @@ from wdsprep.sources.choosing import choose
 from wdsprep.sources.confined import LocalFiles
 from wdsprep.sources.conventions import CAPTION_NAMES, INSTRUCTION_NAMES, URL_NAMES
 from wdsprep.sources.names import is_image
-from wdsprep.sources.roles import Companions, main_column
+from wdsprep.sources.roles import Companions, as_flags, main_column
 from wdsprep.sources.tables.table import Row, Table, column_origins
 from wdsprep.storage.addresses import is_url
 from wdsprep.storage.files import File
 
+FirstCells = Callable[[str, int], Iterable[Any]]  # reads a column of so many rows
+
+_LISTS_TO_MEASURE = 64
 _IMAGE_NAMES = ("image", "img", "jpg", "jpeg", "png", "webp", "image_bytes")
 _OTHER_NAMES = (*_IMAGE_NAMES, "images", "image_base64", "base64", "image_path", "file_name", "path")
 _KEY_NAMES = ("__key__", "key", "id")
@@ -88,14 +90,16 @@ def _seems_an_image(value: Any) -> bool:
     return isinstance(value, str) and not is_url(value) and (is_image(value) or len(value) > _LONGEST_PATH // 16)
 
 
-def _picture_columns(table: Table, schema: Any, first_row: Callable[[str], Row]) -> list[str]:
+def _picture_columns(table: Table, schema: Any, cells_of: FirstCells) -> list[str]:
     """Plain bytes and text count only if the first row's look like a picture, or if the name says so."""
 
     def holds_pictures(field: Any) -> bool:
         if _is_a_list_of_files(field.type) or (_holds_files(field.type) and not _is_bytes(field.type)):
             return True
         if _is_bytes(field.type):
-            return bool(Table("", [field.name]).column(None, _IMAGE_NAMES)) or _is_a_picture(first_row(field.name))
+            return bool(Table("", [field.name]).column(None, _IMAGE_NAMES)) or _is_a_picture(
+                _first(cells_of, field.name)
+            )
         return False
 
     embedded = [field.name for field in schema if holds_pictures(field)]
@@ -103,21 +107,23 @@ def _picture_columns(table: Table, schema: Any, first_row: Callable[[str], Row])
         return embedded
     if table.column(None, URL_NAMES):
         return []
-    texts = {
-        x.name: first_row(x.name).get(x.name) for x in schema if "string" in str(x.type) and "<" not in str(x.type)
-    }
+    texts = {x.name: _first(cells_of, x.name) for x in schema if "string" in str(x.type) and "<" not in str(x.type)}
     usual = table.column(None, _OTHER_NAMES)
     paths = [x for x, text in texts.items() if isinstance(text, str) and is_image(text) and not is_url(text)]
     return [usual] if usual and _seems_an_image(texts.get(usual)) and len(paths) < 2 else paths
 
 
-def _is_a_picture(row: Row) -> bool:
-    return any(isinstance(data, bytes) and data.startswith(_FIRST_BYTES) for data in row.values())
+def _first(cells_of: FirstCells, column: str) -> Any:
+    return next(iter(cells_of(column, 1)), None)
 
 
-def _image_column(table: Table, schema: Any, first_row: Callable[[str], Row], context: Context) -> str | None:
+def _is_a_picture(data: Any) -> bool:
+    return isinstance(data, bytes) and data.startswith(_FIRST_BYTES)
+
+
+def _image_column(table: Table, schema: Any, cells_of: FirstCells, context: Context) -> str | None:
     """None if the file seems to be a list of URLs."""
-    spec, columns = context.spec, _picture_columns(table, schema, first_row)
+    spec, columns = context.spec, _picture_columns(table, schema, cells_of)
     chosen = _find(table, spec.image, "--set source.image=COLUMN") if spec.image else None
     are_plain_bytes = all(_is_bytes(schema.field(name).type) for name in columns)
     usual = Table(table.name, columns).column(None, (*_IMAGE_NAMES, *_OTHER_NAMES))
@@ -125,17 +131,22 @@ def _image_column(table: Table, schema: Any, first_row: Callable[[str], Row], co
         return None
     if not columns:  # a file that is damaged, or of a rare format, is still a picture's
         columns = [field.name for field in schema if _is_bytes(field.type)]
-    lists = {x: len(first_row(x).get(x) or ()) for x in columns if _is_a_list_of_files(schema.field(x).type)}
+    lists = {
+        x: max((len(own or ()) for own in cells_of(x, _LISTS_TO_MEASURE)), default=0)
+        for x in columns
+        if _is_a_list_of_files(schema.field(x).type)
+    }
     taken = {_find(table, file) for file in context.view_files}
     whole = [x for x in columns if not any(_split_place(y or "")[0] == x for y in (*taken, chosen)) or x in lists]
-    main = chosen or main_column(table.name, whole, usual, dataclasses.replace(context, seeks_controls=False))
+    if len(whole) > 1 or chosen:  # a stop names each place of a list
+        places = [y for x in whole for y in ([f"{x}.{at}" for at in range(lists[x])] if x in lists else [x])]
+        own = context.with_spec(image=chosen)
+        chosen = chosen if chosen and not context.seeks_controls else main_column(table.name, places, usual, own)
+    main = chosen or next(iter(whole), None)
     if not main and spec.kind:
         raise UsageError(f"{table.name} has {', '.join(table.columns)}; name its images with --set source.image=COLUMN")
     if main in lists:
         return _place_in_list(table.name, main, lists[main], {_split_place(x or "") for x in taken}, context)
-    if context.seeks_controls:
-        places = [y for x in columns for y in ([f"{x}.{at}" for at in range(lists[x])] if x in lists else [x])]
-        main_column(table.name, places, usual, context)
     return main
 
 
@@ -150,7 +161,7 @@ def _place_in_list(table: str, column: str, length: int, taken: set[tuple[str, i
         f"each row of {table} has several pictures in {column}",
         f"{column}.-1",
         [f"{column}.{number}" for number in range(length - 1)],
-        is_certain=length == 2,
+        is_certain=True,
         otherwise=f"To take only the first, add --set source.image={column}.0",
     )
 
@@ -169,11 +180,11 @@ def _label_column(table: Table, schema: Any, chosen: str | None, listing: Listin
 
 
 def choose_columns(
-    file: File, schema: Any, first_row: Callable[[str], Row], context: Context, listing: Listing
+    file: File, schema: Any, cells_of: FirstCells, context: Context, listing: Listing
 ) -> RowsAccess | None:
-    """`first_row` reads one column of the first row. None if the file seems to be a list of URLs."""
+    """None if the file seems to be a list of URLs."""
     spec, table = context.spec, Table(file.name, schema.names)
-    image = _image_column(table, schema, first_row, context)
+    image = _image_column(table, schema, cells_of, context)
     if not image:
         return None
     found = {x: _find(table, x) for x in context.view_files if references.is_a_field(x)}
@@ -245,8 +256,29 @@ def _read_image(key: str, value: bytes | str, path: str | None, files: LocalFile
         raise Rejected("unreadable_image", f"its text is neither a path nor base64: {value[:40]!r}") from None
 
 
+def _refuse_longer_lists(row: Row, access: RowsAccess, context: Context) -> None:
+    """Views that take a list's pictures from its start are meant to take them all."""
+    places = [_split_place(place) for place in dict.fromkeys(access.images.values())]
+    for column in (
+        name for name, number in places if not number and (name, number) != _split_place(access.images[MAIN])
+    ):
+        taken = sum(name == column for name, _ in places)
+        if isinstance(row[column], list) and len(row[column]) > taken and context.spec.samples == "rows":
+            number = len(context.view_files) + 1
+            at = 1 + max(at or 0 for name, at in places if name == column)
+            flags = as_flags(
+                [(f"views.control{number}.file", f"{column}.{at}"), (f"views.control{number}.optional", "true")]
+            )
+            raise UsageError(
+                f"a row of {access.file.name} has {len(row[column])} pictures in {column}, and only {taken} are used. "
+                f"To store one more, add {flags}. To leave the rest out, add --set source.samples=pictures"
+            )
+
+
 def _places(row: Row, access: RowsAccess, context: Context) -> dict[str, str]:
     """In a short list, a view's place may be the main picture's. Then the row has no such view."""
+    if context.asks and context.view_files:
+        _refuse_longer_lists(row, access, context)
     column, number = _split_place(main := access.images[MAIN])
     if not isinstance(row[column], list):
         return access.images

@@ -15,7 +15,7 @@ from wdsprep.sources.tables.embedded import (
     own_name,
     to_samples,
 )
-from wdsprep.sources.tables.table import Row, open_parquet, parquet_rows
+from wdsprep.sources.tables.table import open_parquet, parquet_rows
 from wdsprep.storage.files import File
 
 _UNIT_ROWS = 5000
@@ -45,10 +45,10 @@ class Parquet(Source[RowsAccess]):
         with found.open() as handle:
             parquet = open_parquet(handle)
 
-            def first_row(column: str) -> Row:
-                return next(parquet_rows(parquet, 0, 1, [column], 1), {})
+            def cells_of(column: str, count: int) -> Iterator[Any]:
+                return (row[column] for row in parquet_rows(parquet, 0, count, [column], min(count, 8)))
 
-            access = choose_columns(found, parquet.schema_arrow, first_row, context, listing)
+            access = choose_columns(found, parquet.schema_arrow, cells_of, context, listing)
         if not access:
             return "urls"
         for start, stop in _spans(parquet, context.spec.unit_size or _UNIT_ROWS):

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 from wdsprep.dataset.fields import field_in, plain_name
 from wdsprep.errors import SourceError, UsageError, describe
 from wdsprep.limits import Limits, exceeds
+from wdsprep.sources.names import is_image
 from wdsprep.sources.references import is_a_field, template_fields
 from wdsprep.sources.tables.delimited import read_delimited
 from wdsprep.storage.streams.compression import Decompressed
@@ -142,14 +143,17 @@ def _entry_as_row(key_column: str, key: str, value: Any) -> Row:
 
 
 def _json_document(lines: Iterator[str], name: str, keys: Collection[str], limits: Limits) -> Iterator[Row]:
-    """A .json file that begins with an object: JSON lines after all, one row, or a mapping from names to captions."""
+    """A .json file that begins with an object: JSON lines after all, rows, or a mapping from names to captions."""
     first = list(itertools.islice(filter(str.strip, lines), 2))
     if len(first) == 2 and first[0].rstrip().endswith("}") and first[1].lstrip().startswith("{"):
         yield from _json_lines(itertools.chain(first, lines), name, limits)
         return
     (document,) = _objects(_whole(itertools.chain(first, lines), name, limits), name, limits, is_array=False)
     is_a_row = not set(map(plain_name, keys)).isdisjoint(map(plain_name, document))
-    if is_a_row or not keys:
+    lists = [x for x in document.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
+    if len(lists) == 1 and not is_a_row and not any(map(is_image, document)):  # as in {"version": 1, "data": [...]}
+        yield from (row for row in lists[0] if isinstance(row, dict))
+    elif is_a_row or not keys:
         yield document
     else:
         yield from (_entry_as_row(next(iter(keys)), key, value) for key, value in document.items())

@@ -16,6 +16,7 @@ from wdsprep.sources.arranging import companions
 from wdsprep.sources.arranging.files import Files, finder
 from wdsprep.sources.base import Context, Listing, Source
 from wdsprep.sources.finding import patterns
+from wdsprep.sources.finding.cards import as_its_card_says
 from wdsprep.sources.finding.detect import has_pictures
 from wdsprep.sources.names import is_junk, tidy
 from wdsprep.sources.packing import unpack
@@ -115,7 +116,8 @@ class Zips(Source[ZipAccess]):
             def open_member(path: str) -> Any:
                 return io.BufferedReader(archive.open(infos[path]))
 
-            files = Files(found.name, sorted(infos), open_member, folder=outer.rstrip("/"), beside=listing.beside)
+            names = sorted(as_its_card_says(infos, open_member, found.name, context))
+            files = Files(found.name, names, open_member, folder=outer.rstrip("/"), beside=listing.beside)
             contents = catalog.Catalog(files, context, listing)
             # The numbered folders of a zip with a dataset.json are no classes either.
             class_folders = context.spec.class_folders in (True, "sorted") and not contents.has_list_of_labels
