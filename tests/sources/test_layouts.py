@@ -406,7 +406,7 @@ def test_several_results_of_one_source(tmp_path, run):
 def test_controls_are_not_taken_if_that_would_lose_other_pairs(tmp_path, stop):
     files = pairs_in("a/control/{}.png", "a/target/{}.png", "a/target/{}.txt")
     files |= pairs_in("b/before/{}.png", "b/after/{}.png", "b/after/{}.txt")
-    stop(kit.write_files(tmp_path / "in", files), FIND, match="6 pictures follow no such pattern")
+    stop(kit.write_files(tmp_path / "in", files), FIND, match="leave out 6 pictures")
 
 
 def test_controls_beside_a_table_of_targets(tmp_path, run):
@@ -479,3 +479,11 @@ def test_a_card_keeps_the_table_of_its_pictures_and_the_classes_that_it_shows(tm
 def test_archives_of_controls_and_targets(tmp_path, stop):
     archive = kit.zip_bytes({"1.png": red(1)})
     stop(kit.write_files(tmp_path / "in", {"control.zip": archive, "target.zip": archive}), match="control.zip")
+
+
+def test_a_new_view_goes_to_its_own_row_when_rows_that_share_a_picture_are_reordered(tmp_path, run):
+    rows = [{"file_name": "a.png", "control": f"{n}.png", "text": f"from {n}"} for n in (1, 2)]
+    files = {"a.png": red(100), "1.png": red(1), "2.png": red(2), "metadata.jsonl": lines(rows)}
+    run(source := kit.write_files(tmp_path / "in", files))
+    kit.write(source / "metadata.jsonl", lines(reversed(rows)))
+    assert run(run.out, {"views.control.file": "control"}) == [("from 1", 100, 1), ("from 2", 100, 2)]

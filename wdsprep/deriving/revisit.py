@@ -24,6 +24,7 @@ from wdsprep.errors import NotDamage, Rejected, SourceError
 from wdsprep.plan.origins import Reading
 from wdsprep.records import MAIN, Sample, Unit
 from wdsprep.sources.base import Context, Listing, Source, source_of
+from wdsprep.storage.addresses import without_credentials
 from wdsprep.storage.files import File
 from wdsprep.storage.liveness import beat
 from wdsprep.text import storable
@@ -107,6 +108,13 @@ class _Matcher:
         except Rejected:
             return []
 
+    def _of_this_row(self, candidates: list[Described], original: Sample) -> list[Described]:
+        """Several rows may share a picture and name other view files. A row that is stored is that sample's alone."""
+        if not self._access.reads_view_files:
+            return candidates
+        meta = without_credentials(storable(original.meta))
+        return [x for x in candidates if x["record"]["meta"] == meta] or candidates
+
     def _finding(self, described: Described, original: Sample, repeat: int) -> Finding:
         record, doubtful = described["record"], [] if described["own"]["sha256"] else [MAIN]
         if not self._access.reads_view_files:
@@ -132,7 +140,7 @@ class _Matcher:
     def samples_of(self, original: Sample, position: int, repeat: int) -> Iterator[Sample]:
         read_once = {name: functools.cache(read) for name, read in original.images.items()}
         original = dataclasses.replace(original, images=read_once)
-        for described in self._candidates(original, position):
+        for described in self._of_this_row(self._candidates(original, position), original):
             finding = self._finding(described, original, repeat)
             best = self._given.get((described["tag"], finding.files))
             if best is None or finding.fit > best:

@@ -106,7 +106,8 @@ def _adopt(position: int, images: _Images, names: Sequence[str], has_own_stems: 
         owners = images.named(stem) or images.of_views.get(stem, [])
     if folder and not owners:
         owners = images.beside(stem[: folder.end(1)] + stem[folder.end() :])
-        owners = [group for group in owners if role_of(group.folder) in (PLAIN, TARGET)] or owners
+        by_role = ([group for group in owners if role_of(group.folder) == role] for role in (TARGET, PLAIN))
+        owners = next(filter(None, by_role), owners)
     owners = [group for group in owners if suffix.lower() not in group.sidecars]
     _attach(owners, suffix.lower(), position, names)
     return bool(owners)

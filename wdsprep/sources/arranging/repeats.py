@@ -42,8 +42,9 @@ def by_folder(folders: set[str], source: str, context: Context) -> dict[str, tup
     are_alike = len({caption for _, caption in stated.values()}) < len({x.rpartition("/")[2] for x in stated})
     is_doubtful = counts_up or are_alike or max(map(int, numbers)) > _USUAL or 2 * len(found) < len(folders)
     if is_doubtful and context.asks:
+        example = f"{source}/{min(found)}".rstrip("/")
         raise UsageError(
-            f"the folder {min(found)} of {source} may say how often to train on its pictures, as kohya's folders do. "
+            f"the name of {example} may say how often to train on its pictures, as kohya's folders do. "
             "If it does, add --set source.repeats=true, and otherwise --set source.repeats=false"
         )
     return stated

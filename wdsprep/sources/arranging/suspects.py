@@ -172,7 +172,9 @@ def find(groups: Sequence[SampleFiles], names: Sequence[str], context: Context) 
 
     main = max(likely, key=fit)
     owners = {pattern: dict(own) for (x, pattern), own in pairs.items() if x == main}
-    return _finding(main, owners, len({x.key for x in pictures}) - covered[main])
+    known = list(map(_pattern_of, (main, *owners)))
+    left = {x.key for x in pictures if _role(x.key) != MASK and not any(fits(x.key) for fits in known)}
+    return _finding(main, owners, len(left))
 
 
 def _pattern_of(pattern: str) -> Callable[[str], object]:
@@ -189,7 +191,7 @@ def _finding(main: str, owners: dict[str, dict[str, str]], others_left: int) -> 
         if taken.keys().isdisjoint(own):
             chosen.append(pattern)
             taken |= {other: (owner, len(own)) for other, owner in own.items()}
-    return Finding(main, chosen, next(iter(owners[chosen[0]].items())), is_clear, max(0, others_left))
+    return Finding(main, chosen, next(iter(owners[chosen[0]].items())), is_clear, others_left)
 
 
 def _reference(pattern: str) -> str:
@@ -209,9 +211,7 @@ def check(groups: Sequence[SampleFiles], names: Sequence[str], source: str, cont
         otherwise += " --set views.mask.store=weights"
     seen = "in {}, some pictures seem to belong to others, as {} does to {}".format(source, *finding.example)
     if finding.others_left:
-        seen += (
-            f". Another {counted(finding.others_left, 'picture')} follow no such pattern, and need a run of their own"
-        )
+        seen += f". Those patterns leave out {counted(finding.others_left, 'picture')}"
     is_told_by_words = bool(controls) and all(_role(pattern) == CONTROL for pattern in controls)
     raise Companions(
         seen,
