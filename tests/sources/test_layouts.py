@@ -487,3 +487,10 @@ def test_a_new_view_goes_to_its_own_row_when_rows_that_share_a_picture_are_reord
     run(source := kit.write_files(tmp_path / "in", files))
     kit.write(source / "metadata.jsonl", lines(reversed(rows)))
     assert run(run.out, {"views.control.file": "control"}) == [("from 1", 100, 1), ("from 2", 100, 2)]
+
+
+def test_verify_compares_the_copy_that_a_new_view_was_taken_from(tmp_path, run, cli):
+    sources = [kit.write_files(tmp_path / f"in{n}", {"a.png": red(100), "c/a.png": red(n * 50)}) for n in (1, 2)]
+    run(sources, {"source.samples": "pictures", "filter.where": "folder != c"})
+    assert run(run.out, {"views.control.file": "c/"}) == [(None, 100, 100), (None, 100, 50)]
+    cli("verify", run.out, "--deep", "--device", "cpu")

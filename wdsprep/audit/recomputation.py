@@ -1,5 +1,7 @@
 """`verify --deep`: holds a few stored samples against what their sources give now."""
 
+import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,10 +14,12 @@ from wdsprep.audit.state import State
 from wdsprep.dataset import layout
 from wdsprep.dataset.codecs.arrays import as_members
 from wdsprep.dataset.codecs.members import decode_sample
-from wdsprep.dataset.columns import Column, Role, numbered
+from wdsprep.dataset.columns import RECORD, Column, Role, numbered
 from wdsprep.dataset.migrations.runs import known_faults
+from wdsprep.deriving.revisit import Finding, best_of
 from wdsprep.encoders.distance import column_distances
 from wdsprep.encoders.each_caption import by_caption
+from wdsprep.records import Batch
 from wdsprep.run.first_look import encode_unconditional, unconditional_inputs
 from wdsprep.run.options import Options
 from wdsprep.run.startup import Setup
@@ -59,6 +63,17 @@ def _has_wrong_empty_caption(state: State, setup: Setup) -> bool:
     return False
 
 
+def _losers(batches: Sequence[Batch]) -> set[tuple[int, int]]:
+    """The batch and the row of each finding that is not the best for its sample."""
+    met = defaultdict(list)
+    for number, batch in enumerate(batches):
+        for at, (key, record) in enumerate(zip(batch.keys, map(json.loads, batch.members[RECORD.member]), strict=True)):
+            if record.get("finding"):
+                met[key, record["source_key"]].append(((number, at), Finding(*record["finding"])))
+    best = {own[best_of([finding for _, finding in own], name)][0] for (_, name), own in met.items()}
+    return {place for own in met.values() for place, _ in own} - best
+
+
 def verify_deeply(
     state: State, bad: set[str], sources: Sequence[str], options: Options, trusted: bool, seed: int
 ) -> tuple[dict[str, str], int, float]:
@@ -73,11 +88,14 @@ def verify_deeply(
             faults[layout.EMPTY_CAPTION] = "it is not the unconditional input that the models give"
         shards = [number for number, shard in enumerate(state.reader.shards) if shard.unit in units]
         rows = state.reader.places_of([key for batch in batches for key in batch.keys], shards)
-        for batch in batches:
+        losers = _losers(batches)
+        for number, batch in enumerate(batches):
             made = batch.members | as_members(setup.models.engine.encode(batch))
             names = [name for name in checked if columns[name].member in made]
             arbitrary = _arbitrary_tokens(setup, batch.tensors)
             for at, key in enumerate(batch.keys):
+                if (number, at) in losers:
+                    continue
                 if key not in rows:
                     faults[layout.shard_name(batch.unit, 0)] = f"it lacks {key}, which its source gives"
                     continue

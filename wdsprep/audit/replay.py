@@ -97,7 +97,10 @@ def _from_stored_samples(
     with start_first_rank(draft, site) as setup:
         work = _work_as_it_was(state, setup, draft.plan, units[0] if units else 0)
         for unit in draft.plan.units:
-            if lacking := wanted - len({key for batch in findings.batches for key in batch.keys}):
+            lacking = wanted - len({key for batch in findings.batches for key in batch.keys})
+            if draft.plan.wanted and unit.access.reads_view_files:  # a picture may come again, beside its own files
+                findings.look(unit, work, thorough=True, samples=unit.estimate + wanted, patient=True)
+            elif lacking:
                 findings.look(unit, work, thorough=True, samples=lacking if draft.plan.wanted else each, patient=True)
         if wanted and not findings.batches:
             raise SourceError("the samples' pictures cannot be found; say where they are now with --source")

@@ -6,11 +6,17 @@ survives every change to the dataset.
 
 import hashlib
 import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import xxhash
 
 from wdsprep.dataset.migrations import places
+from wdsprep.records import Sample, Skip
+from wdsprep.text import storable
 
+Number = Any  # an int, or a NumPy array of them
 _DIGITS = 24  # among ten billion samples, two share a KEY by chance less than once in a billion datasets
 
 
@@ -33,6 +39,15 @@ def of_sample(source: str, namesake: int, name: str, repeat: int, sha256: str) -
     return _hashed(key, "source", namesake) if namesake else key
 
 
+def with_repeats(rows: Iterable[Sample | Skip]) -> Iterator[tuple[Sample | Skip, int]]:
+    """All that a unit gives, each with the `repeat` that `of_sample` takes."""
+    named = Counter[str]()
+    for row in rows:
+        name = storable(row.key)
+        yield row, named[name] + (row.occurrences if isinstance(row, Sample) else 0)
+        named[name] += 1
+
+
 def distinct(key: str, number: int) -> str:
     """For a further sample that a merge meets with this KEY. Each such sample has a `number` of its own."""
     return _hashed(key, "merged", number)
@@ -41,6 +56,16 @@ def distinct(key: str, number: int) -> str:
 def first_number(record: bytes) -> int:
     """The number to try first for a sample with this record. A count would give two merges' samples the same KEY."""
     return 1 + xxhash.xxh32_intdigest(record) // 2
+
+
+def next_number(tried: Number, first: Number) -> Number:
+    """The number to try next, for one sample or for arrays of them. `tried` is 0 while it still has its own KEY."""
+    return (tried == 0) * first + (tried != 0) * (tried + 1)
+
+
+def note_change(record: dict[str, Any], old_key: str) -> None:
+    """For a sample that a merge gives another KEY. Its crop and its noise go on following from its first."""
+    record.setdefault("first_key", old_key)
 
 
 def seed_of(key: str) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """manifest.json, which describes a complete dataset."""
 
+import json
 from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, NamedTuple
@@ -10,6 +11,7 @@ from wdsprep.dataset import layout
 from wdsprep.dataset.columns import RECORD, Column, main_latent, sized_columns
 from wdsprep.dataset.migrations.stored import manifest_as_today
 from wdsprep.errors import UsageError, describe
+from wdsprep.storage.addresses import fingerprint
 
 ModelRecord = dict[str, Any]  # `model` and `revision`, and whatever else its library needs to find it again
 
@@ -201,6 +203,12 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     @property
     def has_repeats(self) -> bool:
         return any(shard.showings for shard in self.shards)
+
+    @property
+    def digest(self) -> str:
+        """The same wherever the dataset lies. It changes with any sample, column or class."""
+        checksums = [digest for shard in self.shards for digest in shard.digests]
+        return fingerprint(json.dumps([checksums, [x.as_json() for x in self.columns.values()], self.classes]), 16)
 
     def as_json(self) -> dict[str, Any]:
         optional = "examples", "groups", "demonstration", "remix", "versions", "empty_caption", "past"

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsprep.dataset import layout
+from wdsprep.dataset import keys, layout
 from wdsprep.dataset.columns import RECORD, Role, with_role
 from wdsprep.dataset.manifest import Runtime
 from wdsprep.dataset.past import Line
@@ -125,7 +125,7 @@ class _ShardCopy:
         record = json.loads(new[RECORD.member])
         del record["finding"]
         if fate.new_key:
-            record.setdefault("first_key", key)
+            keys.note_change(record, key)
         members = kept | new | {RECORD.member: json.dumps(record).encode()}
         return pack(fate.new_key or key, {name: members[name] for name in self._order}), record["size"]
 

@@ -14,7 +14,7 @@ from wdsprep.errors import UsageError
 from wdsprep.sources.finding.own_shards import read_if_there
 from wdsprep.sources.kinds import kind_by_name
 from wdsprep.storage import open_folder
-from wdsprep.storage.addresses import fingerprint, is_http, is_url, scrub
+from wdsprep.storage.addresses import is_http, is_url, scrub
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,6 @@ class Parent:
 
     def shard_name(self, shard: ShardEntry) -> str:
         return f"{self.name}/{shard.name}"
-
-
-def digest_of(manifest: Manifest) -> str:
-    """It changes when any of the dataset's samples does."""
-    return fingerprint(" ".join(digest for shard in manifest.shards for digest in shard.digests), 16)
 
 
 def _may_be_a_dataset(source: str) -> bool:

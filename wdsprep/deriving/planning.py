@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from wdsprep.dataset.meaning import differences, merged_classes, model_meaning
 from wdsprep.dataset.migrations import places
 from wdsprep.deriving.kept import kept_columns, reads_view_files, usable_crops
-from wdsprep.deriving.parents import Parent, digest_of
+from wdsprep.deriving.parents import Parent
 from wdsprep.deriving.pictures import Pictures
 from wdsprep.deriving.samples import ParentAccess, ShardAccess
 from wdsprep.jobs.ledger import Ledger
@@ -28,7 +28,7 @@ def _dataset_of(unit: Unit) -> str:
 
 def listed_shards(parents: Sequence[Parent], plan: Plan) -> list[Unit]:
     """A unit's version covers all else that its samples depend on."""
-    accesses = [ParentAccess(x.location, digest_of(x.manifest), number) for number, x in enumerate(parents)]
+    accesses = [ParentAccess(x.location, x.manifest.digest, number) for number, x in enumerate(parents)]
     crops, more = [column.name for column in usable_crops(plan.recipe, plan.kept)], ""
     if plan.view_files_version:
         more += f", view files {plan.view_files_version}"

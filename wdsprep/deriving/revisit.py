@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import hashlib
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from wdsprep import sources
+from wdsprep.dataset import keys
 from wdsprep.dataset.migrations import places
 from wdsprep.deriving.samples import Described, as_sample
 from wdsprep.deriving.wanted import Wanted
@@ -165,7 +165,7 @@ class Revisits(Source[RevisitAccess]):
         return self._read(access, context, again=True)
 
     def _read(self, access: RevisitAccess, context: Context, again: bool) -> Iterator[Sample]:
-        matcher, named, count = _Matcher(access, context), Counter[str](), 0
+        matcher, count = _Matcher(access, context), 0
         reading = dataclasses.replace(
             access.reading.context(context),
             is_wanted=matcher.is_wanted,
@@ -175,12 +175,10 @@ class Revisits(Source[RevisitAccess]):
         expected = (SourceError,) if access.is_cut_short else ()
         originals = sources.read_unit(_original(access), reading, again)
         with contextlib.closing(originals), contextlib.suppress(*expected):
-            for position, original in enumerate(originals):
+            for position, (original, repeat) in enumerate(keys.with_repeats(originals)):
                 beat()
-                repeat = named[name := storable(original.key)]
-                named[name] += 1
                 if isinstance(original, Sample) and matcher.is_wanted(original):
-                    samples = list(matcher.samples_of(original, position, original.occurrences + repeat))
+                    samples = list(matcher.samples_of(original, position, repeat))
                     count += bool(samples)
                     yield from samples
                 if access.stop_after is not None and count >= access.stop_after:

@@ -15,7 +15,6 @@ from wdsprep.dataset.fields import StoredFields, parse_metadata
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.migrations.captions import before_the_template
 from wdsprep.dataset.reader import Reader
-from wdsprep.deriving.parents import digest_of
 from wdsprep.errors import NotDamage
 from wdsprep.records import MAIN, Earlier, Sample, Unit
 from wdsprep.sources.base import Context, Listing, Source
@@ -82,7 +81,7 @@ class ParentAccess:
 
 def open_parent(parent: ParentAccess) -> Reader:
     reader = Reader.open(parent.location)
-    if digest_of(reader.manifest) != parent.digest:
+    if reader.manifest.digest != parent.digest:
         raise NotDamage(f"{reader.url} has changed while the job was running")
     return reader
 

@@ -1,7 +1,6 @@
 """What has become of each of the parents' samples in the first pass, in an SQLite file that every rank can ask."""
 
 import functools
-import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -48,8 +47,10 @@ def new_keys(folder: Folder, name: str, stored: Iterable[str], shards: Sequence[
     for key, number, row in query(path, f"{_REPEATS} AND unit IS NOT NULL"):
         access = shards[number].access
         _, (record,) = parent(access.parent).read(access.shard, row, [RECORD.name])
-        candidates = (keys.distinct(key, number) for number in itertools.count(keys.first_number(record)))
-        given.add(new_key := next(filter(is_free, candidates)))
+        tried, new_key = 0, key
+        while not is_free(new_key):
+            new_key = keys.distinct(key, tried := keys.next_number(tried, keys.first_number(record)))
+        given.add(new_key)
         yield tag_of(key, access.parent.number), new_key
 
 

@@ -116,7 +116,7 @@ def _write_side(reader: Reader, folder: Path, advance: Callable[[int], None]) ->
         shards.append(_write_shard(folder / piece.name, samples, settings))
         samples.clear()  # before the next shard's are read
         advance(len(piece.rows))
-    manifest = reader.manifest.model_copy(update={"empty_caption": copy_empty_caption(reader, folder)})
+    manifest = reader.manifest.model_copy(update={"empty_caption": copy_empty_caption(reader, folder), "past": []})
     (folder / _MANIFEST).write_text(json.dumps(manifest.as_json(), indent=1))
     index = {"version": 2, "shards": shards} | _litdata_index(shards, encoder.fields)
     (folder / _INDEX).write_text(json.dumps(index))

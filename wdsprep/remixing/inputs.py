@@ -1,7 +1,6 @@
 """The datasets that are remixed. Nothing here writes to them."""
 
 import dataclasses
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ from wdsprep.dataset.reader import Reader
 from wdsprep.dataset.shard_reader import ShardReader
 from wdsprep.dataset.splits import Side, sides_of
 from wdsprep.errors import UsageError
-from wdsprep.storage.addresses import fingerprint, is_url
+from wdsprep.storage.addresses import is_url
 from wdsprep.text import storable
 
 
@@ -51,10 +50,7 @@ class Input:
 
     @property
     def digest(self) -> str:
-        """The same wherever the dataset lies."""
-        checksums = [digest for shard in self.manifest.shards for digest in shard.digests]
-        columns = [column.as_json() for column in self.manifest.columns.values()]
-        return fingerprint(json.dumps([checksums, columns, self.manifest.classes]), 16)
+        return self.manifest.digest
 
 
 @dataclass(frozen=True)

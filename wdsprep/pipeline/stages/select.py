@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from wdsprep.dataset import keys
@@ -75,7 +74,7 @@ def _named(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -
     """Reads the main file, which the sample then holds. Raises Rejected."""
     if sample.earlier:
         return sample, Naming(sample.earlier.tag, "", 0, (work.recipe.seed, *keys.seed_of(sample.earlier.drawn_for)))
-    data, repeat = sample.images[MAIN](), sample.occurrences + repeat
+    data = sample.images[MAIN]()
     sha256 = hashlib.sha256(data).hexdigest()
     key = places.key_of(unit, position)
     key = key or keys.of_sample(unit.source, unit.namesake, storable(sample.key), repeat, sha256)
@@ -102,11 +101,8 @@ def _select(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) 
 
 
 def select(samples: Iterable[Sample | Skip], task: Task, work: Work) -> Iterator[Selected | Skip]:
-    named = Counter[str]()
-    for position, sample in enumerate(samples):
+    for position, (sample, repeat) in enumerate(keys.with_repeats(samples)):
         item: Selected | Skip
-        repeat = named[name := storable(sample.key)]
-        named[name] += 1
         try:
             if position in task.culprits:
                 raise Rejected(*task.culprits[position])

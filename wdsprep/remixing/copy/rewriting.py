@@ -64,7 +64,7 @@ class Rewriter:
             return stored
         record = json.loads(stored)
         if first_key:
-            record.setdefault("first_key", first_key)
+            keys.note_change(record, first_key)
         if loses_captions:
             record.pop("source_captions", None)
         if self._anonymous:

@@ -28,6 +28,6 @@ def key_numbers(surveys: Surveys) -> np.ndarray:
             if not len(rows):
                 continue
             tried, old_keys = numbers[span][rows], survey.array("key")[rows].astype(str).tolist()
-            numbers[span][rows] = np.where(tried, tried + 1, survey.array("key_number")[rows])
+            numbers[span][rows] = keys.next_number(tried, survey.array("key_number")[rows])
             hashes[span][rows] = name_hashes(map(keys.distinct, old_keys, numbers[span][rows].tolist()))
     return numbers
