@@ -7,10 +7,18 @@ import shlex
 
 import kit
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
 import wdsprep
 from wdsprep import UsageError
+from wdsprep.limits import Limits
+from wdsprep.sources.arranging import arrange
+from wdsprep.sources.arranging.files import Files
+from wdsprep.sources.base import Context
+from wdsprep.sources.roles import Companions
+from wdsprep.sources.spec import SourceSpec
 
 PACKINGS = ["folder", "zip", "tar", "tar.gz"]
 in_each_packing = pytest.mark.parametrize("packing", PACKINGS)
@@ -494,3 +502,25 @@ def test_verify_compares_the_copy_that_a_new_view_was_taken_from(tmp_path, run, 
     run(sources, {"source.samples": "pictures", "filter.where": "folder != c"})
     assert run(run.out, {"views.control.file": "c/"}) == [(None, 100, 100), (None, 100, 50)]
     cli("verify", run.out, "--deep", "--device", "cpu")
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_controls_that_are_found_are_each_samples_own(data):
+    """Whatever the names, the numbers of the samples, and the files that are missing."""
+    control, target, _ = LAYOUTS[data.draw(st.sampled_from(list(LAYOUTS)[:5]))]
+    subjects = data.draw(st.lists(st.sampled_from(["", "img_", "a b ", "cat-1_"]), min_size=1, unique=True))
+    stems = [f"{subject}{n}" for subject in subjects for n in range(data.draw(st.integers(1, 12)))]
+    names = sorted(pattern.format(stem) for stem in stems for pattern in (control, target))
+    lost = data.draw(st.sets(st.sampled_from(names), max_size=2))
+    names, own = [name for name in names if name not in lost], {target.format(x): control.format(x) for x in stems}
+    context = Context(SourceSpec(), Limits(), seeks_controls=True)
+    try:
+        arrange(Files("in", names), context)
+    except Companions as found:
+        if found.is_certain:
+            context = Context(SourceSpec(image=found.main), Limits(), view_files=tuple(found.controls), asks=False)
+            for group in arrange(Files("in", names), context).groups:
+                assert {names[at] for at in group.sidecars.values()} <= {own.get(names[group.first])}
+    else:
+        assert len(stems) <= 2 * len(lost)

@@ -23,6 +23,7 @@ from wdsprep.text import counted
 _GLANCE = 500  # pictures that show whether a closer look is needed
 _CLOSER_LOOK = 10_000
 _LEAST_SHARE = 0.05  # of all pictures, for a pattern to be that of the main ones
+_MOST_OF_ONE_NAME = 100  # more than any sample has pictures, so such a name is only a word that many share
 _LEAST_COVERED = 1 / 3  # by those and their companions together
 _BETWEEN_WORDS = re.compile(r"(?<=.)[-_. ](?=.)|(?<=[a-zA-Z])(?=\d)|(?<=[a-z\d])(?=[A-Z])")
 _SERVING = (CONTROL, MAP, MASK)
@@ -116,6 +117,11 @@ def _serves_by_words(own: str | None, main: str | None, has_fewer_captions: bool
     return own == PLAIN and main == TARGET
 
 
+def _may_serve(pattern: str, main: str) -> bool:
+    """If several results share a companion, it has no number of its own. Else that number would pair it."""
+    return pattern != main and not pattern.endswith("*") and not (main.endswith("*") and pattern[-1].isdecimal())
+
+
 def _pairs(pictures: list[_Picture], orphans: set[str]) -> dict[tuple[str, str], list[tuple[str, str]]]:
     """By the main pictures' pattern and the companions': the pairs that fit them, if most of the latter have one."""
     by_name, sizes = defaultdict[str, list[tuple[str, _Picture]]](list), Counter[str]()
@@ -127,9 +133,9 @@ def _pairs(pictures: list[_Picture], orphans: set[str]) -> dict[tuple[str, str],
     mains = {x for x, size in sizes.items() if size >= _LEAST_SHARE * len(pictures) and roles[x] not in _SERVING}
     mains -= {x for x in mains if x.endswith("*") and roles[x] != TARGET}
     by_words, by_hints = defaultdict(list), defaultdict(list)
-    for name, readings in by_name.items():
-        for main, target in (x for x in readings if x[0] in mains and x[1].is_a_sample and len(readings) > 1):
-            for pattern, other in (x for x in readings if x[1].key != target.key and x[0] != main and x[0][-1] != "*"):
+    for name, readings in (x for x in by_name.items() if 1 < len(x[1]) <= _MOST_OF_ONE_NAME):
+        for main, target in (x for x in readings if x[0] in mains and x[1].is_a_sample):
+            for pattern, other in (x for x in readings if x[1].key != target.key and _may_serve(x[0], main)):
                 has_fewer = target.caption is not None and other.caption is None
                 shares = target.caption == other.caption and (target.caption is not None or name in orphans)
                 has_one_word = roles[pattern] in _SERVING or (roles[main], roles[pattern]) == (TARGET, None)
@@ -168,13 +174,18 @@ def find(groups: Sequence[SampleFiles], names: Sequence[str], context: Context) 
     def fit(main: str) -> tuple[int, ...]:
         """The best explains the most pictures, by the fewest pairs."""
         count = sum(len(own) for (x, _), own in pairs.items() if x == main and "*" in main)
-        return len(companions[main]), covered[main], -count, _role(main) == TARGET, -len(main)
+        return covered[main], len(companions[main]), -count, _role(main) == TARGET, -len(main)
 
-    main = max(likely, key=fit)
+    main = max([x for x in likely if not _has_a_number(x)] or likely, key=fit)
     owners = {pattern: dict(own) for (x, pattern), own in pairs.items() if x == main}
     known = list(map(_pattern_of, (main, *owners)))
     left = {x.key for x in pictures if _role(x.key) != MASK and not any(fits(x.key) for fits in known)}
     return _finding(main, owners, len(left))
+
+
+def _has_a_number(pattern: str) -> bool:
+    """In the file's name, where it may be what tells the samples apart."""
+    return bool(re.search(r"\d[^/]*$", pattern))
 
 
 def _pattern_of(pattern: str) -> Callable[[str], object]:
@@ -184,11 +195,13 @@ def _pattern_of(pattern: str) -> Callable[[str], object]:
 
 def _finding(main: str, owners: dict[str, dict[str, str]], others_left: int) -> Finding:
     """`owners` has, for each pattern, the main picture of each companion. Those that fit most are taken."""
-    chosen, taken, is_clear = list[str](), dict[str, tuple[str, int]](), True
+    chosen, taken, is_clear = list[str](), dict[str, tuple[str, int]](), not _has_a_number(main)
     for pattern, own in sorted(owners.items(), key=lambda item: (-len(item[1]), len(item[0]), item[0])):
         rivals = [taken[other] for other, owner in own.items() if other in taken and taken[other][0] != owner]
         is_clear &= all(votes > len(own) for _, votes in rivals)
         if taken.keys().isdisjoint(own):
+            may_be_orphans = any(_pattern_of(earlier)(next(iter(own))) for earlier in chosen)
+            is_clear &= not may_be_orphans or (len(own) > 1 and _has_a_number(pattern.partition(NAME)[2]))
             chosen.append(pattern)
             taken |= {other: (owner, len(own)) for other, owner in own.items()}
     return Finding(main, chosen, next(iter(owners[chosen[0]].items())), is_clear, others_left)
@@ -202,7 +215,8 @@ def check(groups: Sequence[SampleFiles], names: Sequence[str], source: str, cont
     """Raises Companions."""
     if not (finding := find(groups, names, context)):
         return
-    main = None if finding.main == NAME or context.spec.image and context.seeks_controls else _reference(finding.main)
+    is_named = finding.main == NAME or (context.spec.image and context.seeks_controls)
+    main = None if is_named else _reference(finding.main)
     controls = [pattern for pattern in finding.others if _role(pattern) != MASK]
     alone = [("source.image", main)] if main else [("source.ignore", ",".join(map(_reference, finding.others)))]
     otherwise = f"To leave them out, add {as_flags(alone)}. If all are samples, add --set source.samples=pictures"
