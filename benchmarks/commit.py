@@ -17,6 +17,7 @@ def run(setup: Setup) -> None:
     inputs = {"job": setup.tars("commit-job", 5, 8), "photos": setup.tars("commit-workers", 1, 1600)[0]}
     for what, (row, template) in _CALLS.items():
         call = template.format(vae=setup.vae, scratch=str(setup.scratch), **inputs)
-        rounds = [[result_in(code, row, call) for code in codes] for _ in range(setup.rounds)]
+        count = setup.rounds * (3 if row == "workers" else 1)  # its rounds are short, and differ by more than 3%
+        rounds = [[result_in(code, row, call) for code in codes] for _ in range(count)]
         then, now = map(statistics.median, zip(*rounds, strict=True))
         line(f"{what}, {then:.3g} images/s at {commit}", f"{now:.3g} images/s", verdict(now / then, _TARGET))

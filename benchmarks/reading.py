@@ -12,7 +12,9 @@ from benchmarks.synthetic import make_plan, write_dataset
 from wdsprep.dataset.columns import Column, Role
 from wdsprep.recipe import Recipe
 
-_LATENT = Column.array("latent", Role.LATENT, "float16", (4, 8, 8), view="image", encoder="latent")
+_LATENT = Column.array(
+    "latent", Role.LATENT, "float16", (4, 8, 8), view="image", encoder="latent", settings={"stride": 32}
+)
 _STATES = Column.array("t5_hidden", Role.HIDDEN, "float16", (256, 4096), encoder="t5", caption=0)
 # The columns, and for the small and the large dataset the number of shards and the samples in each.
 _CASES = {

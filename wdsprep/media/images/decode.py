@@ -16,6 +16,7 @@ from wdsprep.limits import Limits, exceeds
 from wdsprep.media.images.color import profile_from_nclx, srgb_transform, to_srgb
 from wdsprep.media.images.formats import open_image
 from wdsprep.media.images.jpeg import whole_jpeg
+from wdsprep.media.images.jpeg_header import plain_header
 from wdsprep.media.images.spec import ImageSpec
 from wdsprep.records import Size
 
@@ -68,6 +69,14 @@ def _orientation(image: Image.Image) -> int:
 
 
 def read_header(data: bytes, limits: Limits) -> Header:
+    if plain := plain_header(data):
+        size, mode, profile = plain
+        if math.prod(size) <= limits.pixels:
+            return Header(size, 1, True, mode, profile)
+    return header_by_pillow(data, limits)
+
+
+def header_by_pillow(data: bytes, limits: Limits) -> Header:
     if not data:
         raise Rejected("unreadable_image", "the file is empty")
     try:
