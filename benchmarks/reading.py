@@ -6,6 +6,8 @@ import shutil
 import time
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.growth import report_growth
 from benchmarks.kit import Setup, alone, peak_memory
 from benchmarks.synthetic import make_plan, write_dataset
@@ -49,7 +51,7 @@ def run(setup: Setup) -> None:
         for shards, size in shapes:
             alone(write_dataset, dataset, make_plan(shards, columns, Recipe()), size)
             for name, read in (("verify", _verify), ("Loader", _epoch)):
-                seconds, memory = peak_memory(read, dataset)
+                seconds, memory = np.median([peak_memory(read, dataset) for _ in range(setup.rounds)], 0)
                 figures[name].append((1000 * seconds / (shards * size), memory))
             shutil.rmtree(dataset)
         for name, pairs in figures.items():

@@ -140,7 +140,7 @@ class Account:
         return f"{counted(self.samples, 'sample')} from {used or 'no file'}; {left}"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Sample:
     key: str
     # By name. Each gives a file's bytes, and is called only if the sample passes the filters that need no image.
@@ -165,6 +165,12 @@ class Sample:
     # Opens the picture at a path that a joined table gives. None if there is no such file.
     find: Callable[[str], Callable[[], bytes] | None] | None = None
     original_size: Size | None = None  # if its image was resized when it was downloaded
+
+    def replace(self, **changes: Any) -> "Sample":
+        """Each sample passes through this several times, and `dataclasses.replace` takes ten times as long."""
+        changed = object.__new__(Sample)
+        vars(changed).update(vars(self), **changes)
+        return changed
 
     def caption(self, number: int = 0) -> str:
         """Empty if the sample has no such caption."""

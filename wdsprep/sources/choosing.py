@@ -155,8 +155,7 @@ def choose(row: Sample, context: Context, cells: Mapping[str, Any] | None = None
     if label is None:
         label, origin = _label_in(scope)
         origins |= {"labels": origin} if origin else {}
-    return dataclasses.replace(
-        row,
+    return row.replace(
         images={**row.images, **_views_in(scope, context, only_joined=False)} if finds_views else row.images,
         captions=captions or row.captions,
         label=label,
@@ -175,7 +174,7 @@ def choose_from_joined(sample: Sample, context: Context) -> Sample:
         return any(has_cell(sample.joined, name) for name in references.fields_in(chosen))
 
     if is_joined(spec.caption, *spec.caption_names):
-        sample = dataclasses.replace(sample, captions=captions_in(scope)[0])
+        sample = sample.replace(captions=captions_in(scope)[0])
     if is_joined(spec.label):
-        sample = dataclasses.replace(sample, label=_label_in(scope)[0])
-    return dataclasses.replace(sample, images={**sample.images, **_views_in(scope, context, only_joined=True)})
+        sample = sample.replace(label=_label_in(scope)[0])
+    return sample.replace(images={**sample.images, **_views_in(scope, context, only_joined=True)})

@@ -5,7 +5,6 @@ file that the run never opened, since a filter had dropped its sample, has no be
 """
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import threading
@@ -84,7 +83,7 @@ class ContentMeter:
                     for number, (name, read) in enumerate(item.images.items())
                 }
                 find = item.find and functools.partial(self._find, position, item)
-                item = dataclasses.replace(item, images=images, find=find)
+                item = item.replace(images=images, find=find)
             yield item
 
     def result(self) -> Content:

@@ -123,10 +123,10 @@ def _readings(data: bytes, header: Header, pixels: np.ndarray) -> list[np.ndarra
     return [pixels, np.array(transform.apply(Image.fromarray(pixels)))]
 
 
-def take_thumbnail(data: bytes, decoded: Decoded) -> Thumbnail:
-    """`data` is the image's file."""
+def take_thumbnail(data: bytes, decoded: Decoded, sha256: str = "") -> Thumbnail:
+    """`data` is the image's file, and `sha256` its digest if that is known."""
     pixels = _shrunk(_whole_pixels(data, decoded), decoded.header.size)
-    return Thumbnail(pixels, hashlib.sha256(data).hexdigest(), _readings(data, decoded.header, pixels))
+    return Thumbnail(pixels, sha256 or hashlib.sha256(data).hexdigest(), _readings(data, decoded.header, pixels))
 
 
 def measure(thumbnail: Thumbnail) -> dict[str, Any]:

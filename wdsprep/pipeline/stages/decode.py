@@ -54,7 +54,7 @@ def _cut_views(work: Work, item: Selected) -> _Pictures:
             continue
         image = decoded(cut, spec, least_share(cut.crop, spec))
         if view.name in work.measured_views:
-            thumbnails[view.name] = take_thumbnail(cut.data, image)
+            thumbnails[view.name] = take_thumbnail(cut.data, image, item.naming.sha256 if cut.image == MAIN else "")
         if view.name in work.used_views:
             pixels[view.name] = cut_pixels(image, cut.crop, spec, work.exact_resize)
         for encoder in work.encoders:

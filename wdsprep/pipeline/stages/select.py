@@ -31,7 +31,7 @@ def _joined(sample: Sample, unit: Unit, join: Join) -> Sample:
         return join.apply(sample, unit.source)
     record = sample.earlier.record
     row = join_stored(join, Fields(sample.earlier.fields, {}, parse_metadata(record)), record.get("first_key", ""))
-    return dataclasses.replace(sample, joined=row.joined, captions=row.captions or sample.captions)
+    return sample.replace(joined=row.joined, captions=row.captions or sample.captions)
 
 
 def _admit(sample: Sample, unit: Unit, work: Work) -> tuple[Sample, list[str] | None]:
@@ -39,7 +39,7 @@ def _admit(sample: Sample, unit: Unit, work: Work) -> tuple[Sample, list[str] | 
     if work.join:
         sample = choose_from_joined(_joined(sample, unit, work.join), work.context)
     conditions.check_row(sample, unit, work)
-    settled = dataclasses.replace(sample, captions=settle_captions(sample, unit, work))
+    settled = sample.replace(captions=settle_captions(sample, unit, work))
     conditions.check_captions(settled, work)
     return settled, own_captions(sample, work)
 
@@ -78,7 +78,7 @@ def _named(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -
     sha256 = hashlib.sha256(data).hexdigest()
     key = places.key_of(unit, position)
     key = key or keys.of_sample(unit.source, unit.namesake, storable(sample.key), repeat, sha256)
-    sample = dataclasses.replace(sample, images={**sample.images, MAIN: lambda: data})
+    sample = sample.replace(images={**sample.images, MAIN: lambda: data})
     return sample, Naming(key, sha256, repeat, (work.recipe.seed, *keys.seed_of(key)))
 
 
@@ -97,7 +97,7 @@ def _select(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) 
     if work.filters:
         with work.handling(position):
             check_user_filters(sample, cuts, unit, work)
-    return Selected(position, dataclasses.replace(sample, fields={}), naming, source_captions, sizes, cuts)
+    return Selected(position, sample.replace(fields={}), naming, source_captions, sizes, cuts)
 
 
 def select(samples: Iterable[Sample | Skip], task: Task, work: Work) -> Iterator[Selected | Skip]:

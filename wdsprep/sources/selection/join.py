@@ -177,7 +177,7 @@ class Join:
         rows = self._rows(sample, source)
         if rows[0].cells:
             find = sample.find and functools.partial(self._find, sample.find)
-            sample = dataclasses.replace(sample, joined=json.loads(rows[0].cells), find=find)
+            sample = sample.replace(joined=json.loads(rows[0].cells), find=find)
         if not self.spec.caption:
             return sample
         captions = [row.caption for row in rows[:1] if row.caption is not None]
@@ -185,4 +185,4 @@ class Join:
             captions = [text for row in rows for text in json.loads(row.caption or "[]")]
         if not captions:
             raise Rejected("no_caption", f"its row has nothing in {', '.join(self.spec.caption)}")
-        return dataclasses.replace(sample, captions=captions)
+        return sample.replace(captions=captions)

@@ -22,6 +22,7 @@ from wdsprep.storage.liveness import beat
 from wdsprep.text import Decoder
 
 _NOWHERE = 2**62
+_WINDOW_BYTES = 2**13
 _UNRESOLVED = -1  # the offset of a link whose target is not in the tar
 
 
@@ -30,6 +31,18 @@ def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
         return b""
     beat()
     return os.pread(file.fileno(), size, offset)
+
+
+class _Window:
+    """Reads a little ahead, since the headers of a sample's small members lie close together."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._start, self._data = file, 0, b""
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        if not self._start <= offset <= self._start + len(self._data) - size:
+            self._start, self._data = offset, read_at(self._file, offset, max(size, _WINDOW_BYTES))
+        return self._data[offset - self._start : offset - self._start + size]
 
 
 def cut_off(group: SampleFiles) -> SampleFiles:
@@ -52,7 +65,7 @@ class _Index:
         self.damage: SourceError | None = None
         links: dict[int, str] = {}
         try:
-            for entry in tar.entries(functools.partial(read_at, file), *span or ()):
+            for entry in tar.entries(_Window(file).read_at, *span or ()):
                 if is_junk(entry.name):
                     continue
                 if span and entry.offset + entry.size > span[1]:
