@@ -109,6 +109,11 @@ def glimpse(head: bytes) -> str:
     return head.decode(json.detect_encoding(head), "replace")
 
 
+def unfenced(text: str) -> str:
+    """Without the marks around a document that was copied from a chat or a README."""
+    return re.sub(r"(?m)^```\w*[ \r]*$", "", text)
+
+
 def plain_digits(text: str) -> str:
     """A number as East Asian keyboards and typesetters write it, in ASCII and with no mark of thousands."""
     text = text.strip().translate(_WIDE_DIGITS)

@@ -524,3 +524,10 @@ def test_controls_that_are_found_are_each_samples_own(data):
                 assert {names[at] for at in group.sidecars.values()} <= {own.get(names[group.first])}
     else:
         assert len(stems) <= 2 * len(lost)
+
+
+def test_coco_copied_from_a_readme_and_an_empty_table(tmp_path, run, stop):
+    files = {f"images/{n}.png": red(100 + n) for n in THREE}
+    source = kit.write_files(tmp_path / "in", files | {"annotations/captions.json": f"```json\n{coco(THREE)}\n```\n"})
+    assert run(source / "annotations/captions.json") == run(source) == TARGETS
+    stop(kit.write_files(source, {"metadata.csv": ""}), match="metadata.csv is empty")

@@ -15,13 +15,12 @@ from wdsprep.dataset.migrations.views import defaults_to_keep
 from wdsprep.encoders.model_names import absolute_name
 from wdsprep.errors import UsageError
 from wdsprep.recipe import Recipe
-from wdsprep.text import Decoder
+from wdsprep.text import Decoder, unfenced
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("builtin").glob("*.yaml"))}
 _REFERENCES = re.compile(r"source\.(image|caption|label|url|caption_template)|views\.\w+\.file|join\.on")
 _LISTS_OF_REFERENCES = "source.captions", "source.ignore", "join.caption", "filter.where"
 _MAX_BYTES = 2**20
-_FENCE = re.compile(r"^```\w*[ \r]*$", re.MULTILINE)  # around a recipe that was copied from a chat or a README
 _PLAIN_SECTIONS = "source", "filter", "image", "limits"
 
 
@@ -57,7 +56,7 @@ def _read(recipe: str | os.PathLike[str]) -> dict[str, Any]:
         raise UsageError(f"{recipe} is too large to be a recipe; name a YAML file")
     # Word processors and web pages leave no-break spaces, which YAML would make part of a key.
     text = Decoder().decode(path.read_bytes(), str(recipe)).replace("\xa0", " ")
-    fields = _parse_yaml(_FENCE.sub("", text), str(recipe))
+    fields = _parse_yaml(unfenced(text), str(recipe))
     if not isinstance(fields, dict):
         raise UsageError(f"{recipe} must hold sections such as `image:` and `vae:`")
     for name in ("vae", "prompt"):

@@ -19,7 +19,7 @@ from wdsprep.storage import tar
 from wdsprep.storage.addresses import scrub
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.compression import Decompressed
-from wdsprep.text import glimpse
+from wdsprep.text import glimpse, unfenced
 
 _MOST_PARTS = 1000
 _MOST_TABLES = 8
@@ -59,7 +59,7 @@ def kind_of_file(file: File, context: Context) -> str:
             return kind
     if is_image(file.name):
         raise UsageError(f"{file.name} is a single image; name the folder that holds it")
-    text = glimpse(head).lstrip()
+    text = unfenced(glimpse(head)).lstrip()
     if not text:
         raise UsageError(f"{file.name} is empty")
     if "\0" in text:

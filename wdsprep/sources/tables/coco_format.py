@@ -8,13 +8,13 @@ from typing import Any, BinaryIO
 from wdsprep.errors import UsageError
 from wdsprep.sources.base import Context
 from wdsprep.storage.streams.compression import read_whole
-from wdsprep.text import Decoder, glimpse, parse_json
+from wdsprep.text import Decoder, glimpse, parse_json, unfenced
 
 Record = tuple[dict[str, Any], list[str]]  # an image, and its captions
 
 
 def is_coco(head: bytes) -> bool:
-    text = glimpse(head).lstrip()
+    text = unfenced(glimpse(head)).lstrip()
     is_one_object = text.startswith("{") and not re.match(r"\{.*\}\s*\n\s*\{", text)
     return is_one_object and bool(re.search(r'"(images|annotations|info|licenses)"\s*:', text))
 
@@ -22,7 +22,7 @@ def is_coco(head: bytes) -> bool:
 def records(name: str, data: bytes, context: Context) -> list[Record]:
     """In the order in which the annotations first name the images."""
     try:
-        document = parse_json(Decoder(context.spec.encoding).decode(data, name), context.limits.json_depth)
+        document = parse_json(unfenced(Decoder(context.spec.encoding).decode(data, name)), context.limits.json_depth)
         images = {str(image["id"]): image for image in document["images"]}
         captions: dict[str, list[str]] = {}
         for annotation in document["annotations"]:

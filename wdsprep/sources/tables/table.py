@@ -184,6 +184,8 @@ def read_table(
         return Table(name, parquet.schema_arrow.names, parquet=parquet)
     plain = io.BufferedReader(Decompressed(handle, limits))
     head = plain.peek(1024)[:1024]
+    if not (head or may_be_a_list):
+        raise UsageError(f"{name} is empty")
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UsageError(f"{name} is a workbook or an archive; save it as CSV")
     lines, start = _lines(plain, head, name, limits, decoder or Decoder()), glimpse(head).lstrip()
