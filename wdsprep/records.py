@@ -177,8 +177,13 @@ class Sample:
         return self.captions[number] if number < len(self.captions) else ""
 
 
-def as_captions(text: str | None) -> tuple[str, ...]:
-    return () if text is None else (text,)
+def refusing(reason: str, detail: str) -> Callable[[], bytes]:
+    """Stands among a sample's images for a file that cannot be had, so that only a sample that needs it is skipped."""
+
+    def read() -> bytes:
+        raise Rejected(reason, detail)
+
+    return read
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,6 @@
 """A control is a picture that a pipeline is given, to edit it or to refer to it. In a recipe it is a view."""
 
 import re
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from wdsprep.encoders.prompt.index import PipelineIndex
 from wdsprep.errors import UsageError
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.loading import load_recipe
+from wdsprep.sources.roles import as_controls, as_flags
 
 Change = tuple[str, Any]  # a path in the recipe, and its value
 
@@ -152,21 +152,14 @@ def with_control_defaults(recipe: Recipe, family: Family | None = None) -> Recip
     return load_recipe(recipe.model_dump(exclude_unset=True), _defaults(recipe, family))
 
 
-def _as_controls(files: Sequence[str]) -> list[Change]:
-    changes: list[Change] = [("views.control.file", files[0])]
-    for number, file in enumerate(files[1:], 2):
-        changes += [(f"views.control{number}.file", file), (f"views.control{number}.optional", "true")]
-    return changes
-
-
 def control_flags(files: Sequence[str]) -> str:
     """The flags that name these files as the controls."""
-    return shlex.join(word for path, value in _as_controls(files) for word in ("--set", f"{path}={value}"))
+    return as_flags(as_controls(files))
 
 
 def with_controls(recipe: Recipe, files: Sequence[str]) -> Recipe:
     """What `control_flags` would have given. With no VAE, the controls are stored as pixels."""
-    changes = _as_controls(files)
+    changes = as_controls(files)
     if not recipe.vae:
         changes += [(path.replace(".file", ".store"), "pixels") for path, _ in changes if path.endswith(".file")]
     return with_control_defaults(load_recipe(recipe.model_dump(exclude_unset=True), changes))

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from wdsprep.dataset.fields import cell, field_in, has_cell, name_fields
-from wdsprep.errors import Rejected
-from wdsprep.records import Sample, picture_name
+from wdsprep.records import Sample, picture_name, refusing
 from wdsprep.sources import fields, references
 from wdsprep.sources.base import Context
 from wdsprep.sources.conventions import CAPTION_NAMES, CAPTION_SUFFIXES, INSTRUCTION_NAMES, URL_NAMES
@@ -118,13 +117,6 @@ def _url_in(scope: Scope) -> str:
     return next(filter(None, (fields.as_text(metadata[x], x) for x in fields.among(metadata, URL_NAMES))), "")
 
 
-def _missing(path: str) -> Callable[[], bytes]:
-    def read() -> bytes:
-        raise Rejected("no_view", f"{path} is not there")
-
-    return read
-
-
 def _views_in(scope: Scope, context: Context, only_joined: bool) -> dict[str, Callable[[], bytes]]:
     """Those that the source has not found by itself. A cell that names a file promises that there is one."""
     sample, found = scope.sample, {}
@@ -135,7 +127,7 @@ def _views_in(scope: Scope, context: Context, only_joined: bool) -> dict[str, Ca
         pattern = references.picture_pattern(file)
         path = references.path_of(file, scope.text)
         if path and references.is_a_field(file):
-            found[picture_name(file)] = sample.find(path) or _missing(path)
+            found[picture_name(file)] = sample.find(path) or refusing("no_view", f"{path} is not there")
         elif (path := references.path_of(pattern.text, scope.text) if pattern else path) and (x := sample.find(path)):
             found[picture_name(file)] = x
     return found

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from wdsprep.errors import Rejected
+from wdsprep.records import refusing
 from wdsprep.sources.base import Context
 from wdsprep.sources.names import IMAGE_SUFFIXES, tidy_slashes
 from wdsprep.sources.references import ANY_PICTURE, picture_pattern
@@ -24,8 +25,9 @@ def _read(path: str, context: Context) -> bytes:
         return file.read()
 
 
-def _refuse(path: str) -> bytes:
-    raise outside(path)
+def in_real_folder(path: str) -> str:
+    """With the links among its folders resolved. The file itself may be a link."""
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 class LocalFiles:
@@ -43,7 +45,7 @@ class LocalFiles:
 
     def allows(self, path: str) -> bool:
         """`path` is absolute and normal. The source's own links are followed, as they are when it is listed."""
-        real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+        real = in_real_folder(path)
         return any(_is_in(path, folder) or _is_in(real, folder) for folder in self._allowed)
 
     def locate(self, path: str) -> str | None:
@@ -63,6 +65,6 @@ class LocalFiles:
         """For `Sample.find`."""
         try:
             place = self.locate(path)
-        except Rejected:
-            return functools.partial(_refuse, path)
+        except Rejected as rejected:
+            return refusing(rejected.reason, rejected.detail)
         return functools.partial(_read, place, self._context) if place else None

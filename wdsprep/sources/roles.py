@@ -18,11 +18,20 @@ class Companions(UsageError):
         """`named` is how many views the recipe has already."""
         self.main, self.controls, self.is_certain = main, controls, is_certain
         changes = [("source.image", main)] if main else []
-        for number, file in enumerate(controls, 1 + named):
-            changes.append((f"views.control{number if number > 1 else ''}.file", file))
-            changes += [(f"views.control{number}.optional", "true")] if number > 1 else []
+        changes += as_controls(controls, named)
         together = f" If they go together, add {as_flags(changes)}." if controls else ""
         super().__init__(f"{finding}.{together} {otherwise}")
+
+
+def as_controls(files: Sequence[str], named: int = 0) -> list[tuple[str, str]]:
+    """The recipe's fields that make these files controls, after `named` views. All but the very first are optional."""
+    changes = []
+    for number, file in enumerate(files, 1 + named):
+        view = f"views.control{number}" if number > 1 else "views.control"
+        changes.append((f"{view}.file", file))
+        if number > 1:
+            changes.append((f"{view}.optional", "true"))
+    return changes
 
 
 def as_flags(changes: Iterable[tuple[str, str]]) -> str:

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from wdsprep.errors import Rejected
 from wdsprep.sources.base import Context
-from wdsprep.sources.confined import LocalFiles, outside
+from wdsprep.sources.confined import LocalFiles, in_real_folder, outside
 from wdsprep.sources.conventions import METADATA_TABLES
 from wdsprep.sources.kinds import without_archive_suffix
 from wdsprep.sources.names import is_image, spelling, without_image_suffix
@@ -37,7 +37,7 @@ def _not_opened(name: str) -> BinaryIO:
 @dataclass
 class Files:
     source: str
-    names: list[str]  # a local folder's gains those outside it that a table names, as in ../other/a.jpg
+    names: list[str]  # for a local folder, any file outside it that a table names is added, as ../other/a.jpg
     open: Callable[[str], BinaryIO] = _not_opened
     folder: str = ""  # a local folder's path, or the one folder that holds all of an archive
     local: LocalFiles | None = None  # for a local folder
@@ -66,7 +66,7 @@ class Files:
         """Raises Rejected for a path that leads outside."""
         if not (self.local and (place := self.local.locate(path))):
             return None
-        real = os.path.join(os.path.realpath(os.path.dirname(place)), os.path.basename(place))
+        real = in_real_folder(place)
         inside = os.path.relpath(place, self.folder)
         name = os.path.relpath(real, os.path.realpath(self.folder)) if inside.startswith("../") else inside
         if spelling(name) not in self._by_path:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from wdsprep.errors import Rejected
-from wdsprep.records import MAIN, Sample, Skip, picture_name
+from wdsprep.records import MAIN, Sample, Skip, picture_name, refusing
 from wdsprep.sources import fields
 from wdsprep.sources.arranging.pairing import SampleFiles
 from wdsprep.sources.base import Context
@@ -14,10 +14,6 @@ from wdsprep.sources.choosing import choose
 from wdsprep.sources.conventions import CAPTION_SUFFIXES
 from wdsprep.sources.kinds import kind_by_name
 from wdsprep.text import Decoder, parse_json, storable
-
-
-def _refuse(reason: str, detail: str) -> bytes:
-    raise Rejected(reason, detail)
 
 
 def _metadata(text: str, context: Context) -> tuple[str, dict[str, Any]]:
@@ -48,8 +44,10 @@ def to_sample(
         return Skip(group.key, "nested_archive" if is_nested else reason, detail)
     pictures = [name for name in map(picture_name, context.view_files) if name in group.sidecars]
     positions = {MAIN: group.first} | {name: group.sidecars[name] for name in pictures}
-    images = {name: functools.partial(read, position) for name, position in positions.items()}
-    images |= {name: functools.partial(_refuse, *problem) for name, problem in (group.lacking or {}).items()}
+    images: dict[str, Callable[[], bytes]] = {
+        name: functools.partial(read, position) for name, position in positions.items()
+    }
+    images |= {name: refusing(*problem) for name, problem in (group.lacking or {}).items()}
     if group.repeats:
         given |= {"repeats": group.repeats[0], "captions": [storable(group.repeats[1])]}
         given["origins"] = {"captions": "the folders' names", **given.get("origins", {})}

@@ -21,7 +21,7 @@ from wdsprep.sources.choosing import choose
 from wdsprep.sources.confined import LocalFiles
 from wdsprep.sources.conventions import CAPTION_NAMES, INSTRUCTION_NAMES, URL_NAMES
 from wdsprep.sources.names import is_image
-from wdsprep.sources.roles import Companions, as_flags, main_column
+from wdsprep.sources.roles import Companions, as_controls, as_flags, main_column
 from wdsprep.sources.tables.table import Row, Table, column_origins
 from wdsprep.storage.addresses import is_url
 from wdsprep.storage.files import File
@@ -264,11 +264,8 @@ def _refuse_longer_lists(row: Row, access: RowsAccess, context: Context) -> None
     ):
         taken = sum(name == column for name, _ in places)
         if isinstance(row[column], list) and len(row[column]) > taken and context.spec.samples == "rows":
-            number = len(context.view_files) + 1
             at = 1 + max(at or 0 for name, at in places if name == column)
-            flags = as_flags(
-                [(f"views.control{number}.file", f"{column}.{at}"), (f"views.control{number}.optional", "true")]
-            )
+            flags = as_flags(as_controls([f"{column}.{at}"], len(context.view_files)))
             raise UsageError(
                 f"a row of {access.file.name} has {len(row[column])} pictures in {column}, and only {taken} are used. "
                 f"To store one more, add {flags}. To leave the rest out, add --set source.samples=pictures"
