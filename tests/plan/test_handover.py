@@ -70,6 +70,10 @@ class Store(Folder):
             self.files[new] = self.files[old]
             self.remove(old)
 
+    def copy(self, old, new):
+        if not self.exists(new) and (data := self.read(old)) is not None:
+            self.create(new, data)
+
     def remove(self, name):
         for file in [x for x in self.files if x.startswith(f"{name}/")] or [name]:
             self.step()

@@ -81,6 +81,11 @@ class Column:
         return self.member != self.name
 
     @property
+    def needs_a_value(self) -> bool:
+        """Whether an empty member says that the value is missing. A text may be empty, and a view may be absent."""
+        return not (self.optional or self.member.endswith("txt"))
+
+    @property
     def views(self) -> list[str]:
         """All that it is made from. A text encoder may have seen several."""
         return self.settings.get("views") or ([self.view] if self.view else [])

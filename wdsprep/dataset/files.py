@@ -1,5 +1,6 @@
 """A dataset's files on a local disk, and the errors of any dataset's files. Nothing here checks what it reads."""
 
+import contextlib
 import functools
 import os
 from collections import OrderedDict
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from wdsprep.dataset import layout
 from wdsprep.dataset.manifest import TarRecord
 from wdsprep.dataset.remote.folder import CacheFolder
 
@@ -92,6 +94,8 @@ class Files:
         return None
 
     def _open_tar(self, tar: TarRecord) -> OpenFile:
+        with contextlib.suppress(OSError):  # first, since a change moves it from there to its name
+            return OpenFile(os.open(f"{self.root}/{layout.aside(tar.name, tar.sha256)}", os.O_RDONLY))
         try:
             opened = OpenFile(os.open(f"{self.root}/{tar.name}", os.O_RDONLY))
         except FileNotFoundError:

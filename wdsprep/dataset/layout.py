@@ -26,6 +26,8 @@ RAW = f"{STATE}/raw"
 CHANGING = f"{STATE}/changing"  # there from a change's first step until it has replaced the manifest
 NEW_COLUMNS = f"{STATE}/new-columns"  # scratch datasets, while columns are added to a prepared one
 TUNING = f"{STATE}/tuning"
+ASIDE = f"{STATE}/aside"  # the manifest's files that a change keeps from standing under their own names
+REVISING = f"{STATE}/revising"  # what `add` and `drop` have prepared, until it is in place
 
 _SHARD = re.compile(r"shard-(\d{6,})(_\d{3,})?\.tar")
 
@@ -68,6 +70,11 @@ def group_tar(group: str, shard: str) -> str:
 def index_name(tar: str) -> str:
     """Of a shard, or of a group's tar."""
     return f"{INDEX}/{tar.removesuffix('.tar')}.parquet"
+
+
+def aside(name: str, sha256: str) -> str:
+    """Where a reader looks for a file that is not under its own name. An index goes by the digest of its tar."""
+    return f"{ASIDE}/{sha256}.{name.rpartition('.')[2]}"
 
 
 def files_of(shard: str, groups: Iterable[str] = ()) -> list[str]:

@@ -53,17 +53,25 @@ class Shard(BaseModel, frozen=True):
     buckets: dict[str, int]
     view_buckets: dict[str, int] = {}  # samples by the sizes of all their views, if those of other views can vary
     showings: dict[str, int] = {}  # the same with each sample counted as often as it repeats, if any does
+    missing: dict[str, int] = {}  # by column: how many samples have no value in it
+    groups: dict[str, GroupTar] = {}
+    first_sha256: str = ""  # from before `add` or `drop` rewrote it, if its samples are in the same order and buckets
 
     @property
     def showings_by_sizes(self) -> dict[str, int]:
         """How many samples an epoch takes from the shard, by the sizes that its index has."""
         return self.showings or self.view_buckets or self.buckets
 
+    @property
+    def tars(self) -> list[TarRecord]:
+        """Its own, and then its part of each group."""
+        return [self.tar(group) for group in (None, *self.groups)]
+
     def tar(self, group: str | None = None) -> TarRecord:
-        """The shard's own tar. Only a manifest's entry has groups."""
-        if group is not None:
-            raise KeyError(group)
-        return TarRecord(self.name, self.samples, self.bytes, self.sha256, self.index_digest)
+        if group is None:
+            return TarRecord(self.name, self.samples, self.bytes, self.sha256, self.index_digest)
+        own = self.groups[group]
+        return TarRecord(layout.group_tar(group, self.name), self.samples, own.bytes, own.sha256, own.index_digest)
 
 
 class ShardEntry(Shard, frozen=True):
@@ -71,7 +79,6 @@ class ShardEntry(Shard, frozen=True):
 
     sha256: Sha256
     source: str
-    groups: dict[str, GroupTar] = {}
 
     @field_validator("name")
     @classmethod
@@ -94,11 +101,15 @@ class ShardEntry(Shard, frozen=True):
         """Of the shard, and of its part of each group."""
         return [self.sha256, *(group.sha256 for group in self.groups.values())]
 
-    def tar(self, group: str | None = None) -> TarRecord:
-        if group is None:
-            return super().tar()
-        own = self.groups[group]
-        return TarRecord(layout.group_tar(group, self.name), self.samples, own.bytes, own.sha256, own.index_digest)
+
+class Gap(BaseModel, frozen=True):
+    """Where a dropped sample was, which a Loader needs to go on from a state that was saved before."""
+
+    shard: str
+    first_sha256: str  # of that shard
+    row: int  # just before the drop
+    sizes: str  # its entry in the shard's `view_buckets`, or else in its `buckets`
+    repeats: int = 1
 
 
 def columns_by_tar(
@@ -182,6 +193,7 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     versions: dict[str, str] | None = None
     empty_caption: Checksummed | None = None
     past: list[Checksummed] = []  # the lists of the samples that earlier steps left out
+    drops: list[list[Gap]] = []  # for each time that samples were dropped in place, the oldest first
     shards: list[ShardEntry]
 
     @property
@@ -201,6 +213,11 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
         return counts
 
     @property
+    def missing(self) -> Counter[str]:
+        """How many samples have no value in each column."""
+        return sum((Counter(shard.missing) for shard in self.shards if shard.missing), Counter[str]())
+
+    @property
     def has_repeats(self) -> bool:
         return any(shard.showings for shard in self.shards)
 
@@ -211,11 +228,11 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
         return fingerprint(json.dumps([checksums, [x.as_json() for x in self.columns.values()], self.classes]), 16)
 
     def as_json(self) -> dict[str, Any]:
-        optional = "examples", "groups", "demonstration", "remix", "versions", "empty_caption", "past"
+        optional = "examples", "groups", "demonstration", "remix", "versions", "empty_caption", "past", "drops"
         absent = {name for name in optional if not getattr(self, name)}
         document = self.model_dump(exclude=absent)
         for shard in document["shards"]:
-            for name in ("index_digest", "view_buckets", "showings", "groups"):
+            for name in ("index_digest", "view_buckets", "showings", "missing", "groups", "first_sha256"):
                 if not shard[name]:
                     del shard[name]
         return document

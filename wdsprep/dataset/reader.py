@@ -90,6 +90,8 @@ class Reader:
             return {}
         data, sha256 = self.files.read(layout.EMPTY_CAPTION) or b"", self.manifest.empty_caption.sha256
         if hashlib.sha256(data).hexdigest() != sha256:
+            data = self.files.read_optional(layout.aside(layout.EMPTY_CAPTION, sha256)) or b""
+        if hashlib.sha256(data).hexdigest() != sha256:
             if self._is_finished:
                 stop_if_changed(self.files, layout.EMPTY_CAPTION, sha256)
             raise damaged(layout.EMPTY_CAPTION, "is missing or changed")

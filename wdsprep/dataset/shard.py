@@ -10,6 +10,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from wdsprep.dataset.codecs.arrays import ArrayView, Member
 from wdsprep.dataset.columns import Column, name_in_tar
+from wdsprep.dataset.counting import count_missing
 from wdsprep.dataset.index import IndexRows, name_in
 from wdsprep.dataset.manifest import Shard
 from wdsprep.dataset.view_sizes import count_showings, count_view_buckets
@@ -30,7 +31,7 @@ class ShardWriter:
 
     def __init__(self, name: str, file: BinaryIO, columns: Sequence[Column]) -> None:
         self.name, self.size = name, 0
-        self._file = file
+        self._file, self._columns = file, columns
         self._suffixes = [b"." + column.member.encode() for column in columns]
         self._suffixes_if_empty = [b"." + name_in_tar(column.member, 0).encode() for column in columns]
         self._hash = hashlib.sha256()
@@ -103,7 +104,7 @@ class ShardWriter:
         """The shard's record, and the file of its index."""
         self.flush()
         self._write(tar.END)
-        index = self._rows.finish(self._hash.hexdigest())
+        self.index = index = self._rows.finish(self._hash.hexdigest())
         buckets = Counter(map(tuple, index.sizes[:, :1].reshape(-1, 2).tolist()))
         shard = Shard(
             name=self.name,
@@ -114,5 +115,6 @@ class ShardWriter:
             buckets={bucket_name(size): count for size, count in sorted(buckets.items())},
             view_buckets=count_view_buckets(index.sizes),
             showings=count_showings(index.sizes, index.repeats),
+            missing=count_missing(self._columns, [index]),
         )
         return shard, index.to_parquet()

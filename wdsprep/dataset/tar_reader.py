@@ -77,9 +77,14 @@ class TarReader:
     def has_bad_index(self) -> bool:
         """Whether the index's file is damaged, or lost although the record names it."""
         data = self._files.read_optional(self.index_name)
-        if data is None:
-            return bool(self.record.index_digest)
-        return self._parse_index(data) is None
+        if data is None and not self.record.index_digest:
+            return False
+        return not (self._parse_index(data) or self._index_put_aside())
+
+    def _index_put_aside(self) -> TarIndex | None:
+        if not self.record.index_digest:
+            return None
+        return self._parse_index(self._files.read_optional(layout.aside(self.index_name, self.record.sha256)))
 
     def _cached_index(self) -> TarIndex | None:
         cache = self._files.cache
@@ -87,7 +92,7 @@ class TarReader:
 
     def _stored_index(self) -> TarIndex | None:
         data = self._files.read_optional(self.index_name)
-        index = self._parse_index(data)
+        index = self._parse_index(data) or self._index_put_aside()
         if data is not None and not index:
             self._stop_if_changed()
             _log.warning(
@@ -153,6 +158,8 @@ class TarReader:
         try:
             return checked.members_in(data, start, row, places)
         except Mismatch:
+            if self._index_put_aside():  # and so is the tar
+                return None
             self._stop_if_changed()
             _log.warning("wdsprep: the server sent a wrong part of %s/%s", self._files.url, self.name)
             return None

@@ -28,6 +28,12 @@ def _directory(generation: int) -> str:
     return f"{layout.UPLOADS}/{generation:06d}"
 
 
+def _upload_name(name: str) -> str:
+    """A shard and its part of each group have the same base name."""
+    folder, base = posixpath.split(name)
+    return f"{posixpath.basename(folder)}-{base}" if layout.COLUMNS in folder.split("/") else base
+
+
 class Handover:
     """The way of some files to their final names. `is_wanted` tells whether they are still missing there."""
 
@@ -38,7 +44,7 @@ class Handover:
     def deliver(self, files: Mapping[str, Temporary]) -> None:
         """`files` are by final name."""
         token = uuid.uuid4().hex
-        moves = [[f"{self._directory}/{token}/{posixpath.basename(name)}", name] for name in files]
+        moves = [[f"{self._directory}/{token}/{_upload_name(name)}", name] for name in files]
         try:
             for upload, name in moves:
                 self._folder.publish(files[name], upload)

@@ -25,7 +25,7 @@ from wdsprep.storage.output.temporary import Temporary
 
 
 def _files(receipt: Receipt) -> list[str]:
-    names = [name for shard in receipt.shards for name in layout.files_of(shard.name)]
+    names = [name for shard in receipt.shards for name in layout.files_of(shard.name, shard.groups)]
     if receipt.skipped:
         names.append(layout.skips_name(receipt.unit))
     return names

@@ -77,12 +77,15 @@ def summarize(plan: Plan, receipts: Sequence[Receipt]) -> Manifest:
         recipe=plan.recipe.model_dump(mode="json"),
         models=plan.models,
         columns={column.name: column for column in plan.columns},
+        groups={name: list(columns) for name, columns in plan.groups.items()},
         classes=plan.classes,
         buckets=_total([shard.buckets for receipt in receipts for shard in receipt.shards]),
         latent_statistics=_latent_statistics(receipts),
         runtimes=[runtimes[name] for name in sorted(runtimes)],
         demonstration=DEMONSTRATION if plan.is_demonstration else None,
         remix=plan.remix,
+        past=list(plan.past),
+        drops=list(map(list, plan.drops)),
         shards=[
             ShardEntry(source=plan.units[receipt.unit].source, **vars(shard))
             for receipt in receipts
@@ -108,7 +111,7 @@ def _remove_stray_shards(ledger: Ledger, plan: Plan, manifest: Manifest) -> None
     for name in set(ledger.folder.names()) - {shard.name for shard in manifest.shards}:
         unit = layout.unit_of_shard(name)
         if unit is not None and unit < len(plan.units):
-            for file in reversed(layout.files_of(name)):
+            for file in reversed(layout.files_of(name, plan.groups)):
                 ledger.remove_fenced(file)
 
 

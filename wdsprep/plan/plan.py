@@ -12,7 +12,7 @@ from typing import Any
 import wdsprep
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import Column
-from wdsprep.dataset.manifest import ModelRecord, Remixed
+from wdsprep.dataset.manifest import Checksummed, Gap, ModelRecord, Remixed
 from wdsprep.dataset.migrations import places
 from wdsprep.dataset.migrations.runs import known_faults, plan_as_today
 from wdsprep.errors import UsageError
@@ -26,7 +26,7 @@ from wdsprep.storage.addresses import fingerprint
 # These fields of a plan are stored as they are.
 _PLAIN_FIELDS = (
     *("generation", "models", "classes", "join", "join_bytes", "raw"),
-    *("view_files_version", "wanted", "is_to_be_redone"),
+    *("view_files_version", "wanted", "is_to_be_redone", "revision", "is_revised", "first_recipe"),
 )
 
 
@@ -54,6 +54,13 @@ class Plan:
     wanted: str = ""  # the index of the samples whose pictures are looked for
     is_to_be_redone: bool = False  # its units are not those of the parents' shards, so a change starts it over
     remix: Remixed | None = None  # only in a dataset that `remix` makes
+    # What `add` and `drop` have done:
+    groups: Mapping[str, Sequence[str]] = field(default_factory=dict)  # as in the manifest, like the next two
+    drops: Sequence[Sequence[Gap]] = ()
+    past: Sequence[Checksummed] = ()
+    revision: str = ""  # the file that says what is left to do, if one of them saved this generation
+    is_revised: bool = False  # in a way that its inputs cannot tell, so that no unit can be made again
+    first_recipe: Mapping[str, Any] | None = None  # from before they changed it
 
     @functools.cached_property
     def digest(self) -> str:
@@ -100,7 +107,7 @@ class Plan:
 
     def outline(self) -> dict[str, Any]:
         """As JSON, without the units."""
-        return dataclasses.replace(self, units=[], encoded_as={}, class_sources=(), origins=()).as_json()
+        return dataclasses.replace(self, units=[], encoded_as={}, class_sources=(), origins=(), drops=()).as_json()
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -116,6 +123,9 @@ class Plan:
             "units": list(map(unit_as_json, self.units)),
             "origins": list(map(_origin_as_json, self.origins)),
             "kept": [column.as_json() for column in self.kept],
+            "groups": {name: list(columns) for name, columns in self.groups.items()},
+            "drops": [[gap.model_dump() for gap in gaps] for gaps in self.drops],
+            "past": [entry.model_dump() for entry in self.past],
             **({"remix": self.remix.model_dump()} if self.remix else {}),
         }
 
@@ -137,6 +147,9 @@ class Plan:
             origins=list(map(_origin, data["origins"])),
             kept=list(map(Column.from_json, data["kept"])),
             remix=Remixed.model_validate(data["remix"]) if "remix" in data else None,
+            groups=data["groups"],
+            drops=[list(map(Gap.model_validate, gaps)) for gaps in data["drops"]],
+            past=list(map(Checksummed.model_validate, data["past"])),
         )
 
 

@@ -158,7 +158,7 @@ class EncodeJob:
         if not missing and not manifest.samples:
             raise UsageError(f"no sample was written; skipped: {manifest.skipped}")
         if not (missing or self.ledger.is_complete()):
-            manifest = manifest.model_copy(update={"past": self.past()})
+            manifest = manifest.model_copy(update={"past": manifest.past or self.past()})
 
         is_final = not missing and completion.finalize(plan, self.ledger, manifest)
         left_to_me = sum(map(self._is_mine, missing))

@@ -26,6 +26,14 @@ _BASES = {
     "digest": "(blob|digest|sha256) ",
 }
 _TREES = ("folder", "zip")
+_NEVER_REVISED: Json = {
+    "groups": {},
+    "drops": [],
+    "past": [],
+    "revision": "",
+    "is_revised": False,
+    "first_recipe": None,
+}
 
 
 def _size_and_stamp(version: str) -> tuple[int | None, str]:
@@ -96,6 +104,7 @@ def plan_as_today(plan: Json) -> Json:
     trees = list({row[1] for row in rows if row[0] in _TREES})
     return (
         {"raw": ""}
+        | _NEVER_REVISED
         | plan
         | _columns_and_parents(plan)
         | {

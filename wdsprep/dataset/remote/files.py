@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from wdsprep.dataset import layout
 from wdsprep.dataset.files import CHUNK, Files, Mismatch, OpenFile, damaged
 from wdsprep.dataset.manifest import TarRecord
 from wdsprep.dataset.remote.folder import CacheFolder
@@ -65,9 +66,9 @@ class RemoteFiles(Files):
     def _disk_fault(self, fault: str) -> OSError:
         return OSError(f"{tempfile.gettempdir()} {fault}; set TMPDIR to a folder on another disk")
 
-    def _copy_chunks(self, tar: TarRecord, descriptor: int) -> Iterator[bytes]:
+    def _copy_chunks(self, tar: TarRecord, place: str, descriptor: int) -> Iterator[bytes]:
         """One whole download, chunk by chunk as it is written. The stream mends a broken connection by itself."""
-        remote = File(f"{self.root}/{tar.name}", tar.name, tar.bytes)
+        remote = File(f"{self.root}/{place}", tar.name, tar.bytes)
         with open(descriptor, "wb", closefd=False) as copy:
             copy.seek(0)
             # NotDamage says that the size or the stamp is not what it was, which the checksum then shows.
@@ -81,13 +82,22 @@ class RemoteFiles(Files):
     def _download(self, tar: TarRecord, descriptor: int) -> None:
         """Writes the tar to `descriptor`, and checks its digest."""
 
-        def attempt() -> None:
+        def fetch(place: str) -> None:
             digest = hashlib.sha256()
-            for chunk in self._copy_chunks(tar, descriptor):
+            for chunk in self._copy_chunks(tar, place, descriptor):
                 digest.update(chunk)
             if digest.hexdigest() != tar.sha256:
                 raise TransientError("does not have its checksum")
             os.ftruncate(descriptor, tar.bytes)  # an earlier try may have brought more
+
+        def attempt() -> None:
+            try:
+                fetch(tar.name)
+            except (FileNotFoundError, TransientError) as fault:
+                try:
+                    fetch(layout.aside(tar.name, tar.sha256))
+                except (FileNotFoundError, PermissionError):
+                    raise fault from None
 
         try:
             retrying(attempt, _TRIES_FOR_A_CHECKSUM)

@@ -46,6 +46,10 @@ class Folder(ABC):
         """Does nothing if `old` is not there, since another job may have made the same move."""
 
     @abstractmethod
+    def copy(self, old: str, new: str) -> None:
+        """Does nothing if `old` is not there, or if `new` is. Where it can, it only makes a link."""
+
+    @abstractmethod
     def remove(self, name: str) -> None:
         """A file or a whole directory. It need not exist."""
 

@@ -81,6 +81,25 @@ class LocalFolder(Folder):
         with contextlib.suppress(FileNotFoundError), self._placing(new) as path:
             os.replace(self.root / old, path)
 
+    def copy(self, old: str, new: str) -> None:
+        with contextlib.suppress(FileNotFoundError), self._placing(new) as path:
+            try:
+                os.link(self.root / old, path)
+            except OSError:
+                if not path.exists():
+                    self._copy_bytes(self.root / old, path)
+
+    def _copy_bytes(self, old: Path, new: Path) -> None:
+        """For a file system that has no hard links."""
+        temporary = self.temporary()
+        try:
+            with old.open("rb") as file:
+                shutil.copyfileobj(file, temporary.file)
+            temporary.sync()
+            os.replace(temporary.path, new)
+        finally:
+            temporary.discard()
+
     def remove(self, name: str) -> None:
         path = self.root / name
         if path.is_dir():

@@ -170,6 +170,20 @@ class ObjectFolder(Folder):
             with contextlib.suppress(FileNotFoundError):
                 self._ask("upload", new, rename, info["size"])
 
+    def copy(self, old: str, new: str) -> None:
+        first = new if self._protocol in _WHOLE_OR_NOTHING else f"{TEMPORARY}/{uuid.uuid4().hex}"
+        _, source = self._connect(old)
+
+        def duplicate(filesystem: Any, target: str) -> None:
+            self._make_parent(filesystem, target)
+            filesystem.cp_file(source, target)
+
+        if not self.exists(new) and (info := self._info(old)):
+            with contextlib.suppress(FileNotFoundError):
+                self._ask("upload", first, duplicate, info["size"])
+            if first != new:
+                self.move(first, new)
+
     def remove(self, name: str) -> None:
         def delete(filesystem: Any, path: str) -> None:
             if filesystem.info(path)["type"] == "file":
