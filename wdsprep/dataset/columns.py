@@ -21,6 +21,7 @@ class Role(enum.StrEnum):
     WEIGHTS = "weights"  # of the loss, for each cell of a latent
     IMAGE = "image"
     CAPTION = "caption"
+    GENERATED = "generated"  # a captioner's text, whether or not it is also the sample's caption
     LABEL = "label"
     MEASURES = "measures"
     RECORD = "record"  # where the sample came from, and how it was cut
@@ -71,6 +72,10 @@ class Column:
     def array(cls, name: str, role: Role, dtype: str, shape: tuple[int | None, ...], **more: Any) -> "Column":
         axes = USUAL_AXES.get(role) or tuple(f"axis{number}" for number in range(len(shape)))
         return cls(f"{name}.npy", role, dtype, shape, axes, **more)
+
+    @classmethod
+    def generated(cls, captioner: str) -> "Column":
+        return cls(f"{captioner}.txt", Role.GENERATED, "text", encoder=captioner)
 
     @property
     def name(self) -> str:

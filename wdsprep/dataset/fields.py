@@ -163,6 +163,11 @@ def one_number_columns(columns: Iterable[Column]) -> list[Column]:
     return [column for column in columns if column.is_array and all(side == 1 for side in column.shape)]
 
 
+def generated_fields(columns: Iterable[Column]) -> dict[str, Column]:
+    """A captioner's column NAME.txt is the field NAME. It is empty where the model gave no usable answer."""
+    return {column.member.removesuffix(".txt"): column for column in with_role(columns, Role.GENERATED)}
+
+
 def as_number(member: bytes) -> float:
     """Its shortest decimal, so that a float16 that was 0.3 passes `>= 0.3` and `<= 0.3`."""
     from wdsprep.dataset.codecs.arrays import from_npy
@@ -188,14 +193,16 @@ class StoredFields:
         columns = manifest.columns.values()
         self._classes = dict(enumerate(manifest.classes))
         self._numbers, self._captions = one_number_columns(columns), with_role(columns, Role.CAPTION)
-        # All that `of` reads.
-        self.columns = [*self._numbers, *self._captions, *with_role(columns, Role.LABEL, Role.MEASURES, Role.RECORD)]
+        self._generated = generated_fields(columns)
+        others = with_role(columns, Role.GENERATED, Role.LABEL, Role.MEASURES, Role.RECORD)
+        self.columns = [*self._numbers, *self._captions, *others]  # all that `of` reads
 
     def of(self, key: str, members: Mapping[str, bytes], joined: Mapping[str, Any] | None = None) -> Fields:
         """`members` are by their names after the KEY."""
         record, measures = json.loads(members[RECORD.member]), json.loads(members.get(MEASURES.member, b"{}"))
         label = int(members.get(LABEL.member, -1))
         own = {column.name: as_number(members[column.member]) for column in self._numbers}
+        own |= {name: members[column.member].decode() for name, column in self._generated.items()}
         own |= {name: value for name, value in measures.items() if when_known(name) is Known.FROM_PIXELS}
         own |= row_fields(record["source"], record["source_key"], record["url"], label, self._classes.get(label))
         own |= caption_fields([members[column.member].decode() for column in self._captions])
