@@ -11,6 +11,7 @@ from wdsprep.dataset import layout
 from wdsprep.dataset.columns import RECORD, Column, main_latent, sized_columns
 from wdsprep.dataset.migrations.stored import manifest_as_today
 from wdsprep.errors import UsageError, describe
+from wdsprep.records import MAIN
 from wdsprep.storage.addresses import fingerprint
 
 ModelRecord = dict[str, Any]  # `model` and `revision`, and whatever else its library needs to find it again
@@ -108,7 +109,7 @@ class Gap(BaseModel, frozen=True):
     shard: str
     first_sha256: str  # of that shard
     row: int  # just before the drop
-    sizes: str  # its entry in the shard's `view_buckets`, or else in its `buckets`
+    sizes: dict[str, str]  # such as 512x384, for each of the manifest's `sized_views` at that time
     repeats: int = 1
 
 
@@ -205,9 +206,14 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
         return sum(shard.total_bytes for shard in self.shards)
 
     @property
+    def sized_views(self) -> list[str]:
+        """Those whose sizes the indexes have, in the order of the sizes in a shard's `view_buckets`."""
+        return [MAIN, *(str(column.view) for column in sized_columns(self.columns.values()))]
+
+    @property
     def absent_views(self) -> Counter[str]:
         """How many samples lack each optional view."""
-        views, counts = [str(column.view) for column in sized_columns(self.columns.values())], Counter[str]()
+        views, counts = self.sized_views[1:], Counter[str]()
         for sizes, count in (item for shard in self.shards for item in shard.view_buckets.items()):
             counts.update({view: count for view, size in zip(views, sizes.split()[1:], strict=True) if size == "0x0"})
         return counts
