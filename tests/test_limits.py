@@ -136,6 +136,7 @@ def test_a_members_name_never_places_a_file_and_nothing_is_unpickled(tmp_path, e
     assert {path.name for path in tmp_path.rglob("*") if out not in path.parents} == {"a", "b", f"in.{kind}", "out"}
 
 
+@pytest.mark.slow
 def test_a_job_that_skips_nearly_everything_stops_early(tmp_path, encode):
     kit.write_tar(tmp_path / "in/000.tar", kit.pairs([0]))
     for number in range(1, 200):

@@ -66,6 +66,7 @@ def start_verify(tmp_path):
         process.wait()
 
 
+@pytest.mark.slow
 def test_two_processes_check_at_once_and_find_faults_within_and_across_shards(many, start_verify, tmp_path):
     out = shutil.copytree(many, tmp_path / "out")
     manifest = kit.manifest(out)

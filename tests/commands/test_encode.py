@@ -53,6 +53,7 @@ def test_plain_progress_and_the_summary(tmp_path, cli, small, monkeypatch):
     assert f"{tmp_path}/out/shard-{{000000..000001}}.tar" in run.out
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_display(tmp_path):
     ours, theirs = pty.openpty()
     source = kit.write_tars(tmp_path / "in", 1, 2)
@@ -75,6 +76,7 @@ def test_torchrun_accepts_every_flag(cli):
         ]
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_the_whole_package(tmp_path):
     import shutil
 

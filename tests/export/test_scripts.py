@@ -61,6 +61,7 @@ def visible(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("[!.]*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_cc12m_tokens(tmp_path, cli, hub, mse):
     tars = {
         7: [(kit.jpeg(0, (97, 64)), "  a cat \n"), (kit.jpeg(1), " "), (kit.jpeg(2, (128, 193)), "long " * 50)],

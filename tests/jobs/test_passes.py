@@ -130,5 +130,6 @@ def test_a_wrong_call_that_one_rank_finds_is_raised_on_all(tmp_path, rank):
     assert [(type(error), str(error)) for error in errors.values()] == [(AlreadyReported, "no such column")] * 3
 
 
+@pytest.mark.slow
 def test_the_other_ranks_end_when_the_leader_is_lost(tmp_path):
     assert one_pass(Write(tmp_path, {0: die}), timeout=5) == dict.fromkeys([1, 2], Result(complete=False))

@@ -154,6 +154,7 @@ def test_a_template_is_pythons_own_substitution(parts, a, b):
 
 
 @pytest.mark.parametrize(("family", "caption"), [("PixArt-Sigma", "<![ x]>"), ("Qwen-Image 2.1", "<|image_pad|>")])
+@pytest.mark.slow
 def test_a_caption_that_the_pipeline_cannot_read_is_skipped(tmp_path, encode, family, caption):
     source = kit.write_files(tmp_path / "in", TWO | {"a.txt": caption, "b.txt": "a <b>dog</b>"})
     out = encode(source, NO_VAE | {"model": pipelines.saved(tmp_path / "model", family)}, recipe=None)

@@ -106,6 +106,7 @@ def test_a_source_whose_workers_are_killed_from_outside_is_never_given_up(tmp_pa
         assert "--accept-damaged" not in output
 
 
+@pytest.mark.slow
 def test_a_slow_source_is_not_stalled(tmp_path, encode, impatient, capfd):
     """No sample is whole before twice the limit has passed."""
     source = kit.write_tars(tmp_path / "in", 2, 1)
@@ -115,6 +116,7 @@ def test_a_slow_source_is_not_stalled(tmp_path, encode, impatient, capfd):
     assert (kit.captions(out), capfd.readouterr().err) == (kit.numbered(range(2)), "")
 
 
+@pytest.mark.slow
 def test_a_worker_that_waits_for_the_device_is_not_stalled(tmp_path, encode, impatient, monkeypatch, capfd):
     from wdsprep.pipeline import dispatcher
     from wdsprep.run.device.engine import Engine
@@ -129,6 +131,7 @@ def test_a_worker_that_waits_for_the_device_is_not_stalled(tmp_path, encode, imp
     assert (kit.captions(out), capfd.readouterr().err) == (kit.numbered(range(28)), "")
 
 
+@pytest.mark.slow
 def test_a_job_that_was_suspended_as_a_whole_blames_no_worker(tmp_path, encode, on_decoding, impatient, forked, capfd):
     source, out = kit.write_tars(tmp_path / "in", 1, 6), tmp_path / "out"
     on_decoding([4], lambda _: kit.is_first_time(tmp_path / "there") and kit.wait_for((tmp_path / "thawed").exists))

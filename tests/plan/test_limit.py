@@ -25,6 +25,7 @@ def test_exactly_the_first_kept_samples(source, encode, limit):
     assert kit.manifest(out)["samples"] == min(limit, 38)
 
 
+@pytest.mark.slow
 def test_a_larger_limit_goes_on_and_gives_the_bytes_of_a_direct_run(source, encode):
     out = encode(source, {"limit": 5})
     first = kit.receipt_times(out)["000000.json"]
@@ -102,6 +103,7 @@ def test_the_bytes_do_not_depend_on_how_the_rounds_fell(source, encode, rounds_f
         assert (kit.digests(out), kit.skips(out)) == (kit.digests(alone), kit.skips(alone))
 
 
+@pytest.mark.slow
 def test_url_lists_are_not_downloaded_far_past_the_limit(tmp_path, site, encode, rounds_for):
     urls = [site.add(f"{number}.jpg", kit.jpeg(number)) for number in range(12)]
     lists = [kit.write(tmp_path / f"{n}.txt", "\n".join(urls[n : n + 4])) for n in (0, 4, 8)]

@@ -42,7 +42,7 @@ def assert_is_sound(out, numbers):
     assert {shard["name"]: shard["sha256"] for shard in kit.manifest(out)["shards"]} == kit.digests(out)
 
 
-@pytest.mark.parametrize("where", ["disk", "disk with no locks", "bucket"])
+@pytest.mark.parametrize("where", ["disk", "disk with no locks", pytest.param("bucket", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("older", ["with a limit", "with fewer sources"])
 def test_an_overtaken_job_changes_nothing_and_says_so(tmp_path, encode, start_frozen, capfd, request, older, where):
     tars, out = sorted(kit.write_tars(tmp_path / "in", 4, 4).iterdir()), tmp_path / "out"

@@ -19,6 +19,7 @@ def expected(web_set, remix):
     return outcome(remix(web_set, **OPTIONS))
 
 
+@pytest.mark.slow
 def test_three_ranks_give_the_same_bytes(web_set, expected, tmp_path):
     job = kit.start("remix", web_set, "--out", tmp_path / "out", *FLAGS, launcher=kit.ranks(3), module="wdsprep")
     assert kit.finish(job).count("Read 40 samples: 27 kept") == 1

@@ -173,6 +173,7 @@ def test_torchrun_restarts_a_job_with_fresh_claims(tmp_path, site):
     assert kit.captions(tmp_path / "out") == kit.numbered(range(12))
 
 
+@pytest.mark.slow
 def test_one_tar_for_two_ranks_of_four_workers(tmp_path):
     source = kit.write_tars(tmp_path / "in", 1, 3)
     job = kit.start(source, "--out", tmp_path / "out", "--vae", "none", "--workers", 4, launcher=kit.ranks(2))

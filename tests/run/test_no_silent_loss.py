@@ -44,6 +44,7 @@ def test_a_namesake_with_other_pictures_is_added(tmp_path, encode):
     assert len(kit.samples(encode(tar(tmp_path / "b/0.tar", 1), NO_VAE, out))) == 2
 
 
+@pytest.mark.slow
 def test_a_namesake_that_cannot_be_compared_is_not_added_unasked(tmp_path, encode, site):
     first = kit.write(tmp_path / "a/urls.txt", site.add("0.jpg", kit.jpeg(0)))
     other = kit.write(tmp_path / "b/urls.txt", site.add("other.jpg", kit.jpeg(1)))

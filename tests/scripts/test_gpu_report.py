@@ -66,6 +66,7 @@ def test_the_made_up_language_model_has_the_published_size_and_template(tmp_path
     assert len(encoder.template_start("text_encoder")) == 34
 
 
+@pytest.mark.slow
 def test_a_part_that_raises_dies_or_hangs_is_reported_and_costs_no_other():
     raises, dies, hangs = (Part(functools.partial(*x)) for x in ((int, "x"), (os._exit, 7), (time.sleep, 600)))
     for part in (raises, dies, hangs):

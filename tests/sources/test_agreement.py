@@ -11,6 +11,7 @@ import os
 from pathlib import Path
 
 import kit
+import marks
 import numpy as np
 import pytest
 
@@ -106,7 +107,7 @@ WAYS = {
 _expected = {}
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", marks.slow_for(["remote tsv", "parquet list", "jsonl", "s3 folder"], WAYS))
 def test_a_source_agrees_with_the_local_tar(way, photos, tmp_path, request, encode, vae_path):
     offer = Offer(photos, tmp_path / "in", request)
     fields = {"vae.latent": "mean", "vae.model": os.environ.get("WDSPREP_TEST_VAE", vae_path)}

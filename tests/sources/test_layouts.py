@@ -89,7 +89,10 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize(("layout", "packing"), [(x, PACKINGS[n % 4]) for n, x in enumerate(LAYOUTS)])
+@pytest.mark.parametrize(
+    ("layout", "packing"),
+    [pytest.param(x, PACKINGS[n % 4], marks=[pytest.mark.slow] if n >= 4 else []) for n, x in enumerate(LAYOUTS)],
+)
 def test_companions_stop_the_run_and_each_suggested_command_is_right(tmp_path, run, stop, layout, packing):
     source = kit.packed(tmp_path, packing, pairs_in(*LAYOUTS[layout]))
     together, without, every = stop(source, match="belong to others")
@@ -339,7 +342,7 @@ def test_numbers_that_may_be_repeats(tmp_path, run, stop):
 
 
 @in_each_packing
-@pytest.mark.parametrize("above", ["", "images/"])
+@pytest.mark.parametrize("above", ["", pytest.param("images/", marks=pytest.mark.slow)])
 def test_splits_are_not_mixed_unasked(tmp_path, run, stop, packing, above):
     names = ["train/cat/0.png", "train/dog/0.png", "val/dog/0.png", "test/0.png"]
     source = kit.packed(tmp_path, packing, {above + name: red(n) for n, name in enumerate(names)})

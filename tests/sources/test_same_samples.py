@@ -6,6 +6,7 @@ import json
 import random
 
 import kit
+import marks
 import pyarrow
 import pytest
 from PIL import Image
@@ -110,7 +111,7 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", marks.slow_but_for(["suffixes", "folders", "csv"], LAYOUTS))
 def test_loose_files(tmp_path, encode, layout, seed):
     samples = random_set(seed)
     files, references, fields = LAYOUTS[layout](samples)

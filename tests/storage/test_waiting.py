@@ -84,7 +84,7 @@ def test_a_wait_for_the_lock_has_a_limit(source, locked, cli, monkeypatch):
     assert "--accept-damaged" not in run.out
 
 
-@pytest.mark.parametrize("what", ["lock", "store"])
+@pytest.mark.parametrize("what", ["lock", pytest.param("store", marks=pytest.mark.slow)])
 def test_the_first_ctrl_c_ends_a_wait(source, waiting_job, silence, request, what):
     if what == "lock":
         out, _ = request.getfixturevalue("locked")
@@ -111,7 +111,7 @@ def test_a_failed_upload_is_named_and_not_laid_to_the_source(source, bucket, pro
     assert kit.captions(fetch()) == kit.numbered(range(6))
 
 
-@pytest.mark.parametrize("how", ["503", "silence"])
+@pytest.mark.parametrize("how", ["503", pytest.param("silence", marks=pytest.mark.slow)])
 def test_a_store_that_stays_down_stops_the_job(tmp_path, bucket, proxy, cli, monkeypatch, on_decoding, silence, how):
     source = kit.write_tars(tmp_path / "in", 30, 1)
     on_decoding([29], lambda _: (tmp_path / "reached the last unit").touch())
@@ -124,6 +124,7 @@ def test_a_store_that_stays_down_stops_the_job(tmp_path, bucket, proxy, cli, mon
     assert not (tmp_path / "reached the last unit").exists()
 
 
+@pytest.mark.slow
 def test_a_store_that_comes_back_costs_nothing(source, bucket, proxy, fetch, waiting_job, encode):
     proxy.rule = from_the_first_receipt_on(lambda: 503)
     job, _ = waiting_job(source, "--out", bucket.url)

@@ -24,6 +24,7 @@ def source(tmp_path):
     return kit.write_files(tmp_path / "in", files)
 
 
+@pytest.mark.slow
 def test_the_text_can_come_in_a_second_pass(tmp_path, encode, source):
     model = {"model": pipelines.saved(tmp_path / "pipeline", "Qwen-Image-Edit")}
     at_once = kit.samples(encode(source, FIELDS | model, recipe=None))

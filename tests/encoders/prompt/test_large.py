@@ -93,6 +93,7 @@ def test_a_bf16_model_runs_in_bf16_and_text_has_its_own_batch_size(tmp_path, enc
         assert kit.distance(sample["prompt_hidden"], exact.encode_prompt([sample["txt"]])[0][0]) < 0.05
 
 
+@pytest.mark.slow
 def test_a_batch_that_is_split_or_redone_keeps_each_captions_length(tmp_path, encode, monkeypatch):
     model, forward = pipelines.saved(tmp_path / "model", "ERNIE-Image"), TextPipeline.forward
     files = {f"{n}.jpg": kit.jpeg(n) for n in range(7)} | {f"{n}.txt": b"a fox " * (n + 1) for n in range(7)}
@@ -124,6 +125,7 @@ def test_a_model_that_fits_in_no_precision_is_refused_before_it_is_loaded(tmp_pa
         compute_references(encoder, small_card, [])
 
 
+@pytest.mark.slow
 def test_models_that_do_not_fit_together_get_two_commands_that_work(tmp_path, cli, monkeypatch):
     model, source = pipelines.saved(tmp_path / "my model", "Qwen-Image"), kit.write_tars(tmp_path / "it's in", 2, 3)
     t5 = pipelines.saved(tmp_path / "wan", "Wan")
@@ -203,6 +205,7 @@ def test_the_states_of_padding_on_the_left_are_not_held_against_half_precision(t
 
 
 @pytest.mark.parametrize(("places", "precision"), [(slice(0, 8), "bf16"), (slice(-8, None), "fp32")])
+@pytest.mark.slow
 def test_only_that_padding_is_left_out_of_the_checks(tmp_path, encode, cli, monkeypatch, places, precision):
     forward = TextPipeline.forward
 

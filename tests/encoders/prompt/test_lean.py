@@ -103,6 +103,7 @@ def test_a_cut_belongs_to_its_own_sample(tmp_path):
     ("fault", "warning"),
     [(lambda *_: 1 / 0, "the lean form failed"), (lambda real, *_: real.roll(1, 1), "away from fp32, and is not used")],
 )
+@pytest.mark.slow
 def test_the_pipelines_own_way_takes_over_if_the_lean_form_fails(tmp_path, cli, monkeypatch, fault, warning):
     monkeypatch.setattr(lean, "_needed_places", fault)
     model, source = pipelines.saved(tmp_path / "model", "PixArt-Alpha"), kit.write_tars(tmp_path / "in", 1, 2)

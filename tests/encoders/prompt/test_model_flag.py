@@ -6,6 +6,7 @@ import shlex
 import shutil
 
 import kit
+import marks
 import models
 import numpy as np
 import pipelines
@@ -226,6 +227,7 @@ def test_hidreams_llama_may_lie_elsewhere(tmp_path, saved, with_model, hub):
     assert hub.head in kit.manifest(out)["models"]["prompt"]["revision"]
 
 
+@pytest.mark.slow
 def test_prx_as_it_is_published_has_the_config_of_a_whole_t5gemma(tmp_path, saved, with_model):
     model = shutil.copytree(saved("PRX"), tmp_path / "model")
     half = json.loads((model / "text_encoder/config.json").read_text())
@@ -253,6 +255,7 @@ def test_the_hub_is_never_asked_for_the_denoisers_weights(tmp_path, saved, with_
     assert kit.digests(out) == kit.digests(with_model(saved(family))) == kit.digests(with_model(f"own/name@{first}"))
 
 
+@pytest.mark.slow
 def test_a_changed_template_or_pipeline_stops_a_resumed_run(tmp_path, saved, with_model, monkeypatch):
     import diffusers
 
@@ -274,7 +277,7 @@ def test_a_changed_template_or_pipeline_stops_a_resumed_run(tmp_path, saved, wit
     assert len(kit.samples(with_model(model, out=out))) == 5
 
 
-@pytest.mark.parametrize("family", ["Qwen-Image 2.1", "Krea 2", "HunyuanImage"])
+@pytest.mark.parametrize("family", marks.slow_but_for(["Qwen-Image 2.1"], ["Qwen-Image 2.1", "Krea 2", "HunyuanImage"]))
 def test_a_sample_does_not_depend_on_its_neighbours(tmp_path, saved, with_model, family):
     random = np.random.default_rng(0)
     captions = [" ".join(random.choice(["a", '"fox"', "snow,", "红"], random.integers(0, 60))) for _ in range(7)]
@@ -299,6 +302,7 @@ def test_chromas_denoiser_reads_the_padding_that_its_mask_marks():
     assert kit.distance(image(hidden * mask[..., None]), image(hidden)) > 1e-3
 
 
+@pytest.mark.slow
 def test_the_other_commands_and_readers_take_a_pipelines_columns(tmp_path, saved, with_model, cli):
     import datasets
     import webdataset
@@ -471,6 +475,7 @@ def test_text_is_added_to_latents_that_name_the_same_vae_in_another_way(tmp_path
     assert kit.distance(kit.stack(tmp_path / "second"), kit.stack(first)) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_scored_dataset_still_gets_latents_in_the_pipelines_size(tmp_path, saved, source, encode):
     plugin = kit.write(tmp_path / "score.py", SCORE)
     measured = encode(source, {"vae": "none", "measure": True, "image.size": 256})

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import diffusers as df
 import kit
+import marks
 import models
 import numpy as np
 import pipelines
@@ -213,7 +214,7 @@ def test_every_class_is_tested():
     assert tested | {"AutoencoderKLPH3Image", "AutoencoderKLPImageOSS"} == families.FAMILIES.keys()  # one is tested
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", marks.slow_but_for(["sd", "flux", "dc", "flux2", "qwen", "qwen 2.1"], FAMILIES))
 def test_a_family_matches_its_pipeline(tmp_path, encode, cli, monkeypatch, family):
     from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution as Posterior
 

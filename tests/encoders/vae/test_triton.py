@@ -7,6 +7,7 @@ import gc
 
 import diffusers
 import kit
+import marks
 import models
 import pytest
 import torch
@@ -161,7 +162,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", marks.slow_for(["five groups", "flux"], MODELS))
 def test_the_encoder_matches_diffusers_in_fp32(name):
     build, size = MODELS[name]
     vae, (x, pixels) = models.shaken(build()).to(DEVICE), photos(2, *size)

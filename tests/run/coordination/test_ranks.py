@@ -55,6 +55,7 @@ def test_sigkill_then_resume_at_another_world_size(tmp_path, encode, small):
     assert list((out / ".wdsprep/tmp").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_an_error_is_printed_once(tmp_path):
     output = kit.finish(kit.start(tmp_path / "none.tar", "--out", tmp_path / "out", launcher=kit.ranks(2)), status=1)
     assert output.count("error: nothing matches") == 1

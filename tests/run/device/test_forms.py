@@ -89,6 +89,7 @@ def test_a_resumed_run_reuses_the_winner_and_races_no_more(source, encode, offer
 
 
 @pytest.mark.parametrize("first_run", ["was too short to try it", "could not build it"])
+@pytest.mark.slow
 def test_a_form_that_never_raced_gets_its_turn_in_a_later_run(source, encode, offer, first_run):
     offer(LIBRARY, Toy("b", fail), long=first_run == "could not build it")
     out = encode(source, {"limit": 10})

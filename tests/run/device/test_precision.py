@@ -110,7 +110,7 @@ class TestOverflow:
         (record,) = (out / ".wdsprep/tuning").iterdir()
         assert json.loads(record.read_text())["choices"]["latent"]["precision"] == "bf16"
 
-    @pytest.mark.parametrize("form", ["library", "compiled"])
+    @pytest.mark.parametrize("form", ["library", pytest.param("compiled", marks=pytest.mark.slow)])
     @pytest.mark.parametrize(("room", "stays_in"), [("one model", "bf16"), ("only fp16", "fp16")])
     def test_a_device_with_no_room_for_a_second_model_goes_on(self, run, monkeypatch, room, stays_in, form):
         import weakref
@@ -136,6 +136,7 @@ class TestOverflow:
         assert kit.distance(kit.stack(out), run.exact) < 0.05
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_while_the_model_changes_costs_only_a_retry(
     tmp_path, encode, tamper, like_a_gpu, monkeypatch
 ):

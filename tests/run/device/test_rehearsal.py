@@ -14,6 +14,7 @@ import pipelines
 import pytest
 import rehearsal
 import torch
+from marks import slow_but_for
 
 from wdsprep.encoders.vae.forms import Still, Triton
 from wdsprep.run.device import race
@@ -120,10 +121,6 @@ def compare(out, exact):
             else:
                 assert np.array_equal(sample[name], value), (name, key)
     assert any(not np.array_equal(ours[key]["png"], theirs[key]["png"]) for key in ours)  # so it was the fast resize
-
-
-def slow_but_for(quick, names):
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 @pytest.mark.parametrize("family", slow_but_for(["SDXL"], pipelines.BUILDERS))

@@ -79,6 +79,7 @@ def test_under_torchrun_each_wanted_row_is_fetched_once(site, tmp_path, small):
     assert first_shard < max(path.stat().st_mtime for path in (tmp_path / "out/.wdsprep/raw").glob("*.tar"))
 
 
+@pytest.mark.slow
 def test_img2datasets_own_settings(site, tmp_path, encode_list):
     image = kit.jpeg(0)
     columns = {"url": [site.add("a.jpg", image)] * 2, "md5": [hashlib.md5(image).hexdigest(), "0"]}
@@ -139,6 +140,7 @@ def test_two_lists_that_look_alike_stay_two_and_resizing_keeps_rotation_and_dept
     assert (deep["png"] == 78).all()
 
 
+@pytest.mark.slow
 def test_a_lists_own_key_label_and_nested_caption(site, tmp_path, encode_list):
     rows = [
         {"url": site.add(f"{n}.jpg", kit.jpeg(n)), "key": f"{2 - n:09d}", "kind": n + 5, "llm": {"short": f"text {n}"}}
@@ -161,6 +163,7 @@ def test_an_accepted_outage_is_fetched_again_unless_it_is_accepted_again(site, t
     assert len(kit.samples(encode_list(source, {"vae": "none"}, raw=raw))) == 3
 
 
+@pytest.mark.slow
 def test_resizing_keeps_profiles_the_background_and_the_size_and_skips_a_damaged_jpeg(site, tmp_path, encode_list):
     whole = kit.jpeg(0, (200, 200))
     images = {
@@ -194,6 +197,7 @@ def test_credentials_are_sent_and_then_neither_stored_nor_printed(site, tmp_path
     assert not any(surveys)
 
 
+@pytest.mark.slow
 def test_an_update_keeps_the_samples_and_keys_of_dead_links(site, tmp_path, encode, encode_list):
     def write_list(rows):
         return kit.write(tmp_path / "a.csv", "url,caption\n" + "".join(f"{site.url}/{row}\n" for row in rows))
@@ -234,6 +238,7 @@ def test_an_update_takes_no_other_rows_picture_and_needs_leave_to_lose_dead_link
         encode_list(write_list(2, 1, 3), NO_VAE, out, update=True)
 
 
+@pytest.mark.slow
 def test_a_receipt_that_lists_no_pictures_vouches_for_its_tar(site, tmp_path, encode_list):
     """Earlier releases wrote such receipts, and noted no versions."""
     out = encode_list(url_list(site, tmp_path / "a.csv", 2), NO_VAE)
@@ -257,6 +262,7 @@ def test_a_private_list_stops_the_job_until_it_is_allowed(site, tmp_path, cli):
     assert kit.manifest(tmp_path / "out")["samples"] == 2
 
 
+@pytest.mark.slow
 def test_allowing_private_hosts_does_not_void_a_started_run(site, tmp_path, encode):
     sources = [kit.write_tar(tmp_path / "0.tar", kit.pairs([9])), url_list(site, tmp_path / "a.csv", 2)]
     out = encode(sources, NO_VAE, part=(0, 2))
