@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from wdsprep.changing.api import add, drop
     from wdsprep.dataset.codecs.fixed_range import from_fixed_uint8, to_fixed_uint8
     from wdsprep.encoders.vae.decode import decode_latents
     from wdsprep.errors import UsageError
@@ -22,7 +23,9 @@ __all__ = [
     "Loader",
     "Result",
     "UsageError",
+    "add",
     "decode_latents",
+    "drop",
     "from_fixed_uint8",
     "prepare",
     "remix",
@@ -34,7 +37,9 @@ _HOMES = {
     "Loader": "loader.loader",
     "Result": "jobs.outcome",
     "UsageError": "errors",
+    "add": "changing.api",
     "decode_latents": "encoders.vae.decode",
+    "drop": "changing.api",
     "from_fixed_uint8": "dataset.codecs.fixed_range",
     "prepare": "run.api",
     "remix": "remixing.api",

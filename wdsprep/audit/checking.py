@@ -33,7 +33,7 @@ class Checking:
             self.console.say(f"Bad: {name}: {fault}")
 
     def _deep_faults(self, state: State, bad: set[str]) -> Faults:
-        if state.manifest.remix:
+        if state.manifest.remix and not (state.plan and state.plan.is_revised):
             from wdsprep.audit.copies import verify_copies
 
             faults, count = verify_copies(state, bad, self.sources, self.seed)

@@ -120,7 +120,7 @@ def replay(
     options = dataclasses.replace(options, accept_damaged=True, quiet=True, source=images)
     keep_downloads = bool(options.raw or folder.names(layout.RAW))
     with Site.at(folder, plan.recipe, options).in_scratch(keep_downloads) as site:
-        if plan.is_derived:
+        if plan.is_derived or plan.is_revised:
             reading = _from_stored_samples(state, plan, site, units, each)
         else:
             reading = _from_the_sources(state, plan, site, units, each, sources)

@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import wdsprep
-from wdsprep.commands import audit, download, encode, export, recipes, remix
+from wdsprep.commands import audit, changing, download, encode, export, recipes, remix
 from wdsprep.errors import AlreadyReported, SourceError, UsageError, describe
 from wdsprep.jobs.console import Console
 from wdsprep.processes import die_with_parent
@@ -19,6 +19,8 @@ from wdsprep.processes import die_with_parent
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
     encode.encode,
+    changing.add,
+    changing.drop,
     download.download,
     remix.remix,
     audit.inspect,
@@ -39,7 +41,7 @@ def _root(
     if version or not context.invoked_subcommand:
         print(wdsprep.__version__ if version else context.get_help())
         raise typer.Exit
-    if context.invoked_subcommand in ("encode", "download", "remix"):
+    if context.invoked_subcommand in ("encode", "add", "drop", "download", "remix"):
         from wdsprep.jobs.ranks.srun import tasks_as_ranks
 
         context.with_resource(tasks_as_ranks(Console().warn))

@@ -7,22 +7,8 @@ from typer import Argument, Option
 
 from wdsprep.commands import flags
 from wdsprep.commands.status import exit_status
-from wdsprep.errors import UsageError
 
 _SOURCES = "Tars, folders, zips, parquet, URL lists or COCO captions: paths, URLs, globs or ranges."
-
-
-def _named_models(section: str, entries: list[str] | None) -> dict[str, str]:
-    paths = {}
-    for entry in entries or ():
-        name, equals, model = entry.partition("=")
-        if not (equals and model):
-            raise UsageError(f"--{section} {entry}: write it as NAME=MODEL; NAME becomes part of the members' names")
-        if model == "none":
-            paths[f"{section}.{name}"] = model
-        else:
-            paths[f"{section}.{name}.model"] = model
-    return paths
 
 
 def encode(
@@ -30,52 +16,43 @@ def encode(
     out: Annotated[str, Option(metavar="DIR", help="Where the shards go: a folder, or a URL such as s3://.")],
     recipe: flags.Recipe = None,
     assignments: flags.Assignments = None,
-    model: Annotated[
-        str | None, Option(metavar="PIPELINE", help="Store what this pipeline or checkpoint trains on.")
-    ] = None,
-    size: Annotated[str | None, Option(metavar="N|WxH", help="The output size in pixels.")] = None,
-    vae: Annotated[str | None, Option(metavar="MODEL|none", help="A Hub name, a folder or a file.")] = None,
-    text: Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A text encoder. Repeatable.")] = None,
-    vision: Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A vision encoder. Repeatable.")] = None,
+    model: flags.Model = None,
+    size: flags.Size = None,
+    vae: flags.Vae = None,
+    text: flags.Text = None,
+    vision: flags.Vision = None,
     kind: Annotated[str | None, Option(metavar="NAME", help="Such as tar, folder, parquet or urls.")] = None,
     url_col: flags.UrlColumn = None,
     caption_col: flags.CaptionColumn = None,
     rows: flags.Rows = None,
     raw: flags.Raw = None,
     join: Annotated[str | None, Option(metavar="TABLE", help="Keep only the samples that it lists.")] = None,
-    join_on: Annotated[str | None, Option(metavar="FIELD", help="url (default), key or a metadata field.")] = None,
-    join_caption: Annotated[str | None, Option(metavar="COL[,COL]", help="The first not empty is the caption.")] = None,
+    join_on: flags.JoinOn = None,
+    join_caption: flags.JoinCaption = None,
     limit: Annotated[int | None, Option(metavar="N", help="Exactly the first N kept samples.")] = None,
     accept_damaged: flags.AcceptDamaged = False,
     update: flags.Update = False,
     missing: Annotated[
         str | None, Option(metavar="keep|drop", help="For a source that is gone: keep or drop its samples.")
     ] = None,
-    source: Annotated[
-        list[str] | None,
-        Option("--source", metavar="PATH", help="Where a prepared dataset's images are now. Repeatable."),
-    ] = None,
+    source: flags.Source = None,
     part: flags.Part = None,
     device: flags.Device = "auto",
-    precision: Annotated[str, Option(metavar="NAME", help="auto, fp32, bf16 or fp16.")] = "auto",
-    batch_size: Annotated[int | None, Option(metavar="N", help="Samples per batch.")] = None,
-    workers: Annotated[int | None, Option(metavar="N", help="Decoding processes per device.")] = None,
-    threads: Annotated[int | None, Option(metavar="N", help="The model's CPU threads per process.")] = None,
-    form: Annotated[str, Option(metavar="NAME", help="How the models run, such as library or compiled.")] = "auto",
-    dry_run: Annotated[bool, Option("--dry-run", help="Estimate the size and the time. Write nothing.")] = False,
-    wandb: Annotated[str | None, Option(metavar="PROJECT", help="Log the run to Weights & Biases.")] = None,
-    quiet: Annotated[bool, Option("--quiet", help="Print only warnings and errors.")] = False,
+    precision: flags.Precision = "auto",
+    batch_size: flags.BatchSize = None,
+    workers: flags.Workers = None,
+    threads: flags.Threads = None,
+    form: flags.Form = "auto",
+    dry_run: flags.Estimate = False,
+    wandb: flags.Wandb = None,
+    quiet: flags.Quiet = False,
 ) -> int:
     """Encode images and captions into shards. Run it again to resume."""
     from wdsprep.deriving.calls import jobs_for, run_all
     from wdsprep.run.options import Options
 
     short: dict[str, Any] = {
-        "model": model,
-        "image.size": size,
-        "vae" if vae == "none" else "vae.model": vae,
-        **_named_models("text", text),
-        **_named_models("vision", vision),
+        **flags.model_fields(model, size, vae, text=text, vision=vision),
         "source.kind": kind,
         "source.url": url_col,
         "source.caption": caption_col,

@@ -24,6 +24,24 @@ Part = Annotated[str | None, Option(metavar="I/N", help="This job's share of the
 AcceptDamaged = Annotated[bool, Option("--accept-damaged", help="Finish although some sources stay unreadable.")]
 Update = Annotated[bool, Option("--update", help="Encode again what has changed, and drop what is gone.")]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
+Model = Annotated[str | None, Option(metavar="PIPELINE", help="Store what this pipeline or checkpoint trains on.")]
+Size = Annotated[str | None, Option(metavar="N|WxH", help="The output size in pixels.")]
+Vae = Annotated[str | None, Option(metavar="MODEL|none", help="A Hub name, a folder or a file.")]
+Text = Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A text encoder. Repeatable.")]
+Vision = Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A vision encoder. Repeatable.")]
+JoinOn = Annotated[str | None, Option(metavar="FIELD", help="url (default), key or a metadata field.")]
+JoinCaption = Annotated[str | None, Option(metavar="COL[,COL]", help="The first not empty is the caption.")]
+Source = Annotated[
+    list[str] | None, Option("--source", metavar="PATH", help="Where a prepared dataset's images are now. Repeatable.")
+]
+Precision = Annotated[str, Option(metavar="NAME", help="auto, fp32, bf16 or fp16.")]
+BatchSize = Annotated[int | None, Option(metavar="N", help="Samples per batch.")]
+Workers = Annotated[int | None, Option(metavar="N", help="Decoding processes per device.")]
+Threads = Annotated[int | None, Option(metavar="N", help="The model's CPU threads per process.")]
+Form = Annotated[str, Option(metavar="NAME", help="How the models run, such as library or compiled.")]
+Estimate = Annotated[bool, Option("--dry-run", help="Estimate the size and the time. Write nothing.")]
+Wandb = Annotated[str | None, Option(metavar="PROJECT", help="Log the run to Weights & Biases.")]
+Quiet = Annotated[bool, Option("--quiet", help="Print only warnings and errors.")]
 
 
 def parse_part(text: str | None) -> tuple[int, int] | None:
@@ -32,6 +50,27 @@ def parse_part(text: str | None) -> tuple[int, int] | None:
     if not (match := re.fullmatch(r"(\d+)/(\d+)", text)) or int(match[1]) >= int(match[2]):
         raise UsageError(f"--part {text}: write it as I/N with I from 0 to N-1, for example 0/8")
     return int(match[1]), int(match[2])
+
+
+def _named_models(section: str, entries: list[str] | None) -> dict[str, str]:
+    paths = {}
+    for entry in entries or ():
+        name, equals, model = entry.partition("=")
+        if not (equals and model):
+            raise UsageError(f"--{section} {entry}: write it as NAME=MODEL; NAME becomes part of the members' names")
+        if model == "none":
+            paths[f"{section}.{name}"] = model
+        else:
+            paths[f"{section}.{name}.model"] = model
+    return paths
+
+
+def model_fields(model: str | None, size: str | None, vae: str | None, **sections: list[str] | None) -> dict[str, Any]:
+    """The recipe's fields that the model flags of `encode` and `add` stand for. `sections` have NAME=MODEL entries."""
+    fields = {"model": model, "image.size": size, "vae" if vae == "none" else "vae.model": vae}
+    for section, entries in sections.items():
+        fields |= _named_models(section, entries)
+    return fields
 
 
 def recipe_changes(short: Mapping[str, Any], assignments: Sequence[str] | None) -> list[tuple[str, Any]]:

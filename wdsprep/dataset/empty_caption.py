@@ -19,6 +19,15 @@ def to_bytes(arrays: Mapping[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
+def from_bytes(data: bytes | None) -> dict[str, Any]:
+    import numpy as np
+
+    if not data:
+        return {}
+    with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+        return dict(arrays)
+
+
 def _is_sound(data: bytes) -> bool:
     """The file is a zip, which has a CRC for each array."""
     try:

@@ -1,14 +1,13 @@
 """The one reader of a stored dataset. Commands, exports, `Dataset` and the Loader all read through it."""
 
 import hashlib
-import io
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from wdsprep.dataset import layout
+from wdsprep.dataset import empty_caption, layout
 from wdsprep.dataset.codecs.members import decode_sample, with_ranges
 from wdsprep.dataset.files import MAX_OPEN, Files, damaged
 from wdsprep.dataset.manifest import Manifest
@@ -95,5 +94,4 @@ class Reader:
             if self._is_finished:
                 stop_if_changed(self.files, layout.EMPTY_CAPTION, sha256)
             raise damaged(layout.EMPTY_CAPTION, "is missing or changed")
-        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
-            return dict(arrays)
+        return empty_caption.from_bytes(data)

@@ -1,13 +1,12 @@
 """From a call of `encode` to its jobs: an ordinary one, or one for each side of prepared datasets."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from wdsprep.deriving.parents import Parent, find_parents, sources_by_side
 from wdsprep.deriving.recipe import RecipeName, derived_recipe, resolve_recipe
 from wdsprep.errors import UsageError
-from wdsprep.jobs.outcome import Result
+from wdsprep.jobs.outcome import Result, of_all_sides
 from wdsprep.recipe import Recipe
 from wdsprep.run.job import EncodeJob
 from wdsprep.run.options import Options
@@ -39,14 +38,4 @@ def jobs_for(
 
 
 def run_all(jobs: Mapping[str, EncodeJob]) -> Result:
-    results = {side: job.run() for side, job in jobs.items()}
-    if "" in results:
-        return results[""]
-    return Result(
-        complete=all(result.complete for result in results.values()),
-        samples=sum(result.samples for result in results.values()),
-        skipped=dict(sum((Counter(result.skipped) for result in results.values()), Counter[str]())),
-        failures={name: error for result in results.values() for name, error in result.failures.items()},
-        shards=next(iter(results.values())).shards,
-        sides={side: result.samples for side, result in results.items()},
-    )
+    return of_all_sides({side: job.run() for side, job in jobs.items()})

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from wdsprep.dataset import layout
@@ -66,6 +66,7 @@ class Assignment:
     parents: Sequence[Parent]
     pictures: Pictures
     named: Named
+    only: Collection[str] | None = None  # the KEYs whose pictures are looked for, if not all
 
 
 def _without_limit(recipe: Recipe) -> Recipe:
@@ -84,6 +85,8 @@ def scratch_plan(assignment: Assignment, folder: Folder, samples: Iterator[Descr
         units = [dataclasses.replace(x, version=y) for x, y in zip(assignment.shards, versions, strict=True)]
         return dataclasses.replace(plan, units=units)
     assignment.pictures.check()  # before the index is built, which may take long
+    if (only := assignment.only) is not None:
+        samples = (sample for sample in samples if sample["tag"] in only)
     digest = fingerprint(str(marks), 16)
     index = f"{layout.STATE}/wanted-{digest}.sqlite"
     wanted = Wanted.build(folder, index, samples)

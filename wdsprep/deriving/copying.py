@@ -3,22 +3,19 @@
 import functools
 import itertools
 import json
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from wdsprep.dataset import keys, layout
 from wdsprep.dataset.columns import RECORD, Role, with_role
-from wdsprep.dataset.manifest import Runtime
 from wdsprep.dataset.past import Line
-from wdsprep.dataset.reader import Place, Reader
+from wdsprep.dataset.reader import Reader
+from wdsprep.deriving.new_columns import Members, NewColumns
 from wdsprep.deriving.samples import open_parent
 from wdsprep.deriving.whereabouts import Fate, Whereabouts
 from wdsprep.errors import Blame, NotDamage, OutputError, SourceError, describe
-from wdsprep.jobs.ledger import Ledger
 from wdsprep.jobs.passes import UnitQueue
 from wdsprep.jobs.ranks.messages import Message
 from wdsprep.plan.plan import Plan
@@ -30,14 +27,9 @@ from wdsprep.run.coordination.posting import UnitPass
 from wdsprep.run.site import Site
 from wdsprep.sources.kinds import VOID
 from wdsprep.storage import Folder
-from wdsprep.storage.addresses import is_url
 
 NO_ORIGINAL = "no_original"
 SEARCHED_IN_VAIN = f"{layout.STATE}/searched-in-vain"  # marks a scratch dataset that lacks a picture
-_MOST_OPEN_SHARDS = 200
-_BYTES_AT_ONCE = 64 * 2**20  # of new columns. They are read in the order in which they lie, which saves much seeking.
-
-Members = dict[str, bytes]  # by their names after the KEY
 
 
 class CopyOrder(Message, frozen=True):
@@ -47,50 +39,10 @@ class CopyOrder(Message, frozen=True):
     whereabouts: str
 
 
-class _NewColumns:
-    """Reads the scratch dataset."""
-
-    def __init__(self, folder: Folder) -> None:
-        self._ledger, self._location = Ledger(folder), folder.location("")
-        self.reader, self._at_once = Reader.open(self._location), 1
-
-    def keep_open(self, shards: int) -> None:
-        """A shuffled parent's shard needs a little of each of them. Remote ones take room in the temporary folder."""
-        shards = min(shards, _MOST_OPEN_SHARDS)
-        if is_url(self._location):
-            largest = max((shard.bytes for shard in self.reader.shards), default=1)
-            shards = min(shards, shutil.disk_usage(tempfile.gettempdir()).free // 4 // largest)
-        if shards > self._at_once:
-            self.reader, self._at_once = Reader.open(self._location, shards), shards
-
-    @property
-    def samples_at_once(self) -> int:
-        manifest = self.reader.manifest
-        return max(1, _BYTES_AT_ONCE * manifest.samples // max(1, manifest.total_bytes))
-
-    def read(self, places: Sequence[Place]) -> dict[Place, Members]:
-        names, members = list(self.reader.columns), [column.member for column in self.reader.columns.values()]
-        return {x: dict(zip(members, self.reader.read(*x, names)[1], strict=True)) for x in sorted(places)}
-
-    def runtime(self, place: Place) -> Runtime:
-        receipt = self._ledger.receipt(self.reader.shards[place[0]].unit)
-        return receipt.runtime if receipt else ONLY_COPIED
-
-    def notes(self, place: Place) -> dict[str, int]:
-        """What was counted of a unit's new encoders and views goes with its first sample."""
-        (shard, row), shards = place, self.reader.shards
-        if row or (shard and shards[shard - 1].unit == shards[shard].unit):
-            return {}
-        receipt = self._ledger.receipt(shards[shard].unit)
-        owners = {owner for column in self.reader.columns.values() for owner in (column.encoder, column.view) if owner}
-        prefixes = tuple(f"{owner}_" for owner in owners)
-        return {name: count for name, count in (receipt.notes if receipt else {}).items() if name.startswith(prefixes)}
-
-
 class _ShardCopy:
     """One unit."""
 
-    def __init__(self, unit: Unit, parent: Reader, plan: Plan, new: _NewColumns, whereabouts: Whereabouts) -> None:
+    def __init__(self, unit: Unit, parent: Reader, plan: Plan, new: NewColumns, whereabouts: Whereabouts) -> None:
         self._unit, self._plan, self._new, self._shard = unit, plan, new, parent.shard(unit.access.shard)
         self._fates = whereabouts.of_shard(unit, parent)
         self._telling = with_role(parent.columns.values(), Role.MEASURES, Role.RECORD)
@@ -169,8 +121,8 @@ class JoiningPass(UnitPass):
         self._site.ledger.follow(self._plan.generation)
 
     @functools.cached_property
-    def _new(self) -> _NewColumns:
-        return _NewColumns(self._scratch)
+    def _new(self) -> NewColumns:
+        return NewColumns(self._scratch)
 
     @functools.cached_property
     def _whereabouts(self) -> Whereabouts:

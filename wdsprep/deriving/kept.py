@@ -40,7 +40,7 @@ def _same_views(recipe: Recipe, old: Recipe) -> set[str]:
     return {name for name, view in recipe.all_views().items() if before.get(name) == pixels(view)}
 
 
-def _has_new_captions(recipe: Recipe, old: Recipe) -> bool:
+def has_new_captions(recipe: Recipe, old: Recipe) -> bool:
     source = recipe.source
     is_joined = bool(recipe.join and recipe.join.caption)
     are_chosen_anew = source.caption or source.caption_names or source.caption_count != old.source.caption_count
@@ -50,7 +50,7 @@ def _has_new_captions(recipe: Recipe, old: Recipe) -> bool:
 def kept_encoders(recipe: Recipe, manifest: Manifest) -> list[str]:
     """Those that need not run again, since neither they nor their input have changed."""
     old = load_recipe(manifest.recipe)
-    views, has_new_captions = _same_views(recipe, old), _has_new_captions(recipe, old)
+    views, are_captions_new = _same_views(recipe, old), has_new_captions(recipe, old)
     if not has_a_fixed_crop(manifest):
         views.add(MAIN)
     return [
@@ -58,7 +58,7 @@ def kept_encoders(recipe: Recipe, manifest: Manifest) -> list[str]:
         for entry in recipe.encoder_entries()
         if entry in old.encoder_entries()
         and entry.seen_views <= views
-        and not (has_new_captions and entry.spec.reads_captions)
+        and not (are_captions_new and entry.spec.reads_captions)
     ]
 
 

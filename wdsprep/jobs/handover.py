@@ -14,7 +14,7 @@ A move cannot tell a deleted upload from one that another job has moved, so the 
 import json
 import posixpath
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from wdsprep.dataset import layout
 from wdsprep.errors import OutputError, Overtaken
@@ -41,14 +41,14 @@ class Handover:
         self._folder, self._directory, self._is_wanted = folder, _directory(generation), is_wanted
         self._decision = f"{self._directory}/{subject}.decision"
 
-    def deliver(self, files: Mapping[str, Temporary]) -> None:
-        """`files` are by final name."""
+    def deliver(self, files: Mapping[str, Temporary], after: Sequence[list[str]] = ()) -> None:
+        """`files` are by final name. They follow the moves in `after`, of files that are in the folder already."""
         token = uuid.uuid4().hex
         moves = [[f"{self._directory}/{token}/{_upload_name(name)}", name] for name in files]
         try:
             for upload, name in moves:
                 self._folder.publish(files[name], upload)
-            self.move(moves)
+            self.move([*after, *moves])
         except FileNotFoundError:  # a job that has finished the dataset has aborted the upload
             if self._is_wanted():
                 raise

@@ -1,5 +1,6 @@
 """How a job ended, for a program and for a person."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -25,6 +26,20 @@ class Result:
     shards: str = ""  # a pattern for webdataset; empty until the manifest is written
     sides: dict[str, int] = field(default_factory=dict)  # of a split by `remix`: name to samples
     unmatched: dict[str, int] = field(default_factory=dict)  # a list of `remix` to its entries that match nothing
+
+
+def of_all_sides(results: Mapping[str, Result]) -> Result:
+    """From each side's own. A dataset that is not split has one side with no name."""
+    if "" in results:
+        return results[""]
+    return Result(
+        complete=all(result.complete for result in results.values()),
+        samples=sum(result.samples for result in results.values()),
+        skipped=dict(sum((Counter(result.skipped) for result in results.values()), Counter[str]())),
+        failures={name: error for result in results.values() for name, error in result.failures.items()},
+        shards=next(iter(results.values())).shards,
+        sides={side: result.samples for side, result in results.items()},
+    )
 
 
 def errors_of(failures: Mapping[str, Failure]) -> dict[str, str]:

@@ -1,5 +1,8 @@
 """The record that makes a unit done."""
 
+import itertools
+from typing import Any
+
 from pydantic import BaseModel
 
 from wdsprep.dataset.manifest import Runtime, Shard
@@ -12,6 +15,19 @@ class Sums(BaseModel, frozen=True):
     count: int = 0
     total: list[float] = []
     squares: list[float] = []
+
+    @classmethod
+    def of(cls, latent: Any) -> "Sums":
+        """Of one sample's latent."""
+        values = latent.reshape(len(latent), -1).astype("float64")
+        return cls(count=values.shape[1], total=values.sum(1).tolist(), squares=(values**2).sum(1).tolist())
+
+    def plus(self, other: "Sums", times: int = 1) -> "Sums":
+        def added(ours: list[float], theirs: list[float]) -> list[float]:
+            return [a + times * b for a, b in itertools.zip_longest(ours, theirs, fillvalue=0.0)]
+
+        total, squares = added(self.total, other.total), added(self.squares, other.squares)
+        return Sums(count=self.count + times * other.count, total=total, squares=squares)
 
 
 class Receipt(BaseModel, frozen=True):

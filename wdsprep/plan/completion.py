@@ -115,12 +115,15 @@ def _remove_stray_shards(ledger: Ledger, plan: Plan, manifest: Manifest) -> None
                 ledger.remove_fenced(file)
 
 
-def _summary_files(folder: Folder, manifest: Manifest) -> dict[str, str]:
+def _with_empty_caption(folder: Folder, manifest: Manifest) -> Manifest:
+    data = folder.read(layout.EMPTY_CAPTION)
+    return manifest.model_copy(update={"empty_caption": empty_caption.entry_for(data) if data else None})
+
+
+def _summary_files(manifest: Manifest) -> dict[str, str]:
     """The indexes for open_clip and for wids, and last the manifest."""
-    extras: dict[str, Any] = {"versions": _versions()}
-    if empty := folder.read(layout.EMPTY_CAPTION):
-        extras["empty_caption"] = empty_caption.entry_for(empty)
-    return shard_lists(manifest) | {layout.MANIFEST: json.dumps(manifest.model_copy(update=extras).as_json(), indent=1)}
+    document = manifest.model_copy(update={"versions": _versions()}).as_json()
+    return shard_lists(manifest) | {layout.MANIFEST: json.dumps(document, indent=1)}
 
 
 def _stored_manifest(folder: Folder) -> dict[str, Any]:
@@ -137,9 +140,9 @@ def _has_the_same_shards(stored: dict[str, Any], manifest: Manifest) -> bool:
     return False
 
 
-def _write_summary(ledger: Ledger, manifest: Manifest) -> None:
+def write_summary(ledger: Ledger, manifest: Manifest) -> None:
     """The manifest takes the old one's place in one step. Two jobs' manifests may differ in their libraries."""
-    folder, texts = ledger.folder, _summary_files(ledger.folder, manifest)
+    folder, texts = ledger.folder, _summary_files(manifest)
     wanted = json.loads(texts[layout.MANIFEST]) | {"versions": None}
 
     def is_wanted() -> bool:
@@ -178,7 +181,7 @@ def _replace_manifest(plan: Plan, ledger: Ledger, manifest: Manifest) -> bool:
     if ledger.is_complete():
         ledger.mark_as_changing(lambda: not _has_the_same_shards(_stored_manifest(folder), manifest))
     _remove_stray_shards(ledger, plan, manifest)
-    _write_summary(ledger, manifest)
+    write_summary(ledger, _with_empty_caption(folder, manifest))
     ledger.remove_fenced(layout.CHANGING, lambda: _rests_on_the_receipts(ledger, manifest))
     for directory in (INDEXES, OFFSETS):
         folder.remove(directory)

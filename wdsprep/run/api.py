@@ -11,7 +11,7 @@ from wdsprep.run.options import Options
 Location = str | os.PathLike[str]
 
 
-def _as_names(locations: Location | Sequence[Location]) -> list[str]:
+def as_names(locations: Location | Sequence[Location]) -> list[str]:
     if isinstance(locations, str | os.PathLike):
         return [os.fspath(locations)]
     return [os.fspath(location) for location in locations]
@@ -55,9 +55,9 @@ def prepare(
         accept_damaged=accept_damaged,
         update=update,
         missing=missing,
-        source=tuple(_as_names(source)),
+        source=tuple(as_names(source)),
         raw=None if raw is None else os.fspath(raw),
         wandb=wandb,
         quiet=quiet,
     )
-    return run_all(jobs_for(_as_names(sources), os.fspath(out), recipe, (set or {}).items(), options))
+    return run_all(jobs_for(as_names(sources), os.fspath(out), recipe, (set or {}).items(), options))

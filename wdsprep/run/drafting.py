@@ -18,6 +18,7 @@ from wdsprep.plan.additions import refused_changes, with_added_columns
 from wdsprep.plan.merging import Merged, merge, numbered
 from wdsprep.plan.namesakes import with_namesakes
 from wdsprep.plan.plan import Plan, by_source, check_unused, load_plan, refusal, save_plan
+from wdsprep.plan.revision import finish_revision
 from wdsprep.plan.standing import Standing
 from wdsprep.plugins import Plugin
 from wdsprep.recipe import Recipe, controls
@@ -195,11 +196,17 @@ def _as_begun(stored: Recipe, recipe: Recipe) -> Recipe:
 def stored_plan(recipe: Recipe, ledger: Ledger) -> Plan | None:
     """That of an earlier run, which must fit this call. It is checked before the listing, which may take long."""
     check_unused(ledger.folder)
+    finish_revision(ledger.folder)
     stored = load_plan(ledger.folder)
     if not stored:
         return None
     if stored.remix:
         raise UsageError(f"{ledger.folder.url} is the output of `wdsprep remix`; choose another --out to encode into")
+    if stored.is_revised:
+        raise UsageError(
+            f"`add` or `drop` has changed {ledger.folder.url} in a way that its sources cannot tell, so `encode` would "
+            "undo that. Choose another --out"
+        )
     if changes := refused_changes(_as_begun(stored.recipe, recipe), stored):
         raise refusal(ledger.folder, "recipe", changes)
     _check_plugins(stored, ledger)

@@ -12,7 +12,7 @@ from wdsprep.jobs.progress import Totals
 from wdsprep.records import Failure
 from wdsprep.sources import NOT_NAMED
 from wdsprep.storage.addresses import is_url
-from wdsprep.text import counted, human_bytes, human_time
+from wdsprep.text import counted, first_few, human_bytes, human_time
 
 _LONGEST_PATTERN = 400  # a longer one is too long to show or type
 _PACE = {
@@ -53,9 +53,21 @@ def describe_size(manifest: Manifest) -> str:
     return f"{counted(manifest.samples, 'sample')} in {counted(len(manifest.shards), 'shard')}"
 
 
+def _describe_missing(manifest: Manifest) -> list[str]:
+    by_count: dict[int, list[str]] = {}
+    for name, count in manifest.missing.items():
+        by_count.setdefault(count, []).append(name)
+    return [
+        f"{count:,} samples have no value in {first_few(names)}, so a Loader that reads that leaves them out. "
+        "If their pictures are back, `wdsprep add` with no flag computes the values."
+        for count, names in by_count.items()
+    ]
+
+
 def describe_notes(manifest: Manifest) -> list[str]:
     lines = [_note(name, count) for name, count in manifest.notes.items()]
     lines += [f"{count:,} samples lack the view {view}." for view, count in manifest.absent_views.items()]
+    lines += _describe_missing(manifest)
     if manifest.has_repeats:
         showings = sum(sum(shard.showings_by_sizes.values()) for shard in manifest.shards)
         lines.append(f"With their repeats, an epoch of wdsprep.Loader has {counted(showings, 'sample')}.")

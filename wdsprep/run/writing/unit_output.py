@@ -10,7 +10,8 @@ from wdsprep.dataset import layout
 from wdsprep.dataset.codecs.arrays import Member, as_member, dequantize
 from wdsprep.dataset.codecs.members import with_ranges
 from wdsprep.dataset.columns import Column, main_latent
-from wdsprep.dataset.manifest import Runtime, Shard
+from wdsprep.dataset.counting import as_group_tar, with_groups
+from wdsprep.dataset.manifest import Runtime, Shard, columns_by_tar
 from wdsprep.dataset.shard import ShardWriter, stored_size
 from wdsprep.encoders.base import Arrays
 from wdsprep.jobs.receipts import Receipt, Sums
@@ -28,19 +29,32 @@ class UnitOutput:
         self.written, self.progress = 0, 0.0
         self.skipped: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
-        self._suffixes = [column.member for column in plan.columns]
         self._columns = {column.name: column for column in plan.columns}
+        self._by_tar = columns_by_tar(self._columns, plan.groups)
+        self._groups: dict[str, ShardWriter] = {}  # of the open shard
         self._latent = main_latent(plan.columns)
         self._shards: list[Shard] = []
         self._shard: ShardWriter | None = None
         self._values, self._sums = 0, np.zeros((2, 1))
 
+    def _finish(self, writer: ShardWriter) -> Shard:
+        tar, index = writer.finish()
+        self._open(layout.index_name(tar.name)).file.write(index)
+        return tar
+
     def _close_shard(self) -> None:
-        if self._shard:
-            shard, index = self._shard.finish()
-            self._shards.append(shard)
-            self._open(layout.index_name(shard.name)).file.write(index)
-            self._shard = None
+        if not self._shard:
+            return
+        shard = self._finish(self._shard)
+        if self._groups:
+            groups = {group: as_group_tar(self._finish(writer)) for group, writer in self._groups.items()}
+            indexes = [writer.index for writer in (self._shard, *self._groups.values())]
+            shard = with_groups(shard, groups, self._plan.columns, indexes)
+        self._shards.append(shard)
+        self._shard = None
+
+    def _writer(self, name: str, group: str | None) -> ShardWriter:
+        return ShardWriter(name, self._open(name).file, self._by_tar[group])
 
     def _open(self, name: str) -> Temporary:
         if name not in self.files:
@@ -52,7 +66,8 @@ class UnitOutput:
             self._close_shard()
         if not self._shard:
             name = layout.shard_name(self.task.unit.index, len(self._shards))
-            self._shard = ShardWriter(name, self._open(name).file, self._plan.columns)
+            self._shard = self._writer(name, None)
+            self._groups = {group: self._writer(layout.group_tar(group, name), group) for group in self._plan.groups}
         return self._shard
 
     def _latents(self, latent: Column, arrays: Arrays) -> np.ndarray:
@@ -82,10 +97,14 @@ class UnitOutput:
             return
         members: dict[str, Sequence[Member]] = dict(batch.members)
         members |= {f"{name}.npy": list(map(as_member, column)) for name, column in arrays.items()}
-        for key, *sample in zip(batch.keys, *(members[suffix] for suffix in self._suffixes), strict=True):
-            shard = self._shard_for(stored_size(sample))
-            shard.add(key, batch.size, sample)
-        shard.flush()
+        by_tar = (zip(*(members[x.member] for x in columns), strict=True) for columns in self._by_tar.values())
+        for key, own, *others in zip(batch.keys, *by_tar, strict=True):
+            shard = self._shard_for(stored_size(own))
+            shard.add(key, batch.size, own)
+            for writer, sample in zip(self._groups.values(), others, strict=True):
+                writer.add(key, (), sample)
+        for writer in (shard, *self._groups.values()):
+            writer.flush()
         self.written += len(batch.keys)
         if self._latent:
             self._measure(self._latents(self._latent, arrays))

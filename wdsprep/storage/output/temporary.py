@@ -7,6 +7,7 @@ import socket
 import time
 import uuid
 from pathlib import Path
+from typing import Self
 
 from wdsprep.storage.addresses import fingerprint
 
@@ -34,6 +35,12 @@ class Temporary:
             if self.path.exists():  # else another job swept it away just before the lock
                 return
             self.file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.discard()
 
     def sync(self) -> None:
         self.file.flush()

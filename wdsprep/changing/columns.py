@@ -1,0 +1,77 @@
+"""`drop --column`: what a name stands for, and the dataset's plan without it."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from wdsprep.changing.committing import Change
+from wdsprep.dataset.columns import Column, Role
+from wdsprep.errors import UsageError
+from wdsprep.plan.plan import Plan
+from wdsprep.recipe import Recipe
+from wdsprep.recipe.loading import load_recipe
+from wdsprep.records import MAIN
+from wdsprep.text import first_few
+
+_MEASURES = "measures"
+Setting = tuple[str, Any]  # a path in the recipe, and its new value
+
+
+def _switches(recipe: Recipe) -> dict[str, Setting]:
+    """By the name of each thing that can be dropped: the setting that turns it off."""
+    switches: dict[str, Setting] = {x.name: (x.path, "none") for x in recipe.encoder_entries() if x.path != "vae"}
+    for name, view in recipe.views.items():
+        switches[name] = f"views.{name}", "none"
+        if view.store != "pixels" and recipe.all_views()[name].spec.keep:
+            switches |= {f"{name}.{suffix}": (f"views.{name}.keep", False) for suffix in ("png", "jpg")}
+    switches |= dict.fromkeys(("png", "jpg"), ("image.keep", False))
+    return switches | {"latent": ("vae", "none"), _MEASURES: ("measure", False)}
+
+
+def _owner(column: Column, switches: Collection[str]) -> str | None:
+    """The name under which a column is dropped. None for those that every sample needs."""
+    if column.role is Role.MEASURES:
+        return _MEASURES
+    names = column.encoder, column.name if column.role is Role.IMAGE else None, column.view != MAIN and column.view
+    return next((name for name in names if name and name in switches), None)
+
+
+def _resolved(name: str, plan: Plan, switches: Collection[str]) -> str:
+    """A column may be named itself, if it is all that its owner makes, apart from its mirror image and its ranges."""
+    owners = {column.name: _owner(column, switches) for column in plan.columns}
+    if name in owners.values() or name in plan.recipe.views:
+        return name
+    if owner := owners.get(name):
+        others = [x.name for x in plan.columns if owners[x.name] == owner and not (x.mirrors or x.range_of)]
+        if others == [name]:
+            return owner
+        raise UsageError(f"{name} comes and goes with the other columns of {owner} ({first_few(others)}); name {owner}")
+    can_go = ", ".join(dict.fromkeys(filter(None, owners.values()))) or "none"
+    fault = f"every sample needs its {name}" if name in owners else f"the dataset has no column {name}"
+    raise UsageError(f"--column {name}: {fault}. These can be dropped: {can_go}")
+
+
+def _without(recipe: Recipe, names: Sequence[str], switches: dict[str, Setting]) -> Recipe:
+    settings = sorted((switches[name] for name in names), key=lambda setting: -len(setting[0]))  # a view after its keep
+    try:
+        return load_recipe(recipe.model_dump(mode="json"), settings)
+    except UsageError as error:
+        raise UsageError(f"other columns need {first_few(list(names))}, so drop those too ({error})") from None
+
+
+def without_columns(plan: Plan, names: Sequence[str]) -> Change:
+    switches = _switches(plan.recipe)
+    owners = list(dict.fromkeys(_resolved(name, plan, switches) for name in names))
+    recipe = _without(plan.recipe, owners, switches) if owners else plan.recipe
+    columns = [x for x in plan.columns if _owner(x, switches) not in owners and x.view not in owners]
+    gone = {x.encoder for x in plan.columns if x.encoder} - {x.encoder for x in columns}
+    staying = {column.name for column in columns}
+    groups = {group: [name for name in own if name in staying] for group, own in plan.groups.items()}
+    plan = dataclasses.replace(
+        plan,
+        recipe=recipe,
+        columns=columns,
+        groups={group: own for group, own in groups.items() if own},
+        models={name: model for name, model in plan.models.items() if name not in gone},
+    )
+    return Change(plan, recounted={*gone, *owners})

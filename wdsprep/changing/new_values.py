@@ -1,0 +1,88 @@
+"""Finds a shard's new values in the first pass's scratch dataset, by KEY."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+
+from wdsprep.changing.rewriting import Values
+from wdsprep.dataset.columns import CAPTION, RECORD, Column, Role
+from wdsprep.dataset.identity import VIEW_HASHES
+from wdsprep.dataset.manifest import Runtime
+from wdsprep.dataset.shard_reader import ShardReader
+from wdsprep.deriving.new_columns import NewColumns
+from wdsprep.deriving.whereabouts import Whereabouts
+from wdsprep.records import Size
+
+
+def _new_record(old: bytes, new: bytes) -> bytes | None:
+    """None if it says the same. The digest of a new view's file is no reason to rewrite a shard."""
+    before, after = json.loads(old), json.loads(new)
+    del after["finding"]
+    if before | {VIEW_HASHES: None} == after | {VIEW_HASHES: None}:
+        return None
+    return json.dumps(after).encode()
+
+
+def _new_member(column: Column, old: Values, new: Values) -> bytes | None:
+    """None if the stored one stays. A model's result stays unless its caption changes, since last digits may differ."""
+    before, after = old[column.name], new[column.name]
+    if column.role is Role.RECORD:
+        return _new_record(before, after)
+    if column.encoder and before:
+        caption = None if column.caption is None else CAPTION.of_caption(column.caption).name
+        return after if caption and old.get(caption, b"") != new.get(caption, b"") else None
+    return None if before == after else after
+
+
+class ShardValues:
+    """A sample that was not computed keeps what it has, and has no value in the new columns."""
+
+    def __init__(
+        self,
+        shard: ShardReader,
+        columns: Sequence[Column],
+        replaceable: Collection[str],
+        scratch: NewColumns,
+        whereabouts: Whereabouts,
+    ) -> None:
+        self._shard, self._scratch = shard, scratch
+        self._added = [x for x in columns if x.name not in shard.columns]
+        self._replaceable = [x for x in columns if x.name in shard.columns and x.name in replaceable]
+        fates = [whereabouts.of(key) for key in shard.keys]
+        self._places = [fate.place for fate in fates]
+        places = list(filter(None, self._places))
+        scratch.keep_open(len({number for number, _ in places}))
+        self.notes = sum(map(Counter, map(scratch.notes, places)), Counter[str]())
+        self.runtime: Runtime | None = scratch.runtime(places[0]) if places else None
+        self.replaced = (
+            {name for row, new in self._computed() for name in self._replacements(row, new)}
+            if self._replaceable
+            else set()
+        )
+
+    def _computed(self) -> Iterator[tuple[int, Values]]:
+        step, columns = self._scratch.samples_at_once, self._scratch.reader.columns.values()
+        for start in range(0, len(self._places), step):
+            places = self._places[start : start + step]
+            found = self._scratch.read(list(filter(None, places)))
+            for row, place in enumerate(places, start):
+                yield row, {column.name: found[place][column.member] for column in columns} if place else {}
+
+    def _replacements(self, row: int, new: Values) -> Values:
+        if not (new and self._replaceable):
+            return {}
+        names = [column.name for column in self._replaceable]
+        old = dict(zip(names, self._shard.read(row, names)[1], strict=True))
+        if CAPTION.name not in old:  # the captions stay, or the sample had none
+            old |= {
+                x.name: new[x.name] for x in self._shard.columns.values() if x.role is Role.CAPTION and x.name in new
+            }
+        members = {column.name: _new_member(column, old, new) for column in self._replaceable}
+        return {name: member for name, member in members.items() if member is not None}
+
+    def __iter__(self) -> Iterator[tuple[Values, Size | None]]:
+        for row, new in self._computed():
+            values = {column.name: new[column.name] for column in self._added if new}
+            if self.replaced:
+                values |= self._replacements(row, new)
+            yield values, tuple(json.loads(values[RECORD.name])["size"]) if RECORD.name in values else None
