@@ -67,11 +67,9 @@ class Checking:
             self.console.say(how_to_mend(state.reader.url, state.complete and is_sound, can_be_redone))
 
     def _handle_faults(self, state: State, faults: Faults) -> None:
-        if groups := verification.irreplaceable(state, faults):
-            self.console.say(
-                f"--repair cannot make a group of columns or the past. Restore {first_few(groups)} from a copy."
-            )
-        if len(groups) == len(faults):
+        if lost := verification.irreplaceable(state, faults):
+            self.console.say(f"--repair cannot make {first_few(lost)} again, so restore that from a copy.")
+        if len(lost) == len(faults):
             return
         if self.repair:
             self._redo(state, verification.repair(state, faults))
@@ -81,6 +79,9 @@ class Checking:
 
     def is_good(self, state: State) -> bool:
         """Checks one dataset. It is good if it is complete and, after any repair, has no fault."""
+        if state.is_being_revised:
+            self.console.say("`add` or `drop` has not finished. Wait for it or, if it has stopped, run it again.")
+            return False
         with counting(self.console, len(state.manifest.shards), "shards") as advance:
             faults: Faults = verification.verify(state, advance)
         self._report(faults)

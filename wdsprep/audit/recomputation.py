@@ -16,6 +16,7 @@ from wdsprep.dataset.codecs.arrays import as_members
 from wdsprep.dataset.codecs.members import decode_sample
 from wdsprep.dataset.columns import RECORD, Column, Role, numbered
 from wdsprep.dataset.migrations.runs import known_faults
+from wdsprep.dataset.reader import Place
 from wdsprep.deriving.revisit import Finding, best_of
 from wdsprep.encoders.distance import column_distances
 from wdsprep.encoders.each_caption import by_caption
@@ -74,6 +75,12 @@ def _losers(batches: Sequence[Batch]) -> set[tuple[int, int]]:
     return {place for own in met.values() for place, _ in own} - best
 
 
+def _with_values(state: State, place: Place, names: Sequence[str]) -> list[str]:
+    """A picture that was gone when a column was added may be back."""
+    shard = state.reader.shard(place[0])
+    return [name for name in names if name not in shard.record.missing or shard.member_sizes(name)[place[1]]]
+
+
 def verify_deeply(
     state: State, bad: set[str], sources: Sequence[str], options: Options, trusted: bool, seed: int
 ) -> tuple[dict[str, str], int, float]:
@@ -100,8 +107,9 @@ def verify_deeply(
                     faults[layout.shard_name(batch.unit, 0)] = f"it lacks {key}, which its source gives"
                     continue
                 count += 1
-                _, stored = state.reader.sample(*rows[key], names)
-                fresh = decode_sample({name: made[columns[name].member][at] for name in names}, columns)
+                valued = _with_values(state, rows[key], names)
+                _, stored = state.reader.sample(*rows[key], valued)
+                fresh = decode_sample({name: made[columns[name].member][at] for name in valued}, columns)
                 for name in sorted(stored.keys() ^ fresh.keys()):
                     ours, theirs = ("has", "lacks") if name in stored else ("lacks", "gives")
                     mismatch = f"{key} {ours} {name}, which its source {theirs}"

@@ -9,6 +9,7 @@ from wdsprep.dataset.splits import sides_of
 from wdsprep.errors import UsageError
 from wdsprep.jobs.ledger import Ledger
 from wdsprep.plan.plan import Plan, load_plan
+from wdsprep.plan.revision import unfinished_revision
 from wdsprep.plan.unfinished import read_finished_units
 from wdsprep.storage import open_folder
 from wdsprep.storage.addresses import is_on_the_web
@@ -23,6 +24,7 @@ class State:
     finished: set[int]
     complete: bool
     reader: Reader  # of an unfinished job: the units that are done
+    is_being_revised: bool = False
 
     @property
     def manifest(self) -> Manifest:
@@ -46,6 +48,8 @@ class State:
         if is_on_the_web(location):
             return cls(location, None, set(), True, Reader.open(location, _SHARDS_AT_ONCE))
         ledger = Ledger(open_folder(location))
+        if unfinished_revision(ledger.folder):  # its manifest is whole, and its plan and receipts may not fit that yet
+            return cls(location, None, set(), True, Reader.open(location, _SHARDS_AT_ONCE), is_being_revised=True)
         finished, plan = ledger.finished(), load_plan(ledger.folder)
         if not plan or ledger.is_complete():
             return cls(location, plan, finished, True, Reader.open(location, _SHARDS_AT_ONCE))

@@ -97,8 +97,9 @@ def indexes(state: State, faults: Faults) -> list[str]:
 
 
 def irreplaceable(state: State, faults: Faults) -> list[str]:
-    """The bad files that no command makes again: groups of columns, and the dataset's past."""
-    return [name for name in faults if name.startswith((f"{layout.COLUMNS}/", f"{PAST}/"))]
+    """The bad files that no command makes again: the dataset's past, and all of a copy that was changed in place."""
+    is_revised = bool(state.plan and state.plan.is_revised)
+    return [name for name in faults if is_revised or name.startswith(f"{PAST}/")]
 
 
 def mend_indexes(state: State, bad: Iterable[str]) -> None:
@@ -114,7 +115,7 @@ def repair(state: State, faults: Faults) -> int:
     """Makes the bad shards' units pending again, and returns how many."""
     if not state.plan:
         raise UsageError(f"without its {layout.STATE} folder a dataset cannot be repaired; copy the bad files again")
-    units = {shard.unit for shard in state.manifest.shards if shard.name in faults}
+    units = {shard.unit for shard in state.manifest.shards if any(tar.name in faults for tar in shard.tars)}
     if layout.EMPTY_CAPTION in faults:  # only a run that has a unit to encode loads the models
         units = units or {min(state.finished)}
         state.ledger.folder.remove(layout.EMPTY_CAPTION)
