@@ -110,7 +110,7 @@ class AddJob:
 
     def _lacking(self, current: Current, shards: Sequence[int]) -> set[str]:
         """The KEYs of the samples whose values are looked for again."""
-        keys = set()
+        keys = set[str]()
         for shard in map(current.reader.shard, shards):
             own = shard.keys
             for name in self._addition.retried:

@@ -108,7 +108,7 @@ class Addition:
     def _stored_recipe(self, old: Recipe, gains_captions: bool) -> Recipe:
         """It also says how the sources are read, so that `encode --update` can make all columns."""
         own = {name: value for name, value in old.model_dump(mode="json").items() if name in NOT_INHERITED}
-        fields = self.recipe.model_dump(mode="json") | own | {"measure": bool(self.recipe.measure)}
+        fields: dict[str, Any] = self.recipe.model_dump(mode="json") | own | {"measure": bool(self.recipe.measure)}
         settings = [(path, value) for path, value in self.settings if path.startswith("source.")]
         new = self.recipe.source
         if new.caption or new.caption_names:  # they start from scratch

@@ -57,7 +57,7 @@ def _plan_for_a_copy(manifest: Manifest) -> Plan:
 
 def _receipts_for_a_copy(manifest: Manifest, plan: Plan) -> dict[int, Receipt]:
     """The counts that the manifest has only for the whole dataset go with the first unit."""
-    receipts = {}
+    receipts: dict[int, Receipt] = {}
     for unit, entries in itertools.groupby(manifest.shards, lambda shard: shard.unit):
         shards, is_first = [Shard(**entry.model_dump(exclude={"source"})) for entry in entries], not receipts
         written, skipped = sum(shard.samples for shard in shards), manifest.skipped if is_first else {}

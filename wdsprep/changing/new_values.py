@@ -4,10 +4,9 @@ import json
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from wdsprep.changing.rewriting import Values
+from wdsprep.changing.rewriting import NewValues, Values
 from wdsprep.dataset.columns import CAPTION, RECORD, Column, Role
 from wdsprep.dataset.identity import VIEW_HASHES
-from wdsprep.dataset.manifest import Runtime
 from wdsprep.dataset.shard_reader import ShardReader
 from wdsprep.deriving.new_columns import NewColumns
 from wdsprep.deriving.whereabouts import Whereabouts
@@ -34,7 +33,7 @@ def _new_member(column: Column, old: Values, new: Values) -> bytes | None:
     return None if before == after else after
 
 
-class ShardValues:
+class ShardValues(NewValues):
     """A sample that was not computed keeps what it has, and has no value in the new columns."""
 
     def __init__(
@@ -45,6 +44,7 @@ class ShardValues:
         scratch: NewColumns,
         whereabouts: Whereabouts,
     ) -> None:
+        super().__init__(shard.record.samples)
         self._shard, self._scratch = shard, scratch
         self._added = [x for x in columns if x.name not in shard.columns]
         self._replaceable = [x for x in columns if x.name in shard.columns and x.name in replaceable]
@@ -53,12 +53,9 @@ class ShardValues:
         places = list(filter(None, self._places))
         scratch.keep_open(len({number for number, _ in places}))
         self.notes = sum(map(Counter, map(scratch.notes, places)), Counter[str]())
-        self.runtime: Runtime | None = scratch.runtime(places[0]) if places else None
-        self.replaced = (
-            {name for row, new in self._computed() for name in self._replacements(row, new)}
-            if self._replaceable
-            else set()
-        )
+        self.runtime = scratch.runtime(places[0]) if places else None
+        for row, new in self._computed() if self._replaceable else ():
+            self.replaced.update(self._replacements(row, new))
 
     def _computed(self) -> Iterator[tuple[int, Values]]:
         step, columns = self._scratch.samples_at_once, self._scratch.reader.columns.values()

@@ -3,8 +3,6 @@
 import contextlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 from pydantic import BaseModel
@@ -37,26 +35,18 @@ class Revised(BaseModel, frozen=True, defer_build=True):
     runtime: Runtime | None  # of its new values
 
 
-class NewValues(Protocol):
-    """What `add` has computed for a shard."""
+class NewValues:
+    """What `add` has computed for a shard. This base has nothing."""
 
-    replaced: Collection[str]  # the stored columns in which some sample's value changes
-    notes: Mapping[str, int]
-    runtime: Runtime | None
+    def __init__(self, samples: int) -> None:
+        self._samples = samples
+        self.replaced: set[str] = set()  # the stored columns in which some sample's value changes
+        self.notes: Counter[str] = Counter()
+        self.runtime: Runtime | None = None
 
     def __iter__(self) -> Iterator[tuple[Values, Size | None]]:
         """For each sample: its new members, and its bucket if that changes."""
-
-
-@dataclass(frozen=True)
-class _NoNewValues:
-    samples: int
-    replaced: Collection[str] = ()
-    notes: Mapping[str, int] = field(default_factory=dict)
-    runtime: Runtime | None = None
-
-    def __iter__(self) -> Iterator[tuple[Values, Size | None]]:
-        return (({}, None) for _ in range(self.samples))
+        return (({}, None) for _ in range(self._samples))
 
 
 def _caption_notes(columns: Collection[Column], indexes: Sequence[TarIndex]) -> Counter[str]:
@@ -76,7 +66,7 @@ class ShardRevision:
     def __init__(self, old: ShardReader, plan: Plan, leaving: Collection[int], new: NewValues | None) -> None:
         """`plan` is the revised one, and `leaving` are rows."""
         self._old, self._plan, self._leaving = old, plan, set(leaving)
-        self._new: NewValues = new or _NoNewValues(old.record.samples)
+        self._new = new or NewValues(old.record.samples)
         self._columns = {column.name: column for column in plan.columns}
         self._by_tar = columns_by_tar(self._columns, plan.groups)
         self._old_tars = {tar.name: tar for tar in old.tars}
