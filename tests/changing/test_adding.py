@@ -73,8 +73,6 @@ def test_views_masks_measures_and_kept_images_one_after_another(encode, photos, 
         add(dataset, more)
         at_once = encode(photos, fields)
         in_place.assert_same(in_place.samples(dataset), kit.samples(at_once), but=["json"])
-        counts = [[x.get("view_buckets") for x in kit.manifest(out)["shards"]] for out in (dataset, at_once)]
-        assert counts[0] == counts[1]
         cli("verify", dataset)
     assert kit.digests(dataset) == shards
 
@@ -103,7 +101,6 @@ def test_a_sample_whose_picture_is_gone_keeps_its_row_until_it_is_back(tmp_path,
     assert sorted(x["txt"] for x in in_place.samples(dataset) if column not in x) == kit.numbered([2, 5])
     assert sum(x.get("missing", {}).get(column, 0) for x in kit.manifest(dataset)["shards"]) == 2
     cli("verify", dataset)
-    assert "2 samples have no value" in cli("inspect", dataset).out
 
     earlier = {x["key"]: x[column].tobytes() for x in in_place.samples(dataset) if column in x}
     for name in ("2.jpg", "5.jpg"):

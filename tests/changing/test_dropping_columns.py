@@ -42,7 +42,7 @@ def test_swapping_a_text_encoder(encode, tars, t5, cli):
         (["hi"], {"views.hi": "none"}),
         (["hi_latent", "png"], {"views.hi": "none", "image.keep": False}),
         (["measures"], {"measure": False}),
-        (["latent", "hi"], {"views.hi": "none", "vae": "none"}),
+        (["latent", "hi", "png"], {"views.hi": "none", "vae": "none", "image.keep": False}),
     ],
 )
 def test_a_column_in_the_shards_themselves(encode, tars, names, without, cli):
