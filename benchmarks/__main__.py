@@ -14,7 +14,7 @@ from wdsprep.run.device.hardware import cpu_has_bf16
 ROWS = ("job", "vae", "workers", "overhead", "text", "prompt", "loader")
 SLOW_ROWS = (
     *("traffic", "kernels", "pacing", "writer", "still"),
-    *("sizes", "recipes", "reuse", "commit"),
+    *("sizes", "recipes", "reuse", "commit", "start"),
     *("error", "join", "folder", "plan", "cluster", "growth", "reading", "export"),
     *("measure", "remix", "near"),
 )
@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--random-weights", action="store_true", help="the real architectures, with no download")
-    parser.add_argument("--against", metavar="COMMIT", help="what the rows `commit` and `folder` compare with")
+    parser.add_argument("--against", metavar="COMMIT", help="what `commit`, `folder` and `start` compare with")
     parser.add_argument("--files", type=int, default=Setup.files, help="how many the row `folder` plans")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - {*ROWS, *SLOW_ROWS}:

@@ -40,7 +40,7 @@ class Setup:
     rounds: int
     device: str
     random_weights: bool
-    against: str | None = None  # the commit that the rows `commit` and `folder` compare with
+    against: str | None = None  # the commit that the rows `commit`, `folder` and `start` compare with
     files: int = 1_000_000  # in the row `folder`
 
     @functools.cached_property

@@ -144,11 +144,11 @@ def test_a_state_does_not_depend_on_a_group_that_is_added_later(tmp_path):
     assert rest == contents(before)
 
 
-def test_a_missing_value_is_an_error_that_names_the_column(tmp_path, monkeypatch):
+def test_a_column_with_no_value_is_an_error_that_names_it(tmp_path, monkeypatch):
     monkeypatch.setattr("made_up.to_npy", lambda array: b"")
     out = move_into_group(write_dataset(tmp_path / "out", [2]), "later", ["latent"])
     assert len(list(wdsprep.Loader(out, 2, columns=["txt"]))) == 1
-    with pytest.raises(wdsprep.UsageError, match="no value in the column latent"):
+    with pytest.raises(wdsprep.UsageError, match="has a value in latent; leave it out"):
         list(wdsprep.Loader(out, 2))
 
 

@@ -1,6 +1,5 @@
 """Samples that fill no batch, and labels that are dropped."""
 
-import warnings
 from collections import Counter
 
 import kit
@@ -10,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import wdsprep
-from wdsprep.loader.order.passes import Order, count_batches
+from wdsprep.loader.order.census import Census
+from wdsprep.loader.order.passes import Order
 
 counts = st.dictionaries(st.sampled_from(["8x8", "8x16", "16x8"]), st.integers(1, 30), min_size=1)
 shard_lists = st.lists(counts, min_size=1, max_size=12)
@@ -18,8 +18,8 @@ shard_lists = st.lists(counts, min_size=1, max_size=12)
 
 @given(shard_lists, st.integers(1, 40), st.integers(1, 5), st.none() | st.just((3, 0)))
 def test_an_order_of_every_sample_has_each_once_and_fills_from_its_bucket(shards, batch_size, window, seed):
-    order, totals = Order(shards, batch_size, window, seed, every_sample=True), sum(map(Counter, shards), Counter())
-    assert len(order) == count_batches(totals, batch_size, every_sample=True)
+    order, totals = Order(Census(shards), batch_size, window, seed, fill=True), sum(map(Counter, shards), Counter())
+    assert len(order) == sum(-(-total // batch_size) for total in totals.values())
     seen = []
     for bucket, picks in map(order.batch, range(len(order))):
         samples = list(zip(picks.shards, picks.nths, strict=True))
@@ -41,27 +41,15 @@ def test_more_ranks_than_batches(trio):
 
 
 @pytest.mark.parametrize(("shuffle", "world", "never"), [(True, 1, 1), (False, 1, 7), (False, 3, 11)])
-def test_one_warning_counts_the_samples_that_never_come(trio, shuffle, world, never):
-    seen = set()
-    for rank in range(world):
-        with pytest.warns(UserWarning, match=f"^{never} samples .* never be drawn.*every_sample=True") as caught:
-            loader = wdsprep.Loader(trio[0], 4, columns=["txt"], shuffle=shuffle, rank=rank, world_size=world)
-            seen |= {caption for _ in range(20) for batch in loader for caption in batch["txt"]}
-        assert [warning.filename for warning in caught] == [__file__]
+def test_with_every_sample_off_none_comes_twice_and_the_rest_sit_out(trio, shuffle, world, never):
+    options = {"columns": ["txt", "png"], "shuffle": shuffle, "every_sample": False, "world_size": world}
+    loaders, seen = [wdsprep.Loader(trio[0], 4, rank=rank, **options) for rank in range(world)], set()
+    for _ in range(20):
+        leftovers = loaders[0].leftovers
+        captions = [caption for loader in loaders for batch in loader for caption in batch["txt"]]
+        assert len(set(captions)) == len(captions) == 23 - leftovers
+        seen.update(captions)
     assert len(seen) == 23 - never
-
-
-def test_leaving_out_a_large_share_must_be_chosen(trio):
-    with pytest.raises(wdsprep.UsageError, match=r"^3 samples .* every_sample=True .* every_sample=False"):
-        wdsprep.Loader(trio[1], 4)
-    with pytest.warns(UserWarning, match="^3 samples"):
-        assert len(wdsprep.Loader(trio[1], 4, every_sample=False)) == 1
-
-
-def test_no_warning_where_every_sample_can_come(trio):
-    with warnings.catch_warnings(action="error"):
-        assert wdsprep.Loader(trio[1], 3).leftovers == 1
-        assert wdsprep.Loader(trio[0], 4, every_sample=True).leftovers == 0
 
 
 @pytest.fixture

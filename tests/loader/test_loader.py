@@ -12,9 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import wdsprep
+from wdsprep.loader.order.census import Census
 from wdsprep.loader.order.passes import Order
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*can never be drawn")
 
 EVERYTHING = {"draw": True, "flip": True, "caption_dropout": 0.3, "window": 2}
 counts = st.dictionaries(st.sampled_from(["8x8", "8x16", "16x8"]), st.integers(1, 30), min_size=1)
@@ -29,7 +28,7 @@ def same(first, second):
 
 @given(st.lists(counts, min_size=1, max_size=12), st.integers(1, 9), st.integers(1, 5), st.none() | st.integers(0, 9))
 def test_an_epoch_holds_every_full_batch_and_no_sample_twice(shards, batch_size, window, seed):
-    order = Order(shards, batch_size, window, None if seed is None else (seed, 0))
+    order = Order(Census(shards), batch_size, window, None if seed is None else (seed, 0))
     batches = [order.batch(number) for number in range(len(order))]
     picks = [(bucket, *pick) for bucket, batch in batches for pick in zip(batch.shards, batch.nths, strict=True)]
     assert all(len(batch) == batch_size for _, batch in batches)
@@ -40,7 +39,7 @@ def test_an_epoch_holds_every_full_batch_and_no_sample_twice(shards, batch_size,
 
 @given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 8), st.integers(0, 3))
 def test_ranks_get_equal_steps_and_share_nothing(rich, world, batch_size, window, seed):
-    options = {"columns": ["cls"], "world_size": world, "window": window, "seed": seed}
+    options = {"columns": ["cls"], "world_size": world, "window": window, "seed": seed}  # which makes one bucket
     loaders = [wdsprep.Loader(rich, batch_size, rank=rank, **options) for rank in range(world)]
     epochs = [list(loader) for loader in loaders]
     seen = [int(n) for epoch in epochs for batch in epoch for n in batch["cls"]]
@@ -65,7 +64,7 @@ dist.destroy_process_group()
     (leftovers, first), (_, second) = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     keys = [key for batch, _ in first + second for key in batch]
     assert len(first) == len(second) == 7
-    assert len(set(keys)) == len(keys) == 61 - leftovers
+    assert len(set(keys)) == 61 - leftovers
     assert all(sizes == sizes[:1] * 4 for _, sizes in first + second)
 
 
@@ -118,7 +117,8 @@ def test_flip_dropout_and_padding_keep_a_sample_together(rich):
 
 
 def test_a_draw_is_fresh_and_has_the_stored_moments(rich):
-    plain, drawing = (wdsprep.Loader(rich, 4, columns=["latent"], shuffle=False, draw=draw) for draw in (False, True))
+    options = {"columns": ["latent"], "shuffle": False, "keep_place": True}
+    plain, drawing = (wdsprep.Loader(rich, 4, draw=draw, **options) for draw in (False, True))
     noise = []
     for moments, drawn in zip(itertools.chain(plain, plain), itertools.chain(drawing, drawing), strict=True):
         mean, std = moments["latent"].chunk(2, 1)
@@ -134,7 +134,7 @@ def test_a_draw_is_fresh_and_has_the_stored_moments(rich):
     [
         ({"draw": True}, "vae.latent=moments"),
         ({"flip": True}, "image.flip"),
-        ({"rank": 0, "world_size": 2}, "lower batch_size"),
+        ({"rank": 0, "world_size": 2, "every_sample": False}, "lower batch_size"),
     ],
 )
 def test_what_the_dataset_cannot_give_is_refused(tmp_path, encode, options, message):

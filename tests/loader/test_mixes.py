@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import wdsprep
 from wdsprep.loader.order.mix import Mix
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*can never be drawn", "ignore:.*no class names")
+pytestmark = pytest.mark.filterwarnings("ignore:.*no class names")
 
 NO_VAE = {"vae": "none", "image.keep": "png"}
 
@@ -82,10 +82,10 @@ def test_bad_mixes_are_refused(trio):
         ({a: 1, b: float("nan")}, "above 0"),
         ({a: 1e-30, b: 1}, "never end"),
         ([a, f"{a}/"], "in the mix twice"),
-        ({a: 1, c: 1}, f"{c} has too few samples.*every_sample=True"),
+        ({a: 1, c: 1}, f"{c} has too few samples.*leave every_sample=False out"),
     ]:
         with pytest.raises(wdsprep.UsageError, match=message):
-            wdsprep.Loader(path, 5)
+            wdsprep.Loader(path, 5, every_sample=False)
 
 
 def test_latents_of_one_vae_mix_whatever_their_size_precision_and_folder(tmp_path, encode, vae_path):

@@ -8,8 +8,6 @@ import servers
 
 import wdsprep
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*can never be drawn")
-
 
 def keys(loader):
     return [batch["key"] for batch in loader]

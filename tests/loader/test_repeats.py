@@ -58,7 +58,7 @@ def test_an_epoch_that_other_ranks_finish_shows_each_sample_as_often_as_it_repea
 ):
     def loaders(world_size):
         options = {"every_sample": True, "window": window, "shuffle": shuffle, "world_size": world_size}
-        return [wdsprep.Loader(out, batch_size, rank=rank, **options) for rank in range(world_size)]
+        return [wdsprep.Loader(out, batch_size, rank=rank, keep_place=True, **options) for rank in range(world_size)]
 
     first, batches = loaders(before), []
     for loader in first:
@@ -71,7 +71,7 @@ def test_an_epoch_that_other_ranks_finish_shows_each_sample_as_often_as_it_repea
 
 def test_resuming_gives_the_very_batches_and_reads_no_shard(out, tmp_path):
     loader = wdsprep.Loader(out, 3, seed=4)
-    assert (len(loader), loader.leftovers) == (10, 3)  # 25 and 8 showings
+    assert len(loader) == 10  # 25 and 8 showings
     batches = iter(loader)
     next(batches), next(batches)
     state, rest = loader.state_dict(), [batch["key"] for batch in batches]
@@ -84,7 +84,7 @@ def test_resuming_gives_the_very_batches_and_reads_no_shard(out, tmp_path):
 
 def test_validation_can_count_each_sample_once(out):
     once = wdsprep.Loader(out, 4, every_sample=True, repeats=False)
-    assert shown(once) == dict.fromkeys(EXPECTED, 1)
+    assert shown(once) == shown(wdsprep.Loader(out, 4, shuffle=False)) == dict.fromkeys(EXPECTED, 1)
     with pytest.raises(wdsprep.UsageError, match="the state has another repeats"):
         wdsprep.Loader(out, 4, every_sample=True).load_state_dict(once.state_dict())
 

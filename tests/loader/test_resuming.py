@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import wdsprep
 from wdsprep.loader.order.shares import Leg, Shares
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*can never be drawn", "ignore:.*no class names")
+pytestmark = pytest.mark.filterwarnings("ignore:.*no class names")
 
 worlds = st.integers(1, 4)
 
@@ -56,7 +56,7 @@ class Run:
 
 def describe(batch, batch_size):
     assert len(batch["txt"]) == batch_size
-    assert len({tuple(record["size"]) for record in batch["json"]}) == 1
+    assert len(batch["png"]) == batch_size
     repeated = batch["repeated"].tolist() if "repeated" in batch else [False] * batch_size
     return list(zip(batch["txt"], batch["flipped"].tolist(), batch["cls"].tolist(), repeated, strict=True))
 
@@ -74,7 +74,7 @@ def test_stopping_at_every_step_twice(trio, kind, every_sample, batch_size, shuf
     path = {"one": a, "by size": [b, c, a], "by weight": {a: 3, c: 1 + seed % 2}}[kind]
     stored = {caption for each in ([a] if kind == "one" else path) for caption in kit.captions(each)}
     options = {"batch_size": batch_size, "shuffle": shuffle, "window": window, "seed": seed}
-    options |= {"every_sample": every_sample, "columns": ["txt", "cls", "json"]}
+    options |= {"every_sample": every_sample, "columns": ["txt", "cls", "png"]}
     options |= {"flip": True, "label_dropout": 0.3, "num_classes": 5}
     assume(old != new)
     whole = Run(path, options, 1).seen()  # a single rank leaves no batch out
@@ -107,7 +107,7 @@ def test_the_epoch_after_a_change_is_an_ordinary_one(trio):
     resumed, fresh = (wdsprep.Loader(trio[0], 2, rank=2, world_size=3, workers=workers) for workers in (2, 0))
     resumed.load_state_dict(old.state_dict())
     assert len(resumed) == len(fresh) == 3
-    assert len(list(resumed)) == (10 - 2) // 3
+    assert len(list(resumed)) == (2 * len(old) - 2) // 3
     fresh.set_epoch(1)
     assert resumed.state_dict() == fresh.state_dict()
     assert [batch["key"] for batch in resumed] == [batch["key"] for batch in fresh]
@@ -127,6 +127,11 @@ def test_a_pickled_loader_keeps_its_place(trio):
         ({"step": 99}, "damaged.*99 of 10 steps"),
         ({"step": 1, "earlier": [[0, 1]]}, "damaged"),
         ({"window": None}, "damaged"),
+        ({"rule": "new"}, "damaged"),
+        ({"rosters": [[["image"], "", [[0, "AAAA"]], []]]}, "damaged"),
+        ({"rosters": [[["image"], "", [[9, ""]], []]]}, "damaged"),
+        ({"drops": [1]}, "after a drop that .* has not had"),
+        ({"version": 3}, "a newer wdsprep"),
     ],
 )
 def test_a_state_that_does_not_fit_is_refused(trio, change, message):

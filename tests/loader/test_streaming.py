@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import wdsprep
+from wdsprep.loader.order.census import Census
 from wdsprep.loader.order.passes import Order
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*can never be drawn", "ignore:.*no class names")
+pytestmark = pytest.mark.filterwarnings("ignore:.*no class names")
 
 counts = st.dictionaries(st.sampled_from(["8x8", "8x16"]), st.integers(1, 30), min_size=1)
 
@@ -43,7 +44,7 @@ def hold_downloads(site, send_range=lambda request, data: request.serve(data)):
 
 @given(st.lists(counts, min_size=1, max_size=9), st.integers(1, 9), st.integers(1, 4), st.data())
 def test_without_shuffling_just_the_shards_of_a_ranks_batches_are_expected(shards, batch_size, window, data):
-    order = Order(shards, batch_size, window, None)
+    order = Order(Census(shards), batch_size, window, None)
     numbers = range(*sorted(data.draw(st.tuples(*[st.integers(0, len(order))] * 2))))
     batches = [order.batch(number)[1] for number in numbers]
     needed = {shard for picks in batches for shard in set(picks.shards) - picks.strays}

@@ -14,7 +14,7 @@ import wdsprep
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:.*can never be drawn", "ignore:Checkpoint directory", "ignore:.*__len__"),
+    pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore:.*__len__"),
 ]
 
 PROGRAMS = Path(__file__).parent / "programs"

@@ -17,7 +17,7 @@ import wdsprep
 from wdsprep import Loader, UsageError
 from wdsprep.loader.collate.choices import Choices, Draws
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*can never be drawn", "ignore:.*no class names")
+pytestmark = pytest.mark.filterwarnings("ignore:.*no class names")
 
 TEXTS = ["txt", "caption_1.txt", "caption_2.txt"]
 SUFFIXES = ["", "_1", "_2"]
@@ -225,11 +225,67 @@ def test_a_state_repeats_the_draws_on_any_number_of_ranks(faceted, view, old, ne
         assert sorted(before + contents(itertools.chain(*resumed))) == whole
 
 
-def test_a_state_needs_views_that_group_the_samples_alike(faceted):
-    state = Loader(faceted, 2, columns=["latent"]).state_dict()
-    Loader(faceted, 2, columns=["latent", "mask_weights"], view="control").load_state_dict(state)
-    with pytest.raises(UsageError, match=r"another bucketing .*now by the sizes of \[hi\]"):
-        Loader(faceted, 2, columns=["latent"], view="hi").load_state_dict(state)
+def test_only_the_views_that_are_read_decide_the_buckets(faceted):
+    sizes = Counter(x["hi_latent"].shape for x in stored(faceted).values())
+    by_hi = Loader(faceted, 5, columns=["hi_latent", "txt", "json"], every_sample=True)
+    assert len(by_hi) == sum(-(-count // 5) for count in sizes.values())
+    assert all(torch.is_tensor(batch["hi_latent"]) for batch in by_hi)
+    for columns in (["txt", "t_hidden", "json"], ["small_latent"]):
+        (batch,) = Loader(faceted, 24, columns=columns)
+        assert len(set(batch["key"])) == 24
+
+
+def test_a_state_goes_on_with_the_unseen_samples_in_another_view(faceted):
+    first = Loader(faceted, 2, columns=["latent"], every_sample=True)
+    before, state = list(itertools.islice(first, 5)), first.state_dict()
+    alike = Loader(faceted, 2, columns=["latent", "mask_weights"], view="control", every_sample=True)
+    other = Loader(faceted, 2, columns=["latent"], view="hi", every_sample=True)
+    for loader in (alike, other):
+        loader.load_state_dict(state)
+    assert [batch["key"] for batch in alike] == [batch["key"] for batch in first]
+    rest = list(other)
+    assert all(torch.is_tensor(batch["latent"]) for batch in rest)
+    assert sorted(x["key"] for x in each_sample(before + rest) if not x["repeated"]) == sorted(stored(faceted))
+
+
+@pytest.mark.parametrize(
+    ("view", "shares"), [([None, "hi", "small"], [1 / 3] * 3), ({"hi": 3, None: 1}, [0.75, 0.25]), (["hi"], [1])]
+)
+def test_each_step_is_drawn_in_one_of_several_views(faceted, view, shares):
+    raw, names = stored(faceted), [f"{name}_latent" if name else "latent" for name in view]
+    options = {"view": view, "columns": ["latent", "txt"], "flip": True, "world_size": 2}
+    ranks, drawn = [Loader(faceted, 2, rank=rank, **options) for rank in range(2)], Counter()
+    for step in (step for _ in range(10) for step in zip(*ranks, strict=True)):
+        (place,) = {int(sample["view"]) for sample in each_sample(step)}
+        drawn[place] += 1
+        for sample in each_sample(step):
+            expected = values(raw[sample["key"]], names[place] + "_flip" * bool(sample["flipped"]))
+            np.testing.assert_allclose(sample["latent"], expected, atol=1e-6)
+    assert [drawn[at] for at in range(len(view))] == pytest.approx([drawn.total() * x for x in shares], abs=2)
+
+    next(iter(ranks[1]))
+    resumed = Loader(faceted, 2, rank=1, workers=1, **options)
+    resumed.load_state_dict(ranks[1].state_dict())
+    assert plain(resumed) == plain(ranks[1])
+
+
+def test_several_sizes_are_views_and_each_comes_with_its_own_mask_and_control(tmp_path, cli, vae_path):
+    for n, size in enumerate([(64, 64), (96, 48)] * 2):
+        mask = kit.saved(kit.picture(n, size).convert("L"), "PNG")
+        files = {f"{n}.jpg": kit.jpeg(n, size), f"{n}.source.jpg": kit.jpeg(9 + n, size), f"{n}.mask.png": mask}
+        kit.write_files(tmp_path / "in", files)
+    fields = ["views.control.file=source.jpg", "views.mask.file=mask.png", "views.mask.store=weights"]
+    flags = [word for field in (*fields, "image.buckets.step=8") for word in ("--set", field)]
+    cli("encode", tmp_path / "in", "--vae", vae_path, "--size", "32,16,48", *flags, "--out", out := tmp_path / "out")
+    raw, loader, widths = stored(out), Loader(out, 2, view=[None, "mid", "hi"]), set()
+    assert sorted(loader.columns) == ["control_latent", "json", "latent", "mask_weights"]
+    for sample in each_sample(batch for _ in range(4) for batch in loader):
+        prefix = ["", "mid_", "hi_"][sample["view"]]
+        for name in ("latent", "control_latent", "mask_weights"):
+            np.testing.assert_array_equal(sample[name], raw[sample["key"]][prefix + name])
+            assert sample[name].shape[1:] == sample["latent"].shape[1:]
+        widths.add((prefix, sample["latent"].shape[1:]))
+    assert widths >= {("", (2, 2)), ("mid_", (4, 4)), ("hi_", (6, 6))}
 
 
 @pytest.mark.parametrize(
@@ -237,6 +293,11 @@ def test_a_state_needs_views_that_group_the_samples_alike(faceted):
     [
         ({"view": "high"}, "no latents of that view; it has those of: image, hi, small, control"),
         ({"view": "mask"}, "no latents of that view"),
+        ({"view": [None, "high"]}, "no latents of that view"),
+        ({"view": [None, "hi"]}, "control_latent lies on the main image.*wdsprep add .* views.hi_control.size=40x40"),
+        ({"view": [None, "image"]}, "names image twice"),
+        ({"view": {"hi": 0}}, "above 0, not 0; to leave a view out"),
+        *[({"view": view}, "view is a name, a list") for view in ([], 512, [512, 1024], {"hi"})],
         ({"view": "hi", "columns": ["txt"]}, "add latent to columns"),
         ({"caption_weights": [1, 1]}, "it has 2, and .* stores 3"),
         ({"caption_weights": [1, 1, 1], "columns": ["latent"]}, "needs a caption or a text encoding"),

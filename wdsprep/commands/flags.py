@@ -25,7 +25,7 @@ AcceptDamaged = Annotated[bool, Option("--accept-damaged", help="Finish although
 Update = Annotated[bool, Option("--update", help="Encode again what has changed, and drop what is gone.")]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
 Model = Annotated[str | None, Option(metavar="PIPELINE", help="Store what this pipeline or checkpoint trains on.")]
-Size = Annotated[str | None, Option(metavar="N|WxH", help="The output size in pixels.")]
+Size = Annotated[str | None, Option(metavar="N|WxH", help="The output size in pixels, or several: 512,1024.")]
 Vae = Annotated[str | None, Option(metavar="MODEL|none", help="A Hub name, a folder or a file.")]
 Text = Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A text encoder. Repeatable.")]
 Vision = Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A vision encoder. Repeatable.")]

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +11,16 @@ import torch
 from wdsprep.loader.collate.batches import BatchReader, Collator
 from wdsprep.loader.dataset import as_tensor
 from wdsprep.loader.order.passes import Order
-from wdsprep.loader.order.schedule import EpochSchedule
-from wdsprep.loader.order.shares import Shares
+from wdsprep.loader.order.shares import Place, Turn
+from wdsprep.loader.order.views import ViewMix
 from wdsprep.loader.samples import Samples
+from wdsprep.loader.stage import Stage
+from wdsprep.loader.trainers import Seat
 
 if TYPE_CHECKING:
     from wdsprep.loader.streaming import Stream
+
+Batch = dict[str, Any]
 
 
 class Streams:
@@ -29,12 +33,12 @@ class Streams:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_streams": {}}
 
-    def get(self, dataset: int, samples: Samples, room: int) -> "Stream":
+    def get(self, dataset: int, samples: Samples, names: set[str], room: int) -> "Stream":
         key = os.getpid(), dataset
         if key not in self._streams:
             from wdsprep.loader.streaming import Stream  # a local dataset needs no network library
 
-            self._streams[key] = Stream(samples, room, self._workers, self._shuffle)
+            self._streams[key] = Stream(samples, names, room, self._workers, self._shuffle)
         return self._streams[key]
 
     def in_use(self) -> list["Stream"]:
@@ -45,58 +49,98 @@ class Streams:
 class BatchMaking:
     """How the batches are read and collated. It is the same for every epoch."""
 
-    collators: Sequence[Collator]  # one for each dataset
-    samples: Sequence[Samples]  # likewise
+    collators: Sequence[Sequence[Collator]]  # by dataset and view
+    views: ViewMix
+    partners: Sequence[Stage]  # one for each dataset after the first, if they are paired with it
     streams: Streams
     workers: int
     is_mix: bool
+    marks_fillers: bool
 
 
-class Epoch(torch.utils.data.Dataset[dict[str, Any]]):
+def stored_names(collators: Sequence[Collator]) -> set[str]:
+    """All the columns that a batch of their dataset may read."""
+    return {name for collator in collators for name in collator.stored_names}
+
+
+class _Lap(NamedTuple):
+    """The pass over a dataset that a rank is in."""
+
+    order: Order
+    numbers: range  # of its batches, among the dataset's
+
+
+class Epoch(torch.utils.data.Dataset[Any]):
     """Any batch by its step, so the number of workers cannot matter. `room` is each dataset's part of the cache."""
 
-    def __init__(
-        self,
-        schedule: EpochSchedule,
-        making: BatchMaking,
-        epoch: int,
-        shares: Shares,
-        rank: int,
-        window: int,
-        room: int,
-    ) -> None:
-        self._schedule, self._making, self._epoch, self._shares = schedule, making, epoch, shares
-        self._rank, self._window, self._room = rank, window, room
-        self._mix = schedule.mix(epoch)
-        self._orders: dict[int, tuple[int, Order]] = {}  # each dataset's current lap, and its order
+    def __init__(self, making: BatchMaking, stage: Stage, place: Place, seat: Seat, window: int, room: int) -> None:
+        self._making, self._stage, self._rank, self._window, self._room = making, stage, seat.rank, window, room
+        self._plan = stage.schedule.plan(place, seat.world_size)
+        self._shares = stage.schedule.shares(place, seat.world_size)
+        self.steps = self._shares.steps
+        self._samples = [*stage.samples, *(partner.samples[0] for partner in making.partners)]
+        self._earlier_epochs = 0 if stage.settings.same_draws else place.epoch
+        self._laps: dict[int, _Lap] = {}  # by dataset
 
-    def _order(self, dataset: int, lap: int) -> Order:
-        if dataset not in self._orders or self._orders[dataset][0] != lap:
-            self._orders[dataset] = lap, self._schedule.order(self._epoch, dataset, lap, self._window)
-        return self._orders[dataset][1]
+    def _own_lap(self, dataset: int, number: int) -> _Lap:
+        if dataset not in self._laps or number not in self._laps[dataset].numbers:
+            laps = self._plan.laps[dataset]
+            lap = laps.lap_of(number)
+            order, start = self._plan.order(dataset, lap, self._window), laps.start_of(lap)
+            self._laps[dataset] = _Lap(order, range(start, start + len(order)))
+        return self._laps[dataset]
 
-    def _reader(self, dataset: int, order: Order, run: range, first: int) -> BatchReader:
-        """`run` numbers batches in the epoch, and `first` is the number in `order` of the first of them."""
-        samples = self._making.samples[dataset]
+    def _partners_lap(self, dataset: int, number: int) -> _Lap:
+        """A partner goes through epochs of its own, at whatever pace the first dataset asks for batches."""
+        if dataset not in self._laps or number not in self._laps[dataset].numbers:
+            schedule = self._making.partners[dataset - 1].schedule
+            epoch, within = divmod(number, schedule.steps(1))
+            plan = schedule.plan(Place(epoch), 1)
+            lap = plan.laps[0].lap_of(within)
+            order, start = plan.order(0, lap, self._window), number - within + plan.laps[0].start_of(lap)
+            self._laps[dataset] = _Lap(order, range(start, start + len(order)))
+        return self._laps[dataset]
+
+    def _reader(self, dataset: int, lap: _Lap, numbers: range) -> BatchReader:
+        samples = self._samples[dataset]
         if not samples.reader.files.is_remote:
             return samples.read_batch
-        count = self._mix.given_before(run.stop, dataset) - self._mix.given_before(run.start, dataset)
-        stream = self._making.streams.get(dataset, samples, self._room)
-        stream.expect(order, range(first, min(first + count, len(order))))
+        stream = self._making.streams.get(dataset, samples, stored_names(self._making.collators[dataset]), self._room)
+        start = lap.numbers.start
+        stream.expect(samples, lap.order, range(numbers.start - start, min(numbers.stop, lap.numbers.stop) - start))
         return stream.read_batch
 
-    def __getitem__(self, step: int) -> dict[str, Any]:
-        run, is_filler = self._shares.turn(self._rank, step)
-        dataset = self._mix.dataset_of(run.start)
-        lap, number = divmod(self._mix.given_before(run.start, dataset), self._schedule.batches[dataset])
-        order = self._order(dataset, lap)
-        bucket, picks = order.batch(number)
-
-        read = self._reader(dataset, order, run, number)
-        seed = self._schedule.draws_seed(self._epoch, run.start)
-        batch = self._making.collators[dataset](read, bucket, picks, seed)
-        if self._making.is_mix:
+    def _batch(self, dataset: int, lap: _Lap, numbers: range, view: int, turn: Turn) -> Batch:
+        """The first of `numbers`, which are the dataset's batches that this rank takes next."""
+        making = self._making
+        bucket, picks = lap.order.batch(numbers.start - lap.numbers.start)
+        seed = self._stage.settings.draws_seed(self._plan.epoch, turn.run.start, dataset if making.partners else 0)
+        batch = making.collators[dataset][view](self._reader(dataset, lap, numbers), bucket, picks, seed)
+        if making.is_mix:
             batch["dataset"] = np.full(len(picks), dataset, np.int64)
-        if self._schedule.settings.every_sample:
-            batch["repeated"] = (np.arange(len(picks)) >= len(picks) - picks.fillers) | is_filler
+        if making.views.is_mix:
+            batch["view"] = np.full(len(picks), view, np.int64)
+        if making.marks_fillers:
+            batch["repeated"] = (np.arange(len(picks)) >= len(picks) - picks.fillers) | turn.is_filler
         return {name: as_tensor(value) for name, value in batch.items()}
+
+    def _view_at(self, step: int, turn: Turn) -> int:
+        """In training, all ranks have one size at a step, so none waits. A validation's do not depend on the ranks."""
+        if self._stage.settings.shuffle:
+            return self._making.views.at(self._earlier_epochs * self.steps + step)
+        return self._making.views.at(self._earlier_epochs * self._plan.batches + turn.run.start)
+
+    def _partners_batches(self, view: int, turn: Turn) -> list[Batch]:
+        before = self._earlier_epochs * self._plan.batches + self._stage.settings.before
+        numbers = range(before + turn.run.start, before + turn.run.stop)
+        datasets = range(1, len(self._samples))
+        return [self._batch(x, self._partners_lap(x, numbers.start), numbers, view, turn) for x in datasets]
+
+    def __getitem__(self, step: int) -> Batch | list[Batch]:
+        turn = self._shares.turn(self._rank, step)
+        dataset, view = self._plan.mix.dataset_of(turn.run.start), self._view_at(step, turn)
+        numbers = self._plan.numbers_in(dataset, turn.run)
+        batch = self._batch(dataset, self._own_lap(dataset, numbers.start), numbers, view, turn)
+        if self._making.partners:
+            return [batch, *self._partners_batches(view, turn)]
+        return batch

@@ -1,7 +1,6 @@
 """Batches for training: one bucket each, as many on every rank, and resumable at any step."""
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,20 +11,19 @@ from wdsprep.dataset.opening import open_files
 from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
 from wdsprep.loader.arguments import whole_number
-from wdsprep.loader.collate.batches import Collator
 from wdsprep.loader.collate.choices import Choices, parse_caption_weights
-from wdsprep.loader.collate.naming import name_columns
-from wdsprep.loader.collate.selection import count_captions, views_in
+from wdsprep.loader.collators import count_classes, deciding_views, make_collators, refuse_taken_names
 from wdsprep.loader.dataset import Opened
-from wdsprep.loader.epoch import BatchMaking, Epoch, Streams
-from wdsprep.loader.mixing import check_mix, widened_dtypes
+from wdsprep.loader.epoch import BatchMaking, Epoch, Streams, stored_names
 from wdsprep.loader.order.bucketing import Bucketing
 from wdsprep.loader.order.mix import Locations, is_mix, parse_mix
 from wdsprep.loader.order.passes import MAX_WINDOW_SHARDS
-from wdsprep.loader.order.schedule import EpochSchedule, Settings
+from wdsprep.loader.order.schedule import Rule, Settings
 from wdsprep.loader.order.shares import Leg, Place
-from wdsprep.loader.samples import Samples
-from wdsprep.loader.states import from_state, to_state
+from wdsprep.loader.order.views import ViewMix, Views
+from wdsprep.loader.rosters.choosing import choose
+from wdsprep.loader.stage import Stage
+from wdsprep.loader.states import Terms, from_state, to_state
 from wdsprep.loader.trainers import (
     Seat,
     find_seat,
@@ -34,11 +32,9 @@ from wdsprep.loader.trainers import (
     seat_in_process_group,
 )
 from wdsprep.processes import unchanged
-from wdsprep.records import MAIN
 
 _WINDOW_SAMPLES = 2_000_000
 _RANKS_PER_CACHE = 8
-_MOST_LEFT_OUT = 0.1  # the share of the samples that may never be drawn, unless the user has chosen that
 
 
 def _cache_room(readers: Sequence[Reader], world_size: int) -> int:
@@ -59,48 +55,15 @@ def _default_window(readers: Sequence[Reader], world_size: int) -> int:
     return max(1, window)
 
 
-def _count_classes(reader: Reader, num_classes: int | None) -> int:
-    named = len(reader.manifest.classes)
-    if num_classes is None:
-        return named
-    if whole_number("num_classes", num_classes, 0) < max(1, named):
-        raise UsageError(f"num_classes is {num_classes}, and must be at least {max(1, named)} for {reader.url}")
-    return num_classes
+def _rule_for(every_sample: bool | None, shuffle: bool) -> Rule:
+    if every_sample is None:
+        return Rule.FAIR if shuffle else Rule.FILL
+    return Rule.FILL if every_sample else Rule.TRIM
 
 
-def _check_caption_weights(readers: Sequence[Reader], weights: Sequence[float]) -> None:
-    """In a mix, a dataset may have fewer captions than another. The rest count as missing."""
-    fullest = max(readers, key=count_captions)
-    if weights and len(weights) != count_captions(fullest):
-        raise UsageError(
-            f"caption_weights needs a weight for each caption; it has {len(weights)}, and {fullest.url} stores "
-            f"{count_captions(fullest)} for each sample"
-        )
-
-
-def _refuse_taken_names(columns: Sequence[str], added: Mapping[str, bool]) -> None:
-    """A plug-in's column may have the name of something that the Loader adds."""
-    for name in columns:
-        if added.get(name):
-            raise UsageError(
-                f"the Loader adds {name} to each batch, and a column has that name; leave it out of columns"
-            )
-
-
-def _make_collators(readers: Sequence[Reader], names: Sequence[Mapping[str, str]], choices: Choices) -> list[Collator]:
-    check_mix(readers, names)
-    _check_caption_weights(readers, choices.caption_weights)
-    widened = widened_dtypes(readers, list(names[0].values()))
-    return [Collator(reader, names[0], choices, widened) for reader in readers]
-
-
-def _samples_for(collator: Collator, stored: Sequence[str], view: str | None, repeats: bool) -> Samples:
-    """Samples may share a batch if they agree in the size of each view among the `stored` columns."""
-    reader = collator.reader
-    views = views_in([reader.columns[name] for name in stored])
-    if view is None:
-        views.append(MAIN)
-    return Samples(reader, Bucketing.for_views(reader.manifest, views, repeats), collator.stored_names)
+def _check_pairing(path: Locations) -> None:
+    if not is_mix(path) or isinstance(path, Mapping) or len(path) < 2:  # type: ignore[arg-type]
+        raise UsageError('paired=True takes a list of datasets with no weights, such as ["subject", "regularisation"]')
 
 
 class _Sampler:
@@ -110,18 +73,23 @@ class _Sampler:
         self.set_epoch = loader._follow_trainer
 
 
-class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
+class Loader(Opened, torch.utils.data.IterableDataset[Any]):
     """Iterate over it once per epoch. `batch_size` is per rank.
 
-    Every rank gets `len(loader)` full batches. An epoch shows a sample once, or as often as its `repeats` say, but
-    `leftovers` samples sit it out. Rank and world size come from torch.distributed or torchrun unless they are given.
+    Every rank gets `len(loader)` full batches. An epoch shows a sample about once, or as often as its `repeats` say.
+    Those that fill no batch take turns, so over the epochs all come equally often. Rank and world size come from
+    torch.distributed or torchrun unless they are given.
 
     `path` may be a list of datasets, which are mixed by size, or a dict of datasets and their weights. A mix adds
     `dataset`. An epoch of a mix by weight lasts until all datasets are read, so some are read more than once.
 
-    view             that view's latents come as `latent`
+    where            only the samples that meet these conditions, such as "aesthetic >= 5"
+    view             that view's latents come as `latent`; a list or a dict of weights mixes several, and adds `view`
     caption_weights  one caption is drawn for each sample, and comes under the plain names; adds `caption_index`
-    every_sample     no leftovers: short batches are filled with other batches' samples; adds `repeated`
+    paired           each step gives a batch of every dataset in the list; an epoch is one pass over the first
+    shuffle          if False, it is a validation loop: each loop has every sample once, with the same draws
+    every_sample     each epoch has every sample, and fillers make short batches whole; adds `repeated`.
+                     If False, no sample comes twice, and those that fill no batch are left out
     repeats          if False, an epoch shows each sample once, whatever its stored `repeats` say
     keep_place       after `break`, the next loop goes on with the next batch; if False, it starts the epoch again
     draw             a fresh latent from the stored moments
@@ -140,13 +108,14 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         batch_size: int,
         *,
         columns: Sequence[str] | None = None,
-        view: str | None = None,
+        view: Views = None,
         caption_weights: Sequence[float] | None = None,
+        paired: bool = False,
         shuffle: bool = True,
         seed: int = 0,
         every_sample: bool | None = None,
-        repeats: bool = True,
-        keep_place: bool = True,
+        repeats: bool | None = None,
+        keep_place: bool | None = None,
         workers: int = 0,
         pin_memory: bool = False,
         rank: int | None = None,
@@ -161,65 +130,81 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
-        settings = Settings(
-            whole_number("batch_size", batch_size, 1), bool(shuffle), whole_number("seed", seed, 0), bool(every_sample)
-        )
-        workers = whole_number("workers", workers, 0)
+        batch_size, seed = whole_number("batch_size", batch_size, 1), whole_number("seed", seed, 0)
+        workers, shuffle = whole_number("workers", workers, 0), bool(shuffle)
         if window is not None:
             window = whole_number("window", window, 1)
-        locations, shares = parse_mix(path)
+        self._keep_place = shuffle if keep_place is None else bool(keep_place)
+        rule, validates = _rule_for(every_sample, shuffle), not (shuffle or self._keep_place)
+        repeats = not validates if repeats is None else bool(repeats)
+        settings = Settings(batch_size, shuffle, seed, rule, same_draws=validates)
+        (locations, shares), views, conditions = parse_mix(path), ViewMix(view), list[str]()
+        if paired:
+            _check_pairing(path)
         max_open = max(2, MAX_OPEN // len(locations))
         super().__init__([open_files(each, cache_dir, cache_bytes, max_open) for each in locations], None)
         readers, seat = self._readers, find_seat(rank, world_size)
 
-        classes, weights = _count_classes(self._reader, num_classes), parse_caption_weights(caption_weights)
-        choices = Choices(draw, flip, caption_dropout, label_dropout, classes, pad, view, weights)
-        names = [name_columns(reader, columns, choices) for reader in readers]
-        self.columns = list(names[0])
-        added = {"dataset": is_mix(path), "repeated": bool(every_sample), "caption_index": bool(weights)}
-        _refuse_taken_names(self.columns, added)
-        collators = _make_collators(readers, names, choices)
-        samples = [_samples_for(collator, list(names[0].values()), view, bool(repeats)) for collator in collators]
-        self._making = BatchMaking(collators, samples, Streams(workers, shuffle), workers, is_mix(path))
-        self._schedule = EpochSchedule([x.manifest for x in readers], [x.bucketing for x in samples], shares, settings)
-        self._keep_place, self._pin_memory = keep_place, pin_memory
+        classes, weights = count_classes(self._reader, num_classes), parse_caption_weights(caption_weights)
+        choices = Choices(draw, flip, caption_dropout, label_dropout, classes, pad, None, weights)
+        self.columns, collators = make_collators(readers, columns, choices, views)
+        fills = rule is Rule.FILL
+        added = {"dataset": is_mix(path), "view": views.is_mix, "repeated": fills, "caption_index": bool(weights)}
+        refuse_taken_names(self.columns, added)
+
+        self._rosters = []
+        for reader, own in zip(readers, collators, strict=True):
+            names = stored_names(own)
+            bucketing = Bucketing.for_views(reader.manifest, deciding_views(reader, names))
+            self._rosters.append(choose(reader, bucketing, repeats, names, conditions))
+        leading = 1 if paired else len(readers)
+        self._usual = Stage(self._rosters[:leading], shares, settings)
+        partners = [Stage([roster], None, settings) for roster in self._rosters[leading:]]
+        self._making = BatchMaking(collators, views, partners, Streams(workers, shuffle), workers, is_mix(path), fills)
+        self._terms = Terms(
+            weights=[float(share) for share in shares] if shares else None,
+            paired=bool(paired),
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            every_sample=None if every_sample is None and not shuffle else fills,
+            repeats=repeats,
+            where=["".join(condition.split()) for condition in conditions],
+        )
+
+        self._pin_memory, self._seat_was_given = pin_memory, rank is not None
         self._chosen_window = window  # by the user, or by a state
-        self._seat_was_given, self._has_warned = rank is not None, False
-        self._may_leave_out = every_sample is not None or not shuffle
+        self._resumes = keep_place is None or self._keep_place  # whether a loop goes on from a state's place
         self._is_new = True  # it has given no batch, and has not been told where to start
         self._trainers_epoch: int | None = None
-        self._go_to(Place(0))
+        self._begin(0)
         self._take_seat(seat)
 
-    def _go_to(self, place: Place) -> None:
-        self._place = place
+    def _go_to(self, stage: Stage, place: Place) -> None:
+        self._stage, self._place = stage, place
+        self._is_loaded = False  # whether the place is a state's, from which no loop has begun
         self._has_given = False  # whether this process got a batch since
         self._used_up = False  # whether that was the epoch's last
 
+    def _begin(self, epoch: int) -> None:
+        self._go_to(self._usual, Place(epoch))
+
     def _take_seat(self, seat: Seat) -> None:
         self._check_enough_samples(seat.world_size)
-        self._seat, self._steps = seat, self._schedule.steps(seat.world_size)
+        self._seat, self._steps = seat, self._usual.schedule.steps(seat.world_size)
         self._default_window = _default_window(self._readers, seat.world_size)
-        never_drawn = self._schedule.never_drawn(seat.world_size)
-        if never_drawn > _MOST_LEFT_OUT * sum(x.manifest.samples for x in self._readers) and not self._may_leave_out:
-            raise UsageError(
-                f"{never_drawn:,} samples of {self._name} would never be drawn, because their buckets fill no batch. "
-                "Give every_sample=True to train on them, or every_sample=False to leave them out"
-            )
-        if never_drawn and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"{never_drawn:,} samples of {self._name} can never be drawn, because they fill no batch; "
-                "every_sample=True includes them",
-                stacklevel=3,
-            )
 
     def _check_enough_samples(self, world_size: int) -> None:
-        advice = f"a batch of {self._schedule.settings.batch_size}; lower batch_size, or give every_sample=True"
-        if not self._schedule.steps(world_size):
+        """Only `every_sample=False` can leave too few."""
+        schedule = self._usual.schedule
+        if schedule.settings.rule is not Rule.TRIM:
+            return
+        advice = f"a batch of {schedule.settings.batch_size}; lower batch_size, or leave every_sample=False out"
+        if not schedule.steps(world_size):
             raise UsageError(f"{self._name} has too few samples of one size to give {world_size} ranks {advice}")
-        for reader, batches in zip(self._readers, self._schedule.batches, strict=True):
-            if self._schedule.weights and not batches:
+        lengths = [*schedule.pass_lengths, *(partner.schedule.steps(1) for partner in self._making.partners)]
+        for reader, batches in zip(self._readers, lengths, strict=True):
+            if not batches and (schedule.weights or self._making.partners):
                 raise UsageError(f"{reader.url} has too few samples of one size for {advice}")
 
     def _current_seat(self) -> Seat:
@@ -249,7 +234,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
     @property
     def leftovers(self) -> int:
         """How many samples sit the current epoch out, over all ranks."""
-        return self._schedule.leftovers(self._place, self._current_seat().world_size)
+        return self._stage.schedule.leftovers(self._place, self._current_seat().world_size)
 
     @property
     def sampler(self) -> _Sampler:
@@ -260,21 +245,25 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         self._current_seat()
         return self._steps
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Any]:
         """The rest of the current epoch. When that is used up, `epoch` moves on."""
         refuse_second_sharding(self, self._current_seat().world_size)
         return self._loop()
 
-    def _find_start(self) -> Place:
-        if self._used_up:  # the caller took the last batch, and did not ask for another
-            return Place(self.epoch + 1)
-        if self._keep_place:
-            return self._place
-        if self._schedule.is_finished(self._place):
-            return Place(self.epoch + 1)
-        return Place(self.epoch)
+    @property
+    def _keeps_place(self) -> bool:
+        return self._keep_place or (self._is_loaded and self._resumes)
 
-    def _read(self, epoch: Epoch, steps: range) -> Iterable[dict[str, Any]]:
+    def _go_to_start(self) -> None:
+        """Of the loop that begins now."""
+        if self._used_up:  # the caller took the last batch, and did not ask for another
+            self._begin(self.epoch + 1)
+        elif self._keeps_place:
+            self._go_to(self._stage, self._place)
+        else:
+            self._begin(self.epoch + self._stage.schedule.is_finished(self._place))
+
+    def _read(self, epoch: Epoch, steps: range) -> Iterable[Any]:
         if not (self._making.workers or self._pin_memory):
             return (epoch[step] for step in steps)
         return torch.utils.data.DataLoader(
@@ -287,37 +276,34 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
             generator=torch.Generator(),  # or each epoch would take a number from the trainer's own stream
         )
 
-    def _loop(self) -> Iterator[dict[str, Any]]:
+    def _loop(self) -> Iterator[Any]:
         """Nothing is decided before the first batch is asked for, since Lightning sets the epoch only then."""
         refuse_repeating_wrappers(self)
-        rank, world_size = self._current_seat()
-        start = self._find_start()
-        self._go_to(start)
-        earlier, first = start.split(world_size)
-        shares = self._schedule.shares(start, world_size)
+        seat = self._current_seat()
+        self._go_to_start()
+        stage, start = self._stage, self._place
+        earlier, first = start.split(seat.world_size)
         for reader in self._readers:
             reader.in_use = self._window + 1
-        room = _cache_room(self._readers, world_size)
-        epoch = Epoch(self._schedule, self._making, start.epoch, shares, rank, self._window, room)
-        batches = self._read(epoch, range(first, shares.steps))
+        epoch = Epoch(self._making, stage, start, seat, self._window, _cache_room(self._readers, seat.world_size))
         try:
-            for steps, batch in enumerate(batches, first + 1):
-                self._place = Place(start.epoch, (*earlier, Leg(world_size, steps)))
-                self._is_new, self._has_given, self._used_up = False, True, steps == shares.steps
+            for steps, batch in enumerate(self._read(epoch, range(first, epoch.steps)), first + 1):
+                self._stage, self._place = stage, Place(start.epoch, (*earlier, Leg(seat.world_size, steps)))
+                self._is_new, self._has_given, self._used_up = False, True, steps == epoch.steps
                 yield batch
         finally:
             for stream in self._making.streams.in_use():
                 stream.pause()
-        self._go_to(Place(start.epoch + 1))
+        self._begin(start.epoch + 1)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. Naming the current one keeps the place in it."""
         epoch = whole_number("epoch", epoch, 0)
         self._is_new = False
-        if epoch == self.epoch and self._keep_place:
+        if epoch == self.epoch and self._keeps_place:
             self._used_up = False
         else:
-            self._go_to(Place(epoch))
+            self._begin(epoch)
 
     def _follow_trainer(self, epoch: int) -> None:
         """Unlike `set_epoch`, this never gives up the rest of an epoch.
@@ -326,21 +312,22 @@ class Loader(Opened, torch.utils.data.IterableDataset[dict[str, Any]]):
         trainer's epoch. And after a state from an epoch's last batch, it may begin the next epoch with no empty loop.
         A second loop in one of its epochs is a validation, from which the sanity check must take no batches.
         """
-        is_finished = self._schedule.is_finished(self._place)
+        is_finished = self._stage.schedule.is_finished(self._place)
         if self._is_new:
-            self._go_to(Place(epoch))
+            self._begin(epoch)
         elif is_finished and epoch > self.epoch:
-            self._go_to(Place(self.epoch + 1))
+            self._begin(self.epoch + 1)
         elif self._keep_place and self._has_given and not is_finished and epoch == self._trainers_epoch:
-            self._go_to(Place(self.epoch))
+            self._begin(self.epoch)
         self._trainers_epoch = epoch
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, and the same on every rank."""
-        return to_state(self._schedule, self._place, self._current_seat().world_size, self._window)
+        world_size = self._current_seat().world_size
+        return to_state(self._terms, self._rosters, self._stage, self._place, world_size, self._window)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go to the state's place. If it comes from another number of ranks, these share the rest of its epoch."""
-        place, self._chosen_window = from_state(self._schedule, state)
-        self._go_to(place)
-        self._is_new = False
+        """Go to the state's place. If the ranks or the dataset have changed, go on with the samples not yet seen."""
+        stage, place, window = from_state(self._terms, self._rosters, self._usual, state)
+        self._go_to(*stage.going_on(place, window, self._usual))
+        self._chosen_window, self._is_new, self._is_loaded = window, False, True

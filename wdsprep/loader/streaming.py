@@ -8,7 +8,7 @@ that are left over from an earlier window. That is never done on a server that h
 import logging
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
@@ -30,14 +30,15 @@ _log = logging.getLogger(__name__)
 
 
 class Stream:
-    """One process's reader of one dataset. `room` is its rank's part of the cache, in bytes."""
+    """One process's reader of one dataset. `names` are the columns, and `room` is its rank's bytes of the cache."""
 
-    def __init__(self, samples: Samples, room: int, workers: int, shuffle: bool) -> None:
+    def __init__(self, samples: Samples, names: Collection[str], room: int, workers: int, shuffle: bool) -> None:
         reader, files = samples.reader, samples.reader.files
         assert isinstance(files, CachedFiles)
         self._samples, self._entries, self._files, self._room = samples, reader.shards, files, room
         by_tar = columns_by_tar(reader.columns, reader.manifest.groups)
-        self._groups = [group for group, own in by_tar.items() if any(x.name in samples.names for x in own)]
+        self._groups = [group for group, own in by_tar.items() if any(x.name in names for x in own)]
+        self._names = names
         self._worker, self._workers = 0, max(1, workers)
         info = torch.utils.data.get_worker_info()
         if workers and info:
@@ -63,9 +64,9 @@ class Stream:
             fitting.append(shard)
         return fitting
 
-    def expect(self, order: Order, numbers: range) -> None:
+    def expect(self, samples: Samples, order: Order, numbers: range) -> None:
         """Says which batches this rank reads next. The first of them is about to be read."""
-        window = order.window_of(numbers.start)
+        self._samples, window = samples, order.window_of(numbers.start)
         if self._window == (order, window, numbers.stop):
             return
         self._window = order, window, numbers.stop
@@ -85,7 +86,9 @@ class Stream:
     def _fetch_indexes(self, shards: Iterable[int]) -> bool:
         """False if one of them must be rebuilt from its tar."""
         activity = f"fetching indexes from {self._files.url}"
-        tars = self._samples.unindexed(map(self._samples.reader.shard, shards))
+        tars = [
+            tar for x in shards for tar in self._samples.reader.shard(x).tars_for(self._names) if not tar.loaded_index
+        ]
         return all(in_parallel(TarReader.find_index, tars, _SMALL_REQUESTS, activity))
 
     def _wait_for(self, shards: Sequence[int]) -> None:

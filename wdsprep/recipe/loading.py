@@ -15,6 +15,7 @@ from wdsprep.dataset.migrations.views import defaults_to_keep
 from wdsprep.encoders.model_names import absolute_name
 from wdsprep.errors import UsageError
 from wdsprep.recipe import Recipe
+from wdsprep.recipe.several_sizes import expand_sizes
 from wdsprep.text import Decoder, unfenced
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("builtin").glob("*.yaml"))}
@@ -183,6 +184,7 @@ def load_recipe(
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         _assign(fields, path, value)
+    expand_sizes(fields)
     try:
         return Recipe.model_validate(fields)
     except ValidationError as error:

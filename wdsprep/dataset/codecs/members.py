@@ -114,5 +114,8 @@ def decode_columns(members: Mapping[str, Sequence[Fetched]], columns: Mapping[st
 
 
 def decode_sample(members: Mapping[str, bytes], columns: Mapping[str, Column]) -> dict[str, Any]:
-    values = decode_columns({name: [member] for name, member in members.items()}, columns)
-    return {name: column[0] for name, column in values.items()}
+    """A missing value is None."""
+    missing = [x for x, member in members.items() if not (member or columns[x].optional or columns[x].dtype == "text")]
+    values = decode_columns({name: [member] for name, member in members.items() if name not in missing}, columns)
+    nones = dict.fromkeys(name for name in missing if not columns[name].range_of)
+    return {name: column[0] for name, column in values.items()} | nones

@@ -1,7 +1,7 @@
 """What earlier releases stored of a finished dataset, as today's code expects it.
 
-Two things need no code. A shard of format 1 has no `index_digest` and no index, so it is indexed from its own bytes,
-like a shard whose index is lost. And a Loader's state has only gained fields, which it leaves out at their defaults.
+One thing needs no code. A shard of format 1 has no `index_digest` and no index, so it is indexed from its own bytes,
+like a shard whose index is lost.
 """
 
 from collections.abc import Mapping

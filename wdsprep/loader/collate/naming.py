@@ -1,11 +1,12 @@
 """Which stored columns a Loader reads, and the name that each has in a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from wdsprep.dataset.columns import Column, Role, with_role
 from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
 from wdsprep.loader.collate.choices import Choices
+from wdsprep.loader.collate.sizes import in_one_size
 from wdsprep.loader.dataset import choose_columns
 from wdsprep.records import MAIN
 
@@ -29,18 +30,24 @@ def _with_view(reader: Reader, stored: Sequence[str], view: str) -> dict[str, st
     return {renamed.get(name, name): name for name in stored if name not in replaced}
 
 
-def _offered(reader: Reader, choices: Choices) -> dict[str, str]:
+def _offered(reader: Reader, choices: Choices, mixed: Collection[str | None]) -> dict[str, str]:
     stored = choose_columns(reader, None)
     if choices.caption_weights:  # the other captions' columns are read in place of the first one's
         stored = [name for name in stored if not reader.columns[name].caption]
-    if choices.view is not None:
-        return _with_view(reader, stored, choices.view)
-    return {name: name for name in stored}
+    if choices.view is None:
+        return {name: name for name in stored}
+    names = _with_view(reader, stored, choices.view)
+    return in_one_size(reader, names, choices.view, mixed) if mixed else names
 
 
-def name_columns(reader: Reader, chosen: Sequence[str] | None, choices: Choices) -> dict[str, str]:
-    """From the names in a batch to the stored ones. `chosen` is the Loader's `columns`, and may use either."""
-    offered = _offered(reader, choices)
+def name_columns(
+    reader: Reader, chosen: Sequence[str] | None, choices: Choices, mixed: Collection[str | None] = ()
+) -> dict[str, str]:
+    """From the names in a batch to the stored ones. `chosen` is the Loader's `columns`, and may use either.
+
+    `mixed` has the views that take turns, if `choices.view` is one of several.
+    """
+    offered = _offered(reader, choices, mixed)
     if chosen is None:
         return {name: stored for name, stored in offered.items() if not reader.columns[stored].empty_of}
     if isinstance(chosen, str):

@@ -1,14 +1,27 @@
 """Which samples may share a batch: those that agree in the size of every view that is read, or all lack it."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from wdsprep.dataset.columns import sized_columns
-from wdsprep.dataset.manifest import Manifest, Shard
+from wdsprep.dataset.manifest import Gap, Manifest, Shard
 from wdsprep.records import MAIN
+
+_SIDE_BITS = 20
+
+
+def _all_sizes(manifest: Manifest) -> Iterable[str]:
+    if len(manifest.sized_views) == 1:
+        return manifest.buckets
+    return set().union(*(shard.view_buckets for shard in manifest.shards))
+
+
+def group_rows(labels: np.ndarray) -> list[np.ndarray]:
+    """The rows of each label, from 0 to the highest."""
+    order = np.argsort(labels.astype(np.min_scalar_type(labels.max())), kind="stable")
+    return np.split(order, np.bincount(labels).cumsum()[:-1])
 
 
 @dataclass(frozen=True)
@@ -17,30 +30,34 @@ class Bucketing:
 
     views: tuple[str, ...] = (MAIN,)
     places: tuple[int, ...] = (0,)
-    repeats: bool = True  # a sample is in its bucket as often as it repeats
 
     @classmethod
-    def for_views(cls, manifest: Manifest, read: Collection[str], repeats: bool = True) -> "Bucketing":
-        """The main view's buckets serve if they group the samples in the same way, so that a state fits both."""
-        stored = [MAIN, *(str(column.view) for column in sized_columns(manifest.columns.values()))]
-        places = tuple(place for place, view in enumerate(stored) if view in read)
-        own = cls(tuple(stored[place] for place in places), places, repeats)
-        found: Iterable[str] = manifest.buckets
-        if len(stored) > 1:
-            found = set().union(*(shard.view_buckets for shard in manifest.shards))
-        pairs = {(cls()._name(sizes), own._name(sizes)) for sizes in found}
-        is_one_to_one = len(pairs) == len(manifest.buckets) == len({name for _, name in pairs})
-        if is_one_to_one:
-            return cls(repeats=repeats)
+    def by(cls, manifest: Manifest, views: Sequence[str]) -> "Bucketing":
+        return cls(tuple(views), tuple(map(manifest.sized_views.index, views)))
+
+    @classmethod
+    def for_views(cls, manifest: Manifest, read: Collection[str]) -> "Bucketing":
+        """The main view's buckets serve if they group the samples in the same way, so that both give one order."""
+        own, main = cls.by(manifest, [view for view in manifest.sized_views if view in read]), cls()
+        if own == main or (main.serves(own, manifest) and own.serves(main, manifest)):
+            return main
         return own
+
+    def serves(self, wanted: "Bucketing", manifest: Manifest) -> bool:
+        """Whether the samples of each of its buckets may share a batch by the wanted rule too."""
+        pairs = {(self._name(sizes), wanted._name(sizes)) for sizes in _all_sizes(manifest)}
+        return len(pairs) == len(dict(pairs))
 
     def _name(self, sizes: str) -> str:
         each = sizes.split()
         return " ".join(each[place] for place in self.places)
 
-    def counts(self, shard: Shard) -> Mapping[str, int]:
-        """The shard's samples in each bucket."""
-        showings = shard.showings if self.repeats else {}
+    def bucket_of(self, gap: Gap) -> str:
+        return " ".join(gap.sizes[view] for view in self.views)
+
+    def counts(self, shard: Shard, repeats: bool) -> Mapping[str, int]:
+        """The shard's samples in each bucket. With `repeats`, each counts as often as it repeats."""
+        showings = shard.showings if repeats else {}
         if self.places == (0,) and not showings:
             return shard.buckets
         counts = Counter[str]()
@@ -48,11 +65,10 @@ class Bucketing:
             counts[self._name(sizes)] += count
         return counts
 
-    def rows(self, shard: Shard, sizes: np.ndarray, repeats: np.ndarray | None) -> dict[str, np.ndarray]:
-        """The rows of each of the shard's buckets, from the sizes and the repeats in its index."""
-        sizes = sizes[:, list(self.places)].reshape(len(sizes), -1)
-        sides = {name: [int(side) for side in name.replace("x", " ").split()] for name in self.counts(shard)}
-        rows = {name: np.flatnonzero((sizes == sides[name]).all(1)) for name in sides}
-        if repeats is None or not self.repeats:
-            return rows
-        return {name: np.repeat(own, repeats[own]) for name, own in rows.items()}
+    def rows(self, sizes: np.ndarray) -> dict[str, np.ndarray]:
+        """The rows of each of a shard's buckets, from the `[sample, view, side]` of its index."""
+        sizes, labels = sizes[:, list(self.places)], np.zeros(len(sizes), np.int64)
+        for widths, heights in sizes.transpose(1, 2, 0):
+            codes = (labels << _SIDE_BITS | widths) << _SIDE_BITS | heights
+            labels = np.searchsorted(np.unique(codes), codes)
+        return {" ".join(f"{w}x{h}" for w, h in sizes[rows[0]].tolist()): rows for rows in group_rows(labels)}

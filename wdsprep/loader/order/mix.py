@@ -8,7 +8,7 @@ import functools
 import math
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -37,20 +37,30 @@ def parse_mix(path: Locations) -> tuple[list[Location], list[Fraction] | None]:
         raise UsageError("the mix is empty; name at least one dataset")
     if not isinstance(path, Mapping):
         return list(path), None
-    for weight in path.values():
+    return list(path), as_shares(path.values(), "dataset")
+
+
+def as_shares(weights: Collection[Any], what: str) -> list[Fraction]:
+    for weight in weights:
         if not isinstance(weight, numbers.Real) or not 0 < float(weight) < math.inf:
-            raise UsageError(f"a weight must be a number above 0, not {weight!r}; to leave a dataset out, remove it")
-    weights = [Fraction(str(float(weight))) for weight in path.values()]  # as written, so 0.3 is three times 0.1
-    return list(path), [weight / sum(weights) for weight in weights]
+            raise UsageError(f"a weight must be a number above 0, not {weight!r}; to leave a {what} out, remove it")
+    exact = [Fraction(str(float(weight))) for weight in weights]  # as written, so 0.3 is three times 0.1
+    return [weight / sum(exact) for weight in exact]
 
 
-def quotas(batches: Sequence[int], shares: Sequence[Fraction] | None) -> list[int]:
-    """How many batches each dataset gives in an epoch: the fewest that have those shares and read all of each."""
-    if shares is None:
-        return list(batches)
-    total = max(count / share for count, share in zip(batches, shares, strict=True))
+def epoch_length(passes: Sequence[int | Fraction], shares: Sequence[Fraction]) -> Fraction:
+    """The fewest batches that have those shares and hold a pass over each dataset."""
+    total = max(batches / share for batches, share in zip(passes, shares, strict=True))
     if total > 2**62:
         raise UsageError("a weight is so small that the epoch would never end; raise it, or remove that dataset")
+    return total
+
+
+def quotas(passes: Sequence[int], shares: Sequence[Fraction] | None) -> list[int]:
+    """How many batches each dataset gives in an epoch."""
+    if shares is None:
+        return list(passes)
+    total = epoch_length(passes, shares)
     return [round(total * share) for share in shares]
 
 

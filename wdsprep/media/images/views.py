@@ -1,6 +1,7 @@
 """The recipe's `views`: more pictures of a sample, beside its main one."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StringConstraints, ValidationError, model_validator
@@ -34,6 +35,12 @@ def _usual_buckets(size: Size) -> BucketSpec | None:
     side = math.isqrt(math.prod(size))
     step = next((step for step in _STEPS if step * _STEPS_IN_A_SIDE <= side), _STEPS[-1])
     return BucketSpec(step=step) if step <= side else None
+
+
+def follows_main_size(view: Mapping[str, Any]) -> bool:
+    """Whether a view with these fields is a mask or another picture that may be cut just as the main image is."""
+    is_another = view.get("file") or view.get("store") == "weights"
+    return bool(is_another) and not view.get("size") and view.get("aligned") is not False
 
 
 class ViewSpec(Spec):

@@ -1,0 +1,38 @@
+"""Leaves out the samples that fail the Loader's conditions, or have no value in a column that it reads."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from wdsprep.dataset.reader import Reader
+from wdsprep.errors import UsageError
+from wdsprep.loader.order.bucketing import Bucketing
+from wdsprep.loader.rosters.indexes import with_indexes
+from wdsprep.loader.rosters.roster import Roster
+
+
+def _complete_rows(reader: Reader, names: Collection[str]) -> dict[int, np.ndarray]:
+    """Of the shards in which a sample lacks one of these columns."""
+    lacking = [number for number, shard in enumerate(reader.shards) if shard.missing.keys() & names]
+    masks = {}
+    for at in with_indexes(reader, lacking, names):
+        shard = reader.shard(lacking[at])
+        masks[lacking[at]] = np.all([shard.member_sizes(name) for name in shard.record.missing if name in names], 0)
+    return masks
+
+
+def _why_empty(reader: Reader, names: Collection[str]) -> str:
+    if lacking := [name for name in reader.manifest.missing if name in names]:
+        return f"no sample of {reader.url} has a value in {' and in '.join(lacking)}; leave it out of columns"
+    return f"{reader.url} has no samples"
+
+
+def choose(reader: Reader, bucketing: Bucketing, repeats: bool, names: Collection[str], where: Sequence[str]) -> Roster:
+    """`names` are the columns that are read."""
+    masks = _complete_rows(reader, names)
+    whole = Roster(reader, bucketing, repeats, {})
+    subset = {number: whole.showings(number) * mask for number, mask in masks.items()}
+    roster = Roster(reader, bucketing, repeats, subset) if subset else whole
+    if not roster.census:
+        raise UsageError(_why_empty(reader, names))
+    return roster
