@@ -16,7 +16,7 @@ SLOW_ROWS = (
     *("traffic", "kernels", "pacing", "writer", "still"),
     *("sizes", "recipes", "reuse", "commit", "start"),
     *("error", "join", "folder", "plan", "cluster", "growth", "reading", "export"),
-    *("measure", "remix", "near"),
+    *("measure", "remix", "near", "where"),
 )
 
 
@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--random-weights", action="store_true", help="the real architectures, with no download")
     parser.add_argument("--against", metavar="COMMIT", help="what `commit`, `folder` and `start` compare with")
-    parser.add_argument("--files", type=int, default=Setup.files, help="how many the row `folder` plans")
+    parser.add_argument("--files", type=int, default=Setup.files, help="how many the rows `folder` and `where` take")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - {*ROWS, *SLOW_ROWS}:
         parser.error(f"no row named {unknown.pop()}")

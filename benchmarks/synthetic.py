@@ -46,12 +46,15 @@ def batches(plan: Plan, unit: int, samples: int, size: int = 32) -> Iterator[tup
         )
 
 
-def write_dataset(path: Path, plan: Plan, samples_per_unit: int) -> None:
+def write_dataset(path: Path, plan: Plan, samples_per_unit: int, own: dict[str, list[bytes]] | None = None) -> None:
+    """`own` has a unit's members, where they are not to be the same in all samples."""
     ledger = Ledger(open_folder(str(path)))
     save_plan(ledger.folder, plan)
     for unit in plan.units:
         output = UnitOutput(Task(unit), plan, ledger.folder)
         for batch, arrays in batches(plan, unit.index, samples_per_unit, 256):
+            rows = slice(output.written, output.written + len(batch.keys))
+            batch.members.update({name: members[rows] for name, members in (own or {}).items()})
             output.add(batch, arrays)
         ledger.commit(output.seal(End(unit.index, samples_per_unit), RUNTIME), output.files)
         output.discard()

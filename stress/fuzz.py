@@ -16,6 +16,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from wdsprep.dataset.conditions import parse_condition
 from wdsprep.errors import ReadAgain, Rejected, SourceError, UsageError
 from wdsprep.limits import Limits
 from wdsprep.media.images.decode import decode, pillow_settings, read_header
@@ -25,7 +26,6 @@ from wdsprep.records import MAIN, Sample, Unit
 from wdsprep.sources import read_unit
 from wdsprep.sources.base import Context, Damage
 from wdsprep.sources.finding import patterns
-from wdsprep.sources.selection.filters import parse_condition
 from wdsprep.sources.spec import SourceSpec
 from wdsprep.sources.tables.table import read_table
 from wdsprep.storage.files import File

@@ -16,6 +16,7 @@ from wdsprep.errors import Blame, Rejected
 from wdsprep.text import counted
 
 Size = tuple[int, int]
+Span = tuple[int, int | None]  # a start and a stop in a file. `(-N, None)` is its last N bytes, or more.
 MAIN = "image"  # the name of a sample's main image, and of the view that the recipe's `image` section makes of it
 
 

@@ -3,11 +3,13 @@
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from wdsprep.errors import UsageError
+
+GAPS = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets write a missing value
 
 _STRINGS_AND_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _WIDE_DIGITS = str.maketrans("\uff0b\uff0c\uff0d\uff0e\u2212", "+,-.-") | {0xFF10 + n: str(n) for n in range(10)}
@@ -138,7 +140,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
-def parse_json(text: str, max_depth: int) -> Any:
+def parse_json(text: str, max_depth: int, loads: Callable[[str], Any] = json.loads) -> Any:
     """Like `json.loads`, but deep nesting is a ValueError and not a crash."""
     if text.count("[") + text.count("{") > max_depth:
         depth = 0
@@ -149,7 +151,7 @@ def parse_json(text: str, max_depth: int) -> Any:
                 raise ValueError(
                     f"nesting exceeds limits.json_depth ({max_depth}); raise it with --set limits.json_depth=N"
                 )
-    return json.loads(text)
+    return loads(text)
 
 
 def human_bytes(count: float) -> str:

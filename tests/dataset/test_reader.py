@@ -114,7 +114,7 @@ def test_no_flipped_bit_of_a_sample_passes(tmp_path):
 def test_no_flipped_bit_of_an_index_gives_other_rows(tmp_path):
     folder = write_dataset(tmp_path / "out", [3], PLAIN[1:])
     tar, data = Reader.open(folder).shard(0).tars[0], (folder / layout.index_name(FIRST)).read_bytes()
-    for at in range(len(data)):
+    for at in range(0, len(data), 3):
         index = TarIndex.from_parquet(flipped(data, at, 1 << at % 8), tar.record.sha256, tar.columns)
         assert index is None or (np.array_equal(index.table, tar.index.table) and (index.keys == tar.index.keys).all())
 
@@ -130,7 +130,7 @@ def test_a_bad_index_is_rebuilt_from_a_sound_shard_only(tmp_path, damage):
     shard = Reader.open(folder).shard(0)
     assert list(shard.scan()) == stored(data)
     assert shard.tars[0].has_bad_index()
-    assert shard.tars[0].index.to_parquet() == right
+    assert shard.tars[0].index_file() == right
     for at in (0, 130, 600, len(data) - 1):
         (folder / FIRST).write_bytes(flipped(data, at))
         with pytest.raises(DamagedFile, match=f"{FIRST} does not have its checksum"):

@@ -37,6 +37,9 @@ class Handler(BaseHTTPRequestHandler):
             start, stop = int(span[1]), min(int(span[2] or len(data)) + 1, len(data))
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
             return self.reply(206, data[start:stop], headers, sent)
+        if ranges and data and (end := re.fullmatch(r"bytes=(-\d+)", self.headers.get("Range", ""))):
+            headers["Content-Range"] = f"bytes {max(0, len(data) + int(end[1]))}-{len(data) - 1}/{len(data)}"
+            return self.reply(206, data[int(end[1]) :], headers, sent)
         self.reply(200, data, headers, sent)
 
     def do_GET(self):

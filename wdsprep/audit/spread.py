@@ -9,7 +9,7 @@ import numpy as np
 
 from wdsprep.dataset.codecs.members import decode_column
 from wdsprep.dataset.columns import MEASURES, RECORD
-from wdsprep.dataset.fields import as_number, one_number_columns
+from wdsprep.dataset.fields import as_numbers, one_number_columns
 from wdsprep.dataset.reader import Reader
 from wdsprep.storage.addresses import is_url
 
@@ -44,7 +44,9 @@ def _numbers(reader: Reader, members: dict[str, bytes]) -> dict[str, float]:
     if MEASURES.name in members:
         (measures,) = decode_column(MEASURES.dtype, [members[MEASURES.name]])
         numbers |= {name: measures[name] for name in ("sharpness", "contrast")}
-    return numbers | {x.name: as_number(members[x.name]) for x in one_number_columns(reader.columns.values())}
+    return numbers | {
+        x.name: as_numbers([members[x.name]])[0] or 0 for x in one_number_columns(reader.columns.values())
+    }
 
 
 def spread_of(reader: Reader) -> Spread | None:

@@ -108,7 +108,7 @@ def mend_indexes(state: State, bad: Iterable[str]) -> None:
     for number, name in _tar_names(state):
         if layout.index_name(name) in wanted:
             (tar,) = (tar for tar in state.reader.shard(number).tars if tar.name == name)
-            state.ledger.folder.write(tar.index_name, tar.index.to_parquet())
+            state.ledger.folder.write(tar.index_name, tar.index_file())
 
 
 def repair(state: State, faults: Faults) -> int:

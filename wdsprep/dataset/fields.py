@@ -8,11 +8,12 @@ import contextlib
 import enum
 import functools
 import json
-import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from pydantic_core import from_json
 
 from wdsprep.dataset.columns import CAPTION, LABEL, MEASURES, RECORD, Column, Role, with_role
 from wdsprep.dataset.identity import file_sha256
@@ -20,6 +21,8 @@ from wdsprep.dataset.manifest import Manifest
 from wdsprep.limits import Limits
 from wdsprep.records import Size
 from wdsprep.text import parse_json
+
+Step = tuple[str, str | None]  # a key, and the rest of the path if it goes on
 
 JOINED = "join."
 _METADATA = ("meta.", "json.")
@@ -52,7 +55,7 @@ def field_in(reference: str) -> str:
     return reference[1:-1] if _IN_BRACES.fullmatch(reference) else reference
 
 
-def _inside(value: Any, path: str) -> Any:
+def value_inside(value: Any, path: str) -> Any:
     """A number in a path is a place in a list, and -1 is the last. A single value is a list of one."""
     if isinstance(value, str) and value.startswith(("[", "{")):  # as a CSV holds them
         with contextlib.suppress(ValueError):
@@ -63,19 +66,27 @@ def _inside(value: Any, path: str) -> Any:
     entries = value if isinstance(value, list) else [value]
     if not (re.fullmatch("-?[0-9]{1,9}", place) and -len(entries) <= int(place) < len(entries)):
         return None
-    return _inside(entries[int(place)], rest) if dot else entries[int(place)]
+    return value_inside(entries[int(place)], rest) if dot else entries[int(place)]
+
+
+def first_step(keys: Mapping[str, Any], name: str) -> Step | None:
+    """The key to which a name or a dotted path leads, if any does."""
+    if name in keys:
+        return name, None
+    head, dot, rest = name.partition(".")
+    if dot and (head := spelled_as_in(keys, head)) in keys:
+        return head, rest
+    if dot and head in ("json", "meta"):  # people write the member's name before a field of it
+        return first_step(keys, rest)
+    return None
 
 
 def lookup(fields: Mapping[str, Any], name: str) -> Any:
     """The field of that name, or else the one at that dotted path; None if there is neither."""
-    if name in fields:
-        return fields[name]
-    head, dot, rest = name.partition(".")
-    if dot and (head := spelled_as_in(fields, head)) in fields:
-        return _inside(fields[head], rest)
-    if dot and head in ("json", "meta"):  # people write the member's name before a field of it
-        return lookup(fields, rest)
-    return None
+    if not (step := first_step(fields, name)):
+        return None
+    key, rest = step
+    return fields[key] if rest is None else value_inside(fields[key], rest)
 
 
 @functools.lru_cache(4096)
@@ -106,6 +117,11 @@ def name_fields(source_key: str) -> dict[str, str]:
     return {"name": name, "folder": folder}
 
 
+def names_in_metadata(name: str) -> list[str]:
+    """Those under which a field is looked for there."""
+    return [name, name.partition(".")[2]] if name.startswith(_METADATA) else [name]
+
+
 @dataclass(frozen=True, slots=True)
 class Fields:
     own: Mapping[str, Any]
@@ -113,10 +129,8 @@ class Fields:
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
     def _of_metadata(self, name: str) -> Any:
-        value = cell(self.metadata, name)
-        if value is None and name.startswith(_METADATA):
-            return cell(self.metadata, name.partition(".")[2])
-        return value
+        values = (cell(self.metadata, own) for own in names_in_metadata(name))
+        return next((value for value in values if value is not None), None)
 
     def value(self, name: str) -> Any:
         """None if the sample has no such field.
@@ -160,7 +174,7 @@ def file_fields(key: str, sha256: str, size: Size) -> dict[str, Any]:
 
 
 def one_number_columns(columns: Iterable[Column]) -> list[Column]:
-    return [column for column in columns if column.is_array and all(side == 1 for side in column.shape)]
+    return [x for x in columns if x.is_array and x.role is not Role.RANGE and all(side == 1 for side in x.shape)]
 
 
 def generated_fields(columns: Iterable[Column]) -> dict[str, Column]:
@@ -168,22 +182,51 @@ def generated_fields(columns: Iterable[Column]) -> dict[str, Column]:
     return {column.member.removesuffix(".txt"): column for column in with_role(columns, Role.GENERATED)}
 
 
-def as_number(member: bytes) -> float:
-    """Its shortest decimal, so that a float16 that was 0.3 passes `>= 0.3` and `<= 0.3`."""
-    from wdsprep.dataset.codecs.arrays import from_npy
+def named_fields(columns: Collection[Column]) -> dict[str, Column]:
+    """The columns that are fields under names that the user chose."""
+    return {column.name: column for column in one_number_columns(columns)} | generated_fields(columns)
 
-    value = from_npy(member).ravel()[0]
-    if value.dtype.kind == "f" and math.isfinite(value):
-        return float(str(value))
-    return value.item()
+
+def columns_with_fields(columns: Collection[Column]) -> list[Column]:
+    """All that a sample's fields are read from."""
+    others = [column for column in columns if column.member in (LABEL.member, MEASURES.member, RECORD.member)]
+    return [*with_role(columns, Role.CAPTION), *named_fields(columns).values(), *others]
+
+
+def as_numbers(members: Sequence[bytes]) -> list[float | None]:
+    """Each one's shortest decimal, so that a float16 that was 0.3 passes `>= 0.3` and `<= 0.3`. None if it is empty."""
+    import numpy as np
+
+    from wdsprep.dataset.codecs.members import decode_column
+
+    if not any(members):
+        return [None] * len(members)
+    values = np.ravel(decode_column("", list(filter(None, members))))
+    numbers = map(float, map(str, values)) if values.dtype.kind == "f" else iter(values.tolist())
+    return [next(numbers) if member else None for member in members]
+
+
+def parse_quickly(text: str | bytes) -> Any:
+    """Like `json.loads`. pydantic's parser is twice as fast, but it refuses a lone surrogate."""
+    try:
+        return from_json(text, cache_strings="keys")
+    except (ValueError, TypeError):
+        return json.loads(text)
+
+
+def metadata_in(text: str) -> dict[str, Any]:
+    """A record's `meta`, which is empty unless it is a JSON object."""
+    if text == "{}":
+        return {}
+    try:
+        parsed = parse_json(text, _JSON_DEPTH, parse_quickly)
+    except ValueError:
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
 
 
 def parse_metadata(record: Mapping[str, Any]) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):
-        parsed = parse_json(record["meta"], _JSON_DEPTH)
-        if isinstance(parsed, dict):
-            return parsed
-    return {}
+    return metadata_in(record["meta"])
 
 
 class StoredFields:
@@ -192,17 +235,16 @@ class StoredFields:
     def __init__(self, manifest: Manifest) -> None:
         columns = manifest.columns.values()
         self._classes = dict(enumerate(manifest.classes))
-        self._numbers, self._captions = one_number_columns(columns), with_role(columns, Role.CAPTION)
-        self._generated = generated_fields(columns)
-        others = with_role(columns, Role.GENERATED, Role.LABEL, Role.MEASURES, Role.RECORD)
-        self.columns = [*self._numbers, *self._captions, *others]  # all that `of` reads
+        self._named, self._captions = named_fields(columns), with_role(columns, Role.CAPTION)
+        self.columns = columns_with_fields(columns)  # all that `of` reads
 
     def of(self, key: str, members: Mapping[str, bytes], joined: Mapping[str, Any] | None = None) -> Fields:
         """`members` are by their names after the KEY."""
-        record, measures = json.loads(members[RECORD.member]), json.loads(members.get(MEASURES.member, b"{}"))
-        label = int(members.get(LABEL.member, -1))
-        own = {column.name: as_number(members[column.member]) for column in self._numbers}
-        own |= {name: members[column.member].decode() for name, column in self._generated.items()}
+        record, measures = json.loads(members[RECORD.member]), json.loads(members.get(MEASURES.member) or b"{}")
+        label, own = int(members.get(LABEL.member) or -1), dict[str, Any]()
+        for name, column in self._named.items():
+            member = members[column.member]
+            own[name] = as_numbers([member])[0] if column.is_array else member.decode()
         own |= {name: value for name, value in measures.items() if when_known(name) is Known.FROM_PIXELS}
         own |= row_fields(record["source"], record["source_key"], record["url"], label, self._classes.get(label))
         own |= caption_fields([members[column.member].decode() for column in self._captions])

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from wdsprep.dataset import layout
 from wdsprep.dataset.manifest import TarRecord
 from wdsprep.dataset.remote.folder import CacheFolder
+from wdsprep.records import Span
 
 T = TypeVar("T")
 
@@ -71,17 +72,20 @@ class Files:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_open": OrderedDict()}
 
-    def read(self, name: str) -> bytes | None:
-        """A small file. None if it is not there."""
+    def read(self, name: str, span: Span | None = None) -> bytes | None:
+        """A small file, or a part of one. None if it is not there."""
+        start, stop = span or (0, None)
         try:
-            return Path(self.root, name).read_bytes()
+            with open(Path(self.root, name), "rb") as file:
+                file.seek(start if start >= 0 else max(0, os.fstat(file.fileno()).st_size + start))
+                return file.read(-1 if stop is None else stop - start)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def read_optional(self, name: str) -> bytes | None:
+    def read_optional(self, name: str, span: Span | None = None) -> bytes | None:
         """The same for a file that is often not there. A bucket that may not be listed refuses such a file."""
         try:
-            return self.read(name)
+            return self.read(name, span)
         except PermissionError:
             return None
 

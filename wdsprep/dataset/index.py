@@ -3,26 +3,33 @@
 A member's checksum is the XXH3-64 of its header, its data and its padding, so the checksums cover every byte of a
 sample. The index's own digest covers its rows and the tar's SHA-256, so it fits no other tar. It is not a digest of the
 Parquet file, whose bytes differ between versions of pyarrow.
+
+The same file has the samples' fields, for conditions. field_columns.py makes and checks those.
 """
 
 import functools
 import hashlib
 import json
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from wdsprep.dataset.codecs.arrays import Member
 from wdsprep.dataset.columns import RECORD, REPEATS, Column, name_in_tar, sized_columns
+from wdsprep.dataset.files import Mismatch
 from wdsprep.dataset.view_sizes import size_of
 from wdsprep.records import MAIN, Size
 from wdsprep.storage import tar
 
+if TYPE_CHECKING:
+    from wdsprep.dataset.index_file import IndexFile
+
 MEMBER_FIELDS = ("offset", "size", "checksum")
+FOOTER_BYTES = 2**13  # of the file, as a rule
 _SIDES = ("width", "height")
 _REPEATS_FIELD = json.dumps(REPEATS).encode()
 _NUMBER = np.dtype("<u8")
@@ -92,51 +99,57 @@ class TarIndex:
             digest.update(self.repeats.astype(_NUMBER).tobytes())
         return digest.hexdigest()[:32]
 
-    def to_parquet(self) -> bytes:
-        """The arrays are made from buffers, because `pyarrow.array` imports pandas."""
+    def to_parquet(self, fields: Mapping[str, Any] | None = None) -> bytes:
+        """`fields` are those of field_columns.py. An index that is only kept in a cache may do without."""
         import pyarrow as pa
-        import pyarrow.parquet as pq
 
-        count, keys = len(self.keys), self.keys.tolist()
-        ends = np.cumsum([0, *map(len, keys)], dtype=np.int32)
-        arrays = [pa.Array.from_buffers(pa.string(), count, [None, pa.py_buffer(ends), pa.py_buffer(b"".join(keys))])]
-        repeats = {} if self.repeats is None else {REPEATS: self.repeats}
-        for values in (*self.sizes.reshape(count, 2 * len(self.views)).T, *self.table.T, *repeats.values()):
-            arrays.append(pa.Array.from_buffers(pa.uint64(), count, [None, pa.py_buffer(values.astype(np.uint64))]))
-        names = ["key", *_field_names(self.members, self.views), *repeats]
-        fields = [pa.field(name, values.type, nullable=False) for name, values in zip(names, arrays, strict=True)]
-        schema = pa.schema(fields, {"tar_sha256": self.tar_sha256, "digest": self.digest})
-        sink = pa.BufferOutputStream()
-        pq.write_table(
-            pa.Table.from_arrays(arrays, schema=schema),
-            sink,
-            compression="none",
-            use_dictionary=False,
-            write_statistics=False,
-            column_encoding={name: "DELTA_BINARY_PACKED" for name in names[1:] if not name.endswith(".checksum")},
-        )
-        return sink.getvalue().to_pybytes()
+        from wdsprep.dataset import arrow, field_columns, index_file
+
+        numbers = (*self.sizes.reshape(len(self.keys), 2 * len(self.views)).T, *self.table.T)
+        named = dict(zip(_field_names(self.members, self.views), numbers, strict=True))
+        if self.repeats is not None:
+            named[REPEATS] = self.repeats
+        places = {"key": arrow.of_bytes(self.keys.tolist(), kind=pa.large_string())}
+        places |= {name: arrow.of_numbers(values.astype(np.uint64)) for name, values in named.items()}
+        metadata = {"tar_sha256": self.tar_sha256, "digest": self.digest}
+        if fields is not None:
+            metadata |= field_columns.seal(fields, self.tar_sha256)
+        return index_file.write_index(fields or {}, places, metadata)
 
     @classmethod
-    def from_parquet(cls, data: bytes, tar_sha256: str, columns: Sequence[Column]) -> "TarIndex | None":
-        """None unless `data` is a sound index of the tar with that SHA-256 and these columns."""
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
+    def from_file(cls, file: "IndexFile", tar_sha256: str, columns: Sequence[Column]) -> "TarIndex":
+        """Raises Mismatch unless it is a sound index of the tar with that SHA-256 and these columns."""
         members, views = tuple(column.member for column in columns), _views(columns)
+        names = _field_names(members, views)
+        stored = file.columns(["key", *names, *[REPEATS] * (REPEATS in file.names)])
         try:
-            stored = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False).read(use_threads=False)
-            numbers = [np.concatenate(list(_numbers(stored[name]))) for name in _field_names(members, views)]
-            rows, sides = np.stack(numbers, 1), 2 * len(views)
+            rows, sides = np.stack([np.concatenate(list(_numbers(stored[x]))) for x in names], 1), 2 * len(views)
             sizes = rows[:, :sides].astype(np.int32).reshape(len(rows), len(views), 2)
             keys = np.concatenate(list(_texts(stored["key"])))
             repeats = None
-            if REPEATS in stored.column_names:
+            if REPEATS in file.names:
                 repeats = np.concatenate(list(_numbers(stored[REPEATS]))).astype(np.int64)
-            index = cls(tar_sha256, members, views, keys, sizes, rows[:, sides:].copy(), repeats)
-            return index if stored.schema.metadata[b"digest"].decode() == index.digest else None
-        except (pa.ArrowException, OSError, ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise Mismatch from None
+        index = cls(tar_sha256, members, views, keys, sizes, rows[:, sides:].copy(), repeats)
+        if file.metadata.get("digest") != index.digest:
+            raise Mismatch
+        return index
+
+    @classmethod
+    def from_parquet(cls, data: bytes, tar_sha256: str, columns: Sequence[Column]) -> "TarIndex | None":
+        """The same for a whole file, with None in place of the error."""
+        from wdsprep.dataset.index_file import IndexFile
+
+        try:
+            return cls.from_file(IndexFile(data), tar_sha256, columns)
+        except Mismatch:
             return None
+
+
+def end_bytes(samples: int, columns: Sequence[Column]) -> int:
+    """A little more than an index's file usually has after the samples' fields."""
+    return FOOTER_BYTES + 1000 * len(columns) + samples * (34 + 11 * len(columns))
 
 
 def _numbers(column: Any) -> Iterator[np.ndarray]:

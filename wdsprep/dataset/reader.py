@@ -55,9 +55,13 @@ class Reader:
             return self._recent[number]
         while self._recent and self._is_full():
             self._recent.popitem(last=False)
-        shard = ShardReader(self.files, self.shards[number], self.columns, self.manifest.groups, self._is_finished)
-        self._recent[number] = shard
+        self._recent[number] = shard = self.new_shard(number, self.files)
         return shard
+
+    def new_shard(self, number: int, files: Files) -> ShardReader:
+        """One that the reader does not keep. With a copy of the files, it can serve another thread."""
+        groups, classes = self.manifest.groups, self.manifest.classes
+        return ShardReader(files, self.shards[number], self.columns, groups, self._is_finished, classes)
 
     def each_shard(self) -> Iterator[ShardReader]:
         return map(self.shard, range(len(self.shards)))

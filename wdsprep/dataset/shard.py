@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
@@ -11,6 +11,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from wdsprep.dataset.codecs.arrays import ArrayView, Member
 from wdsprep.dataset.columns import Column, name_in_tar
 from wdsprep.dataset.counting import count_missing
+from wdsprep.dataset.fields import columns_with_fields
 from wdsprep.dataset.index import IndexRows, name_in
 from wdsprep.dataset.manifest import Shard
 from wdsprep.dataset.view_sizes import count_showings, count_view_buckets
@@ -36,6 +37,8 @@ class ShardWriter:
         self._suffixes_if_empty = [b"." + name_in_tar(column.member, 0).encode() for column in columns]
         self._hash = hashlib.sha256()
         self._rows = IndexRows(columns)
+        # For the fields in the index: each such column's place among the members, and every sample's member.
+        self._with_fields = [(x, list(columns).index(x), list[Any]()) for x in columns_with_fields(columns)]
         self._small: list[bytes] = []  # the headers, data and padding of members that are not yet written
         self._pending: list[tuple[int, int]] = []  # the offset and the size of each of those
 
@@ -68,6 +71,8 @@ class ShardWriter:
         """`size` is the main view's, and empty in a group."""
         stem = key.encode()
         self._rows.add_sample(stem, size, members)
+        for _, at, kept in self._with_fields:
+            kept.append(members[at])
         for suffix, if_empty, member in zip(self._suffixes, self._suffixes_if_empty, members, strict=True):
             length = len(member)
             header, padding = tar.header(stem + (suffix if length else if_empty), length), tar.padding(length)
@@ -87,11 +92,16 @@ class ShardWriter:
         checksums = np.array([xxh3_64_intdigest(data[start:stop]) for start, stop in spans], np.uint64)
         fields = (offsets + self.size).astype(np.uint64), lengths.astype(np.uint64), checksums.reshape(offsets.shape)
         self._rows.table.frombytes(np.stack(fields, -1).tobytes())
+        cut = {}
+        for at in {*self._rows.telling, *(at for _, at, _ in self._with_fields)}:
+            spans = zip(offsets[:, at].tolist(), (offsets + lengths)[:, at].tolist(), strict=True)
+            cut[at] = [data[start:stop].tobytes() for start, stop in spans]
+        for _, at, kept in self._with_fields:
+            kept += cut[at]
         members = [b""] * len(self._suffixes)
-        telling = [(at, offsets[:, at].tolist(), (offsets + lengths)[:, at].tolist()) for at in self._rows.telling]
         for row, (start, size) in enumerate(zip(starts[:, 0].tolist(), table[:, :2].tolist(), strict=True)):
-            for at, begins, ends in telling:
-                members[at] = bytes(data[begins[row] : ends[row]])
+            for at in self._rows.telling:
+                members[at] = cut[at][row]
             self._rows.add_sample(name_in(data[start:]).partition(b".")[0], size, members)
         self._write(data)
         self.size += len(data)
@@ -102,6 +112,8 @@ class ShardWriter:
 
     def finish(self) -> tuple[Shard, bytes]:
         """The shard's record, and the file of its index."""
+        from wdsprep.dataset.field_columns import make_columns
+
         self.flush()
         self._write(tar.END)
         self.index = index = self._rows.finish(self._hash.hexdigest())
@@ -117,4 +129,4 @@ class ShardWriter:
             showings=count_showings(index.sizes, index.repeats),
             missing=count_missing(self._columns, [index]),
         )
-        return shard, index.to_parquet()
+        return shard, index.to_parquet(make_columns([(column, kept) for column, _, kept in self._with_fields]))

@@ -55,8 +55,9 @@ class ShardReader:
         columns: Mapping[str, Column],
         groups: Mapping[str, Collection[str]] | None = None,
         is_finished: bool = True,
+        classes: Sequence[str] = (),
     ) -> None:
-        self.record, self.columns = record, columns
+        self.record, self.columns, self.classes = record, columns, classes
         self.tars = [
             TarReader(files, record.tar(group), own, is_finished)
             for group, own in columns_by_tar(columns, groups or {}).items()

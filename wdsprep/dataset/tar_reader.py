@@ -1,21 +1,30 @@
 """One tar of a dataset with its index: a shard itself, or that shard's part of a group of columns."""
 
+import contextlib
 import copy
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from wdsprep.dataset import checked, layout
 from wdsprep.dataset.changing import is_changing
 from wdsprep.dataset.columns import Column
+from wdsprep.dataset.fields import columns_with_fields
 from wdsprep.dataset.files import CHUNK, DamagedFile, DatasetChanged, Files, Mismatch, OpenFile, damaged
-from wdsprep.dataset.index import TarIndex, index_from_tar
+from wdsprep.dataset.index import FOOTER_BYTES, TarIndex, end_bytes, index_from_tar
 from wdsprep.dataset.manifest import TarRecord
 from wdsprep.errors import describe
 
+if TYPE_CHECKING:
+    from wdsprep.dataset.index_file import IndexFile
+
 T = TypeVar("T")
+FieldColumns = Mapping[str, Any]  # Arrow's arrays
+
+_WHOLE = 2**31 - 1  # bytes from a file's end
+_SAMPLES_IN_A_STEP = 1000
 
 _log = logging.getLogger(__name__)
 
@@ -68,41 +77,72 @@ class TarReader:
             self.check_digest()
             raise OSError(f"{self.name} gave other bytes when it was read again; check the disk") from None
 
-    def _parse_index(self, data: bytes | None) -> TarIndex | None:
-        index = TarIndex.from_parquet(data, self.record.sha256, self.columns) if data else None
-        if index and self.record.index_digest in ("", index.digest) and len(index.keys) == self.record.samples:
-            return index
+    def _parse_index(self, file: "IndexFile") -> TarIndex:
+        index = TarIndex.from_file(file, self.record.sha256, self.columns)
+        if self.record.index_digest not in ("", index.digest) or len(index.keys) != self.record.samples:
+            raise Mismatch
+        return index
+
+    def _parse_fields(self, file: "IndexFile") -> FieldColumns:
+        from wdsprep.dataset.field_columns import IndexedColumns
+
+        return IndexedColumns(file, self.record.sha256)
+
+    def _from_file(self, name: str, parse: "Callable[[IndexFile], T]", guess: int) -> T | None:
+        """None if there is no such file. Raises Mismatch. `guess` is how many of the file's last bytes it takes."""
+        from wdsprep.dataset.index_file import IndexFile
+
+        file = IndexFile.open(self._files.read_optional, name, guess)
+        return parse(file) if file else None
+
+    def _put_aside(self, parse: "Callable[[IndexFile], T]", guess: int = FOOTER_BYTES) -> T | None:
+        if self.record.index_digest:
+            with contextlib.suppress(Mismatch):
+                return self._from_file(layout.aside(self.index_name, self.record.sha256), parse, guess)
         return None
+
+    def _cached(self, parse: "Callable[[IndexFile], T]") -> T | None:
+        from wdsprep.dataset.index_file import IndexFile
+
+        if self._files.cache and (data := self._files.cache.read_index(self.record.sha256)):
+            with contextlib.suppress(Mismatch):
+                return parse(IndexFile(data))
+        return None
+
+    def _note_damage(self) -> None:
+        self._stop_if_changed()
+        _log.warning("wdsprep: %s/%s is damaged, so it is rebuilt from %s", self._files.url, self.index_name, self.name)
+
+    def _found(self, parse: "Callable[[IndexFile], T]", guess: int) -> T | None:
+        """From the first sound copy of the index's file."""
+        found, is_damaged = self._cached(parse), False
+        try:
+            found = self._from_file(self.index_name, parse, guess) if found is None else found
+        except Mismatch:
+            is_damaged = True
+        found = self._put_aside(parse, guess) if found is None else found
+        if found is None and is_damaged:
+            self._note_damage()
+        return found
 
     def has_bad_index(self) -> bool:
         """Whether the index's file is damaged, or lost although the record names it."""
-        data = self._files.read_optional(self.index_name)
-        if data is None and not self.record.index_digest:
-            return False
-        return not (self._parse_index(data) or self._index_put_aside())
 
-    def _index_put_aside(self) -> TarIndex | None:
-        if not self.record.index_digest:
-            return None
-        return self._parse_index(self._files.read_optional(layout.aside(self.index_name, self.record.sha256)))
+        def check(file: "IndexFile") -> bool:
+            self._parse_index(file)
+            dict(self._parse_fields(file))
+            return True
 
-    def _cached_index(self) -> TarIndex | None:
-        cache = self._files.cache
-        return self._parse_index(cache.read_index(self.record.sha256)) if cache else None
-
-    def _stored_index(self) -> TarIndex | None:
-        data = self._files.read_optional(self.index_name)
-        index = self._parse_index(data) or self._index_put_aside()
-        if data is not None and not index:
-            self._stop_if_changed()
-            _log.warning(
-                "wdsprep: %s/%s is damaged, so it is rebuilt from %s", self._files.url, self.index_name, self.name
-            )
-        return index
+        with contextlib.suppress(Mismatch):
+            if self._from_file(self.index_name, check, _WHOLE) or not self.record.index_digest:
+                return False
+        return not self._put_aside(check, _WHOLE)
 
     def find_index(self) -> bool:
         """Loads the index if that takes no reading of the tar, and tells whether it is loaded now."""
-        self.loaded_index = self.loaded_index or self._cached_index() or self._stored_index()
+        self.loaded_index = self.loaded_index or self._found(
+            self._parse_index, end_bytes(self.record.samples, self.columns)
+        )
         return self.loaded_index is not None
 
     def _scan(self, file: OpenFile, show_progress: Callable[[], None] = lambda: None) -> TarIndex:
@@ -133,7 +173,7 @@ class TarReader:
         if not cache:
             return self.read(self._scan)
         with cache.making_index(sha256, f"indexing {self._files.url}/{self.name}") as show_progress:
-            index = self._cached_index()
+            index = self._cached(self._parse_index)
             if not index:
                 index = self.read(self._scan, show_progress)
                 cache.save_index(sha256, index.to_parquet())
@@ -144,6 +184,52 @@ class TarReader:
         self.find_index()
         self.loaded_index = self.loaded_index or self._rebuilt_index()
         return self.loaded_index
+
+    def _fields_of_members(self, show_progress: Callable[[], None] = lambda: None) -> FieldColumns:
+        from wdsprep.dataset.field_columns import make_columns
+
+        columns, samples = columns_with_fields(self.columns), list[list[bytes]]()
+        places = [3 * self.columns.index(column) for column in columns]
+        for row in self.index.table.tolist() if places else ():
+            samples.append(self.read(checked.read_members, row, places, min(places), max(places)))
+            if len(samples) % _SAMPLES_IN_A_STEP == 0:
+                show_progress()
+        return make_columns(list(zip(columns, zip(*samples, strict=True), strict=True)))
+
+    def _rebuilt_fields(self) -> FieldColumns:
+        """Like `_rebuilt_index`, but this reads only the small members."""
+        cache, sha256, index = self._files.cache, self.record.sha256, self.index
+        if not cache:
+            return self._fields_of_members()
+        with cache.making_index(sha256, f"indexing {self._files.url}/{self.name}") as show_progress:
+            fields: FieldColumns | None = self._cached(lambda file: dict(self._parse_fields(file)))
+            if fields is None:
+                fields = self._fields_of_members(show_progress)
+                cache.save_index(sha256, index.to_parquet(fields))
+        return fields
+
+    @functools.cached_property
+    def _fields(self) -> FieldColumns:
+        found = self._found(self._parse_fields, FOOTER_BYTES)
+        return self._rebuilt_fields() if found is None else found
+
+    @property
+    def field_names(self) -> list[str]:
+        """Those of the index's columns of fields. field_columns.py explains them."""
+        return list(self._fields)
+
+    def field(self, name: str) -> Any:
+        """That column as an Arrow array, or None if this tar has none of that name."""
+        try:
+            return self._fields.get(name)
+        except Mismatch:
+            self._note_damage()
+            self._fields = self._rebuilt_fields()
+            return self._fields.get(name)
+
+    def index_file(self) -> bytes:
+        """As a writer of this tar would make it."""
+        return self.index.to_parquet({name: self.field(name) for name in self.field_names})
 
     def load_index_in_a_thread(self) -> None:
         """Threads cannot share open files, so this opens the tar once more."""
@@ -158,7 +244,7 @@ class TarReader:
         try:
             return checked.members_in(data, start, row, places)
         except Mismatch:
-            if self._index_put_aside():  # and so is the tar
+            if self._put_aside(self._parse_fields) is not None:  # and so is the tar
                 return None
             self._stop_if_changed()
             _log.warning("wdsprep: the server sent a wrong part of %s/%s", self._files.url, self.name)

@@ -71,7 +71,7 @@ def link_dataset(reader: Reader, folder: Path, advance: Advance) -> None:
         else:
             with open(folder / entry.name, "wb") as file:
                 file.writelines(tar.chunks())
-        (folder / tar.index_name).write_bytes(tar.index.to_parquet())
+        (folder / tar.index_name).write_bytes(tar.index_file())
         advance(entry.samples)
     _write_summary(reader, reader.manifest, folder)
 

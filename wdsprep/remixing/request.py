@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from wdsprep.dataset.conditions import parse_condition
 from wdsprep.dataset.layout import TRAIN
 from wdsprep.errors import UsageError
-from wdsprep.sources.selection.filters import parse_condition
 
 EXACT, NEAR = "exact", "near"
 MAIN_FILE = "sha256"  # for `--split-by`: only the main pictures' files count

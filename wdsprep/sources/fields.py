@@ -14,7 +14,6 @@ from wdsprep.errors import Rejected
 from wdsprep.sources.conventions import LIST_OF_CAPTIONS, LIST_OF_TAGS, MAY_BE_A_CAPTION, NO_CAPTION
 from wdsprep.text import plain_digits
 
-GAPS = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets write a missing value
 _WORDS_OF_A_SENTENCE = 4
 _EAST_ASIAN_SENTENCE = re.compile("[\u3001-\u30ff\u4e00-\u9fff]{6}")
 _LONGEST_LIST = 100_000  # characters

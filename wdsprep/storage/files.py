@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from wdsprep.errors import NotDamage, SourceError
-from wdsprep.records import Basis, Version
+from wdsprep.records import Basis, Span, Version
 from wdsprep.storage.addresses import fingerprint, is_http, is_url, public_name
 from wdsprep.storage.retry import retrying
 from wdsprep.storage.streams.command import CommandOutput
@@ -116,7 +116,7 @@ class File:
             return file.read(4096)
 
 
-def read_remote(url: str, span: tuple[int, int] | None = None) -> bytes:
+def read_remote(url: str, span: Span | None = None) -> bytes:
     """A small file, or a range of a large one, in a single request if all goes well."""
     if is_http(url):
         from wdsprep.storage.http.files import read_url

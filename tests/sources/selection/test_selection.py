@@ -4,7 +4,7 @@ import kit
 import pytest
 
 from wdsprep import UsageError
-from wdsprep.sources.selection.filters import parse_condition
+from wdsprep.dataset.conditions import parse_condition
 
 
 @pytest.fixture
@@ -59,11 +59,14 @@ def test_a_join_that_matches_nothing_stops_early(tmp_path, encode):
         *[("lang == 'en'", True), ("lang != en", False), ("nsfw == false", True), ("lang > 3", False)],
         *[("absent < 1", False), ("absent != 1", False), ("absent == null", True), ("nan != 1", False)],
         *[("big == 9007199254740993", True), ("big == 9007199254740992", False)],
+        *[("lang contains n", True), ("lang contains N", False), ("lang NOT contains 'a == b'", True)],
+        *[("tags contains 'red f'", True), ("tags contains 7", True), ("tags not contains 70", True)],
+        *[("absent not contains x", False), ("score contains 5", False), ("lang != 'a contains b'", True)],
     ],
 )
 def test_comparisons(text, holds):
     fields = {"score": 5, "text_number": "9", "a": {"b": -1}, "lang": "en", "nsfw": "False", "nan": float("nan")}
-    assert parse_condition(text).holds(fields | {"big": 9007199254740993}) == holds
+    assert parse_condition(text).holds(fields | {"big": 9007199254740993, "tags": ["red fox", 7]}) == holds
 
 
 def test_filters_decide_from_the_header(tmp_path, encode):

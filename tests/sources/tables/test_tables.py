@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from wdsprep import UsageError
+from wdsprep.dataset.conditions import parse_condition
 from wdsprep.limits import Limits
 from wdsprep.sources.fields import whole_number
-from wdsprep.sources.selection.filters import parse_condition
 from wdsprep.sources.tables.delimited import ENTRY
 from wdsprep.sources.tables.table import read_table
 

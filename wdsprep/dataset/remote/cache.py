@@ -14,6 +14,7 @@ from wdsprep.dataset.remote.folder import DOWNLOAD, CacheFolder
 from wdsprep.dataset.remote.locks import is_at
 from wdsprep.dataset.remote.parallel import in_parallel
 from wdsprep.dataset.remote.quota import RequestQuota
+from wdsprep.records import Span
 from wdsprep.storage.retry import on_too_many_requests
 
 _SWEEP_SECONDS = 5
@@ -35,7 +36,7 @@ class CachedFiles(RemoteFiles):
         self._last_sweep, self._has_announced = 0.0, False
         self.quota = RequestQuota(url, cache.path / "locks")
 
-    def read(self, name: str, span: tuple[int, int] | None = None) -> bytes | None:
+    def read(self, name: str, span: Span | None = None) -> bytes | None:
         with on_too_many_requests(self.quota.note_refusal):
             return super().read(name, span)
 

@@ -15,6 +15,7 @@ from wdsprep.dataset.files import CHUNK, Files, Mismatch, OpenFile, damaged
 from wdsprep.dataset.manifest import TarRecord
 from wdsprep.dataset.remote.folder import CacheFolder
 from wdsprep.errors import NotDamage, SourceError, TransientError
+from wdsprep.records import Span
 from wdsprep.storage.addresses import is_http, scrub
 from wdsprep.storage.files import File, read_remote
 from wdsprep.storage.retry import retrying
@@ -58,7 +59,7 @@ class RemoteFiles(Files):
         super().__init__(_address(url), max_open, cache)
         self.url = scrub(url)
 
-    def read(self, name: str, span: tuple[int, int] | None = None) -> bytes | None:
+    def read(self, name: str, span: Span | None = None) -> bytes | None:
         with contextlib.suppress(FileNotFoundError), _as_os_errors(f"{self.url}/{name}"):
             return read_remote(f"{self.root}/{name}", span)
         return None

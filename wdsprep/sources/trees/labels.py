@@ -9,7 +9,7 @@ from wdsprep.sources.arranging.pairing import TableRow
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.names import spelling
 from wdsprep.storage.streams.compression import read_whole
-from wdsprep.text import Decoder, parse_json, storable
+from wdsprep.text import GAPS, Decoder, parse_json, storable
 
 LABELS = "dataset.json"
 
@@ -43,7 +43,7 @@ def read_labels(handle: BinaryIO, source: str, context: Context) -> dict[str, in
 
 
 def _label_text(value: Any) -> str | None:
-    if value is None or str(value).strip().lower() in fields.GAPS:
+    if value is None or str(value).strip().lower() in GAPS:
         return None
     return storable(str(value).strip())
 

@@ -11,7 +11,7 @@ import requests
 import urllib3
 
 from wdsprep.errors import NotDamage, SourceError, TransientError, Unreachable
-from wdsprep.records import Basis, Version
+from wdsprep.records import Basis, Span, Version
 from wdsprep.storage.http import session
 from wdsprep.storage.http.answers import Refused, fault_of
 from wdsprep.storage.retry import retrying
@@ -75,10 +75,19 @@ def _describe(response: requests.Response) -> tuple[int, int | None, Version]:
     return int(span[1]), _number(span[2]), _stamp(headers)
 
 
-def read_url(url: str, span: tuple[int, int] | None) -> bytes:
+def read_url(url: str, span: Span | None) -> bytes:
     """One try at a small file, or at a range of a large one. Empty if the server does not give that range."""
-    with _get(url, span and f"{span[0]}-{span[1] - 1}") as response:
-        if span and (response.status_code != 206 or _describe(response)[0] != span[0]):
+    start, stop = span or (0, None)
+    try:
+        response = _get(url, span and (str(start) if stop is None else f"{start}-{stop - 1}"))
+    except Refused as refusal:
+        if not span or refusal.status not in (400, 416):
+            raise
+        if stop is not None:
+            return b""
+        response = _get(url, None)  # the server knows no range from the end, or the file is empty
+    with response:
+        if stop is not None and (response.status_code != 206 or _describe(response)[0] != start):
             return b""
         try:
             return response.content

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from wdsprep.errors import NotDamage
-from wdsprep.records import Basis, Version
+from wdsprep.records import Basis, Span, Version
 from wdsprep.storage.addresses import scrub
 from wdsprep.storage.liveness import limited_wait
 from wdsprep.storage.objects import gcs
 from wdsprep.storage.objects.clients import connect
-from wdsprep.storage.objects.faults import as_os_errors, reading
+from wdsprep.storage.objects.faults import as_os_errors, http_status, reading
 
 _VERSION_FIELDS = ("ETag", "etag", "md5Hash", "generation", "mtime", "LastModified", "last_modified", "created")
 
@@ -30,12 +30,17 @@ def stamp_of(info: Mapping[str, Any]) -> Version:
     return Version()
 
 
-def read_object(url: str, span: tuple[int, int] | None) -> bytes:
+def read_object(url: str, span: Span | None) -> bytes:
     """One try at a small file, or at a range of a large one."""
     filesystem, path = connect(url, single_try=True)
     start, stop = span or (None, None)
     with reading(url):
-        return filesystem.cat_file(path, start=start, end=stop)
+        try:
+            return filesystem.cat_file(path, start=start, end=stop)
+        except Exception as error:
+            if http_status(error) == 416:  # the object is shorter
+                return b""
+            raise
 
 
 def _check_readable(url: str, info: Mapping[str, Any], stamp: Version) -> None:
