@@ -1,4 +1,4 @@
-"""Previews for cleaning: samples with their measures, what a condition would drop, and groups of duplicates."""
+"""Previews for cleaning: samples with their numbers, what a condition would drop, and groups of duplicates."""
 
 import heapq
 import random
@@ -7,27 +7,19 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
 
-from wdsprep.audit.originals import find_originals
-from wdsprep.audit.preview import any_places, kept_images, latent_decoder
-from wdsprep.audit.sheet import TILE, TILES_ACROSS, Strip, Tile
+from wdsprep.audit.choosing import ranked_places
+from wdsprep.audit.labels import label_of
+from wdsprep.audit.preview import kept_image, latent_decoder, originals, stored_picture
+from wdsprep.audit.sheet import TILES_ACROSS, Strip, Tile, wrapped
 from wdsprep.audit.state import State
-from wdsprep.dataset.columns import MEASURES, RECORD
 from wdsprep.dataset.reader import Place
-from wdsprep.errors import SourceError, UsageError, describe
 from wdsprep.remixing.decide.dropped import DUPLICATE, Line
 from wdsprep.remixing.job import scratch_job
 from wdsprep.remixing.request import Request
 from wdsprep.run.options import Options
 from wdsprep.run.reporting.summary import describe_counts
-from wdsprep.storage.addresses import without_credentials
-
-
-def _thumbnail(pixels: np.ndarray) -> np.ndarray:
-    image = Image.fromarray(pixels)
-    image.thumbnail((TILE, TILE), Image.Resampling.LANCZOS)
-    return np.asarray(image)
+from wdsprep.text import counted
 
 
 @dataclass(frozen=True)
@@ -38,45 +30,42 @@ class Gallery:
     warn: Callable[[str], None]
 
     def _stored_picture(self, place: Place) -> np.ndarray | None:
-        reader, latent = self.state.reader, self.state.manifest.latent
-        for name in kept_images(reader):
-            return reader.sample(*place, [name])[1][name].transpose(1, 2, 0)
-        if not latent:
-            return None
-        decode = latent_decoder(self.state, self.options, self.trusted)
-        return decode(reader.sample(*place, [latent.name])[1][latent.name])
+        reader = self.state.reader
+        column = kept_image(reader) or self.state.manifest.latent
+        return column and stored_picture(reader, place, column, latent_decoder(self.state, self.options, self.trusted))
 
-    def _originals(self, places: Sequence[Place]) -> dict[str, np.ndarray]:
-        found = {}
-        try:
-            for key, decoded in find_originals(self.state, places, self.options):
-                found[key] = _thumbnail(decoded.region())
-        except (UsageError, SourceError, OSError) as error:
-            self.warn(f"showing only what the dataset itself holds: {describe(error)}")
-        return found
+    def tiles(self, places: Iterable[Place], without: str = "") -> dict[Place, Tile]:
+        """The whole source image, or else the kept image or the decoded latent, with what is known of it.
 
-    def tiles(self, places: Iterable[Place]) -> dict[str, Tile]:
-        """By key: the whole source image, or else the kept image or the decoded latent, with what is known of it."""
-        reader, in_order, tiles = self.state.reader, sorted(set(places)), {}
-        originals = self._originals(in_order)
+        `without` is a number that the caller shows itself.
+        """
+        in_order, tiles = sorted(set(places)), {}
+        found = originals(self.state, in_order, self.options, self.warn)
         for place in in_order:
-            key, stored = reader.sample(*place, [x.name for x in (RECORD, MEASURES) if x.name in reader.columns])
-            record, measures = stored[RECORD.name], stored.get(MEASURES.name)
-            lines = [without_credentials(record["source_key"]) or key, f"{record['width']} x {record['height']}"]
-            if measures:
-                lines.append(f"sharpness {measures['sharpness']:.0f}, contrast {measures['contrast']:.0f}")
-            pixels = originals[key] if key in originals else self._stored_picture(place)
-            tiles[key] = Tile(pixels, lines)
+            label = label_of(self.state.reader, place)
+            numbers = ", ".join(text for name, text in label.numbers.items() if name != without)
+            lines = [label.name, label.size, *wrapped(numbers, most=3), *wrapped(label.captions[0], most=2)]
+            tiles[place] = Tile(found[label.key] if label.key in found else self._stored_picture(place), lines)
         return tiles
 
-    def of_any_samples(self, count: int, seed: int) -> Strip:
-        tiles = self.tiles(any_places(self.state.reader, count, seed)[:count])
-        return Strip("Samples and their measures", list(tiles.values()))
+    def along(self, field: str, count: int, seed: int) -> tuple[Strip, str]:
+        """Also gives a sentence on what it shows."""
+        ranked = ranked_places(self.state.reader, field, count, seed)
+        tiles = self.tiles((sample.place for sample in ranked), without=field)
+        strip = Strip(
+            f"From low to high {field}, each with the share of samples that lies below it",
+            [tiles[x.place].with_line(f"{field} {x.value:.4g}  ({x.share_below:.0%})") for x in ranked],
+        )
+        return (
+            strip,
+            f"{counted(len(ranked), 'sample')} with {field} from {ranked[0].value:.4g} to {ranked[-1].value:.4g}",
+        )
 
     def tiles_of_keys(self, keys: Sequence[str]) -> dict[str, Tile]:
         reader = self.state.reader
         places = reader.places_of(keys, range(len(reader.shards)))
-        return self.tiles(places.values()) if places else {}
+        tiles = self.tiles(places.values()) if places else {}
+        return {key: tiles[place] for key, place in places.items()}
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,20 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from wdsprep.audit.spread import Spread, spread_of
+from wdsprep.audit.spread import Spread, Survey
 from wdsprep.audit.state import State
 from wdsprep.dataset import layout
 from wdsprep.dataset.manifest import Manifest
+from wdsprep.recipe.token_counts import TokenCounter
+from wdsprep.run.reporting.cut_captions import cut_examples
 from wdsprep.run.reporting.summary import describe_column, describe_notes
 from wdsprep.storage import open_folder
 from wdsprep.storage.addresses import without_credentials
-from wdsprep.text import first_few, human_bytes
+from wdsprep.text import counted, first_few, human_bytes
 
 _EXAMPLES = 3
 
@@ -50,6 +52,14 @@ def _progress_of(passes: Sequence[State]) -> dict[str, int] | None:
     }
 
 
+def _survey(state: State, warn: Callable[[str], None]) -> Survey | None:
+    try:
+        return Survey(state.reader) if state.reader.shards else None
+    except OSError as error:
+        warn(f"showing only what the manifest says: {error}")
+        return None
+
+
 @dataclass(frozen=True)
 class Inspection:
     manifest: Manifest
@@ -57,19 +67,27 @@ class Inspection:
     units: tuple[int, int] | None  # finished and planned; None for a copy that left .wdsprep behind
     failures: list[dict[str, str]]
     examples: dict[str, list[dict[str, str]]]  # of skipped samples, by reason
+    cut_examples: dict[str, str]
+    survey: Survey | None
     spread: Spread | None
+    token_lengths: Spread | None  # only of a complete dataset, so that asking how far a job is stays quick
     new_columns: dict[str, int] | None  # how far their first pass has come, until the dataset is complete
 
     @classmethod
-    def of(cls, state: State) -> "Inspection":
+    def of(cls, state: State, trusted: bool, warn: Callable[[str], None]) -> "Inspection":
         units, failures, passes = None, [], []
         if state.plan:
             units = len(state.finished), len(state.plan.units)
         if not state.complete:
             passes = _first_passes(state)
             failures = [failure for each in (state, *passes) for failure in each.ledger.failures(each.finished)]
-        examples, spread = _examples(state), spread_of(state.reader)
-        return cls(state.manifest, state.complete, units, failures, examples, spread, _progress_of(passes))
+        survey, tokens = _survey(state, warn), None
+        if survey and state.complete:
+            tokens = survey.token_lengths(TokenCounter(state.manifest, trusted, warn))
+        receipts = (state.ledger.receipt(unit) for unit in sorted(state.finished))
+        examples = _examples(state), cut_examples(state.location, state.manifest, receipts)
+        spreads = survey.spread() if survey else None, tokens
+        return cls(state.manifest, state.complete, units, failures, *examples, survey, *spreads, _progress_of(passes))
 
     @property
     def bytes_per_sample(self) -> int | None:
@@ -88,6 +106,11 @@ class Inspection:
             "bytes_per_sample": self.bytes_per_sample,
             "skipped_examples": self.examples,
             "spread": self.spread and self.spread.as_json(),
+            "token_lengths": self.token_lengths and self.token_lengths.as_json(),
+            "column_bytes": self.survey and self.survey.column_bytes,
+            "enlarged": self.survey and self.survey.enlarged,
+            "missing": dict(self.manifest.missing) | (self.survey.empty_answers if self.survey else {}),
+            "estimated": bool(self.survey and not self.survey.is_exact),
         } | {name: value for name, value in self.manifest.as_json().items() if name != "shards"}
 
     def _totals(self) -> list[str]:
@@ -104,9 +127,38 @@ class Inspection:
             lines.insert(1, f"New columns, which are computed before any shard is written: {progress}.")
         return lines
 
+    def _columns(self) -> list[str]:
+        manifest, sizes = self.manifest, self.survey.column_bytes if self.survey else {}
+        lines = [
+            "Columns, with sizes estimated from some shards:"
+            if self.survey and not self.survey.is_exact
+            else "Columns:"
+        ]
+        for name, column in manifest.columns.items():
+            lines.append(describe_column(column))
+            if name in sizes:
+                whole, each = human_bytes(sizes[name]), human_bytes(sizes[name] / manifest.samples)
+                lines[-1] = f"{lines[-1]:<50} {whole:>9} {sizes[name] / sum(sizes.values()):>4.0%} {each:>9} a sample"
+        for group, names in manifest.groups.items():
+            size = human_bytes(sum(shard.groups[group].bytes for shard in manifest.shards))
+            lines.append(f"Group {layout.COLUMNS}/{group}, {size}: {', '.join(names)}")
+        return lines
+
+    def _of_the_samples(self) -> list[str]:
+        lines = self.spread.lines("Spread") if self.spread else []
+        lines += self.token_lengths.lines("Tokens in a caption before any cut,") if self.token_lengths else []
+        if self.survey:
+            about, enlarged = "" if self.survey.is_exact else "about ", self.survey.enlarged
+            if enlarged is not None:
+                lines.append(f"Enlarged: {about}{enlarged:,} of {counted(self.manifest.samples, 'picture')}")
+            lines += [
+                f"No caption from {x}: {about}{counted(n, 'sample')}" for x, n in self.survey.empty_answers.items()
+            ]
+        return lines
+
     def lines(self) -> list[str]:
         manifest = self.manifest
-        lines = [*self._totals(), "Columns:", *map(describe_column, manifest.columns.values())]
+        lines = [*self._totals(), *self._columns()]
         lines += [f"Model {name}: {x['model']} at {x['revision'][:19]}" for name, x in manifest.models.items()]
         if manifest.buckets:
             buckets = [f"{name} ({count:,})" for name, count in Counter(manifest.buckets).most_common()]
@@ -114,8 +166,7 @@ class Inspection:
         if manifest.latent_statistics:
             lines.append("Latents, per channel:")
             lines += [f"  {name:<5}{_numbers(values)}" for name, values in manifest.latent_statistics]
-        if self.spread:
-            lines += self.spread.lines()
+        lines += self._of_the_samples()
         if manifest.remix:
             names = [dataset.path or "an unnamed dataset" for dataset in manifest.remix.datasets]
             lines.append(f"Remixed from: {first_few(names)}")
@@ -125,7 +176,7 @@ class Inspection:
             lines.append(f"Skipped as {reason}: {count:,}")
             lines += [_describe_skip(skip) for skip in self.examples[reason]]
         lines += [f"Failed: {failure['source']}: {failure['error']}" for failure in self.failures[:10]]
-        return lines + describe_notes(manifest)
+        return lines + describe_notes(manifest, self.cut_examples)
 
 
 def report_as_json(sides: Mapping[str, Inspection]) -> dict[str, Any]:

@@ -1,17 +1,19 @@
-"""Chooses the samples of a preview, and gathers each one's crop, decoded latent, views and captions."""
+"""Gathers the pictures of a preview: each sample's crop or original, its decoded latent, and its views."""
 
+import math
 import os
-import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
+from PIL import Image
 
+from wdsprep.audit.labels import label_of
 from wdsprep.audit.originals import find_originals
-from wdsprep.audit.sheet import Card
+from wdsprep.audit.sheet import NO_SOURCE, TILE, Card, Picture
 from wdsprep.audit.state import State
-from wdsprep.dataset.columns import LABEL, RECORD, Column, Role, with_role
+from wdsprep.dataset.codecs.members import decode_sample, with_ranges
+from wdsprep.dataset.columns import RECORD, Column, Role, with_role
 from wdsprep.dataset.reader import Place, Reader
 from wdsprep.encoders.vae.decode import decode_latents
 from wdsprep.errors import SourceError, UsageError, describe
@@ -42,8 +44,23 @@ def _source_crops(
     return crops
 
 
-def kept_images(reader: Reader) -> list[str]:
-    return [column.name for column in with_role(reader.columns.values(), Role.IMAGE) if column.view in (None, MAIN)]
+def originals(
+    state: State, places: Sequence[Place], options: Options, warn: Callable[[str], None]
+) -> dict[str, np.ndarray]:
+    """By key: a thumbnail of each whole original that can be found."""
+    found = {}
+    try:
+        for key, decoded in find_originals(state, places, options):
+            image = Image.fromarray(decoded.region())
+            image.thumbnail((TILE, TILE), Image.Resampling.LANCZOS)
+            found[key] = np.asarray(image)
+    except (UsageError, SourceError, OSError) as error:
+        warn(f"showing only what the dataset itself holds: {describe(error)}")
+    return found
+
+
+def kept_image(reader: Reader) -> Column | None:
+    return next((x for x in with_role(reader.columns.values(), Role.IMAGE) if x.view in (None, MAIN)), None)
 
 
 def latent_decoder(state: State, options: Options, trusted: bool) -> Callable[[np.ndarray], np.ndarray]:
@@ -57,22 +74,7 @@ def latent_decoder(state: State, options: Options, trusted: bool) -> Callable[[n
     return decode
 
 
-def any_places(reader: Reader, count: int, seed: int) -> list[Place]:
-    """The shard and row of the first samples of a few shards, taking turns."""
-    shards = random.Random(seed).sample(range(len(reader.shards)), min(count, len(reader.shards)))
-    places = [(shard, row) for shard in shards for row in range(min(count, reader.shards[shard].samples))]
-    return sorted(places, key=lambda place: place[::-1])
-
-
-def _captions(sample: Mapping[str, Any], columns: Sequence[Column], classes: Sequence[str]) -> list[str]:
-    """A sample that has no first caption shows its class there."""
-    captions, label = [sample[column.name] for column in columns] or [""], int(sample.get(LABEL.name, -1))
-    if not captions[0] and label >= 0:
-        captions[0] = classes[label] if label < len(classes) else f"class {label}"
-    return captions
-
-
-def _view_columns(columns: Iterable[Column]) -> list[Column]:
+def view_columns(columns: Iterable[Column]) -> list[Column]:
     """The column that shows each view. A latent goes before a kept image, since it is what a model trains on."""
     shown: dict[str | None, Column] = {}
     for column in with_role(columns, Role.LATENT, Role.WEIGHTS, Role.IMAGE):
@@ -82,8 +84,14 @@ def _view_columns(columns: Iterable[Column]) -> list[Column]:
     return list(shown.values())
 
 
-def _as_picture(column: Column, value: np.ndarray, decode: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """uint8 [H, W, 3]."""
+def stored_picture(
+    reader: Reader, place: Place, column: Column, decode: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray | None:
+    """uint8 [H, W, 3]. None if the sample lacks that view, or has no value in that column."""
+    _, members = reader.read(*place, names := with_ranges([column.name], reader.columns))
+    if not all(members):
+        return None
+    value = decode_sample(dict(zip(names, members, strict=True)), reader.columns)[column.name]
     if column.role is Role.LATENT:
         return decode(value)
     if column.role is Role.WEIGHTS:
@@ -93,40 +101,55 @@ def _as_picture(column: Column, value: np.ndarray, decode: Callable[[np.ndarray]
     return value.transpose(1, 2, 0)
 
 
-def make_cards(
-    state: State,
-    count: int,
-    options: Options,
-    trusted: bool,
-    seed: int,
-    warn: Callable[[str], None],
-) -> list[Card]:
-    reader, manifest, latent = state.reader, state.manifest, state.manifest.latent
-    if not latent or not reader.shards:
-        raise UsageError(f"{reader.url} holds no latents to preview")
-    kept = [column.name for column in with_role(reader.columns.values(), Role.IMAGE) if column.view == latent.view]
-    places = any_places(reader, count, seed)[:count]
-    crops = {} if kept else _source_crops(state, places, options, warn)
+def _psnr(source: np.ndarray | None, decoded: np.ndarray | None) -> float | None:
+    if source is None or decoded is None or source.shape != decoded.shape:  # an RAE decodes to a size of its own
+        return None
+    return 10 * math.log10(255**2 / max(float(np.mean((source.astype(float) - decoded) ** 2)), 1e-10))
 
-    decode = latent_decoder(state, options, trusted)
-    columns = reader.columns.values()
-    views, captions = _view_columns(columns), with_role(columns, Role.CAPTION)
-    names = [*kept, *(column.name for column in [latent, *views, *captions, *with_role(columns, Role.LABEL)])]
+
+def _shown(pixels: np.ndarray | None, column: Column) -> Picture:
+    if pixels is None:
+        return Picture(
+            None, str(column.view), "the sample has no such view" if column.optional else "no value is stored"
+        )
+    return Picture(pixels, f"{column.view}   {pixels.shape[1]} x {pixels.shape[0]}")
+
+
+def make_cards(
+    state: State, places: Sequence[Place], options: Options, trusted: bool, warn: Callable[[str], None]
+) -> list[Card]:
+    reader, latent, kept = state.reader, state.manifest.latent, kept_image(state.reader)
+    find_sources = _source_crops if latent else originals
+    sources, decode = (
+        {} if kept else find_sources(state, places, options, warn),
+        latent_decoder(state, options, trusted),
+    )
     cards = []
-    for shard, row in sorted(places):
-        key, sample = reader.sample(shard, row, names)
-        source = crops.get(key)
-        if kept:
-            source = sample[kept[0]].transpose(1, 2, 0)
-        pictures = {str(x.view): _as_picture(x, sample[x.name], decode) if x.name in sample else None for x in views}
-        texts = _captions(sample, captions, manifest.classes)
-        cards.append(Card(key, texts, source, decode(sample[latent.name]), pictures))
+    for place in places:
+        label, psnr = label_of(reader, place), None
+        source = stored_picture(reader, place, kept, decode) if kept else sources.get(label.key)
+        pictures = [Picture(source, "", NO_SOURCE)]
+        if latent:
+            decoded = stored_picture(reader, place, latent, decode)
+            psnr, shown = _psnr(source, decoded), _shown(decoded, latent)
+            note = shown.note.removeprefix(MAIN).strip() + ("" if psnr is None else f"   PSNR {psnr:.1f} dB")
+            pictures.append(shown._replace(note=note))
+        pictures += [_shown(stored_picture(reader, place, x, decode), x) for x in view_columns(reader.columns.values())]
+        cards.append(Card(label, pictures, psnr))
     return cards
+
+
+def legend_of(state: State) -> str:
+    parts = ["the source's crop", "the stored latent, decoded"] if state.manifest.latent else ["the picture"]
+    if view_columns(state.manifest.columns.values()):
+        parts.append("each view as it is stored")
+    return f"From the left: {'; '.join(parts)}." if len(parts) > 1 else ""
 
 
 def title_of(state: State) -> str:
     latent = state.manifest.latent
-    assert latent and latent.encoder
+    if not (latent and latent.encoder):
+        return state.reader.url
     model = state.manifest.models[latent.encoder]["model"]
     if model.startswith("/"):
         model = os.path.basename(model)

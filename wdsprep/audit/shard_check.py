@@ -9,6 +9,7 @@ import numpy as np
 from wdsprep.dataset.codecs.arrays import from_npy
 from wdsprep.dataset.codecs.members import decode_column
 from wdsprep.dataset.columns import RECORD, Column, Role, sized_columns
+from wdsprep.dataset.counting import count_missing
 from wdsprep.dataset.files import DamagedFile
 from wdsprep.dataset.index import repeats_in
 from wdsprep.dataset.manifest import ShardEntry
@@ -69,7 +70,6 @@ class ShardCheck:
         """The first fault that the checksums cannot show, because it was there when they were made."""
         sized = sized_columns(self.columns.values())
         tar_of = {column.name: tar.name for tar in shard.tars for column in tar.columns}
-        may_be_missing = {name for names in self.groups.values() for name in names}  # as an empty member
         repeats = [1] * len(shard.keys) if shard.repeats is None else shard.repeats.tolist()
         for (key, stored), indexed, its_repeats in zip(shard.scan(), shard.sizes.tolist(), repeats, strict=True):
             members, name = dict(zip(self.columns, stored, strict=True)), RECORD.name
@@ -78,7 +78,7 @@ class ShardCheck:
                 for name, column in self.columns.items():
                     if column.optional and sizes[column.view] == NO_SIZE:
                         _check_absent(key, column, members[name])
-                    elif members[name] or name not in may_be_missing:
+                    elif members[name]:  # `_count_faults` holds the empty ones against the manifest
                         _check_member(key, column, members[name], sizes)
             except (ValueError, KeyError, TypeError, SyntaxError, OSError) as error:  # Pillow raises the last two
                 return {tar_of[name]: describe(error).removeprefix("ValueError: ")}
@@ -95,6 +95,8 @@ class ShardCheck:
             return {entry.name: "the sizes of its views are not those that the manifest counts"}
         if count_showings(shard.sizes, shard.repeats) != entry.showings:
             return {entry.name: "its samples' repeats are not those that the manifest counts"}
+        if count_missing(list(self.columns.values()), [tar.index for tar in shard.tars]) != entry.missing:
+            return {entry.name: "its missing values are not those that the manifest counts"}
         return {}
 
     def __call__(self, entry: ShardEntry) -> Verdict:

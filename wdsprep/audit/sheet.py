@@ -1,42 +1,110 @@
 """Draws contact sheets: cards with a sample's pictures side by side, or strips with one picture of each sample."""
 
+import bisect
+import functools
 import math
-import textwrap
+import re
 import unicodedata
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from wdsprep.audit.labels import Label
+from wdsprep.text import storable
+
 TILE, TILES_ACROSS = 256, 6
+NO_SOURCE = "source not at hand"
 _GAP, _MARGIN, _HEAD, _LINE = 4, 24, 64, 21
-_LETTERS_IN_A_TILE = 34
-_NO_SOURCE, _NO_VIEW = "source not at hand", "the sample has no such view"
+_PANEL, _LINES_OF_A_CAPTION = 760, 16  # beside the pictures, for old and new captions
+_SMALL, _NORMAL, _LARGE = 13, 14, 17
 _PAPER, _INK, _FAINT, _EMPTY = "#ffffff", "#1b1f24", "#6a737d", "#f0f2f4"
 
 
-@dataclass(frozen=True, slots=True)
+@functools.cache
+def _font(size: int) -> tuple[Any, bool]:
+    """And whether it has accents. Pillow's own font knows little beyond ASCII."""
+    try:
+        return ImageFont.truetype("DejaVuSans.ttf", size - 1), True
+    except OSError:
+        return ImageFont.load_default(size), False
+
+
+def _drawable(text: str, size: int) -> str:
+    text = re.sub(r"[^\S ]+", " ", storable(text)).strip()
+    return (
+        text
+        if _font(size)[1]
+        else "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
+    )
+
+
+def _fitting(text: str, width: int, size: int) -> int:
+    """How many of its first letters fit that many pixels, and at least one."""
+    lengths = range(1, min(len(text), width) + 1)
+    return max(1, bisect.bisect_right(lengths, width, key=lambda count: _font(size)[0].getlength(text[:count])))
+
+
+def wrapped(text: str, width: int = TILE - 2 * _GAP, most: int = 1, size: int = _SMALL) -> list[str]:
+    """Lines of at most `width` pixels. The last ends in dots if some text is left."""
+    lines, rest = list[str](), _drawable(text, size)
+    while rest:
+        count = _fitting(rest, width, size)
+        if count < len(rest) and len(lines) == most - 1:
+            return [*lines, rest[: _fitting(rest, width - size, size)].rstrip() + "..."]
+        if count < len(rest) and " " in rest[: count + 1]:
+            count = rest.rindex(" ", 0, count + 1)
+        lines.append(rest[:count])
+        rest = rest[count:].lstrip()
+    return lines
+
+
+def _end_of(name: str, width: int) -> str:
+    """A path's end tells it from the others."""
+    name = _drawable(name, _SMALL)
+    if _fitting(name, width, _SMALL) >= len(name):
+        return name
+    return "..." + name[-_fitting(name[::-1], width - _NORMAL, _SMALL) :]
+
+
+class Picture(NamedTuple):
+    pixels: np.ndarray | None  # [H, W, 3]
+    note: str  # stands below it
+    if_none: str = ""
+
+
+@dataclass(frozen=True)
 class Card:
-    key: str
-    captions: Sequence[str]
-    source: np.ndarray | None  # [H, W, 3]
-    decoded: np.ndarray
-    views: Mapping[str, np.ndarray | None] = field(default_factory=dict)  # None if the sample lacks one
+    label: Label
+    pictures: Sequence[Picture]
+    psnr: float | None
 
     @property
-    def psnr(self) -> float | None:
-        if self.source is None or self.source.shape != self.decoded.shape:  # an RAE decodes to a size of its own
-            return None
-        return 10 * math.log10(255**2 / max(float(np.mean((self.source.astype(float) - self.decoded) ** 2)), 1e-10))
+    def pictures_width(self) -> int:
+        return len(self.pictures) * (TILE + _GAP) - _GAP
 
-    @property
-    def pictures(self) -> list[np.ndarray | None]:
-        return [self.source, self.decoded, *self.views.values()]
+    @functools.cached_property
+    def below(self) -> list[tuple[str, str]]:
+        """The lines under the name and the notes, each with its colour."""
+        captions = [] if self.label.compared else self.label.captions
+        lines = [("".join(wrapped(caption, self.pictures_width, size=_NORMAL)), _INK) for caption in captions]
+        numbers = wrapped(", ".join(self.label.numbers.values()), self.pictures_width, 3, _NORMAL)
+        return lines + [(line, _FAINT) for line in numbers]
+
+    @functools.cached_property
+    def beside(self) -> list[tuple[str, str]]:
+        lines = []
+        for heading, text in self.label.compared:
+            lines.append((heading, _FAINT))
+            lines += [(line, _INK) for line in (*wrapped(text, _PANEL, _LINES_OF_A_CAPTION, _NORMAL), "")]
+        return lines
 
     @property
     def size(self) -> tuple[int, int]:
-        return len(self.pictures) * (TILE + _GAP) - _GAP, TILE + len(self.captions) * _LINE + 39
+        height = max(TILE + len(self.below) * _LINE + 39, len(self.beside) * _LINE)
+        return self.pictures_width + (_MARGIN + _PANEL) * bool(self.beside), height
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +113,7 @@ class Tile:
     lines: Sequence[str]
 
     def with_line(self, line: str) -> "Tile":
-        wrapped = textwrap.wrap(line, _LETTERS_IN_A_TILE, max_lines=2, placeholder="...")
-        return Tile(self.pixels, [*wrapped, *self.lines])
+        return Tile(self.pixels, [*wrapped(line, most=2), *self.lines])
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,25 +133,14 @@ class Strip:
 def _write(
     draw: ImageDraw.ImageDraw, at: tuple[int, int], text: str, size: int, color: str, anchor: str = "la"
 ) -> None:
-    try:
-        font = ImageFont.truetype("DejaVuSans.ttf", size - 1)
-    except OSError:  # Pillow's own font knows little beyond ASCII
-        font = ImageFont.load_default(size)  # type: ignore[assignment]
-        text = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
-    draw.text(at, text, color, font, anchor)
+    draw.text(at, _drawable(text, size), color, _font(size)[0], anchor)
 
 
-def _sides(pixels: np.ndarray) -> str:
-    return f"{pixels.shape[1]} x {pixels.shape[0]}"
+def _write_title(draw: ImageDraw.ImageDraw, title: str, width: int) -> None:
+    _write(draw, (_MARGIN, 14), "".join(wrapped(title, width - 2 * _MARGIN, size=_LARGE)), _LARGE, _INK)
 
 
-def _one_line(text: str, tiles: int) -> str:
-    return "".join(textwrap.wrap(text, _LETTERS_IN_A_TILE * tiles, max_lines=1, placeholder="..."))
-
-
-def _draw_picture(
-    sheet: Image.Image, pixels: np.ndarray | None, left: int, top: int, if_none: str = _NO_SOURCE
-) -> None:
+def _draw_picture(sheet: Image.Image, pixels: np.ndarray | None, left: int, top: int, if_none: str = NO_SOURCE) -> None:
     if pixels is None:
         draw = ImageDraw.Draw(sheet)
         draw.rectangle((left, top, left + TILE - 1, top + TILE - 1), _EMPTY)
@@ -94,40 +150,36 @@ def _draw_picture(
 
 
 def _draw_card(sheet: Image.Image, card: Card, left: int, top: int) -> None:
-    draw = ImageDraw.Draw(sheet)
-    edges = [left + number * (TILE + _GAP) for number in range(len(card.pictures))]
-    for x, pixels in zip(edges, card.pictures, strict=True):
-        _draw_picture(sheet, pixels, x, top, _NO_SOURCE if x == left else _NO_VIEW)
-
-    y = top + TILE + 7
-    for caption in card.captions:
-        _write(draw, (left, y), _one_line(caption, len(edges)), 14, _INK)
-        y += _LINE
-    _write(draw, (left, y), f"{card.key}   {_sides(card.decoded)}", 13, _FAINT)
-    if card.psnr is not None:
-        _write(draw, (edges[1] + TILE, y), f"PSNR {card.psnr:.1f} dB", 13, _INK, "ra")
-    for x, (name, pixels) in zip(edges[2:], card.views.items(), strict=True):
-        _write(draw, (x + TILE, y), name if pixels is None else f"{name}   {_sides(pixels)}", 13, _FAINT, "ra")
+    draw, y = ImageDraw.Draw(sheet), top + TILE + 7
+    for number, (pixels, note, if_none) in enumerate(card.pictures):
+        x = left + number * (TILE + _GAP)
+        _draw_picture(sheet, pixels, x, top, if_none)
+        _write(draw, (x + TILE, y), "".join(wrapped(note)), _SMALL, _FAINT, "ra")
+    _write(draw, (left, y), _end_of(card.label.name, TILE), _SMALL, _INK)
+    for number, (line, color) in enumerate(card.below, 1):
+        _write(draw, (left, y + number * _LINE), line, _NORMAL, color)
+    for number, (line, color) in enumerate(card.beside):
+        _write(draw, (left + card.pictures_width + _MARGIN, top + number * _LINE), line, _NORMAL, color)
 
 
 def _cards_across(cards: Sequence[Card]) -> int:
+    if any(card.beside for card in cards):
+        return 1
     most_tiles = 6 if len(cards) > 8 else 4
     return max(1, min(len(cards), most_tiles // len(cards[0].pictures)))
 
 
-def draw_sheet(cards: Sequence[Card], title: str) -> Image.Image:
-    across, (width, height) = _cards_across(cards), cards[0].size
-    rows = math.ceil(len(cards) / across)
-    sheet = Image.new("RGB", (across * (width + _MARGIN) + _MARGIN, _HEAD + rows * (height + _GAP) + _GAP), _PAPER)
-    legend = "Left: the source's crop. Right: the stored latent, decoded."
-    if cards[0].views:
-        legend = "From the left: the source's crop, the stored latent, decoded, and then each view as it is stored."
-    draw, title_letters = ImageDraw.Draw(sheet), 26 * len(cards[0].pictures) * across
-    _write(draw, (_MARGIN, 14), textwrap.shorten(title, title_letters, placeholder="..."), 17, _INK)
-    _write(draw, (_MARGIN, 38), legend, 14, _FAINT)
-    for number, card in enumerate(cards):
-        row, place = divmod(number, across)
-        _draw_card(sheet, card, _MARGIN + place * (width + _MARGIN), _HEAD + row * (height + _GAP))
+def draw_sheet(cards: Sequence[Card], title: str, legend: str) -> Image.Image:
+    across, width = _cards_across(cards), max(card.size[0] for card in cards)
+    rows = [cards[start : start + across] for start in range(0, len(cards), across)]
+    heights = [max(card.size[1] for card in row) + _GAP for row in rows]
+    sheet = Image.new("RGB", (across * (width + _MARGIN) + _MARGIN, _HEAD + sum(heights) + _GAP), _PAPER)
+    draw = ImageDraw.Draw(sheet)
+    _write_title(draw, title, sheet.width)
+    _write(draw, (_MARGIN, 38), legend, _NORMAL, _FAINT)
+    for number, row in enumerate(rows):
+        for place, card in enumerate(row):
+            _draw_card(sheet, card, _MARGIN + place * (width + _MARGIN), _HEAD + sum(heights[:number]))
     return sheet
 
 
@@ -147,7 +199,7 @@ def draw_strips(strips: Sequence[Strip], title: str) -> Image.Image:
     size = across * (TILE + _GAP) - _GAP + 2 * _MARGIN, top + sum(strip.height for strip in strips)
     sheet = Image.new("RGB", size, _PAPER)
     draw = ImageDraw.Draw(sheet)
-    _write(draw, (_MARGIN, 14), textwrap.shorten(title, 28 * across, placeholder="..."), 17, _INK)
+    _write_title(draw, title, sheet.width)
     for strip in strips:
         _write(draw, (_MARGIN, top), strip.heading, 15, _INK)
         for number, tile in enumerate(strip.tiles):
@@ -156,6 +208,6 @@ def draw_strips(strips: Sequence[Strip], title: str) -> Image.Image:
             _draw_picture(sheet, tile.pixels, left, y)
             for line, text in enumerate(tile.lines):
                 color = _FAINT if line else _INK
-                _write(draw, (left, y + TILE + 5 + line * _LINE), _one_line(text, 1), 13, color)
+                _write(draw, (left, y + TILE + 5 + line * _LINE), _end_of(text, TILE - _GAP), _SMALL, color)
         top += strip.height
     return sheet

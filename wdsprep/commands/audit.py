@@ -10,22 +10,25 @@ from wdsprep.commands import flags
 from wdsprep.errors import UsageError
 from wdsprep.jobs.console import Console
 
+_LARGEST_WEBP = 16_383
 _Sources = Annotated[
     list[str] | None, Option("--source", metavar="SOURCE", help="Where the sources are now. Repeatable.")
 ]
 _Seed = Annotated[int, Option(metavar="N", help="Chooses the units.")]
-_Trust = Annotated[
-    bool, Option("--trust-remote-code", help="Let the dataset's models and plug-ins run their own code.")
-]
 
 
-def inspect(folder: flags.Folder, as_json: Annotated[bool, Option("--json", help="For programs.")] = False) -> None:
+def inspect(
+    folder: flags.Folder,
+    as_json: Annotated[bool, Option("--json", help="For programs.")] = False,
+    trusted: flags.Trust = False,
+) -> None:
     """Show the progress, columns, statistics and skips of a finished or running job."""
     from wdsprep.audit.inspection import Inspection, report_as_json, report_as_text
     from wdsprep.audit.state import State
 
-    sides = {name: Inspection.of(state) for name, state in State.of_sides(folder).items()}
-    Console().say(json.dumps(report_as_json(sides), indent=1) if as_json else report_as_text(sides))
+    console = Console()
+    sides = {name: Inspection.of(state, trusted, console.warn) for name, state in State.of_sides(folder).items()}
+    console.say(json.dumps(report_as_json(sides), indent=1) if as_json else report_as_text(sides))
 
 
 def verify(
@@ -36,7 +39,7 @@ def verify(
     raw: flags.Raw = None,
     seed: _Seed = 0,
     device: flags.Device = "auto",
-    trusted: _Trust = False,
+    trusted: flags.Trust = False,
 ) -> int:
     """Check every shard: checksum, index, counts, shapes, finite values and unique keys."""
     from wdsprep.audit.checking import Checking
@@ -58,7 +61,13 @@ def verify(
 def preview(
     folder: flags.Folder,
     out: Annotated[str, Option(metavar="FILE", help="The picture to write: .png, .jpg or .webp.")],
-    count: Annotated[int, Option(metavar="N", min=1, max=96, help="How many samples.")] = 8,
+    count: Annotated[
+        int | None, Option(metavar="N", min=1, max=96, help="How many samples: 8, or 18 with --by.")
+    ] = None,
+    keys: Annotated[
+        list[str] | None, Option("--key", metavar="NAME", help="Show the sample with this KEY or name. Repeatable.")
+    ] = None,
+    by: Annotated[str | None, Option(metavar="FIELD", help="Show pictures from low to high along a score.")] = None,
     where: Annotated[
         list[str] | None, Option(metavar="EXPR", help="Show what `remix --where EXPR` would drop. Repeatable.")
     ] = None,
@@ -67,17 +76,28 @@ def preview(
     raw: flags.Raw = None,
     seed: _Seed = 0,
     device: flags.Device = "auto",
-    trusted: _Trust = False,
+    trusted: flags.Trust = False,
 ) -> None:
-    """Draw source crops beside their decoded latents and views, or what `remix` would drop."""
+    """Draw source crops beside their decoded latents, views and captions, or what `remix` would drop."""
     if not out.lower().endswith((".png", ".jpg", ".jpeg", ".webp")) or not os.path.isdir(os.path.dirname(out) or "."):
         raise UsageError(f"--out {out}: name a .png, .jpg or .webp file in a folder that exists")
+    if sum(map(bool, (keys, by, where or dedup))) > 1:
+        raise UsageError("--key, --by, and --where or --dedup each choose what is shown; give only one of them")
     from wdsprep.audit.drawing import Drawing
     from wdsprep.audit.state import State
     from wdsprep.run.options import Options
 
     options, console = Options(device=device, raw=raw, source=tuple(sources or ())), Console()
-    drawing = Drawing(folder, State.of_sides(folder), options, trusted, count, seed, console.warn)
-    sheet, summary = drawing.of_dropped(where or [], dedup) if where or dedup else drawing.of_samples()
+    drawing = Drawing(folder, State.of_sides(folder), options, trusted, count or (18 if by else 8), seed, console.warn)
+    if where or dedup:
+        sheet, summary = drawing.of_dropped(where or [], dedup)
+    elif keys:
+        sheet, summary = drawing.of_named(keys)
+    else:
+        sheet, summary = drawing.along(by) if by else drawing.of_samples()
+    if max(sheet.size) > _LARGEST_WEBP and out.lower().endswith(".webp"):
+        raise UsageError(
+            f"the sheet is {max(sheet.size):,} pixels long, too much for .webp; name a .png, or lower --count"
+        )
     sheet.save(out, quality=90)
     console.say(f"Wrote {out}: {summary}.")

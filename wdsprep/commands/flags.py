@@ -19,6 +19,7 @@ Assignments = Annotated[
 UrlColumn = Annotated[str | None, Option(metavar="NAME", help="The column that holds the URLs.")]
 CaptionColumn = Annotated[str | None, Option(metavar="NAME", help="The captions' column, field or suffix.")]
 Rows = Annotated[int | None, Option(metavar="N", help="Only the first N rows of the URL lists.")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Let the dataset's models and plug-ins run their own code.")]
 Raw = Annotated[str | None, Option(metavar="DIR", help="Where downloads of URL lists are kept.")]
 Part = Annotated[str | None, Option(metavar="I/N", help="This job's share of the units, I from 0.")]
 AcceptDamaged = Annotated[bool, Option("--accept-damaged", help="Finish although some sources stay unreadable.")]

@@ -39,8 +39,15 @@ def _number(value: Any) -> int | float | None:
     return float(text)
 
 
+def number_in(value: Any) -> int | float | None:
+    """A field's value as a number. Unlike a condition's own, it may have a decimal comma."""
+    if isinstance(value, str) and _DECIMAL_COMMA.fullmatch(plain_digits(value)):
+        value = plain_digits(value).replace(",", ".")
+    return _number(value)
+
+
 def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and _number(value) is None and value.strip().lower() not in GAPS
+    return isinstance(value, str) and number_in(value) is None and value.strip().lower() not in GAPS
 
 
 def _contains(value: Any, text: str) -> bool:
@@ -67,8 +74,6 @@ class Condition(NamedTuple):
         """A missing or incomparable value fails every comparison but those with null."""
         if self.operator in (CONTAINS, LACKS):
             return isinstance(actual, str | list) and _contains(actual, str(self.value)) == (self.operator == CONTAINS)
-        if self.is_numeric and isinstance(actual, str) and _DECIMAL_COMMA.fullmatch(plain_digits(actual)):
-            actual = plain_digits(actual).replace(",", ".")
         if self.value is None:
             return (actual is None or actual == "" or actual != actual) == (self.operator == "==")
         if isinstance(self.value, bool) and isinstance(actual, str):
@@ -76,7 +81,7 @@ class Condition(NamedTuple):
         elif isinstance(self.value, str):
             actual = actual if isinstance(actual, str) else None
         else:
-            actual = _number(actual)
+            actual = number_in(actual)
         return actual is not None and COMPARISONS[self.operator](actual, self.value)
 
 
@@ -119,7 +124,7 @@ def _check(text: str, condition: Condition, fields: Fields) -> None:
         return
     if value is None:
         raise Rejected("missing_field", f"no {condition.field} among {', '.join(map(str, fields.names()[:30]))}")
-    if condition.is_numeric and _is_text(value) and not _DECIMAL_COMMA.fullmatch(plain_digits(value)):
+    if condition.is_numeric and _is_text(value):
         raise Rejected("not_a_number", f"{text}: {value!r} is not a number")
     if isinstance(condition.value, str) and isinstance(value, int | float) and value == value:
         fix = "leave the quotes out" if condition.operator in COMPARISONS else "compare it with one"

@@ -105,9 +105,11 @@ def _parsed(members: Sequence[bytes]) -> Iterator[list[dict[str, Any]]]:
 
 
 def _scale(record: Mapping[str, Any]) -> float | None:
-    """How many of the stored picture's pixels stand for one of the original's, along its width."""
-    crop = record.get("crop")
-    return record["size"][0] / (crop[2] - crop[0]) if crop and crop[2] > crop[0] else None
+    """How many of the stored picture's pixels stand for one of the original's, along the side that grew more."""
+    left, top, right, bottom = record.get("crop") or (0, 0, 0, 0)
+    if right <= left or bottom <= top:
+        return None
+    return max(record["size"][0] / (right - left), record["size"][1] / (bottom - top))
 
 
 def _add_json(columns: Columns, member: str, members: Sequence[bytes]) -> None:

@@ -6,7 +6,7 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -54,6 +54,15 @@ class Inputs:
     tensors: dict[str, np.ndarray] = field(default_factory=dict)  # for the device, named NAME/...
     arrays: Arrays = field(default_factory=dict)  # columns that need no model
     notes: dict[str, int] = field(default_factory=dict)
+
+
+class TokenCount(NamedTuple):
+    length: int  # of a whole caption, with the tokens that a model gets around it
+    limit: int | None = None
+
+    @property
+    def is_cut(self) -> bool:
+        return self.limit is not None and self.length > self.limit
 
 
 class EncoderSpec(Spec):
@@ -153,6 +162,10 @@ class Encoder(ABC):
 
     def check_caption(self, caption: str) -> None:  # noqa: B027
         """Runs in a worker. Raises Rejected for a caption that the model's own code cannot take."""
+
+    def count_tokens(self, captions: list[str]) -> dict[str, list[TokenCount]]:
+        """For each of its tokenizers, by the name of the model that this feeds. It needs no weights."""
+        return {}
 
     def prepare(self, rows: Rows) -> Inputs:
         """Runs in a worker."""

@@ -29,7 +29,8 @@ FOR_LOADERS = {
     "mds": "wdsprep.export.mds:mds",
     "hub": "wdsprep.export.hub:hub",
 }
-ALL = FORMATS | FOR_LOADERS
+TABLE = "table"  # it is a file, and holds no tensors
+ALL = FORMATS | FOR_LOADERS | {TABLE: "wdsprep.export.table:table"}
 
 
 def find_format(name: str) -> "Callable[[Any], Export]":

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from wdsprep.errors import UsageError
-from wdsprep.export import FOR_LOADERS, find_format, target
+from wdsprep.export import FOR_LOADERS, TABLE, find_format, target
 from wdsprep.export.feed import Export, Feed
 from wdsprep.export.sides import Sides, open_sides
 from wdsprep.jobs.console import Console
@@ -48,21 +48,38 @@ def _plan_for_a_script(sides: Sides, format: str, path: Path, encoder: str | Non
     return {path: _in_subfolders(exports)}
 
 
+def _export_table(sides: Sides, path: Path, trusted: bool, console: Console) -> None:
+    """Each file's name is a format of its own, so that one table never replaces another."""
+    from wdsprep.export.table import skipped_beside, table
+
+    export = table(sides, path, trusted)
+    with counting(console, sides.samples, "samples") as sides.advance:
+        target.write_folder(export, path.parent, sides.url, f"{TABLE} {path.name}")
+    console.say(
+        f"Exported {sides.samples:,} samples to {path}, and those that were left out to {skipped_beside(path)}."
+    )
+
+
 def export_dataset(
     dataset: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
     format: str,
     encoder: str | None = None,
+    trust_remote_code: bool = False,
     quiet: bool = False,
 ) -> None:
     """Writes `dataset` to `out` in another format. The arguments are the flags of `wdsprep export`."""
     find_format(format)
     out = os.fspath(out)
     if "://" in out:
-        raise UsageError(f"--out {out}: name a local folder or zip")
+        raise UsageError(f"--out {out}: name a local folder or file")
     console, path = Console(quiet), Path(out).expanduser()
     sides = open_sides(os.fspath(dataset), path, console.warn)
+    if format == TABLE:
+        if encoder:
+            raise UsageError("the table has the lengths for every text encoder; leave out --encoder")
+        return _export_table(sides, path, trust_remote_code, console)
 
     plan = _plan_for_a_loader if format in FOR_LOADERS else _plan_for_a_script
     exports, owner = plan(sides, format, path, encoder), sides.url

@@ -22,6 +22,7 @@ from wdsprep.records import Failure, Task, Unit
 from wdsprep.run.drafting import Draft, draft_plan, freeze
 from wdsprep.run.options import Options
 from wdsprep.run.reporting import summary
+from wdsprep.run.reporting.cut_captions import cut_examples
 from wdsprep.run.site import Site
 from wdsprep.storage import open_folder
 
@@ -174,5 +175,7 @@ class EncodeJob:
         )
         for warning in summary.warnings_of(manifest):
             self.console.warn(warning)
-        self.console.say("\n".join(report + summary.describe_dataset(manifest, result, url, failures, left_to_me)))
+        examples = cut_examples(self.ledger.folder.location(""), manifest, receipts)
+        lines = summary.describe_dataset(manifest, result, url, failures, left_to_me, examples)
+        self.console.say("\n".join(report + lines))
         return result

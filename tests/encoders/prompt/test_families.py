@@ -7,6 +7,7 @@ import diffusers as df
 import kit
 import numpy as np
 import pipelines
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers as tf
@@ -254,6 +255,15 @@ def test_a_family_gives_what_its_pipeline_feeds_the_denoiser(tmp_path, cli, sour
     )
     cut = {count for name, count in manifest["notes"].items() if name.endswith("_cut")}
     assert cut == (set() if family == "Qwen-Image 2.1" else {1})
+    cli("export", out, "--format", "table", "--out", tmp_path / "table.parquet")
+    table = pq.read_table(tmp_path / "table.parquet").sort_by("prompt_length").to_pydict()
+    assert table["prompt_cut"] == [False] * (len(table["txt"]) - 1) + [bool(cut)]
+    assert table["txt"][-1] == max(table["txt"], key=len)
+    assert all(
+        f"which takes {limit:,} tokens" in ran.out
+        for limit in manifest["models"]["prompt"]["max_tokens"].values()
+        if family != "HunyuanImage"
+    )
     with torch.inference_mode():
         check_members(family, pipeline, out, unconditional_members(family, pipeline))
         check_latents(family, pipeline, out)

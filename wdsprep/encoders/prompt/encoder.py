@@ -15,7 +15,7 @@ import torch
 from wdsprep.dataset.columns import Column, Role, with_role
 from wdsprep.dataset.migrations.runs import IMAGE_POSITIONS
 from wdsprep.encoders import texts
-from wdsprep.encoders.base import ON_HOST, Arrays, Encoder, Inputs, Rows, is_out_of_memory
+from wdsprep.encoders.base import ON_HOST, Arrays, Encoder, Inputs, Rows, TokenCount, is_out_of_memory
 from wdsprep.encoders.prompt import NAME, PipelinePrompt, pictures
 from wdsprep.encoders.prompt.arguments import call_settings
 from wdsprep.encoders.prompt.columns import (
@@ -88,6 +88,7 @@ class PromptEncoder(Encoder):
             "family": self.index.family.name,
             "settings": self.settings,
             "diffusers": diffusers.__version__,
+            "max_tokens": {name: own[0].limit for name, own in self._weightless.last_counts.items() if own},
         }
         if self.view:
             self.model |= IMAGE_POSITIONS
@@ -157,6 +158,9 @@ class PromptEncoder(Encoder):
             self._weightless([caption])
         except Exception as error:
             raise Rejected("bad_caption", f"the pipeline cannot read it ({describe(error)[:200]})") from None
+
+    def count_tokens(self, captions: list[str]) -> dict[str, list[TokenCount]]:
+        return self._weightless.count_tokens(captions)
 
     def prepare(self, rows: Rows) -> Inputs:
         inputs = Inputs({self.captions_tensor: texts.pack(rows.captions), _NAMES: texts.pack(rows.names)})
@@ -236,7 +240,8 @@ class PromptEncoder(Encoder):
             outputs[column.name] = torch.nn.functional.pad(
                 mask, (0, (column.shape[0] or mask.shape[1]) - mask.shape[1])
             )
-        for encoder, cuts in net.cuts.items():
+        for encoder, counts in net.cuts.items():
+            cuts = [count.is_cut for count in counts]
             if len(cuts) != len(captions):  # HunyuanImage's second tokenizer sees only the captions that quote words
                 cuts = [any(cuts) and self._weightless.cuts(caption, encoder) for caption in captions]
             outputs[f"{_CUTS}/{encoder}"] = torch.tensor(cuts, dtype=torch.int32, device=net.device)

@@ -89,10 +89,9 @@ class TextPipeline(torch.nn.Module):
         tokenizers = {part.name: load_tokenizer(part) for part in parts if not part.is_encoder}
         self.token_mark = repair_tokenizers(tokenizers.values(), repairs)
         self.pipeline = _assemble(index, {**tokenizers, **encoders})
-        # By the text encoder that each tokenizer feeds, in the last call.
-        self.cuts = {
-            f"text_encoder{''.join(name.partition('_')[1:])}": watch_for_cuts(x) for name, x in tokenizers.items()
-        }
+        # By the text encoder that each one feeds.
+        self.tokenizers = {f"text_encoder{''.join(name.partition('_')[1:])}": x for name, x in tokenizers.items()}
+        self.cuts = {encoder: watch_for_cuts(x) for encoder, x in self.tokenizers.items()}  # in the last call
         if index.kind == "QwenImagePipeline":
             # It encodes 1,024 tokens and then drops the end. No token sees a later one, so an early cut gives the same.
             most = self.pipeline.tokenizer_max_length

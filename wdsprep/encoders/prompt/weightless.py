@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from PIL import Image
 
+from wdsprep.encoders.base import TokenCount
+from wdsprep.encoders.prompt.cuts import plain_tokenizer
 from wdsprep.encoders.prompt.feeding import Fed, is_causal, rows_fed_to
 from wdsprep.encoders.prompt.index import Part
 from wdsprep.encoders.prompt.outline import Outline
@@ -44,4 +46,30 @@ class WeightlessPipeline:
     def cuts(self, caption: str, encoder: str) -> bool:
         """Whether this text encoder gets less than the whole caption."""
         self([caption])
-        return any(self._pipeline.cuts[encoder])
+        return any(count.is_cut for count in self._pipeline.cuts[encoder])
+
+    @property
+    def last_counts(self) -> dict[str, list[TokenCount]]:
+        """By text encoder. A template that the pipeline drops from the states again is not counted."""
+        most, counts = self._pipeline.settings.get("max_sequence_length"), {}
+        for encoder, own in self._pipeline.cuts.items():
+            is_templated = most and own and is_causal(self.encoders[encoder])
+            template = max(0, (own[0].limit or 0) - (most or 0)) if is_templated else 0
+            counts[encoder] = [TokenCount(max(0, x.length - template), (x.limit or 0) - template) for x in own]
+        return counts
+
+    def _count_alone(self, caption: str, encoder: str) -> TokenCount:
+        """A pipeline that sees pictures cuts nothing, and HunyuanImage's second tokenizer gets only quoted words."""
+        if self._pipeline.sees_pictures:
+            return TokenCount(len(plain_tokenizer(self._pipeline.tokenizers[encoder]).encode(caption)))
+        self([caption])
+        return max(self.last_counts[encoder], default=TokenCount(0))
+
+    def count_tokens(self, captions: list[str]) -> dict[str, list[TokenCount]]:
+        if not self._pipeline.sees_pictures:
+            self(captions)
+        counts = self.last_counts
+        for encoder, own in counts.items():
+            if len(own) != len(captions) or self._pipeline.sees_pictures:
+                counts[encoder] = [self._count_alone(caption, encoder) for caption in captions]
+        return counts

@@ -8,7 +8,7 @@ import torch
 
 from wdsprep.dataset.columns import Column, Role
 from wdsprep.encoders import openclip, texts
-from wdsprep.encoders.base import ON_HOST, Arrays, Encoder, Inputs, Rows
+from wdsprep.encoders.base import ON_HOST, Arrays, Encoder, Inputs, Rows, TokenCount
 from wdsprep.encoders.devices import kind_of
 from wdsprep.encoders.length_groups import LengthGroup, length_groups
 from wdsprep.encoders.text import TextSpec
@@ -17,6 +17,8 @@ from wdsprep.errors import UsageError
 from wdsprep.media.images.spec import View
 
 T = TypeVar("T")
+
+_NO_LIMIT = 2**30
 
 
 def _or(chosen: T | None, default: T) -> T:
@@ -102,6 +104,9 @@ class TextEncoder(Encoder):
         if self.padding == "trim":
             return [row[:length] for row, length in zip(padded, lengths, strict=True)]
         return padded
+
+    def count_tokens(self, captions: list[str]) -> dict[str, list[TokenCount]]:
+        return {self.name: [TokenCount(len(row), self.length) for row in self.tower.tokenize(captions, _NO_LIMIT)]}
 
     def prepare(self, rows: Rows) -> Inputs:
         tokens = self.tower.tokenize(rows.captions, self.length)

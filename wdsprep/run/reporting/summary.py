@@ -10,6 +10,7 @@ from wdsprep.dataset.manifest import Manifest, columns_by_tar
 from wdsprep.jobs.outcome import Result, describe_failures
 from wdsprep.jobs.progress import Totals
 from wdsprep.records import Failure
+from wdsprep.run.reporting.cut_captions import CUT, describe_cuts
 from wdsprep.sources import NOT_NAMED
 from wdsprep.storage.addresses import is_url
 from wdsprep.text import counted, first_few, human_bytes, human_time
@@ -34,7 +35,7 @@ def describe_counts(counts: Mapping[str, int]) -> str:
 
 def _note(name: str, count: int) -> str:
     encoder, _, what = name.rpartition("_")
-    generic = {"cut": f"had their caption cut for {encoder}", "widened": f"needed a wider type in {encoder}"}
+    generic = {"widened": f"needed a wider type in {encoder}"}
     generic["missing"] = f"lack the caption {encoder}, which is then empty"
     generic["unmasked"] = f"have no file for the mask {encoder}, so their weights are 1"
     generic["unaligned"] = f"have another aspect ratio in the view {encoder}, which is then cut on its own"
@@ -64,8 +65,11 @@ def _describe_missing(manifest: Manifest) -> list[str]:
     ]
 
 
-def describe_notes(manifest: Manifest) -> list[str]:
-    lines = [_note(name, count) for name, count in manifest.notes.items()]
+def describe_notes(manifest: Manifest, cut_examples: Mapping[str, str] | None = None) -> list[str]:
+    lines = [
+        describe_cuts(manifest, name, (cut_examples or {}).get(name, "")) if name.endswith(CUT) else _note(name, count)
+        for name, count in manifest.notes.items()
+    ]
     lines += [f"{count:,} samples lack the view {view}." for view, count in manifest.absent_views.items()]
     lines += _describe_missing(manifest)
     if manifest.has_repeats:
@@ -142,7 +146,12 @@ def describe_shards(pattern: str, url: str, needs_the_loader: bool) -> list[str]
 
 
 def describe_dataset(
-    manifest: Manifest, result: Result, url: str, failures: Mapping[str, Failure], missing: int
+    manifest: Manifest,
+    result: Result,
+    url: str,
+    failures: Mapping[str, Failure],
+    missing: int,
+    cut_examples: Mapping[str, str] | None = None,
 ) -> list[str]:
     lines = [f"{_state(result)}: {describe_size(manifest)} ({human_bytes(manifest.total_bytes)})."]
     if result.skipped:
@@ -151,7 +160,7 @@ def describe_dataset(
     if manifest.recipe["join"] and manifest.read:
         matched = manifest.read - result.skipped.get("not_in_join", 0)
         lines.append(f"The join matched {matched:,} of {manifest.read:,} samples ({matched / manifest.read:.1%}).")
-    lines += describe_notes(manifest)
+    lines += describe_notes(manifest, cut_examples)
     if result.shards:
         lines += describe_shards(result.shards, url, _needs_the_loader(manifest))
     elif result.complete:

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from wdsprep.dataset.fields import plain_name
+from wdsprep.dataset.spreadsheets import without_marks
 from wdsprep.errors import UsageError
 from wdsprep.sources.names import is_image
 from wdsprep.storage.addresses import is_http
@@ -179,6 +180,6 @@ def read_delimited(
                     f"{name}, line {layout.start + number}: {len(cells)} values for the columns "
                     f"{', '.join(named)}; put a value that holds {layout.delimiter!r} in quotes"
                 )
-            yield {column: cell for column, cell in itertools.zip_longest(columns, cells) if column}
+            yield without_marks({column: cell for column, cell in itertools.zip_longest(columns, cells) if column})
 
     return named, rows()
