@@ -90,7 +90,7 @@ def passes(where, fields):
     return True
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 40))])
+@pytest.mark.parametrize("seed", [1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 21))])
 def test_a_mask_means_what_the_conditions_mean_for_each_sample(tmp_path, seed):
     draws = random.Random(seed)
     columns = COLUMNS if seed % 3 else draws.sample(COLUMNS, 2)

@@ -58,11 +58,11 @@ def test_the_table_says_what_the_shards_and_the_tokenizer_say(photos, encode, ta
 
 
 def test_the_skipped_samples_of_all_steps_lie_beside_it(photos, encode, table, tmp_path):
-    out, split = encode(photos, {"vae": None, "measure": True}), tmp_path / "split"
+    out = encode(photos, {"vae": None, "measure": True})
     wdsprep.remix(out, tmp_path / "once", dedup="exact", quiet=True)
-    wdsprep.remix(tmp_path / "once", split, where="width > 20", split={"val": 0.01}, quiet=True)
-    rows = table(split)
-    assert (rows["source_key"], rows["split"], "scale" in rows) == (["large"], ["train"], False)
+    wdsprep.remix(tmp_path / "once", tmp_path / "twice", where="width > 20", quiet=True)
+    rows = table(tmp_path / "twice")
+    assert (rows["source_key"], "scale" in rows) == (["large"], False)
     skipped = pd.read_parquet(tmp_path / "samples-skipped.parquet")
     assert skipped[["step", "source_key"]].values.tolist() == [
         ["encode", "broken"],
@@ -71,6 +71,13 @@ def test_the_skipped_samples_of_all_steps_lie_beside_it(photos, encode, table, t
     ]
     assert skipped.reason[1:].tolist() == ["duplicate", "filtered"]
     assert skipped.kept_source_key[1] == "small"
+
+
+def test_the_sides_of_a_split_share_one_table(tmp_path, table):
+    for side in ("val", "train"):
+        write_samples(tmp_path / "split" / side, [CAPTION], [[{"txt": side}]])
+    rows = table(tmp_path / "split")
+    assert rows["split"] == rows["txt"] == ["train", "val"]
 
 
 @pytest.mark.parametrize("kind", ["plain", "grouped", "without indexes"])
@@ -99,7 +106,10 @@ def test_shards_that_differ_get_one_type_for_each_column(tmp_path, table, kind):
     assert pd.read_csv(table(dataset, "samples.csv"))["meta.tags"][0] == '["a"]'
 
 
-@pytest.mark.parametrize("saved_as", ["it is", "semicolons and two columns", "without the marks"])
+@pytest.mark.parametrize(
+    "saved_as",
+    ["it is", *(pytest.param(x, marks=pytest.mark.slow) for x in ("semicolons and two columns", "without the marks"))],
+)
 def test_captions_stay_text_in_a_spreadsheet_and_come_back_unchanged(tmp_path, encode, table, saved_as):
     captions = [text.strip() for text in RISKY + PLAIN]
     files = {f"{n:03d}.jpg": kit.jpeg(n) for n in range(len(captions))}

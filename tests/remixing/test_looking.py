@@ -66,7 +66,7 @@ def test_inspect_shows_how_each_number_is_spread(web_set, cli):
     samples, spread = kit.samples(web_set), json.loads(cli("inspect", web_set, "--json").out)["spread"]
     values = {name: [x["measures.json"][name] for x in samples] for name in ("sharpness", "contrast")}
     values |= {"light": [float(x["light"]) for x in samples], "min_side": [40], "aspect": [1.2]}
-    values |= {"width": [48], "height": [40], "scale": [0.8]}
+    values |= {"width": [48], "height": [40]}
     values |= {"meta.aesthetic": [json.loads(x["json"]["meta"])["aesthetic"] for x in samples]}
     assert spread["fields"].keys() == values.keys()
     for name, numbers in values.items():

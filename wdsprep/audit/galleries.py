@@ -32,7 +32,9 @@ class Gallery:
     def _stored_picture(self, place: Place) -> np.ndarray | None:
         reader = self.state.reader
         column = kept_image(reader) or self.state.manifest.latent
-        return column and stored_picture(reader, place, column, latent_decoder(self.state, self.options, self.trusted))
+        if not column:
+            return None
+        return stored_picture(reader, place, column, latent_decoder(self.state, self.options, self.trusted))
 
     def tiles(self, places: Iterable[Place], without: str = "") -> dict[Place, Tile]:
         """The whole source image, or else the kept image or the decoded latent, with what is known of it.

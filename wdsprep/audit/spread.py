@@ -118,7 +118,8 @@ class Survey:
         return spread if spread.percentiles else None
 
     def token_lengths(self, counter: TokenCounter) -> Spread | None:
-        chosen, columns = random.Random(0).sample(range(self._drawn), min(self._drawn, _MOST_CAPTIONS)), {}
+        chosen = random.Random(0).sample(range(self._drawn), min(self._drawn, _MOST_CAPTIONS))
+        columns: dict[str, Sequence[Any]] = {}
         for number, captions in self._captions.items():
             columns |= counter.columns([captions[at] for at in chosen], number)
         return Spread.of(len(chosen), columns) if columns else None

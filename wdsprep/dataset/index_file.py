@@ -1,7 +1,7 @@
 """The Parquet file of an index, of which only the parts that are asked for are read or downloaded.
 
 Its first columns are the samples' fields, and its last ones say where the members lie. So one request for the file's
-end gives all that a reader without conditions needs. Nothing here checks what it reads.
+end gives all that a reader without conditions needs. Only the footer is checked here.
 """
 
 import functools
@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from xxhash import xxh3_64_hexdigest
 
 from wdsprep.dataset.files import Mismatch
 from wdsprep.records import Span
@@ -17,7 +18,20 @@ from wdsprep.records import Span
 Read = Callable[[Span | None], bytes | None]
 
 _TRAILER = 8  # the footer's length, and the format's mark
+_MARK = b"#xxh3:"  # before the footer's checksum. No column's name has it.
+_BLANK = _MARK + b"0" * 16
 _FAULTS = (pa.ArrowException, OSError, ValueError, LookupError, TypeError, MemoryError, OverflowError)
+
+
+def _footer_bytes(end: bytes) -> int:
+    return int.from_bytes(end[-_TRAILER:-4], "little") + _TRAILER
+
+
+def _with_checksum(footer: bytes) -> bytes:
+    """The footer with its own checksum filled in. pyarrow aborts the whole process on some damaged footers."""
+    before, _, after = footer.rpartition(_MARK)
+    after = after[len(_BLANK) - len(_MARK) :]
+    return before + _MARK + xxh3_64_hexdigest(before + _BLANK + after).encode() + after
 
 
 def write_index(fields: Mapping[str, pa.Array], places: Mapping[str, pa.Array], metadata: Mapping[str, str]) -> bytes:
@@ -34,17 +48,14 @@ def write_index(fields: Mapping[str, pa.Array], places: Mapping[str, pa.Array], 
         sink, schema, use_dictionary=False, write_statistics=False, store_schema=False, **options
     ) as writer:
         writer.write_table(table, row_group_size=max(1, len(table)))
-        writer.add_key_value_metadata(dict(metadata))
-    return sink.getvalue().to_pybytes()
+        writer.add_key_value_metadata({**metadata, "footer_checksum": _BLANK})
+    data = sink.getvalue().to_pybytes()
+    return data[: -_footer_bytes(data)] + _with_checksum(data[-_footer_bytes(data) :])
 
 
 def _span_of(footer: pq.FileMetaData, column: int) -> tuple[int, int]:
     chunk = footer.row_group(0).column(column)
     return chunk.data_page_offset, chunk.data_page_offset + chunk.total_compressed_size
-
-
-def _footer_bytes(end: bytes) -> int:
-    return int.from_bytes(end[-_TRAILER:-4], "little") + _TRAILER
 
 
 class IndexFile:
@@ -54,6 +65,8 @@ class IndexFile:
         """`end` is the end of the file, or all of it. `read` gives other parts."""
         if len(end) < _footer_bytes(end):
             end = read((-_footer_bytes(end), None)) or b""
+        if _with_checksum(stored := end[-_footer_bytes(end) :]) != stored:
+            raise Mismatch
         try:
             footer = pq.read_metadata(pa.BufferReader(end))
             size = _span_of(footer, footer.num_columns - 1)[1] + _footer_bytes(end)
@@ -63,7 +76,7 @@ class IndexFile:
             self._file = pq.ParquetFile(pa.BufferReader(pa.py_buffer(self._bytes)), metadata=footer, pre_buffer=False)
             self.metadata = {name.decode(): value.decode() for name, value in footer.metadata.items()}
             self.names: list[str] = self._file.schema_arrow.names
-        except (*_FAULTS, AttributeError):
+        except _FAULTS:
             raise Mismatch from None
         self._footer, self._read = footer, read
 
