@@ -1,4 +1,4 @@
-"""Chooses among a million samples from the index, and what the fields in the index cost to write."""
+"""What `where` adds to the Loader's start on a million samples, and what the fields in the index cost to write."""
 
 import functools
 import json
@@ -47,12 +47,16 @@ def _web_samples() -> dict[str, list[bytes]]:
 
 
 def _seconds(dataset: Path, where: list[str]) -> tuple[float, float]:
-    """In a new process, so with the imports. Also gives the share that is chosen."""
-    reader, start = Reader.open(dataset), time.perf_counter()
-    from wdsprep.dataset.subsets import masks_where
+    """From making a Loader to its first batch, in a new process. Also gives its number of steps."""
+    from wdsprep import Loader
 
-    masks = masks_where(reader, where)
-    return time.perf_counter() - start, float(np.concatenate(masks).mean())
+    start = time.perf_counter()
+    next(iter(loader := Loader(dataset, 64, where=where)))
+    return time.perf_counter() - start, len(loader)
+
+
+def _medians(dataset: Path, where: list[str], rounds: int) -> list[float]:
+    return np.median([alone(_seconds, dataset, where) for _ in range(rounds)], 0).tolist()
 
 
 def _microseconds_to_write(dataset: Path) -> float:
@@ -71,9 +75,9 @@ def run(setup: Setup) -> None:
     size = sum(path.stat().st_size for path in dataset.glob("index/*")) / (shards * _SHARD_SAMPLES)
     cost = statistics.median(_microseconds_to_write(dataset) for _ in range(setup.rounds))
     line(f"{shards * _SHARD_SAMPLES:,} samples: making the index", f"{cost:.1f} µs a sample", f"{size:.0f} bytes each")
+    plain, all_steps = _medians(dataset, [], setup.rounds)
+    line("the Loader's start with no condition", f"{plain:.2f} s")
     for where in _CONDITIONS:
-        seconds, share = map(
-            statistics.median, zip(*(alone(_seconds, dataset, where) for _ in range(setup.rounds)), strict=True)
-        )
-        name = where[0] if len(where) == 1 else f"{len(where)} conditions"
-        line(f"{name}, which keeps {share:.0%}", f"{seconds:.2f} s", ceiling(seconds, 2, " s"))
+        seconds, steps = _medians(dataset, where, setup.rounds)
+        name, added = where[0] if len(where) == 1 else f"{len(where)} conditions", seconds - plain
+        line(f"{name}, which keeps {steps / all_steps:.0%}", f"{added:+.2f} s", ceiling(added, 2, " s"))

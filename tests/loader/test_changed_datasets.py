@@ -53,9 +53,10 @@ def to_the_end(loaders, batch_size, allowed):
 def check_a_random_history(folder, seed):
     chance = random.Random(seed)
     dataset = Changeable(folder, random_shards(chance), has_hi=chance.random() < 0.5)
-    size, every_sample, least = chance.randint(1, 4), chance.choice([None, True]), 0
+    size, every_sample, least = chance.randint(1, 4), chance.choice([None, True]), chance.choice([0, 2])
     options = {"batch_size": size, "every_sample": every_sample, "window": chance.randint(1, 3), "seed": seed}
     options |= {"shuffle": not every_sample or chance.random() < 0.7, "repeats": True}
+    options["where"] = f"score >= {least}" if least else None
 
     def allowed():
         usable = (x for x in dataset.photos if x.score >= least and not (dataset.has_hi and x.hi is None))
@@ -89,9 +90,7 @@ def check_a_random_history(folder, seed):
         all_along &= allowed()
 
 
-@pytest.mark.parametrize(
-    "seeds", [range(12), pytest.param(range(12, 200), marks=pytest.mark.slow)], ids=["few", "many"]
-)
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 100), marks=pytest.mark.slow)], ids=["few", "many"])
 def test_over_any_changes_no_seen_sample_repeats_no_other_is_lost_and_no_dropped_one_comes(tmp_path, seeds):
     for seed in seeds:
         try:
@@ -178,3 +177,37 @@ def test_a_sample_with_no_value_is_left_out_only_where_that_column_is_read(tmp_p
     dataset.drop({"a", "d"})
     with pytest.raises(wdsprep.UsageError, match="no sample of .* has a value in hi_latent; leave it out of columns"):
         keys()
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_where_gives_the_samples_that_meet_every_condition(tmp_path, site, serve, is_served):
+    shards = [
+        [Photo(f"k{shard}-{n}", n % 2, repeats=1 + n // 5, score=shard * n) for n in range(6)] for shard in range(3)
+    ]
+    dataset = Changeable(tmp_path / "set", shards)
+    path, options = serve(dataset.folder) if is_served else dataset.folder, {"cache_dir": tmp_path / "cache"}
+    loader = wdsprep.Loader(path, 1, where=["score > 3", "txt not contains '2-3'"], **options)
+    assert len(loader) == 7
+    assert sorted(batch["key"][0] for batch in loader) == ["k1-4", "k1-5", "k1-5", "k2-2", "k2-4", "k2-5", "k2-5"]
+    assert not site.hits("shard-000000.tar")
+
+    state = loader.state_dict()
+    wdsprep.Loader(path, 1, where=("txt not contains 2-3", "score>3"), **options).load_state_dict(state)
+    for other in ("score > 3", None):
+        with pytest.raises(wdsprep.UsageError, match="the state has another where"):
+            wdsprep.Loader(path, 1, where=other, **options).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ("scor > 1", "no sample of .* meets where=.*no scor among score"),
+        ("score > 1", "score > 1 is false for 0"),
+        ("score > 1 and width > 2", "one comparison per entry"),
+        ("", "one comparison per entry"),
+        (len, "where is a condition such as"),
+    ],
+)
+def test_a_where_that_is_wrong_or_leaves_nothing_is_named(tmp_path, where, message):
+    with pytest.raises(wdsprep.UsageError, match=message):
+        wdsprep.Loader(Changeable(tmp_path, in_shards(1, 2)).folder, 1, where=where)

@@ -10,7 +10,7 @@ from wdsprep.dataset.files import DEFAULT_CACHE_BYTES, MAX_OPEN
 from wdsprep.dataset.opening import open_files
 from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
-from wdsprep.loader.arguments import whole_number
+from wdsprep.loader.arguments import conditions_in, spelled_alike, whole_number
 from wdsprep.loader.collate.choices import Choices, parse_caption_weights
 from wdsprep.loader.collators import count_classes, deciding_views, make_collators, refuse_taken_names
 from wdsprep.loader.dataset import Opened
@@ -108,6 +108,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[Any]):
         batch_size: int,
         *,
         columns: Sequence[str] | None = None,
+        where: str | Sequence[str] | None = None,
         view: Views = None,
         caption_weights: Sequence[float] | None = None,
         paired: bool = False,
@@ -138,7 +139,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[Any]):
         rule, validates = _rule_for(every_sample, shuffle), not (shuffle or self._keep_place)
         repeats = not validates if repeats is None else bool(repeats)
         settings = Settings(batch_size, shuffle, seed, rule, same_draws=validates)
-        (locations, shares), views, conditions = parse_mix(path), ViewMix(view), list[str]()
+        (locations, shares), views, conditions = parse_mix(path), ViewMix(view), conditions_in(where)
         if paired:
             _check_pairing(path)
         max_open = max(2, MAX_OPEN // len(locations))
@@ -169,7 +170,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[Any]):
             seed=seed,
             every_sample=None if every_sample is None and not shuffle else fills,
             repeats=repeats,
-            where=["".join(condition.split()) for condition in conditions],
+            where=spelled_alike(conditions),
         )
 
         self._pin_memory, self._seat_was_given = pin_memory, rank is not None

@@ -21,18 +21,33 @@ def _complete_rows(reader: Reader, names: Collection[str]) -> dict[int, np.ndarr
     return masks
 
 
-def _why_empty(reader: Reader, names: Collection[str]) -> str:
+def _why_empty(reader: Reader, names: Collection[str], where: Sequence[str]) -> str:
     if lacking := [name for name in reader.manifest.missing if name in names]:
-        return f"no sample of {reader.url} has a value in {' and in '.join(lacking)}; leave it out of columns"
+        chosen = " that meets the conditions" if where else ""
+        return f"no sample of {reader.url}{chosen} has a value in {' and in '.join(lacking)}; leave it out of columns"
     return f"{reader.url} has no samples"
+
+
+def _meeting_rows(reader: Reader, where: Sequence[str]) -> dict[int, np.ndarray]:
+    """Of the shards in which a sample fails a condition."""
+    from wdsprep.dataset.subsets import masks_where, why_none  # without conditions, the start need not load it
+
+    masks = masks_where(reader, where)
+    if not any(mask.any() for mask in masks):
+        raise UsageError(
+            f"no sample of {reader.url} meets where={list(where)}; in the first, {why_none(reader, where)}"
+        )
+    return {number: mask for number, mask in enumerate(masks) if not mask.all()}
 
 
 def choose(reader: Reader, bucketing: Bucketing, repeats: bool, names: Collection[str], where: Sequence[str]) -> Roster:
     """`names` are the columns that are read."""
-    masks = _complete_rows(reader, names)
-    whole = Roster(reader, bucketing, repeats, {})
-    subset = {number: whole.showings(number) * mask for number, mask in masks.items()}
-    roster = Roster(reader, bucketing, repeats, subset) if subset else whole
+    masks = _meeting_rows(reader, where) if where else {}
+    for number, is_complete in _complete_rows(reader, names).items():
+        masks[number] = is_complete & masks.get(number, True)
+    roster = Roster(reader, bucketing, repeats, {})
+    if masks:
+        roster = Roster(reader, bucketing, repeats, {x: roster.showings(x) * mask for x, mask in masks.items()})
     if not roster.census:
-        raise UsageError(_why_empty(reader, names))
+        raise UsageError(_why_empty(reader, names, where))
     return roster

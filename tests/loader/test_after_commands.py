@@ -1,0 +1,51 @@
+"""A training run is stopped, the real `add` and `drop` change its dataset, and it goes on."""
+
+import itertools
+
+import kit
+import pytest
+import torch
+from in_place import QUICK, add
+
+import wdsprep
+
+pytestmark = pytest.mark.slow
+
+HI = {"views.hi.size": 40, "views.hi.buckets": ["40x40", "48x32"]}
+
+
+def encoded(tmp_path, vae_path, sizes, count):
+    """Four tars in place, so that a picture can be taken away. The main view has one size."""
+    for tar in range(4):
+        numbers = range(tar * count // 4, (tar + 1) * count // 4)
+        files = {f"{n}.jpg": kit.jpeg(n, sizes[n % len(sizes)]) for n in numbers}
+        kit.write_tar(tmp_path / f"in/{tar}.tar", files | {f"{n}.txt": f"photo {n}" for n in numbers})
+    wdsprep.prepare(tmp_path / "in", tmp_path / "out", set={"vae.model": vae_path, "image.size": 16}, **QUICK)
+    return tmp_path / "out"
+
+
+def unfilled(batches):
+    return [key for batch in batches for key, again in zip(batch["key"], batch["repeated"], strict=True) if not again]
+
+
+def test_a_state_outlives_a_view_with_its_own_sizes_a_picture_that_is_gone_and_dropping_the_view(tmp_path, vae_path):
+    out = encoded(tmp_path, vae_path, [(64, 64), (96, 64)], 24)
+    keys = {sample["txt"]: sample["key"] for sample in kit.samples(out)}
+
+    def go_on(state, steps=None):
+        loader = wdsprep.Loader(out, 2, every_sample=True)
+        if state:
+            loader.load_state_dict(state)
+        return list(itertools.islice(loader, steps)), loader.state_dict()
+
+    first, state = go_on(None, 3)
+    gone = next(n for n in range(6) if keys[f"photo {n}"] not in unfilled(first))
+    kept = {f"{n}.jpg": kit.jpeg(n, (96 if n % 2 else 64, 64)) for n in range(6) if n != gone}
+    kit.write_tar(tmp_path / "in/0.tar", kept)
+    add(out, HI, accept_damaged=True)
+    second, state = go_on(state, 4)
+    assert all(torch.is_tensor(batch["hi_latent"]) for batch in second)
+    assert [sample["txt"] for sample in wdsprep.Dataset(out) if sample["hi_latent"] is None] == [f"photo {gone}"]
+    wdsprep.drop(out, column=["hi"], quiet=True)
+    third, _ = go_on(state)
+    assert sorted(unfilled(first + second + third)) == sorted(set(keys.values()) - {keys[f"photo {gone}"]})
