@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, field_validator
 
 from wdsprep.dataset import layout
-from wdsprep.dataset.columns import RECORD, Column, main_latent, sized_columns
+from wdsprep.dataset.columns import RECORD, Column, Role, main_latent, sized_columns, with_role
 from wdsprep.dataset.migrations.stored import manifest_as_today
 from wdsprep.errors import UsageError, describe
 from wdsprep.records import MAIN
@@ -222,6 +222,13 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     def missing(self) -> Counter[str]:
         """How many samples have no value in each column."""
         return sum((Counter(shard.missing) for shard in self.shards if shard.missing), Counter[str]())
+
+    @property
+    def tag_variants(self) -> list[int]:
+        """The numbers of the captions that are variants of the first, which is among them. Empty without `tags`."""
+        tags = self.recipe.get("source", {}).get("tags")
+        count = len(with_role(self.columns.values(), Role.CAPTION))
+        return [0, *range(count - tags["variants"] + 1, count)] if tags and count >= tags["variants"] else []
 
     @property
     def has_repeats(self) -> bool:

@@ -44,7 +44,8 @@ def has_new_captions(recipe: Recipe, old: Recipe) -> bool:
     source = recipe.source
     is_joined = bool(recipe.join and recipe.join.caption)
     are_chosen_anew = source.caption or source.caption_names or source.caption_count != old.source.caption_count
-    return is_joined or bool(are_chosen_anew or source.caption_template) or source.strip > old.source.strip
+    are_rewritten = source.caption_template or source.tags != old.source.tags or source.strip > old.source.strip
+    return is_joined or bool(are_chosen_anew or are_rewritten)
 
 
 def kept_encoders(recipe: Recipe, manifest: Manifest) -> list[str]:

@@ -31,9 +31,7 @@ def inherited_fields(manifest: Manifest) -> dict[str, Any]:
     stored = load_recipe(manifest.recipe)
     fields = {name: value for name, value in manifest.recipe.items() if name not in NOT_INHERITED}
     fields["measure"] = bool(stored.measure)
-    fields["source"] = {"strip": stored.source.strip}
-    if stored.source.caption_count > 1:  # they are stored, and are not looked for again
-        fields["source"]["captions"] = stored.source.caption_count
+    fields["source"] = {"strip": stored.source.strip} | stored.source.stored_captions  # they are not looked for again
     if stored.image.background == WHITE and not has_a_fixed_crop(manifest):  # a new mask may yet change this default
         fields["image"] = {name: value for name, value in fields["image"].items() if name != "background"}
     return fields

@@ -32,7 +32,8 @@ def tag_of(key: str, parent: int) -> str:
 class Describer:
     def __init__(self, manifest: Manifest, parent: int) -> None:
         self._fields, self._manifest, self._parent = StoredFields(manifest), manifest, parent
-        self._captions = with_role(manifest.columns.values(), Role.CAPTION)
+        captions, variants = with_role(manifest.columns.values(), Role.CAPTION), manifest.tag_variants[1:]
+        self._captions = [column for column in captions if column.caption not in variants]
         self.names = [column.name for column in self._fields.columns]  # of the columns to read
 
     def describe(self, key: str, members: list[bytes]) -> Described:
@@ -51,7 +52,7 @@ def _captions(sample: Sample, described: Described, spec: SourceSpec) -> list[st
     stored = described["captions"]
     if spec.caption_template:
         stored = described["record"].get("source_captions", stored)
-    if len(stored) >= spec.caption_count or not spec.captions:
+    if len(stored) >= spec.own_caption_count or not spec.captions:
         return stored
     first, listed = "".join(stored[:1]).strip(), captions_in(Scope(sample, spec))[0]
     return listed if listed and first in ("", listed[0].strip()) else stored  # the metadata may list more of them

@@ -12,6 +12,7 @@ from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
 from wdsprep.loader.arguments import conditions_in, spelled_alike, whole_number
 from wdsprep.loader.collate.choices import Choices, parse_caption_weights
+from wdsprep.loader.collate.variants import weights_of_variants
 from wdsprep.loader.collators import count_classes, deciding_views, make_collators, refuse_taken_names
 from wdsprep.loader.dataset import Opened
 from wdsprep.loader.epoch import BatchMaking, Epoch, Streams, stored_names
@@ -147,6 +148,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[Any]):
         readers, seat = self._readers, find_seat(rank, world_size)
 
         classes, weights = count_classes(self._reader, num_classes), parse_caption_weights(caption_weights)
+        weights = weights or weights_of_variants(readers, columns)
         choices = Choices(draw, flip, caption_dropout, label_dropout, classes, pad, None, weights)
         self.columns, collators = make_collators(readers, columns, choices, views)
         fills = rule is Rule.FILL

@@ -75,6 +75,12 @@ class Work:
     def may_join_captions(self) -> bool:
         return bool(self.join and (self.join.spec.caption or self.recipe.source.caption))
 
+    @functools.cached_property
+    def keeps_encoded_captions(self) -> bool:
+        """Whether one of the recipe's text encoders does not run, since its results are a prepared dataset's."""
+        running = {encoder.name for encoder in self.encoders}
+        return any(x.spec.reads_captions and x.name not in running for x in self.recipe.encoder_entries())
+
     def stores(self, role: Role) -> bool:
         return any(column.role is role for column in self.columns)
 

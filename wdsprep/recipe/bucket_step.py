@@ -9,7 +9,8 @@ _USUAL_ASPECT = 2  # few photos are longer than this
 
 
 def _suits_photos(image: ImageSpec, buckets: BucketSpec, step: int) -> bool:
-    sizes = image.model_copy(update={"buckets": buckets.model_copy(update={"step": step}), "as_is": ()}).sizes
+    changes = {"buckets": buckets.model_copy(update={"step": step}), "as_is": (), "upscale": True}
+    sizes = image.model_copy(update=changes).sizes
     return any(1 < max(size) / min(size) < _USUAL_ASPECT for size in sizes)
 
 

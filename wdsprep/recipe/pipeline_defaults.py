@@ -114,7 +114,7 @@ def _set_steps_of_views(fields: dict[str, Any], recipe: Recipe, multiple: int) -
 
 def _widest_aspect(index: PipelineIndex, recipe: Recipe, multiple: int) -> float | None:
     """Of the buckets that the denoiser has positions for. None if that holds for all, or for none."""
-    patches, sizes = index.most_patches(), recipe.image.sizes
+    patches, sizes = index.most_patches(), recipe.image.model_copy(update={"upscale": True}).sizes
     fitting = [size for size in sizes if patches and max(size) <= patches * multiple]
     if not recipe.image.buckets or len(fitting) in (0, len(sizes)):
         return None

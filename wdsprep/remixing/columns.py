@@ -91,7 +91,7 @@ def trimmed_recipe(recipe: Recipe, columns: Sequence[Column], kept: Sequence[Col
     if with_role(lost, Role.MEASURES):
         fields["measure"] = False
     if with_role(lost, Role.CAPTION):
-        fields["source"] |= {"store_captions": False, "captions": None}
+        fields["source"] |= {"store_captions": False, "captions": None, "tags": None}
     if with_role(lost, Role.LABEL):
         fields["source"]["store_labels"] = False
     return fields

@@ -42,7 +42,9 @@ def _merged_recipe(schemas: Sequence[Schema], anonymous: bool) -> dict[str, Any]
     sources = [schema.recipe.source for schema in schemas]
     if anonymous or any(source != sources[0] for source in sources):
         fields["source"] = {"strip": all(source.strip for source in sources)}
-        if sources[0].caption_count > 1:
+        if all(source.stored_captions == sources[0].stored_captions for source in sources):
+            fields["source"] |= sources[0].stored_captions
+        else:
             fields["source"]["captions"] = sources[0].caption_count
     return fields
 

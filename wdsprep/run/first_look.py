@@ -67,13 +67,15 @@ def _stores_captions(setup: Setup, draft: Draft, findings: Findings) -> bool:
         has_text or findings.seen.captions or draft.named.listing.captions or bool(recipe.join and recipe.join.caption)
     )
     found |= bool(source.caption_names or source.caption_template)
-    needed = source.caption or source.captions or any(x.caption == 0 for e in setup.work.encoders for x in e.columns())
+    are_encoded = any(x.caption == 0 for encoder in setup.work.encoders for x in encoder.columns())
+    needed = source.caption or source.captions or source.tags or are_encoded
     is_open = source.store_captions is None and not (draft.plan.is_derived or source.caption or source.captions)
     are_blank = not (has_text or draft.named.listing.account.used["caption file"] or source.samples == "pictures")
     if is_open and (not found or are_blank) and (unread := _unread_captions(draft, findings)):
         raise UsageError(f"found no captions, but {unread}. To go on without, add --set source.store_captions=false")
     if needed and not found and not source.store_captions:
-        where = f"in {source.caption}" if source.caption else "for the text encoder or source.captions"
+        users = "source.tags" if source.tags else "the text encoder or source.captions"
+        where = f"in {source.caption}" if source.caption else f"for {users}"
         raise UsageError(
             f"found no captions {where}; the first samples have {', '.join(findings.seen.names) or 'only an image'}. "
             "Say where they are with --caption-col, or add them with --join"

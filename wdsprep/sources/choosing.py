@@ -97,7 +97,7 @@ def captions_in(scope: Scope) -> tuple[list[str], str]:
     value = scope.value(spec.caption) if spec.caption else scope.usual_caption()
     if not value:
         return [], ""
-    texts = value.entries()[: spec.caption_count] if spec.captions else []
+    texts = value.entries()[: spec.own_caption_count] if spec.captions else []
     return texts or [value.text() or ""], value.origin
 
 

@@ -11,6 +11,7 @@ from wdsprep.records import Spec, picture_name
 from wdsprep.sources.conventions import CAPTION_SUFFIXES
 from wdsprep.sources.kinds import nameable_kinds
 from wdsprep.sources.references import check_template, fields_in, picture_pattern, text_pattern
+from wdsprep.sources.tags import TagSpec, parse_tags
 
 _Filter = Literal["nearest", "linear", "bilinear", "cubic", "bicubic", "area", "lanczos", "lanczos4"]
 _Hash = Literal["md5", "sha256", "sha512"]
@@ -140,6 +141,7 @@ class SourceSpec(Spec):
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     captions: Annotated[_CaptionNames | _CaptionCount | None, BeforeValidator(_names_or_count)] = None
     caption_template: Annotated[str, BeforeValidator(check_template)] | None = None
+    tags: Annotated[TagSpec | None, BeforeValidator(parse_tags)] = None
     unit_size: PositiveInt | None = None
     rows: PositiveInt | None = None
     download: DownloadSpec = DownloadSpec()
@@ -155,6 +157,10 @@ class SourceSpec(Spec):
             )
         if self.captions and self.store_captions is False:
             raise ValueError("the stored captions tell which ones are missing, so `captions` needs store_captions")
+        if self.tags and self.store_captions is False:
+            raise ValueError("the variants of `tags` are stored captions, so it needs store_captions")
+        if self.caption_count > _MOST_CAPTIONS:
+            raise ValueError(f"a sample can have up to {_MOST_CAPTIONS} captions; lower tags.variants")
         return self
 
     @property
@@ -162,8 +168,20 @@ class SourceSpec(Spec):
         return self.captions if isinstance(self.captions, tuple) else ()
 
     @property
-    def caption_count(self) -> int:
+    def own_caption_count(self) -> int:
+        """How many of a sample's captions are read from its source."""
         return self.captions if isinstance(self.captions, int) else max(1, len(self.caption_names))
+
+    @property
+    def caption_count(self) -> int:
+        """How many are stored. The first caption's variants follow the sample's own."""
+        return self.own_caption_count + (self.tags.variants - 1 if self.tags else 0)
+
+    @property
+    def stored_captions(self) -> dict[str, Any]:
+        """The fields that say which captions a sample has, without those that say where they were found."""
+        fields: dict[str, Any] = {"tags": self.tags.model_dump()} if self.tags else {}
+        return fields | ({"captions": self.own_caption_count} if self.own_caption_count > 1 else {})
 
     @property
     def classes(self) -> bool | str:

@@ -2,6 +2,7 @@
 
 A file that was not aligned was cut to one size, and a photo whose alpha was its mask was laid on the background.
 A pipeline's controls were cut and scaled like any other view, and a text encoder saw one of them at most.
+Every small photo was enlarged.
 """
 
 from collections.abc import Iterator, Mapping
@@ -26,6 +27,8 @@ def recipe_as_today(recipe: Json) -> Json:
         name: view | {field: value for field, value in _earlier_defaults(view).items() if view.get(field) is None}
         for name, view in recipe.get("views", {}).items()
     }
+    if "image" in recipe:
+        recipe = {**recipe, "image": {"upscale": True, **recipe["image"]}}
     return {**recipe, "views": views} if views else recipe
 
 

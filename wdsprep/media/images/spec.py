@@ -3,11 +3,13 @@
 import functools
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from wdsprep.errors import Rejected
 from wdsprep.media.images import references
 from wdsprep.records import MAIN, Size, Spec
 
@@ -29,6 +31,7 @@ Background = tuple[_Level, _Level, _Level] | Literal["keep"]  # with `keep`, tra
 WHITE = 255, 255, 255
 CropName = Literal["center", "resize-center", "random", "stretch", "wide", "adm", "none", "qwen", "kontext", "flux2"]
 WITHOUT_BUCKETS = ("none", "wide", *references.RULES)  # these crops choose their own sizes
+ENLARGING_RULES = "qwen", "kontext"
 Resample = Literal["bicubic", "bilinear", "lanczos", "box"]
 
 
@@ -53,6 +56,7 @@ class ImageSpec(Spec):
     crop: CropName = "center"
     resample: Resample = "bicubic"
     buckets: Annotated[BucketSpec | None, BeforeValidator(parse_buckets)] = None
+    upscale: bool = True
     flip: bool = False
     keep: Literal[False, True, "png", "jpg"] = False
     as_is: tuple[SizeField, ...] = ()
@@ -60,8 +64,17 @@ class ImageSpec(Spec):
     color: Literal["srgb", "ignore"] = "srgb"
     draft: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _small_photos_get_buckets(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("upscale") is False and fields.get("crop") not in WITHOUT_BUCKETS:
+            return {"buckets": {}} | fields
+        return fields
+
     @model_validator(mode="after")
     def _consistent(self) -> "ImageSpec":
+        if not self.upscale and self.crop in ENLARGING_RULES:
+            raise ValueError(f"crop {self.crop} enlarges as its pipeline does; use another crop, or leave upscale out")
         if self.buckets and self.crop in WITHOUT_BUCKETS:
             raise ValueError(f"crop {self.crop} does not go with buckets; use center or random")
         if self.crop == "wide" and self.size[0] < self.size[1]:
@@ -76,27 +89,49 @@ class ImageSpec(Spec):
         if self.crop == "none" or self.crop in references.RULES:
             return ()
         if self.buckets:
-            return tuple(dict.fromkeys(_bucket_sizes(self.size, self.buckets) + self.as_is))
+            smaller = () if self.upscale else _smaller_sizes(self.size, self.buckets)
+            return tuple(dict.fromkeys(_bucket_sizes(self.size, self.buckets) + smaller + self.as_is))
         own = self.size
         if self.crop == "wide":  # a band on a square
             own = (self.size[0], self.size[0])
         return tuple(dict.fromkeys((own, *self.as_is)))
 
     def output_size(self, source: Size) -> Size:
+        """Raises Rejected."""
         if self.crop == "none" or source in self.as_is:
             return source
         if self.crop in references.RULES:
             return references.fit(self.crop, source, self.size).size
-        if not self.buckets:
-            return self.sizes[0]
-        aspect = source[0] / source[1]
-        return min(
-            _bucket_sizes(self.size, self.buckets),
-            key=lambda size: (
-                round(abs(math.log(size[0] / size[1] / aspect)), 9),
-                abs(math.log(size[0] * size[1] / (source[0] * source[1]))),
-            ),
-        )
+        sizes = _bucket_sizes(self.size, self.buckets) if self.buckets else self.sizes[:1]
+        if self.upscale or self.crop == "wide":  # which never enlarges
+            return _nearest(sizes, source)
+        if self.buckets and not self.buckets.sizes:
+            sizes = (_shrunk(_nearest(sizes, source), source, self.buckets),)
+        fitting = [size for size in sizes if 0 < size[0] <= source[0] and 0 < size[1] <= source[1]]
+        if not fitting:
+            raise Rejected("too_small", f"{source[0]}x{source[1]} fills none of the sizes, and upscale is false")
+        return _nearest(fitting, source)
+
+
+def _nearest(sizes: Sequence[Size], source: Size) -> Size:
+    """In its shape, and then in its area."""
+    if len(sizes) == 1:
+        return sizes[0]
+    aspect = source[0] / source[1]
+    return min(
+        sizes,
+        key=lambda size: (
+            round(abs(math.log(size[0] / size[1] / aspect)), 9),
+            abs(math.log(size[0] * size[1] / (source[0] * source[1]))),
+        ),
+    )
+
+
+def _shrunk(bucket: Size, source: Size, spec: BucketSpec) -> Size:
+    """The bucket, with each side cut down to the whole steps that the source has."""
+    width, height = (min(side, own // spec.step * spec.step) for side, own in zip(bucket, source, strict=True))
+    longest = int(min(width, height) * spec.max_aspect) // spec.step * spec.step
+    return min(width, longest), min(height, longest)
 
 
 def pixels_tensor(view: str) -> str:
@@ -154,3 +189,18 @@ def _bucket_sizes(size: Size, spec: BucketSpec) -> tuple[Size, ...]:
     if shorts:
         pairs.append((shorts[-1], shorts[-1]))
     return tuple(sorted({*pairs, *((long, short) for short, long in pairs)}))
+
+
+@functools.cache
+def _smaller_sizes(size: Size, spec: BucketSpec) -> tuple[Size, ...]:
+    """Those that a bucket can be shrunk to. A list of sizes is never added to."""
+    if spec.sizes:
+        return ()
+    buckets = _bucket_sizes(size, spec)
+    sources = {
+        (width, height)
+        for bucket in buckets
+        for width in range(spec.step, bucket[0] + 1, spec.step)
+        for height in range(spec.step, bucket[1] + 1, spec.step)
+    }
+    return tuple(sorted({_shrunk(source, source, spec) for source in sources}))

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, StringConstraints, ValidationError, model_validator
 
 from wdsprep.media.images.spec import (
+    ENLARGING_RULES,
     WHITE,
     WITHOUT_BUCKETS,
     Background,
@@ -55,6 +56,7 @@ class ViewSpec(Spec):
     crop: CropName | None = None
     resample: Resample | None = None
     buckets: Annotated[BucketSpec | Literal[False] | None, BeforeValidator(_buckets_or_false)] = None
+    upscale: bool | None = None
     flip: bool | None = None
     keep: Literal[False, True, "png", "jpg"] = False
     as_is: tuple[SizeField, ...] | None = None
@@ -78,6 +80,8 @@ class ViewSpec(Spec):
         inherited = main.model_dump()
         if self.file and main.background == "keep":  # only the main image's alpha is a mask
             inherited["background"] = WHITE
+        if changes.get("crop", self.crop) in ENLARGING_RULES:  # a control has the size that its pipeline gives it
+            inherited["upscale"] = True
         own = self.model_dump(exclude=_OWN_FIELDS, exclude_none=True)
         if self.store == "pixels":
             own["keep"] = self.keep or True

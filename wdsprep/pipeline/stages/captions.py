@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from wdsprep.dataset.columns import CAPTION
 from wdsprep.errors import Rejected
 from wdsprep.limits import exceeds
 from wdsprep.pipeline.work import Work
@@ -13,7 +14,7 @@ from wdsprep.text import storable
 
 
 def _chosen(sample: Sample, work: Work) -> Sequence[str]:
-    return sample.captions[: work.recipe.source.caption_count]
+    return sample.captions[: work.recipe.source.own_caption_count]
 
 
 def _class_name(sample: Sample, unit: Unit) -> str | None:
@@ -61,3 +62,15 @@ def settle_captions(sample: Sample, unit: Unit, work: Work) -> list[str]:
     if template:
         captions = _templated(captions, template, Scope(sample, work.recipe.source), unit)
     return [_cleaned(caption, work) for caption in captions]
+
+
+def with_tag_variants(sample: Sample, seed: Sequence[int], work: Work) -> Sample:
+    """For a sample whose captions are settled. A prepared dataset's keeps the variants that its encodings are of."""
+    source = work.recipe.source
+    if not source.tags:
+        return sample
+    own = [sample.caption(number) for number in range(source.own_caption_count)]
+    if sample.earlier and work.keeps_encoded_captions:
+        numbers = range(len(own), source.caption_count)
+        return sample.replace(captions=[*own, *(sample.earlier.fields[CAPTION.of_caption(n).name] for n in numbers)])
+    return sample.replace(captions=[*own, *source.tags.further_variants(own[0], seed)])

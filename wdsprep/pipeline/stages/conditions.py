@@ -22,7 +22,7 @@ def check_row(sample: Sample, unit: Unit, work: Work) -> None:
 
 def check_captions(sample: Sample, work: Work) -> None:
     if work.recipe.filter.where:
-        own = caption_fields(sample.captions, work.recipe.source.caption_count)
+        own = caption_fields(sample.captions, work.recipe.source.own_caption_count)
         work.recipe.filter.check(Fields(own), Known.FROM_CAPTIONS)
 
 

@@ -81,7 +81,7 @@ def _gaps(group: Group, work: Work) -> Counter[str]:
     notes.update(f"{view}_{cut.note}" for item in group.samples for view, cut in item.cuts.items() if cut.note)
     if work.stores(Role.CAPTION):
         notes["empty_captions"] = count - captioned
-        for number in range(source.caption_count) if source.captions else ():
+        for number in range(source.caption_count) if source.captions or source.tags else ():
             notes[f"{CAPTION.of_caption(number).member}_missing"] = sum(
                 not x.sample.caption(number) for x in group.samples
             )

@@ -12,7 +12,7 @@ from wdsprep.dataset.migrations import places
 from wdsprep.dataset.view_sizes import NO_SIZE
 from wdsprep.errors import Rejected
 from wdsprep.pipeline.stages import conditions
-from wdsprep.pipeline.stages.captions import own_captions, settle_captions
+from wdsprep.pipeline.stages.captions import own_captions, settle_captions, with_tag_variants
 from wdsprep.pipeline.stages.cuts import cut_views
 from wdsprep.pipeline.stages.items import Naming, Selected
 from wdsprep.pipeline.stages.user_filters import check_user_filters
@@ -84,11 +84,12 @@ def _named(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -
 
 def _select(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -> Selected:
     sample, source_captions = _admit(sample, unit, work)
+    sample, naming = _named(sample, position, repeat, unit, work)
+    sample = with_tag_variants(sample, naming.seed, work)
     with work.handling(position):
         for encoder in work.encoders:
             for caption in sample.captions:
                 encoder.check_caption(caption)
-    sample, naming = _named(sample, position, repeat, unit, work)
     cuts = cut_views(sample, naming.seed, position, work)
     conditions.check_file(sample, naming, cuts, work)
     sizes = tuple(cuts[view.name].crop.size if view.name in cuts else NO_SIZE for view in work.views)

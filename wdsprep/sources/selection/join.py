@@ -153,7 +153,7 @@ class Join:
     def _rows(self, sample: Sample, source: str) -> list[_Row]:
         values = self._values(sample)
         for value in values:
-            if rows := self._select("key", value.strip(), self.source.caption_count):
+            if rows := self._select("key", value.strip(), self.source.own_caption_count):
                 return rows
         for value in values if self.spec.on == "key" else ():
             if rows := self._by_file_name(value, sample, source):
