@@ -5,6 +5,7 @@ BIN := .venv/bin
 SAMPLE := sample/photos.tar
 READERS := megatron-energon==7.4.1 mosaicml-streaming==0.13.0 litdata==0.2.78 webdataset==1.0.2
 EARLIER := transformers==4.57.6 diffusers==0.36.0
+TRAINERS := $(EARLIER) av easydict einops imagesize toml==0.10.2 voluptuous
 TEST_EXTRAS := sample,urls,formats,s3,gs,dedup,hdf5,wandb,dev
 
 # Single quotes keep `$(...)`, `;` and spaces in a path from the shell. wdsprep expands ranges and globs itself.
@@ -18,7 +19,7 @@ FLAGS = --out $(call quote,$(value OUT)) $(if $(value RECIPE),--recipe $(call qu
 STAND_IN = $(if $(value SHARDS),,$$($(BIN)/python -m scripts.stand_in $(FLAGS)))
 PHOTOS = $(if $(value IMAGES),--images $(call quote,$(value IMAGES)))
 
-.PHONY: encode test test-slow test-truth test-floors lint bench gpu-report
+.PHONY: encode test test-slow test-truth test-trainers test-floors lint bench gpu-report
 unexport SHARDS OUT RECIPE IMAGES
 
 encode: .venv/.run $(if $(value SHARDS),,$(SAMPLE))
@@ -33,6 +34,10 @@ test-slow: .venv/.dev .venv/.readers
 # The stored text of each family against that of transformers 4, which most of the models date from.
 test-truth: .venv/.dev .venv/.earlier
 	$(BIN)/pytest -m truth tests/truth $(ARGS)
+
+# The trainers' exports against the trainers' own code. MUSUBI_TUNER and SD_SCRIPTS name their checkouts, so CI leaves it out.
+test-trainers: .venv/.dev .venv/.trainers
+	$(BIN)/pytest -m truth tests/export/trainers $(ARGS)
 
 # The oldest version of each package that setup.cfg allows. It downloads another torch, so CI leaves it out.
 test-floors: .venv/.dev
@@ -79,7 +84,8 @@ $(BIN)/python:
 site_packages = $(1)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 .venv/.readers: PACKAGES = $(READERS)
 .venv/.earlier: PACKAGES = $(EARLIER)
-.venv/.readers .venv/.earlier: .venv/.%: .venv/.dev Makefile
+.venv/.trainers: PACKAGES = $(TRAINERS)
+.venv/.readers .venv/.earlier .venv/.trainers: .venv/.%: .venv/.dev Makefile
 	$(BIN)/python -m venv .venv/$*
 	$(call site_packages,$(BIN)) > "$$($(call site_packages,.venv/$*/bin))/borrowed.pth"
 	.venv/$*/bin/pip install --no-warn-conflicts $(PACKAGES)

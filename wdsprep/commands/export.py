@@ -15,7 +15,7 @@ def export(
     encoder: Annotated[str | None, Option(metavar="NAME", help="The text or vision encoder, if several fit.")] = None,
     trusted: flags.Trust = False,
 ) -> None:
-    """Write a dataset for another loader, for the Hugging Face Hub, or for an older script."""
+    """Write a dataset for another loader or trainer, for the Hugging Face Hub, or for an older script."""
     from wdsprep.export.api import export_dataset
 
     export_dataset(folder, out, format=format, encoder=encoder, trust_remote_code=trusted)

@@ -29,8 +29,13 @@ FOR_LOADERS = {
     "mds": "wdsprep.export.mds:mds",
     "hub": "wdsprep.export.hub:hub",
 }
+# The caches of trainers. Each function takes a `Feed`, and uses its views, captions and repeats too.
+FOR_TRAINERS = {
+    "musubi": "wdsprep.export.trainers.musubi:musubi",
+    "sd-scripts": "wdsprep.export.trainers.sd_scripts:sd_scripts",
+}
 TABLE = "table"  # it is a file, and holds no tensors
-ALL = FORMATS | FOR_LOADERS | {TABLE: "wdsprep.export.table:table"}
+ALL = FORMATS | FOR_LOADERS | FOR_TRAINERS | {TABLE: "wdsprep.export.table:table"}
 
 
 def find_format(name: str) -> "Callable[[Any], Export]":

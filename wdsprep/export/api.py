@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from wdsprep.errors import UsageError
-from wdsprep.export import FOR_LOADERS, TABLE, find_format, target
+from wdsprep.export import FOR_LOADERS, FOR_TRAINERS, TABLE, find_format, target
 from wdsprep.export.feed import Export, Feed
 from wdsprep.export.sides import Sides, open_sides
 from wdsprep.jobs.console import Console
@@ -19,7 +19,10 @@ def _in_subfolders(exports: Mapping[str, Export]) -> Export:
             (folder / name).mkdir()
             export.write(folder / name)
 
-    return Export(list(exports), write)
+    def left_out() -> int:
+        return sum(export.left_out() for export in exports.values())
+
+    return Export(list(exports), write, advice=next(iter(exports.values())).advice, left_out=left_out)
 
 
 def _is_zip(path: Path) -> bool:
@@ -37,9 +40,11 @@ def _plan_for_a_script(sides: Sides, format: str, path: Path, encoder: str | Non
     """The scripts read all that a folder or a zip holds, so each side of a split gets its own."""
     warn_once, exports = functools.cache(sides.warn), {}
     for part in sides.parts:
-        feed = Feed(part.reader, format, warn_once, encoder, advance=lambda count: sides.advance(count))
+        out = path.resolve() / part.folder
+        feed = Feed(part.reader, format, warn_once, sides.url, out, encoder, lambda count: sides.advance(count))
         exports[part.name] = find_format(format)(feed)
-        feed.warn_of_what_is_left_out()
+        if format not in FOR_TRAINERS:
+            feed.warn_of_what_is_left_out()
     if not sides.has_subfolders:
         return {path: exports[sides.parts[0].name]}
     if _is_zip(path):
@@ -91,7 +96,10 @@ def export_dataset(
         for place, export in exports.items():
             write(export, place, owner, format)
 
-    summary = f"Exported {sides.samples:,} samples to {', '.join(map(str, exports))}"
-    if sides.has_subfolders:
+    samples = sides.samples - sum(export.left_out() for export in exports.values())
+    summary = f"Exported {samples:,} samples to {', '.join(map(str, exports))}"
+    if sides.has_subfolders and samples == sides.samples:
         summary += ": " + ", ".join(f"{part.reader.manifest.samples:,} in {part.name}" for part in sides.parts)
     console.say(f"{summary}.")
+    for advice in filter(None, (export.advice for export in exports.values())):
+        console.say(advice)

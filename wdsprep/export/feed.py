@@ -23,6 +23,8 @@ class Export:
     names: list[str]  # the files and folders that it makes, in the order in which to publish them
     write: Callable[[Path], None]  # into an empty folder
     write_zip: Callable[[Path, Callable[[int], bytes]], None] | None = None  # to a file, with its comment
+    advice: str = ""  # how to use it
+    left_out: Callable[[], int] = lambda: 0  # how many samples, once it is written
 
 
 @dataclass
@@ -30,6 +32,8 @@ class Feed:
     reader: Reader
     format: str
     warn: Callable[[str], None]
+    dataset: str  # as a whole, where the reader has one side of a split
+    out: Path  # where the export will lie
     encoder: str | None = None  # the user's choice, where several would do
     advance: Callable[[int], None] = lambda count: None
 

@@ -26,13 +26,23 @@ def _without_text(recipe: Recipe) -> Recipe:
     return load_recipe(fields)
 
 
+def _by_default(model: str | None) -> dict[str, Any]:
+    return with_pipeline_defaults(load_recipe({"model": model})).model_dump(mode="json")
+
+
+def flags_for(recipe: Recipe) -> list[str]:
+    """Those of `encode` that give this recipe."""
+    model = ["--model", recipe.model] if recipe.model else []
+    return [*model, *_assignments(_by_default(recipe.model), recipe.model_dump(mode="json"))]
+
+
 def describe_two_passes(recipe: Recipe, sources: Sequence[str], out: str) -> str:
     """The second command fills `out`, from the dataset that the first one writes beside it."""
     model, images_only = ["--model", recipe.model] if recipe.model else [], f"{out}-images"
-    by_default = with_pipeline_defaults(load_recipe({"model": recipe.model})).model_dump(mode="json")
-    first_recipe, whole = _without_text(recipe).model_dump(mode="json"), recipe.model_dump(mode="json")
-    first = ["wdsprep", "encode", *sources, "--out", images_only, *model, *_assignments(by_default, first_recipe)]
-    inherited = first_recipe | {"prompt": by_default["prompt"]}  # naming the model again brings its prompt back
+    first_recipe, whole = _without_text(recipe), recipe.model_dump(mode="json")
+    first = ["wdsprep", "encode", *sources, "--out", images_only, *flags_for(first_recipe)]
+    # Naming the model again brings its prompt back.
+    inherited = first_recipe.model_dump(mode="json") | {"prompt": _by_default(recipe.model)["prompt"]}
     second = ["wdsprep", "encode", images_only, "--out", out, *model, *_assignments(inherited, whole)]
     return (
         "The models may fit one at a time, in two passes that you start as you started this job. "

@@ -50,3 +50,8 @@ def manifest_as_today(document: Mapping[str, Any]) -> Mapping[str, Any]:
     columns = {name: column_as_today(entry) for name, entry in document["columns"].items()}
     runtimes = list(map(runtime_as_today, document.get("runtimes", [])))
     return {**document, "columns": columns, "runtimes": runtimes, "recipe": recipe_as_today(document["recipe"])}
+
+
+def has_library_tokens(format_version: int) -> bool:
+    """Format 1 always stored the tokens of the installed transformers."""
+    return format_version == 1

@@ -1,7 +1,6 @@
 """What every VAE shares, whoever wrote its model: the columns, the noise, and storage as uint8."""
 
 import dataclasses
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,12 +9,12 @@ import torch
 
 from wdsprep.dataset.codecs.arrays import quantize
 from wdsprep.dataset.columns import Column, Role
+from wdsprep.dataset.noise import latent_noise
 from wdsprep.encoders.base import Arrays, Encoder, Inputs, Rows, flips
 from wdsprep.encoders.vae import VaeSpec
 from wdsprep.encoders.vae.families import VaeFamily
 from wdsprep.errors import UsageError
 from wdsprep.media.images.spec import View
-from wdsprep.records import MAIN
 
 
 class LatentEncoder(Encoder):
@@ -102,11 +101,7 @@ class LatentEncoder(Encoder):
         if self.content == "sample":
             shape = (self.family.channels, *(side // self.family.stride for side in rows.size[::-1]))
             for flipped, column in enumerate(self._latent_columns()):
-                stream = [flipped]
-                if self.view.name != MAIN:  # two views of one sample must not share their noise
-                    stream.append(zlib.crc32(self.view.name.encode()))
-                generators = [np.random.default_rng([*seed, *stream]) for seed in rows.seeds]
-                draws = [generator.standard_normal(shape, np.float32) for generator in generators]
+                draws = [latent_noise(seed, self.view.name, bool(flipped), shape) for seed in rows.seeds]
                 inputs.tensors[f"{column.name}/noise"] = np.stack(draws)
         return inputs
 
