@@ -14,7 +14,7 @@ LAYERS = [
     {"sources", "encoders"},
     {"recipe"},
     {"plan", "pipeline"},
-    {"run", "export", "audit", "remixing", "deriving", "changing"},
+    {"run", "export", "audit", "remixing", "deriving", "changing", "captioning"},
     {"commands"},
     {"encode", "__main__", "__init__"},
 ]

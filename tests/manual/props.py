@@ -111,6 +111,7 @@ MODELS = {
     "black-forest-labs/FLUX.2-dev": _pipeline("FLUX.2"),
     "stabilityai/sd-vae-ft-mse": _quick_vae,
     "google-t5/t5-small": lambda path: models.save(path, models.t5(), models.t5_tokenizer()),
+    "Qwen/Qwen3-VL-8B-Instruct": models.captioner,
     "facebook/dinov2-small": _dinov2,
     "facebook/dinov2-base": _dinov2,
 }

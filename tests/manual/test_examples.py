@@ -27,7 +27,7 @@ NOT_RUN = {
     "it installs packages from an outside host": r"^(pip install|make (encode|test))\b",
     "it reads or writes at an outside host": r"\b(https?|hf|s3|gs)://|^hf upload|--nnodes",
     "it needs Slurm": r"\b(sbatch|srun|scancel|scontrol|squeue|sacct)\b",
-    "it needs a GPU": r"^make gpu-report",
+    "it needs a GPU": r"^(make gpu-report|vllm serve)",
     "it is a long benchmark or stress run": r"^make bench|stress/(chaos|fuzz)",
 }
 NEEDS_AN_EARLIER_ONE = "it reads the output of a command that is not run"

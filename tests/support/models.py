@@ -88,6 +88,31 @@ def open_clip_folder(path, **config):
     return model
 
 
+def captioner(path):
+    """A vision-language model of SmolVLM's class. Its few words follow from the picture and from the prompt."""
+    special = ["<pad>", "<unk>", "<s>", "<end_of_utterance>", "<image>", "<fake_token_around_image>", "<global-img>"]
+    words = [*special, "User", "Assistant", *(f"{start}{end}" for start in "bdklmnst" for end in "aeiou")]
+    vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({x: n for n, x in enumerate(words)}, "<unk>"))
+    vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=vocabulary, pad_token="<pad>", unk_token="<unk>")
+    template = (
+        "{% for message in messages %}User {% for part in message['content'] %}"
+        "{{ part['text'] if part['type'] == 'text' else '<image>' }}{% endfor %}<end_of_utterance>{% endfor %}Assistant"
+    )
+    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 32}}
+    pictures = tf.Idefics3ImageProcessor(do_image_splitting=False, **sizes)
+    processor = tf.Idefics3Processor(pictures, tokenizer, image_seq_len=4, chat_template=template)
+    torch.manual_seed(0)
+    text = {"model_type": "llama", "vocab_size": len(words), "pad_token_id": 0, "initializer_range": 0.3, **TINY}
+    vision = {"image_size": 32, "patch_size": 8, "initializer_range": 0.3, **TINY}
+    config = tf.Idefics3Config(vision_config=vision, text_config=text, image_token_id=4, pad_token_id=0, scale_factor=2)
+    config.initializer_range = 0.3
+    model = tf.Idefics3ForConditionalGeneration(config)
+    model.generation_config.eos_token_id, model.generation_config.min_new_tokens = [3, 9, 10, 11], 3
+    model.generation_config.suppress_tokens = [0, 1, 2, 4, 5, 6]
+    return save(path, model, processor)
+
+
 def decoder(kind):
     """Gemma 2's window is shorter than the captions, so a mask that forgot it would show."""
     torch.manual_seed(0)

@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator, Sequence
 
 from wdsprep.audit.state import State
+from wdsprep.captioning.stored import with_stored_answers
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import RECORD
 from wdsprep.deriving.computing import Assignment, described_samples, scratch_plan, with_rows
@@ -57,7 +58,8 @@ def _work_as_it_was(state: State, setup: Setup, plan: Plan, unit: int) -> Work:
 def _first_batches(state: State, setup: Setup, plan: Plan, unit: Unit, samples: int) -> list[Batch]:
     receipt, findings = state.ledger.receipt(unit.index), Findings()
     samples = min(samples, receipt.written) if receipt else samples
-    findings.look(unit, _work_as_it_was(state, setup, plan, unit.index), thorough=True, samples=samples, patient=True)
+    work = with_stored_answers(_work_as_it_was(state, setup, plan, unit.index), state.reader, [unit.index])
+    findings.look(unit, work, thorough=True, samples=samples, patient=True)
     if not findings.batches:
         fix = "name it, or a copy that kept its name and time, with --source"
         raise SourceError(f"{plan.units[unit.index].label} cannot be read again; {fix}")
@@ -93,9 +95,10 @@ def _from_stored_samples(
 ) -> Iterator[tuple[Setup, list[Batch]]]:
     draft, findings = _own_new_columns(state, plan, site, units, each), Findings()
     wanted = sum(min(each, shard.samples) for shard in state.manifest.shards if shard.unit in units)
-    site = dataclasses.replace(site, context=dataclasses.replace(site.context, spec=draft.plan.recipe.source))
+    site = dataclasses.replace(site, context=dataclasses.replace(site.context, spec=draft.plan.recipe.reading))
     with start_first_rank(draft, site) as setup:
         work = _work_as_it_was(state, setup, draft.plan, units[0] if units else 0)
+        work = with_stored_answers(work, state.reader, units)
         for unit in draft.plan.units:
             lacking = wanted - len({key for batch in findings.batches for key in batch.keys})
             if draft.plan.wanted and unit.access.reads_view_files:  # a picture may come again, beside its own files

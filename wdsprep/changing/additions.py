@@ -23,7 +23,7 @@ _ALWAYS_COMPUTED = Role.CAPTION, Role.LABEL, Role.RECORD
 
 def _settings_of(recipe: RecipeName) -> Iterator[Setting]:
     """What a recipe states comes on top of the dataset's own."""
-    for section, fields in load_recipe(recipe).model_dump(mode="json", exclude_unset=True).items():
+    for section, fields in load_recipe(recipe).model_dump(exclude_unset=True).items():
         if isinstance(fields, dict) and fields:
             yield from ((f"{section}.{name}", value) for name, value in fields.items())
         else:
@@ -54,6 +54,7 @@ def _check_nothing_is_lost(recipe: Recipe, manifest: Manifest) -> None:
     as_stored = load_recipe({"source": inherited_fields(manifest)["source"]}).source
     if recipe.source.caption_count < as_stored.caption_count:
         raise UsageError(f"each sample has {as_stored.caption_count} captions; name as many with source.captions")
+    as_stored = as_stored.model_copy(update={"store_captions": False})  # so no captioner fills their gaps
     kept = kept_columns(recipe.model_copy(update={"source": as_stored, "join": None}), manifest)
     for column in manifest.columns.values():
         is_measured_again = column.role is Role.MEASURES and recipe.measure
@@ -65,7 +66,7 @@ def _asks_for_more(recipe: Recipe, kept: Sequence[Column], manifest: Manifest) -
     stored = load_recipe(inherited_fields(manifest))
     is_all_kept = all(x in kept or x.role in _ALWAYS_COMPUTED for x in manifest.columns.values())
     changed = {path.partition(".")[0] for path, _, _ in recipe.changes_from(stored)} - {*NOT_INHERITED, "model"}
-    return bool(changed) or not is_all_kept or has_new_captions(recipe, stored)
+    return bool(changed) or not is_all_kept or has_new_captions(recipe, stored, manifest)
 
 
 def _to_try_again(recipe: Recipe, manifest: Manifest, settings: Sequence[Setting]) -> set[str]:
@@ -96,7 +97,7 @@ class Addition:
         _check_nothing_is_lost(resolved, manifest)
         kept, has_other_captions = (
             kept_columns(resolved, manifest),
-            has_new_captions(resolved, load_recipe(manifest.recipe)),
+            has_new_captions(resolved, load_recipe(manifest.recipe), manifest),
         )
         if _asks_for_more(resolved, kept, manifest):
             return cls(resolved, kept, settings, set(), True, has_other_captions)

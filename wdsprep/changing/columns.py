@@ -11,6 +11,7 @@ from wdsprep.plan.plan import Plan
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.loading import load_recipe
 from wdsprep.records import MAIN
+from wdsprep.sources.references import fields_in, template_fields
 from wdsprep.text import first_few
 
 _MEASURES = "measures"
@@ -36,13 +37,17 @@ def _owner(column: Column, switches: Collection[str]) -> str | None:
     return next((name for name in names if name and name in switches), None)
 
 
+def _follows_another(column: Column) -> bool:
+    return bool(column.mirrors or column.range_of) or column.role is Role.NOTE
+
+
 def _resolved(name: str, plan: Plan, switches: Collection[str]) -> str:
     """A column may be named itself, if it is all that its owner makes, apart from its mirror image and its ranges."""
     owners = {column.name: _owner(column, switches) for column in plan.columns}
     if name in owners.values() or name in plan.recipe.views:
         return name
     if owner := owners.get(name):
-        others = [x.name for x in plan.columns if owners[x.name] == owner and not (x.mirrors or x.range_of)]
+        others = [x.name for x in plan.columns if owners[x.name] == owner and not _follows_another(x)]
         if others == [name]:
             return owner
         raise UsageError(f"{name} comes and goes with the other columns of {owner} ({first_few(others)}); name {owner}")
@@ -59,7 +64,16 @@ def _without(recipe: Recipe, names: Sequence[str], switches: dict[str, Setting])
         raise UsageError(f"other columns need {first_few(list(names))}, so drop those too ({error})") from None
 
 
-def without_columns(plan: Plan, names: Sequence[str]) -> Change:
+def _needs_one_of(recipe: Recipe, gone: Collection[str | None], notes: Collection[str]) -> bool:
+    """Whether the captions, or the choice of samples, go by the text of a captioner that is gone."""
+    source, staying = recipe.source, [spec for name, spec in recipe.captioners.items() if name not in gone]
+    named = fields_in([source.caption, *source.caption_names]) + template_fields(source.caption_template)
+    named += [*recipe.filter.named_fields, *(field for spec in staying for field in spec.quoted_fields)]
+    return any(name in named or f"{name}_filled" in notes for name in recipe.captioners if name in gone)
+
+
+def without_columns(plan: Plan, names: Sequence[str], notes: Collection[str]) -> Change:
+    """`notes` are the manifest's."""
     switches = _switches(plan.recipe)
     owners = list(dict.fromkeys(_resolved(name, plan, switches) for name in names))
     recipe = _without(plan.recipe, owners, switches) if owners else plan.recipe
@@ -73,5 +87,6 @@ def without_columns(plan: Plan, names: Sequence[str]) -> Change:
         columns=columns,
         groups={group: own for group, own in groups.items() if own},
         models={name: model for name, model in plan.models.items() if name not in gone},
+        is_revised=plan.is_revised or _needs_one_of(plan.recipe, gone, notes),
     )
     return Change(plan, recounted={*gone, *owners})

@@ -54,7 +54,7 @@ class DropColumnsJob:
 
     def _planned(self) -> tuple[Current, Change, str]:
         current = Current.open(self._location)
-        change = without_columns(current.plan, self._names)
+        change = without_columns(current.plan, self._names, current.manifest.notes)
         gone = [column.name for column in current.plan.columns if column not in change.plan.columns]
         return current, change, first_few(gone)
 

@@ -30,6 +30,7 @@ Size = Annotated[str | None, Option(metavar="N|WxH", help="The output size in pi
 Vae = Annotated[str | None, Option(metavar="MODEL|none", help="A Hub name, a folder or a file.")]
 Text = Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A text encoder. Repeatable.")]
 Vision = Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A vision encoder. Repeatable.")]
+Captioner = Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A model that writes captions. Repeatable.")]
 JoinOn = Annotated[str | None, Option(metavar="FIELD", help="url (default), key or a metadata field.")]
 JoinCaption = Annotated[str | None, Option(metavar="COL[,COL]", help="The first not empty is the caption.")]
 Source = Annotated[
@@ -58,7 +59,8 @@ def _named_models(section: str, entries: list[str] | None) -> dict[str, str]:
     for entry in entries or ():
         name, equals, model = entry.partition("=")
         if not (equals and model):
-            raise UsageError(f"--{section} {entry}: write it as NAME=MODEL; NAME becomes part of the members' names")
+            flag = section.removesuffix("s")
+            raise UsageError(f"--{flag} {entry}: write it as NAME=MODEL; NAME becomes part of the members' names")
         if model == "none":
             paths[f"{section}.{name}"] = model
         else:

@@ -22,6 +22,7 @@ class Role(enum.StrEnum):
     IMAGE = "image"
     CAPTION = "caption"
     GENERATED = "generated"  # a captioner's text, whether or not it is also the sample's caption
+    NOTE = "note"  # on such a text: why it is missing, or what it was made from
     LABEL = "label"
     MEASURES = "measures"
     RECORD = "record"  # where the sample came from, and how it was cut
@@ -40,6 +41,7 @@ USUAL_AXES = {
 }
 _STATED_IF_SET = ("encoder", "view", "caption", "mirrors", "range_of")
 ABSENT = ".absent"
+FAULT, INPUTS = "fault", "inputs"  # the subjects of a captioner's notes
 REPEATS = "repeats"  # the field of a sample's record that says how often an epoch shows it, if not once
 
 
@@ -76,6 +78,11 @@ class Column:
     @classmethod
     def generated(cls, captioner: str) -> "Column":
         return cls(f"{captioner}.txt", Role.GENERATED, "text", encoder=captioner)
+
+    @classmethod
+    def note(cls, captioner: str, subject: str) -> "Column":
+        """It is a column, and no field of the record, so that `add` need not rewrite a shard for it."""
+        return cls(f"{captioner}.{subject}.txt", Role.NOTE, "text", encoder=captioner)
 
     @property
     def name(self) -> str:

@@ -27,6 +27,7 @@ Step = tuple[str, str | None]  # a key, and the rest of the path if it goes on
 JOINED = "join."
 _METADATA = ("meta.", "json.")
 _CAPTION_NAME = re.compile(r"txt|caption_\d+\.txt")
+_TAKEN = ("source", "source_key", "url", "cls", "class", "name", "folder", "json", "meta")
 _IN_BRACES = re.compile(r"\{[^{}]+\}")
 _JSON_DEPTH = Limits().json_depth
 
@@ -48,6 +49,11 @@ def when_known(name: str) -> Known:
     if _CAPTION_NAME.fullmatch(name):
         return Known.FROM_CAPTIONS
     return _KNOWN.get(name, Known.FROM_ROW)
+
+
+def is_taken(name: str) -> bool:
+    """Whether wdsprep has a field of that name itself."""
+    return name in _TAKEN or when_known(name) is not Known.FROM_ROW or bool(re.fullmatch(r"caption(_\d+)?", name))
 
 
 def field_in(reference: str) -> str:

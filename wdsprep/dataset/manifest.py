@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, field_validator
+from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, PlainValidator, field_validator
 
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import RECORD, Column, Role, main_latent, sized_columns, with_role
@@ -14,6 +14,7 @@ from wdsprep.errors import UsageError, describe
 from wdsprep.records import MAIN
 from wdsprep.storage.addresses import fingerprint
 
+WAY_TO_A_SERVER = ("url", "key_env", "requests", "timeout")  # the fields of a captioner that are never stored
 ModelRecord = dict[str, Any]  # `model` and `revision`, and whatever else its library needs to find it again
 
 
@@ -124,6 +125,15 @@ def columns_by_tar(
     return by_tar
 
 
+def without_servers(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Where a captioner's server is, is never stored. A file that says so anyway must not direct a key there."""
+    captioners = recipe.get("captioners")
+    for entry in captioners.values() if isinstance(captioners, dict) else ():
+        for name in WAY_TO_A_SERVER if isinstance(entry, dict) else ():
+            entry.pop(name, None)
+    return recipe
+
+
 class Runtime(BaseModel, frozen=True):
     """All besides the recipe and the libraries that a unit's bytes depend on."""
 
@@ -181,7 +191,7 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     notes: dict[str, int]
     examples: dict[str, str] = {}  # of what earlier releases' notes warned of
     damaged: list[Damaged]
-    recipe: dict[str, Any]  # as JSON, since a reader needs no more
+    recipe: Annotated[dict[str, Any], AfterValidator(without_servers)]  # as JSON, since a reader needs no more
     models: dict[str, ModelRecord]
     columns: dict[str, Annotated[Column, PlainValidator(_as_column), PlainSerializer(Column.as_json)]]
     groups: dict[GroupName, list[str]] = {}  # the columns that lie beside the shards, by the name of their group

@@ -112,6 +112,7 @@ class ComputeJob(EncodeJob):
     def __init__(self, out: Folder, recipe: Recipe, options: Options) -> None:
         location = out.location(scratch_name(options.part))
         super().__init__((), location, _without_limit(recipe), dataclasses.replace(options, part=None, update=False))
+        self.site = dataclasses.replace(self.site, answers=out)  # they cost too much to go with a stale scratch dataset
 
     def _covered(self) -> Sequence[Unit]:
         """Shards that have been copied since the last run stay covered, or the rest would have to be computed anew."""

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from wdsprep.captioning.stored import save_stored_answers
 from wdsprep.dataset import empty_caption, layout, past
 from wdsprep.dataset.columns import RECORD
 from wdsprep.dataset.manifest import Checksummed
@@ -59,6 +60,7 @@ class DeriveJob(EncodeJob):
             self._draft = self._draft_after(stored, self.site)
         self.refuse_known_faults(self._draft.plan)
         if self._draft.stored:
+            save_stored_answers(self.ledger, self._draft.stored, self._draft.finished, self.ledger.folder)
             self._draft = freeze(self._draft, self.ledger)
 
         shards: list[Unit] | None = self._pending_shards(self._draft)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from wdsprep.dataset.columns import Column, Role
+from wdsprep.dataset.columns import CAPTION, Column, Role
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.migrations.runs import known_faults
 from wdsprep.encoders import SECTIONS
@@ -40,8 +40,17 @@ def _same_views(recipe: Recipe, old: Recipe) -> set[str]:
     return {name for name, view in recipe.all_views().items() if before.get(name) == pixels(view)}
 
 
-def has_new_captions(recipe: Recipe, old: Recipe) -> bool:
+def _may_get_generated_captions(recipe: Recipe, old: Recipe, manifest: Manifest) -> bool:
+    """A captioner's text becomes the caption where there is none, or where its earlier text was."""
+    running = {name for name, spec in recipe.captioners.items() if spec != old.captioners.get(name)}
+    has_gaps = CAPTION.name not in manifest.columns or manifest.notes.get("empty_captions")
+    return bool(running and recipe.source.store_captions is not False and (has_gaps or running & old.captioners.keys()))
+
+
+def has_new_captions(recipe: Recipe, old: Recipe, manifest: Manifest) -> bool:
     source = recipe.source
+    if _may_get_generated_captions(recipe, old, manifest):
+        return True
     is_joined = bool(recipe.join and recipe.join.caption)
     are_chosen_anew = source.caption or source.caption_names or source.caption_count != old.source.caption_count
     are_rewritten = source.caption_template or source.tags != old.source.tags or source.strip > old.source.strip
@@ -51,7 +60,7 @@ def has_new_captions(recipe: Recipe, old: Recipe) -> bool:
 def kept_encoders(recipe: Recipe, manifest: Manifest) -> list[str]:
     """Those that need not run again, since neither they nor their input have changed."""
     old = load_recipe(manifest.recipe)
-    views, are_captions_new = _same_views(recipe, old), has_new_captions(recipe, old)
+    views, are_captions_new = _same_views(recipe, old), has_new_captions(recipe, old, manifest)
     if not has_a_fixed_crop(manifest):
         views.add(MAIN)
     return [

@@ -8,4 +8,5 @@ SECTIONS = {
     "text": "wdsprep.encoders.text:TextSpec",
     "vision": "wdsprep.encoders.vision:VisionSpec",
     "custom": "wdsprep.encoders.custom:CustomSpec",
+    "captioners": "wdsprep.encoders.captioner:CaptionerSpec",
 }

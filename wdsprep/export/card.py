@@ -81,6 +81,8 @@ def _column_notes(column: Column) -> str:
         notes.append(f"What the codes 0 and 255 of {_quoted(column.range_of)} stand for.")
     if column.settings.get("padding") == "trim":
         notes.append("Stored without padding.")
+    if column.role is Role.GENERATED:
+        notes.append("Model-labelled. It is empty where the model gave no usable answer.")
     if column.role is Role.LABEL:
         notes.append("It is -1 where a sample has no label.")
     return " ".join(notes)
@@ -118,6 +120,21 @@ def _models(manifest: Manifest) -> list[str]:
         for name, record in manifest.models.items()
     ]
     return ["## Models", _table(["Encoder", "Model", "Subfolder", "Revision"], rows)]
+
+
+def _generated_captions(manifest: Manifest) -> list[str]:
+    rows = []
+    for column in with_role(manifest.columns.values(), Role.GENERATED):
+        record = manifest.models.get(column.encoder or "", {})
+        rows.append([_quoted(column.member), *(_quoted(record.get(key) or "") for key in ("model", "prompt"))])
+    if not rows:
+        return []
+    return [
+        "## Model-labelled captions",
+        "These columns are model-labelled: a model wrote them from the pictures, and they may be wrong. "
+        "A sample's caption in `txt`, and what is encoded from it, may be such a text too.",
+        _table(["Column", "Model", "Prompt"], rows),
+    ]
 
 
 def _per_channel(values: Sequence[float]) -> str:
@@ -170,6 +187,7 @@ def card_text(sides: Sides) -> str:
         *_counts(sides),
         *_columns(manifest),
         *_models(manifest),
+        *_generated_captions(manifest),
         *_normalisation(manifest),
         *_classes(manifest),
     ]

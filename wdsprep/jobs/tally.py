@@ -14,7 +14,9 @@ class UnitInProgress(Protocol):
     task: Task
     written: int
     skipped: Counter[str]
-    progress: float
+
+    @property
+    def progress(self) -> float: ...
 
 
 @dataclass

@@ -18,7 +18,7 @@ _FIXES = {
     "not_a_number": "Check filter.where, and put text in quotes",
     "no_caption": "Say where the captions are with --caption-col",
     "not_in_join": "Check --join-on and --set join.column",
-    "missing_field": "Check the field's name in filter.where or source.caption_template",
+    "missing_field": "Check the field's name in filter.where, source.caption_template or a captioner's prompt",
 }
 
 

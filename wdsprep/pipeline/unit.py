@@ -20,6 +20,7 @@ from wdsprep.errors import (
     blame_for,
     describe,
 )
+from wdsprep.pipeline.stages.ask import ask
 from wdsprep.pipeline.stages.decode import decode
 from wdsprep.pipeline.stages.group import group
 from wdsprep.pipeline.stages.items import Quota
@@ -57,15 +58,18 @@ class _Account:
 def _one_reading(task: Task, work: Work, seen: Sightings, again: bool) -> Generator[Event, None, End]:
     unit, source = task.unit, source_of(task.unit.kind)
     quota, account, meter = Quota(task.cap), _Account(work.context), ContentMeter()
+    making_batches = [
+        partial(group, batch_size=work.batch_size, quota=quota),
+        partial(decode, work=work, quota=quota),
+        partial(prepare, task=task, work=work),
+    ]
     yield Begin(unit.index)
     with contextlib.closing(read_unit(unit, reading_context(work, unit), again)) as samples:
         yield from webdataset.DataPipeline(
             partial(read, meter.watch(samples), source, quota, seen, task.thorough, work),
             partial(select, task=task, work=work),
             account.follow,
-            partial(group, batch_size=work.batch_size, quota=quota),
-            partial(decode, work=work, quota=quota),
-            partial(prepare, task=task, work=work),
+            *([partial(ask, task=task, work=work, quota=quota)] if work.asked else making_batches),
         )
     return End(unit.index, account.read, quota.is_filled_by(0), account.damage, content=meter.result())
 

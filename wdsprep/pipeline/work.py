@@ -7,16 +7,23 @@ from dataclasses import dataclass, field
 
 from wdsprep.dataset.columns import Column, Role
 from wdsprep.encoders.base import Encoder
+from wdsprep.encoders.captioner import CaptionerSpec
+from wdsprep.encoders.captioner.answers import Answer
 from wdsprep.media.images.spec import View
 from wdsprep.plugins import Plugin
 from wdsprep.recipe import Recipe
 from wdsprep.records import MAIN, Sample, Unit
 from wdsprep.sources.base import Context
+from wdsprep.sources.selection.filters import FilterSpec
 from wdsprep.sources.selection.join import Join
 
 
 def _one() -> int:
     return 1
+
+
+def _no_answer(captioner: str, unit: Unit, sample: Sample, key: str, inputs: str) -> None:
+    return None
 
 
 @dataclass(frozen=True)
@@ -34,8 +41,25 @@ class Work:
     keeps_the_cut: bool = False  # its samples are a prepared dataset's, whose main image is cut as before
     keeps_measures: bool = False  # and they have been measured
     is_a_look: bool = False  # at a few samples, of which nothing is stored
+    recall: Callable[[str, Unit, Sample, str, str], Answer | None] = _no_answer  # what a captioner has answered
+    asked: str = ""  # the captioner whose pass this is. Its workers only make questions.
     # Surrounds all that is done to the content of the sample at that position, so that a crash can be laid to it.
     handling: Callable[[int], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
+    @functools.cached_property
+    def captioners(self) -> dict[str, CaptionerSpec]:
+        """Those that write a column in this job, in the order in which they do."""
+        names = {encoder.name for encoder in self.encoders}
+        return {name: spec for name, spec in self.recipe.captioners.items() if name in names}
+
+    @functools.cached_property
+    def conditions_on_rows(self) -> FilterSpec:
+        """Those on a captioner's text must wait for it."""
+        return self.recipe.filter.on(self.captioners, are_named=False)
+
+    @functools.cached_property
+    def all_views(self) -> dict[str, View]:
+        return self.recipe.all_views()
 
     @functools.cached_property
     def measures(self) -> bool:
@@ -55,6 +79,8 @@ class Work:
         needed = {column.view for column in self.columns if not (column.role is Role.RECORD and self.keeps_the_cut)}
         needed |= {view.name for encoder in self.encoders for view in encoder.further_views}
         needed |= self.measured_views
+        if self.asked:
+            needed |= {MAIN, *self.captioners[self.asked].view}
         return [view for name, view in self.recipe.all_views().items() if name in needed]
 
     @functools.cached_property

@@ -165,7 +165,7 @@ def _rests_on_the_receipts(ledger: Ledger, manifest: Manifest) -> bool:
 
 
 def _clear_working_state(ledger: Ledger) -> None:
-    for directory in (layout.FAILURES, layout.STAGED):
+    for directory in (layout.FAILURES, layout.STAGED, layout.CAPTIONS):
         ledger.check_fence()
         ledger.folder.remove(directory)
     clear_uploads(ledger.folder, before=ledger.generation + 1)

@@ -12,7 +12,7 @@ from typing import Any
 import wdsprep
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import Column
-from wdsprep.dataset.manifest import Checksummed, Gap, ModelRecord, Remixed
+from wdsprep.dataset.manifest import Checksummed, Gap, ModelRecord, Remixed, without_servers
 from wdsprep.dataset.migrations import places
 from wdsprep.dataset.migrations.runs import known_faults, plan_as_today
 from wdsprep.errors import UsageError
@@ -136,7 +136,7 @@ class Plan:
         data = plan_as_today(data)
         return cls(
             **{name: data[name] for name in _PLAIN_FIELDS},
-            recipe=Recipe.model_validate(data["recipe"]),
+            recipe=Recipe.model_validate(without_servers(data["recipe"])),
             columns=list(map(Column.from_json, data["columns"])),
             units=[unit_from_json(index, row) for index, row in enumerate(data["units"])],
             sources=data["sources"],

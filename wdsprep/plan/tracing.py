@@ -13,7 +13,7 @@ def _own_origin(plan: Plan, folder: Folder) -> Origin:
     ledger, recipe = Ledger(folder), plan.recipe
     receipts = [x for x in ledger.receipts(sorted(ledger.finished())) if x and x.written]
     reading = Reading(
-        spec=recipe.source.model_dump(mode="json"),
+        spec=recipe.reading.model_dump(mode="json"),
         view_files=list(recipe.view_files),
         raw=plan.raw or f"{folder.url}/{layout.RAW}",
         colors=recipe.image.model_dump(mode="json", include={"color", "background"}),

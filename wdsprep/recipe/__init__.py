@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, create_model, model_validator
 
+from wdsprep.dataset.fields import is_taken
 from wdsprep.dataset.identity import FileViews
 from wdsprep.encoders import SECTIONS
 from wdsprep.encoders.base import Encoder, EncoderSpec
+from wdsprep.encoders.captioner import CaptionerSpec
 from wdsprep.encoders.each_caption import EachCaption
 from wdsprep.encoders.prompt import NAME, PipelineName, PipelinePrompt, PromptSpec
 from wdsprep.encoders.vae import VaeSpec
@@ -78,7 +80,10 @@ class _Start(Spec):
 
 
 if TYPE_CHECKING:
-    _WithSections = _Start
+
+    class _WithSections(_Start):
+        captioners: dict[str, CaptionerSpec] = {}
+
 else:
     _WithSections = create_model("Sections", __base__=_Start, **{name: _section(x) for name, x in SECTIONS.items()})
 
@@ -150,6 +155,41 @@ class Recipe(_WithSections):
             raise ValueError("source.captions takes the joined table's columns too; leave --join-caption out")
         return self
 
+    @model_validator(mode="after")
+    def _captioners_can_be_asked(self) -> "Recipe":
+        names = list(self.captioners)
+        for place, (name, spec) in enumerate(self.captioners.items()):
+            if is_taken(name):
+                raise ValueError(f"a captioner's name becomes a field, and {name} is one already; call it long, say")
+            for view in set(spec.view) - {MAIN}:
+                if view not in self.views or self.views[view].store == "weights":
+                    raise ValueError(f"captioners.{name}.view names {view}, and no view of that name holds a picture")
+            for later in set(spec.quoted_fields).intersection(names[place:]):
+                raise ValueError(f"captioners.{name}.prompt has {{{later}}}, but can only quote a captioner before it")
+        return self
+
+    @property
+    def chooses_generated_captions(self) -> bool:
+        """Whether `source.caption` or `source.captions` names a captioner."""
+        return not self.captioners.keys().isdisjoint(fields_in([self.source.caption, *self.source.caption_names]))
+
+    @property
+    def _quoted_fields(self) -> list[str]:
+        """Of the sources, in the captioners' prompts."""
+        quoted = (name for spec in self.captioners.values() for name in spec.quoted_fields)
+        return [name for name in quoted if name not in ("caption", *self.captioners)]
+
+    @property
+    def reading(self) -> SourceSpec:
+        """The `source` section as the sources get it, since no source has what the captioners write."""
+        if not self.captioners:
+            return self.source
+        is_deferred, references = self.chooses_generated_captions, self._quoted_fields
+        for reference in filter(None, (self.source.caption, *self.source.caption_names) if is_deferred else ()):
+            own = [name for name in fields_in([reference]) if name not in self.captioners]
+            references += [reference] if own == fields_in([reference]) else own
+        return self.source.deferring(references, is_deferred)
+
     @property
     def view_files(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(view.file for view in self.views.values() if view.file))
@@ -160,8 +200,8 @@ class Recipe(_WithSections):
 
     @property
     def named_fields(self) -> list[str]:
-        """Those that the conditions and the views name, which may be a joined table's."""
-        return [*self.filter.named_fields, *fields_in(self.view_files)]
+        """Those that the conditions, the views and the prompts name, which may be a joined table's."""
+        return [*self.filter.named_fields, *fields_in(self.view_files), *self._quoted_fields]
 
     def all_views(self) -> dict[str, View]:
         """Each way in which one of a sample's images becomes pixels. The main view comes first."""

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from wdsprep.dataset.migrations.reading import reading_to_keep
 from wdsprep.dataset.migrations.views import defaults_to_keep
+from wdsprep.encoders import SECTIONS
 from wdsprep.encoders.model_names import absolute_name
 from wdsprep.errors import UsageError
 from wdsprep.recipe import Recipe
@@ -19,7 +20,9 @@ from wdsprep.recipe.several_sizes import expand_sizes
 from wdsprep.text import Decoder, unfenced
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("builtin").glob("*.yaml"))}
-_REFERENCES = re.compile(r"source\.(image|caption|label|url|caption_template)|views\.\w+\.file|join\.on")
+_REFERENCES = re.compile(
+    r"source\.(image|caption|label|url|caption_template)|views\.\w+\.file|join\.on|captioners\.\w+\.(prompt|system)"
+)
 _LISTS_OF_REFERENCES = "source.captions", "source.ignore", "join.caption", "filter.where"
 _MAX_BYTES = 2**20
 _PLAIN_SECTIONS = "source", "filter", "image", "limits"
@@ -83,10 +86,9 @@ def _beside(use: Any, folder: Path) -> Any:
 
 def _find_plugins(fields: dict[str, Any], folder: Path) -> None:
     """A plug-in's file that is not in the working directory is looked for beside the recipe."""
-    custom = fields.get("custom")
     sections = [fields.get("vae"), fields.get("filter")]
-    if isinstance(custom, dict):
-        sections += custom.values()
+    for entries in map(fields.get, SECTIONS):
+        sections += entries.values() if isinstance(entries, dict) else ()
     for section in sections:
         if isinstance(section, dict) and "use" in section:
             section["use"] = _beside(section["use"], folder)
@@ -131,10 +133,10 @@ def _assign(fields: dict[str, Any], path: str, value: Any) -> None:
     is_option = "options" in parents  # of a plug-in, where `model` and `use` are the user's own words
     replaces_model = last == "model" and fields.get("model") != value and not is_option
     if replaces_model:  # these located the old one
-        for key in ("revision", "tokenizer", "use", "options", "config"):
+        for key in ("revision", "tokenizer", "use", "options", "config", "served"):
             fields.pop(key, None)
     if last == "use" and not is_option:
-        for key in ("model", "subfolder", "revision", "config"):
+        for key in ("model", "subfolder", "revision", "config", "served"):
             fields.pop(key, None)
     fields[last] = value
 

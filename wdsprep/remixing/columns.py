@@ -28,6 +28,8 @@ def _companions(column: Column, columns: Sequence[Column]) -> list[Column]:
     captions, latent = with_role(columns, Role.CAPTION), main_latent(columns)
     if column.caption is not None and len(captions) > 1:  # the texts tell which captions a sample has
         linked += captions
+    if column.role in (Role.GENERATED, Role.NOTE):
+        linked += [x for x in columns if x.encoder == column.encoder]
     if column.role is Role.WEIGHTS and latent:
         linked.append(latent)
     return linked + _for_other_captions(column, columns)

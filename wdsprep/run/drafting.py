@@ -226,7 +226,7 @@ def draft_plan(
         listing.planned = by_source(stored.units)
         listing.planned_classes, listing.planned_class_sources = stored.classes, set(stored.class_sources)
     recipe = _as_begun(stored.recipe, recipe) if stored else with_found_controls(recipe, sources, context)
-    context = dataclasses.replace(context, spec=recipe.source, view_files=recipe.view_files)
+    context = dataclasses.replace(context, spec=recipe.reading, view_files=recipe.view_files)
     list_units(sources, context, listing)
     tables = join.find_tables(recipe.join, recipe.limits) if recipe.join else []
     named = Named(sources, context, listing, tables, lambda: draft_plan(sources, recipe, context, ledger, warn))

@@ -113,7 +113,8 @@ def _check_caption_names(work: Work, units: Sequence[Unit], findings: Findings) 
     if source.store_captions or not unseen(findings.batches):
         return
     captions = [column for column in work.columns if column.role is Role.CAPTION]
-    only_captions = dataclasses.replace(work, encoders=[], columns=[*captions, work.columns[-1]])
+    captioners = [encoder for encoder in work.encoders if encoder.name in work.captioners]
+    only_captions = dataclasses.replace(work, encoders=captioners, columns=[*captions, work.columns[-1]])
     if names := unseen(probe_units(units, only_captions, False, _SAMPLES_TO_FIND_A_CAPTION).batches):
         raise UsageError(
             f"source.captions names {names[0]}, and none of the first samples has such a caption; they have "

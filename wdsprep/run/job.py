@@ -39,9 +39,10 @@ class EncodeJob:
         return run_job(self.lead, self.passes, self.console, self.ledger.folder.url)
 
     def passes(self) -> list[Pass[Task]]:
+        from wdsprep.captioning.caption_pass import CaptionPass
         from wdsprep.run.coordination.encode_pass import EncodePass
 
-        return [EncodePass(self.recipe, self.site)]
+        return [CaptionPass(self.recipe, self.site), EncodePass(self.recipe, self.site)]
 
     def lead(self, leader: Leader) -> Result:
         with self.console.if_long("Still listing the sources"):
@@ -58,6 +59,7 @@ class EncodeJob:
             return self.conclude(draft.plan, self._needed(draft, schedule), leader.failures, [])
 
         # These import torch, which rerunning a finished job never needs.
+        from wdsprep.captioning.leading import write_captions
         from wdsprep.run import first_look
         from wdsprep.run.coordination.encode_pass import EncodePass
         from wdsprep.run.coordination.leading import EncodeLeader
@@ -78,6 +80,9 @@ class EncodeJob:
                 failures = {source: Failure(Blame.SOURCE, text) for source, text in error.failures.items()}
                 self.console.say("\n".join(describe_failures(failures, len(pending))))
                 return Result(complete=False, failures=error.failures)
+            if not write_captions(leader, self.recipe, setup, draft, pending, ranks.placements):
+                self.console.say("\n".join(describe_failures(leader.failures, len(pending))))
+                return Result(complete=False, failures=errors_of(leader.failures))
             ranks.load_models(setup, draft, batches, pending)
             draft = self.freeze(draft)
             first_look.store_empty_caption(setup)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from wdsprep.captioning.stored import with_stored_answers
 from wdsprep.dataset.columns import RECORD, Column, Role, with_role
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.jobs.receipts import Receipt
@@ -71,7 +72,10 @@ def _first_difference(draft: Draft, units: Sequence[Unit], site: Site) -> str | 
         for unit in units:
             receipt = draft.receipts[unit.index]
             count = min(_SAMPLES, receipt.written) if receipt.partial else _SAMPLES
-            now = _read_again(unit, setup.work_for(plan), columns, count)
+            work = with_stored_answers(
+                setup.work_for(plan), read_finished_units(location, plan, [receipt]), [unit.index]
+            )
+            now = _read_again(unit, work, columns, count)
             for difference in _differences(_stored(plan, receipt, columns, location), now, len(now) < count):
                 return f"in {unit.label}, {difference}"
     return None

@@ -21,13 +21,14 @@ class Site:
     context: Context
     options: Options
     console: Console
+    answers: Folder  # where the captioners' answers wait. For a scratch dataset, that is in the one which it is for.
 
     @classmethod
     def at(cls, out: Folder, recipe: Recipe, options: Options) -> "Site":
         damage = Damage.ACCEPTED_IF_LASTING if options.accept_damaged else Damage.REFUSED
         raw, console = options.raw or out.location(layout.RAW), Console(options.quiet)
         out.patience.warn = console.warn
-        context = Context(recipe.source, recipe.limits, out.url, raw, damage, options.update)
+        context = Context(recipe.reading, recipe.limits, out.url, raw, damage, options.update)
         context = dataclasses.replace(
             context,
             view_files=recipe.view_files,
@@ -35,11 +36,11 @@ class Site:
             is_joined=bool(recipe.join),
             missing=options.missing,
         )
-        return cls(Ledger(out), context, options, console)
+        return cls(Ledger(out), context, options, console, out)
 
     def context_for(self, recipe: Recipe) -> Context:
         """A plan's recipe may say more than the call's: the controls that were found, or an earlier release's ways."""
-        return dataclasses.replace(self.context, spec=recipe.source, view_files=recipe.view_files)
+        return dataclasses.replace(self.context, spec=recipe.reading, view_files=recipe.view_files)
 
     @contextlib.contextmanager
     def in_scratch(self, keep_downloads: bool = False) -> Iterator["Site"]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from wdsprep.captioning.store import Recall, stored_pins
 from wdsprep.dataset.columns import MEASURES, RECORD, main_latent
 from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.encoders.base import Encoder
@@ -42,7 +43,8 @@ class Setup:
     workers: int
 
     def work_for(self, plan: Plan) -> Work:
-        return dataclasses.replace(self.work, columns=plan.columns, classes=plan.class_numbers)
+        recall = Recall(self.site.answers, plan)
+        return dataclasses.replace(self.work, columns=plan.columns, classes=plan.class_numbers, recall=recall)
 
     def save_tuning(self) -> None:
         """One rank on each machine does, since machines may have different devices."""
@@ -155,4 +157,6 @@ def start_first_rank(
         tables, folder, named = draft.named.tables, site.ledger.folder, recipe.named_fields
         build_index(recipe.join, tables, draft.plan.join, site.context_for(recipe), folder, named)
     placement = placement or place_alone(recipe, site.options)
-    return start_rank(draft.plan, site, placement, draft.stored is None, draft.named.pins)
+    return start_rank(
+        draft.plan, site, placement, draft.stored is None, {**stored_pins(site.answers, draft.plan), **draft.named.pins}
+    )

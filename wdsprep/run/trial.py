@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from wdsprep.dataset.codecs.arrays import as_members
 from wdsprep.dataset.shard import stored_size
+from wdsprep.encoders.captioner.served import ServedCaptioner
 from wdsprep.errors import SourceError
 from wdsprep.jobs.job import check_timeouts
 from wdsprep.pipeline.probe import probe_units
@@ -105,5 +106,9 @@ def dry_run(job: EncodeJob) -> None:
             batches = look_at_data(setup, draft, trial, say)
             say("\n".join(["Columns:", *map(describe_column, draft.plan.columns)]))
             setup.models.load(make_check(setup, batches, units))  # with the race that the real job would run
+            for name, spec in setup.work.captioners.items():
+                if spec.served:
+                    ServedCaptioner(f"captioners.{name}", job.recipe.captioners[name]).check()
+                say(f"The time below is without the captioner {name}. To try that, encode with a small --limit.")
             estimate = _measure(setup, draft.plan, trial, units)
     _report(job, estimate, setup.hardware.name)

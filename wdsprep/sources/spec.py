@@ -3,9 +3,19 @@
 import codecs
 import functools
 import os
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    model_validator,
+)
 
 from wdsprep.records import Spec, picture_name
 from wdsprep.sources.conventions import CAPTION_SUFFIXES
@@ -146,6 +156,7 @@ class SourceSpec(Spec):
     rows: PositiveInt | None = None
     download: DownloadSpec = DownloadSpec()
     coco: CocoSpec = CocoSpec()
+    _further: tuple[str, ...] = PrivateAttr(())  # references that are resolved after a source has been read
 
     @model_validator(mode="after")
     def _one_way_to_captions(self) -> "SourceSpec":
@@ -162,6 +173,12 @@ class SourceSpec(Spec):
         if self.caption_count > _MOST_CAPTIONS:
             raise ValueError(f"a sample can have up to {_MOST_CAPTIONS} captions; lower tags.variants")
         return self
+
+    def deferring(self, references: Sequence[str], is_caption_deferred: bool) -> "SourceSpec":
+        """A source then only reads what the references name. In place of a deferred caption, it gives its usual one."""
+        spec = self.model_copy(update={"caption": None, "captions": None} if is_caption_deferred else {})
+        spec._further = tuple(references)
+        return spec
 
     @property
     def caption_names(self) -> tuple[str, ...]:
@@ -190,7 +207,7 @@ class SourceSpec(Spec):
 
     @property
     def text_references(self) -> list[str]:
-        return list(filter(None, (self.caption, *self.caption_names, self.label, self.url)))
+        return list(filter(None, (self.caption, *self.caption_names, self.label, self.url, *self._further)))
 
     @property
     def caption_files(self) -> tuple[str, ...]:
@@ -200,7 +217,8 @@ class SourceSpec(Spec):
     @property
     def text_files(self) -> tuple[str, ...]:
         """The same for all files that a reference names."""
-        return _files_of((self.caption, *self.caption_names, self.label or "cls", self.url, self.caption_template))
+        captions = self.caption, *self.caption_names, self.caption_template
+        return _files_of((*captions, self.label or "cls", self.url, *self._further))
 
     def ignores(self, path: str) -> bool:
         patterns = filter(None, map(picture_pattern, self.ignore))

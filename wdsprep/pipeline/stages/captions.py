@@ -26,8 +26,8 @@ def _class_name(sample: Sample, unit: Unit) -> str | None:
     return None
 
 
-def _templated(captions: Sequence[str], template: str, scope: Scope, unit: Unit) -> list[str]:
-    """A missing caption stays missing. A sample that has none at all gets one, with nothing for {caption}."""
+def field_values(template: str, scope: Scope, unit: Unit) -> dict[str, str]:
+    """Of all its fields but {caption}. Raises Rejected."""
     values, sample = {}, scope.sample
     for name in set(template_fields(template)) - {"caption"}:
         value = scope.text(name)
@@ -37,6 +37,12 @@ def _templated(captions: Sequence[str], template: str, scope: Scope, unit: Unit)
             known = ["caption", *["class"] * bool(_class_name(sample, unit)), *sample.joined, *sample.fields]
             raise Rejected("missing_field", f"the template has {{{name}}}, and there is only {', '.join(known[:20])}")
         values[name] = value
+    return values
+
+
+def _templated(captions: Sequence[str], template: str, scope: Scope, unit: Unit) -> list[str]:
+    """A missing caption stays missing. A sample that has none at all gets one, with nothing for {caption}."""
+    values = field_values(template, scope, unit)
     if not any(map(str.strip, captions)):
         return [fill_template(template, values | {"caption": ""})]
     return [caption.strip() and fill_template(template, values | {"caption": caption.strip()}) for caption in captions]

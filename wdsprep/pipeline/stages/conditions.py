@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from wdsprep.dataset.fields import Fields, Known, caption_fields, file_fields, row_fields
-from wdsprep.pipeline.stages.items import Cut, Naming
+from wdsprep.pipeline.stages.items import Cut, Generated, Naming
 from wdsprep.pipeline.work import Work
 from wdsprep.records import MAIN, Sample, Unit
 from wdsprep.text import storable
@@ -17,7 +17,13 @@ def check_row(sample: Sample, unit: Unit, work: Work) -> None:
     own = row_fields(unit.source, storable(sample.key), sample.url, work.label_of(sample), class_name)
     if sample.earlier:
         own = {**sample.earlier.fields, "cls": own["cls"]}
-    work.recipe.filter.check(Fields(own, sample.joined, sample.fields), Known.FROM_ROW)
+    work.conditions_on_rows.check(Fields(own, sample.joined, sample.fields), Known.FROM_ROW)
+
+
+def check_generated(generated: Mapping[str, Generated], work: Work) -> None:
+    if work.recipe.filter.where:
+        texts = {name: x.answer.text for name, x in generated.items() if x.answer}
+        work.recipe.filter.on(texts, are_named=True).check(Fields(texts))
 
 
 def check_captions(sample: Sample, work: Work) -> None:

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from wdsprep.encoders.base import Encoder
+from wdsprep.encoders.captioner.answers import Answer
 from wdsprep.media.images.decode import Header
 from wdsprep.media.images.geometry import Crop
 from wdsprep.records import Sample, Size, Skip
@@ -37,6 +38,22 @@ class Naming:
 
 
 @dataclass(frozen=True, slots=True)
+class Generated:
+    """What one captioner is asked about a sample, and what it has answered."""
+
+    prompt: str
+    inputs: str  # a digest of what the answer depends on besides the KEY. Empty if that is the same for all samples.
+    answer: Answer | None  # None until the captioner's pass has come to it
+
+
+class StandIn(NamedTuple):
+    """How a captioner's text has become a sample's caption. Both are empty if it has not."""
+
+    captioner: str = ""  # if the sample had none
+    replaced: str = ""  # the source's own, if that has made way
+
+
+@dataclass(frozen=True, slots=True)
 class Selected:
     """A sample that has passed the filters."""
 
@@ -47,6 +64,8 @@ class Selected:
     sizes: tuple[Size, ...]  # of its views, the main one first. A batch's samples agree in them.
     cuts: Mapping[str, Cut]  # by view, without those that it lacks
     measures: Mapping[str, Any] = field(default_factory=dict)  # once it is decoded
+    generated: Mapping[str, Generated] = field(default_factory=dict)  # by captioner
+    stand_in: StandIn = StandIn()
 
     @property
     def held_bytes(self) -> int:

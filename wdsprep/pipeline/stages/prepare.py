@@ -14,6 +14,7 @@ from wdsprep.dataset.identity import VIEW_HASHES
 from wdsprep.encoders.base import Encoder, Rows
 from wdsprep.media.images.weights import as_weights
 from wdsprep.pipeline.stages.cuts import recorded_geometry
+from wdsprep.pipeline.stages.generated import REPLACED, generated_members
 from wdsprep.pipeline.stages.items import Group, Selected, pixels_name
 from wdsprep.pipeline.work import Work, describe_sample
 from wdsprep.records import MAIN, Batch, Task, Unit
@@ -42,6 +43,7 @@ def _record(item: Selected, unit: Unit, work: Work) -> bytes:
         record = {**sample.earlier.record, **geometry, "url": url, "meta": meta, "finding": sample.earlier.finding}
         if sample.caption().strip() != sample.earlier.fields.get(CAPTION.name, "").strip():
             record.pop("source_captions", None)  # they are those of a caption that has been replaced
+            record.pop(REPLACED, None)
     else:
         origin = {"source": unit.source, "source_key": storable(sample.key), "url": url, "sha256": item.naming.sha256}
         record = origin | geometry | {"meta": meta} | ({"repeat": item.naming.repeat} if item.naming.repeat else {})
@@ -52,6 +54,8 @@ def _record(item: Selected, unit: Unit, work: Work) -> bytes:
         record[VIEW_HASHES] = hashes
     if item.source_captions is not None:
         record["source_captions"] = item.source_captions
+    if item.stand_in.replaced:
+        record[REPLACED] = item.stand_in.replaced
     return json.dumps(record).encode()
 
 
@@ -117,6 +121,9 @@ def _batch(group: Group, unit: Unit, work: Work) -> Batch:
     members = {column.member: _plain_members(column, group, unit, work) for column in plain}
     members |= {column.member: [b""] * len(group.samples) for column in work.columns if column.view in absent}
     tensors, notes = dict[str, np.ndarray](), _gaps(group, work)
+    if work.captioners:
+        texts, counts = generated_members(group.samples, work)
+        members, notes = members | texts, notes + counts
     for encoder in work.encoders:
         if encoder.view and encoder.view.name in absent:
             continue

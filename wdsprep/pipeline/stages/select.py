@@ -14,7 +14,8 @@ from wdsprep.errors import Rejected
 from wdsprep.pipeline.stages import conditions
 from wdsprep.pipeline.stages.captions import own_captions, settle_captions, with_tag_variants
 from wdsprep.pipeline.stages.cuts import cut_views
-from wdsprep.pipeline.stages.items import Naming, Selected
+from wdsprep.pipeline.stages.generated import TO_COME, recall, with_generated
+from wdsprep.pipeline.stages.items import Generated, Naming, Selected, StandIn
 from wdsprep.pipeline.stages.user_filters import check_user_filters
 from wdsprep.pipeline.stored_join import join_stored
 from wdsprep.pipeline.work import Work
@@ -34,14 +35,25 @@ def _joined(sample: Sample, unit: Unit, join: Join) -> Sample:
     return sample.replace(joined=row.joined, captions=row.captions or sample.captions)
 
 
+def _awaits_a_caption(sample: Sample) -> bool:
+    return any(TO_COME in caption for caption in sample.captions)
+
+
+def _settled(sample: Sample, unit: Unit, work: Work) -> tuple[Sample, list[str] | None]:
+    settled = sample.replace(captions=settle_captions(sample, unit, work))
+    if not (work.captioners and _awaits_a_caption(settled)):
+        conditions.check_captions(settled, work)
+    return settled, own_captions(sample, work)
+
+
 def _admit(sample: Sample, unit: Unit, work: Work) -> tuple[Sample, list[str] | None]:
     """Applies all that can be decided without an image. Also gives the `own_captions`. Raises Rejected."""
     if work.join:
         sample = choose_from_joined(_joined(sample, unit, work.join), work.context)
     conditions.check_row(sample, unit, work)
-    settled = sample.replace(captions=settle_captions(sample, unit, work))
-    conditions.check_captions(settled, work)
-    return settled, own_captions(sample, work)
+    if work.recipe.captioners:  # their texts go by the KEY, which takes the file
+        return sample, None
+    return _settled(sample, unit, work)
 
 
 def _is_wanted(work: Work, unit: Unit, sample: Sample) -> bool:
@@ -85,6 +97,12 @@ def _named(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -
 def _select(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -> Selected:
     sample, source_captions = _admit(sample, unit, work)
     sample, naming = _named(sample, position, repeat, unit, work)
+    generated, stand_in = dict[str, Generated](), StandIn()
+    if work.recipe.captioners:
+        generated, texts = recall(sample, naming, unit, work)
+        conditions.check_generated(generated, work)
+        sample, stand_in = with_generated(sample, texts, work)
+        sample, source_captions = _settled(sample, unit, work)
     sample = with_tag_variants(sample, naming.seed, work)
     with work.handling(position):
         for encoder in work.encoders:
@@ -95,10 +113,19 @@ def _select(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) 
     sizes = tuple(cuts[view.name].crop.size if view.name in cuts else NO_SIZE for view in work.views)
     if sample.earlier and work.keeps_the_cut:
         sizes = (tuple(sample.earlier.record["size"]), *sizes)
-    if work.filters:
+    if work.filters and not _awaits_a_caption(sample):
         with work.handling(position):
             check_user_filters(sample, cuts, unit, work)
-    return Selected(position, sample.replace(fields={}), naming, source_captions, sizes, cuts)
+    return Selected(
+        position,
+        sample.replace(fields={}),
+        naming,
+        source_captions,
+        sizes,
+        cuts,
+        generated=generated,
+        stand_in=stand_in,
+    )
 
 
 def select(samples: Iterable[Sample | Skip], task: Task, work: Work) -> Iterator[Selected | Skip]:

@@ -13,6 +13,8 @@ from wdsprep.remixing.copy.packed import Packed, pack
 from wdsprep.remixing.inputs import Input, InputShard
 from wdsprep.storage.addresses import without_credentials
 
+_OLD_CAPTIONS = "source_captions", "replaced_caption"  # the fields of a record that hold captions
+
 Change = Callable[[bytes], bytes]
 
 
@@ -59,14 +61,14 @@ class Rewriter:
 
     def _record(self, members: dict[str, bytes], first_key: str | None) -> bytes:
         stored = without_credentials(members[RECORD.member].decode()).encode()
-        loses_captions = CAPTION.member not in self._members and b'"source_captions"' in stored
+        loses_captions = CAPTION.member not in self._members and any(f'"{x}"'.encode() in stored for x in _OLD_CAPTIONS)
         if not (self._anonymous or first_key or loses_captions):
             return stored
         record = json.loads(stored)
         if first_key:
             keys.note_change(record, first_key)
         if loses_captions:
-            record.pop("source_captions", None)
+            record = {name: value for name, value in record.items() if name not in _OLD_CAPTIONS}
         if self._anonymous:
             record = anonymous_record(record, json.loads(members.get(MEASURES.member, b"{}")), self._secret)
         return json.dumps(record).encode()

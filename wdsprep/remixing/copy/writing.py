@@ -58,6 +58,8 @@ class _RemixedUnit(UnitOutput):
             gaps["empty_captions"] = int(is_empty.all(1).sum())
         if len(captions) > 1:
             gaps |= {f"{x.member}_missing": count for x, count in zip(captions, is_empty.sum(0).tolist(), strict=True)}
+        for text in with_role(columns, Role.GENERATED):
+            gaps[f"{text.member}_missing"] = int((packed.sizes[:, packed.members.index(text.member)] == 0).sum())
         for label in with_role(columns, Role.LABEL):
             gaps["missing_labels"] = packed.column(label.member).count(b"-1")
         self.notes.update({name: count for name, count in gaps.items() if count})

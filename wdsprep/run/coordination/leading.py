@@ -25,7 +25,7 @@ from wdsprep.run.startup import Setup
 class EncodeLeader:
     def __init__(self, leader: Leader, work: EncodePass) -> None:
         self._leader, self._work, self._site = leader, work, work.site
-        self._placements: list[Placement] = []
+        self.placements: list[Placement] = []
 
     def place_ranks(self) -> Placement:
         """Finds every rank's device. Returns this one's placement."""
@@ -35,14 +35,14 @@ class EncodeLeader:
         for rank, inventory in self._leader.ask(self._work, Introduce(), Inventory).items():
             # A rank that has died needs no device. The first round reports it.
             inventories.append(inventory or own.model_copy(update={"host": f"the machine of rank {rank}"}))
-        self._placements = place_ranks(inventories, device, self._site.console.warn)
+        self.placements = place_ranks(inventories, device, self._site.console.warn)
         self._leader.tell(self._work, ImportLibraries())
-        return self._placements[0]
+        return self.placements[0]
 
     def load_models(self, setup: Setup, draft: Draft, batches: Sequence[Batch], pending: Sequence[Unit]) -> None:
         """All ranks load, check and race at the same time. Only the fp32 references are computed here alone."""
         outline, is_new = draft.plan.outline(), draft.stored is None
-        load = Load(plan=outline, is_new=is_new, placements=self._placements, file_digests=checkpoint.file_digests)
+        load = Load(plan=outline, is_new=is_new, placements=self.placements, file_digests=checkpoint.file_digests)
         self._leader.tell(self._work, load)
         check = make_check(setup, batches, pending, self._leader.world)
         self._leader.tell(self._work, check)

@@ -17,6 +17,11 @@ def _caption_origin(plan: Plan, found: str) -> str:
     source, join = plan.recipe.source, plan.recipe.join
     if source.caption_names:
         found = f"the fields {', '.join(source.caption_names)}"
+    if plan.recipe.chooses_generated_captions:
+        found = found if source.caption_names else f"{source.caption}, as a captioner writes it"
+    elif plan.recipe.captioners:
+        captioner = f"the captioner {next(iter(plan.recipe.captioners))}"
+        found = f"{found}, and else {captioner}" if found else captioner
     if join and join.caption:
         found = f"the joined table's {' or '.join(join.caption)}"
     if source.caption_template:

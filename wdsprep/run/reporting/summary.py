@@ -37,6 +37,9 @@ def _note(name: str, count: int) -> str:
     encoder, _, what = name.rpartition("_")
     generic = {"widened": f"needed a wider type in {encoder}"}
     generic["missing"] = f"lack the caption {encoder}, which is then empty"
+    faults = {"empty": "was empty", "unfinished": "reached max_tokens", "looping": "looped", "refused": "was refused"}
+    generic |= {fault: f"have no caption from {encoder}, since its answer {how}" for fault, how in faults.items()}
+    generic["filled"] = f"had no caption, and have the text of {encoder} as theirs"
     generic["unmasked"] = f"have no file for the mask {encoder}, so their weights are 1"
     generic["unaligned"] = f"have another aspect ratio in the view {encoder}, which is then cut on its own"
     return f"{count:,} samples {_NOTES.get(name) or generic.get(what, f'are noted as {name}')}."

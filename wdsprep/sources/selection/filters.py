@@ -1,5 +1,6 @@
 """The recipe's `filter` section. `dataset/conditions.py` says what its conditions mean."""
 
+from collections.abc import Collection
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -36,6 +37,15 @@ class FilterSpec(Spec):
     @property
     def needs_measures(self) -> bool:
         return Known.FROM_PIXELS in map(when_known, self.named_fields)
+
+    @property
+    def may_go_by_captions(self) -> bool:
+        return bool(self.where or self.use or self.need_caption)
+
+    def on(self, fields: Collection[str], are_named: bool) -> "FilterSpec":
+        """With only the conditions that name one of these fields, or with only the others."""
+        where = [text for text in self.where if (parse_condition(text).field in fields) == are_named]
+        return self.model_copy(update={"where": tuple(where)})
 
     def check(self, fields: Fields, known: Known | None = None) -> None:
         """Raises Rejected if a condition fails. With `known`, only those on the fields that have just become known."""

@@ -1,0 +1,74 @@
+"""Captions for a finished dataset, in place."""
+
+import chats
+import kit
+import models
+import pytest
+from chats import described
+
+import wdsprep
+from benchmarks.chat_server import completion
+
+pytestmark = pytest.mark.slow
+
+
+def read(out, name):
+    dataset = wdsprep.Dataset(out)
+    return [dataset[number][name] for number in range(len(dataset))]
+
+
+@pytest.fixture
+def t5(tmp_path):
+    path = models.save(tmp_path / "t5", models.t5(), models.t5_tokenizer())
+    return {"text.t5": {"model": str(path), "max_length": 16}}
+
+
+def test_add_writes_no_old_byte_and_goes_on_after_an_outage(tmp_path, cli, encode, mock):
+    out = encode(source := chats.write_tars(tmp_path / "in", 3, 4))
+    before, recipe = kit.digests(out), tmp_path / "captioner.yaml"
+    recipe.write_text(
+        f"captioners: {{long: {{model: a-model, url: '{mock.url}', requests: 1, prompt: 'On {{caption}}'}}}}"
+    )
+    mock.rule = lambda request: (404, {}) if request.number == 8 else ...
+    cli("add", out, "--recipe", recipe, "--workers", 1, status=1)
+    assert mock.asked().keys() == set(range(9))
+    mock.rule = lambda request: completion("") if request.number == 9 else ...
+    cli("add", out, "--recipe", recipe)
+    assert mock.asked().keys() == {8, 9, 10, 11}
+    assert kit.digests(out) == before
+    assert read(out, "long.txt") == [*described(range(9)), "", *described([10, 11])]
+    assert read(out, "long.fault.txt")[8:10] == ["", "empty"]
+    assert not list(out.rglob("captions/*"))
+    cli("verify", out, "--deep")
+
+    kit.write_tar(source / "1.tar", chats.photos([4, 5, 6, 20]))
+    mock.rule = lambda request: ...
+    cli("encode", source, "--out", out, "--update", "--set", f"captioners.long.url={mock.url}")
+    assert mock.asked() == {20: 1}
+    assert read(out, "long.txt")[4:8] == described([4, 5, 6, 20])
+
+
+@pytest.mark.parametrize("flags", [[], ["--caption-col", "long"]])
+def test_add_encodes_the_captions_that_it_has_changed(tmp_path, cli, encode, mock, t5, flags):
+    source = kit.write_files(tmp_path / "in", chats.photos([0, 1]) | chats.photos([2], captioned=False))
+    out = encode(source, t5)
+    cli("add", out, *mock.flags(), *flags, "--precision", "fp32")
+    captions = described(range(3)) if flags else ["alt 0", "alt 1", "Picture 2."]
+    assert read(out, "txt") == captions
+    by_hand = kit.write_files(
+        tmp_path / "by-hand", chats.photos(range(3)) | {f"00{n}.txt": x for n, x in enumerate(captions)}
+    )
+    assert kit.distance(kit.stack(out, "t5_hidden"), kit.stack(encode(by_hand, t5), "t5_hidden")) < 1e-3
+
+    cli("drop", out, "--column", "long")
+    assert read(out, "txt") == captions
+    kit.write_files(source, chats.photos([3]))
+    cli("encode", source, "--out", out, "--update", status=2)  # it could not make such captions any more
+
+
+def test_a_dataset_without_captions_gains_them(tmp_path, cli, encode, mock, t5):
+    out = encode(chats.write_tars(tmp_path / "in", 1, 3, captioned=False))
+    before = kit.digests(out)
+    cli("add", out, *mock.flags(), "--text", f"t5={t5['text.t5']['model']}")
+    assert read(out, "txt") == read(out, "long.txt") == described(range(3))
+    assert (len(read(out, "t5_hidden")), kit.digests(out)) == (3, before)
