@@ -165,6 +165,12 @@ def test_energon(case, cli, tmp_path):
     cli("verify", out)
 
 
+def test_webdataset(case, cli, tmp_path):
+    cli("export", case.location, "--format", "webdataset", "--out", tmp_path / "x")
+    for side, samples in case.samples.items():
+        assert_same(kit.samples(tmp_path / "x" / side), samples)
+
+
 def test_mds(case, cli, tmp_path):
     cli("export", case.location, "--format", "mds", "--out", tmp_path / "x")
     for side, samples in case.samples.items():

@@ -1,4 +1,4 @@
-"""The formats energon, mds and hub, with no outside package. test_outside_readers.py runs the projects' own readers."""
+"""The formats for other loaders, with no outside package. test_outside_readers.py runs the projects' own readers."""
 
 import errno
 import os
@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 
 import kit
-import made_up
 import pytest
 from exported import assert_indexed, mds_samples
 from grouped import move_into_group
@@ -16,10 +15,9 @@ from hypothesis import strategies as st
 from made_up import EVERY_KIND, assert_same_samples, write_dataset
 
 import wdsprep
-from wdsprep.dataset.columns import Column, Role
 from wdsprep.export.api import export_dataset
 
-FORMATS = ["energon", "mds", "hub"]
+FORMATS = ["webdataset", "energon", "mds", "hub"]
 SPLITS = ["train", "test", "val"]
 
 
@@ -57,12 +55,13 @@ def test_any_columns_in_any_shards_are_exported_whole(counts, others, quantized,
 
 def test_splits_are_carried_over(split, cli, tmp_path):
     kit.write_files(split, {"notes.txt": "mine", "plots/a.png": "mine"})
-    for format in ("energon", "mds"):
+    for format in ("webdataset", "energon", "mds"):
         said = cli("export", split, "--format", format, "--out", tmp_path / format)
         assert said.out.endswith("14 in train, 3 in test, 8 in val.\n")
     parts = assert_indexed(tmp_path / "energon")
     assert parts == {name: [f"{name}/{shard}" for shard in sorted(kit.digests(split / name))] for name in SPLITS}
     for name in SPLITS:
+        assert kit.digests(tmp_path / "webdataset" / name) == kit.digests(split / name)
         assert_same_samples(mds_samples(tmp_path / "mds" / name), split / name, booleans="uint8")
 
 
@@ -83,18 +82,6 @@ def test_energon_in_place_refuses_groups_of_columns_and_a_damaged_shard(plain, c
     flip_a_bit(plain / "shard-000001.tar", 641)
     assert "shard-000001.tar" in cli("export", plain, "--format", "energon", "--out", plain, status=1).err
     assert not [*grouped.glob("*.idx"), *plain.glob("*.idx")]
-
-
-def test_a_missing_value_is_sound_but_no_other_reader_gets_it(cli, tmp_path, monkeypatch):
-    score, member = Column.array("score", Role.OUTPUT, "float32", ()), made_up._member
-    monkeypatch.setattr(
-        made_up, "_member", lambda x, random, at: b"" if (x, at) == (score, 1) else member(x, random, at)
-    )
-    dataset = move_into_group(write_dataset(tmp_path / "dataset", [3], [score]), "scores", ["score"])
-    assert "Good: 3 samples" in cli("verify", dataset).out
-    for format in FORMATS:
-        error = cli("export", dataset, "--format", format, "--out", tmp_path / "x", status=2).err
-        assert "no value in the column score" in error
 
 
 def test_an_update_removes_the_energon_index_and_says_so(tmp_path, cli):

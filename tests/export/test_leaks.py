@@ -69,7 +69,7 @@ def test_the_hub_gets_no_position_and_no_path(private, root, vae_path, cli, tmp_
     assert "Good" in cli("verify", tmp_path / "x").out
 
 
-@pytest.mark.parametrize("format", ["hub", "energon", "mds", "hdf5"])
+@pytest.mark.parametrize("format", ["hub", "webdataset", "energon", "mds", "hdf5"])
 def test_no_export_passes_on_stored_credentials(signed, cli, tmp_path, format):
     cli("export", signed, "--format", format, "--out", tmp_path / "x")
     everything = kit.everything_in(tmp_path / "x")

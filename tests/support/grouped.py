@@ -60,3 +60,24 @@ def forget_indexes(folder):
         del shard["index_digest"]
     (folder / layout.MANIFEST).write_text(json.dumps(manifest))
     return folder
+
+
+def without_values(folder, names, is_lost):
+    """Empties these members of the samples whose caption `is_lost`, as `add` does where a picture is gone."""
+    reader, entries = Reader.open(folder), {}
+    for number, entry in enumerate(reader.shards):
+        shard, columns = reader.shard(number), list(reader.columns.values())
+        samples = [(key, dict(zip(reader.columns, members, strict=True))) for key, members in shard.scan()]
+        (folder / entry.name).unlink()
+        with open(folder / entry.name, "wb") as file:
+            writer = ShardWriter(entry.name, file, columns)
+            for (key, members), size in zip(samples, shard.sizes[:, 0].tolist(), strict=True):
+                lost = dict.fromkeys(names if is_lost(members["txt"].decode()) else (), b"")
+                writer.add(key, size, list((members | lost).values()))
+            written, index = writer.finish()
+        (folder / layout.index_name(entry.name)).write_bytes(index)
+        entries[entry.name] = entry.model_copy(update=vars(written))
+    manifest = reader.manifest.model_copy(update={"shards": list(entries.values())})
+    (folder / layout.MANIFEST).write_text(json.dumps(manifest.as_json(), indent=1))
+    _restate_receipts(folder, entries)
+    return folder

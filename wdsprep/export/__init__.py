@@ -25,6 +25,7 @@ FORMATS = {
 }
 # The layouts of other libraries' loaders. They hold every column and every side, so each function takes `Sides`.
 FOR_LOADERS = {
+    "webdataset": "wdsprep.export.plain_tars:webdataset",
     "energon": "wdsprep.export.energon:energon",
     "mds": "wdsprep.export.mds:mds",
     "hub": "wdsprep.export.hub:hub",

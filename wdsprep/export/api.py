@@ -1,5 +1,6 @@
 """`wdsprep export` as a call."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Mapping
@@ -32,7 +33,7 @@ def _is_zip(path: Path) -> bool:
 def _plan_for_a_loader(sides: Sides, format: str, path: Path, encoder: str | None) -> dict[Path, Export]:
     if encoder:
         raise UsageError(f"the format {format} holds every column as it is; leave out --encoder")
-    sides.check_for_missing_values(format)
+    sides.warn_of_missing_values()
     return {path: find_format(format)(sides)}
 
 
@@ -45,6 +46,7 @@ def _plan_for_a_script(sides: Sides, format: str, path: Path, encoder: str | Non
         exports[part.name] = find_format(format)(feed)
         if format not in FOR_TRAINERS:
             feed.warn_of_what_is_left_out()
+            exports[part.name] = dataclasses.replace(exports[part.name], left_out=feed.left_out)
     if not sides.has_subfolders:
         return {path: exports[sides.parts[0].name]}
     if _is_zip(path):

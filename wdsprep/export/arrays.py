@@ -38,11 +38,11 @@ def _numbered_sources(feed: Feed) -> dict[str, list[int]]:
 
 def npz(feed: Feed) -> Export:
     columns = {"latents": feed.latent(scaled=True), "tokens": feed.outputs("text", Role.TOKENS)[0]}
-    files = _numbered_sources(feed)
+    files = {name: shards for name, shards in _numbered_sources(feed).items() if feed.count(shards)}
 
     def write(folder: Path) -> None:
         for name, shards in files.items():
-            total = sum(feed.reader.shards[shard].samples for shard in shards)
+            total = feed.count(shards)
             with zipfile.ZipFile(folder / name, "w") as archive:
                 for key, column in columns.items():
                     with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
@@ -62,7 +62,7 @@ def _samples(feed: Feed, latent: str, caption: str) -> Iterator[tuple[np.ndarray
 
 def pt(feed: Feed) -> Export:
     columns = feed.latent(scaled=True), feed.need(CAPTION.name, "source.store_captions=true")
-    total = feed.manifest.samples
+    total = feed.count()
     counts = {
         f"shard_{start // _PT_SAMPLES:05d}.pt": min(_PT_SAMPLES, total - start)
         for start in range(0, total, _PT_SAMPLES)
@@ -90,6 +90,7 @@ def npy(feed: Feed) -> Export:
     latent, (hidden, pooled) = feed.latent(scaled=True), feed.outputs("text", Role.HIDDEN, Role.POOLED)
     columns = {"latents.npy": latent, "text_seq.npy": hidden, "text_pool.npy": pooled}
     empty = {"null_seq.npy": hidden, "null_pool.npy": pooled}
+    total = feed.count()
 
     def write(folder: Path) -> None:
         for name, column in empty.items():
@@ -98,6 +99,6 @@ def npy(feed: Feed) -> Export:
             files = {column: stack.enter_context(open(folder / name, "wb")) for name, column in columns.items()}
             for number, piece in enumerate(feed.pieces(list(files))):
                 for column, file in files.items():
-                    _append(file, as_half(piece[column]), feed.manifest.samples, not number)
+                    _append(file, as_half(piece[column]), total, not number)
 
     return Export([*empty, *columns], write)

@@ -67,11 +67,11 @@ def _counts(sides: Sides) -> list[str]:
     return paragraphs
 
 
-def _column_notes(column: Column) -> str:
+def _column_notes(column: Column, sides: Sides) -> str:
     notes = []
     if column.view:
         notes.append(f"Of the view {_quoted(column.view)}.")
-    if column.optional:
+    if sides.may_lack(column):
         notes.append("Some samples may lack it.")
     if column.caption is not None:
         notes.append(f"Of caption {_quoted(column.caption)}.")
@@ -95,11 +95,14 @@ def _shape(column: Column) -> str:
     return _quoted(f"[{', '.join(sides)}]")
 
 
-def _columns(manifest: Manifest) -> list[str]:
-    rows = [
-        [_quoted(x.member), x.role.value, _quoted(x.dtype), _shape(x), _quoted(x.encoder or ""), _column_notes(x)]
-        for x in manifest.columns.values()
-    ]
+def _column_row(x: Column, sides: Sides) -> list[str]:
+    notes = _column_notes(x, sides)
+    return [_quoted(x.member), x.role.value, _quoted(x.dtype), _shape(x), _quoted(x.encoder or ""), notes]
+
+
+def _columns(sides: Sides) -> list[str]:
+    manifest = sides.manifest
+    rows = [_column_row(column, sides) for column in manifest.columns.values()]
     paragraphs = [
         "## Columns",
         _table(["Column", "Role", "Type", "Shape", "Encoder", "Notes"], rows),
@@ -175,7 +178,8 @@ def _reading(sides: Sides) -> list[str]:
     return [
         "## Reading it",
         f"```python\n{reading_code(sides)}```",
-        f"Any WebDataset reader takes the shards too. `wdsprep.Loader` takes the folder with `{layout.MANIFEST}`.",
+        "Any WebDataset reader gets all columns from the shards too. "
+        f"`wdsprep.Loader` takes the folder with `{layout.MANIFEST}`.",
     ]
 
 
@@ -185,7 +189,7 @@ def card_text(sides: Sides) -> str:
         *_introduction(sides),
         *_reading(sides),
         *_counts(sides),
-        *_columns(manifest),
+        *_columns(sides),
         *_models(manifest),
         *_generated_captions(manifest),
         *_normalisation(manifest),

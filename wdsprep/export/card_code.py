@@ -53,9 +53,9 @@ def _expression(column: Column, ranges: Column | None) -> str:
     return array
 
 
-def _entry(column: Column, ranges: Column | None) -> str:
+def _entry(column: Column, ranges: Column | None, sides: Sides) -> str:
     value = _expression(column, ranges)
-    if column.optional:
+    if sides.may_lack(column):
         value = f"None if {_stored(column)} is None else {value}"
     return f"        {_literal(column.name)}: {value},"
 
@@ -63,6 +63,6 @@ def _entry(column: Column, ranges: Column | None) -> str:
 def reading_code(sides: Sides) -> str:
     columns = sides.manifest.columns.values()
     ranges = {column.range_of: column for column in columns if column.range_of}
-    entries = [_entry(column, ranges.get(column.name)) for column in columns if not column.range_of]
+    entries = [_entry(column, ranges.get(column.name), sides) for column in columns if not column.range_of]
     helpers = _FROM_CODES if ranges else ""
     return _PROGRAM.format(helpers=helpers, entries="\n".join(entries), split=_literal(sides.parts[0].name))

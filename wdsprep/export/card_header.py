@@ -42,7 +42,7 @@ def _json_feature(column: Column, sides: Sides) -> Feature:
     examples = {}
     for part in sides.parts:
         for _, (member,) in part.reader.scan([column.name]):
-            value = json.loads(member)
+            value = json.loads(member or b"null")
             examples[_outline(value)] = value
     return _arrow_feature(pyarrow.infer_type(list(examples.values())))
 
@@ -65,8 +65,9 @@ def _split_sizes(part: OpenSide) -> dict[str, Any]:
 
 
 def card_header(sides: Sides) -> str:
-    features = [{"name": column.member, **_feature(column, sides)} for column in sides.manifest.columns.values()]
-    features += [{"name": x.member + ABSENT, "dtype": "binary"} for x in sides.manifest.columns.values() if x.optional]
+    columns = sides.manifest.columns.values()
+    features = [{"name": column.member, **_feature(column, sides)} for column in columns]
+    features += [{"name": column.member + ABSENT, "dtype": "binary"} for column in columns if sides.may_lack(column)]
     features += [{"name": name, "dtype": "string"} for name in ("__key__", "__url__")]
     files = [{"split": part.name, "path": f"{part.folder}shard-*.tar"} for part in sides.parts]
     counts = [_split_sizes(part) for part in sides.parts]

@@ -36,8 +36,8 @@ def copy_empty_caption(reader: Reader, folder: Path) -> Checksummed | None:
 
 
 def _write_summary(reader: Reader, manifest: Manifest, folder: Path) -> None:
-    changes: dict[str, object] = {"empty_caption": copy_empty_caption(reader, folder), "groups": {}, "past": []}
-    manifest = manifest.model_copy(update=changes | {"format_version": layout.FORMAT_VERSION})
+    changes = {"empty_caption": copy_empty_caption(reader, folder), "format_version": layout.FORMAT_VERSION}
+    manifest = manifest.model_copy(update=changes | {"groups": {}, "past": [], "drops": []})
     for name, text in (shard_lists(manifest) | {layout.MANIFEST: json.dumps(manifest.as_json(), indent=1)}).items():
         (folder / name).write_text(text)
 
@@ -46,7 +46,7 @@ def _has_credentials(reader: Reader) -> bool:
     return any(record_without_credentials(record) != record for _, (record,) in reader.scan([RECORD.name]))
 
 
-def can_be_linked(reader: Reader) -> bool:
+def _can_be_linked(reader: Reader) -> bool:
     """Whether the dataset's own tars can serve in a copy."""
     return not (is_url(reader.url) or reader.manifest.groups or _has_credentials(reader))
 
@@ -60,7 +60,7 @@ def _try_to_link(reader: Reader, name: str, target: Path) -> bool:
     return True
 
 
-def link_dataset(reader: Reader, folder: Path, advance: Advance) -> None:
+def _link_dataset(reader: Reader, folder: Path, advance: Advance) -> None:
     """The same tars, as hard links or else as copies."""
     (folder / layout.INDEX).mkdir(parents=True)
     for number, entry in enumerate(reader.shards):
@@ -104,3 +104,9 @@ def rewrite_dataset(
         shards.append(_rewrite_shard(reader, number, folder, change_record))
         advance(entry.samples)
     _write_summary(reader, change_manifest(reader.manifest.model_copy(update={"shards": shards})), folder)
+
+
+def copy_dataset(reader: Reader, folder: Path, advance: Advance) -> None:
+    """As cheaply as the dataset allows."""
+    write_copy = _link_dataset if _can_be_linked(reader) else rewrite_dataset
+    write_copy(reader, folder, advance)

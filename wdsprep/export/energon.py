@@ -10,7 +10,7 @@ from wdsprep.dataset.foreign import ENERGON_COUNTS, ENERGON_FOLDER, ENERGON_INDE
 from wdsprep.dataset.reader import Reader
 from wdsprep.dataset.shard_reader import ShardReader
 from wdsprep.errors import UsageError
-from wdsprep.export.copying import Advance, can_be_linked, link_dataset, names_in_copy, rewrite_dataset
+from wdsprep.export.copying import Advance, copy_dataset, names_in_copy
 from wdsprep.export.feed import Export
 from wdsprep.export.sides import OpenSide, Sides
 from wdsprep.storage import tar
@@ -38,8 +38,7 @@ def _index_in_place(reader: Reader, folder: Path, advance: Advance) -> None:
 
 
 def _copy_and_index(reader: Reader, folder: Path, advance: Advance) -> None:
-    write_copy = link_dataset if can_be_linked(reader) else rewrite_dataset
-    write_copy(reader, folder, advance)
+    copy_dataset(reader, folder, advance)
     for shard in Reader.open(str(folder)).each_shard():
         _write_index(shard, folder)
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
 from wdsprep.records import MAIN
+from wdsprep.text import counted
 
 _PIECE_BYTES = 4 * 2**20
 
@@ -36,6 +37,7 @@ class Feed:
     out: Path  # where the export will lie
     encoder: str | None = None  # the user's choice, where several would do
     advance: Callable[[int], None] = lambda count: None
+    _needed: list[str] = field(default_factory=list)  # the columns that the format has asked for
 
     @property
     def manifest(self) -> Manifest:
@@ -48,6 +50,7 @@ class Feed:
         """Refuses a dataset that lacks this plain column."""
         if name not in self.reader.columns:
             raise self.refuse(f"the column {name}, which the dataset lacks", change)
+        self._needed.append(name)
         return name
 
     def one_size(self) -> None:
@@ -76,6 +79,7 @@ class Feed:
             self.warn(f"code that reads {self.format} expects scaled latents, and these are not (vae.normalize)")
         if scaled:
             self.warn_of_input_range(column.name)
+        self._needed.append(column.name)
         return column.name
 
     def warn_of_input_range(self, latent: str) -> None:
@@ -97,7 +101,17 @@ class Feed:
         if self.manifest.has_repeats:
             left_out.append("the repeats")
         if left_out:
-            self.warn(f"the format {self.format} leaves out {', '.join(left_out)}; energon, mds and hub hold them all")
+            others = "webdataset, energon, mds and hub hold them all"
+            self.warn(f"the format {self.format} leaves out {', '.join(left_out)}; {others}")
+        if lacking := [name for name in self._needed if name in self.manifest.missing]:
+            self._warn_of_missing_values(lacking)
+
+    def _warn_of_missing_values(self, names: Sequence[str]) -> None:
+        columns = " or ".join(names)
+        if not self.count():
+            raise UsageError(f"no sample of {self.reader.url} has all that the format {self.format} needs: {columns}")
+        left_out = counted(self.left_out(), "sample")
+        self.warn(f"the format {self.format} leaves out {left_out} with no value in {columns}")
 
     def outputs(self, section: str, *roles: Role) -> list[str]:
         """The names of the columns with these roles, of the one text or vision encoder that has them all."""
@@ -117,19 +131,44 @@ class Feed:
                 raise self.refuse(f"the column {encoder}_{role}, which the dataset lacks", change)
             if columns[role].settings.get("padding") == "trim" and None in columns[role].shape:
                 raise self.refuse(f"one shape in {columns[role].name}", f"text.{encoder}.padding=zeros")
-        return [columns[role].name for role in roles]
+        self._needed += (names := [columns[role].name for role in roles])
+        return names
+
+    def _is_whole(self, shard: int) -> np.ndarray:
+        """For each of its samples: whether it has a value in every column that the format needs."""
+        entry = self.reader.shards[shard]
+        is_whole = np.ones(entry.samples, bool)
+        for name in entry.missing.keys() & self._needed:
+            is_whole &= self.reader.shard(shard).member_sizes(name) > 0
+        return is_whole
+
+    def _shards(self, shards: Sequence[int] | None) -> Sequence[int]:
+        return range(len(self.reader.shards)) if shards is None else shards
+
+    def count(self, shards: Sequence[int] | None = None) -> int:
+        """How many samples are exported. A format asks for all its columns first."""
+        return sum(int(self._is_whole(shard).sum()) for shard in self._shards(shards))
+
+    def left_out(self) -> int:
+        return self.manifest.samples - self.count()
+
+    def scan(self, names: Sequence[str], shards: Sequence[int] | None = None) -> Iterator[list[bytes]]:
+        """The members of those samples."""
+        for shard in self._shards(shards):
+            for row in np.flatnonzero(self._is_whole(shard)).tolist():
+                yield self.reader.read(shard, row, names)[1]
 
     def pieces(
-        self, names: Sequence[str], shards: Sequence[int] | None = None, counted: bool = True
+        self, names: Sequence[str], shards: Sequence[int] | None = None, advances: bool = True
     ) -> Iterator[dict[str, Any]]:
         """Consecutive samples, decoded and stacked."""
         reader, names = self.reader, with_ranges(names, self.reader.columns)
-        for number in range(len(reader.shards)) if shards is None else shards:
-            entry, samples = reader.shards[number], reader.shard(number).scan(names)
+        for number in self._shards(shards):
+            entry, samples = reader.shards[number], self.scan(names, [number])
             step = max(1, _PIECE_BYTES * entry.samples // entry.total_bytes)
-            while rows := [members for _, members in itertools.islice(samples, step)]:
+            while rows := list(itertools.islice(samples, step)):
                 yield decode_columns(dict(zip(names, zip(*rows, strict=True), strict=True)), reader.columns)
-                self.advance(len(rows) * counted)
+                self.advance(len(rows) * advances)
 
 
 def as_half(array: Any) -> Any:

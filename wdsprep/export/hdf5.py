@@ -44,7 +44,7 @@ def _metadata_files(folder: Path) -> Iterator[Callable[[str, str], None]]:
         yield append
 
 
-def _settings(manifest: Manifest) -> dict[str, Any]:
+def _settings(manifest: Manifest, samples: int) -> dict[str, Any]:
     recipe, sources = manifest.recipe, list(dict.fromkeys(shard.source for shard in manifest.shards))
     width, height = map(int, next(iter(manifest.buckets)).split("x"))
     return {
@@ -54,7 +54,7 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
         "image_size": width if width == height else [width, height],
         "batch_size": manifest.runtimes[0].batch_size,
         "number_sample_per_shard": recipe["source"]["unit_size"] or max(s.samples for s in manifest.shards),
-        "samples": manifest.samples,
+        "samples": samples,
         "models": manifest.models,
         "recipe": recipe | {"vae": recipe["vae"] | {"normalize": False}},
     }
@@ -79,7 +79,7 @@ def hdf5(feed: Feed) -> Export:
                     values = as_half(piece[column])
                     if not done:
                         shape, rows = values.shape[1:], max(1, _CHUNK_BYTES // values[0].nbytes)
-                        total = feed.manifest.samples
+                        total = feed.count()
                         files[name].create_dataset(
                             name, (total, *shape), values.dtype, maxshape=(None, *shape), chunks=(rows, *shape)
                         )
@@ -87,6 +87,6 @@ def hdf5(feed: Feed) -> Export:
                 for text, record in zip(piece["txt"], piece["json"], strict=True):
                     append(text, without_credentials(record["url"]))
                 done += len(piece["txt"])
-        (folder / "config.json").write_text(json.dumps(_settings(feed.manifest), indent=2))
+        (folder / "config.json").write_text(json.dumps(_settings(feed.manifest, done), indent=2))
 
     return Export([*(f"{name}.hdf5" for name in columns), _CSV, _EXACT, "config.json"], write)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -107,15 +107,15 @@ def _litdata_index(shards: Sequence[dict[str, Any]], fields: Sequence[Field]) ->
     return {"chunks": chunks, "config": config, "updated_at": fingerprint(json.dumps(shards), 32)}
 
 
-def _write_side(reader: Reader, folder: Path, advance: Callable[[int], None]) -> None:
+def _write_side(reader: Reader, folder: Path, sides: Sides) -> None:
     folder.mkdir(exist_ok=True)
-    encoder, shards = SampleEncoder(reader.columns), []
+    encoder, shards = SampleEncoder(reader.columns, sides.may_lack), []
     settings, names = _settings(encoder.fields), list(reader.columns)
     for piece in _pieces(reader):
         samples = [encoder.encode(*reader.read(piece.tar, row, names)) for row in piece.rows]
         shards.append(_write_shard(folder / piece.name, samples, settings))
         samples.clear()  # before the next shard's are read
-        advance(len(piece.rows))
+        sides.advance(len(piece.rows))
     manifest = reader.manifest.model_copy(update={"empty_caption": copy_empty_caption(reader, folder), "past": []})
     (folder / _MANIFEST).write_text(json.dumps(manifest.as_json(), indent=1))
     index = {"version": 2, "shards": shards} | _litdata_index(shards, encoder.fields)
@@ -130,7 +130,7 @@ def mds(sides: Sides) -> Export:
 
     def write(folder: Path) -> None:
         for part in sides.parts:
-            _write_side(part.reader, folder / part.folder, sides.advance)
+            _write_side(part.reader, folder / part.folder, sides)
 
     if sides.has_subfolders:
         return Export([part.name for part in sides.parts], write)

@@ -1,7 +1,7 @@
 """Columns and samples as MosaicML's MDS format encodes them."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,14 +30,14 @@ def _ranges(columns: Mapping[str, Column]) -> dict[str, str]:
     return {column.range_of: name for name, column in columns.items() if column.range_of}
 
 
-def _field(column: Column, is_quantized: bool) -> Field:
+def _field(column: Column, is_quantized: bool, may_be_empty: bool) -> Field:
     if column.dtype == "text":
         return Field(column.name, "str", "str")
     if column.dtype == "json":
         return Field(column.name, "json", "json")
     if column.dtype == "int":
         return Field(column.name, "int", "int", size=8)
-    if column.dtype == "image" and column.optional:  # the readers could not decode an empty picture
+    if column.dtype == "image" and may_be_empty:  # the readers could not decode an empty picture
         return Field(column.name, "bytes", "bytes")
     if column.dtype == "image":
         encoding = "png" if column.member.endswith("png") else "jpeg"
@@ -58,9 +58,9 @@ def _encode_array(array: np.ndarray) -> bytes:
 class SampleEncoder:
     """Gives each sample the columns and values that `wdsprep.Dataset` gives it."""
 
-    def __init__(self, columns: Mapping[str, Column]) -> None:
+    def __init__(self, columns: Mapping[str, Column], may_lack: Callable[[Column], bool]) -> None:
         self._columns, self._ranges = columns, _ranges(columns)
-        fields = [_field(x, x.name in self._ranges) for x in columns.values() if not x.range_of]
+        fields = [_field(x, x.name in self._ranges, may_lack(x)) for x in columns.values() if not x.range_of]
         self.fields = sorted([Field(KEY, "str", "str"), *fields], key=lambda field: field.name)
 
     def _array(self, name: str, members: dict[str, bytes]) -> np.ndarray:
@@ -74,13 +74,15 @@ class SampleEncoder:
             return members[KEY]
         column = self._columns[name]
         if column.dtype == "int":
-            return struct.pack("<q", int(members[name]))
+            return struct.pack("<q", int(members[name] or -1))
         if column == RECORD:
             return record_without_credentials(members[name])
+        if column.dtype == "json" and not members[name]:
+            return b"null"
         if not column.is_array:  # text, JSON and images are the same bytes in both formats
             return members[name]
-        if column.optional and not members[name]:  # MDS has no missing values, so it is an array with none
-            return _encode_array(np.empty((0,) * len(column.shape)))
+        if not members[name]:  # MDS has no missing values, so it is an array with none
+            return _encode_array(np.empty((0,) * max(1, len(column.shape))))
         array = self._array(name, members)
         if name in self._ranges:
             array = dequantize(array, self._array(self._ranges[name], members))

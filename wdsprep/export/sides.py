@@ -1,11 +1,13 @@
 """What is exported: one dataset, or the sides of a split."""
 
-import itertools
+import functools
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from wdsprep.dataset.columns import Column
 from wdsprep.dataset.layout import TRAIN
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.meaning import Combination, check_agreement
@@ -14,6 +16,7 @@ from wdsprep.dataset.reader import Reader
 from wdsprep.dataset.splits import Side, sides_of
 from wdsprep.errors import UsageError
 from wdsprep.storage.addresses import is_url
+from wdsprep.text import first_few
 
 _SHARDS_AT_ONCE = 2  # a format may read two columns side by side, one of them a little ahead of the other
 
@@ -42,6 +45,15 @@ class Sides:
     def samples(self) -> int:
         return sum(part.reader.manifest.samples for part in self.parts)
 
+    @functools.cached_property
+    def missing(self) -> Counter[str]:
+        """How many samples have no value in each column."""
+        return sum((part.reader.manifest.missing for part in self.parts), Counter[str]())
+
+    def may_lack(self, column: Column) -> bool:
+        """Whether a sample of any side may have an empty member in place of a value."""
+        return column.optional or column.name in self.missing
+
     @property
     def has_subfolders(self) -> bool:
         return bool(self.parts[0].folder)
@@ -50,17 +62,10 @@ class Sides:
         if self.in_place:
             raise UsageError(f"the format {format} needs a folder of its own; choose an --out other than {self.url}")
 
-    def check_for_missing_values(self, format: str) -> None:
-        """Only a column in a group can lack a value, and no other reader would know what its empty member means."""
-        for reader in (part.reader for part in self.parts):
-            grouped = [name for names in reader.manifest.groups.values() for name in names]
-            names = [name for name in grouped if reader.columns[name].dtype != "text"]
-            for number, name in itertools.product(range(len(reader.shards)), names):
-                if not reader.shard(number).member_sizes(name).all():
-                    raise UsageError(
-                        f"some samples of {reader.url} have no value in the column {name}, which the format {format} "
-                        "cannot express; first leave that column out with `wdsprep remix --columns`"
-                    )
+    def warn_of_missing_values(self) -> None:
+        if self.missing:
+            counts = first_few([f"{name} ({count:,})" for name, count in self.missing.items()])
+            self.warn(f"some samples have no value in {counts}; docs/exports.md says what your reader gets for them")
 
     def check_names(self, pattern: str, allowed: str) -> None:
         for part in self.parts:

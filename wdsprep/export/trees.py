@@ -61,7 +61,7 @@ def _export(feed: Feed, fill: Callable[[Put], None], names: list[str] | None = N
         with zip_sink(path, comment) as put:
             fill(put)
 
-    folders = [f"{number:05d}" for number in range(math.ceil(feed.manifest.samples / 1000))]
+    folders = [f"{number:05d}" for number in range(math.ceil(feed.count() / 1000))]
     return Export(names or [*folders, "dataset.json"], write, write_zip)
 
 
@@ -94,10 +94,10 @@ def edm2(feed: Feed) -> Export:
 
 def repa(feed: Feed) -> Export:
     labels = _Labels(feed)
-    files, images = _moments(feed, labels, "signed"), feed.reader.scan([feed.need("png", "image.keep=png")])
+    files, images = _moments(feed, labels, "signed"), feed.scan([feed.need("png", "image.keep=png")])
 
     def fill(put: Put) -> None:
-        for index, (moments, (_, (image,))) in enumerate(zip(files, images, strict=True)):
+        for index, (moments, (image,)) in enumerate(zip(files, images, strict=True)):
             put(f"vae-sd/{_name(_MOMENTS, index)}", [moments])
             put(f"images/{_name('img{}.png', index)}", [image])
         for folder, pattern in (("vae-sd", _MOMENTS), ("images", "img{}.png")):

@@ -25,7 +25,7 @@ class Likeness(NamedTuple):
 def likeness_of(measures: Mapping[str, Any], view: str) -> Likeness:
     """Blank for a view that the sample lacks, or that was not measured."""
     own = measures if view == MAIN else measures.get(VIEW_MEASURES, {}).get(view)
-    if own is None:
+    if not own:
         return Likeness()
     grey = bytes.fromhex(own["phash"]), own["contrast"]
     if COLORS not in own:

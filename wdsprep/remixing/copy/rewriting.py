@@ -70,13 +70,13 @@ class Rewriter:
         if loses_captions:
             record = {name: value for name, value in record.items() if name not in _OLD_CAPTIONS}
         if self._anonymous:
-            record = anonymous_record(record, json.loads(members.get(MEASURES.member, b"{}")), self._secret)
+            record = anonymous_record(record, json.loads(members.get(MEASURES.member) or b"{}"), self._secret)
         return json.dumps(record).encode()
 
     def _changed(self, sample: bytes, members: dict[str, bytes], dataset: Input, number: int, new_key: str) -> bytes:
         key = sample[: sample.index(b".")].decode()
         members[RECORD.member] = self._record(members, key if number else None)
-        if self._anonymous and MEASURES.member in self._members:
+        if self._anonymous and MEASURES.member in self._members and members[MEASURES.member]:
             members[MEASURES.member] = json.dumps(anonymous_measures(json.loads(members[MEASURES.member]))).encode()
         if dataset.number in self._relabellings:
             members[LABEL.member] = self._relabellings[dataset.number](members[LABEL.member])

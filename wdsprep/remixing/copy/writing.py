@@ -67,9 +67,10 @@ class _RemixedUnit(UnitOutput):
     def _measure_latents(self, latent: Column, packed: Packed, sizes: np.ndarray) -> None:
         names = with_ranges([latent.name], self._columns)
         buckets = sizes[:, 0].astype(np.int64) << 32 | sizes[:, 1]
-        for bucket in np.unique(buckets):
-            alike = np.flatnonzero(buckets == bucket)
-            step = max(1, _LATENT_BYTES_AT_ONCE // int(packed.sizes[alike[0], packed.members.index(latent.member)]))
+        lengths = packed.sizes[:, packed.members.index(latent.member)]  # 0 where the value is missing
+        for bucket in np.unique(buckets[lengths > 0]):
+            alike = np.flatnonzero((buckets == bucket) & (lengths > 0))
+            step = max(1, _LATENT_BYTES_AT_ONCE // int(lengths[alike[0]]))
             for start in range(0, len(alike), step):
                 members = {
                     name: packed.column(self._columns[name].member, alike[start : start + step]) for name in names

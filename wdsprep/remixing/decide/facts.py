@@ -44,8 +44,8 @@ class Facts:
 
     @functools.cached_property
     def measures(self) -> dict[str, Any]:
-        """Empty if the dataset has none."""
-        return json.loads(self.members.get(MEASURES.member, b"{}"))
+        """Empty if the sample has none."""
+        return json.loads(self.members.get(MEASURES.member) or b"{}")
 
     @functools.cached_property
     def identity(self) -> Identity | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsprep.dataset.codecs.arrays import to_npy
 from wdsprep.dataset.codecs.members import decode_column
 from wdsprep.dataset.columns import RECORD, Column, Role, with_role
 from wdsprep.dataset.fields import StoredFields
@@ -148,7 +149,12 @@ class _Notes:
         arrays = {"mask": self._view_digests(samples, self._views.masks)}
         if self._request.similarity:
             column = self._columns[self._request.similarity.column]
-            vectors = decode_column(column.dtype, [facts.members[column.member] for facts in samples])
+            close_to_nothing = to_npy(
+                np.zeros([side or 1 for side in column.shape], column.dtype)
+            )  # for a missing value
+            vectors = decode_column(
+                column.dtype, [facts.members[column.member] or close_to_nothing for facts in samples]
+            )
             arrays["embedding"] = vectors.reshape(len(samples), -1)
         return arrays
 

@@ -68,6 +68,16 @@ def _describe_missing(manifest: Manifest) -> list[str]:
     ]
 
 
+def describe_groups(manifest: Manifest) -> str:
+    """What a reader that knows nothing of the groups of columns gets, and what it misses."""
+    own = ", ".join(column.name for column in columns_by_tar(manifest.columns, manifest.groups)[None])
+    others = ", ".join(name for names in manifest.groups.values() for name in names)
+    return (
+        f"Stock webdataset gives only {own} from these shards. The rest lies in {layout.COLUMNS}/ ({others}): "
+        "wdsprep.Loader reads all columns, and `wdsprep export --format webdataset` joins them into plain tars."
+    )
+
+
 def describe_notes(manifest: Manifest, cut_examples: Mapping[str, str] | None = None) -> list[str]:
     lines = [
         describe_cuts(manifest, name, (cut_examples or {}).get(name, "")) if name.endswith(CUT) else _note(name, count)
@@ -79,11 +89,7 @@ def describe_notes(manifest: Manifest, cut_examples: Mapping[str, str] | None = 
         showings = sum(sum(shard.showings_by_sizes.values()) for shard in manifest.shards)
         lines.append(f"With their repeats, an epoch of wdsprep.Loader has {counted(showings, 'sample')}.")
     if manifest.groups:
-        own = ", ".join(column.name for column in columns_by_tar(manifest.columns, manifest.groups)[None])
-        lines.append(
-            f"Stock webdataset gives only {own} from these shards. The other columns lie in {layout.COLUMNS}/: "
-            "wdsprep.Loader reads them, and `wdsprep export --format energon` joins them into plain shards."
-        )
+        lines.append(describe_groups(manifest))
     if manifest.demonstration:
         lines.append(manifest.demonstration)
     return lines + [f"Accepted as damaged: {x.source}: {x.error}" for x in manifest.damaged[:10]]
@@ -127,8 +133,9 @@ def shards_pattern(url: str, manifest: Manifest) -> str:
 
 
 def _needs_the_loader(manifest: Manifest) -> bool:
-    """webdataset cannot batch by bucket, and knows no repeats."""
-    return manifest.has_repeats or len({name for shard in manifest.shards for name in shard.showings_by_sizes}) > 1
+    """webdataset cannot batch by bucket, and knows no repeats, no groups and no missing values."""
+    sizes = {name for shard in manifest.shards for name in shard.showings_by_sizes}
+    return manifest.has_repeats or len(sizes) > 1 or bool(manifest.groups or manifest.missing)
 
 
 def describe_shards(pattern: str, url: str, needs_the_loader: bool) -> list[str]:
