@@ -6,6 +6,7 @@ survives every change to the dataset.
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ import xxhash
 
 from wdsprep.dataset.migrations import places
 from wdsprep.records import Sample, Skip
+from wdsprep.storage.addresses import fingerprint
 from wdsprep.text import storable
 
 Number = Any  # an int, or a NumPy array of them
@@ -27,6 +29,12 @@ def _hashed(*parts: str | int) -> str:
 def base_name(source: str) -> str:
     """What stays of a source's name when it is moved to another folder or server."""
     return source.rstrip("/").rpartition("/")[2]
+
+
+def name_of_url(url: str) -> str:
+    """A row's name stays when others come and go. It begins with the file's name, so that a person can find it."""
+    stem = re.split("[?#]", url)[0].rpartition("/")[2].partition(".")[0]
+    return f"{re.sub('[^A-Za-z0-9_-]', '_', stem[:40])}-{fingerprint(url)}".lstrip("-")
 
 
 def of_sample(source: str, namesake: int, name: str, repeat: int, sha256: str) -> str:

@@ -22,6 +22,7 @@ FAILURES = f"{STATE}/failures"
 STAGED = f"{STATE}/staged"  # laid out like the output folder itself
 UPLOADS = f"{STATE}/uploads"  # files on their way to their final names, where there are no locks
 SKIPPED = f"{STATE}/skipped"
+PAST = f"{STATE}/past"
 RAW = f"{STATE}/raw"
 CHANGING = f"{STATE}/changing"  # there from a change's first step until it has replaced the manifest
 NEW_COLUMNS = f"{STATE}/new-columns"  # scratch datasets, while columns are added to a prepared one

@@ -15,13 +15,14 @@ from typing import Any
 from wdsprep.dataset import layout
 from wdsprep.dataset.files import damaged
 from wdsprep.dataset.identity import IDENTITY_FIELD, VIEW_IDENTITIES
+from wdsprep.dataset.layout import PAST
 from wdsprep.dataset.manifest import Checksummed
 from wdsprep.dataset.migrations.remixes import upgraded_drop
 from wdsprep.dataset.reader import Reader
+from wdsprep.dataset.takedowns import Takedowns, entry_for, is_of_takedowns
 from wdsprep.storage import Folder, open_folder
 from wdsprep.storage.addresses import is_on_the_web, without_credentials
 
-PAST = f"{layout.STATE}/past"
 _LINES_PER_FILE = 100_000
 _ANONYMOUS_FIELDS = ("step", "reason", "key", "first_key", "dataset")
 
@@ -55,7 +56,8 @@ def as_past(skip: Line) -> Line:
 def _own_skips(reader: Reader) -> Iterator[Line]:
     """A remix has put them among its past's files already, for all sides of a split."""
     manifest = reader.manifest
-    if not manifest.skipped or (manifest.remix and manifest.past):
+    has_handed_on = manifest.remix and not all(is_of_takedowns(entry.name) for entry in manifest.past)
+    if not manifest.skipped or has_handed_on:
         return
     for data in _skip_lists(reader):
         try:
@@ -70,11 +72,6 @@ def _as_files(lines: Iterable[Line]) -> Iterator[bytes]:
         yield data
 
 
-def _checksummed(data: bytes) -> Checksummed:
-    sha256 = hashlib.sha256(data).hexdigest()
-    return Checksummed(name=f"{PAST}/{sha256[:32]}.jsonl", sha256=sha256)
-
-
 def name_of(entry: Checksummed) -> str:
     """Whatever a manifest says, its past lies in one folder."""
     return f"{PAST}/{posixpath.basename(entry.name)}"
@@ -82,7 +79,7 @@ def name_of(entry: Checksummed) -> str:
 
 def is_sound(name: str, data: bytes) -> bool:
     """Each of the files is named after its digest."""
-    return _checksummed(data).name == name
+    return entry_for(data).name == name
 
 
 def _read_file(name: str, read: Callable[[str], bytes | None], url: str) -> bytes | None:
@@ -121,6 +118,13 @@ def read(readers: Sequence[Reader], warn: Warn) -> Iterator[list[Line]]:
     return map(_parsed, _distinct_files(readers, warn))
 
 
+def takedowns(readers: Sequence[Reader]) -> Takedowns:
+    """Of all these datasets. Handing the past on tells of a file that is lost."""
+    names = ((x, name) for x in readers for name in map(name_of, x.manifest.past) if is_of_takedowns(name))
+    files = (_read_file(name, reader.files.read, reader.url) for reader, name in names)
+    return Takedowns.of(line for data in files if data for line in _parsed(data))
+
+
 def anonymous(line: Line) -> Line:
     """Without any name or detail. Only a duplicate tells its pictures, which a takedown needs to find the copy."""
     pictures = (IDENTITY_FIELD, VIEW_IDENTITIES) if "kept" in line or "reason" not in line else ()
@@ -133,7 +137,7 @@ def anonymous(line: Line) -> Line:
 
 
 def _save(data: bytes, folder: Folder) -> Checksummed:
-    entry = _checksummed(data)
+    entry = entry_for(data)
     if not folder.exists(entry.name):
         folder.write(entry.name, data)
     return entry
@@ -142,7 +146,7 @@ def _save(data: bytes, folder: Folder) -> Checksummed:
 def stored_in(folder: Folder) -> list[Checksummed]:
     """All that has been handed on to this folder, by any run."""
     files = (_read_file(f"{PAST}/{name}", folder.read, folder.url) for name in sorted(folder.names(PAST)))
-    return [_checksummed(data) for data in files if data is not None]
+    return [entry_for(data) for data in files if data is not None]
 
 
 def hand_on(
@@ -156,3 +160,14 @@ def hand_on(
     if is_anonymous:
         files = _as_files(anonymous(line) for data in files for line in _parsed(data))
     return [_save(data, folder) for data in files]
+
+
+def add(lines: Iterable[Line], folder: Folder) -> list[Checksummed]:
+    """Stores lines that are to join the past of the dataset in `folder`."""
+    return [_save(data, folder) for data in _as_files(lines)]
+
+
+def amended(entry: Checksummed, folder: Folder, amend: Callable[[bytes], bytes]) -> Checksummed | None:
+    """Stores what `amend` makes of one of its files, beside that file. None if it is lost."""
+    data = _read_file(name_of(entry), folder.read, folder.url)
+    return None if data is None else _save(amend(data), folder)

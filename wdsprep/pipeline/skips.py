@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 
+from wdsprep.dataset.takedowns import IN_DROP_LIST
 from wdsprep.records import Skip
 
 # The user asked for these, so even a high rate says little, as long as something is kept.
-_SELECTION = frozenset({"not_in_join", "not_in_table", "filtered", "too_small", "aspect_ratio", "no_caption"})
+_SELECTION = frozenset(
+    {"not_in_join", "not_in_table", "filtered", "too_small", "aspect_ratio", "no_caption", IN_DROP_LIST}
+)
 _FIXES = {
     "no_image": "If the images have an unusual suffix, name it with --set source.image=SUFFIX",
     "nested_archive": "wdsprep reads a tar of plain tars only from a local disk, and uncompressed. Otherwise unpack "

@@ -15,11 +15,13 @@ from wdsprep.dataset.columns import Column
 from wdsprep.dataset.manifest import Checksummed, Gap, ModelRecord, Remixed, without_servers
 from wdsprep.dataset.migrations import places
 from wdsprep.dataset.migrations.runs import known_faults, plan_as_today
+from wdsprep.dataset.takedowns import Takedowns, is_of_takedowns
 from wdsprep.errors import UsageError
 from wdsprep.plan.origins import Origin, Reading
 from wdsprep.recipe import Recipe
 from wdsprep.records import Basis, Unit, Version
 from wdsprep.sources.kinds import PREPARED, REVISIT, VOID
+from wdsprep.sources.trees.beginnings import without_dropped_names
 from wdsprep.storage import Folder
 from wdsprep.storage.addresses import fingerprint
 
@@ -212,6 +214,10 @@ def load_plan(folder: Folder) -> Plan | None:
 
 def save_plan(folder: Folder, plan: Plan) -> bool:
     """False if another job saved this generation first."""
+    if any(is_of_takedowns(entry.name) for entry in plan.past):
+        takedowns = Takedowns.in_folder(folder)
+        origins = [dataclasses.replace(x, units=without_dropped_names(x.units, takedowns)) for x in plan.origins]
+        plan = dataclasses.replace(plan, units=without_dropped_names(plan.units, takedowns), origins=origins)
     return folder.create(layout.plan_name(plan.generation), json.dumps(plan.as_json()).encode())
 
 

@@ -7,7 +7,7 @@ pieces, is written once. So jobs that decide at the same time cannot mix their a
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -111,6 +111,20 @@ class Workspace:
     def survey_name(self, job: str, shard: int) -> str:
         """`job` is a digest of the call."""
         return f"{_SURVEYS}/{job}/{shard:06d}.npz"
+
+    def forget(self, is_private: Callable[[str], bool]) -> None:
+        """For a dataset that has lost samples to a takedown: removes all that may name them."""
+        self.clear_up()
+        lines = (self.folder.read(UNMATCHED) or b"").decode().splitlines(keepends=True)
+        if len(harmless := [x for x in lines if not is_private(x.rstrip("\n").partition(": ")[2])]) < len(lines):
+            self.folder.write(UNMATCHED, "".join(harmless).encode())
+        decision = self.decision()
+        pieces = [piece for side in (decision.sides.values() if decision else ()) for piece in side]
+        for digest in set(self.folder.names(_PIECES)) - {piece.digest for piece in pieces if piece.kind != DROPPED}:
+            self.folder.remove(f"{_PIECES}/{digest}")
+        if decision and any(report.examples for report in decision.lists):
+            lists = [report.model_copy(update={"examples": []}) for report in decision.lists]
+            self.folder.write(DECISION, decision.model_copy(update={"lists": lists}).model_dump_json().encode())
 
     def clear_up(self) -> None:
         """Removes what only the decision needed. The pieces stay, so that a damaged shard can be made again."""

@@ -63,6 +63,8 @@ class Request:
     columns: Sequence[str] | None = None
     anonymous: bool = False
     trust_names: bool = False
+    has_takedowns: bool = False  # it merges datasets of which one has lost samples to `wdsprep drop`
+    in_place: bool = False  # it only finds the samples that `wdsprep drop` is to take out
 
     def __post_init__(self) -> None:
         if not self.datasets:
@@ -96,8 +98,12 @@ class Request:
         return _parse_similarity(self.dedup)
 
     @property
+    def drop_flag(self) -> str:
+        return "--list" if self.in_place else "--drop"
+
+    @property
     def selects(self) -> bool:
-        return bool(self.keep or self.drop or self.where or self.join)
+        return bool(self.keep or self.drop or self.where or self.join or self.has_takedowns)
 
     @property
     def may_drop(self) -> bool:

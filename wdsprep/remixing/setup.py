@@ -1,5 +1,6 @@
 """All that a rank knows before it reads a sample: the datasets, what the result's columns mean, and the lists."""
 
+import dataclasses
 import functools
 import importlib.util
 import json
@@ -7,6 +8,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from wdsprep.dataset import past
 from wdsprep.dataset.columns import Column, Role
 from wdsprep.dataset.layout import TRAIN
 from wdsprep.dataset.manifest import Remixed, RemixedDataset
@@ -29,8 +31,10 @@ def _is_measured(dataset: Input) -> bool:
     return bool(main_column(dataset.manifest.columns.values(), Role.MEASURES))
 
 
-def how_to_measure(dataset: Input) -> str:
+def how_to_measure(dataset: Input, in_place: bool = False) -> str:
     name, setting = shlex.quote(dataset.name), "again" if _is_measured(dataset) else "true"
+    if in_place:
+        return f"measure it first, with `wdsprep add {name} --set measure={setting}`"
     return f"measure it with `wdsprep encode {name} --out DIR --set measure={setting}`, and remix DIR"
 
 
@@ -86,14 +90,18 @@ class RemixSetup:
                 "draw the sides anew, or name the folders of the sides that you want"
             )
         self.workspace = Workspace(side_folder(top, self.sides[0]))
-        self.schema = merge_schemas(self.inputs, request.columns, request.anonymous)
+        # A takedown copies nothing, so it does not matter if `add` has given one side more columns than another.
+        to_merge = [max(self.inputs, key=lambda x: len(x.manifest.columns))] if request.in_place else self.inputs
+        self.schema = merge_schemas(to_merge, request.columns, request.anonymous)
         self.views = self.schema.recipe.file_views
         if request.dedup:
             _check_dedup(request, self.inputs)
         if self.splits_by_looks and importlib.util.find_spec("faiss") is None:
             missing = missing_extra("keeping a measured picture's rescaled copies on its side", "faiss-cpu", "dedup")
             raise UsageError(f"{missing}. To go by files alone, add --split-by {MAIN_FILE}")
-        self.selection = Selector(request, self.workspace.folder)
+        takedowns = past.takedowns([dataset.reader for dataset in self.inputs] if self.merges else [])
+        self.request = dataclasses.replace(request, has_takedowns=bool(takedowns))
+        self.selection = Selector(request, self.workspace.folder, takedowns)
         if self.selection.filter.needs_measures:
             _check_measured(self.inputs, "--where", ". For a field of the metadata, write meta.NAME")
 
@@ -130,8 +138,8 @@ class RemixSetup:
             "shuffle": request.shuffle,
             "shard_samples": request.shard_samples,
             "split": [[name, size] for name, size in request.split.items()],
-            "keep": [entries.digest for entries in self.selection.lists if entries.flag == "--keep"],
-            "drop": [entries.digest for entries in self.selection.lists if entries.flag == "--drop"],
+            "keep": [entries.digest for entries in self.selection.lists if not entries.drops],
+            "drop": [entries.digest for entries in self.selection.lists if entries.drops],
             "where": where,
             "join": table and [table.spec.on, table.version],
             "dedup": request.dedup,

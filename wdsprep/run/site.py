@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from wdsprep.dataset import layout
+from wdsprep.dataset.takedowns import Takedowns
 from wdsprep.jobs.console import Console
 from wdsprep.jobs.ledger import Ledger
+from wdsprep.plan.plan import Plan
 from wdsprep.recipe import Recipe
 from wdsprep.run.options import Options
 from wdsprep.sources.base import Context, Damage
@@ -22,6 +24,7 @@ class Site:
     options: Options
     console: Console
     answers: Folder  # where the captioners' answers wait. For a scratch dataset, that is in the one which it is for.
+    home: Folder  # the dataset's own, also while the ledger is a scratch one
 
     @classmethod
     def at(cls, out: Folder, recipe: Recipe, options: Options) -> "Site":
@@ -36,11 +39,15 @@ class Site:
             is_joined=bool(recipe.join),
             missing=options.missing,
         )
-        return cls(Ledger(out), context, options, console, out)
+        return cls(Ledger(out), context, options, console, answers=out, home=out)
 
     def context_for(self, recipe: Recipe) -> Context:
         """A plan's recipe may say more than the call's: the controls that were found, or an earlier release's ways."""
         return dataclasses.replace(self.context, spec=recipe.reading, view_files=recipe.view_files)
+
+    def takedowns(self, plan: Plan) -> Takedowns:
+        """A job that reads stored samples meets none that was taken down."""
+        return Takedowns() if plan.is_derived else Takedowns.in_past(self.home, plan.past)
 
     @contextlib.contextmanager
     def in_scratch(self, keep_downloads: bool = False) -> Iterator["Site"]:

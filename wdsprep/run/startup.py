@@ -44,7 +44,8 @@ class Setup:
 
     def work_for(self, plan: Plan) -> Work:
         recall = Recall(self.site.answers, plan)
-        return dataclasses.replace(self.work, columns=plan.columns, classes=plan.class_numbers, recall=recall)
+        context = dataclasses.replace(self.work.context, takedowns=self.site.takedowns(plan))
+        return dataclasses.replace(self.work, columns=plan.columns, classes=plan.class_numbers, recall=recall, context=context)
 
     def save_tuning(self) -> None:
         """One rank on each machine does, since machines may have different devices."""
@@ -96,7 +97,7 @@ def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -
         recipe,
         encoders,
         work_out_columns(recipe, encoders, plan.kept, captions=True, labels=True),
-        site.context_for(recipe),
+        dataclasses.replace(site.context_for(recipe), takedowns=site.takedowns(plan)),
         batch_size=1,
         classes=plan.class_numbers,
         join=join,

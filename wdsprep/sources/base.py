@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from wdsprep.dataset.takedowns import Takedowns
 from wdsprep.errors import Blame, Rejected, Unreachable, blame_for
 from wdsprep.limits import Limits, exceeds
 from wdsprep.media.images.spec import ImageSpec
@@ -51,6 +52,7 @@ class Context:
     missing: str | None = None  # `keep` or `drop`: what becomes of the samples of a source that is gone
     wants_only_the_start: bool = False  # so a source need not index itself before it gives a sample
     may_download: bool = True
+    takedowns: Takedowns = Takedowns()  # the samples that `drop --list` has taken out of the dataset
 
     def for_task(self, task: Task) -> "Context":
         if task.was_given_up or (task.failed_before and self.damage is Damage.ACCEPTED_IF_LASTING):

@@ -11,7 +11,7 @@ from wdsprep.dataset.fields import Fields, parse_metadata
 from wdsprep.dataset.migrations import places
 from wdsprep.dataset.view_sizes import NO_SIZE
 from wdsprep.errors import Rejected
-from wdsprep.pipeline.stages import conditions
+from wdsprep.pipeline.stages import conditions, dropped
 from wdsprep.pipeline.stages.captions import own_captions, settle_captions, with_tag_variants
 from wdsprep.pipeline.stages.cuts import cut_views
 from wdsprep.pipeline.stages.generated import TO_COME, recall, with_generated
@@ -48,6 +48,7 @@ def _settled(sample: Sample, unit: Unit, work: Work) -> tuple[Sample, list[str] 
 
 def _admit(sample: Sample, unit: Unit, work: Work) -> tuple[Sample, list[str] | None]:
     """Applies all that can be decided without an image. Also gives the `own_captions`. Raises Rejected."""
+    dropped.check_row(sample, unit, work)
     if work.join:
         sample = choose_from_joined(_joined(sample, unit, work.join), work.context)
     conditions.check_row(sample, unit, work)
@@ -97,6 +98,7 @@ def _named(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -
 def _select(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -> Selected:
     sample, source_captions = _admit(sample, unit, work)
     sample, naming = _named(sample, position, repeat, unit, work)
+    sample = dropped.check_files(sample, naming, work)
     generated, stand_in = dict[str, Generated](), StandIn()
     if work.recipe.captioners:
         generated, texts = recall(sample, naming, unit, work)
@@ -137,4 +139,6 @@ def select(samples: Iterable[Sample | Skip], task: Task, work: Work) -> Iterator
             item = sample if isinstance(sample, Skip) else _select(sample, position, repeat, task.unit, work)
         except Rejected as rejected:
             item = Skip.of(sample, rejected)
-        yield dataclasses.replace(item, detail=without_credentials(item.detail)) if isinstance(item, Skip) else item
+        if isinstance(item, Skip):
+            item = dropped.nameless(dataclasses.replace(item, detail=without_credentials(item.detail)), task.unit, work)
+        yield item

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from wdsprep.dataset import past
+from wdsprep.dataset.takedowns import IN_DROP_LIST
 from wdsprep.errors import UsageError
 from wdsprep.jobs.console import Console
 from wdsprep.remixing.decide import doubts, splitting
@@ -14,7 +15,7 @@ from wdsprep.remixing.decide.dropped import DroppedSamples
 from wdsprep.remixing.decide.duplicates import NONE
 from wdsprep.remixing.decide.merging import key_numbers
 from wdsprep.remixing.decide.searching import Search
-from wdsprep.remixing.decide.selection import IN_DROP_LIST, NO_HITS, find_in_lists
+from wdsprep.remixing.decide.selection import NO_HITS, find_in_lists
 from wdsprep.remixing.decide.survey import Surveys
 from wdsprep.remixing.decide.takedown import Takedown
 from wdsprep.remixing.index import COPIED, UNMATCHED, Decision, IndexPiece, ListReport
@@ -40,6 +41,11 @@ class Decider:
         self._surveys = Surveys(setup)
         self._search = Search(setup, self._surveys, console)
 
+    @functools.cached_property
+    def takedown(self) -> Takedown:
+        """Once the samples are chosen, it knows all that the lists to drop stand for."""
+        return Takedown(self._setup, self._surveys, self._past)
+
     def choose(self) -> tuple[np.ndarray, DroppedSamples]:
         """Whether each sample stays, and what is to be said of the others."""
         twins = self._twins
@@ -55,7 +61,7 @@ class Decider:
             doubts.check_conditions(self._surveys)
         if self._setup.groups_by_field:
             doubts.check_groups(self._setup, self._surveys)
-        lists = self._report_lists()
+        lists = self.report_lists()
 
         is_kept, dropped = self.choose()
         if not is_kept.any():
@@ -103,12 +109,11 @@ class Decider:
         if not self._request.drop:
             return None
         is_listed = self._surveys.with_verdict(IN_DROP_LIST)
-        takedown = Takedown(self._setup, self._surveys, self._past)
-        is_sought = takedown.widen(is_listed)
+        is_sought = self.takedown.widen(is_listed)
         is_taken = np.asarray(is_sought.any(axis=1))
         is_kept = ~self._surveys.with_verdict() & ~is_taken
         if not self._request.trust_names:
-            doubts.check_takedown(self._surveys, takedown.sought, is_taken, is_kept)
+            doubts.check_takedown(self._request, self._surveys, self.takedown.sought, is_taken, is_kept)
         if self._request.dedup not in (None, EXACT) and is_taken.any() and is_kept.any():
             is_taken |= self._search.copies(is_sought, is_kept)
         return is_taken & ~is_listed
@@ -122,7 +127,8 @@ class Decider:
                 own.append(hits.found)
         return list(map(np.concatenate, found))
 
-    def _report_lists(self) -> list[ListReport]:
+    def report_lists(self) -> list[ListReport]:
+        """Also saves the entries that match nothing."""
         reports, lines = [], []
         for number, (names, in_past) in enumerate(zip(self._setup.selection.lists, self._found_in_past(), strict=True)):
             found = np.concatenate([survey.array(f"found_{number}") for _, _, survey in self._surveys])

@@ -8,6 +8,7 @@ from wdsprep.errors import UsageError
 from wdsprep.remixing.decide.selection import NameList
 from wdsprep.remixing.decide.survey import Surveys
 from wdsprep.remixing.inputs import Input
+from wdsprep.remixing.request import Request
 from wdsprep.remixing.setup import OR_TRUST_NAMES, RemixSetup, how_to_measure
 from wdsprep.text import counted, first_few
 
@@ -24,11 +25,11 @@ def _unproved(surveys: Surveys) -> np.ndarray:
     return np.concatenate([survey.array("picture")[:, 0] == b"" for _, _, survey in surveys])
 
 
-def _refuse_unproved(risk: str, surveys: Surveys, is_unproved: np.ndarray) -> NoReturn:
+def _refuse_unproved(risk: str, surveys: Surveys, is_unproved: np.ndarray, in_place: bool = False) -> NoReturn:
     dataset = next(shard.dataset for shard, span, _ in surveys if is_unproved[span].any())
     raise UsageError(
         f"{risk}, since {dataset.name} does not store the hashes of all its files; "
-        f"{how_to_measure(dataset)}. {OR_TRUST_NAMES}"
+        f"{how_to_measure(dataset, in_place)}. {OR_TRUST_NAMES}"
     )
 
 
@@ -41,7 +42,9 @@ def check_split(setup: RemixSetup, surveys: Surveys) -> int:
     return int(is_unproved.sum())
 
 
-def check_takedown(surveys: Surveys, sought: np.ndarray, is_taken: np.ndarray, is_kept: np.ndarray) -> None:
+def check_takedown(
+    request: Request, surveys: Surveys, sought: np.ndarray, is_taken: np.ndarray, is_kept: np.ndarray
+) -> None:
     """With no hash, only its size shows that a sample is not of a sought file. `sought` are the known digests."""
     is_unproved = _unproved(surveys)
     if not is_unproved.any():
@@ -51,7 +54,8 @@ def check_takedown(surveys: Surveys, sought: np.ndarray, is_taken: np.ndarray, i
     may_be_a_copy = is_unproved & (has_unknown_size | np.isin(areas, areas[is_taken]))
     may_be_a_copy |= np.isin(areas, areas[is_taken & is_unproved])
     if (may_be_a_copy & is_kept).any():
-        _refuse_unproved("--drop could leave a listed picture under another name", surveys, is_unproved)
+        risk = f"{request.drop_flag} could leave a listed picture under another name"
+        _refuse_unproved(risk, surveys, is_unproved, request.in_place)
 
 
 def refuse_lost_past(cause: str) -> NoReturn:

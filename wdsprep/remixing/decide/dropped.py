@@ -9,8 +9,9 @@ import numpy as np
 from wdsprep.dataset import keys, past
 from wdsprep.dataset.identity import IDENTITY_FIELD, VIEW_IDENTITIES
 from wdsprep.dataset.past import Line
+from wdsprep.dataset.takedowns import IN_DROP_LIST
 from wdsprep.remixing.decide.duplicates import NONE
-from wdsprep.remixing.decide.selection import IN_DROP_LIST
+from wdsprep.remixing.decide.selection import TAKEN_DOWN
 from wdsprep.remixing.decide.survey import Surveys
 from wdsprep.remixing.index import DROPPED, IndexPiece, Workspace
 from wdsprep.remixing.inputs import InputShard
@@ -20,6 +21,7 @@ from wdsprep.text import storable
 
 DUPLICATE = "duplicate"
 _TOLD_OF_A_TWIN = "key", "source_key", IDENTITY_FIELD, VIEW_IDENTITIES
+_NO_NAMES = {"source_key": "", "names": []}
 _LINES_PER_PIECE = 100_000
 _LONGEST_DETAIL = 500
 
@@ -76,7 +78,8 @@ class DroppedSamples:
                     found[row] = {"reason": DUPLICATE, "detail": detail, "kept": kept}
             lines = survey.lines() if found else []
             for row in sorted(found):
-                yield self._describe(shard, lines[row]) | found[row]
+                nameless = _NO_NAMES if (found[row]["reason"], found[row]["detail"]) == TAKEN_DOWN else {}
+                yield self._describe(shard, lines[row]) | found[row] | nameless
 
     def describe(self) -> str:
         """Each reason's count, with an example."""

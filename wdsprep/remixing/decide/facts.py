@@ -81,6 +81,11 @@ class Facts:
         return line | {"names": list(dict.fromkeys(filter(None, map(as_text, names))))}
 
 
+def pictures_of(line: Line) -> list[str]:
+    """The identities of those that it tells."""
+    return list(filter(None, [line.get(IDENTITY_FIELD), *line.get(VIEW_IDENTITIES, {}).values()]))
+
+
 def pictures_in(lines: Sequence[Line], views: FileViews) -> np.ndarray:
     """`[line, picture]`: the digests. One is empty where the sample lacks the view, or where its line does not tell."""
     others, digests = views.pictures[1:], []
@@ -97,5 +102,5 @@ def names_in(line: Line) -> list[str]:
     """
     source_key = line.get("source_key", "")
     names = [line.get("key"), line.get("first_key"), *line.get("names", ()), as_text(source_key)]
-    names += as_text(spelling(source_key)), line.get(IDENTITY_FIELD)
+    names += source_key and as_text(spelling(source_key)), line.get(IDENTITY_FIELD)
     return list(dict.fromkeys(filter(None, names)))

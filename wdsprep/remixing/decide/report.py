@@ -1,17 +1,17 @@
 """What a remix tells of its decision."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from wdsprep.remixing.decide.doubts import SLIPS
-from wdsprep.remixing.index import DROPPED, UNMATCHED, Decision
+from wdsprep.remixing.index import DROPPED, UNMATCHED, Decision, ListReport
 from wdsprep.remixing.setup import RemixSetup, how_to_measure
 from wdsprep.run.reporting.summary import describe_counts
 from wdsprep.text import counted
 
 
-def warnings(decision: Decision, setup: RemixSetup, folder: str | None) -> Iterator[str]:
-    """Even `--quiet` shows these, so that nobody overlooks a takedown that has missed. `folder` has the full lists."""
-    for report, names in zip(decision.lists, setup.selection.lists, strict=True):
+def list_warnings(reports: Sequence[ListReport], setup: RemixSetup, where_all_are: str) -> Iterator[str]:
+    """`where_all_are` is a sentence for lists with more entries that match nothing than are shown."""
+    for report, names in zip(reports, setup.selection.lists, strict=True):
         start = f"{names.flag} {names.name}"
         if not report.entries:
             yield f"{start} has no entries"
@@ -19,9 +19,14 @@ def warnings(decision: Decision, setup: RemixSetup, folder: str | None) -> Itera
             text = f"{start}: {report.unmatched:,} of {report.entries:,} entries match no sample"
             if report.examples:
                 text += f": {', '.join(report.examples)}"
-            if folder and report.unmatched > len(report.examples):
-                text += f". All are in {folder}/{UNMATCHED}"
+            if where_all_are and report.unmatched > len(report.examples):
+                text += f". {where_all_are}"
             yield text
+
+
+def warnings(decision: Decision, setup: RemixSetup, folder: str | None) -> Iterator[str]:
+    """Even `--quiet` shows these, so that nobody overlooks a takedown that has missed. `folder` has the full lists."""
+    yield from list_warnings(decision.lists, setup, f"All are in {folder}/{UNMATCHED}" if folder else "")
     if decision.unproved:
         name, fix = setup.inputs[0].name, how_to_measure(setup.inputs[0])
         yield f"{name} stores no hashes, so the sides follow from its samples' names. If a picture has two, {fix}"

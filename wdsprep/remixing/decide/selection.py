@@ -9,12 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from wdsprep.dataset.fields import Fields, StoredFields
+from wdsprep.dataset.fields import Fields, StoredFields, parse_metadata
 from wdsprep.dataset.identity import IDENTITY_FIELD, VIEW_IDENTITIES, Identity
+from wdsprep.dataset.keys import name_of_url
 from wdsprep.dataset.past import Line
+from wdsprep.dataset.takedowns import IN_DROP_LIST, KNOWN_AS, Takedowns, any_file_named, name_digest
 from wdsprep.errors import Rejected
 from wdsprep.remixing.decide import lists
-from wdsprep.remixing.decide.facts import PICTURE, Facts, names_in
+from wdsprep.remixing.decide.facts import PICTURE, Facts, names_in, pictures_of
 from wdsprep.remixing.decide.joining import JoinedTable
 from wdsprep.remixing.request import Request
 from wdsprep.sources.selection.filters import FilterSpec
@@ -22,16 +24,16 @@ from wdsprep.sources.selection.join import JoinSpec
 from wdsprep.storage import Folder
 from wdsprep.storage.addresses import is_url
 
-IN_DROP_LIST = "in_drop_list"
 Verdict = tuple[str, str]  # why a sample is dropped: a reason and a detail
+TAKEN_DOWN = IN_DROP_LIST, "it was dropped from another dataset of the merge"
 NO_HITS = np.empty((0, 2), np.int64)
 
 
 def name_hashes(names: Iterable[str]) -> np.ndarray:
-    """They stand in for names, in 16 bytes each. That is too wide for two names ever to share one."""
+    """The `name_digest` of each."""
     data = bytearray()
     for name in names:
-        data += xxhash.xxh3_128_digest(name.encode("utf-8", "backslashreplace"))
+        data += name_digest(name)
     return np.frombuffer(data, "S16")
 
 
@@ -44,10 +46,10 @@ def places_among(known: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 class NameList:
-    """One list of `--keep` or `--drop`."""
+    """One list of samples to keep or to drop."""
 
     def __init__(self, flag: str, location: str) -> None:
-        self.flag, self._files = flag, lists.files_of(location)
+        self.flag, self._files, self.drops = flag, lists.files_of(location), flag != "--keep"
         self.name, self.entries = self._files[0].name, 0
         self._entry_of_name, self._is_spelled = array("q"), array("b")
         digests = bytearray()
@@ -59,18 +61,23 @@ class NameList:
         self.digest = hashlib.sha256(self._known[is_spelled].tobytes()).hexdigest()[:16]
 
     def _names(self, digests: bytearray) -> Iterator[str]:
-        """Each name's spellings. A file's hash also gives its identity, which is all that an anonymous sample has."""
+        """Each name's spellings.
+
+        A file's hash also gives its identity, which is all that an anonymous sample has. A URL also gives its row's
+        name, which is all that a list of skips has.
+        """
         for entry in lists.read_entries(self._files):
             spelled = [text for name in entry for text in lists.spellings(name)]
             identities = [Identity.of_file(name) for name in entry if lists.is_hash(name)]
             digests += b"".join(identity.digest for identity in identities)
-            self._entry_of_name.extend([self.entries] * (len(spelled) + len(identities)))
-            self._is_spelled.extend([True] * len(spelled) + [False] * len(identities))
-            yield from (*spelled, *map(str, identities))
+            derived = [*map(str, identities), *(name_of_url(name) for name in entry if is_url(name))]
+            self._entry_of_name.extend([self.entries] * (len(spelled) + len(derived)))
+            self._is_spelled.extend([True] * len(spelled) + [False] * len(derived))
+            yield from (*spelled, *derived)
             self.entries += 1
 
-    def find(self, names: Sequence[str]) -> np.ndarray:
-        return places_among(self._known, name_hashes(names))
+    def find(self, hashes: np.ndarray) -> np.ndarray:
+        return places_among(self._known, hashes)
 
     def entries_at(self, places: np.ndarray) -> np.ndarray:
         """A mask of the entries that have a name at one of these places, as `find` gives them."""
@@ -102,28 +109,35 @@ def _picture_met(name: str, line: Line) -> int:
         picture = str(line["names"] or line["key"])
     if not picture or name == picture or lists.is_hash(name) or is_url(name):
         return 0
+    if name in map(name_of_url, filter(is_url, line.get("names", ()))):
+        return 0
     return xxhash.xxh3_64_intdigest(picture.encode("utf-8", "backslashreplace")) >> 1
 
 
 def find_in_lists(name_lists: Sequence[NameList], lines: Sequence[Line]) -> Iterator[Hits]:
-    """For each list, its hits among the samples of these lines. Only `--drop` looks at the pictures of views."""
+    """For each list, its hits among the samples of these lines. Only a takedown looks at the pictures of views."""
     own = list(map(names_in, lines))
-    rows, names = np.repeat(np.arange(len(own)), list(map(len, own))), [name for some in own for name in some]
-    of_views = [picture for line in lines for picture in line.get(VIEW_IDENTITIES, {}).values()]
+    hidden = [(row, digest) for row, line in enumerate(lines) for digest in line.get(KNOWN_AS, ())]
+    names = [name for some in own for name in some]
+    hashes = np.concatenate([name_hashes(names), np.frombuffer(bytes.fromhex("".join(x for _, x in hidden)), "S16")])
+    rows = np.append(np.repeat(np.arange(len(own)), list(map(len, own))), np.array([row for row, _ in hidden], int))
+    names += [""] * len(hidden)
+    of_views = name_hashes(picture for line in lines for picture in line.get(VIEW_IDENTITIES, {}).values())
     for name_list in name_lists:
-        places = name_list.find(names)
+        places = name_list.find(hashes)
         hits = np.flatnonzero(places >= 0).tolist()
         found = [(places[at], _picture_met(names[at], lines[rows[at]])) for at in hits]
-        if name_list.flag == "--drop":
+        if name_list.drops:
             found += [(place, 0) for place in name_list.find(of_views).tolist() if place >= 0]
         yield Hits(rows[hits], [names[at] for at in hits], np.array(found, np.int64).reshape(-1, 2))
 
 
 class Selector:
-    def __init__(self, request: Request, folder: Folder) -> None:
-        """`folder` takes the index of a joined table."""
+    def __init__(self, request: Request, folder: Folder, takedowns: Takedowns) -> None:
+        """`folder` takes the index of a joined table. `takedowns` are what a merge must not bring back."""
+        self._takedowns = takedowns
         self.filter = FilterSpec(where=tuple(request.where))
-        self.drop_lists = [NameList("--drop", location) for location in request.drop]
+        self.drop_lists = [NameList(request.drop_flag, location) for location in request.drop]
         self.lists = self.drop_lists + [NameList("--keep", location) for location in request.keep]
         self._keeps_only_listed = bool(request.keep)
         self.table = None
@@ -147,19 +161,26 @@ class Selector:
             return rejected.reason, rejected.detail
         return None
 
+    def _is_taken_down(self, facts: Facts) -> bool:
+        record, takedowns = facts.record, self._takedowns
+        names = [*pictures_of(facts.line), any_file_named("{source}/{source_key}".format(**record))]
+        return any(map(takedowns.has, names)) or takedowns.has_row(record["url"], parse_metadata(record))
+
     def judge(self, samples: Sequence[Facts], stored: StoredFields) -> tuple[list[Verdict | None], list[np.ndarray]]:
         """Each sample's verdict, and the `found` of each list's hits."""
-        listed: dict[str, dict[int, str]] = {"--drop": {}, "--keep": {}}
+        to_drop, to_keep = dict[int, str](), dict[int, str]()
         all_hits = list(find_in_lists(self.lists, [facts.line for facts in samples]))
         for name_list, hits in zip(self.lists, all_hits, strict=True):
             for row, name in zip(hits.rows.tolist(), hits.names, strict=True):
-                listed[name_list.flag].setdefault(row, name)
+                (to_drop if name_list.drops else to_keep).setdefault(row, name)
 
         verdicts: list[Verdict | None] = []
         for row, facts in enumerate(samples):
-            if row in listed["--drop"]:
-                verdicts.append((IN_DROP_LIST, f"listed as {listed['--drop'][row]}"))
-            elif self._keeps_only_listed and row not in listed["--keep"]:
+            if self._takedowns and self._is_taken_down(facts):
+                verdicts.append(TAKEN_DOWN)
+            elif row in to_drop:
+                verdicts.append((IN_DROP_LIST, f"listed as {to_drop[row]}"))
+            elif self._keeps_only_listed and row not in to_keep:
                 verdicts.append(("not_in_keep_list", ""))
             else:
                 verdicts.append(self._check_fields(facts, stored))

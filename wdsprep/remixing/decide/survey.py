@@ -82,9 +82,8 @@ class _Notes:
 
     def _refusal(self, flag: str, lacking: str, other_way: str = "") -> UsageError:
         dataset = self._shard.dataset
-        return UsageError(
-            f"{flag} needs {lacking}, and {dataset.name} lacks them; {how_to_measure(dataset)}{other_way}"
-        )
+        fix = how_to_measure(dataset, self._request.in_place) + other_way
+        return UsageError(f"{flag} needs {lacking}, and {dataset.name} lacks them; {fix}")
 
     def _guessed(self, row: int, columns: Iterable[Column]) -> bytes:
         """For a file of which the record tells nothing: a digest of the members that show it, if any does."""
@@ -103,7 +102,7 @@ class _Notes:
             return Identity.parse(facts.view_identities[view]).digest
         request, guess = self._request, self._guessed(row, (x for x in self._columns.values() if x.view == view))
         if guess and view in self._views.pictures and (request.split or request.drop) and not request.trust_names:
-            flag = "--split" if request.split else "--drop"
+            flag = "--split" if request.split else request.drop_flag
             raise self._refusal(flag, f"the hashes of the files of views.{view}", f". {OR_TRUST_NAMES}")
         return guess
 

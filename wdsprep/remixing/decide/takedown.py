@@ -26,7 +26,7 @@ class Takedown:
     """A copy may itself have given way to another, so it goes on until it finds no more."""
 
     def __init__(self, setup: RemixSetup, surveys: Surveys, past: Past) -> None:
-        self._lists, self._views, self._surveys, self._past = setup.selection.drop_lists, setup.views, surveys, past
+        self._lists, self._views, self._surveys, self.past = setup.selection.drop_lists, setup.views, surveys, past
         self.sought = np.unique(np.concatenate([names.pictures for names in self._lists]))  # their digests
         self._names: set[str] = set()  # of the copies whose files are not known
 
@@ -40,12 +40,16 @@ class Takedown:
             is_sought[:, 0] |= [not self._names.isdisjoint(_own_names(line)) for line in lines()]
         return is_sought
 
+    def sought_in(self, lines: list[Line]) -> np.ndarray:
+        """`[line, picture]`: which of these samples' pictures go, as far as is known by now."""
+        is_sought = self._is_sought(pictures_in(lines, self._views), lines.copy)
+        for hits in find_in_lists(self._lists, lines):
+            is_sought[hits.rows, 0] = True
+        return is_sought
+
     def _follow_past(self) -> None:
-        for lines in self._past():
-            pictures = pictures_in(lines, self._views)
-            is_sought = self._is_sought(pictures, lines.copy)
-            for hits in find_in_lists(self._lists, lines):
-                is_sought[hits.rows, 0] = True
+        for lines in self.past():
+            pictures, is_sought = pictures_in(lines, self._views), self.sought_in(lines)
             rows = [row for row in np.flatnonzero(is_sought.any(axis=1)).tolist() if "kept" in lines[row]]
             copies = [lines[row]["kept"] for row in rows]
             self._seek(pictures[is_sought], pictures_in(copies, self._views)[is_sought[rows]])

@@ -15,6 +15,7 @@ from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.finding import patterns
 from wdsprep.sources.names import is_image, spelling
 from wdsprep.sources.packing import packed_units
+from wdsprep.sources.trees.beginnings import ROW_MARK
 from wdsprep.sources.trees.cutting import Cutter
 from wdsprep.sources.trees.labels import LABELS, read_labels, settle_labels
 from wdsprep.text import Decoder
@@ -146,7 +147,8 @@ class Catalog:
         names = [self._names[group.first] for group in self._groups]
         if self._rows:  # a unit begins at a name, so each row needs its own
             names = [
-                f"{x}\x01{number:09d}" if number else x for x, number in zip(names, _earlier_equals(names), strict=True)
+                f"{x}{ROW_MARK}{number:09d}" if number else x
+                for x, number in zip(names, _earlier_equals(names), strict=True)
             ]
         names += [f"{_AFTER_ALL_NAMES}{number:09d}" for number in range(len(self._absent))]
         pieces = Cutter(names, row, self._context).pieces(self._source, self._listing)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from wdsprep.records import Unit
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.packing import Piece, Row, version_of
+from wdsprep.sources.trees.beginnings import in_order, is_nameless
 
 _UNITS_TO_RECOGNISE_BY = 3
 
@@ -22,10 +23,10 @@ class Cutter:
 
     def pieces(self, source: str, listing: Listing) -> list[Piece]:
         known = listing.planned.get(source) or self._planned_under_another_name(listing)
-        planned = sorted((unit for unit in known if unit.span), key=lambda unit: (unit.first, unit.span))
+        planned = in_order(known)
         if not planned:
             return self._new_pieces([range(len(self._names))], 0)
-        starts = [self._start_of(unit) for unit in planned]
+        starts = self._starts(planned)
         if not self._updating:
             starts[0] = 0
         pieces, leftovers = [], [range(starts[0])]
@@ -42,6 +43,15 @@ class Cutter:
             return bisect.bisect_left(self._names, unit.first)
         start, _ = unit.span or (0, 0)  # a plan need not say where it begins
         return min(start, len(self._names))
+
+    def _starts(self, planned: Sequence[Unit]) -> list[int]:
+        """A unit that has no name to begin at begins where the one before it would end."""
+        starts = [self._start_of(unit) for unit in planned]
+        for at, unit in enumerate(planned):
+            if is_nameless(unit):
+                named = (starts[later] for later in range(at, len(planned)) if not is_nameless(planned[later]))
+                starts[at] = at and min(starts[at - 1] + planned[at - 1].estimate, next(named, len(self._names)))
+        return starts
 
     def _is_intact(self, unit: Unit, start: int) -> bool:
         numbers = range(start, min(start + unit.estimate, len(self._names)))
@@ -69,9 +79,11 @@ class Cutter:
         for source, units in listing.planned.items():
             if source in listing.named:
                 continue
-            present = [unit for unit in units if unit.first and self._has(unit.first)]
+            planned = in_order(units)
+            beginnings = zip(planned, self._starts(planned), strict=True)
+            present = [(x, start) for x, start in beginnings if is_nameless(x) or (x.first and self._has(x.first))]
             some = present[:: max(1, len(present) // _UNITS_TO_RECOGNISE_BY)]
-            if any(self._is_intact(unit, self._start_of(unit)) for unit in some):
+            if any(self._is_intact(unit, start) for unit, start in some):
                 return units
         return []
 

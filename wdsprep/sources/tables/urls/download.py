@@ -6,10 +6,12 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from wdsprep.dataset.takedowns import Takedowns
 from wdsprep.errors import Blame, NotDamage, Rejected
 from wdsprep.sources.base import Context, Damage
+from wdsprep.sources.tables.urls.dropping import DROPPED, blank, dropped_rows, takedowns_of
 from wdsprep.sources.tables.urls.outages import check_downloads
 from wdsprep.sources.tables.urls.raw import Download, Picture, pictures_in, read_receipt, still_there
 from wdsprep.sources.tables.urls.reuse import find_pictures, marked
@@ -63,6 +65,14 @@ def _run_img2dataset(links: Sequence[Link], spool: str, tar: str, context: Conte
     return {row: (reason, detail) for row, (reason, detail) in json.loads(process.stdout).items()}
 
 
+def _blank_dropped(tar: Temporary, takedowns: Takedowns) -> list[str]:
+    """A picture that was taken down may come from another URL. Gives its rows."""
+    with open(tar.path, "r+b") as file:
+        rows = dropped_rows(file, takedowns) if takedowns else {}
+        blank(file, rows)
+    return list(rows)
+
+
 def _publish(tar: Temporary, links: Sequence[Link], raw: Folder, name: str) -> dict[str, Picture]:
     with open(tar.path, "rb") as file:
         name += f"-{hashlib.file_digest(file, 'sha256').hexdigest()[:12]}.tar"
@@ -84,10 +94,25 @@ def _commit(done: Download, raw: Folder, name: str, context: Context) -> Downloa
     return done
 
 
-def download(links: Sequence[Link], whole: bool, raw: Folder, name: str, index: str, context: Context) -> Download:
-    """Fetches the rows whose pictures the raw folder lacks. `whole` says that `links` are all the unit's rows."""
+def download(
+    links: Sequence[Link],
+    whole: bool,
+    raw: Folder,
+    name: str,
+    index: str,
+    known: Mapping[str, Picture],
+    context: Context,
+) -> Download:
+    """Fetches the rows whose pictures the raw folder lacks.
+
+    `whole` says that `links` are all the unit's rows, and `known` are pictures that are there, by row.
+    """
     raw.sweep()
+    takedowns = takedowns_of(raw)
+    dropped = {x.row: DROPPED for x in links if takedowns and takedowns.has_row(x.sample.url, x.sample.fields)}
+    links = [link for link in links if link.row not in dropped]
     pictures = find_pictures(links, raw, index, context.spec.download)
+    pictures |= {link.row: known[link.row] for link in links if link.row in known}
     if unfinished := read_receipt(raw, name):
         pictures |= still_there(raw, unfinished.pictures)
     missing = [link for link in links if link.row not in pictures]
@@ -99,11 +124,12 @@ def download(links: Sequence[Link], whole: bool, raw: Folder, name: str, index: 
             is_first = bool(links) and int(links[0].row) == 0
             outage = check_downloads(outcomes, whole, is_first, context) is not None
             if len(failures) < len(missing):
+                dropped |= dict.fromkeys(_blank_dropped(tar, takedowns), DROPPED)
                 pictures |= _publish(tar, missing, raw, name)
     finally:
         spool.discard()
         tar.discard()
-    done = Download(pictures=pictures, failures=failures, outage=outage)
+    done = Download(pictures=pictures, failures=failures | dropped, outage=outage)
     if outage and context.damage is Damage.OVERLOOKED:
         return done
     return _commit(done, raw, name, context)

@@ -1,7 +1,7 @@
 """What the raw folder holds: tars of pictures, and for each unit a receipt that says where its rows' pictures are.
 
-A tar is named after its content and never changes. So the receipt for a new version of a list can point into the tars
-of earlier versions, and two jobs that download one unit need no lock.
+A tar is named after its content, and no picture ever moves in it. So the receipt for a new version of a list can point
+into the tars of earlier versions, and two jobs that download one unit need no lock.
 """
 
 import contextlib
@@ -22,6 +22,7 @@ from wdsprep.storage.liveness import beat
 from wdsprep.storage.streams.readers import ForwardReader
 
 ORIGINAL_SIZE = "wdsprep_original_size"  # in the JSON of an image that was resized
+BLANK = "dropped"  # the suffix of the zeros that stand in the place of a row that was taken down
 
 
 class Picture(NamedTuple):
@@ -58,6 +59,8 @@ def pictures_in(file: BinaryIO, name: str) -> dict[str, Picture]:
         row, _, suffix = entry.name.partition(".")
         data = stream.read_at(entry.offset, entry.size)
         beat()
+        if suffix == BLANK:
+            continue
         if row not in pictures:
             pictures[row] = Picture(name, entry.offset, entry.size, xxhash.xxh3_64_hexdigest(data), None, "")
         elif suffix == "json" and len(data) == entry.size:

@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from wdsprep.dataset import layout
 from wdsprep.sources.spec import DownloadSpec
-from wdsprep.sources.tables.urls.raw import Picture, read_receipt, still_there, url_mark
+from wdsprep.sources.tables.urls.dropping import LISTS
+from wdsprep.sources.tables.urls.raw import Download, Picture, read_receipt, still_there, url_mark
 from wdsprep.sources.tables.urls.rows import Link
 from wdsprep.storage import Folder
 from wdsprep.storage.addresses import fingerprint, names_a_picture
@@ -44,12 +45,19 @@ def receipts_of(raw: Folder, beginnings: Collection[str]) -> list[str]:
     return sorted(x.removesuffix(".json") for x in names if x.endswith(".json") and x.startswith(tuple(beginnings)))
 
 
+def of_any_selection(raw: Folder, name: str) -> Download:
+    """All that is there of one unit, whichever of its rows were wanted."""
+    receipts = [receipt for other in receipts_of(raw, [name]) if (receipt := read_receipt(raw, other))]
+    pictures = {row: x for receipt in receipts for row, x in still_there(raw, receipt.pictures).items()}
+    return Download(pictures=pictures, failures={row: x for each in receipts for row, x in each.failures.items()})
+
+
 def index_other_versions(raw: Folder, series: str, version: str) -> str:
     """Once per job. Returns the name of the index in the raw folder, or "" if they have no downloads."""
     receipts = receipts_of(raw, set(raw.names(_directory(series))) - {version})
     if not receipts:
         return ""
-    name = f"{layout.STATE}/lists/{fingerprint(' '.join(receipts))}.sqlite"
+    name = f"{LISTS}/{fingerprint(' '.join(receipts))}.sqlite"
     build_database(raw, name, _SCHEMA, _index_rows(raw, receipts), _INDEXES)
     return name
 

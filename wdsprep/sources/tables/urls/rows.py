@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 
@@ -12,8 +11,8 @@ import pyarrow
 import pyarrow.parquet
 import xxhash
 
-from wdsprep.dataset import layout
 from wdsprep.dataset.fields import cell
+from wdsprep.dataset.keys import name_of_url
 from wdsprep.records import Sample, Unit
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context
@@ -22,6 +21,7 @@ from wdsprep.sources.confined import LocalFiles
 from wdsprep.sources.packing import pack, unpack
 from wdsprep.sources.references import path_of
 from wdsprep.sources.tables.table import Row, Table, open_parquet, parquet_rows
+from wdsprep.sources.tables.urls.dropping import LISTS, takedowns_of
 from wdsprep.storage import Folder
 from wdsprep.storage.addresses import fingerprint, without_credentials
 from wdsprep.storage.files import File
@@ -47,6 +47,7 @@ class Link:
     row: str  # its number, which names its files in a download
     address: str  # may hold credentials
     sample: Sample  # holds none in its URL and its metadata, and has no image yet
+    is_dropped: bool = False  # so the list's copy has nothing of it
 
 
 @dataclass
@@ -92,14 +93,20 @@ def _survey(rows: Iterator[Row], column: str, keeps_addresses: bool) -> ListSurv
     return ListSurvey(len(counts), repeats, addresses if is_signed else [])
 
 
-def _copying(rows: Iterator[Row], source: File, raw: Folder, name: str) -> Iterator[Row]:
-    """Passes the rows on, and writes them as JSON into a parquet file."""
+def _copying(rows: Iterator[Row], column: str, source: File, raw: Folder, name: str) -> Iterator[Row]:
+    """Passes the rows on, and writes them as JSON into a parquet file. One that was taken down is null there."""
+
+    def as_text(row: Row) -> str:
+        is_dropped = takedowns and takedowns.has_row(_address(row, column), row)
+        return "null" if is_dropped else without_credentials(json.dumps(row))
+
+    takedowns = takedowns_of(raw)
     temporary = raw.temporary()
     try:
         schema = pyarrow.schema([("row", pyarrow.large_string())])
         with pyarrow.parquet.ParquetWriter(temporary.file, schema, compression="zstd") as writer:
             while block := list(itertools.islice(rows, _BLOCK)):
-                writer.write_table(pyarrow.table([[without_credentials(json.dumps(row)) for row in block]], schema))
+                writer.write_table(pyarrow.table([list(map(as_text, block))], schema))
                 yield from block
         source.check_unchanged()
         temporary.sync()
@@ -115,7 +122,7 @@ def survey_list(
 
     The raw folder keeps both for the next run, except a survey that holds credentials.
     """
-    stem = f"{layout.STATE}/lists/{tag}" + (f"-first-{most}" if most else "")
+    stem = f"{LISTS}/{tag}" + (f"-first-{most}" if most else "")
     copy_name, survey_name = f"{stem}.parquet", f"{stem}-{fingerprint(column)}.survey"
     is_text = not table.parquet
     lacks_copy = is_text and not raw.exists(copy_name)
@@ -123,7 +130,7 @@ def survey_list(
         survey = ListSurvey(**json.loads(stored))
     else:
         rows: Iterator[Row] = itertools.islice(table.rows([column] if column in table.columns else None), most)
-        survey = _survey(_copying(rows, source, raw, copy_name) if lacks_copy else rows, column, is_text)
+        survey = _survey(_copying(rows, column, source, raw, copy_name) if lacks_copy else rows, column, is_text)
         source.check_unchanged()
         if not survey.addresses:
             with contextlib.suppress(OSError):  # a raw folder that is only read need not be writable
@@ -131,13 +138,7 @@ def survey_list(
     return File.at(raw.location(copy_name)) if is_text else source, survey
 
 
-def name_of(url: str) -> str:
-    """A row's name stays when others come and go. It begins with the file's name, so that a person can find it."""
-    stem = re.split("[?#]", url)[0].rpartition("/")[2].partition(".")[0]
-    return f"{re.sub('[^A-Za-z0-9_-]', '_', stem[:40])}-{fingerprint(url)}".lstrip("-")
-
-
-def _rows(part: Slice, start: int, stop: int) -> Iterator[Row]:
+def _rows(part: Slice, start: int, stop: int) -> Iterator[Row | None]:
     with part.file.open() as handle:
         for row in parquet_rows(open_parquet(handle), start, stop, None, _BLOCK):
             yield json.loads(row["row"]) if part.is_copy else row
@@ -150,10 +151,14 @@ def read_links(unit: Unit, part: Slice, context: Context) -> list[Link]:
     without_labels, find = context.with_spec(label=None), LocalFiles([], context).find
     links, in_earlier_units = [], dict[str, int]()
     for position, row in enumerate(_rows(part, start, stop)):
-        number, listed = f"{start + position:09d}", _address(row, part.url)
+        number = f"{start + position:09d}"
+        if row is None:
+            links.append(Link(number, "", Sample(key=""), is_dropped=True))
+            continue
+        listed = _address(row, part.url)
         url = without_credentials(listed)
         sample = Sample(
-            key=number if unit.is_keyed_by_place else name_of(url),
+            key=number if unit.is_keyed_by_place else name_of_url(url),
             url=url,
             meta=without_credentials(fields.as_json(row)),
             fields=row,

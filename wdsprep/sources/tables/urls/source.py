@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from wdsprep.dataset.fields import cell
 from wdsprep.dataset.keys import base_name
+from wdsprep.dataset.takedowns import IN_DROP_LIST
 from wdsprep.errors import NotDamage, Rejected, missing_extra
 from wdsprep.records import MAIN, Sample, Skip, Unit, Version
 from wdsprep.sources import fields
@@ -17,7 +18,7 @@ from wdsprep.sources.spec import PACING
 from wdsprep.sources.tables.table import column_origins, read_table
 from wdsprep.sources.tables.urls import reuse
 from wdsprep.sources.tables.urls.download import download, load_download
-from wdsprep.sources.tables.urls.raw import Download, Picture, PictureReader, read_receipt, still_there
+from wdsprep.sources.tables.urls.raw import Download, Picture, PictureReader
 from wdsprep.sources.tables.urls.rows import Link, Slice, read_links, survey_list
 from wdsprep.storage import Folder, open_folder
 from wdsprep.storage.addresses import fingerprint, is_http
@@ -50,11 +51,9 @@ def _tag(name: str, version: Version, encoding: str | None) -> str:
 
 def _what_is_there(raw: Folder, name: str, wanted: list[Link], access: ListAccess, context: Context) -> Download:
     """For a column that is added later. The selection that the rows were downloaded for is no longer known."""
-    pictures = reuse.find_pictures(wanted, raw, access.index, context.spec.download)
-    receipts = [receipt for other in reuse.receipts_of(raw, [name]) if (receipt := read_receipt(raw, other))]
-    failures = {row: failure for receipt in receipts for row, failure in receipt.failures.items()}
-    for receipt in receipts:
-        pictures |= still_there(raw, receipt.pictures)
+    there = reuse.of_any_selection(raw, name)
+    pictures = reuse.find_pictures(wanted, raw, access.index, context.spec.download) | there.pictures
+    failures = there.failures
     if not pictures and any(link.row not in failures for link in wanted):
         raise NotDamage(
             f"its images are no longer in {raw.url}, and a URL may give another image today. Say where the downloads "
@@ -68,16 +67,19 @@ def _ensure_download(unit: Unit, access: ListAccess, links: list[Link], context:
     raw, name = open_folder(context.raw), f"{access.download_name}-{start:09d}-{stop:09d}"
     if done := load_download(raw, name, context):  # a download of all rows serves any selection
         return done
-    wanted = [link for link in links if context.is_wanted(link.sample)]
+    wanted = [link for link in links if not link.is_dropped and context.is_wanted(link.sample)]
     wants_all = len(wanted) == len(links)
     if not context.may_download:
         return _what_is_there(raw, name, wanted, access, context)
+    known, of_all_rows = {}, name
     if not wants_all:
         name += "-" + fingerprint(" ".join(link.row for link in wanted), 8)
         if done := load_download(raw, name, context):
             return done
+        if context.takedowns or any(link.is_dropped for link in links):  # so the same filter now wants other rows
+            known = reuse.of_any_selection(raw, of_all_rows).pictures
     reuse.note_version(raw, access.series, access.download_name)
-    return download(wanted, wants_all, raw, name, access.index, context)
+    return download(wanted, wants_all, raw, name, access.index, known, context)
 
 
 def _with_image(sample: Sample, picture: Picture, data: bytes, label_column: str | None) -> Sample | Skip:
@@ -92,6 +94,8 @@ def _with_image(sample: Sample, picture: Picture, data: bytes, label_column: str
 
 def _without_image(link: Link, done: Download, context: Context) -> Sample | Skip:
     sample = link.sample
+    if link.is_dropped:
+        return Skip("", IN_DROP_LIST)
     if not context.is_wanted(sample):
         return sample  # the pipeline will skip it, and say why
     if link.row not in done.failures and context.may_download:
@@ -149,7 +153,7 @@ class UrlLists(Source[ListAccess]):
         done = _ensure_download(unit, access, links, context)
         with PictureReader(open_folder(context.raw)) as reader:
             for link in links:
-                if picture := done.pictures.get(link.row):
+                if not link.is_dropped and (picture := done.pictures.get(link.row)):
                     yield _with_image(link.sample, picture, reader.read(picture), access.label)
                 else:
                     yield _without_image(link, done, context)
