@@ -83,6 +83,7 @@ INPUTS = {
     "list.parquet": _url_list,
     "captions.parquet": _captions_by_url,
     "latents": _dataset,
+    "takedown.txt": lambda path, site: kit.write(path, f"{URLS[3]}\n"),
     "scripts": lambda path, site: path.symlink_to(kit.ROOT / "scripts"),
     "examples": lambda path, site: path.symlink_to(kit.ROOT / "examples"),
 }

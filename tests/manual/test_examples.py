@@ -19,8 +19,10 @@ import typer
 from manual import pages, props
 from PIL import Image
 
+import wdsprep
 from wdsprep import commands
 from wdsprep.recipe.loading import load_recipe
+from wdsprep.storage import LocalFolder
 
 # Why a command is not run, and what tells such a command.
 NOT_RUN = {
@@ -237,19 +239,36 @@ def test_the_views_page_stores_the_columns_that_it_names(reader):
 
 
 @pytest.mark.slow
-def test_the_remix_page_measures_cleans_encodes_shuffles_and_splits(reader):
+def test_the_remix_page_leads_from_raw_tars_to_a_training_set_and_copies_a_latent_once(reader, monkeypatch):
     detailed = [np.random.default_rng(n).integers(0, 256, (48, 64, 3), np.uint8) for n in range(8)]
     photos = {str(n): Image.fromarray(pixels).resize((640, 480)) for n, pixels in enumerate(detailed)}
     photos |= {"copy": photos["0"].resize((320, 240)), "blurred": kit.picture(0, (640, 480))}
-    for name, photo in photos.items():
-        kit.write_files(Path("photos"), {f"{name}.jpg": kit.saved(photo), f"{name}.txt": f"caption {name}"})
+    for number, names in enumerate([list(photos)[:5], list(photos)[5:]]):
+        members = [[(f"{x}.jpg", kit.saved(photos[x])), (f"{x}.txt", f"caption {x}")] for x in names]
+        kit.write_tar(Path(f"data/{number}.tar"), itertools.chain(*members))
     kit.write(Path("takedown.txt"), "3.jpg\n")
+    written, publish, type_in = [], LocalFolder.publish, reader.type
+
+    def note_file(folder, temporary, name):
+        written[-1][1].append(temporary.path.read_bytes())
+        publish(folder, temporary, name)
+
+    monkeypatch.setattr(LocalFolder, "publish", note_file)
+    monkeypatch.setattr(reader, "type", lambda command: (written.append((command, [])), type_in(command)))
     reader.follow("remix.md")
-    assert {skip["source_key"]: skip["reason"] for skip in kit.skips("cleaned")} == {
-        "copy": "duplicate",
-        "blurred": "filtered",
-    }
+
+    skips = {skip["source_key"]: skip["reason"] for skip in kit.skips("final/train") if skip["key"]}
+    assert skips == {"copy": "duplicate", "blurred": "filtered"}
+    rewritten = 0
+    for side in ("final/train", "final/val"):
+        for sample in wdsprep.Dataset(side):
+            latent = sample["latent"].numpy().tobytes()
+            writes = [command.split()[1] for command, files in written for data in files if latent in data]
+            assert writes in (["add", "add"], ["add", "add", "drop"])  # computed, copied, and beside the listed one
+            assert sample["t5_hidden"].ndim == 2
+            rewritten += "drop" in writes
+    assert rewritten in (1, 5)  # one shard's
     train, val = kit.caption_numbers("final/train"), kit.caption_numbers("final/val")
-    assert (sorted(train + val), len(val)) == (list(range(8)), 2)
+    assert (sorted(train + val), len(val)) == ([0, 1, 2, 4, 5, 6, 7], 1 if rewritten == 1 else 2)
     assert next(iter(reader.names["train"]))["latent"].shape == (2, 4, 32, 32)
-    assert kit.caption_numbers("after-takedown") == [0, 1, 2, 4, 5, 6, 7]
+    assert 3 not in kit.caption_numbers("after-takedown")

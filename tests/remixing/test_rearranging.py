@@ -218,3 +218,26 @@ def test_what_is_left_out_for_publishing_stays_in_no_record_and_no_past(tmp_path
 def test_a_wrong_call_says_how_to_mend_it(web_set, tmp_path, cli, flags, message):
     assert message in cli("remix", web_set, "--out", tmp_path / "out", *flags, status=2).err
     cli("remix", web_set, "--out", tmp_path / "out")  # the failed call has not claimed the folder
+
+
+@pytest.mark.slow
+def test_views_that_were_added_in_another_order_merge_and_tell_pairs_apart(encode, remix, tmp_path):
+    views = {"control": {"file": "source.jpg", "store": "pixels"}, "hi": {"size": 16, "store": "pixels"}}
+    outs = []
+    for number, order in enumerate([["control", "hi"], ["hi", "control"]]):
+        files = {f"{n}.jpg": kit.jpeg(0) for n in range(2)}
+        outs.append(
+            out := encode(
+                source := kit.write_files(tmp_path / f"in{number}", files), {"vae": None, "image.keep": "png"}
+            )
+        )
+        kit.write_files(source, {f"{n}.source.jpg": kit.jpeg(1 + number + n) for n in range(2)})
+        for view in order:
+            wdsprep.add(out, set={f"views.{view}": views[view]}, device="cpu", threads=1, quiet=True)
+    assert list(kit.manifest(outs[0])["columns"]) != list(kit.manifest(outs[1])["columns"])
+    stored = [sample for out in outs for sample in wdsprep.Dataset(out)]
+    wdsprep.prepare(outs, tmp_path / "derived", device="cpu", threads=1, quiet=True)
+    for merged, kept in ((tmp_path / "derived", [0, 1, 2, 3]), (remix(outs, dedup="exact"), [0, 1, 3])):
+        for sample, number in zip(kit.samples(merged), kept, strict=True):
+            for name in ("control.png", "hi.png"):
+                assert (sample[name] == stored[number][name].numpy().transpose(1, 2, 0)).all()

@@ -68,6 +68,7 @@ class AddJob:
         self.console = self._site.console
         self._workspace = Workspace.of(self._folder, self._parent.manifest.digest, self._addition.recipe.digest())
         self._computing = ComputeJob(self._workspace.folder, self._addition.recipe, options)
+        self._computing.site = dataclasses.replace(self._computing.site, home=self._folder)
         self._scratch, self._computed = self._computing.ledger.folder, Result(complete=True)
         self._revising = _AddingPass(self._folder, self._scratch, self._addition)
 

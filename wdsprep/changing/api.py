@@ -1,5 +1,6 @@
 """The Python calls behind `wdsprep add` and `wdsprep drop`."""
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from wdsprep.changing.adding import AddJob
 from wdsprep.changing.additions import Setting
 from wdsprep.changing.dropping import DropColumnsJob
+from wdsprep.changing.takedown.job import TakedownJob
 from wdsprep.dataset.splits import sides_of
 from wdsprep.deriving.recipe import RecipeName
 from wdsprep.errors import UsageError
@@ -64,14 +66,36 @@ def add(
 def drop(
     dataset: Location,
     *,
+    list: Location | Sequence[Location] = (),
     column: str | Sequence[str] = (),
+    trust_names: bool = False,
+    raw: Location | None = None,
     part: tuple[int, int] | None = None,
     dry_run: bool = False,
     quiet: bool = False,
 ) -> Result:
-    """Remove columns from `dataset` in place. The arguments are the flags of the same names."""
-    if not (names := as_names(column)):
+    """Remove samples or columns from `dataset` in place. The arguments are the flags of the same names.
+
+    Raises `UsageError`, and changes nothing, for a list that matches no sample or all of them.
+    """
+    lists, names, part = as_names(list), as_names(column), Options(part=part).part
+    if not (lists or names):
         raise UsageError("say what to drop: samples with --list, or a column with --column")
-    part = Options(part=part).part
-    jobs = {side.name: DropColumnsJob(side.location, names, part, quiet) for side in sides_of(dataset)}
-    return of_all_sides({side: job.dry_run() if dry_run else job.run() for side, job in jobs.items()})
+    if lists and part:
+        raise UsageError(
+            "--part is for --column; one job takes the listed samples out of the few shards that hold them"
+        )
+    if not lists and (trust_names or raw is not None):
+        raise UsageError(f"{'--trust-names' if trust_names else '--raw'} is for samples; name them with --list")
+    jobs = {side.name: DropColumnsJob(side.location, names, part, quiet) for side in sides_of(dataset) if names}
+    if lists:
+        for job in jobs.values():
+            job.check()
+        takedown = TakedownJob(os.fspath(dataset), lists, None if raw is None else os.fspath(raw), trust_names, quiet)
+        result = takedown.dry_run() if dry_run else takedown.run()
+        if not (jobs and (result.complete or dry_run)):
+            return result
+    of_columns = of_all_sides({side: job.dry_run() if dry_run else job.run() for side, job in jobs.items()})
+    if not lists:
+        return of_columns
+    return result if dry_run else dataclasses.replace(of_columns, unmatched=result.unmatched)

@@ -17,14 +17,13 @@ from wdsprep.dataset import empty_caption, layout
 from wdsprep.dataset.columns import main_latent
 from wdsprep.dataset.manifest import Checksummed, Manifest, Runtime
 from wdsprep.dataset.opening import read_manifest
+from wdsprep.dataset.takedowns import IN_DROP_LIST
 from wdsprep.errors import Overtaken, SourceError, UsageError
 from wdsprep.jobs.receipts import Receipt, Sums
 from wdsprep.plan.completion import summarize
 from wdsprep.plan.plan import Plan, save_plan
 from wdsprep.plan.revision import Revision, finish_revision
 from wdsprep.storage.addresses import fingerprint
-
-DROPPED = "in_drop_list"  # the reason under which a sample that was taken out is counted
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ def _amended(receipt: Receipt, revised: Mapping[str, Revised], change: Change, p
     amendments = {
         "recipe": plan.digest,
         "written": receipt.written - dropped,
-        "skipped": dict(Counter(receipt.skipped) + Counter({DROPPED: dropped})),
+        "skipped": dict(Counter(receipt.skipped) + Counter({IN_DROP_LIST: dropped})),
         "notes": dict(+notes),
         "shards": [shard for shard in shards if shard],
         "sums": sums if main_latent(plan.columns) else Sums(),

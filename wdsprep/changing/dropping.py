@@ -58,6 +58,10 @@ class DropColumnsJob:
         gone = [column.name for column in current.plan.columns if column not in change.plan.columns]
         return current, change, first_few(gone)
 
+    def check(self) -> None:
+        """Raises UsageError if these columns cannot be dropped."""
+        self._planned()
+
     def dry_run(self) -> Result:
         current, change, gone = self._planned()
         self.console.say(f"Columns that would be dropped: {gone}. {_describe_work(current.manifest, change.plan)}")

@@ -10,11 +10,13 @@ from wdsprep.run.reporting import summary
 from wdsprep.storage import Folder
 
 
-def as_it_stands(folder: Folder, console: Console, first_line: str) -> Result:
+def as_it_stands(folder: Folder, console: Console, first_line: str = "") -> Result:
     manifest = Reader.open(folder.location("")).manifest
     shards = summary.shards_pattern(folder.url, manifest)
     result = Result(complete=True, samples=manifest.samples, skipped=manifest.skipped, shards=shards)
-    console.say("\n".join([first_line, *summary.describe_dataset(manifest, result, folder.url, {}, 0)]))
+    console.say(
+        "\n".join([*filter(None, [first_line]), *summary.describe_dataset(manifest, result, folder.url, {}, 0)])
+    )
     return result
 
 

@@ -70,8 +70,16 @@ def add(
 
 def drop(
     dataset: Dataset,
+    lists: Annotated[
+        list[str] | None,
+        Option("--list", metavar="FILE", help="KEYs, source keys, URLs or file hashes to take down. Repeatable."),
+    ] = None,
     column: Annotated[
         list[str] | None, Option(metavar="NAME", help="An encoder, a view or a column to remove. Repeatable.")
+    ] = None,
+    trust_names: flags.TrustNames = False,
+    raw: Annotated[
+        str | None, Option(metavar="DIR", help="A raw folder elsewhere, to erase their downloads in.")
     ] = None,
     part: flags.Part = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Say what would go. Change nothing.")] = False,
@@ -80,8 +88,20 @@ def drop(
     """Remove samples or columns from a dataset, in place."""
     from wdsprep.changing import api
 
+    if dry_run and os.environ.get("RANK", "0") != "0":
+        return 0
+
     def run() -> bool:
-        result = api.drop(dataset, column=column or (), part=flags.parse_part(part), dry_run=dry_run, quiet=quiet)
+        result = api.drop(
+            dataset,
+            list=lists or (),
+            column=column or (),
+            trust_names=trust_names,
+            raw=raw,
+            part=flags.parse_part(part),
+            dry_run=dry_run,
+            quiet=quiet,
+        )
         return result.complete or dry_run
 
     return exit_status(run)

@@ -43,6 +43,7 @@ Threads = Annotated[int | None, Option(metavar="N", help="The model's CPU thread
 Form = Annotated[str, Option(metavar="NAME", help="How the models run, such as library or compiled.")]
 Estimate = Annotated[bool, Option("--dry-run", help="Estimate the size and the time. Write nothing.")]
 Wandb = Annotated[str | None, Option(metavar="PROJECT", help="Log the run to Weights & Biases.")]
+TrustNames = Annotated[bool, Option("--trust-names", help="Go by names where no hash proves a picture.")]
 Quiet = Annotated[bool, Option("--quiet", help="Print only warnings and errors.")]
 
 

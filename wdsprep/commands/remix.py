@@ -48,7 +48,7 @@ def remix(
     dedup: Annotated[str | None, Option(metavar="HOW", help="Drop duplicates: exact, near or COLUMN:COSINE.")] = None,
     columns: Annotated[str | None, Option(metavar="A,B", help="Keep only these columns, and what they need.")] = None,
     anonymous: Annotated[bool, Option("--anonymous", help="Leave out paths, URLs and source metadata.")] = False,
-    trust_names: Annotated[bool, Option("--trust-names", help="Go by names where no hash proves a picture.")] = False,
+    trust_names: flags.TrustNames = False,
     part: flags.Part = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Give the counts. Write nothing.")] = False,
     quiet: Annotated[bool, Option("--quiet", help="Print only warnings and errors.")] = False,

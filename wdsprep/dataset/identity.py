@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from wdsprep.dataset.migrations import pictures
+from wdsprep.media.images.likeness import VIEW_MEASURES
 from wdsprep.records import MAIN
 
 IDENTITY_FIELD = "picture"  # of an anonymous record, and of a line of a dataset's past
@@ -60,9 +61,13 @@ def identity_of(record: Mapping[str, Any], measures: Mapping[str, Any]) -> Ident
     return None
 
 
-def view_identities(record: Mapping[str, Any]) -> dict[str, str]:
-    """As text, and empty for a view that the sample lacks. A view of which the record tells nothing is left out."""
-    hashes = record.get(VIEW_HASHES, {})
+def view_identities(record: Mapping[str, Any], measures: Mapping[str, Any]) -> dict[str, str]:
+    """As text, and empty for a view that the sample lacks. A view of which neither member tells is left out.
+
+    `add` leaves the record as it is, so only the measures have the hash of a view that came later.
+    """
+    measured = {view: own["sha256"] for view, own in measures.get(VIEW_MEASURES, {}).items() if own["sha256"]}
+    hashes = measured | record.get(VIEW_HASHES, {})
     return record.get(VIEW_IDENTITIES, {}) | {view: x and str(Identity.of_file(x)) for view, x in hashes.items()}
 
 

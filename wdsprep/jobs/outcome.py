@@ -25,7 +25,7 @@ class Result:
     failures: dict[str, str] = field(default_factory=dict)  # source to error
     shards: str = ""  # a pattern for webdataset; empty until the manifest is written
     sides: dict[str, int] = field(default_factory=dict)  # of a split by `remix`: name to samples
-    unmatched: dict[str, int] = field(default_factory=dict)  # a list of `remix` to its entries that match nothing
+    unmatched: dict[str, int] = field(default_factory=dict)  # a list of samples to its entries that match nothing
 
 
 def of_all_sides(results: Mapping[str, Result]) -> Result:

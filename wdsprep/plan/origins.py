@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from wdsprep.dataset.takedowns import Takedowns
 from wdsprep.records import Unit
 from wdsprep.sources.base import Context
 from wdsprep.sources.spec import SourceSpec
+from wdsprep.sources.trees.beginnings import without_dropped_names
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +46,9 @@ class Origin:
     written: Mapping[int, int]  # by the index of each unit that gave samples: how many at most
     cut_short: Sequence[int]  # the units that a limit or damage ended
     keeps_keys: bool = True  # its samples still have the KEYs that it gave them, as `first_key` if not as their own
+
+    def without_dropped_names(self, takedowns: Takedowns) -> "Origin":
+        return dataclasses.replace(self, units=without_dropped_names(self.units, takedowns)) if takedowns else self
 
     def with_downloads_in(self, raw: str) -> "Origin":
         return dataclasses.replace(self, reading=dataclasses.replace(self.reading, raw=raw))

@@ -216,7 +216,7 @@ def save_plan(folder: Folder, plan: Plan) -> bool:
     """False if another job saved this generation first."""
     if any(is_of_takedowns(entry.name) for entry in plan.past):
         takedowns = Takedowns.in_folder(folder)
-        origins = [dataclasses.replace(x, units=without_dropped_names(x.units, takedowns)) for x in plan.origins]
+        origins = [origin.without_dropped_names(takedowns) for origin in plan.origins]
         plan = dataclasses.replace(plan, units=without_dropped_names(plan.units, takedowns), origins=origins)
     return folder.create(layout.plan_name(plan.generation), json.dumps(plan.as_json()).encode())
 

@@ -9,14 +9,19 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from wdsprep.errors import SourceError
+from wdsprep.dataset.reader import Reader
+from wdsprep.errors import SourceError, UsageError
 from wdsprep.jobs.console import Console
 from wdsprep.jobs.job import check_timeouts, run_job
 from wdsprep.jobs.leader import Leader
-from wdsprep.jobs.outcome import Result, errors_of
+from wdsprep.jobs.ledger import Ledger
+from wdsprep.jobs.outcome import Result, errors_of, of_all_sides
 from wdsprep.jobs.passes import Pass, is_in_part
 from wdsprep.jobs.progress import Progress
 from wdsprep.plan import completion
+from wdsprep.plan.plan import load_plan
+from wdsprep.plan.revision import finish_revision
+from wdsprep.plan.standing import Standing
 from wdsprep.records import Unit
 from wdsprep.remixing.decide import report
 from wdsprep.remixing.decide.deciding import Decider
@@ -24,9 +29,10 @@ from wdsprep.remixing.index import DROPPED, Decision
 from wdsprep.remixing.outputs import Output, check_out, check_same_call
 from wdsprep.remixing.passes import Chore, CopyPass, SurveyPass
 from wdsprep.remixing.request import Request
-from wdsprep.remixing.setup import RemixSetup
+from wdsprep.remixing.setup import RemixSetup, side_folder
 from wdsprep.run.reporting import summary
 from wdsprep.storage import open_folder
+from wdsprep.text import counted
 
 
 def _without_names(decision: Decision) -> Decision:
@@ -56,6 +62,8 @@ class RemixJob:
         with self.console.if_long("Still reading the manifests and the lists"):
             setup = self._setup()
         check_out(self.top, setup)
+        if result := self._if_changed_in_place(setup):
+            return result
 
         decision = setup.workspace.decision()
         if not decision:
@@ -69,6 +77,27 @@ class RemixJob:
         outputs = [Output.begin(self.top, side, setup, decision) for side in setup.sides]
         self._write(leader, setup, decision, outputs)
         return self._finish(leader, setup, decision, outputs)
+
+    def _if_changed_in_place(self, setup: RemixSetup) -> Result | None:
+        """What `add` or `drop` has made of the result stays. The inputs could only undo it."""
+        folders = {side: side_folder(self.top, side) for side in setup.sides}
+        for folder in folders.values():
+            finish_revision(folder)
+        if not any(plan and plan.is_revised for plan in map(load_plan, folders.values())):
+            return None
+        changed, results = f"{self.top.url} has been changed in place since it was remixed", {}
+        for side, folder in folders.items():
+            plan, ledger = load_plan(folder), Ledger(folder)
+            if not (plan and ledger.is_complete() and len(Standing(plan, ledger).sort_out()[0]) == len(plan.units)):
+                raise UsageError(
+                    f"{changed}, so {folder.url} cannot be made whole; restore it, or choose another --out"
+                )
+            manifest = Reader.open(folder.location("")).manifest
+            shards = summary.shards_pattern(folder.url, manifest)
+            results[side] = Result(complete=True, samples=manifest.samples, skipped=manifest.skipped, shards=shards)
+        result = of_all_sides(results)
+        self.console.say(f"Complete: {counted(result.samples, 'sample')}. {changed}, and stays as it is.")
+        return result
 
     def _is_mine(self, unit: Unit) -> bool:
         return is_in_part(unit.index, self.part)

@@ -99,9 +99,9 @@ class RemixSetup:
         if self.splits_by_looks and importlib.util.find_spec("faiss") is None:
             missing = missing_extra("keeping a measured picture's rescaled copies on its side", "faiss-cpu", "dedup")
             raise UsageError(f"{missing}. To go by files alone, add --split-by {MAIN_FILE}")
-        takedowns = past.takedowns([dataset.reader for dataset in self.inputs] if self.merges else [])
-        self.request = dataclasses.replace(request, has_takedowns=bool(takedowns))
-        self.selection = Selector(request, self.workspace.folder, takedowns)
+        self._takedowns = past.takedowns([dataset.reader for dataset in self.inputs] if self.merges else [])
+        self.request = dataclasses.replace(request, has_takedowns=bool(self._takedowns))
+        self.selection = Selector(request, self.workspace.folder, self._takedowns)
         if self.selection.filter.needs_measures:
             _check_measured(self.inputs, "--where", ". For a field of the metadata, write meta.NAME")
 
@@ -162,7 +162,7 @@ class RemixSetup:
     def image_origins(self) -> list[Origin]:
         if self.request.anonymous:
             return []
-        return merged_origins(self.inputs)
+        return [origin.without_dropped_names(self._takedowns) for origin in merged_origins(self.inputs)]
 
     @functools.cached_property
     def digest(self) -> str:

@@ -46,8 +46,8 @@ class Site:
         return dataclasses.replace(self.context, spec=recipe.reading, view_files=recipe.view_files)
 
     def takedowns(self, plan: Plan) -> Takedowns:
-        """A job that reads stored samples meets none that was taken down."""
-        return Takedowns() if plan.is_derived else Takedowns.in_past(self.home, plan.past)
+        """Among stored samples, only a new view can show such a picture. They may be a copy that lacks its past."""
+        return Takedowns.in_folder(self.home) if plan.is_derived else Takedowns.in_past(self.home, plan.past)
 
     @contextlib.contextmanager
     def in_scratch(self, keep_downloads: bool = False) -> Iterator["Site"]:

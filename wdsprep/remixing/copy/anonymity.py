@@ -21,7 +21,7 @@ def anonymous_record(record: dict[str, Any], measures: dict[str, Any], secret: b
     takedown. One that follows from a name could be found by trying names, so it is mixed with the `secret`.
     """
     harmless = {name: value for name, value in record.items() if name in _HARMLESS or name in _BLANKS} | _BLANKS
-    if of_views := view_identities(record):
+    if of_views := view_identities(record, measures):
         harmless[VIEW_IDENTITIES] = of_views
     identity = identity_of(record, measures)
     if identity and not identity.is_proved:

@@ -53,7 +53,7 @@ class Facts:
 
     @functools.cached_property
     def view_identities(self) -> dict[str, str]:
-        return view_identities(self.record)
+        return view_identities(self.record, self.measures)
 
     @functools.cached_property
     def pictures(self) -> Line:

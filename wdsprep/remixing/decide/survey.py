@@ -97,7 +97,7 @@ class _Notes:
         return self._guessed(row, [column for column in shown if column][:1] or self._columns.values())
 
     def _view_digest(self, facts: Facts, row: int, view: str) -> bytes:
-        """Format 1 tells nothing of a view's file. Equal members prove a duplicate, but unequal ones prove nothing."""
+        """Format 1 and `add` store no hash of a view's file. Equal members prove a duplicate, and others nothing."""
         if view in facts.view_identities:
             return Identity.parse(facts.view_identities[view]).digest
         request, guess = self._request, self._guessed(row, (x for x in self._columns.values() if x.view == view))

@@ -98,15 +98,11 @@ def _amend_receipt(raw: Folder, name: str, found: Mapping[str, Spans], takedowns
 
 
 def _blank_in(raw: Folder, name: str, spans: Spans) -> None:
-    temporary = raw.temporary()
-    try:
-        with File.at(raw.location(name)).open() as file:
-            shutil.copyfileobj(file, temporary.file, 2**20)
+    with raw.temporary() as temporary, File.at(raw.location(name)).open() as file:
+        shutil.copyfileobj(file, temporary.file, 2**20)
         blank(temporary.file, spans)
         temporary.sync()
         raw.publish(temporary, name)
-    finally:
-        temporary.discard()
 
 
 def purge_downloads(raw: Folder, takedowns: Takedowns) -> int:

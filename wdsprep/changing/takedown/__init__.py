@@ -1,0 +1,1 @@
+"""`drop --list`. `job.py` has the whole story."""
