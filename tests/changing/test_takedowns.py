@@ -249,6 +249,20 @@ def test_it_follows_the_past_on_all_sides_and_is_handed_on(split, remix_again, d
     assert traces(tmp_path / "merged", 0, 1, 2, 9, *others) == []
 
 
+@pytest.mark.parametrize("anonymous", [False, True])
+def test_it_finds_in_the_indexes_what_a_remix_finds_in_the_shards(album, encode, drop, tmp_path, anonymous):
+    odd = {f"{name(20)}.json": json.dumps({"md5": "ab" * 16} | {f"tag{n}": n for n in range(400)})}
+    other = encode(kit.write_files(tmp_path / "other/in", files([0, 20, 21]) | odd), PIXELS)
+    wdsprep.remix([album, other], merged := tmp_path / "merged", shard_samples=2, anonymous=anonymous, quiet=True)
+    entries = [kit.samples(album)[0]["key"], hashlib.sha256(kit.jpeg(1)).hexdigest(), url(2), "ab" * 16]
+    wdsprep.remix(merged, tmp_path / "copy", drop=kit.write(tmp_path / "list.txt", "\n".join(entries)), quiet=True)
+    untouched = (merged / "shard-000002.tar").rename(tmp_path / "untouched.tar")
+    kit.write(merged / "shard-000002.tar", bytes(untouched.stat().st_size))  # so reading it would fail
+    assert drop(merged, *entries).samples == (9 if anonymous else 7)
+    untouched.replace(merged / "shard-000002.tar")
+    assert kit.captions(merged) == kit.captions(tmp_path / "copy")
+
+
 def test_a_side_is_never_emptied_and_one_side_alone_gets_a_warning(split, drop, cli, tmp_path):
     with pytest.raises(UsageError, match="every sample of val"):
         drop(split, *map(name, numbers_in(split / "val")))

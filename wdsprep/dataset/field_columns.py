@@ -29,7 +29,10 @@ OBJECT = pa.int32()  # of a column of objects. It numbers each sample's list of 
 KEY_LISTS = "#keys"  # after the name of such a column: the column whose first rows have those lists
 EXACT_IN_A_FLOAT = 2**53
 
-_OF_A_RECORD = ("source", "source_key", "url", "sha256", "width", "height", "replaced_caption", "source_captions")
+_OF_A_RECORD = (
+    *("source", "source_key", "url", "sha256", "picture", "first_key"),
+    *("width", "height", "replaced_caption", "source_captions"),
+)
 _OF_MEASURES = ("sha256", "phash", "sharpness", "contrast")
 _MOST_COLUMNS = 300  # for metadata, whose keys may be anything, such as tags
 _MOST_INNER_KEYS = 32

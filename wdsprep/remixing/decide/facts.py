@@ -25,6 +25,7 @@ from wdsprep.remixing.decide.lists import as_text
 from wdsprep.sources.names import spelling
 
 PICTURE = np.dtype("S16")  # the digest of a proved identity, or else empty
+NAMES_IN_METADATA = "url", "sha256", "md5"  # img2dataset keeps a download's hashes there
 
 
 def main_column(columns: Iterable[Column], role: Role) -> Column | None:
@@ -68,16 +69,16 @@ class Facts:
 
     @functools.cached_property
     def line(self) -> Line:
-        """What is told of the sample if it is dropped. img2dataset keeps a download's hashes in the metadata."""
-        record, metadata = self.record, parse_metadata(self.record)
+        """What is told of the sample if it is dropped."""
+        record, (url, *hashes) = self.record, map(parse_metadata(self.record).get, NAMES_IN_METADATA)
         line = {"key": self.key, "source_key": record["source_key"]} | self.pictures
         if "first_key" in record:
             line["first_key"] = record["first_key"]
         names = [
-            record["url"] or metadata.get("url"),
+            record["url"] or url,
             record["source_key"] and "{source}/{source_key}".format(**record),
         ]
-        names += file_sha256(record, self.measures), metadata.get("sha256"), metadata.get("md5")
+        names += file_sha256(record, self.measures), *hashes
         return line | {"names": list(dict.fromkeys(filter(None, map(as_text, names))))}
 
 

@@ -20,6 +20,7 @@ from wdsprep.dataset.past import Line
 from wdsprep.errors import Rejected, UsageError
 from wdsprep.media.images.likeness import likeness_of
 from wdsprep.remixing.decide.facts import PICTURE, Facts, main_column, pictures_in
+from wdsprep.remixing.decide.from_index import indexed_facts
 from wdsprep.remixing.decide.lists import as_text
 from wdsprep.remixing.decide.selection import name_hashes
 from wdsprep.remixing.index import rows_of
@@ -189,13 +190,20 @@ class _Notes:
         return buffer.getvalue()
 
 
+def _facts_of(shard: InputShard, columns: Sequence[Column], setup: RemixSetup) -> Iterator[Facts]:
+    views = setup.views.pictures[1:]
+    if setup.request.in_place and not views:
+        return indexed_facts(shard.reader)
+    members, stored = [column.member for column in columns], shard.reader.scan([column.name for column in columns])
+    return (Facts(key, dict(zip(members, data, strict=True)), views) for key, data in stored)
+
+
 def survey_shard(shard: InputShard, setup: RemixSetup) -> bytes:
     """Raises OSError if the shard is damaged or out of reach."""
     shard = shard.on_its_own()
     notes = _Notes(shard, setup)
     if columns := notes.needed_columns():
-        members, stored = [column.member for column in columns], shard.reader.scan([column.name for column in columns])
-        samples = (Facts(key, dict(zip(members, data, strict=True)), setup.views.pictures[1:]) for key, data in stored)
+        samples = _facts_of(shard, columns, setup)
         while some := list(itertools.islice(samples, _SAMPLES_AT_ONCE)):
             notes.add(some)
     return notes.as_bytes()
