@@ -72,11 +72,16 @@ def test_a_missing_value_meets_no_condition_and_is_close_to_nothing(holed, tmp_p
         assert set(LOST) <= set(kit.caption_numbers(tmp_path / f"y{number}"))
 
 
-def test_new_columns_are_computed_for_such_samples_too(holed, tmp_path):
+@pytest.mark.slow
+def test_a_new_dataset_cuts_missing_crops_again_and_add_leaves_their_samples_without_a_value(holed, tmp_path):
     fields = {"custom.more.use": f"{holed.parent}/plugins.py:score"}
     assert wdsprep.prepare(holed, tmp_path / "x", set=fields, device="cpu", threads=1, quiet=True).complete
     samples = kit.samples(tmp_path / "x")
     assert (having("latent", samples), having("more", samples)) == (WHOLE, list(range(8)))
+    in_place = shutil.copytree(tmp_path / "x", tmp_path / "in-place")
+    without_values(in_place, ["png"], lambda caption: caption in kit.numbered(LOST))
+    wdsprep.add(in_place, set={"custom.last.use": fields["custom.more.use"]}, device="cpu", threads=1, quiet=True)
+    assert having("last", wdsprep.Dataset(in_place)) == WHOLE
 
 
 def test_the_format_webdataset_gives_a_stock_reader_all_columns(holed, tmp_path, cli):

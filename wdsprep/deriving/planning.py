@@ -88,7 +88,9 @@ def _check_same_parents(stored: Plan, fresh: Plan, ledger: Ledger) -> None:
 def _fresh_plan(recipe: Recipe, parents: Sequence[Parent], named: Named) -> Plan:
     """It has no units yet, and only the kept columns."""
     manifest = parents[0].manifest
-    kept = kept_columns(recipe, manifest)
+    kept, missing = kept_columns(recipe, manifest), {name for parent in parents for name in parent.manifest.missing}
+    with_gaps = [x for x in usable_crops(recipe, kept) if x.name in missing]  # so they are cut from the originals again
+    kept = [column for column in kept if column not in with_gaps]
     models = {name: model for name, model in manifest.models.items() if name in {column.encoder for column in kept}}
     classes = merged_classes([parent.manifest for parent in parents])
     names = [parent.name for parent in parents]

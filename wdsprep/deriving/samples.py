@@ -112,9 +112,11 @@ class PreparedShards(Source[ShardAccess]):
             reader = _opened_by(os.getpid(), access.parent)
             describer = Describer(reader.manifest, access.parent.number)
             views = [reader.columns[name].view or MAIN for name in access.crops]
+            needed = [view for view, name in zip(views, access.crops, strict=True) if not reader.columns[name].optional]
             stored = reader.shard(access.shard).scan(describer.names + access.crops)
             for count, (key, members) in enumerate(itertools.islice(stored, access.rows), 1):
                 crops = dict(zip(views, members[len(describer.names) :], strict=True))
-                yield as_sample(describer.describe(key, members), context.spec, count / unit.estimate, crops)
+                if all(crops[view] for view in needed):  # else its picture was gone when that crop was added
+                    yield as_sample(describer.describe(key, members), context.spec, count / unit.estimate, crops)
         except OSError as error:  # a parent is mended with `verify --repair`, and is never given up as damaged
             raise NotDamage(str(error)) from None

@@ -45,7 +45,9 @@ class Setup:
     def work_for(self, plan: Plan) -> Work:
         recall = Recall(self.site.answers, plan)
         context = dataclasses.replace(self.work.context, takedowns=self.site.takedowns(plan))
-        return dataclasses.replace(self.work, columns=plan.columns, classes=plan.class_numbers, recall=recall, context=context)
+        return dataclasses.replace(
+            self.work, columns=plan.columns, classes=plan.class_numbers, recall=recall, context=context
+        )
 
     def save_tuning(self) -> None:
         """One rank on each machine does, since machines may have different devices."""

@@ -23,7 +23,7 @@ from wdsprep.storage.output.names import TEMPORARY
 from wdsprep.storage.output.temporary import remove_unless_held
 
 # Work that no job can go on with, since it began before the takedown.
-_LEFT_OVER = (layout.NEW_COLUMNS, layout.STAGED, layout.FAILURES, OFFSETS)
+_LEFT_OVER = (layout.NEW_COLUMNS, layout.CAPTIONS, layout.STAGED, layout.FAILURES, OFFSETS)
 _URL_LIST = "urls"  # a kind of unit
 _OLD_PLAN = b'{"replaced": "A later plan is in force. This one may have named a sample that was dropped."}'
 
