@@ -14,6 +14,7 @@ from PIL import Image
 
 import wdsprep
 from wdsprep import UsageError
+from wdsprep.changing.takedown import job
 
 PIXELS = {"vae": None, "image.size": 8, "image.keep": "png"}
 ON_THE_CPU = {"device": "cpu", "precision": "fp32", "threads": 1, "quiet": True}
@@ -261,6 +262,44 @@ def test_it_finds_in_the_indexes_what_a_remix_finds_in_the_shards(album, encode,
     assert drop(merged, *entries).samples == (9 if anonymous else 7)
     untouched.replace(merged / "shard-000002.tar")
     assert kit.captions(merged) == kit.captions(tmp_path / "copy")
+
+
+@pytest.mark.slow
+def test_a_dataset_with_new_columns_and_a_copy_without_its_state_work_with_every_command(album, drop, cli, tmp_path):
+    wdsprep.prepare(album, derived := tmp_path / "derived", set={"measure": True}, **ON_THE_CPU)
+    bare = shutil.copytree(album, tmp_path / "bare", ignore=shutil.ignore_patterns(".wdsprep"))
+    for out in (derived, bare):
+        drop(out, *map(name, [0, 1, 2, 4]))  # all of the first shard
+        cli("export", out, "--format", "table", "--out", out.with_suffix(".tables") / "samples.csv")
+        cli("preview", out, "--out", tmp_path / "sheet.png")
+        assert "Skipped as in_drop_list: 4" in cli("inspect", out).out
+        assert "Good: 5 samples" in cli("verify", out).out
+        assert numbers_in(out) == [3, 5, 6, 7, 8]
+        assert traces(out, 0, 1, 2, 4) == traces(out.with_suffix(".tables"), 0, 1, 2, 4) == []
+
+
+def test_of_two_takedowns_at_once_the_later_one_is_told_to_run_again(album, drop, tmp_path, monkeypatch, cli):
+    real = job.take_out
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(job, "take_out", real)
+        drop(album, name(1))
+        return real(*arguments)
+
+    monkeypatch.setattr(job, "take_out", overtaken)
+    listed = kit.write(tmp_path / "later.txt", name(2))
+    assert "another job has changed" in cli("drop", album, "--list", listed, status=1).err
+    assert (numbers_in(album), traces(album, 1)) == ([0, *range(2, 9)], [])
+    cli("drop", album, "--list", listed)
+    assert (numbers_in(album), traces(album, 1, 2)) == ([0, *range(3, 9)], [])
+
+
+@pytest.mark.slow
+def test_under_torchrun_with_a_column(album, tmp_path):
+    listed = kit.write(tmp_path / "takedown.txt", name(1))
+    process = kit.start("drop", album, "--list", listed, "--column", "png", launcher=kit.ranks(2), module="wdsprep")
+    assert kit.finish(process).count("Dropped: 1 sample from 1 shard.") == 1
+    assert (kit.manifest(album)["samples"], "png" in kit.manifest(album)["columns"], traces(album, 1)) == (8, False, [])
 
 
 def test_a_side_is_never_emptied_and_one_side_alone_gets_a_warning(split, drop, cli, tmp_path):

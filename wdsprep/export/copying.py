@@ -37,7 +37,7 @@ def copy_empty_caption(reader: Reader, folder: Path) -> Checksummed | None:
 
 def _write_summary(reader: Reader, manifest: Manifest, folder: Path) -> None:
     changes = {"empty_caption": copy_empty_caption(reader, folder), "format_version": layout.FORMAT_VERSION}
-    manifest = manifest.model_copy(update=changes | {"groups": {}, "past": [], "drops": []})
+    manifest = manifest.model_copy(update=changes | {"groups": {}, "past": []})
     for name, text in (shard_lists(manifest) | {layout.MANIFEST: json.dumps(manifest.as_json(), indent=1)}).items():
         (folder / name).write_text(text)
 
@@ -103,7 +103,7 @@ def rewrite_dataset(
     for number, entry in enumerate(reader.shards):
         shards.append(_rewrite_shard(reader, number, folder, change_record))
         advance(entry.samples)
-    _write_summary(reader, change_manifest(reader.manifest.model_copy(update={"shards": shards})), folder)
+    _write_summary(reader, change_manifest(reader.manifest.model_copy(update={"shards": shards, "drops": []})), folder)
 
 
 def copy_dataset(reader: Reader, folder: Path, advance: Advance) -> None:
