@@ -42,6 +42,7 @@ USUAL_AXES = {
 _STATED_IF_SET = ("encoder", "view", "caption", "mirrors", "range_of")
 ABSENT = ".absent"
 FAULT, INPUTS = "fault", "inputs"  # the subjects of a captioner's notes
+WHOLE_PICTURE = "whole_picture"  # the setting of a column that is made from its views' files, with no crop
 REPEATS = "repeats"  # the field of a sample's record that says how often an epoch shows it, if not once
 
 
@@ -101,6 +102,11 @@ class Column:
     def views(self) -> list[str]:
         """All that it is made from. A text encoder may have seen several."""
         return self.settings.get("views") or ([self.view] if self.view else [])
+
+    @property
+    def is_of_whole_picture(self) -> bool:
+        """Then it stays true however its view is cut or mirrored."""
+        return WHOLE_PICTURE in self.settings
 
     @property
     def empty_of(self) -> str | None:

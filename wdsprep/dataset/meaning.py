@@ -125,7 +125,7 @@ def column_meaning(manifest: Manifest, name: str, combination: Combination) -> M
         entry = _recipe_entry(manifest.recipe, column.encoder)
         meaning |= {field: entry.get(field) or None for field in _UNSTATED_FIELDS}
     meaning |= {**column.settings, **_form(column, combination)}
-    if combination is Combination.MERGE:
+    if combination is Combination.MERGE and not column.is_of_whole_picture:
         for view in column.views:
             meaning |= _cut(manifest.recipe, view)
     return meaning

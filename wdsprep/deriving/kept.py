@@ -20,6 +20,8 @@ NOT_INHERITED = ("source", "join", "filter", "limit", "limits", "shard_bytes")
 
 def _shows_its_crop(column: Column) -> bool:
     """A latent does, and so do patches. A score or a pooled vector stays true of the picture however that is cut."""
+    if column.is_of_whole_picture:
+        return False
     is_a_summary = column.role in (Role.OUTPUT, Role.POOLED) and len(column.shape) < 2
     return bool(column.view) and column.role not in (Role.RECORD, Role.MEASURES) and not is_a_summary
 
@@ -118,6 +120,10 @@ def usable_crops(recipe: Recipe, kept: Sequence[Column]) -> list[Column]:
     views = _views_to_encode(recipe, kept)
     if not any(column.encoder == PROMPT for column in kept):
         views.difference_update(rescaled_for_text(recipe))
+    encoders = {column.encoder for column in kept}
+    for entry in recipe.encoder_entries():
+        if entry.name not in encoders and entry.spec.sees_whole_pictures:
+            views -= entry.seen_views
     return [x for x in kept if x.role is Role.IMAGE and x.member.endswith("png") and x.view in views]
 
 

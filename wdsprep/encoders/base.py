@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from wdsprep.dataset.columns import Column, Role
+from wdsprep.dataset.columns import WHOLE_PICTURE, Column, Role
 from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.encoders.forms import LIBRARY, Form
 from wdsprep.media.images.spec import ImageSpec, View
@@ -87,6 +87,11 @@ class EncoderSpec(Spec):
         return ()
 
     @property
+    def sees_whole_pictures(self) -> bool:
+        """As its `Encoder` says. Then no stored crop can stand in for a view's file."""
+        return False
+
+    @property
     def reads_captions(self) -> bool:
         return not self.reads_pixels
 
@@ -109,6 +114,7 @@ class Encoder(ABC):
     view: View | None = None  # whose pixels it reads; with None, it reads captions
     further_views: Sequence[View] = ()  # it also sees those of these that a sample has
     own_scale: ImageSpec | None = None  # it sees what its views show scaled by this, straight from their files
+    sees_whole_pictures = False  # it sees its views' files with no crop, through `from_whole_picture`
     has_weights = True
     forms: Sequence[Form] = (LIBRARY,)  # the likeliest to be fastest comes first
     takes_form_flag = False  # `--form` speaks of it
@@ -132,6 +138,12 @@ class Encoder(ABC):
         return self
 
     @property
+    def pixels_tensor(self) -> str:
+        """A batch has this tensor if it has the encoder's view. For whole pictures, `prepare` must give it."""
+        assert self.view
+        return f"{self.name}/pixels" if self.sees_whole_pictures else self.view.tensor
+
+    @property
     def captions_tensor(self) -> str:
         """If `prepare` gives the captions under this name, and no pixels are read, equal ones are encoded once."""
         return f"{self.name}/captions{ON_HOST}"
@@ -152,7 +164,9 @@ class Encoder(ABC):
         source: dict[str, Any] = {"caption": 0}
         if self.view:
             source = {"view": self.view.name, "optional": self.view.is_optional}
-        return Column.array(name, role, dtype, shape, encoder=self.name, **source, **more)
+        if self.sees_whole_pictures:
+            more["settings"] = {**more.get("settings", {}), WHOLE_PICTURE: True}
+        return Column.array(name, role, dtype, shape, encoder=self.name, **source | more)
 
     def with_mirrors(self, columns: Sequence[Column]) -> list[Column]:
         """Each column, followed by its mirror image's if the view is flipped."""
@@ -166,6 +180,14 @@ class Encoder(ABC):
     def count_tokens(self, captions: list[str]) -> dict[str, list[TokenCount]]:
         """For each of its tokenizers, by the name of the model that this feeds. It needs no weights."""
         return {}
+
+    def from_whole_picture(self, picture: np.ndarray) -> np.ndarray:
+        """Runs in a worker's decoding threads, and gives what `prepare` finds in `Rows.pictures`.
+
+        `picture` is upright uint8 [H, W, 3], and other encoders see the same array. Shrink it here, or a batch of
+        large photos would wait in memory.
+        """
+        return picture
 
     def prepare(self, rows: Rows) -> Inputs:
         """Runs in a worker."""

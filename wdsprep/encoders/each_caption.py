@@ -14,6 +14,7 @@ from wdsprep.dataset.columns import Column, numbered
 from wdsprep.encoders.base import Encoder, Inputs, Rows
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
 T = TypeVar("T")
@@ -42,6 +43,7 @@ class EachCaption(Encoder):
         self._inner, self._numbers = inner, range(count)
         self.name, self.section, self.view = inner.name, inner.section, inner.view
         self.further_views, self.own_scale, self.has_weights = inner.further_views, inner.own_scale, inner.has_weights
+        self.sees_whole_pictures = inner.sees_whole_pictures
 
     @property
     def of_one_caption(self) -> Encoder:
@@ -58,6 +60,9 @@ class EachCaption(Encoder):
 
     def check_caption(self, caption: str) -> None:
         self._inner.check_caption(caption)
+
+    def from_whole_picture(self, picture: np.ndarray) -> np.ndarray:
+        return self._inner.from_whole_picture(picture)
 
     def prepare(self, rows: Rows) -> Inputs:
         inputs, notes = Inputs(), Counter[str]()

@@ -87,8 +87,9 @@ class Work:
     def used_views(self) -> set[str]:
         """Those whose pixels are encoded or stored."""
         stored = {view.name for view in self.views if view.spec.keep or view.store == "weights"}
-        further = {view.name for x in self.encoders if not x.own_scale for view in x.further_views}
-        return stored | further | {encoder.view.name for encoder in self.encoders if encoder.view}
+        on_crops = [encoder for encoder in self.encoders if not encoder.sees_whole_pictures]
+        further = {view.name for x in on_crops if not x.own_scale for view in x.further_views}
+        return stored | further | {encoder.view.name for encoder in on_crops if encoder.view}
 
     @functools.cached_property
     def multiples(self) -> list[tuple[str, str, int]]:

@@ -25,7 +25,8 @@ def count_captions(reader: Reader) -> int:
 
 def views_in(columns: Sequence[Column]) -> list[str]:
     """The views whose pixels these columns are made of. JSON only describes a view."""
-    return list(dict.fromkeys(column.view for column in columns if column.view and column.dtype != "json"))
+    of_crops = [column for column in columns if column.dtype != "json" and not column.is_of_whole_picture]
+    return list(dict.fromkeys(column.view for column in of_crops if column.view))
 
 
 def _check_draw(reader: Reader, columns: Sequence[Column]) -> None:
@@ -48,7 +49,7 @@ def _check_flip(reader: Reader, columns: Sequence[Column]) -> None:
     mirrored = {column.mirrors for column in reader.columns.values()}
     for column in columns:
         needs_a_mirror = column.view and column.encoder and column.role is not Role.MASK and not column.mirrors
-        if needs_a_mirror and column.name not in mirrored:
+        if needs_a_mirror and not column.is_of_whole_picture and column.name not in mirrored:
             raise UsageError(f"flip=True needs the mirror image of {column.name}, and {url} has none")
 
 

@@ -52,13 +52,17 @@ def _cut_views(work: Work, item: Selected) -> _Pictures:
         if view.store == "weights":
             pixels[view.name] = cut_mask(_mask(cut), cut.crop, spec)
             continue
-        image = decoded(cut, spec, least_share(cut.crop, spec))
+        seeing = [encoder for encoder in work.encoders if view in encoder.views]
+        is_only_seen_whole = view.name not in work.used_views and any(x.sees_whole_pictures for x in seeing)
+        image = decoded(cut, spec, 1.0 if is_only_seen_whole else least_share(cut.crop, spec))
         if view.name in work.measured_views:
             thumbnails[view.name] = take_thumbnail(cut.data, image, item.naming.sha256 if cut.image == MAIN else "")
         if view.name in work.used_views:
             pixels[view.name] = cut_pixels(image, cut.crop, spec, work.exact_resize)
-        for encoder in work.encoders:
-            if (scale := encoder.own_scale) and view in encoder.views:
+        for encoder in seeing:
+            if encoder.sees_whole_pictures:
+                pixels[pixels_name(view.name, encoder)] = encoder.from_whole_picture(decoded(cut, spec, 1.0).region())
+            elif scale := encoder.own_scale:
                 own = cut_pixels(decoded(cut, spec, 1.0), rescaled(cut.crop, scale), scale)
                 pixels[pixels_name(view.name, encoder)] = own
     return _Pictures(pixels, thumbnails)

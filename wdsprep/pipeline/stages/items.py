@@ -85,7 +85,7 @@ class Group:
 
 def pixels_name(view: str, encoder: Encoder) -> str:
     """Where a group's `pixels` has what this encoder sees of a view."""
-    return f"{view} for {encoder.name}" if encoder.own_scale else view
+    return f"{view} for {encoder.name}" if encoder.own_scale or encoder.sees_whole_pictures else view
 
 
 @dataclass(slots=True)

@@ -100,7 +100,7 @@ def _gaps(group: Group, work: Work) -> Counter[str]:
 
 def _rows_for(encoder: Encoder, group: Group, unit: Unit, work: Work) -> Rows:
     size, images = group.samples[0].sizes[0], list[np.ndarray]()
-    if encoder.view:
+    if encoder.view and not encoder.sees_whole_pictures:
         size, images = group.samples[0].cuts[encoder.view.name].crop.size, group.pixels[encoder.view.name]
     captions = [[item.sample.caption(n) for item in group.samples] for n in range(work.recipe.source.caption_count)]
     present = [view.name for view in encoder.views if view.name in group.samples[0].cuts]
@@ -127,7 +127,7 @@ def _batch(group: Group, unit: Unit, work: Work) -> Batch:
     for encoder in work.encoders:
         if encoder.view and encoder.view.name in absent:
             continue
-        if encoder.view and encoder.view.tensor not in tensors:
+        if encoder.view and not encoder.sees_whole_pictures and encoder.view.tensor not in tensors:
             tensors[encoder.view.tensor] = np.stack(group.pixels[encoder.view.name])
         inputs = encoder.prepare(_rows_for(encoder, group, unit, work))
         tensors |= inputs.tensors

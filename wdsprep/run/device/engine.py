@@ -140,7 +140,7 @@ class Engine:
         inputs, turns = self._upload(batch.tensors), list[_Turn]()
         memories = self._memories.get(batch.unit, defaultdict(CaptionMemory))
         for runner in self.runners:
-            if runner.encoder.view and runner.encoder.view.tensor not in inputs:  # absent, or the empty caption
+            if runner.encoder.view and runner.encoder.pixels_tensor not in inputs:  # absent, or the empty caption
                 continue
             turns += self._turns(runner, batch, inputs, memories[runner.encoder.name])
         done = None

@@ -83,7 +83,7 @@ class Model:
 
     def _most_per_call(self, tensors: Tensors) -> int:
         if self.encoder.view and self.encoder.convolutional and not self.hardware.kind.needs_large_batches:
-            *_, height, width, _ = tensors[self.encoder.view.tensor].shape
+            *_, height, width, _ = tensors[self.encoder.pixels_tensor].shape
             return min(self.call_size, self.hardware.images_per_call(height * width))
         return self.call_size
 

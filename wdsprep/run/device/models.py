@@ -28,7 +28,10 @@ def _made_up_probe(encoders: Sequence[Encoder]) -> Probe:
         if encoder.view:
             size = next(iter(encoder.view.spec.sizes), size)
             images = [np.array(coarse.resize(size, Image.Resampling.BICUBIC))]
-            tensors[encoder.view.tensor] = np.stack(images)
+            if encoder.sees_whole_pictures:
+                images = list(map(encoder.from_whole_picture, images))
+            else:
+                tensors[encoder.view.tensor] = np.stack(images)
         pictures = {view.name: images for view in encoder.views}
         rows = Rows(size, ["Soft patches of colour."], [(0, 0, 0)], images, ["a made-up sample"], pictures=pictures)
         tensors |= encoder.prepare(rows).tensors
@@ -37,7 +40,7 @@ def _made_up_probe(encoders: Sequence[Encoder]) -> Probe:
 
 def _with_every_view(probe: Probe, encoders: Sequence[Encoder]) -> Probe:
     """The first samples may lack an optional view, whose model must be checked all the same."""
-    lacking = [encoder for encoder in encoders if encoder.view and encoder.view.tensor not in probe]
+    lacking = [encoder for encoder in encoders if encoder.view and encoder.pixels_tensor not in probe]
     count = len(next(iter(probe.values()), [0]))
     return {**{name: np.repeat(x, count, 0) for name, x in _made_up_probe(lacking).items()}, **probe}
 
