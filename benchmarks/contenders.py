@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 Epoch = Callable[[], Iterable[Mapping[str, Any]]]
@@ -28,6 +29,7 @@ class Job:
     batch_size: int
     members: dict[str, str]  # by column
     samples: int
+    trimmed: dict[str, dict[str, Any]]  # the manifest's entries of the columns that are stored without padding
 
     @property
     def shards(self) -> list[str]:
@@ -59,15 +61,38 @@ def open_webdataset(job: Job) -> Epoch:
     return lambda: (dict(zip(job.members, batch, strict=True)) for batch in loader)
 
 
+def _collate_trimmed(job: Job, samples: list[dict[str, Any]]) -> dict[str, Any]:
+    """What a careful user would write. Each caption goes straight to its place, unpacked by wdsprep's own code."""
+    from wdsprep.dataset.codecs.states import unpack
+    from wdsprep.dataset.columns import Column
+
+    batch: dict[str, Any] = {}
+    for name, entry in job.trimmed.items():
+        column, rows = Column.from_json(entry), [sample.pop(name) for sample in samples]
+        padded = np.zeros((len(rows), entry["max_length"], entry["shape"][-1]), np.float16)
+        for own, row in zip(padded, rows, strict=True):
+            if column.dtype == "int8":
+                unpack(column, row, own[: len(row)])
+            else:
+                own[: len(row)] = row
+        lengths = torch.tensor([len(row) for row in rows])
+        batch |= {name: torch.from_numpy(padded), "mask": torch.arange(entry["max_length"]) < lengths[:, None]}
+    return batch | torch.utils.data.default_collate(samples)
+
+
 def open_litdata(job: Job) -> Epoch:
-    """Its own chunks, and not MDS. They hold NumPy arrays, which it reads many times as fast as tensors."""
+    """Its own chunks, and not MDS. They hold NumPy arrays, which it reads many times as fast as tensors.
+
+    The arrays are the very ones that wdsprep stores, so they are trimmed or in int8 if those are.
+    """
     import litdata
 
     folder = f"{job.tars}-litdata"
     write = functools.partial(_samples, job)
     litdata.optimize(write, job.shards, folder, chunk_bytes="64MB", num_workers=1, verbose=False)
     dataset = litdata.StreamingDataset(folder, shuffle=True, drop_last=True)
-    loader = litdata.StreamingDataLoader(dataset, batch_size=job.batch_size)
+    collate = functools.partial(_collate_trimmed, job) if job.trimmed else None
+    loader = litdata.StreamingDataLoader(dataset, batch_size=job.batch_size, collate_fn=collate)
     return lambda: loader
 
 
@@ -146,7 +171,8 @@ def _cpu_seconds(epoch: Epoch, job: Job) -> float:
 def main(name: str, tars: str, batch_size: str, *columns: str) -> None:
     manifest = json.loads(Path(tars, "manifest.json").read_text())
     members = {column: manifest["columns"][column]["member"] for column in columns}
-    job = Job(Path(tars), int(batch_size), members, manifest["samples"])
+    trimmed = {name: entry for name, entry in manifest["columns"].items() if entry.get("padding") == "trim"}
+    job = Job(Path(tars), int(batch_size), members, manifest["samples"], trimmed)
     torch.set_num_threads(1)
     with contextlib.suppress(AttributeError):  # only Linux can
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})

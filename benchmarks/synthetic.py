@@ -1,12 +1,16 @@
 """Datasets of any size, written by wdsprep's own writer from made-up arrays."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from wdsprep.dataset.codecs.members import encode_image
+from wdsprep.dataset.codecs.padding import is_trimmed
+from wdsprep.dataset.codecs.state_types import is_in_blocks
+from wdsprep.dataset.codecs.states import to_blocks
 from wdsprep.dataset.columns import CAPTION, LABEL, RECORD, Column
 from wdsprep.dataset.manifest import Runtime
 from wdsprep.encoders.base import Arrays
@@ -34,9 +38,19 @@ def make_plan(units: int, arrays: list[Column], recipe: Recipe, labels: bool = F
     return Plan(recipe, {}, columns, [], [Unit("tar", f"{n:05d}.tar", index=n) for n in range(units)])
 
 
+def _made_up(column: Column, count: int, random: np.random.Generator) -> Sequence[np.ndarray] | np.ndarray:
+    """As it is stored. A trimmed caption has any length from an eighth of its `max_length` on."""
+    shape = [side or column.settings["max_length"] for side in column.shape]
+    values = random.standard_normal((count, *shape), np.float32)
+    stored = to_blocks(torch.from_numpy(values)).numpy() if is_in_blocks(column) else values.astype(column.dtype)
+    if not is_trimmed(column):
+        return stored
+    return [row[: random.integers(len(row) // 8, len(row) + 1)] for row in stored]
+
+
 def batches(plan: Plan, unit: int, samples: int, size: int = 32) -> Iterator[tuple[Batch, Arrays]]:
     random = np.random.default_rng(unit)
-    arrays = {c.name: random.normal(size=(size, *c.shape)).astype(c.dtype) for c in plan.columns if c.shape}  # type: ignore[arg-type]
+    arrays = {column.name: _made_up(column, min(size, samples), random) for column in plan.columns if column.shape}
     for start in range(0, samples, size):
         keys = [f"{unit:012x}{position:012x}" for position in range(start, min(start + size, samples))]
         members = {member: [data] * len(keys) for member, data in _PLAIN.items()}

@@ -63,6 +63,8 @@ def assert_same(found, expected):
         for name, value in ours.items():
             if not isinstance(value, np.ndarray):
                 assert theirs[name] == value, name
+            elif getattr(theirs[name], "dtype", None) == torch.bfloat16:
+                np.testing.assert_array_equal(theirs[name].float().numpy(), value, name, strict=True)
             else:
                 np.testing.assert_array_equal(np.asarray(theirs[name]), value, name, strict=True)
 
@@ -242,6 +244,15 @@ READERS = {"npz": _read_npz, "pt": _read_pt, "npy": _read_npy, "hdf5": _read_hdf
 READERS |= {"features": _read_features, "edm2": _read_edm2, "repa": _read_repa}
 
 
+def _at_full_length(name, value, case):
+    """The scripts' files hold trimmed text with its padding."""
+    if name not in ("t_tokens", "t_hidden"):
+        return value
+    column = kit.manifest(case.folder / next(iter(case.samples)))["columns"][name]
+    sides = [(0, column["max_length"] - len(value)), (0, 0)][: value.ndim]
+    return np.pad(value, sides, constant_values=column["pad_id"] if name == "t_tokens" else 0)
+
+
 def test_the_formats_of_older_scripts(case, cli, tmp_path):
     for format, read in READERS.items():
         command = "export", case.location, "--format", format, "--out", tmp_path / format
@@ -254,10 +265,10 @@ def test_the_formats_of_older_scripts(case, cli, tmp_path):
         assert ("all captions but the first" in said) == ("caption_1.txt" in names)
         for side, samples in case.samples.items():
             for name, values in read(tmp_path / format / side).items():
-                expected = np.array([kinds.decoded(sample)[name] for sample in samples])
+                expected = np.array([_at_full_length(name, kinds.decoded(sample)[name], case) for sample in samples])
                 if name == "latent" and format == "hdf5":  # its readers scale for themselves
                     expected = expected / np.float32(0.18215)
-                if name == "latent":
+                if name in ("latent", "t_hidden", "t_pooled"):
                     expected = expected.astype(np.float16)
                 np.testing.assert_array_equal(values, expected, f"{format}: {name}")
 

@@ -167,7 +167,7 @@ def test_taking_exactly_an_epoch_leaves_no_empty_one(rich):
     for _ in range(3):
         same(list(itertools.islice(loader, len(loader))), list(reference))
     assert loader.columns == wdsprep.Dataset(rich).columns
-    assert set(loader.empty_caption()) == {"t_tokens", "t_hidden"}
+    assert set(loader.empty_caption()) == {"t_tokens", "t_hidden", "t_mask"}
 
 
 def test_the_indexes_of_a_window_are_read_once_however_large(plain, served, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from unittest import mock
 import kit
 import models
 import numpy as np
+import torch
 from grouped import move_into_group
 
 import wdsprep
@@ -38,7 +39,10 @@ KINDS = {
     "masks": Kind("masks", ("edm2",)),
     "several captions": Kind("captions", TEXT_FORMATS),
     "uint8": Kind("uint8", ("pt",)),
-    "trimmed text": Kind("trimmed", ("pt",)),
+    "trimmed text": Kind("trimmed", ("npz", "pt")),
+    "int8 states": Kind("int8", (*TEXT_FORMATS, "features")),
+    "bfloat16 states": Kind("bfloat16", (*TEXT_FORMATS, "features")),
+    "scores": Kind("scores", ("pt",)),
     "groups": Kind("groups", TEXT_FORMATS),
     "merged": Kind("merged", TEXT_FORMATS),
     "split": Kind("split", TEXT_FORMATS),
@@ -146,6 +150,25 @@ class Maker:
         text = {"model": str(model), "max_length": 24, "padding": "trim", "outputs": ["tokens", "hidden"]}
         self._encode(out, {"text.t": text})
 
+    def _packed(self, out, store):
+        text = {"text.t.store": store, "text.t.padding": "trim", "source.captions": ["caption", "long"]}
+        vision = models.encoder_fields("dino", self.root / "dino") | {"vision.v.store": store, "image.flip": True}
+        self._encode(out, self._text | text | vision)
+
+    def _int8(self, out):
+        self._packed(out, "int8")
+
+    def _bfloat16(self, out):
+        self._packed(out, "bfloat16")
+
+    def _scores(self, out):
+        nsfw = {"model": str(models.classifier(self.root / "classifier")), "label": "nsfw"}
+        fit, views = (
+            str(models.siglip_with_processor(self.root / "siglip")),
+            {"r": {"file": "rare.png", "optional": True}},
+        )
+        self._encode(out, {"views": views, "scorers": {"nsfw": nsfw, "r_nsfw": nsfw | {"view": "r"}, "fit": fit}})
+
     def _groups(self, out):
         self._plain(out)
         move_into_group(out, "text", ["t_hidden", "t_pooled", "txt"])
@@ -179,12 +202,21 @@ def stored(folder):
     return samples
 
 
+def from_blocks(stored, width):
+    return stored[..., :width] * stored[..., width:].copy().view("<f2").repeat(32, -1)[..., :width]
+
+
 def decoded(sample):
-    """As the manual says: uint8 latents are scaled by their ranges, and images have their channels first."""
+    """As the manual says: uint8 latents are scaled by their ranges, states are unpacked, and channels come first."""
     values = {name: x.transpose(2, 0, 1) if name.endswith(("png", "jpg")) else x for name, x in sample.items()}
     for name in [name for name in sample if name.endswith("_range")]:
         low, high = values.pop(name).T[..., None, None]
         codes = name.removesuffix("_range")
         fraction = values[codes] / np.float32(255)
         values[codes] = low * (1 - fraction) + high * fraction
+    for name, value in sample.items():
+        if getattr(value, "dtype", None) == np.int8:
+            values[name] = from_blocks(value, value.shape[-1] - 2 * -(-value.shape[-1] // 34))
+        elif getattr(value, "dtype", None) == np.uint16:
+            values[name] = torch.from_numpy(value).view(torch.bfloat16).float().numpy()
     return values

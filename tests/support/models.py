@@ -1,5 +1,6 @@
 """Small random-weight models of the real classes, saved as their libraries save them."""
 
+import copy
 import functools
 import json
 
@@ -121,6 +122,34 @@ def decoder(kind):
     return shaken(getattr(tf, f"{kind}Model")(getattr(tf, f"{kind}Config")(**config, **window)))
 
 
+def classifier(path, labels=("normal", "nsfw"), **config):
+    torch.manual_seed(0)
+    settings = tf.ViTConfig(**TINY, image_size=32, patch_size=8, id2label=dict(enumerate(labels)), **config)
+    return save(path, shaken(tf.ViTForImageClassification(settings)), tf.ViTImageProcessor(size=32))
+
+
+def timm_classifier(path):
+    import timm
+
+    torch.manual_seed(0)
+    model = shaken(timm.create_model("test_resnet", num_classes=2))
+    timm.models.save_for_hf(model, path, {"label_names": ["clean", "watermark"]}, safe_serialization=True)
+    return model
+
+
+def clip_with_processor(path):
+    return save(path, whole_clip(), clip_tokenizer(), tf.CLIPImageProcessor(size=28, crop_size=28))
+
+
+def siglip_with_processor(path):
+    torch.manual_seed(0)
+    config = tf.SiglipConfig(text_config=TINY | {"vocab_size": 48}, vision_config=TINY | {"image_size": 32})
+    tokenizer = copy.deepcopy(t5_tokenizer())
+    tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names = ["input_ids"]  # as the real one's
+    processor = tf.SiglipImageProcessor(size={"height": 32, "width": 32})
+    return save(path, shaken(tf.SiglipModel(config)), tokenizer, processor)
+
+
 def _timm_vit(path):
     import timm
 
@@ -218,6 +247,12 @@ EVERY_KIND = {
     "plug-in vae": ("vae", _plugin("Vae")),
     "timm": ("vision.v", _timm_vit),
     "open_clip": ("vision.v", _open_clip),
+    "int8 states": _text(t5, store="int8"),
+    "bfloat16 states": _text(t5, store="bfloat16"),
+    "classifier": ("scorers.nsfw", lambda path: str(classifier(path))),
+    "clip fit": ("scorers.fit", lambda path: str(clip_with_processor(path))),
+    "siglip fit": ("scorers.fit", lambda path: str(siglip_with_processor(path))),
+    "open_clip fit": ("scorers.fit", _open_clip),
 }
 
 

@@ -14,6 +14,7 @@ from wdsprep.audit.state import State
 from wdsprep.dataset import layout
 from wdsprep.dataset.codecs.arrays import as_members
 from wdsprep.dataset.codecs.members import decode_sample
+from wdsprep.dataset.codecs.states import unpack
 from wdsprep.dataset.columns import RECORD, Column, Role, numbered
 from wdsprep.dataset.migrations.runs import known_faults
 from wdsprep.dataset.reader import Place
@@ -46,7 +47,7 @@ def _difference(
         stored, fresh = stored["sha256"], fresh["sha256"]
     if column.role is Role.IMAGE:  # two machines may round a pixel differently
         stored, fresh = stored.astype(np.float32), fresh.astype(np.float32)
-    has_same_shape = isinstance(fresh, np.ndarray) and fresh.shape == stored.shape
+    has_same_shape = isinstance(fresh, np.ndarray | np.generic) and fresh.shape == stored.shape
     if has_same_shape and (fresh.dtype.kind == "f" or column.role is Role.OUTPUT):
         error = float(column_distances(column, torch.tensor(stored)[None], torch.tensor(fresh)[None], left_out))
         return error, None if error <= _TOLERANCE else f"{name} is {error:.0%} away from its source's"
@@ -56,10 +57,11 @@ def _difference(
 
 
 def _has_wrong_empty_caption(state: State, setup: Setup) -> bool:
-    inputs, stored = unconditional_inputs(setup), state.reader.empty_caption()
+    inputs, stored = unconditional_inputs(setup), state.reader.decoded_empty_caption()
     left_out = _arbitrary_tokens(setup, inputs.tensors)
     for name, fresh in encode_unconditional(setup, inputs).items():
-        if _difference(name, state.manifest.columns[name], stored[name], fresh, left_out.get(name))[1]:
+        column = state.manifest.columns[name]
+        if _difference(name, column, stored[name], unpack(column, fresh), left_out.get(name))[1]:
             return True
     return False
 

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from wdsprep.dataset.codecs.arrays import from_npy
 from wdsprep.dataset.codecs.members import decode_column
+from wdsprep.dataset.codecs.state_types import stored_dtype, stored_shape
+from wdsprep.dataset.codecs.states import is_finite
 from wdsprep.dataset.columns import RECORD, Column, Role, sized_columns
 from wdsprep.dataset.counting import count_missing
 from wdsprep.dataset.files import DamagedFile
@@ -29,7 +29,7 @@ class Verdict:
 
 def _expected_shape(column: Column, sizes: Mapping[str | None, Size]) -> list[int | None]:
     """The sides of a latent, and of the weights on one, follow from the size of its own view."""
-    shape = dict(zip(column.axes, column.shape, strict=True))
+    shape = dict(zip(column.axes, stored_shape(column), strict=True))
     if column.role in (Role.LATENT, Role.WEIGHTS) and column.view in sizes:
         shape["width"], shape["height"] = (side // column.settings["stride"] for side in sizes[column.view])
     return list(shape.values())
@@ -44,11 +44,11 @@ def _check_member(key: str, column: Column, member: bytes, sizes: Mapping[str | 
     if not column.is_array:
         decode_column(column.dtype, [member])
         return
-    array, shape = from_npy(member), _expected_shape(column, sizes)
+    array, dtype, shape = from_npy(member), stored_dtype(column), _expected_shape(column, sizes)
     fits = len(shape) == array.ndim and all(x in (None, side) for x, side in zip(shape, array.shape, strict=True))
-    if array.dtype != column.dtype or not fits:
-        raise ValueError(f"{key}.{column.member} is {array.dtype} {list(array.shape)}, not {column.dtype} {shape}")
-    if not np.isfinite(array).all():
+    if array.dtype != dtype or not fits:
+        raise ValueError(f"{key}.{column.member} is {array.dtype} {list(array.shape)}, not {dtype} {shape}")
+    if not is_finite(column, array):
         raise ValueError(f"{key}.{column.member} is not finite")
 
 

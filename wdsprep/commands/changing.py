@@ -20,6 +20,7 @@ def add(
     vae: flags.Vae = None,
     text: flags.Text = None,
     vision: flags.Vision = None,
+    scorer: flags.Scorer = None,
     captioner: flags.Captioner = None,
     caption_col: flags.CaptionColumn = None,
     join: Annotated[str | None, Option(metavar="TABLE", help="A table with new captions or fields.")] = None,
@@ -44,7 +45,7 @@ def add(
     from wdsprep.jobs.outcome import of_all_sides
     from wdsprep.run.options import Options
 
-    short = flags.model_fields(model, size, vae, text=text, vision=vision, captioners=captioner)
+    short = flags.model_fields(model, size, vae, text=text, vision=vision, scorers=scorer, captioners=captioner)
     short |= {"source.caption": caption_col, "join.table": join, "join.on": join_on, "join.caption": join_caption}
     options = Options(
         device=device,

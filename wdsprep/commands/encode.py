@@ -21,6 +21,7 @@ def encode(
     vae: flags.Vae = None,
     text: flags.Text = None,
     vision: flags.Vision = None,
+    scorer: flags.Scorer = None,
     captioner: flags.Captioner = None,
     kind: Annotated[str | None, Option(metavar="NAME", help="Such as tar, folder, parquet or urls.")] = None,
     url_col: flags.UrlColumn = None,
@@ -53,7 +54,7 @@ def encode(
     from wdsprep.run.options import Options
 
     short: dict[str, Any] = {
-        **flags.model_fields(model, size, vae, text=text, vision=vision, captioners=captioner),
+        **flags.model_fields(model, size, vae, text=text, vision=vision, scorers=scorer, captioners=captioner),
         "source.kind": kind,
         "source.url": url_col,
         "source.caption": caption_col,

@@ -30,6 +30,7 @@ Size = Annotated[str | None, Option(metavar="N|WxH", help="The output size in pi
 Vae = Annotated[str | None, Option(metavar="MODEL|none", help="A Hub name, a folder or a file.")]
 Text = Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A text encoder. Repeatable.")]
 Vision = Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A vision encoder. Repeatable.")]
+Scorer = Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A model that gives a score. Repeatable.")]
 Captioner = Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A model that writes captions. Repeatable.")]
 JoinOn = Annotated[str | None, Option(metavar="FIELD", help="url (default), key or a metadata field.")]
 JoinCaption = Annotated[str | None, Option(metavar="COL[,COL]", help="The first not empty is the caption.")]
@@ -56,12 +57,11 @@ def parse_part(text: str | None) -> tuple[int, int] | None:
 
 
 def _named_models(section: str, entries: list[str] | None) -> dict[str, str]:
-    paths = {}
+    paths, flag = {}, f"--{section.removesuffix('s')}"
     for entry in entries or ():
         name, equals, model = entry.partition("=")
         if not (equals and model):
-            flag = section.removesuffix("s")
-            raise UsageError(f"--{flag} {entry}: write it as NAME=MODEL; NAME becomes part of the members' names")
+            raise UsageError(f"{flag} {entry}: write it as NAME=MODEL; NAME becomes part of the members' names")
         if model == "none":
             paths[f"{section}.{name}"] = model
         else:

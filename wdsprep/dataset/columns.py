@@ -18,6 +18,7 @@ class Role(enum.StrEnum):
     POOLED = "pooled"
     PATCHES = "patches"
     OUTPUT = "output"  # of a plug-in
+    SCORE = "score"  # one number, from a scorer
     WEIGHTS = "weights"  # of the loss, for each cell of a latent
     IMAGE = "image"
     CAPTION = "caption"

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from wdsprep.dataset.codecs.state_types import is_packed, unpacked_dtype
 from wdsprep.dataset.columns import Column, Role, with_role
 from wdsprep.dataset.manifest import Manifest, ModelRecord
 from wdsprep.errors import UsageError
@@ -70,7 +71,7 @@ def model_meaning(record: ModelRecord) -> Meaning:
 
 def _recipe_entry(recipe: Mapping[str, Any], encoder: str) -> Mapping[str, Any]:
     """The part of a recipe that configures an encoder."""
-    for section in ("text", "vision", "custom"):
+    for section in ("text", "vision", "custom", "scorers"):
         if encoder in recipe.get(section, {}):
             return recipe[section][encoder]
     if encoder == "prompt":  # its record has the options, with the pipeline's defaults filled in
@@ -101,7 +102,9 @@ def _cut(recipe: Mapping[str, Any], view: str) -> Meaning:
 
 
 def batch_dtype(column: Column) -> str:
-    """The type in which readers give the column."""
+    """The NumPy type in which readers give the column."""
+    if is_packed(column):
+        return unpacked_dtype(column)
     if column.role is Role.LATENT and column.dtype == "uint8":
         return "float32"
     return column.dtype

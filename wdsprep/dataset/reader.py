@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from wdsprep.dataset import empty_caption, layout
-from wdsprep.dataset.codecs.members import decode_sample, with_ranges
+from wdsprep.dataset.codecs.arrays import to_npy
+from wdsprep.dataset.codecs.members import decode_columns, decode_sample, with_ranges
+from wdsprep.dataset.codecs.padding import pad_text_columns
 from wdsprep.dataset.files import MAX_OPEN, Files, damaged
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.opening import Location, open_uncached, read_manifest
@@ -88,7 +90,16 @@ class Reader:
         key, members = self.read(number, row, names := with_ranges(names, self.columns))
         return key, decode_sample(dict(zip(names, members, strict=True)), self.columns)
 
+    def decoded_empty_caption(self, pad: str | None = None) -> dict[str, np.ndarray]:
+        """With `pad`, the columns of the recipe's `text` section are padded as those of a batch are."""
+        members = {name: [to_npy(array)] for name, array in self.empty_caption().items() if name in self.columns}
+        batch = decode_columns(members, self.columns)
+        if pad:
+            pad_text_columns(batch, self.columns, pad)
+        return {name: column[0] for name, column in batch.items()}
+
     def empty_caption(self) -> dict[str, np.ndarray]:
+        """The arrays as they are stored, which is as a sample's members are."""
         if not self.manifest.empty_caption:
             return {}
         data, sha256 = self.files.read(layout.EMPTY_CAPTION) or b"", self.manifest.empty_caption.sha256

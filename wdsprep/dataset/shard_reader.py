@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsprep.dataset import checked
+from wdsprep.dataset.codecs.arrays import parse_npy_header
 from wdsprep.dataset.codecs.members import Fetched, UnreadArray
 from wdsprep.dataset.columns import Column, sized_columns
 from wdsprep.dataset.files import Files, Mismatch, damaged
@@ -179,7 +180,9 @@ def _defer_if_large(tar: TarReader, fields: list[int], place: int) -> Fetched:
     if fields[place + 1] < _LARGE_ARRAY_BYTES or not tar.columns[place // 3].is_array:
         return tar.read(checked.read_members, fields, (place,), place, place)[0]
     header = tar.read(checked.peek_at_array, fields, place)
-    return UnreadArray(header, functools.partial(tar.read, checked.read_array, fields, place, header))
+    return UnreadArray(
+        *parse_npy_header(header), functools.partial(tar.read, checked.read_array, fields, place, header)
+    )
 
 
 def _read_part(files: Files, parts: Sequence[_Part], rows: Sequence[int]) -> Sequence[Sequence[Fetched]]:

@@ -65,12 +65,13 @@ def kept_encoders(recipe: Recipe, manifest: Manifest) -> list[str]:
     views, are_captions_new = _same_views(recipe, old), has_new_captions(recipe, old, manifest)
     if not has_a_fixed_crop(manifest):
         views.add(MAIN)
+    of_captions = {column.encoder for column in manifest.columns.values() if column.caption is not None}
     return [
         entry.name
         for entry in recipe.encoder_entries()
         if entry in old.encoder_entries()
         and entry.seen_views <= views
-        and not (are_captions_new and entry.spec.reads_captions)
+        and not (are_captions_new and entry.name in of_captions)
     ]
 
 

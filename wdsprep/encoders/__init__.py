@@ -8,5 +8,6 @@ SECTIONS = {
     "text": "wdsprep.encoders.text:TextSpec",
     "vision": "wdsprep.encoders.vision:VisionSpec",
     "custom": "wdsprep.encoders.custom:CustomSpec",
+    "scorers": "wdsprep.encoders.scorers:ScorerSpec",
     "captioners": "wdsprep.encoders.captioner:CaptionerSpec",
 }

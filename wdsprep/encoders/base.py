@@ -14,7 +14,7 @@ from wdsprep.dataset.columns import WHOLE_PICTURE, Column, Role
 from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.encoders.forms import LIBRARY, Form
 from wdsprep.media.images.spec import ImageSpec, View
-from wdsprep.records import Size, Spec
+from wdsprep.records import MAIN, Size, Spec
 
 if TYPE_CHECKING:
     import numpy as np
@@ -73,6 +73,10 @@ class EncoderSpec(Spec):
         """MODULE:CLASS of its `Encoder`. That module imports torch, so it is loaded only by `bind`."""
         raise NotImplementedError
 
+    def as_begun(self, columns: Sequence[Column]) -> EncoderSpec:
+        """For a dataset that has these columns of it already. What the entry leaves open stays as they have it."""
+        return self
+
     def bind(self, name: str, view: View, pinned: str | None = None, *further_views: View) -> Encoder:
         """`pinned` is the model's revision in an earlier run."""
         return pkgutil.resolve_name(self.encoder_class)(name, self, view, pinned, *further_views)
@@ -80,6 +84,11 @@ class EncoderSpec(Spec):
     @property
     def reads_pixels(self) -> bool:
         return True
+
+    @property
+    def own_view(self) -> str:
+        """For an entry of one of the SECTIONS: the name of the view that it sees, if it reads pixels."""
+        return MAIN
 
     @property
     def further_views(self) -> tuple[str, ...]:
@@ -152,6 +161,10 @@ class Encoder(ABC):
     def unconditional_tensor(self) -> str:
         """`prepare` gives a tensor of this name if the unconditional input is not simply that of an empty caption."""
         return f"{self.name}/unconditional{ON_HOST}"
+
+    def take_all_captions(self, count: int) -> bool:
+        """Says that samples have several captions. Unless it answers that it takes them at once, it runs on each."""
+        return False
 
     def examine(self, device: torch.device) -> None:  # noqa: B027
         """Called once, before all that follows. A model that no config describes is run here, to learn its shapes."""

@@ -14,6 +14,12 @@ def distances(ours: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
     return relative.nan_to_num(torch.inf, torch.inf)
 
 
+def _score_distances(column: Column, ours: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+    """A score may lie near 0, where a relative error means nothing. There it is held against the scale of its kind."""
+    least = 0.1 if column.settings.get("output") in ("softmax", "sigmoid", "cosine") else 1.0
+    return ((ours - exact).abs() / exact.abs().clamp_min(least)).nan_to_num(torch.inf, torch.inf)
+
+
 def column_distances(
     column: Column | None, ours: torch.Tensor, exact: torch.Tensor, left_out: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -22,6 +28,8 @@ def column_distances(
     Inside a trained language model, the first token's state is so large that it would hide any error in the others.
     `left_out` is [B, tokens]. The states that it marks need only be finite.
     """
+    if column and column.role is Role.SCORE:
+        return _score_distances(column, ours, exact)
     if column and left_out is not None:
         shape = [len(exact), *(-1 if axis == "token" else 1 for axis in column.axes)]
         counts = ~left_out.to(exact.device).view(shape)

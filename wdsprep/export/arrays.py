@@ -94,7 +94,7 @@ def npy(feed: Feed) -> Export:
 
     def write(folder: Path) -> None:
         for name, column in empty.items():
-            np.save(folder / name, as_half(feed.reader.empty_caption()[column][None]))
+            np.save(folder / name, as_half(feed.reader.decoded_empty_caption("max_length")[column][None]))
         with contextlib.ExitStack() as stack:
             files = {column: stack.enter_context(open(folder / name, "wb")) for name, column in columns.items()}
             for number, piece in enumerate(feed.pieces(list(files))):

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from wdsprep.dataset import layout
+from wdsprep.dataset.codecs.state_types import is_packed
 from wdsprep.dataset.columns import Column, Role, with_role
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.export.card_code import reading_code
@@ -79,8 +80,15 @@ def _column_notes(column: Column, sides: Sides) -> str:
         notes.append(f"The same as {_quoted(column.mirrors)}, for the mirror image.")
     if column.range_of:
         notes.append(f"What the codes 0 and 255 of {_quoted(column.range_of)} stand for.")
+    if is_packed(column):
+        notes.append("It is stored packed, and the code below unpacks it.")
     if column.settings.get("padding") == "trim":
         notes.append("Stored without padding.")
+    if column.role is Role.SCORE and "output" in column.settings:
+        subject = (
+            f"the class {_quoted(column.settings['label'])}" if "label" in column.settings else "the caption's fit"
+        )
+        notes.append(f"A model's {_quoted(column.settings['output'])} for {subject}.")
     if column.role is Role.GENERATED:
         notes.append("Model-labelled. It is empty where the model gave no usable answer.")
     if column.role is Role.LABEL:

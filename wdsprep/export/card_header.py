@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow
 import yaml
 
+from wdsprep.dataset.codecs.state_types import stored_dtype
 from wdsprep.dataset.columns import ABSENT, Column
 from wdsprep.export.sides import OpenSide, Sides
 
@@ -52,7 +53,7 @@ def _feature(column: Column, sides: Sides) -> Feature:
         return _json_feature(column, sides)
     if not column.is_array:
         return {"dtype": _PLAIN_TYPES[column.dtype]}
-    feature: Feature = {"dtype": column.dtype}
+    feature: Feature = {"dtype": stored_dtype(column)}
     for _ in column.shape:
         feature = {"list": feature}
     return feature

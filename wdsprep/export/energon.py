@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 
+from wdsprep.dataset.codecs.state_types import is_packed
 from wdsprep.dataset.foreign import ENERGON_COUNTS, ENERGON_FOLDER, ENERGON_INDEX_SUFFIX
 from wdsprep.dataset.reader import Reader
 from wdsprep.dataset.shard_reader import ShardReader
@@ -14,6 +15,7 @@ from wdsprep.export.copying import Advance, copy_dataset, names_in_copy
 from wdsprep.export.feed import Export
 from wdsprep.export.sides import OpenSide, Sides
 from wdsprep.storage import tar
+from wdsprep.text import first_few
 
 _ENERGON_VERSION = "7.4.1"  # whose layout this is
 
@@ -82,6 +84,10 @@ def energon(sides: Sides) -> Export:
                 f"Energon gives {column.range_of} as uint8 codes; your cooker must scale them by {column.name}, "
                 "as docs/exports.md shows"
             )
+    if packed := [column.name for column in sides.manifest.columns.values() if is_packed(column)]:
+        sides.warn(
+            f"Energon gives {first_few(packed)} as stored; your cooker must unpack that, as docs/format.md shows"
+        )
 
     def write(folder: Path) -> None:
         write_side = _index_in_place if sides.in_place else _copy_and_index

@@ -1,6 +1,7 @@
 """A dataset as a stream of small pieces, and the checks that every format makes on it."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from wdsprep.dataset.codecs.members import decode_columns, with_ranges
+from wdsprep.dataset.codecs.padding import is_trimmed, pad_text_columns
 from wdsprep.dataset.columns import Column, Role
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.reader import Reader
@@ -26,6 +28,11 @@ class Export:
     write_zip: Callable[[Path, Callable[[int], bytes]], None] | None = None  # to a file, with its comment
     advice: str = ""  # how to use it
     left_out: Callable[[], int] = lambda: 0  # how many samples, once it is written
+
+
+def _padded_bytes(column: Column) -> int:
+    """At most, for one sample."""
+    return 4 * math.prod(side or column.settings["max_length"] or 1 for side in column.shape)
 
 
 @dataclass
@@ -87,8 +94,12 @@ class Feed:
             self.warn(f"code that reads {self.format} expects a VAE that was fed [-1, 1] (vae.input_range)")
 
     def _by_role(self, encoder: str) -> dict[Role, Column]:
-        """Of the first caption, and of the image that is not flipped."""
-        own = [column for column in self.reader.columns.values() if column.encoder == encoder]
+        """Of the first caption, and of the main image as it is not flipped."""
+        own = [
+            column
+            for column in self.reader.columns.values()
+            if column.encoder == encoder and column.view in (None, MAIN)
+        ]
         return {column.role: column for column in own if not column.mirrors and not column.caption}
 
     def warn_of_what_is_left_out(self) -> None:
@@ -129,8 +140,6 @@ class Feed:
             if role not in columns:
                 change = f"{section}.{encoder}.outputs={','.join(roles)}"
                 raise self.refuse(f"the column {encoder}_{role}, which the dataset lacks", change)
-            if columns[role].settings.get("padding") == "trim" and None in columns[role].shape:
-                raise self.refuse(f"one shape in {columns[role].name}", f"text.{encoder}.padding=zeros")
         self._needed += (names := [columns[role].name for role in roles])
         return names
 
@@ -161,13 +170,15 @@ class Feed:
     def pieces(
         self, names: Sequence[str], shards: Sequence[int] | None = None, advances: bool = True
     ) -> Iterator[dict[str, Any]]:
-        """Consecutive samples, decoded and stacked."""
+        """Consecutive samples, decoded and stacked. What a `text` encoder has trimmed has its full length again."""
         reader, names = self.reader, with_ranges(names, self.reader.columns)
+        padding = sum(_padded_bytes(reader.columns[name]) for name in names if is_trimmed(reader.columns[name]))
         for number in self._shards(shards):
             entry, samples = reader.shards[number], self.scan(names, [number])
-            step = max(1, _PIECE_BYTES * entry.samples // entry.total_bytes)
+            step = max(1, _PIECE_BYTES // (entry.total_bytes // entry.samples + padding))
             while rows := list(itertools.islice(samples, step)):
-                yield decode_columns(dict(zip(names, zip(*rows, strict=True), strict=True)), reader.columns)
+                members = dict(zip(names, zip(*rows, strict=True), strict=True))
+                yield pad_text_columns(decode_columns(members, reader.columns), reader.columns)
                 self.advance(len(rows) * advances)
 
 

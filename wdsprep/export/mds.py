@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from wdsprep.dataset import layout
+from wdsprep.dataset import empty_caption, layout
+from wdsprep.dataset.codecs.state_types import is_packed
+from wdsprep.dataset.manifest import Checksummed
 from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
-from wdsprep.export.copying import copy_empty_caption
 from wdsprep.export.feed import Export
 from wdsprep.export.mds_encodings import Field, SampleEncoder
 from wdsprep.export.sides import Sides
@@ -38,6 +39,8 @@ def _pieces(reader: Reader) -> list[_Piece]:
     limit = _SHARD_BYTES
     if any(column.range_of for column in reader.columns.values()):
         limit //= 4  # a uint8 code becomes a float32
+    elif any(map(is_packed, reader.columns.values())):
+        limit //= 2
     pieces: list[_Piece] = []
     for number, shard in enumerate(reader.shards):
         step = math.ceil(shard.samples / math.ceil(shard.total_bytes / limit))
@@ -107,6 +110,14 @@ def _litdata_index(shards: Sequence[dict[str, Any]], fields: Sequence[Field]) ->
     return {"chunks": chunks, "config": config, "updated_at": fingerprint(json.dumps(shards), 32)}
 
 
+def _write_empty_caption(reader: Reader, folder: Path) -> Checksummed | None:
+    """Decoded, as the samples are."""
+    if not reader.manifest.empty_caption:
+        return None
+    (folder / layout.EMPTY_CAPTION).write_bytes(data := empty_caption.to_bytes(reader.decoded_empty_caption()))
+    return empty_caption.entry_for(data)
+
+
 def _write_side(reader: Reader, folder: Path, sides: Sides) -> None:
     folder.mkdir(exist_ok=True)
     encoder, shards = SampleEncoder(reader.columns, sides.may_lack), []
@@ -116,7 +127,7 @@ def _write_side(reader: Reader, folder: Path, sides: Sides) -> None:
         shards.append(_write_shard(folder / piece.name, samples, settings))
         samples.clear()  # before the next shard's are read
         sides.advance(len(piece.rows))
-    manifest = reader.manifest.model_copy(update={"empty_caption": copy_empty_caption(reader, folder), "past": []})
+    manifest = reader.manifest.model_copy(update={"empty_caption": _write_empty_caption(reader, folder), "past": []})
     (folder / _MANIFEST).write_text(json.dumps(manifest.as_json(), indent=1))
     index = {"version": 2, "shards": shards} | _litdata_index(shards, encoder.fields)
     (folder / _INDEX).write_text(json.dumps(index))
@@ -134,5 +145,5 @@ def mds(sides: Sides) -> Export:
 
     if sides.has_subfolders:
         return Export([part.name for part in sides.parts], write)
-    empty_caption = [layout.EMPTY_CAPTION] if sides.manifest.empty_caption else []
-    return Export([*(piece.name for piece in _pieces(sides.parts[0].reader)), *empty_caption, _MANIFEST, _INDEX], write)
+    optional = [layout.EMPTY_CAPTION] if sides.manifest.empty_caption else []
+    return Export([*(piece.name for piece in _pieces(sides.parts[0].reader)), *optional, _MANIFEST, _INDEX], write)

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from wdsprep.dataset.codecs.arrays import dequantize, from_npy
+from wdsprep.dataset.codecs.state_types import stored_dtype
+from wdsprep.dataset.codecs.states import unpack
 from wdsprep.dataset.columns import RECORD, Column
 from wdsprep.dataset.files import damaged
+from wdsprep.dataset.meaning import batch_dtype
 from wdsprep.export.privacy import record_without_credentials
 
 KEY = "key"
@@ -30,7 +33,7 @@ def _ranges(columns: Mapping[str, Column]) -> dict[str, str]:
     return {column.range_of: name for name, column in columns.items() if column.range_of}
 
 
-def _field(column: Column, is_quantized: bool, may_be_empty: bool) -> Field:
+def _field(column: Column, may_be_empty: bool) -> Field:
     if column.dtype == "text":
         return Field(column.name, "str", "str")
     if column.dtype == "json":
@@ -42,10 +45,8 @@ def _field(column: Column, is_quantized: bool, may_be_empty: bool) -> Field:
     if column.dtype == "image":
         encoding = "png" if column.member.endswith("png") else "jpeg"
         return Field(column.name, encoding, "image")
-    dtype = column.dtype
-    if is_quantized:
-        dtype = "float32"
-    elif dtype == "bool":  # MDS has no such type
+    dtype = batch_dtype(column)
+    if dtype == "bool":  # MDS has no such type
         dtype = "uint8"
     return Field(column.name, f"ndarray:{dtype}", f"ndarray:{dtype}")
 
@@ -60,12 +61,12 @@ class SampleEncoder:
 
     def __init__(self, columns: Mapping[str, Column], may_lack: Callable[[Column], bool]) -> None:
         self._columns, self._ranges = columns, _ranges(columns)
-        fields = [_field(x, x.name in self._ranges, may_lack(x)) for x in columns.values() if not x.range_of]
+        fields = [_field(x, may_lack(x)) for x in columns.values() if not x.range_of]
         self.fields = sorted([Field(KEY, "str", "str"), *fields], key=lambda field: field.name)
 
     def _array(self, name: str, members: dict[str, bytes]) -> np.ndarray:
         array = from_npy(members[name])
-        if array.dtype != self._columns[name].dtype:  # its bytes would be read as the manifest's type
+        if array.dtype != stored_dtype(self._columns[name]):  # its bytes would be read as the manifest's type
             raise damaged(f"the column {name}", f"holds {array.dtype}, which is not what the manifest says")
         return array
 
@@ -86,7 +87,7 @@ class SampleEncoder:
         array = self._array(name, members)
         if name in self._ranges:
             array = dequantize(array, self._array(self._ranges[name], members))
-        return _encode_array(array)
+        return _encode_array(unpack(column, array))
 
     def encode(self, key: str, stored: Sequence[bytes]) -> bytes:
         """From the members of all columns: the length of each value whose size varies, and then all the values."""

@@ -43,6 +43,8 @@ def as_tensor(value: Any) -> Any:
 class Opened:
     """What Dataset and Loader share. If there are several datasets, these attributes describe the first."""
 
+    _pad: str | None = None  # how trimmed text is padded, if it is
+
     def __init__(self, datasets: Sequence[Files], columns: Sequence[str] | None) -> None:
         documents = [read_document(files) for files in datasets]
         self._readers = [
@@ -58,7 +60,13 @@ class Opened:
 
     def empty_caption(self) -> dict[str, torch.Tensor]:
         """Each text column's value for the caption "", for classifier-free guidance."""
-        return {name: torch.from_numpy(array) for name, array in self._reader.empty_caption().items()}
+        return self._as_tensors(self._reader.decoded_empty_caption(self._pad))
+
+    def _as_tensors(self, sample: dict[str, Any]) -> dict[str, Any]:
+        """NumPy holds a bfloat16 as a float32, from which it comes back exactly."""
+        tensors = {name: as_tensor(value) for name, value in sample.items()}
+        narrow = [name for name, column in self._reader.columns.items() if column.dtype == "bfloat16"]
+        return tensors | {name: tensors[name].bfloat16() for name in narrow if tensors.get(name) is not None}
 
 
 class Dataset(Opened, torch.utils.data.Dataset[dict[str, Any]]):
@@ -87,4 +95,4 @@ class Dataset(Opened, torch.utils.data.Dataset[dict[str, Any]]):
             raise IndexError(f"no sample {index} among {len(self)}")
         shard = bisect.bisect_right(self._starts, index := index % len(self)) - 1
         key, values = self._reader.sample(shard, index - self._starts[shard], self.columns)
-        return {"key": key, **{name: as_tensor(value) for name, value in values.items()}}
+        return {"key": key, **self._as_tensors(values)}

@@ -175,7 +175,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[Any]):
             where=spelled_alike(conditions),
         )
 
-        self._pin_memory, self._seat_was_given = pin_memory, rank is not None
+        self._pad, self._pin_memory, self._seat_was_given = pad, pin_memory, rank is not None
         self._chosen_window = window  # by the user, or by a state
         self._resumes = keep_place is None or self._keep_place  # whether a loop goes on from a state's place
         self._is_new = True  # it has given no batch, and has not been told where to start

@@ -31,5 +31,9 @@ def check_mix(readers: Sequence[Reader], names: Sequence[Mapping[str, str]]) -> 
 
 def widened_dtypes(readers: Sequence[Reader], names: Sequence[str]) -> dict[str, np.dtype]:
     """The columns whose floats differ in precision among the datasets, each with the widest."""
-    dtypes = {name: {batch_dtype(reader.columns[name]) for reader in readers} for name in names}
-    return {name: np.result_type(*found) for name, found in dtypes.items() if len(found) > 1}
+    widened = {}
+    for name in names:
+        columns = [reader.columns[name] for reader in readers]
+        if len({(batch_dtype(column), column.dtype == "bfloat16") for column in columns}) > 1:
+            widened[name] = np.result_type(*map(batch_dtype, columns))
+    return widened

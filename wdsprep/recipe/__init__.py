@@ -4,11 +4,12 @@ import hashlib
 import importlib
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, create_model, model_validator
 
+from wdsprep.dataset.columns import Column
 from wdsprep.dataset.fields import is_taken
 from wdsprep.dataset.identity import FileViews
 from wdsprep.encoders import SECTIONS
@@ -130,6 +131,21 @@ class Recipe(_WithSections):
         return self
 
     @model_validator(mode="after")
+    def _encoders_have_their_views(self) -> "Recipe":
+        pictures = [MAIN, *(name for name, view in self.views.items() if view.store != "weights")]
+        for entry in self.encoder_entries():
+            if entry.view not in pictures:
+                raise ValueError(f"{entry.path}.view names {entry.view}, and the pictures are {', '.join(pictures)}")
+        return self
+
+    @model_validator(mode="after")
+    def _scores_can_be_named(self) -> "Recipe":
+        for entry in self.encoder_entries():
+            if entry.path.startswith("scorers.") and is_taken(entry.name):
+                raise ValueError(f"in a condition, {entry.name} is a field of wdsprep's own; rename {entry.path}")
+        return self
+
+    @model_validator(mode="after")
     def _masked_photos_keep_their_colors(self) -> "Recipe":
         """Where alpha is the loss mask, a background would bleach what counts by half."""
         given = self.image.model_fields_set
@@ -218,7 +234,8 @@ class Recipe(_WithSections):
             prompt = PipelinePrompt(model=self.model, **dict(self.prompt))
             entries.append(EncoderEntry(NAME, "prompt", prompt, next(iter(prompt.views), MAIN)))
         for section in SECTIONS:
-            entries += [EncoderEntry(name, f"{section}.{name}", spec) for name, spec in getattr(self, section).items()]
+            named = getattr(self, section).items()
+            entries += [EncoderEntry(name, f"{section}.{name}", spec, spec.own_view) for name, spec in named]
         return entries
 
     def plugins(self, without: Collection[str] = ()) -> dict[str, str]:
@@ -231,14 +248,17 @@ class Recipe(_WithSections):
         """Whether running it would run a plug-in, or a model's own code."""
         return bool(self.plugins()) or any(entry.spec.trusts_remote_code for entry in self.encoder_entries())
 
-    def bind(self, pins: Mapping[str, str] | None = None, without: Collection[str] = ()) -> list[Encoder]:
-        """The encoders, with their configs read. `pins` holds the revisions that an earlier run used."""
+    def bind(
+        self, pins: Mapping[str, str] | None = None, without: Collection[str] = (), begun: Sequence[Column] = ()
+    ) -> list[Encoder]:
+        """The encoders, with their configs read. `pins` has an earlier run's revisions, and `begun` its columns."""
         views, entries = self.all_views(), [entry for entry in self.encoder_entries() if entry.name not in without]
-        encoders = []
+        encoders, count = [], self.source.caption_count
         for name, _, spec, view in entries:
+            spec = spec.as_begun([column for column in begun if column.encoder == name])
             encoder = spec.bind(name, views[view], (pins or {}).get(name), *(views[x] for x in spec.further_views))
-            if spec.reads_captions and self.source.caption_count > 1:
-                encoder = EachCaption(encoder, self.source.caption_count)
+            if spec.reads_captions and count > 1 and not encoder.take_all_captions(count):
+                encoder = EachCaption(encoder, count)
             encoders.append(encoder)
         return encoders
 

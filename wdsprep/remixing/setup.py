@@ -12,6 +12,7 @@ from wdsprep.dataset import past
 from wdsprep.dataset.columns import Column, Role
 from wdsprep.dataset.layout import TRAIN
 from wdsprep.dataset.manifest import Remixed, RemixedDataset
+from wdsprep.dataset.meaning import batch_dtype
 from wdsprep.errors import UsageError, missing_extra
 from wdsprep.plan.origins import Origin
 from wdsprep.remixing.decide.facts import main_column
@@ -55,7 +56,7 @@ def _check_measured(inputs: Sequence[Input], needed_by: str, other_way: str = ""
 
 def _is_an_embedding(column: Column) -> bool:
     is_one_vector = column.is_array and None not in column.shape and sum(side != 1 for side in column.shape) == 1
-    return is_one_vector and column.dtype.startswith("float")
+    return is_one_vector and batch_dtype(column).startswith("float")
 
 
 def _check_dedup(request: Request, inputs: Sequence[Input]) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from wdsprep.dataset.codecs.arrays import as_members
+from wdsprep.dataset.codecs.state_types import stored_dtype, stored_shape
 from wdsprep.dataset.columns import Column, Role
 from wdsprep.dataset.shard import stored_size
 from wdsprep.jobs.console import Console
@@ -23,13 +24,13 @@ _NPY_HEADER_BYTES = 128
 
 def _known_bytes(column: Column, batch: Batch) -> int | None:
     """What one sample's member takes in a shard. None if only its model can tell."""
-    shape = column.shape
+    shape = stored_shape(column)
     if column.role is Role.LATENT:
         _, height, width, _ = batch.tensors[pixels_tensor(column.view or MAIN)].shape
         shape = shape[0], height // column.settings["stride"], width // column.settings["stride"]
     if None in shape:
         return None
-    length = _NPY_HEADER_BYTES + np.dtype(column.dtype).itemsize * math.prod(filter(None, shape))
+    length = _NPY_HEADER_BYTES + np.dtype(stored_dtype(column)).itemsize * math.prod(filter(None, shape))
     return tar.BLOCK + length + -length % tar.BLOCK
 
 

@@ -77,12 +77,22 @@ def _check_one_vae(plan: Plan, encoders: Sequence[Encoder]) -> None:
             )
 
 
+def _check_conditions(plan: Plan) -> None:
+    """Samples are chosen before any model sees them."""
+    for name, path, _, _ in plan.recipe.encoder_entries():
+        if path.startswith("scorers.") and name in plan.recipe.filter.named_fields and name not in plan.kept_encoders:
+            raise UsageError(
+                f"filter.where names {name}, which this run has yet to compute. Score first, and then choose with "
+                f"`wdsprep remix --where` or the Loader's `where`. If you mean the metadata's field, write meta.{name}"
+            )
+
+
 def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -> Work:
     recipe = plan.recipe
     filters = [Plugin.find(use) for use in recipe.filter.use]
     for plugin in filters:
         plugin.load()  # so that a wrong name is an error at the start
-    encoders = recipe.bind({**pins, **plan.pins}, without=plan.kept_encoders)
+    encoders = recipe.bind({**pins, **plan.pins}, without=plan.kept_encoders, begun=plan.columns)
     for encoder in encoders:
         encoder.examine(hardware.device)
     check_models(site.ledger, plan, model_records(encoders, filters))
@@ -153,6 +163,7 @@ def start_first_rank(
     """The rank that listed the sources, which also builds the join's index. With no placement, it is alone."""
     recipe = draft.plan.recipe
     if not draft.stored:
+        _check_conditions(draft.plan)
         for warning in near_misses(recipe, without=draft.plan.kept_encoders):
             site.console.warn(warning)
     if recipe.join:

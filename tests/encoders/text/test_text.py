@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers as tf
 
-from wdsprep import UsageError
+from wdsprep import Loader, UsageError
 
 CAPTIONS = ["a cat", "wow!!", "", "a very long caption about two dogs on a beach"]
 
@@ -141,10 +141,11 @@ def test_real_weights(run, real, name, kind, masked):
     mask = inputs["attention_mask"] if masked else None
     result = getattr(tf, kind).from_pretrained(name)(inputs.input_ids, attention_mask=mask)
     expected = result.last_hidden_state * (mask[..., None] if masked else 1)
-    out = run({"model": name, "max_length": 64})
+    out = run({"model": name, "max_length": 64, "padding": "zeros" if masked else None})
     assert kit.distance(kit.stack(out, "t_hidden"), expected) < 1e-4
     assert masked or kit.distance(kit.stack(out, "t_pooled"), result.pooler_output) < 1e-4
-    default = kit.stack(run({"model": name, "max_length": 64, "store": "float16"}, precision="auto"), "t_hidden")
+    usual = run({"model": name, "max_length": 64, "store": "float16"}, precision="auto")
+    default = next(iter(Loader(usual, len(CAPTIONS), shuffle=False)))["t_hidden"]
     assert np.median([kit.distance(*pair) for pair in zip(default, expected, strict=True)]) < 0.03
 
 

@@ -1,7 +1,9 @@
 """Whole jobs on a real CUDA device, against the same jobs on the CPU."""
 
+import kinds
 import kit
 import models
+import numpy as np
 import pipelines
 import pytest
 import torch
@@ -13,8 +15,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 
 
 def worst_distance(out, exact):
-    names = [name for name, column in kit.manifest(exact)["columns"].items() if column["dtype"].startswith("float")]
-    return max(kit.distance(kit.stack(out, name), kit.stack(exact, name)) for name in names)
+    ours, theirs = (list(map(kinds.decoded, kit.samples(folder))) for folder in (out, exact))
+    names = [name for name, value in theirs[0].items() if isinstance(value, np.ndarray) and value.dtype.kind == "f"]
+    return max(kit.distance(*(np.concatenate([x[name].ravel() for x in y]) for y in (ours, theirs))) for name in names)
 
 
 @pytest.mark.parametrize(

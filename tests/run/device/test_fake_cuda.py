@@ -1,6 +1,7 @@
 """The CUDA path on fake tensors. They hold no values, and raise if devices are mixed or a value is read."""
 
 import contextlib
+import dataclasses
 from collections import deque
 from types import SimpleNamespace
 from unittest import mock
@@ -15,6 +16,7 @@ import wan_models
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from wdsprep.dataset.codecs.state_types import stored_shape
 from wdsprep.encoders.base import Rows
 from wdsprep.encoders.length_groups import LengthGroup
 from wdsprep.encoders.text.encoder import TextEncoder
@@ -120,6 +122,7 @@ def keeping_to_the_cpu(moved):
 def batch_for(encoder, unit=0):
     images = [np.array(kit.picture(seed, (32, 32))) for seed in range(3)]
     rows = Rows((32, 32), ["a cat", "", "two dogs on a beach"], [(0, unit, n) for n in range(3)], images, "abc")
+    rows = dataclasses.replace(rows, pictures={"image": list(map(encoder.from_whole_picture, images))})
     tensors = encoder.prepare(rows).tensors | {"pixels": np.stack(images)}
     return Batch(unit, (32, 32), list("abc"), {}, tensors, [], {}, 0)
 
@@ -147,7 +150,11 @@ def test_each_encoder_is_launched_on_its_device_with_no_wait(tmp_path, log, kind
     assert (operators.waits, log) == ([], [("queued", 0)])
     arrays = engine.land(flight).arrays()
     computed = [column for column in encoder.columns() if column.role not in ("tokens", "mask")]
-    assert {name: x.shape for name, x in arrays.items()} == {c.name: (3, *c.shape) for c in computed} != {}
+    assert arrays.keys() == {column.name for column in computed} != set()
+    for column in computed:
+        assert len(arrays[column.name]) == 3
+        for row in arrays[column.name]:
+            assert all(side in (None, own) for side, own in zip(stored_shape(column), row.shape, strict=True))
 
 
 def test_the_fakes_notice_a_tensor_that_was_left_on_the_cpu(tmp_path, log):

@@ -7,6 +7,7 @@ runs out in the middle of the job.
 import json
 
 import editing
+import kinds
 import kit
 import models
 import numpy as np
@@ -111,7 +112,7 @@ def rehearse(encode, capfd):
 
 def compare(out, exact):
     assert kit.manifest(out)["notes"] == kit.manifest(exact)["notes"]
-    ours, theirs = ({x["json"]["source_key"]: x for x in kit.samples(folder)} for folder in (out, exact))
+    ours, theirs = ({x["json"]["source_key"]: kinds.decoded(x) for x in kit.samples(folder)} for folder in (out, exact))
     assert len(ours) == len(CAPTIONS)
     for key, sample in ours.items():
         assert sample.keys() == theirs[key].keys()

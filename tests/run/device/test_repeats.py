@@ -72,7 +72,8 @@ def test_a_units_bytes_do_not_depend_on_the_units_before_it(tmp_path, encode):
 
 
 def test_a_caption_that_overflows_is_redone_for_all_its_samples(tmp_path, encode, monkeypatch):
-    fields, original = {"vae": "none"} | models.encoder_fields("t5 text", tmp_path / "t5"), TextEncoder.encode
+    fields = {"vae": "none"} | models.encoder_fields("t5 text", tmp_path / "t5") | {"text.t.padding": "zeros"}
+    original = TextEncoder.encode
     source = write_unit(tmp_path / "in.tar", [0, 1, 0, 4, 4, 0, 4, 4, 4, 1])
     exact = kit.stack(encode(source, fields, recipe=None), "t_hidden")
 

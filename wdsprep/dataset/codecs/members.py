@@ -1,54 +1,62 @@
 """Members' bytes as Python values, one column of many samples at a time, and images and labels as bytes."""
 
+import functools
 import io
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from wdsprep.dataset.codecs.arrays import dequantize, from_npy, npy_data_start, parse_npy_header
+from wdsprep.dataset.codecs.state_types import is_packed, unpacked_dtype, unpacked_shape
+from wdsprep.dataset.codecs.states import unpack
 from wdsprep.dataset.columns import Column
 from wdsprep.errors import UsageError
 
 
 class UnreadArray(NamedTuple):
-    """A large member whose values are still on the disk, so that they can be read straight into their batch."""
+    """A large array that is not in memory yet, so that it can be read or unpacked straight into its batch."""
 
-    header: bytes
-    read_into: Callable[[np.ndarray], None]
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    read_into: Callable[[np.ndarray], object]
+
+    def read(self) -> np.ndarray:
+        self.read_into(array := np.empty(self.shape, self.dtype))
+        return array
 
 
 Fetched = bytes | memoryview | UnreadArray
 
 
-def _header(member: Fetched) -> bytes:
-    if isinstance(member, UnreadArray):
-        return member.header
-    return bytes(member[: npy_data_start(member)])
+def as_unread(column: Column, member: Fetched) -> UnreadArray:
+    """The values that an array's member stands for."""
+    stored = member if isinstance(member, UnreadArray) else from_npy(member)
+    if not is_packed(column):
+        if isinstance(stored, UnreadArray):
+            return stored
+        return UnreadArray(stored.dtype, stored.shape, functools.partial(np.copyto, src=stored))
+
+    def read_into(values: np.ndarray) -> None:
+        unpack(column, stored.read() if isinstance(stored, UnreadArray) else stored, values)
+
+    return UnreadArray(np.dtype(unpacked_dtype(column)), unpacked_shape(column, stored.shape), read_into)
 
 
-def _large_arrays(members: Sequence[Fetched]) -> np.ndarray | list[np.ndarray]:
-    kinds = [parse_npy_header(_header(member)) for member in members]
-    arrays: np.ndarray | list[np.ndarray]
-    if len(set(kinds)) == 1:
-        dtype, shape = kinds[0]
-        arrays = np.empty((len(members), *shape), dtype)
-    else:
-        arrays = [np.empty(shape, dtype) for dtype, shape in kinds]
-    for member, array in zip(members, arrays, strict=True):
-        if isinstance(member, UnreadArray):
-            member.read_into(array)
-        else:
-            array[...] = from_npy(member)
+def _one_by_one(column: Column, members: Sequence[Fetched]) -> np.ndarray | list[np.ndarray]:
+    rows = [as_unread(column, member) for member in members]
+    if len({row[:2] for row in rows}) > 1:
+        return [row.read() for row in rows]
+    arrays = np.empty((len(rows), *rows[0].shape), rows[0].dtype)
+    for at, row in enumerate(rows):
+        row.read_into(arrays[at, ...])
     return arrays
 
 
 def _arrays(members: Sequence[Any]) -> np.ndarray | list[np.ndarray]:
     """Stacked if their shapes agree."""
-    if UnreadArray in map(type, members):
-        return _large_arrays(members)
     start = npy_data_start(members[0])
     head = bytes(members[0][:start])
     if b"".join(map(itemgetter(slice(start)), members)) != head * len(members):
@@ -83,7 +91,7 @@ def encode_label(label: int | None) -> bytes:
 
 
 def decode_column(dtype: str, members: Sequence[Any]) -> Any:
-    """The members are bytes, or views of bytes. Those of an array may also be `UnreadArray`s."""
+    """The members are bytes, or views of bytes. Arrays come as they are stored, so states may still be packed."""
     if dtype == "text":
         return [member.decode() if type(member) is bytes else str(member, "utf-8") for member in members]
     if dtype == "json":
@@ -93,19 +101,37 @@ def decode_column(dtype: str, members: Sequence[Any]) -> Any:
     return _images(members) if dtype == "image" else _arrays(members)
 
 
+def decode_values(column: Column, members: Sequence[Fetched]) -> Any:
+    """The same with states unpacked. Large arrays may be `UnreadArray`s."""
+    if UnreadArray in map(type, members):
+        return _one_by_one(column, members)
+    stored = decode_column(column.dtype, members)
+    if not is_packed(column):
+        return stored
+    return [unpack(column, row) for row in stored] if isinstance(stored, list) else unpack(column, stored)
+
+
 def with_ranges(names: Sequence[str], columns: Mapping[str, Column]) -> list[str]:
     """The columns to read so that `names` can be decoded."""
     ranges = [name for name, column in columns.items() if column.range_of in names]
     return list(dict.fromkeys([*names, *ranges]))
 
 
-def decode_columns(members: Mapping[str, Sequence[Fetched]], columns: Mapping[str, Column]) -> dict[str, Any]:
-    """Latents stored as uint8 come back as float32, and their ranges are used up. An absent view is left out."""
+def decode_columns(
+    members: Mapping[str, Sequence[Fetched]], columns: Mapping[str, Column], unread: Collection[str] = ()
+) -> dict[str, Any]:
+    """Each array comes in its `batch_dtype`, and a latent's ranges are used up. An absent view is left out.
+
+    The columns in `unread` come as lists of `UnreadArray`s.
+    """
     members = {name: column for name, column in members.items() if not columns[name].optional or any(column)}
     for name, column in members.items():
         if columns[name].dtype != "text" and not all(column):  # an empty member stands for a missing value
             raise UsageError(f"some samples have no value in the column {name}; leave it out of the columns to read")
-    values = {name: decode_column(columns[name].dtype, column) for name, column in members.items()}
+    values: dict[str, Any] = {
+        name: [as_unread(columns[name], x) for x in column] if name in unread else decode_values(columns[name], column)
+        for name, column in members.items()
+    }
     for name in members:
         codes = columns[name].range_of
         if codes and codes in values:

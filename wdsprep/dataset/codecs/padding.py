@@ -5,7 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from wdsprep.dataset.codecs.members import Fetched, UnreadArray, decode_columns
 from wdsprep.dataset.columns import Column, Role, numbered
+
+
+def is_trimmed(column: Column) -> bool:
+    return column.settings.get("padding") == "trim" and "token" in column.axes
 
 
 def _padded_rows(rows: Sequence[np.ndarray], length: int = 0) -> np.ndarray:
@@ -16,21 +21,34 @@ def _padded_rows(rows: Sequence[np.ndarray], length: int = 0) -> np.ndarray:
     return mask
 
 
-def _spread(rows: Sequence[np.ndarray], mask: np.ndarray, filler: int = 0) -> np.ndarray:
-    """Puts each sample's tokens at the places that its mask marks."""
+def _spread_states(rows: Sequence[UnreadArray], mask: np.ndarray) -> np.ndarray:
+    """They are most of a batch's bytes, so they go straight from their members to their places."""
     padded = np.zeros((*mask.shape, *rows[0].shape[1:]), rows[0].dtype)
-    if filler:
-        padded.fill(filler)
-    for sample, places, row in zip(padded, mask, rows, strict=True):
-        sample[places != 0] = row
+    is_real = mask != 0
+    firsts, ends = is_real.argmax(1).tolist(), (mask.shape[1] - is_real[:, ::-1].argmax(1)).tolist()
+    for at, (row, first, end) in enumerate(zip(rows, firsts, ends, strict=True)):
+        if end - first == row.shape[0]:
+            row.read_into(padded[at, first:end])
+        else:  # there is padding between its tokens
+            padded[at, is_real[at]] = row.read()
+    return padded
+
+
+def _spread(rows: Sequence[Any], mask: np.ndarray, filler: int = 0) -> np.ndarray:
+    """Puts each sample's tokens at the places that its mask marks."""
+    if isinstance(rows[0], UnreadArray):
+        return _spread_states(rows, mask)
+    padded = np.full((*mask.shape, *rows[0].shape[1:]), filler, rows[0].dtype)
+    padded[mask != 0] = np.concatenate(rows)
     return padded
 
 
 def _pad_text(batch: dict[str, Any], column: Column, pad: str) -> None:
     """A column of the recipe's `text` section. Its tokens come first, so their number gives the mask."""
     rows = batch[column.name]
-    length = column.settings["max_length"] if pad == "max_length" else 0
-    mask = _padded_rows([np.ones(len(row)) for row in rows], length)
+    lengths = [row.shape[0] for row in rows]
+    length = max(column.settings["max_length"] if pad == "max_length" else 0, *lengths)
+    mask = (np.arange(length) < np.array(lengths)[:, None]).view(np.uint8)
     batch[column.name] = _spread(rows, mask, column.settings["pad_id"] if column.role is Role.TOKENS else 0)
     batch.setdefault(numbered(f"{column.encoder}_mask", column.caption or 0), mask)
 
@@ -44,9 +62,17 @@ def _pad_prompt(batch: dict[str, Any], column: Column, pad: str) -> None:
         mask = mask[:, needed] if len(needed) else mask[:, :1]
     batch[mask_name] = mask
     if batched_as == "list":
-        batch[column.name] = list(rows)
+        batch[column.name] = [row.read() if isinstance(row, UnreadArray) else row for row in rows]
     else:
         batch[column.name] = _spread(rows, mask)
+
+
+def pad_text_columns(batch: dict[str, Any], columns: Mapping[str, Column], pad: str = "max_length") -> dict[str, Any]:
+    """For a decoded batch. A pipeline's states stay as they are."""
+    for column in [columns[name] for name in batch]:
+        if is_trimmed(column) and "mask" not in column.settings:
+            _pad_text(batch, column, pad)
+    return batch
 
 
 def with_masks(names: Sequence[str], columns: Mapping[str, Column]) -> list[str]:
@@ -55,11 +81,11 @@ def with_masks(names: Sequence[str], columns: Mapping[str, Column]) -> list[str]
     return list(dict.fromkeys([*names, *filter(None, masks)]))
 
 
-def restore_padding(batch: dict[str, Any], columns: Sequence[Column], pad: str) -> None:
+def _restore_padding(batch: dict[str, Any], columns: Sequence[Column], pad: str) -> None:
     for column in columns:
         if "mask" in column.settings:
             _pad_prompt(batch, column, pad)
-        elif column.settings.get("padding") == "trim" and "token" in column.axes:
+        elif is_trimmed(column):
             _pad_text(batch, column, pad)
     for column in columns:
         if "batch_dtype" in column.settings:
@@ -67,3 +93,12 @@ def restore_padding(batch: dict[str, Any], columns: Sequence[Column], pad: str) 
             batch[column.name] = _padded_rows(rows).astype(column.settings["batch_dtype"])
         if "batch_axis" in column.settings:
             batch[column.name] = np.moveaxis(batch[column.name], 0, column.settings["batch_axis"])
+
+
+def decode_padded(members: Mapping[str, Sequence[Fetched]], columns: Mapping[str, Column], pad: str) -> dict[str, Any]:
+    """As `decode_columns`, with the padding restored. `members` must have the masks that `with_masks` names."""
+    read = [columns[name] for name in members]
+    states = [column.name for column in read if column.role is Role.HIDDEN and is_trimmed(column)]
+    batch = decode_columns(members, columns, unread=states)
+    _restore_padding(batch, [column for column in read if column.name in batch], pad)
+    return batch

@@ -33,7 +33,7 @@ class CustomEncoder(Encoder):
         self.model = self._user.record
         batches: Sequence[Any] = _TRIAL_CAPTIONS
         if self.view:
-            batches = [_as_unit_range(user.made_up_pixels(x, device)) for x in user.telling_sizes(self.view.spec)]
+            batches = [_as_unit_range(user.made_up_pixels(x, device)) for x in user.telling_sizes(self.view)]
         with torch.inference_mode():
             trials = [self._outputs(net, batch, ["two made-up samples"]) for batch in batches]
             self._check_independence(net, batches[0], trials[0])

@@ -12,7 +12,7 @@ import torch
 from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.encoders import layers
 from wdsprep.encoders.base import ON_HOST, is_out_of_memory
-from wdsprep.media.images.spec import ImageSpec
+from wdsprep.media.images.spec import View
 from wdsprep.plugins import Plugin, PluginError
 from wdsprep.records import Size
 from wdsprep.text import first_few
@@ -22,9 +22,9 @@ def names_tensor(encoder: str) -> str:
     return f"{encoder}/names{ON_HOST}"
 
 
-def telling_sizes(image: ImageSpec) -> list[Size]:
+def telling_sizes(view: View) -> list[Size]:
     """A few of the sizes that can come, among which every axis that depends on the size differs."""
-    sizes = image.sizes or ((256, 256), (384, 320))
+    sizes = view.sizes or ((256, 256), (384, 320))
     by_area = sorted(sizes, key=lambda size: size[0] * size[1])
     return list(dict.fromkeys([min(sizes), max(sizes), by_area[0], by_area[-1]]))
 

@@ -1,9 +1,10 @@
 """The recipe's `model` and `prompt`: the text conditioning of a diffusers pipeline, from its own `encode_prompt`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, JsonValue
 
+from wdsprep.dataset.codecs.state_types import StateType
 from wdsprep.encoders.base import EncoderSpec
 from wdsprep.encoders.checkpoint import ModelName
 from wdsprep.encoders.tokens import Tokenization
@@ -32,7 +33,7 @@ class PromptSpec(Spec):
     options: dict[str, JsonValue] = {}  # arguments of `encode_prompt`, in place of the pipeline's defaults
     parts: dict[str, ModelName] = {}  # text encoders and tokenizers that come from elsewhere
     tokenization: Tokenization | None = None  # `trained`, unless a dataset goes on that began with other tokens
-    store: Literal["float16", "float32"] = "float16"
+    store: StateType = "float16"
     view: Annotated[str | tuple[str, ...] | None, BeforeValidator(_one_or_several)] = None  # the controls, in order
     empty_instruction: bool = False  # it is encoded for each sample, since the text encoder sees its controls
 

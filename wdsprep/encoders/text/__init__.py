@@ -1,9 +1,12 @@
 """An entry of the recipe's `text` section."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field, NonNegativeInt
 
+from wdsprep.dataset.codecs.state_types import StateType
+from wdsprep.dataset.columns import Column
 from wdsprep.encoders.base import EncoderSpec, Outputs
 from wdsprep.encoders.checkpoint import ModelName
 from wdsprep.encoders.tokens import Tokenization
@@ -25,8 +28,13 @@ class TextSpec(EncoderSpec):
     final_norm: bool | None = None
     projected: bool | None = None
     padding: Literal["computed", "zeros", "trim"] | None = None
-    store: Literal["float16", "float32"] = "float16"
+    store: StateType = "float16"
     trust_remote_code: bool = False
+
+    def as_begun(self, columns: Sequence[Column]) -> "TextSpec":
+        if self.padding is None and any(column.settings.get("padding") == "zeros" for column in columns):
+            return self.model_copy(update={"padding": "zeros"})
+        return self
 
     @property
     def reads_pixels(self) -> bool:

@@ -45,7 +45,9 @@ class TextEncoder(Encoder):
         self.final_norm = _or(spec.final_norm, self.layer == traits.depth)
         self.projected = _or(spec.projected, traits.projects) and "pooled" in self.outputs
         ignores_padding = self.masked or traits.causal
-        usual_padding = "zeros" if traits.masked and self.masked else "computed"
+        usual_padding = "computed"
+        if traits.masked and self.masked:  # tokens alone take little room, and are handier at one length
+            usual_padding = "trim" if "hidden" in self.outputs else "zeros"
         self.padding = _or(spec.padding, usual_padding)
         # Real tokens never see the padding, so unless it is stored it need not be computed.
         self.shortcut = (

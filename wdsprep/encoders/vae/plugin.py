@@ -27,7 +27,7 @@ class PluginVae(LatentEncoder):
         self.model = self._user.record
         if not callable(getattr(net.module, "encode", None)):
             raise self._user.plugin.breach(None, "returns a module with no `encode` method")
-        width, height = user.telling_sizes(self.view.spec)[0]
+        width, height = user.telling_sizes(self.view)[0]
         with torch.inference_mode():
             parts = self._call(net, user.made_up_pixels((width, height), device), names)
         _, channels, rows, columns = parts[0].shape

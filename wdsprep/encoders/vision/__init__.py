@@ -2,9 +2,11 @@
 
 from typing import Literal
 
+from wdsprep.dataset.codecs.state_types import StateType
 from wdsprep.encoders.base import EncoderSpec, Outputs
 from wdsprep.encoders.checkpoint import ModelName
 from wdsprep.media.images.spec import SizeField
+from wdsprep.records import MAIN
 
 
 class VisionSpec(EncoderSpec):
@@ -13,6 +15,7 @@ class VisionSpec(EncoderSpec):
     model: ModelName
     subfolder: str | None = None
     revision: str | None = None
+    view: str = MAIN
     family: Literal["dinov2", "dino", "mae", "mocov3", "ijepa", "clip", "siglip"] | None = None
     outputs: Outputs[Literal["patches", "pooled"]] = ("patches",)
     size: SizeField | None = None
@@ -21,7 +24,11 @@ class VisionSpec(EncoderSpec):
     positions: Literal["library", "antialias"] = "library"
     projected: bool | None = None
     timm_arguments: dict[str, int | float | bool | str] = {}
-    store: Literal["float16", "float32"] = "float16"
+    store: StateType = "float16"
+
+    @property
+    def own_view(self) -> str:
+        return self.view
 
     @property
     def encoder_class(self) -> str:

@@ -1,4 +1,4 @@
-"""The VAE's own crop to patch tokens and a pooled feature."""
+"""A view's crop, which is the VAE's own, to patch tokens and a pooled feature."""
 
 import dataclasses
 import math
@@ -94,7 +94,7 @@ class VisionEncoder(Encoder):
     def columns(self) -> list[Column]:
         backbone, patch = self.backbone, self.backbone.patch
         fixed = self.spec.size or self.family.scale is None
-        sizes = self.view.spec.sizes
+        sizes = self.view.sizes
         if fixed and not sizes:
             sizes = ((1, 1),)  # any size gives the same input
         inputs = {self.input_size(size) for size in sizes}

@@ -42,6 +42,23 @@ def _needs_quick_gelu(architecture: str, stated: dict[str, Any]) -> bool:
     return False
 
 
+def find_published(model: str, revision: str | None) -> Checkpoint:
+    """One that comes with timm's config.json."""
+    import timm
+
+    name = model.removeprefix(PREFIX)
+    if not name.startswith("hf-hub:") and not os.path.isdir(name):
+        with loading(model):
+            published = timm.models.get_pretrained_cfg(name, allow_unregistered=False)
+        if not published.hf_hub_id:
+            raise UsageError(
+                f"{model} is not on the Hub; download {published.url or 'its weights'}, name the file as "
+                f"timm:{name.partition('.')[0]}/FILE, and set its family"
+            )
+        name = published.hf_hub_id
+    return Checkpoint.find(name.removeprefix("hf-hub:"), None, revision)
+
+
 def run_timm(net: Any, x: torch.Tensor, projected: bool) -> Features:
     with layers.input_of(net.norm) as before:
         tokens = net.forward_features(x)
@@ -50,8 +67,6 @@ def run_timm(net: Any, x: torch.Tensor, projected: bool) -> Features:
 
 class TimmBackbone(Backbone):
     def __init__(self, spec: VisionSpec, pinned: str | None) -> None:
-        import timm
-
         self.spec, self.family = spec, spec.family
         name = spec.model.removeprefix(PREFIX)
         self.architecture, _, path = name.partition("/")
@@ -63,16 +78,7 @@ class TimmBackbone(Backbone):
                 )
             self.checkpoint = Checkpoint.find(os.path.abspath(path), None, None)
         else:
-            if not name.startswith("hf-hub:") and not os.path.isdir(name):
-                with loading(spec.model):
-                    published = timm.models.get_pretrained_cfg(name, allow_unregistered=False)
-                if not published.hf_hub_id:
-                    raise UsageError(
-                        f"{spec.model} is not on the Hub; download {published.url or 'its weights'}, name the file as "
-                        f"timm:{name.partition('.')[0]}/FILE, and set its family"
-                    )
-                name = published.hf_hub_id
-            self.checkpoint = Checkpoint.find(name.removeprefix("hf-hub:"), None, pinned or spec.revision)
+            self.checkpoint = find_published(spec.model, pinned or spec.revision)
             with loading(spec.model):
                 config = self.checkpoint.json()
                 self.architecture, stated = config["architecture"], config["pretrained_cfg"]

@@ -1,12 +1,13 @@
 """Reads and collates one batch, with the random choices that training wants."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
-from wdsprep.dataset.codecs.members import decode_columns
-from wdsprep.dataset.codecs.padding import restore_padding
+from wdsprep.dataset.codecs.padding import decode_padded
 from wdsprep.dataset.columns import Role, with_role
 from wdsprep.dataset.reader import Reader
 from wdsprep.dataset.shard_reader import RawBatch
@@ -25,6 +26,12 @@ def _mirror_record(record: dict[str, Any]) -> None:
     record["crop_top_left"][1] = round(record["crop"][0] * record["size"][0] / max(1, right - left))
 
 
+def _as_bfloat16(bits: np.ndarray | list[np.ndarray]) -> Any:
+    if isinstance(bits, list):
+        return list(map(_as_bfloat16, bits))
+    return torch.from_numpy(bits).view(torch.bfloat16)
+
+
 class Collator:
     """Makes the batches of one dataset.
 
@@ -39,6 +46,11 @@ class Collator:
         self._choice = MemberChoice(reader, list(names.values()), choices)
         self.stored_names = self._choice.all_names
         self._in_batch = {stored: name for name, stored in names.items()}
+        # NumPy has no bfloat16, so such a column stays as its bits until torch takes it.
+        self._as_bits = [x.name for x in self._choice.columns if x.dtype == "bfloat16" and x.name not in widened]
+        self._decoded_as = reader.columns | {
+            name: dataclasses.replace(reader.columns[name], dtype="uint16") for name in self._as_bits
+        }
 
     def _draw_captions(self, read: BatchReader, bucket: str, picks: Picks, draws: Draws) -> np.ndarray:
         """A missing caption is stored as empty text, so the texts are read first."""
@@ -51,7 +63,7 @@ class Collator:
         captions = self._draw_captions(read, bucket, picks, draws)
         keys, columns = read(bucket, picks, self._choice.stored_names(captions, draws))
         members = self._choice.as_columns(columns, draws)
-        batch = {"key": keys, **decode_columns(members, self.reader.columns)}
+        batch = {"key": keys, **decode_padded(members, self._decoded_as, self._choices.pad)}
         if self._choices.caption_weights:
             batch["caption_index"] = captions
         return batch
@@ -95,7 +107,7 @@ class Collator:
         draws = Draws(choices, len(picks), seed)
         batch = self._read(read, bucket, picks, draws)
         self._widen(batch)
-        restore_padding(batch, self._choice.columns, choices.pad)
+        batch |= {name: _as_bfloat16(batch[name]) for name in self._as_bits if name in batch}
         if choices.flip:
             batch["flipped"] = draws.flips
             self._flip_the_rest(batch, draws.flips)

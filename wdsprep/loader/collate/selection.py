@@ -63,7 +63,7 @@ def _check_label_dropout(reader: Reader, columns: Sequence[Column], choices: Cho
 
 
 def _check(reader: Reader, columns: Sequence[Column], choices: Choices) -> None:
-    has_text = any(column.caption is not None for column in columns)
+    has_text = any(column.caption is not None and column.role is not Role.SCORE for column in columns)
     if choices.draw:
         _check_draw(reader, columns)
     if choices.flip:
@@ -82,6 +82,8 @@ def _empty_members(reader: Reader, columns: Sequence[Column]) -> dict[str, bytes
     for column in columns:
         if column.role is Role.CAPTION:
             members[column.name] = b""
+        elif column.role is Role.SCORE:  # such a sample keeps that of its first caption
+            continue
         elif column.caption is not None and column.view:
             raise UsageError(
                 f"caption_dropout cannot be used with {column.name} of {reader.url}: its text encoder also saw "

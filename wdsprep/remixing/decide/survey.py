@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from wdsprep.dataset.codecs.arrays import to_npy
-from wdsprep.dataset.codecs.members import decode_column
+from wdsprep.dataset.codecs.members import decode_values
+from wdsprep.dataset.codecs.state_types import stored_dtype, stored_shape
 from wdsprep.dataset.columns import RECORD, Column, Role, with_role
 from wdsprep.dataset.fields import StoredFields
 from wdsprep.dataset.identity import Identity
@@ -149,12 +150,9 @@ class _Notes:
         arrays = {"mask": self._view_digests(samples, self._views.masks)}
         if self._request.similarity:
             column = self._columns[self._request.similarity.column]
-            close_to_nothing = to_npy(
-                np.zeros([side or 1 for side in column.shape], column.dtype)
-            )  # for a missing value
-            vectors = decode_column(
-                column.dtype, [facts.members[column.member] or close_to_nothing for facts in samples]
-            )
+            zeros = np.zeros([side or 1 for side in stored_shape(column)], stored_dtype(column))
+            close_to_nothing = to_npy(zeros)  # for a missing value
+            vectors = decode_values(column, [facts.members[column.member] or close_to_nothing for facts in samples])
             arrays["embedding"] = vectors.reshape(len(samples), -1)
         return arrays
 

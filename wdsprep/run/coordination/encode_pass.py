@@ -23,7 +23,7 @@ def _import_model_libraries(recipe: Recipe) -> None:
     sections = {entry.path.partition(".")[0] for entry in recipe.encoder_entries() if not entry.spec.plugin}
     if "vae" in sections:
         from diffusers import AutoencoderKL  # noqa: F401
-    if sections & {"prompt", "text", "vision"}:
+    if sections & {"prompt", "text", "vision", "scorers"}:
         from transformers import PreTrainedModel  # noqa: F401
 
 

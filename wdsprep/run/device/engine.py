@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from wdsprep.dataset.columns import numbered
@@ -17,7 +18,7 @@ from wdsprep.records import Batch
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.device.model import Tensors, padded_to, to_device
 from wdsprep.run.device.repeats import CaptionMemory, CaptionResult, gathered
-from wdsprep.run.device.runner import Runner, finite_rows
+from wdsprep.run.device.runner import Runner
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,10 +62,15 @@ class Landed:
     arrays: Callable[[], Arrays]  # pads and quantises them, which is work for the writer's threads
 
 
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
+    """NumPy has no bfloat16, so its bits are stored."""
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
 def _finish(landed: Sequence[tuple[Encoder, int, Tensors, Mapping[str, Any]]]) -> Arrays:
     arrays: Arrays = {}
     for encoder, caption, outputs, prepared in landed:
-        columns = encoder.finish({name: tensor.numpy() for name, tensor in outputs.items()}, prepared)
+        columns = encoder.finish({name: _as_array(tensor) for name, tensor in outputs.items()}, prepared)
         arrays |= {numbered(name, caption): column for name, column in columns.items()}
     return arrays
 
@@ -104,9 +110,9 @@ class Engine:
         return tensor.to("cpu", non_blocking=self._is_cuda)
 
     def _call(self, runner: Runner, inputs: Tensors) -> _Call:
-        stored = runner.for_storage(runner.run(inputs))
+        stored, finite = runner.for_storage(runner.run(inputs))
         outputs = {name: self._to_host(tensor) for name, tensor in stored.items()}
-        return _Call(inputs, outputs, self._to_host(finite_rows(stored)))
+        return _Call(inputs, outputs, self._to_host(finite))
 
     def _call_on_new_captions(
         self, runner: Runner, prepared: Mapping[str, Any], inputs: Tensors, memory: CaptionMemory

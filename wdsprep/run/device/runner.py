@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from wdsprep.dataset.codecs.state_types import STATE_ROLES, is_in_blocks
+from wdsprep.dataset.codecs.states import to_blocks
 from wdsprep.encoders.forms import LIBRARY
 from wdsprep.errors import UsageError, describe
 from wdsprep.run.device.chooser import Chooser
@@ -15,6 +17,7 @@ from wdsprep.run.device.tuning import Choice
 # The narrow precision is given up once it has overflowed in this many batches, and in this share of all batches.
 _OVERFLOWS_TO_GIVE_UP = 3
 _SHARE_TO_GIVE_UP = 0.05
+_NARROW_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
 def finite_rows(tensors: Tensors) -> torch.Tensor:
@@ -28,7 +31,10 @@ def finite_rows(tensors: Tensors) -> torch.Tensor:
 class Runner:
     def __init__(self, chooser: Chooser, warn: Callable[[str], None]) -> None:
         self.chooser, self.encoder, self.warn = chooser, chooser.encoder, warn
-        self._halves = {column.name for column in self.encoder.columns() if column.dtype == "float16"}
+        columns = self.encoder.columns()
+        self._in_blocks = {column.name for column in columns if is_in_blocks(column)}
+        self._narrow = {x.name: _NARROW_TYPES[x.dtype] for x in columns if x.dtype in _NARROW_TYPES}
+        self._narrow |= dict.fromkeys(self._in_blocks, torch.float16)  # as readers will give them
         self._model: Model | None = None
         self._spares: dict[str, Model] = {}  # by precision, for the samples that overflow
         self._batches = self._overflows = 0
@@ -84,8 +90,11 @@ class Runner:
                     raise RuntimeError(f"in batches of {model.call_size} it {describe_error(error)}")
         return outputs
 
-    def for_storage(self, outputs: Tensors) -> dict[str, torch.Tensor]:
-        return {name: x.half() if name in self._halves else x for name, x in outputs.items()}
+    def for_storage(self, outputs: Tensors) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+        """The outputs in their stored types, and for each sample whether all its values are finite in those."""
+        stored = {name: x.to(self._narrow.get(name, x.dtype)) for name, x in outputs.items()}
+        finite = finite_rows(stored)
+        return stored | {name: to_blocks(outputs[name]) for name in self._in_blocks & outputs.keys()}, finite
 
     def redo(self, tensors: Tensors) -> Tensors:
         """Encodes samples whose outputs were not finite again, in a wider type. The outputs are ready to store."""
@@ -95,13 +104,14 @@ class Runner:
         for precision in ladder[ladder.index(self.choice.precision) + 1 :] or ["fp32"]:
             outputs = self._wider_model(precision, stay=overflows_often).run(tensors)
             overflows_often = False
-            stored = self.for_storage(outputs)
-            if finite_rows(stored).all():
+            stored, finite = self.for_storage(outputs)
+            if finite.all():
                 return stored
         if finite_rows(outputs).all():
+            has_states = any(column.role in STATE_ROLES for column in self.encoder.columns())
             raise UsageError(
-                f"{self.encoder.name} has values too large for float16; "
-                f"encode into a new folder with --set {self.encoder.section}.store=float32"
+                f"{self.encoder.name} has values too large for float16; encode into a new folder with "
+                f"--set {self.encoder.section}.store={'bfloat16' if has_states else 'float32'}"
             )
         raise not_finite_error(self.encoder)
 
