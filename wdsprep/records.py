@@ -109,6 +109,7 @@ class Earlier:
     drawn_for: str  # the KEY that its crop and its noise follow from
     crops: Mapping[str, bytes]  # by view: the kept images that stand in for its picture
     finding: Any = None  # how well the picture that it comes with fits it, as JSON
+    home: str = ""  # the shard that it lies in
 
     @property
     def original_size(self) -> Size:
@@ -221,6 +222,18 @@ class Begin:
 
 
 @dataclass(frozen=True, slots=True)
+class Part:
+    """A batch comes in parts if its samples differ in which of their members are reused. Most have only one."""
+
+    positions: Sequence[int] = ()  # of the part's samples in their unit, which is the order to store them in
+    spared: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by encoder: the captions that it skips
+    is_continued: bool = False
+
+    def spares(self, encoder: str, caption: int = 0) -> bool:
+        return caption in self.spared.get(encoder, ())
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
     """Samples of one unit and one size, on their way from a worker to the device."""
 
@@ -232,6 +245,7 @@ class Batch:
     skips: list[Skip] = field(default_factory=list)
     notes: dict[str, int] = field(default_factory=dict)  # counts that are worth knowing, such as of cut captions
     progress: float = 0.0
+    part: Part = Part()
 
 
 @dataclass

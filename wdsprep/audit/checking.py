@@ -98,5 +98,5 @@ class Checking:
         if faults or (indexes and not self.repair):
             return False
         unfinished = "" if state.complete else " The job is not complete."
-        self.console.say(f"Good: {describe_size(state.manifest)}.{unfinished}")
+        self.console.say("\n".join([f"Good: {describe_size(state.manifest)}.{unfinished}", *state.remarks()]))
         return state.complete

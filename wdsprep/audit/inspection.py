@@ -72,6 +72,7 @@ class Inspection:
     spread: Spread | None
     token_lengths: Spread | None  # only of a complete dataset, so that asking how far a job is stays quick
     new_columns: dict[str, int] | None  # how far their first pass has come, until the dataset is complete
+    remarks: list[str]
 
     @classmethod
     def of(cls, state: State, trusted: bool, warn: Callable[[str], None]) -> "Inspection":
@@ -87,7 +88,17 @@ class Inspection:
         receipts = (state.ledger.receipt(unit) for unit in sorted(state.finished))
         examples = _examples(state), cut_examples(state.location, state.manifest, receipts)
         spreads = survey.spread() if survey else None, tokens
-        return cls(state.manifest, state.complete, units, failures, *examples, survey, *spreads, _progress_of(passes))
+        return cls(
+            state.manifest,
+            state.complete,
+            units,
+            failures,
+            *examples,
+            survey,
+            *spreads,
+            _progress_of(passes),
+            state.remarks(),
+        )
 
     @property
     def bytes_per_sample(self) -> int | None:
@@ -101,6 +112,7 @@ class Inspection:
             "units": self.units and {"planned": self.units[1], "finished": self.units[0]},
             "new_columns": self.new_columns,
             "failures": self.failures,
+            "remarks": self.remarks,
             "shards": len(self.manifest.shards),
             "bytes": self.manifest.total_bytes,
             "bytes_per_sample": self.bytes_per_sample,
@@ -176,7 +188,7 @@ class Inspection:
             lines.append(f"Skipped as {reason}: {count:,}")
             lines += [_describe_skip(skip) for skip in self.examples[reason]]
         lines += [f"Failed: {failure['source']}: {failure['error']}" for failure in self.failures[:10]]
-        return lines + describe_notes(manifest, self.cut_examples)
+        return lines + describe_notes(manifest, self.cut_examples) + self.remarks
 
 
 def report_as_json(sides: Mapping[str, Inspection]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 
+from wdsprep.dataset import layout
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.reader import Reader
 from wdsprep.dataset.splits import sides_of
@@ -11,6 +12,7 @@ from wdsprep.jobs.ledger import Ledger
 from wdsprep.plan.plan import Plan, load_plan
 from wdsprep.plan.revision import unfinished_revision
 from wdsprep.plan.unfinished import read_finished_units
+from wdsprep.run.staleness import describe_changed_sources
 from wdsprep.storage import open_folder
 from wdsprep.storage.addresses import is_on_the_web
 
@@ -38,6 +40,16 @@ class State:
         if self.plan:
             ledger.follow(self.plan.generation)
         return ledger
+
+    def remarks(self) -> list[str]:
+        """Lines on a change that is unfinished, or that the sources call for."""
+        if not self.plan:
+            return []
+        if self.complete:
+            return describe_changed_sources(self.plan, self.ledger)
+        if self.ledger.folder.exists(layout.MANIFEST) and not self.ledger.condemned():
+            return ["A change is unfinished. Until its command has run to its end, a Loader gets the old version."]
+        return []
 
     def file_names(self) -> list[str]:
         """At the top of the folder, as far as it can be listed."""

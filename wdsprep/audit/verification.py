@@ -121,14 +121,14 @@ def repair(state: State, faults: Faults) -> int:
         state.ledger.folder.remove(layout.EMPTY_CAPTION)
     if layout.MANIFEST in faults:
         state.ledger.retract_manifest()
-    for unit in sorted(units):
-        state.ledger.revoke(unit)
+    if units:
+        state.ledger.condemn(units)
     return len(units)
 
 
 def start_over(state: State) -> int:
     """Makes all units pending again, those that wait beyond a limit too. Returns how many were finished."""
-    for staged in (True, False):
-        for unit in sorted(state.ledger.finished(staged)):
-            state.ledger.revoke(unit, staged)
+    for unit in sorted(state.ledger.finished(staged=True)):
+        state.ledger.revoke(unit, staged=True)
+    state.ledger.condemn(state.ledger.finished())
     return len(state.finished)

@@ -12,7 +12,8 @@ _SOURCES = "Tars, folders, zips, parquet, URL lists or COCO captions: paths, URL
 
 
 def encode(
-    sources: Annotated[list[str], Argument(metavar="SOURCE...", help=_SOURCES)],
+    *,
+    sources: Annotated[list[str] | None, Argument(metavar="SOURCE...", help=_SOURCES, show_default=False)] = None,
     out: Annotated[str, Option(metavar="DIR", help="Where the shards go: a folder, or a URL such as s3://.")],
     recipe: flags.Recipe = None,
     assignments: flags.Assignments = None,
@@ -80,7 +81,7 @@ def encode(
         wandb=wandb,
         quiet=quiet,
     )
-    jobs = jobs_for(sources, out, recipe, flags.recipe_changes(short, assignments), options)
+    jobs = jobs_for(sources or (), out, recipe, flags.recipe_changes(short, assignments), options)
     if dry_run:
         from wdsprep.run import trial
 

@@ -23,7 +23,7 @@ Trust = Annotated[bool, Option("--trust-remote-code", help="Let the dataset's mo
 Raw = Annotated[str | None, Option(metavar="DIR", help="Where downloads of URL lists are kept.")]
 Part = Annotated[str | None, Option(metavar="I/N", help="This job's share of the units, I from 0.")]
 AcceptDamaged = Annotated[bool, Option("--accept-damaged", help="Finish although some sources stay unreadable.")]
-Update = Annotated[bool, Option("--update", help="Encode again what has changed, and drop what is gone.")]
+Update = Annotated[bool, Option("--update", help="Encode only what has changed. It needs only --out.")]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
 Model = Annotated[str | None, Option(metavar="PIPELINE", help="Store what this pipeline or checkpoint trains on.")]
 Size = Annotated[str | None, Option(metavar="N|WxH", help="The output size in pixels, or several: 512,1024.")]

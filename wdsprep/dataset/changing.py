@@ -1,8 +1,8 @@
 """Whether a folder holds a dataset, and whether that is complete.
 
 A change keeps the old manifest until it can replace it with the new one. Meanwhile the file `layout.CHANGING` says
-that the shards may no longer be those that the manifest names. jobs/ledger.py writes it, and plan/completion.py
-removes it.
+that some of the manifest's files may lie aside, and not under their names. jobs/ledger.py writes it, and
+plan/completion.py removes it.
 """
 
 from collections.abc import Callable

@@ -97,13 +97,18 @@ class Files:
         """A part of a remote tar, straight from the server. None if that cannot be had."""
         return None
 
+    def _open_if_there(self, name: str) -> OpenFile | None:
+        """Nobody needs the right to read the folder of the working state."""
+        unseen = (OSError,) if name.startswith(layout.STATE) else (FileNotFoundError,)
+        with contextlib.suppress(*unseen):
+            return OpenFile(os.open(f"{self.root}/{name}", os.O_RDONLY))
+        return None
+
     def _open_tar(self, tar: TarRecord) -> OpenFile:
-        with contextlib.suppress(OSError):  # first, since a change moves it from there to its name
-            return OpenFile(os.open(f"{self.root}/{layout.aside(tar.name, tar.sha256)}", os.O_RDONLY))
-        try:
-            opened = OpenFile(os.open(f"{self.root}/{tar.name}", os.O_RDONLY))
-        except FileNotFoundError:
-            raise damaged(tar.name, "is missing") from None
+        """It may be aside. `add` and `drop` move it from there to its name, and an update the other way."""
+        named = self._open_if_there(layout.aside(tar.name, tar.sha256)) or self._open_if_there(tar.name)
+        if not (opened := self._open_if_there(layout.aside(tar.name, tar.sha256)) or named):
+            raise damaged(tar.name, "is missing")
         size = os.fstat(opened.descriptor).st_size
         if size != tar.bytes:
             raise damaged(tar.name, f"has {size:,} bytes and should have {tar.bytes:,}")

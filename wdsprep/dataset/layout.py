@@ -27,6 +27,7 @@ RAW = f"{STATE}/raw"
 CHANGING = f"{STATE}/changing"  # there from a change's first step until it has replaced the manifest
 NEW_COLUMNS = f"{STATE}/new-columns"  # scratch datasets, while columns are added to a prepared one
 CAPTIONS = f"{STATE}/captions"  # what captioners have written, until the shards hold it
+CONDEMNED = f"{STATE}/condemned.json"  # the units that `verify --repair` has found bad, until they are made again
 TUNING = f"{STATE}/tuning"
 ASIDE = f"{STATE}/aside"  # the manifest's files that a change keeps from standing under their own names
 REVISING = f"{STATE}/revising"  # what `add` and `drop` have prepared, until it is in place

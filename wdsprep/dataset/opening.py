@@ -50,12 +50,15 @@ def _lacks_a_manifest(files: Files) -> UsageError:
     return UsageError(f"{files.url} has no {layout.MANIFEST}; name the --out folder of `wdsprep encode`")
 
 
-def read_document(files: Files) -> dict[str, Any]:
-    """The manifest of a complete dataset, as the JSON that is stored."""
+def read_document(files: Files, even_if_changing: bool = False) -> dict[str, Any]:
+    """The manifest of a complete dataset, as the JSON that is stored.
+
+    During a change that is the old version, whose samples can still be read. Its other files may be the new one's.
+    """
     data = files.read(layout.MANIFEST)
     if data is None:
         raise _lacks_a_manifest(files)
-    if is_changing(files.exists):
+    if not even_if_changing and is_changing(files.exists):
         raise UsageError(
             f"{files.url} is not complete, since it is in the middle of a change; wait for the job that changes it, "
             "or, if that has stopped, run its command again"
@@ -66,5 +69,10 @@ def read_document(files: Files) -> dict[str, Any]:
         raise damaged_manifest(files.url, error) from None
 
 
-def read_manifest(files: Files) -> Manifest:
-    return Manifest.from_json(read_document(files), files.url)
+def read_for_training(files: Files) -> dict[str, Any]:
+    """Training goes on during a change, on the old version. It does not during a repair, since that version is bad."""
+    return read_document(files, even_if_changing=not files.exists(layout.CONDEMNED))
+
+
+def read_manifest(files: Files, even_if_changing: bool = False) -> Manifest:
+    return Manifest.from_json(read_document(files, even_if_changing), files.url)

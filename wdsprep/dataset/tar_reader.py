@@ -110,6 +110,8 @@ class TarReader:
         return None
 
     def _note_damage(self) -> None:
+        if not self.record.index_digest and is_changing(self._files.exists):
+            return  # it has no index, and the file is that of its successor
         self._stop_if_changed()
         _log.warning("wdsprep: %s/%s is damaged, so it is rebuilt from %s", self._files.url, self.index_name, self.name)
 

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import Role, with_role
-from wdsprep.deriving.kept import needs_originals, pins, reads_view_files
+from wdsprep.deriving.kept import needs_originals, pins, reads_view_files, same_encoders
 from wdsprep.deriving.parents import Parent
 from wdsprep.deriving.pictures import Pictures
 from wdsprep.deriving.planning import in_their_places
 from wdsprep.deriving.samples import Described, Describer, open_parent
 from wdsprep.deriving.wanted import Wanted
 from wdsprep.jobs.outcome import Result, describe_failures, errors_of
+from wdsprep.pipeline.stock import Stock
 from wdsprep.plan import completion
 from wdsprep.plan.merging import emptied
 from wdsprep.plan.plan import Plan, load_plan, refusal
@@ -26,7 +27,7 @@ from wdsprep.run.job import EncodeJob
 from wdsprep.run.options import Options
 from wdsprep.run.site import Site
 from wdsprep.storage import Folder
-from wdsprep.storage.addresses import fingerprint
+from wdsprep.storage.addresses import fingerprint, is_url
 
 _COVERED = f"{layout.STATE}/covered.json"  # which of the parents' shards the scratch dataset is for
 
@@ -54,7 +55,7 @@ def described_samples(shards: Sequence[Unit]) -> Iterator[Described]:
             for key, members in itertools.islice(
                 reader.shard(unit.access.shard).scan(describer.names), unit.access.rows
             ):
-                yield describer.describe(key, members)
+                yield describer.describe(key, members, unit.source)
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ def named_for(assignment: Assignment) -> Named:
 class ComputeJob(EncodeJob):
     assignment: Assignment  # on rank 0, before it leads
     when_settled: Callable[[Plan], None]  # is told the columns and the models, before the first unit
+    replaced: Sequence[Stock] = ()  # in an update: the old version of the dataset that the columns are for
 
     def __init__(self, out: Folder, recipe: Recipe, options: Options) -> None:
         location = out.location(scratch_name(options.part))
@@ -140,6 +142,17 @@ class ComputeJob(EncodeJob):
         draft = Draft(plan, stored, named, redo=dict.fromkeys(unsound))
         sort_receipts(draft, receipts, (), self.ledger)
         return draft
+
+    def stocks(self, draft: Draft) -> list[Stock]:
+        """A parent spares the encoders that run again only for new captions.
+
+        The originals come in another order than the shards, and a remote shard would be fetched for each of them.
+        """
+        stocks = list(self.replaced)
+        for parent in self.assignment.parents:
+            if encoders := set(same_encoders(self.recipe, parent.manifest)) - draft.plan.kept_encoders:
+                stocks.append(Stock.of(parent.location, parent.manifest, encoders=encoders, parent=parent.name))
+        return [stock for stock in stocks if not (draft.plan.wanted and is_url(stock.location))]
 
     def freeze(self, draft: Draft) -> Draft:
         draft = freeze(draft, self.ledger)

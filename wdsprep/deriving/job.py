@@ -117,7 +117,7 @@ class DeriveJob(EncodeJob):
 
     def _assign(self, draft: Draft, shards: Sequence[Unit]) -> None:
         self._computing.assignment = Assignment(draft.plan, shards, self._parents, self._pictures, draft.named)
-        self._computing.when_settled = self._settle
+        self._computing.when_settled, self._computing.replaced = self._settle, self.stocks(draft)
 
     def _compute(self, leader: Leader, shards: list[Unit]) -> list[Unit] | None:
         """The first pass. Gives the shards back if it is complete."""

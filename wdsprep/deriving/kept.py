@@ -75,6 +75,14 @@ def kept_encoders(recipe: Recipe, manifest: Manifest) -> list[str]:
     ]
 
 
+def same_encoders(recipe: Recipe, manifest: Manifest) -> list[str]:
+    """Those whose stored results still hold for a sample that keeps its captions."""
+    old = load_recipe(manifest.recipe)
+    views, faulty = _same_views(recipe, old), known_faults(manifest.models)
+    same = [entry for entry in recipe.encoder_entries() if entry in old.encoder_entries() and entry.seen_views <= views]
+    return [entry.name for entry in same if entry.name not in faulty and recipe.seed == old.seed]
+
+
 def _check_same_cut(recipe: Recipe, old: Recipe, manifest: Manifest) -> None:
     free = (*NOT_INHERITED, "model", "vae", "prompt", "image", "views", "measure", *SECTIONS)
     changed = [name for name in Recipe.model_fields if name not in free and getattr(recipe, name) != getattr(old, name)]

@@ -15,15 +15,19 @@ from wdsprep.recipe.pipeline_defaults import with_pipeline_defaults
 RecipeName = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
-def _check_consent(recipe: Recipe, manifest: Manifest, changed_paths: Collection[str]) -> None:
-    """A manifest is no consent to run code. Whatever would run must be named or trusted in this very call."""
-    kept = kept_encoders(recipe, manifest)
+def is_named(path: str, changed_paths: Collection[str]) -> bool:
+    """Whether the call sets that field, or a whole section that holds it."""
+    return any(f"{path}.".startswith(f"{changed}.") for changed in changed_paths)
+
+
+def check_consent(recipe: Recipe, kept: Collection[str], changed_paths: Collection[str]) -> None:
+    """A manifest or a plan is no consent to run code. Whatever would run must be named or trusted in this very call."""
     for name, path, spec, _ in recipe.encoder_entries():
-        if path in changed_paths or (spec.reads_pixels and name in kept):
+        if spec.reads_pixels and name in kept:
             continue
-        if spec.trusts_remote_code and f"{path}.trust_remote_code" not in changed_paths:
+        if spec.trusts_remote_code and not is_named(f"{path}.trust_remote_code", changed_paths):
             raise UsageError(f"{path} brings its own code; if you trust it, add --set {path}.trust_remote_code=true")
-        if spec.plugin and name not in kept and f"{path}.use" not in changed_paths:
+        if spec.plugin and name not in kept and not is_named(f"{path}.use", changed_paths):
             raise UsageError(f"{path} would run a plug-in; if you trust it, add --set {path}.use={spec.plugin}")
 
 
@@ -71,7 +75,7 @@ def derived_recipe(manifest: Manifest, named: Recipe | None, changes: Sequence[t
     stored = load_recipe(manifest.recipe)
     if named is None:
         resolved = _inherited_recipe(manifest, stored, changes)
-        _check_consent(resolved, manifest, dict(changes))
+        check_consent(resolved, kept_encoders(resolved, manifest), dict(changes))
     else:
         resolved = going_on_from(stored, named)
     asks_more_of_the_pipeline = resolved.model != stored.model or (resolved.prompt and not stored.prompt)

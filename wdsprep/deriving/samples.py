@@ -36,13 +36,14 @@ class Describer:
         self._captions = [column for column in captions if column.caption not in variants]
         self.names = [column.name for column in self._fields.columns]  # of the columns to read
 
-    def describe(self, key: str, members: list[bytes]) -> Described:
+    def describe(self, key: str, members: list[bytes], home: str = "") -> Described:
+        """`home` is the sample's shard, as its unit names it."""
         by_member = {column.member: data for column, data in zip(self._fields.columns, members, strict=False)}
         own, record = dict(self._fields.of(key, by_member).own), json.loads(by_member["json"])
         captions = [own[column.name] for column in self._captions]
         if recovered := before_the_template(record, captions, self._manifest.recipe):
             record["source_captions"] = recovered
-        return {"tag": tag_of(key, self._parent), "own": own, "record": record, "captions": captions}
+        return {"tag": tag_of(key, self._parent), "own": own, "record": record, "captions": captions, "home": home}
 
 
 def _captions(sample: Sample, described: Described, spec: SourceSpec) -> list[str]:
@@ -60,14 +61,14 @@ def _captions(sample: Sample, described: Described, spec: SourceSpec) -> list[st
 
 def as_sample(described: Described, spec: SourceSpec, progress: float, crops: Mapping[str, bytes]) -> Sample:
     own, record = described["own"], described["record"]
-    metadata = parse_metadata(record)
+    metadata, home = parse_metadata(record), described.get("home", "")
     sample = Sample(
         key=record["source_key"] or own["key"],
         label=own["class"] or (own["cls"] if own["cls"] >= 0 else None),  # the new dataset may number them otherwise
         url=record["url"],
         meta=record["meta"],
         fields={**record, **metadata, "source_key": record["source_key"]},
-        earlier=Earlier(described["tag"], record, own, record.get("first_key", own["key"]), crops),
+        earlier=Earlier(described["tag"], record, own, record.get("first_key", own["key"]), crops, home=home),
         progress=progress,
     )
     return dataclasses.replace(sample, captions=_captions(sample, described, spec))
@@ -117,6 +118,7 @@ class PreparedShards(Source[ShardAccess]):
             for count, (key, members) in enumerate(itertools.islice(stored, access.rows), 1):
                 crops = dict(zip(views, members[len(describer.names) :], strict=True))
                 if all(crops[view] for view in needed):  # else its picture was gone when that crop was added
-                    yield as_sample(describer.describe(key, members), context.spec, count / unit.estimate, crops)
+                    described = describer.describe(key, members, unit.source)
+                    yield as_sample(described, context.spec, count / unit.estimate, crops)
         except OSError as error:  # a parent is mended with `verify --repair`, and is never given up as damaged
             raise NotDamage(str(error)) from None

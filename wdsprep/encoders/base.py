@@ -222,6 +222,10 @@ class Encoder(ABC):
         """The notes that only `encode` could make. `prepare` makes all others."""
         return {}
 
+    def count_unencoded(self, captions: list[str]) -> dict[str, int]:
+        """Runs in a worker: what `count` gave for these captions, whose stored results are reused."""
+        return {}
+
     def finish(self, outputs: dict[str, np.ndarray], tensors: Mapping[str, Any]) -> Arrays:
         """Runs in a thread of the writer, after the outputs were cast for storage and found finite."""
         return dict(outputs)

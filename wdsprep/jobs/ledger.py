@@ -4,6 +4,7 @@ Every change is fenced: it is made only while the plan that this job follows is 
 lets jobs take turns, but may not reach other hosts, so the fence rests on `handover.py`.
 
 Nothing here removes a manifest. Before anything that it vouches for is touched, the dataset is marked as changing.
+Before one of its tars or indexes is replaced, that is put aside where readers find it, so the old version stays whole.
 """
 
 import contextlib
@@ -15,8 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from wdsprep.dataset import layout
 from wdsprep.dataset.changing import is_complete
 from wdsprep.dataset.foreign import remove_energon_index
+from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.migrations.runs import receipt_as_today
-from wdsprep.errors import Blame, Overtaken
+from wdsprep.errors import Blame, Overtaken, UsageError
 from wdsprep.jobs.handover import Handover
 from wdsprep.jobs.receipts import Receipt
 from wdsprep.records import Failure, Unit
@@ -53,13 +55,35 @@ class Ledger:
         self.folder = folder
         self.generation = 0  # of the plan that this job follows
         self._has_marked = False
+        self._vouched: dict[str, str] | None = None
 
     def follow(self, generation: int) -> None:
         """Sets the fence."""
-        self.generation, self._has_marked = generation, False
+        self.generation, self._has_marked, self._vouched = generation, False, None
 
     def is_complete(self) -> bool:
         return is_complete(self.folder.exists)
+
+    def manifest(self) -> Manifest | None:
+        """During a change, it is the old version's. None if there is none that can be read."""
+        with contextlib.suppress(ValueError, UsageError):
+            return Manifest.from_json(json.loads(self.folder.read(layout.MANIFEST) or b""), self.folder.url)
+        return None
+
+    def condemned(self) -> set[int]:
+        """The units whose stored bytes must not be used again, even where they have their checksums."""
+        with contextlib.suppress(ValueError, TypeError):
+            return set(json.loads(self.folder.read(layout.CONDEMNED) or b""))
+        return set()
+
+    def condemn(self, units: Collection[int]) -> None:
+        """Makes them pending again."""
+        with self.fenced():
+            self.mark_as_changing()
+            if self.folder.exists(layout.MANIFEST):
+                self.folder.write(layout.CONDEMNED, json.dumps(sorted(self.condemned().union(units))).encode())
+        for unit in sorted(units):
+            self.revoke(unit)
 
     def check_fence(self) -> None:
         if self.folder.exists(layout.plan_name(self.generation + 1)):
@@ -117,6 +141,16 @@ class Ledger:
         subject = f"staged-{unit:06d}" if staged else f"{unit:06d}"
         return Handover(self.folder, self.generation, subject, lambda: self._lacks(unit, staged))
 
+    def _put_aside(self, receipt: Receipt) -> None:
+        """The manifest's files that this receipt's are about to replace. One that is aside already stays as it is."""
+        if self._vouched is None:
+            manifest = self.manifest()
+            self._vouched = {tar.name: tar.sha256 for x in (manifest.shards if manifest else ()) for tar in x.tars}
+        for tar in (tar for shard in receipt.shards for tar in shard.tars):
+            if (old := self._vouched.get(tar.name, tar.sha256)) != tar.sha256:
+                for name in (layout.index_name(tar.name), tar.name):
+                    self.folder.copy(name, layout.aside(name, old))
+
     def commit(self, receipt: Receipt, files: Mapping[str, Temporary], staged: bool = False) -> None:
         """Publish a unit's synced files, then its receipt. If another job was first, its bytes stand."""
         unit, proof = receipt.unit, self.folder.temporary(receipt.model_dump_json().encode())
@@ -128,6 +162,8 @@ class Ledger:
                     self._revoke(unit, True, _never)
                     self._mark_if_lacking(unit)
                 if self._lacks(unit, staged):
+                    if not staged:
+                        self._put_aside(receipt)
                     self._handover(unit, staged).deliver(placed)
         finally:
             proof.discard()
@@ -138,6 +174,7 @@ class Ledger:
         with self.fenced(receipt.unit):
             if self.receipt(receipt.unit, staged=True) == receipt and self._lacks(receipt.unit, staged=False):
                 self._mark_if_lacking(receipt.unit)
+                self._put_aside(receipt)
                 self._handover(receipt.unit, staged=False).move(moves)
 
     def mark_as_changing(self, is_due: Callable[[], bool] = lambda: True) -> None:

@@ -24,6 +24,7 @@ class Result:
     skipped: dict[str, int] = field(default_factory=dict)  # reason to count
     failures: dict[str, str] = field(default_factory=dict)  # source to error
     shards: str = ""  # a pattern for webdataset; empty until the manifest is written
+    changes: dict[str, int] = field(default_factory=dict)  # of an update: the samples added, changed and removed
     sides: dict[str, int] = field(default_factory=dict)  # of a split by `remix`: name to samples
     unmatched: dict[str, int] = field(default_factory=dict)  # a list of samples to its entries that match nothing
 
@@ -32,12 +33,16 @@ def of_all_sides(results: Mapping[str, Result]) -> Result:
     """From each side's own. A dataset that is not split has one side with no name."""
     if "" in results:
         return results[""]
+    changes = Counter[str]()
+    for result in results.values():
+        changes.update(result.changes)
     return Result(
         complete=all(result.complete for result in results.values()),
         samples=sum(result.samples for result in results.values()),
         skipped=dict(sum((Counter(result.skipped) for result in results.values()), Counter[str]())),
         failures={name: error for result in results.values() for name, error in result.failures.items()},
         shards=next(iter(results.values())).shards,
+        changes=dict(changes),
         sides={side: result.samples for side, result in results.items()},
     )
 

@@ -14,7 +14,7 @@ import torch
 from wdsprep.dataset.columns import Role
 from wdsprep.dataset.files import DEFAULT_CACHE_BYTES, MAX_OPEN, Files
 from wdsprep.dataset.manifest import Manifest
-from wdsprep.dataset.opening import open_files, read_document
+from wdsprep.dataset.opening import open_files, read_for_training
 from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
 
@@ -46,7 +46,7 @@ class Opened:
     _pad: str | None = None  # how trimmed text is padded, if it is
 
     def __init__(self, datasets: Sequence[Files], columns: Sequence[str] | None) -> None:
-        documents = [read_document(files) for files in datasets]
+        documents = [read_for_training(files) for files in datasets]
         self._readers = [
             Reader(files, Manifest.from_json(document, files.url), shards_at_once=MAX_OPEN)
             for files, document in zip(datasets, documents, strict=True)

@@ -24,8 +24,8 @@ def _only_looking(work: Work, samples: int) -> Work:
     return dataclasses.replace(work, context=context, batch_size=min(samples, work.batch_size), is_a_look=True)
 
 
-def _from_a_worker(task: Task, work: Work) -> Generator[Event, None, None]:
-    """A sample may crash whoever decodes it, and a source may stall whoever reads it."""
+def events_of(task: Task, work: Work) -> Generator[Event, None, None]:
+    """From a worker, since a sample may crash whoever decodes it, and a source may stall whoever reads it."""
     dispatcher = Dispatcher(
         Claims(1), lambda number: task, work, workers=1, cores=1, share=False, warn=lambda text: None
     )
@@ -52,7 +52,7 @@ class Findings:
     def look(self, unit: Unit, work: Work, thorough: bool, samples: int = SAMPLES, patient: bool = False) -> None:
         """Reads a unit until it has given `samples` or, unless `patient`, until too many are skipped."""
         batches, skipped_before = list[Batch](), self.skipped
-        events = _from_a_worker(Task(unit, samples, thorough=thorough), _only_looking(work, samples))
+        events = events_of(Task(unit, samples, thorough=thorough), _only_looking(work, samples))
         with contextlib.closing(events):
             for event in events:
                 match event:

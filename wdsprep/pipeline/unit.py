@@ -26,6 +26,7 @@ from wdsprep.pipeline.stages.group import group
 from wdsprep.pipeline.stages.items import Quota
 from wdsprep.pipeline.stages.prepare import prepare
 from wdsprep.pipeline.stages.read import read
+from wdsprep.pipeline.stages.reuse import reuse
 from wdsprep.pipeline.stages.select import reading_context, select
 from wdsprep.pipeline.work import Work
 from wdsprep.records import Begin, End, Event, Failure, Sightings, Task, Unit
@@ -60,6 +61,7 @@ def _one_reading(task: Task, work: Work, seen: Sightings, again: bool) -> Genera
     quota, account, meter = Quota(task.cap), _Account(work.context), ContentMeter()
     making_batches = [
         partial(group, batch_size=work.batch_size, quota=quota),
+        partial(reuse, unit=unit, work=work),
         partial(decode, work=work, quota=quota),
         partial(prepare, task=task, work=work),
     ]

@@ -1,15 +1,17 @@
 """All that a worker needs to know."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from wdsprep.dataset.columns import Column, Role
+from wdsprep.dataset.columns import MEASURES, Column, Role
 from wdsprep.encoders.base import Encoder
 from wdsprep.encoders.captioner import CaptionerSpec
 from wdsprep.encoders.captioner.answers import Answer
 from wdsprep.media.images.spec import View
+from wdsprep.pipeline.stock import Stock
 from wdsprep.plugins import Plugin
 from wdsprep.recipe import Recipe
 from wdsprep.records import MAIN, Sample, Unit
@@ -36,6 +38,7 @@ class Work:
     classes: Mapping[str, int] = field(default_factory=dict)
     join: Join | None = None
     filters: Sequence[Plugin] = ()
+    stocks: Sequence[Stock] = ()  # a member whose input is the same there is taken from them
     decode_threads: Callable[[], int] = _one  # asked before each batch
     exact_resize: bool = False
     keeps_the_cut: bool = False  # its samples are a prepared dataset's, whose main image is cut as before
@@ -107,6 +110,15 @@ class Work:
         """Whether one of the recipe's text encoders does not run, since its results are a prepared dataset's."""
         running = {encoder.name for encoder in self.encoders}
         return any(x.spec.reads_captions and x.name not in running for x in self.recipe.encoder_entries())
+
+    def without(self, members: frozenset[str]) -> "Work":
+        """What is left to do for samples that have these members already."""
+        if not members:
+            return self
+        columns = [column for column in self.columns if column.member not in members]
+        encoders = [encoder for encoder in self.encoders if any(x.encoder == encoder.name for x in columns)]
+        is_measured = self.keeps_measures or MEASURES.member in members
+        return dataclasses.replace(self, columns=columns, encoders=encoders, keeps_measures=is_measured)
 
     def stores(self, role: Role) -> bool:
         return any(column.role is role for column in self.columns)

@@ -66,6 +66,15 @@ def _gained(plan: Plan, merged: Merged, listing: Listing, context: Context) -> l
     return [name for name, is_gained in gained.items() if is_gained and (fresh or context.updating)]
 
 
+def with_columns_for(gained: Sequence[str], plan: Plan) -> Plan:
+    """For "captions", "labels" or both. No receipt holds under the result."""
+    *columns, record = (column for column in plan.columns if column.role is not Role.LABEL)
+    if "captions" in gained:
+        columns.append(CAPTION)
+    columns += [LABEL] if "labels" in gained else with_role(plan.columns, Role.LABEL)
+    return dataclasses.replace(plan, columns=[*columns, record]).begun_anew()
+
+
 def with_added_columns(plan: Plan, merged: Merged, listing: Listing, context: Context) -> Plan:
     gained = _gained(plan, merged, listing, context)
     if not gained:
@@ -76,9 +85,5 @@ def with_added_columns(plan: Plan, merged: Merged, listing: Listing, context: Co
             f"the sources have {what}, and the dataset stores none. To store them, name all sources and add --update. "
             + _to_go_on_without(gained)
         )
-    *columns, record = (column for column in plan.columns if column.role is not Role.LABEL)
-    if "captions" in gained:
-        columns.append(CAPTION)
-    columns += [LABEL] if "labels" in gained else with_role(plan.columns, Role.LABEL)
-    listing.warn(f"the sources now have {what}, so every unit is encoded again")
-    return dataclasses.replace(plan, columns=[*columns, record]).begun_anew()
+    listing.warn(f"the sources now have {what}, so every unit is written again")
+    return with_columns_for(gained, plan)

@@ -173,6 +173,14 @@ def _clear_working_state(ledger: Ledger) -> None:
     ledger.folder.sweep(idle=True)
 
 
+def _remove_old_version(ledger: Ledger, plan: Plan, manifest: Manifest) -> None:
+    """Only once the new manifest stands. The mark of the change outlasts this, so a kill leaves it to the next run."""
+    _remove_stray_shards(ledger, plan, manifest)
+    for name in ledger.folder.names(layout.ASIDE):
+        ledger.remove_fenced(f"{layout.ASIDE}/{name}")
+    ledger.remove_fenced(layout.CONDEMNED, lambda: _rests_on_the_receipts(ledger, manifest))
+
+
 def _replace_manifest(plan: Plan, ledger: Ledger, manifest: Manifest) -> bool:
     """False if the manifest is already out of date."""
     folder = ledger.folder
@@ -180,8 +188,11 @@ def _replace_manifest(plan: Plan, ledger: Ledger, manifest: Manifest) -> bool:
         return False
     if ledger.is_complete():
         ledger.mark_as_changing(lambda: not _has_the_same_shards(_stored_manifest(folder), manifest))
-    _remove_stray_shards(ledger, plan, manifest)
+    if is_first := not folder.exists(layout.MANIFEST):
+        _remove_stray_shards(ledger, plan, manifest)
     write_summary(ledger, _with_empty_caption(folder, manifest))
+    if not is_first:
+        _remove_old_version(ledger, plan, manifest)
     ledger.remove_fenced(layout.CHANGING, lambda: _rests_on_the_receipts(ledger, manifest))
     for directory in (INDEXES, OFFSETS):
         folder.remove(directory)

@@ -4,6 +4,7 @@ A source may only seem to be gone: its disk is not mounted, its URL needs a sign
 """
 
 import fnmatch
+import glob
 import os
 import re
 import sys
@@ -37,6 +38,11 @@ def is_gone(source: str) -> bool:
     return False
 
 
+def is_there(name: str) -> bool:
+    """For a local source as it was named, which may be a pattern. A range in braces is taken to be there."""
+    return "{" in name or not is_gone(name) or any(glob.iglob(name, recursive=True))
+
+
 def is_another_file(source: str, other: str) -> bool:
     """Whether both lie on this machine, and are not one file under two names."""
     try:
@@ -45,11 +51,16 @@ def is_another_file(source: str, other: str) -> bool:
         return False
 
 
+def stands_for(name: str, source: str) -> bool:
+    name = storable(name)
+    return name == source or source.startswith(f"{name.rstrip('/')}/") or fnmatch.fnmatchcase(source, name)
+
+
 def would_be_listed(source: str, names: Sequence[str], earlier_names: Sequence[str]) -> bool:
     """Whether a call with these names stands for the source, as a pattern or a folder does, or as the same call."""
     if earlier_names and set(earlier_names) <= set(names):
         return True
-    return any(source.startswith(f"{x.rstrip('/')}/") or fnmatch.fnmatchcase(source, x) for x in map(storable, names))
+    return any(stands_for(name, source) for name in names)
 
 
 def describe_gone(samples: Mapping[str, int]) -> str:

@@ -177,11 +177,15 @@ def _refuse_changes(merged: Merged, receipts: Mapping[int, Receipt], folder: Fol
     raise refusal(folder, "source", refused, advice)
 
 
-def _refuse_a_replacement(merged: Merged) -> None:
-    """A source that differs from one that is still there may be an edited copy of it, or another source."""
+def _refuse_a_replacement(merged: Merged, stored_names: Sequence[str]) -> None:
+    """A source that differs from one that is still there may be an edited copy of it, or another source.
+
+    One whose name is stored has been taken for it before.
+    """
     changed = {unit.source for unit in merged.changed.values()}
     for new, old in merged.moves.items():
-        if old in changed and gone.is_another_file(old, new):
+        is_known = any(gone.stands_for(name, new) and not gone.stands_for(name, old) for name in stored_names)
+        if old in changed and gone.is_another_file(old, new) and not is_known:
             raise UsageError(
                 f"{new} begins with the same pictures as {old}, but is not the same. To store both, name both. "
                 f"To replace the samples of {old}, add --missing drop"
@@ -203,14 +207,13 @@ def _without_pictures(merged: Merged, receipts: Mapping[int, Receipt], context: 
     ]
 
 
-def _refuse_lost_downloads(merged: Merged, receipts: Mapping[int, Receipt], context: Context) -> None:
-    """Without its downloads, an edited list would lose the samples whose links have died."""
-    edited = [unit for index, unit in merged.changed.items() if receipts[index].written]
-    lists = [unit.source for unit in edited if source_of(unit.kind).is_downloaded]
+def check_downloads_are_kept(redone: Sequence[Unit], context: Context) -> None:
+    """Without its downloads, a list that is read again would lose the samples whose links have died."""
+    lists = [unit.source for unit in redone if source_of(unit.kind).is_downloaded and context.missing != "drop"]
     if lists and not any(name.endswith(".tar") for name in open_folder(context.raw).names()):
         raise UsageError(
-            f"{lists[0]} has changed, and its downloads are no longer in the raw folder. Name their place with --raw. "
-            "To download all again, and drop the samples whose links have died, add --missing drop"
+            f"{lists[0]} must be read again, and its downloads are no longer in the raw folder. Name their place with "
+            "--raw. To download all again, and drop the samples whose links have died, add --missing drop"
         )
 
 
@@ -258,8 +261,8 @@ def merge(
     if not context.updating:
         _refuse_changes(merged, receipts, out)
     elif context.missing != "drop":
-        _refuse_a_replacement(merged)
-        _refuse_lost_downloads(merged, receipts, context)
+        _refuse_a_replacement(merged, stored.sources)
+        check_downloads_are_kept([unit for index, unit in merged.changed.items() if receipts[index].written], context)
     _settle_what_is_gone(merged, stored, names, receipts, context)
     if merged.dropped:
         listing.warn(f"dropping what is gone: {gone.describe_gone(merged.dropped)}")

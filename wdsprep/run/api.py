@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from wdsprep.deriving.calls import jobs_for, run_all
+from wdsprep.errors import UsageError
 from wdsprep.jobs.outcome import Result
 from wdsprep.run.options import Options
 
@@ -18,8 +19,8 @@ def as_names(locations: Location | Sequence[Location]) -> list[str]:
 
 
 def prepare(
-    sources: Location | Sequence[Location],
-    out: Location,
+    sources: Location | Sequence[Location] = (),
+    out: Location = "",
     *,
     recipe: Location | Mapping[str, Any] | None = None,
     set: Mapping[str, Any] | None = None,
@@ -42,8 +43,10 @@ def prepare(
 
     `recipe` is a built-in recipe's name, a YAML file or a dict, and `set` changes its fields by path, as
     in `{"vae.latent": "mean"}`. The other arguments are the flags of the same names. Under torchrun,
-    call it on every rank. Raises `UsageError` for a wrong call or unusable input.
+    call it on every rank. With `update`, `out` is enough. Raises `UsageError` for a wrong call or unusable input.
     """
+    if not out:
+        raise UsageError("name the dataset's folder as `out`")
     options = Options(
         device=device,
         precision=precision,

@@ -15,9 +15,11 @@ from wdsprep.jobs.handover import clear_uploads
 from wdsprep.jobs.ledger import Ledger
 from wdsprep.jobs.receipts import Receipt
 from wdsprep.plan.additions import refused_changes, with_added_columns
-from wdsprep.plan.merging import Merged, merge, numbered
+from wdsprep.plan.gone import stands_for
+from wdsprep.plan.merging import Merged, check_downloads_are_kept, merge, numbered
 from wdsprep.plan.namesakes import with_namesakes
 from wdsprep.plan.plan import Plan, by_source, check_unused, load_plan, refusal, save_plan
+from wdsprep.plan.recaptioning import Change, caption_changes, with_new_captions
 from wdsprep.plan.revision import finish_revision
 from wdsprep.plan.standing import Standing
 from wdsprep.plugins import Plugin
@@ -32,6 +34,8 @@ from wdsprep.sources.selection import join
 from wdsprep.storage.addresses import is_http, is_url, public_name
 from wdsprep.storage.files import File
 from wdsprep.storage.versions import ignores_etags
+
+_ADVICE_ON_CAPTIONS = ", or add --update to encode the captions that this changes"
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class Draft:
     redo: dict[int, Receipt | None] = field(default_factory=dict)  # units whose receipts must go, and those receipts
     given_up: set[int] = field(default_factory=set)  # those among them that may be given up again without a flag
     changes: Sequence[str] = ()  # what has become of the sources, as lines for the user
+    has_new_captions: bool = False  # they are chosen in another way than the stored ones were
 
     @property
     def finished(self) -> Collection[int]:
@@ -109,14 +114,18 @@ def _stored_raw(raw: str, ledger: Ledger) -> str:
     return "" if raw in ("", ledger.folder.location(layout.RAW)) else _stored_name(raw)
 
 
-def _source_names(stored: Plan, units: Sequence[Unit], named: Named) -> list[str]:
-    """What a later command lists to find the samples again."""
-    dropped = {unit.source for unit in stored.units} - {unit.source for unit in units if unit.kind != VOID}
-    dropped.difference_update(named.names)
+def _source_names(stored: Plan, merged: Merged, named: Named) -> list[str]:
+    """What a later command lists to find the samples again. It must not find a source that has moved in two places."""
+    present = {unit.source for unit in merged.units if unit.kind != VOID}
+    dropped = ({unit.source for unit in stored.units} - present).difference(named.names)
     names = [name for name in stored.sources if name not in dropped]
-    if len(units) > len(stored.units):
-        return list(dict.fromkeys(names + named.names))
-    return names
+    if not (merged.added or (merged.moves and named.context.updating)):
+        return names
+    if merged.moves:
+        unnamed = {unit.source for unit in merged.units if unit.access is None and unit.kind != VOID}
+        left_behind = {x for x in names if any(stands_for(x, old) for old in merged.moves.values())}
+        names = [x for x in names if x not in left_behind or any(stands_for(x, source) for source in unnamed)]
+    return list(dict.fromkeys(names + named.names))
 
 
 def sort_receipts(draft: Draft, receipts: Mapping[int, Receipt], changed: Collection[int], ledger: Ledger) -> None:
@@ -134,11 +143,32 @@ def sort_receipts(draft: Draft, receipts: Mapping[int, Receipt], changed: Collec
                 draft.receipts[index] = receipt
 
 
-def check_same_table(named: Named, stored: Plan, ledger: Ledger) -> None:
+def _has_another_table(named: Named, stored: Plan) -> bool:
     """The size decides where the plan has no version of the table, or the user has asked for that."""
     goes_by_size = not stored.join or (ignores_etags() and all(is_http(table.name) for table in named.tables))
-    if named.join_version != stored.join and not (goes_by_size and named.join_bytes == stored.join_bytes):
-        raise refusal(ledger.folder, "joined table", [(named.tables[0].name, stored.join, named.join_version)])
+    return named.join_version != stored.join and not (goes_by_size and named.join_bytes == stored.join_bytes)
+
+
+def check_same_table(named: Named, stored: Plan, ledger: Ledger, advice: str = "") -> None:
+    if _has_another_table(named, stored):
+        change = named.tables[0].name, stored.join, named.join_version
+        raise refusal(ledger.folder, "joined table", [change], advice)
+
+
+def _refused(recipe: Recipe, stored: Plan, may_choose_captions: bool) -> list[Change]:
+    allowed = caption_changes(recipe, stored.recipe) if may_choose_captions else []
+    return [change for change in refused_changes(recipe, stored) if change not in allowed]
+
+
+def refused_in_an_update(recipe: Recipe, stored: Plan) -> list[Change]:
+    """Of a call's recipe."""
+    return _refused(_as_begun(stored.recipe, recipe), stored, not stored.is_derived)
+
+
+def _check_same_recipe(recipe: Recipe, stored: Plan, ledger: Ledger, updating: bool) -> None:
+    if changes := _refused(recipe, stored, updating and not stored.is_derived):
+        is_for_an_update = not _refused(recipe, stored, not stored.is_derived)
+        raise refusal(ledger.folder, "recipe", changes, _ADVICE_ON_CAPTIONS if is_for_an_update else "")
 
 
 def _encoded_as(stored: Plan, merged: Merged, receipts: Mapping[int, Receipt]) -> dict[int, str]:
@@ -150,9 +180,10 @@ def _encoded_as(stored: Plan, merged: Merged, receipts: Mapping[int, Receipt]) -
 
 def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger) -> Draft:
     recipe = going_on_from(stored.recipe, recipe)
-    if changes := refused_changes(recipe, stored):
-        raise refusal(ledger.folder, "recipe", changes)
-    check_same_table(named, stored, ledger)
+    _check_same_recipe(recipe, stored, ledger, named.context.updating)
+    if not named.context.updating:
+        check_same_table(named, stored, ledger, _ADVICE_ON_CAPTIONS)
+    has_new_captions = bool(caption_changes(recipe, stored.recipe)) or _has_another_table(named, stored)
     listing, (receipts, unsound) = named.listing, Standing(stored, ledger).sort_out()
     merged = merge(stored, named.names, listing, receipts, named.context, ledger.folder)
     plan = dataclasses.replace(
@@ -160,15 +191,20 @@ def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger)
         recipe=recipe,
         units=merged.units,
         classes=list(dict.fromkeys(stored.classes + listing.classes)),
-        sources=_source_names(stored, merged.units, named),
+        sources=_source_names(stored, merged, named),
         join=stored.join or named.join_version,
         class_sources=sorted({*stored.class_sources, *(merged.moves.get(x, x) for x in listing.class_sources)}),
         encoded_as=_encoded_as(stored, merged, receipts),
     )
     plan = with_added_columns(plan, merged, listing, named.context)
+    if has_new_captions:
+        filled = [merged.units[n] for n, receipt in receipts.items() if receipt.read and merged.units[n].kind != VOID]
+        plan = with_new_captions(plan, filled, named.join_version, named.join_bytes)
+        check_downloads_are_kept(filled, named.context)
     if known_faults(stored.models) and not (ledger.finished() or ledger.finished(staged=True)):
         plan = dataclasses.replace(plan, models=as_made_today(stored.models))
     draft = Draft(plan, stored, named, redo=dict.fromkeys(unsound), changes=merged.describe())
+    draft.has_new_captions = has_new_captions
     sort_receipts(draft, receipts, merged.changed, ledger)
     return draft
 
@@ -193,7 +229,7 @@ def _as_begun(stored: Recipe, recipe: Recipe) -> Recipe:
     return going_on_from(stored, with_stored_controls(recipe, stored))
 
 
-def stored_plan(recipe: Recipe, ledger: Ledger) -> Plan | None:
+def stored_plan(recipe: Recipe, ledger: Ledger, updating: bool = False) -> Plan | None:
     """That of an earlier run, which must fit this call. It is checked before the listing, which may take long."""
     check_unused(ledger.folder)
     finish_revision(ledger.folder)
@@ -207,8 +243,7 @@ def stored_plan(recipe: Recipe, ledger: Ledger) -> Plan | None:
             f"`add` or `drop` has changed {ledger.folder.url} in a way that its sources cannot tell, so `encode` would "
             "undo that. Choose another --out"
         )
-    if changes := refused_changes(_as_begun(stored.recipe, recipe), stored):
-        raise refusal(ledger.folder, "recipe", changes)
+    _check_same_recipe(_as_begun(stored.recipe, recipe), stored, ledger, updating)
     _check_plugins(stored, ledger)
     return stored
 
@@ -219,7 +254,7 @@ def draft_plan(
     """Lists the sources and holds them against the stored plan. Changes nothing."""
     if not sources:
         raise UsageError("name at least one source")
-    stored, listing = stored_plan(recipe, ledger), Listing(warn)
+    stored, listing = stored_plan(recipe, ledger, context.updating), Listing(warn)
     if stored and stored.is_derived:
         raise UsageError(f"{ledger.folder.url} is made from {stored.sources[0]}; name that, or choose another --out")
     if stored:
@@ -251,6 +286,10 @@ def _joined_draft(draft: Draft, ledger: Ledger) -> Draft:
     recipe, named, theirs = draft.plan.recipe, draft.named, load_plan(ledger.folder)
     if not theirs:
         raise OutputError(f"the plan in {ledger.folder.url} was deleted while this job saved its own")
+    has_other_captions = draft.stored and (theirs.join, theirs.recipe.digest()) != (draft.plan.join, recipe.digest())
+    if has_other_captions or theirs.revision != draft.plan.revision:
+        ledger.follow(theirs.generation - 1)
+        ledger.check_fence()  # this job is set up for another version, and must not turn theirs back
     in_their_plan = {_as_planned(unit) for unit in theirs.units if unit.kind != VOID}
     if in_their_plan == set(map(_as_planned, named.listing.units)):
         return _continued_draft(recipe, theirs, named, ledger)

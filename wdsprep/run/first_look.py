@@ -16,6 +16,7 @@ from wdsprep.pipeline.probe import Findings, probe_units
 from wdsprep.pipeline.skips import explain_skips
 from wdsprep.pipeline.stages.items import UNMASKED
 from wdsprep.pipeline.work import Work
+from wdsprep.plan.additions import with_columns_for
 from wdsprep.plan.columns import work_out_columns
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Unit
@@ -144,15 +145,15 @@ def _check_mask_files(work: Work, units: Sequence[Unit], findings: Findings) -> 
 def look_at_data(setup: Setup, draft: Draft, units: Sequence[Unit], say: Callable[[str], None]) -> list[Batch]:
     """Returns a few samples to check the models on.
 
-    A new dataset's draft gets its columns and its models, and `say` gets what its input was taken for.
+    A new dataset's draft gets its columns and its models, and `say` gets what its input was taken for. A new
+    way to choose the captions is checked as at first, before anything is changed.
     """
     work = setup.work
     if draft.stored:
         for line in describe_files(draft.named.listing.account, None) if work.context.updating else ():
             say(line)
-        if not setup.models.engine.runners:
-            return []
-        return probe_units(units[:3], work, thorough=False).batches
+    if draft.stored and not draft.has_new_captions:
+        return probe_units(units[:3], work, thorough=False).batches if setup.models.engine.runners else []
     findings = probe_units(units, work, thorough=True)
     if not findings.batches:
         if findings.failures and not findings.hopeless:
@@ -161,6 +162,10 @@ def look_at_data(setup: Setup, draft: Draft, units: Sequence[Unit], say: Callabl
             raise NothingKept(_NO_PICTURES)
         raise NothingKept(explain_skips(0, findings.skipped, findings.examples, findings.units < len(units)))
     _check_caption_names(work, units, findings)
+    if draft.stored:
+        if _stores_captions(setup, draft, findings) and CAPTION not in draft.plan.columns:
+            draft.plan = with_columns_for(["captions"], draft.plan)
+        return findings.batches
     _check_mask_files(work, units, findings)
     captions, labels = _stores_captions(setup, draft, findings), _stores_labels(draft, findings)
     draft.plan = dataclasses.replace(
@@ -179,6 +184,22 @@ def look_at_data(setup: Setup, draft: Draft, units: Sequence[Unit], say: Callabl
     for warning in listing.account.warnings or (of_a_tar.warnings if of_a_tar else []):
         setup.site.console.warn(warning)
     return findings.batches
+
+
+def defer_idle_models(setup: Setup, batches: Sequence[Batch]) -> Sequence[Batch]:
+    """Where members are reused, only the models that the first samples need are loaded at the start.
+
+    Returns the batches to check those on.
+    """
+    if not setup.work.stocks:
+        return batches
+    models, encoders = setup.models, [runner.encoder for runner in setup.models.engine.runners]
+    needed = max(map(models.needed_by, batches), key=len, default=set())
+    probes = [batch for batch in batches if needed and models.needed_by(batch) == needed]
+    if not setup.site.ledger.folder.exists(layout.EMPTY_CAPTION):
+        needed = needed | {encoder.name for encoder in encoders if not encoder.view}
+    models.defer({encoder.name for encoder in encoders} - needed)
+    return probes
 
 
 def make_check(setup: Setup, batches: Sequence[Batch], pending: Sequence[Unit], world: int = 1) -> Check:
@@ -211,7 +232,7 @@ def store_empty_caption(setup: Setup) -> None:
 def announce_size(setup: Setup, plan: Plan, batches: Sequence[Batch], pending: Sequence[Unit]) -> None:
     """A caption's states can take a thousand times the room of its image's latent, so the first lines say so."""
     console = setup.site.console
-    if not (batches and pending):
+    if not (batches and pending) or any(setup.models.needed_by(x) & set(setup.models.deferred) for x in batches):
         return
     each = sizing.sample_bytes(setup.models.engine, plan.columns, batches)
     looked_at = [unit for unit in plan.units if unit.index == batches[-1].unit]

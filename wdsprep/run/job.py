@@ -3,10 +3,12 @@
 sources > plan > rounds of units > [each rank: workers > device > writer] > receipts > manifest
 """
 
+import contextlib
 import itertools
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from wdsprep.dataset.manifest import Checksummed
+from wdsprep.dataset.manifest import Checksummed, Manifest
 from wdsprep.dataset.migrations.runs import how_to_mend, known_faults
 from wdsprep.errors import Blame, UsageError
 from wdsprep.jobs.job import run_job
@@ -15,6 +17,7 @@ from wdsprep.jobs.outcome import Result, describe_failures, errors_of
 from wdsprep.jobs.passes import Pass, is_in_part
 from wdsprep.jobs.progress import Progress
 from wdsprep.plan import completion
+from wdsprep.plan.difference import count_changes, describe_changes
 from wdsprep.plan.plan import Plan
 from wdsprep.plan.schedule import LimitedSchedule, Schedule
 from wdsprep.recipe import Recipe
@@ -25,6 +28,9 @@ from wdsprep.run.reporting import summary
 from wdsprep.run.reporting.cut_captions import cut_examples
 from wdsprep.run.site import Site
 from wdsprep.storage import open_folder
+
+if TYPE_CHECKING:
+    from wdsprep.pipeline.stock import Stock
 
 
 class EncodeJob:
@@ -70,7 +76,8 @@ class EncodeJob:
         pending = [unit for unit in draft.pending(share) if unit.access is not None]
         for warning in grain_warnings(share, pending, leader.world):
             self.console.warn(warning)
-        with start_first_rank(draft, self.site, ranks.place_ranks()) as setup:
+        with start_first_rank(draft, self.site, ranks.place_ranks()) as started:
+            setup = started.reusing(self.stocks(draft))
             try:
                 with self.console.if_long("Still reading the first samples, to see what they hold"):
                     batches = first_look.look_at_data(
@@ -99,6 +106,12 @@ class EncodeJob:
     def to_try(self, site: Site) -> "EncodeJob | None":
         """The job whose models a dry run times, if anything is left to do."""
         return self
+
+    def stocks(self, draft: Draft) -> "list[Stock]":
+        """The stored datasets from which it takes what has not changed."""
+        from wdsprep.run.reusing import old_version
+
+        return old_version(draft, self.ledger) if self.site.options.update else []
 
     def freeze(self, draft: Draft) -> Draft:
         return freeze(draft, self.ledger)
@@ -155,6 +168,13 @@ class EncodeJob:
                 self.ledger.revoke(unit)
         return draft.plan.units if self.site.options.part else schedule.needed
 
+    def _changes_to(self, manifest: Manifest) -> dict[str, int]:
+        """Those of an update. Nothing can be said if the old version is damaged, or another job has just removed it."""
+        if self.site.options.update and (old := self.ledger.manifest()):
+            with contextlib.suppress(OSError):
+                return count_changes(self.ledger.folder.location(""), old, manifest)
+        return {}
+
     def conclude(self, plan: Plan, needed: Sequence[Unit], failures: dict[str, Failure], report: list[str]) -> Result:
         """Writes the manifest if no unit is missing, and prints the summary."""
         is_a_part, url = bool(self.site.options.part), self.ledger.folder.url
@@ -166,6 +186,7 @@ class EncodeJob:
         if not (missing or self.ledger.is_complete()):
             manifest = manifest.model_copy(update={"past": manifest.past or self.past()})
 
+        changes = {} if missing else self._changes_to(manifest)
         is_final = not missing and completion.finalize(plan, self.ledger, manifest)
         left_to_me = sum(map(self._is_mine, missing))
         complete = is_final or (is_a_part and not left_to_me)
@@ -177,7 +198,9 @@ class EncodeJob:
             skipped=manifest.skipped,
             failures=errors_of(failures),
             shards=summary.shards_pattern(url, manifest) if is_final else "",
+            changes=changes if is_final else {},
         )
+        report = report + ([describe_changes(result.changes)] if result.changes else [])
         for warning in summary.warnings_of(manifest):
             self.console.warn(warning)
         examples = cut_examples(self.ledger.folder.location(""), manifest, receipts)

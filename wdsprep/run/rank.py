@@ -44,6 +44,7 @@ class Rank:
         """Once the plan is frozen and the models are loaded."""
         self.plan, self.ledger, self.warn = plan, setup.site.ledger, setup.site.console.warn
         self.work, self.engine, self.workers = setup.work_for(plan), setup.models.engine, setup.workers
+        self.models = setup.models
         self.ledger.check_fence()
         if setup.hardware.placement.is_first_on_host:
             self.ledger.folder.sweep()
@@ -65,6 +66,7 @@ class Rank:
             if isinstance(event, Batch) and has_samples(event):
                 check_nothing_is_lost(event, self.plan)
                 self.clock.start()  # starting the workers says nothing about the pace
+                self.models.load_for(event)
                 flight = self.engine.launch(event)
                 dispatcher.release(event)
                 self._land(writer)
@@ -144,11 +146,17 @@ class Rank:
             self._loop(dispatcher, writer, tasks.must_stop)
 
     def runtime(self) -> Runtime:
-        choices = {runner.encoder.name: runner.choice for runner in self.engine.runners}
+        """A model that has not been needed is stated as it ran for the members that are reused."""
+        ways, earlier = {}, [stock.runtime for stock in self.work.stocks if stock.runtime]
+        for runner in self.engine.runners:
+            if (name := runner.encoder.name) not in self.models.deferred:
+                ways[name] = runner.choice.precision, runner.choice.form or ""
+            elif stored := next((runtime for runtime in earlier if name in runtime.forms), None):
+                ways[name] = stored.precisions[name], stored.forms[name]
         return Runtime(
             device=self.engine.hardware.name,
-            precisions={name: choice.precision for name, choice in choices.items()},
-            forms={name: choice.form or "" for name, choice in choices.items()},
+            precisions={name: precision for name, (precision, _) in ways.items()},
+            forms={name: form for name, (_, form) in ways.items()},
             batch_size=self.work.batch_size,
             threads=self.engine.hardware.threads,
         )

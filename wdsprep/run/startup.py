@@ -14,6 +14,7 @@ from wdsprep.dataset.columns import MEASURES, RECORD, main_latent
 from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.encoders.base import Encoder
 from wdsprep.errors import UsageError
+from wdsprep.pipeline.stock import Stock
 from wdsprep.pipeline.work import Work
 from wdsprep.plan.columns import changed_settings, work_out_columns
 from wdsprep.plan.plan import Plan, refusal
@@ -48,6 +49,9 @@ class Setup:
         return dataclasses.replace(
             self.work, columns=plan.columns, classes=plan.class_numbers, recall=recall, context=context
         )
+
+    def reusing(self, stocks: Sequence[Stock]) -> "Setup":
+        return dataclasses.replace(self, work=dataclasses.replace(self.work, stocks=stocks))
 
     def save_tuning(self) -> None:
         """One rank on each machine does, since machines may have different devices."""

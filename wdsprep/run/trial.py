@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from wdsprep.dataset.codecs.arrays import as_members
+from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.shard import stored_size
 from wdsprep.encoders.captioner.served import ServedCaptioner
 from wdsprep.errors import SourceError
@@ -17,7 +18,9 @@ from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Unit
 from wdsprep.run import sizing
 from wdsprep.run.device.engine import Engine, Flight
+from wdsprep.run.drafting import Draft
 from wdsprep.run.first_look import look_at_data, make_check
+from wdsprep.run.foresight import list_changes
 from wdsprep.run.job import EncodeJob
 from wdsprep.run.reporting.summary import describe_column, describe_counts
 from wdsprep.run.startup import Setup, start_first_rank
@@ -84,6 +87,15 @@ def _report(job: EncodeJob, estimate: Estimate, device: str) -> None:
     sizing.check_room(job.ledger.folder, samples * each, job.console)
 
 
+def _left_after_listing(job: EncodeJob, setup: Setup, draft: Draft, old: Manifest) -> list[Unit]:
+    """An update names its samples. Only the units that it does not read for that are estimated."""
+    share = job.share(draft.plan)
+    if draft.has_new_captions:
+        look_at_data(setup, draft, [unit for unit in share if unit.access is not None], lambda line: None)
+        draft.has_new_captions = False
+    return list_changes(setup, draft, old, job.ledger.folder.location(""), share)
+
+
 def dry_run(job: EncodeJob) -> None:
     check_timeouts()
     say = job.console.say
@@ -99,9 +111,13 @@ def dry_run(job: EncodeJob) -> None:
         units = [unit for unit in draft.pending(tried.share(draft.plan)) if unit.access is not None]
         sources, kinds = {u.source for u in draft.plan.units}, Counter(u.kind for u in draft.plan.units)
         say(f"Sources: {len(sources):,}. Units: {describe_counts(kinds)}; {len(units):,} to do.")
-        if not units:
+        old = job.ledger.manifest() if site.options.update and tried is job else None
+        if not (units or old):
             return
         with start_first_rank(draft, site) as setup:
+            if old and not (units := _left_after_listing(job, setup.reusing(job.stocks(draft)), draft, old)):
+                say("Nothing was written.")
+                return
             trial = list(map(_shortened, units))
             batches = look_at_data(setup, draft, trial, say)
             say("\n".join(["Columns:", *map(describe_column, draft.plan.columns)]))

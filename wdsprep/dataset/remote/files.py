@@ -69,14 +69,15 @@ class RemoteFiles(Files):
 
     def _copy_chunks(self, tar: TarRecord, place: str, descriptor: int) -> Iterator[bytes]:
         """One whole download, chunk by chunk as it is written. The stream mends a broken connection by itself."""
-        remote = File(f"{self.root}/{place}", tar.name, tar.bytes)
+        # In a store, a file that ends early is another file, and no broken connection to wait for.
+        remote = File(f"{self.root}/{place}", tar.name, tar.bytes if is_http(self.root) else None)
         with open(descriptor, "wb", closefd=False) as copy:
             copy.seek(0)
             # NotDamage says that the size or the stamp is not what it was, which the checksum then shows.
             # From an object store it is a refusal that the user must see.
             changes = [NotDamage] if is_http(self.root) else []
             with _as_os_errors(f"{self.url}/{tar.name}"), contextlib.suppress(*changes), remote.open() as source:
-                while chunk := source.read(CHUNK):
+                while chunk := source.read(min(CHUNK, tar.bytes - copy.tell())):
                     copy.write(chunk)
                     yield chunk
 

@@ -251,6 +251,9 @@ class PromptEncoder(Encoder):
         cuts = {name.rpartition("/")[2]: x for name, x in outputs.items() if name.startswith(_CUTS)}
         return {f"{encoder}_cut": int(flags.sum()) for encoder, flags in cuts.items() if flags.any()}
 
+    def count_unencoded(self, captions: list[str]) -> dict[str, int]:
+        return {f"{encoder}_cut": count for encoder, count in self._weightless.count_cuts(captions).items() if count}
+
     def finish(self, outputs: dict[str, np.ndarray], tensors: Mapping[str, Any]) -> Arrays:
         columns = [column for column in self._columns if column.name in outputs]
         arrays: Arrays = {column.name: outputs[column.name] for column in columns}

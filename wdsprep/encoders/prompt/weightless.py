@@ -43,6 +43,15 @@ class WeightlessPipeline:
             return []
         return rows_fed_to(self.encoders[encoder], lambda: self(captions))
 
+    def count_cuts(self, captions: list[str]) -> dict[str, int]:
+        """By text encoder: of how many of these it gets less than the whole."""
+        self(captions)
+        seen = {encoder: [count.is_cut for count in counts] for encoder, counts in self._pipeline.cuts.items()}
+        for encoder, cuts in seen.items():
+            if any(cuts) and len(cuts) != len(captions):  # its tokenizer is not called once for each caption
+                seen[encoder] = [self.cuts(caption, encoder) for caption in captions]
+        return {encoder: sum(cuts) for encoder, cuts in seen.items()}
+
     def cuts(self, caption: str, encoder: str) -> bool:
         """Whether this text encoder gets less than the whole caption."""
         self([caption])

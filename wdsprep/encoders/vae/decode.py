@@ -93,7 +93,7 @@ def decode_latents(
     if isinstance(dataset, Mapping):
         document = manifest_as_today(dataset)
     else:
-        document = read_manifest(open_files(dataset, None, 0)).as_json()
+        document = read_manifest(open_files(dataset, None, 0), even_if_changing=True).as_json()
     column = main_latent(map(Column.from_json, document["columns"].values()))
     if not column:
         raise UsageError("the dataset has no latents: it was encoded with no VAE")

@@ -92,9 +92,10 @@ def _measured(item: Selected, thumbnails: dict[str, Thumbnail], work: Work) -> S
 def decode(groups: Iterable[Group], work: Work, quota: Quota) -> Iterator[Group]:
     with contextlib.closing(ResizablePool()) as pool:
         for group in groups:
-            results = pool.map(functools.partial(_pictures, work), group.samples, work.decode_threads())
+            pictures = functools.partial(_pictures, work.without(group.reused))
+            results = pool.map(pictures, group.samples, work.decode_threads())
             by_view: dict[str, list[np.ndarray]] = {}
-            decoded = Group([], list(group.skips), group.progress, by_view)
+            decoded = Group([], list(group.skips), group.progress, by_view, group.is_continued)
             for item, result in zip(group.samples, results, strict=True):
                 if isinstance(result, Skip):
                     decoded.skips.append(result)

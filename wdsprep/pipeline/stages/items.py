@@ -66,6 +66,7 @@ class Selected:
     measures: Mapping[str, Any] = field(default_factory=dict)  # once it is decoded
     generated: Mapping[str, Generated] = field(default_factory=dict)  # by captioner
     stand_in: StandIn = StandIn()
+    reused: Mapping[str, bytes] = field(default_factory=dict)  # the members that need not be computed
 
     @property
     def held_bytes(self) -> int:
@@ -81,6 +82,12 @@ class Group:
     skips: list[Skip]
     progress: float
     pixels: Mapping[str, list[np.ndarray]] = field(default_factory=dict)  # of the views that they have
+    is_continued: bool = False  # it is a part of a batch, and not the last
+
+    @property
+    def reused(self) -> frozenset[str]:
+        """The members that all its samples have already."""
+        return frozenset(self.samples[0].reused if self.samples else ())
 
 
 def pixels_name(view: str, encoder: Encoder) -> str:

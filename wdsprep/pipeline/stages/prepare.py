@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from wdsprep.pipeline.stages.cuts import recorded_geometry
 from wdsprep.pipeline.stages.generated import REPLACED, generated_members
 from wdsprep.pipeline.stages.items import Group, Selected, pixels_name
 from wdsprep.pipeline.work import Work, describe_sample
-from wdsprep.records import MAIN, Batch, Task, Unit
+from wdsprep.records import MAIN, Batch, Part, Task, Unit
 from wdsprep.storage.addresses import without_credentials
 from wdsprep.storage.liveness import beat
 from wdsprep.text import storable
@@ -34,7 +34,7 @@ def _view_hashes(item: Selected, work: Work) -> dict[str, str]:
     return {view: sha256 for view, sha256 in hashes.items() if view in work.recipe.views}
 
 
-def _record(item: Selected, unit: Unit, work: Work) -> bytes:
+def record_of(item: Selected, unit: Unit, work: Work) -> bytes:
     sample, geometry = item.sample, {}
     if not work.keeps_the_cut:
         geometry = recorded_geometry(sample, item.cuts[MAIN].header.size, item.cuts[MAIN].crop, work)
@@ -74,7 +74,7 @@ def _plain_members(column: Column, group: Group, unit: Unit, work: Work) -> list
         case Role.MEASURES:
             return [json.dumps(item.measures).encode() for item in group.samples]
         case _:
-            return [_record(item, unit, work) for item in group.samples]
+            return [record_of(item, unit, work) for item in group.samples]
 
 
 def _gaps(group: Group, work: Work) -> Counter[str]:
@@ -115,12 +115,35 @@ def _rows_for(encoder: Encoder, group: Group, unit: Unit, work: Work) -> Rows:
     )
 
 
+def _spared(reused: frozenset[str], work: Work) -> dict[str, list[int]]:
+    """By encoder: the captions on which it need not run. One that reads no caption has only the first."""
+    turns = defaultdict[str, dict[int, bool]](dict)
+    for column in work.columns if reused else ():
+        if column.encoder:
+            own, number = turns[column.encoder], column.caption or 0
+            own[number] = own.get(number, True) and column.member in reused
+    return {name: [number for number, is_spared in own.items() if is_spared] for name, own in turns.items()}
+
+
+def _notes_of_spared(spared: Mapping[str, Sequence[int]], group: Group, unit: Unit, work: Work) -> Counter[str]:
+    """A caption that was cut still counts, although it is not encoded again."""
+    notes, running = Counter[str](), work.without(group.reused).encoders
+    for encoder in work.encoders:
+        if not encoder.view and encoder not in running:
+            notes.update(encoder.prepare(_rows_for(encoder, group, unit, work)).notes)
+        for number in spared.get(encoder.name, ()):
+            notes.update(encoder.of_one_caption.count_unencoded([x.sample.caption(number) for x in group.samples]))
+    return notes
+
+
 def _batch(group: Group, unit: Unit, work: Work) -> Batch:
+    spared = _spared(group.reused, work)
+    notes, work = _gaps(group, work) + _notes_of_spared(spared, group, unit, work), work.without(group.reused)
     absent = {view.name for view in work.views} - group.samples[0].cuts.keys()
     plain = [column for column in work.columns if not column.encoder and column.view not in absent]
     members = {column.member: _plain_members(column, group, unit, work) for column in plain}
     members |= {column.member: [b""] * len(group.samples) for column in work.columns if column.view in absent}
-    tensors, notes = dict[str, np.ndarray](), _gaps(group, work)
+    tensors: dict[str, np.ndarray] = {}
     if work.captioners:
         texts, counts = generated_members(group.samples, work)
         members, notes = members | texts, notes + counts
@@ -133,9 +156,10 @@ def _batch(group: Group, unit: Unit, work: Work) -> Batch:
         tensors |= inputs.tensors
         members |= as_members(inputs.arrays)
         notes.update(inputs.notes)
-    keys = [item.naming.key for item in group.samples]
-    size = group.samples[0].sizes[0]
-    return Batch(unit.index, size, keys, members, tensors, group.skips, dict(+notes), group.progress)
+    members |= {member: [item.reused[member] for item in group.samples] for member in group.reused}
+    keys, size = [item.naming.key for item in group.samples], group.samples[0].sizes[0]
+    part = Part([item.position for item in group.samples], spared, group.is_continued)
+    return Batch(unit.index, size, keys, members, tensors, group.skips, dict(+notes), group.progress, part)
 
 
 def _try_each_alone(group: Group, unit: Unit, work: Work) -> None:
@@ -154,4 +178,5 @@ def prepare(groups: Iterable[Group], task: Task, work: Work) -> Iterator[Batch]:
         if group.samples:
             yield _batch(group, task.unit, work)
         else:
-            yield Batch(task.unit.index, skips=group.skips, progress=group.progress)
+            part = Part(is_continued=group.is_continued)
+            yield Batch(task.unit.index, skips=group.skips, progress=group.progress, part=part)

@@ -60,7 +60,9 @@ class EncodePass(Pass[Task]):
                 self.close()  # the models of an earlier round of this pass
                 checkpoint.file_digests.update(order.file_digests)
                 plan, placement = Plan.from_json(order.plan), order.placements[rank]
-                self._setup = self._exits.enter_context(start_rank(plan, self.site, placement, order.is_new))
+                setup = self._exits.enter_context(start_rank(plan, self.site, placement, order.is_new))
+                self._setup = setup.reusing(order.stocks)
+                self._setup.models.defer(order.deferred)
                 self._setup.models.preload()
             case Check():
                 self._setup.models.load(order)

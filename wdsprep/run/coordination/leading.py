@@ -15,7 +15,7 @@ from wdsprep.run.coordination.encode_pass import EncodePass
 from wdsprep.run.coordination.messages import ImportLibraries, Introduce, Inventory, Load, Placement, Start
 from wdsprep.run.device.placement import device_for, place_ranks, take_inventory
 from wdsprep.run.drafting import Draft
-from wdsprep.run.first_look import make_check
+from wdsprep.run.first_look import defer_idle_models, make_check
 from wdsprep.run.reporting.summary import describe_run
 from wdsprep.run.reporting.tracking import tracking
 from wdsprep.run.site import Site
@@ -41,8 +41,15 @@ class EncodeLeader:
 
     def load_models(self, setup: Setup, draft: Draft, batches: Sequence[Batch], pending: Sequence[Unit]) -> None:
         """All ranks load, check and race at the same time. Only the fp32 references are computed here alone."""
-        outline, is_new = draft.plan.outline(), draft.stored is None
-        load = Load(plan=outline, is_new=is_new, placements=self.placements, file_digests=checkpoint.file_digests)
+        batches = defer_idle_models(setup, batches)
+        load = Load(
+            plan=draft.plan.outline(),
+            is_new=draft.stored is None,
+            placements=self.placements,
+            file_digests=checkpoint.file_digests,
+            stocks=list(setup.work.stocks),
+            deferred=setup.models.deferred,
+        )
         self._leader.tell(self._work, load)
         check = make_check(setup, batches, pending, self._leader.world)
         self._leader.tell(self._work, check)

@@ -14,6 +14,7 @@ from pydantic import PlainSerializer, PlainValidator
 
 from wdsprep.dataset.codecs.arrays import from_npy, to_npy
 from wdsprep.jobs.ranks.messages import Message
+from wdsprep.pipeline.stock import Stock
 from wdsprep.run.device.tuning import Tuning
 
 
@@ -62,6 +63,8 @@ class Load(Message, frozen=True):
     is_new: bool  # so nothing in the output folder applies to it
     placements: list[Placement]
     file_digests: dict[str, str]  # of local models' files, so that a shared disk is hashed once
+    stocks: list[Stock]
+    deferred: list[str]  # the encoders whose models are not loaded until a batch needs them
 
 
 class Check(Message, frozen=True):

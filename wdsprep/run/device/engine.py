@@ -75,6 +75,18 @@ def _finish(landed: Sequence[tuple[Encoder, int, Tensors, Mapping[str, Any]]]) -
     return arrays
 
 
+def has_input(encoder: Encoder, tensors: Mapping[str, Any]) -> bool:
+    """It has none for an absent view, or if all its results are reused. One with a view skips the empty caption."""
+    if encoder.view:
+        return encoder.pixels_tensor in tensors
+    return any(name.startswith(f"{encoder.name}/") for name in tensors)
+
+
+def runs_on(encoder: Encoder, batch: Batch) -> bool:
+    captions = range(len(by_caption(batch.tensors, encoder.name)))
+    return has_input(encoder, batch.tensors) and not all(batch.part.spares(encoder.name, n) for n in captions)
+
+
 class Engine:
     def __init__(self, runners: Sequence[Runner], hardware: Hardware) -> None:
         self.runners, self.hardware, self.device = runners, hardware, hardware.device
@@ -134,6 +146,8 @@ class Engine:
         encoder = runner.encoder
         pairs = zip(by_caption(batch.tensors, encoder.name), by_caption(inputs, encoder.name), strict=True)
         for caption, (prepared, on_device) in enumerate(pairs):
+            if batch.part.spares(encoder.name, caption):
+                continue
             kept = {name: prepared[name] for name in encoder.finish_needs}
             if encoder.view or encoder.captions_tensor not in prepared:
                 yield _Turn(runner, caption, kept, self._call(runner, on_device))

@@ -2,22 +2,25 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 from PIL import Image
 
 from wdsprep.encoders.base import Encoder, Rows
 from wdsprep.errors import UsageError
+from wdsprep.records import Batch
 from wdsprep.run.coordination.messages import Check
 from wdsprep.run.device.chooser import Chooser
-from wdsprep.run.device.engine import Engine
+from wdsprep.run.device.engine import Engine, has_input, runs_on
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.device.model import Model, TooLarge
 from wdsprep.run.device.reference import Probe, compute_references
 from wdsprep.run.device.runner import Runner
 from wdsprep.run.device.tuning import Tuning
 from wdsprep.run.options import Options
+
+_SAMPLES_IN_A_PROBE = 3
 
 
 def _made_up_probe(encoders: Sequence[Encoder]) -> Probe:
@@ -38,9 +41,9 @@ def _made_up_probe(encoders: Sequence[Encoder]) -> Probe:
     return tensors
 
 
-def _with_every_view(probe: Probe, encoders: Sequence[Encoder]) -> Probe:
-    """The first samples may lack an optional view, whose model must be checked all the same."""
-    lacking = [encoder for encoder in encoders if encoder.view and encoder.pixels_tensor not in probe]
+def _with_every_input(probe: Probe, encoders: Sequence[Encoder]) -> Probe:
+    """The first samples may lack an optional view, or need no text encoder. Its model must be checked all the same."""
+    lacking = [encoder for encoder in encoders if not has_input(encoder, probe)]
     count = len(next(iter(probe.values()), [0]))
     return {**{name: np.repeat(x, count, 0) for name, x in _made_up_probe(lacking).items()}, **probe}
 
@@ -66,14 +69,36 @@ class Models:
             recorded = start.choices.get(encoder.name)
             chooser = Chooser(encoder, hardware, options, start.batch_size, recorded, warn, loaded[encoder.section])
             self._runners.append(Runner(chooser, warn))
-        self.engine = Engine(self._runners, hardware)
+        self.engine = Engine(list(self._runners), hardware)
+        self._recorded, self._deferred = start.choices, list[Runner]()
+        self._first_views: dict[str, Runner] = {}  # by the recipe's section. Only they race, and the others follow.
+
+    def needed_by(self, batch: Batch) -> set[str]:
+        """The encoders whose models run on this batch."""
+        return {runner.encoder.name for runner in self.engine.runners if runs_on(runner.encoder, batch)}
+
+    @property
+    def deferred(self) -> list[str]:
+        return [runner.encoder.name for runner in self._deferred]
+
+    def defer(self, encoders: Collection[str]) -> None:
+        """These models are neither loaded nor checked until a batch needs them, which may be never."""
+        self._deferred = [runner for runner in self.engine.runners if runner.encoder.name in encoders]
+        self._runners = [runner for runner in self.engine.runners if runner not in self._deferred]
+
+    def load_for(self, batch: Batch) -> None:
+        """Loads the deferred models that the batch needs, and checks them on its first samples."""
+        if due := [runner for runner in self._deferred if runs_on(runner.encoder, batch)]:
+            probe = {name: np.array(np.asarray(tensor)[:_SAMPLES_IN_A_PROBE]) for name, tensor in batch.tensors.items()}
+            self._load_in_order(due, Check(probes=[probe], references={}, samples=0))
+            self.defer(set(self.deferred) - {runner.encoder.name for runner in due})
 
     def make_check(self, probes: Sequence[Probe] = (), samples: int = 0) -> Check:
         """Computes the fp32 references, which is done once for all ranks. `samples` is each device's likely share."""
         if not self._runners:
             return Check(probes=[], references={}, samples=samples)
         encoders = [runner.encoder for runner in self._runners]
-        probes = [_with_every_view(probe, encoders) for probe in probes] or [_made_up_probe(encoders)]
+        probes = [_with_every_input(probe, encoders) for probe in probes] or [_made_up_probe(encoders)]
         references = {
             runner.encoder.name: compute_references(runner.encoder, self._hardware, probes)
             for runner in self._runners
@@ -87,8 +112,11 @@ class Models:
 
     def load(self, check: Check) -> None:
         """Checks each model against its references, and races its forms."""
+        self._load_in_order(self._runners, check)
+
+    def _load_in_order(self, runners: Sequence[Runner], check: Check) -> None:
         # Text comes first, so that the VAE's need for memory is checked with those weights on the device.
-        in_order = sorted(self._runners, key=lambda runner: bool(runner.encoder.view))
+        in_order = sorted(runners, key=lambda runner: bool(runner.encoder.view))
         try:
             self._load(in_order, check)
         except TooLarge as error:
@@ -97,19 +125,19 @@ class Models:
             raise UsageError(f"{error}. {self._two_passes()}") from None
 
     def _load(self, runners: Sequence[Runner], check: Check) -> None:
-        first_views: dict[str, Runner] = {}  # by the recipe's section. Only they race, and the others follow.
         for runner in runners:
-            chooser, first = runner.chooser, first_views.setdefault(runner.encoder.section, runner)
+            chooser, first = runner.chooser, self._first_views.setdefault(runner.encoder.section, runner)
             if first is not runner:
                 chooser.follow(first.choice)
             chooser.probes, chooser.references = check.probes, check.references.get(runner.encoder.name, [])
-            if chooser.needs_references and not chooser.references:  # rank 0 has another kind of device
+            if chooser.needs_references and not chooser.references:  # deferred, or rank 0's device is another
                 chooser.references = compute_references(runner.encoder, self._hardware, check.probes)
             runner.load(check.samples if first is runner else 0)
 
     @property
     def tuning(self) -> Tuning:
-        choices = {runner.encoder.name: runner.choice for runner in self._runners}
+        choices = {name: choice for name, choice in self._recorded.items() if name in self.deferred}
+        choices |= {runner.encoder.name: runner.choice for runner in self._runners}
         return Tuning(batch_size=self._batch_size, choices=choices)
 
     def adopt(self, tuning: Tuning) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from wdsprep.dataset import layout
-from wdsprep.dataset.codecs.arrays import Member, as_member, dequantize
+from wdsprep.dataset.codecs.arrays import Member, as_member, dequantize, from_npy
 from wdsprep.dataset.codecs.members import with_ranges
 from wdsprep.dataset.columns import Column, main_latent
 from wdsprep.dataset.counting import as_group_tar, with_groups
@@ -70,9 +70,11 @@ class UnitOutput:
             self._groups = {group: self._writer(layout.group_tar(group, name), group) for group in self._plan.groups}
         return self._shard
 
-    def _latents(self, latent: Column, arrays: Arrays) -> np.ndarray:
+    def _latents(self, latent: Column, batch: Batch, arrays: Arrays) -> np.ndarray:
         """As a reader will get them."""
         names = with_ranges([latent.name], self._columns)
+        if latent.name not in arrays:  # some are reused
+            arrays = {name: list(map(from_npy, batch.members[f"{name}.npy"])) for name in names}
         values = [np.asarray(arrays[name]) for name in names]
         if len(values) == 2:  # codes, and their ranges
             return dequantize(*values)
@@ -107,7 +109,7 @@ class UnitOutput:
             writer.flush()
         self.written += len(batch.keys)
         if self._latent:
-            self._measure(self._latents(self._latent, arrays))
+            self._measure(self._latents(self._latent, batch, arrays))
 
     def seal(self, end: End, runtime: Runtime) -> Receipt:
         """Brings every file to the disk. After this, only renames are left."""

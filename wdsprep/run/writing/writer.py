@@ -19,6 +19,7 @@ from wdsprep.jobs.tally import Tally
 from wdsprep.pipeline.skips import note_example
 from wdsprep.plan.plan import Plan
 from wdsprep.records import Batch, Begin, End, Event, Failure, Task
+from wdsprep.run.writing.parts import Parts
 from wdsprep.run.writing.unit_output import UnitOutput
 from wdsprep.storage import LocalFolder
 from wdsprep.storage.output.patience import POLL_SECONDS, Wait
@@ -36,7 +37,7 @@ class _Lane:
     """An open unit and its thread. It is a daemon, so that a disk that never answers cannot keep the process alive."""
 
     def __init__(self, output: UnitOutput) -> None:
-        self.output = output
+        self.output, self.parts = output, Parts()
         self.batches_put = self.batches_done = 0
         self.is_dropped = False
         self.steps = queue.SimpleQueue[Callable[[], None] | None]()  # None ends the thread
@@ -157,7 +158,8 @@ class Writer:
         try:
             if not lane.is_dropped:
                 with self._working_on(lane):
-                    lane.output.add(batch, arrays())
+                    if whole := lane.parts.whole(batch, arrays()):
+                        lane.output.add(*whole)
         finally:
             lane.batches_done += 1
             self._batch_slots.release()

@@ -1,0 +1,68 @@
+"""What an update takes from the dataset's plan, where the call does not say it: the sources and the recipe."""
+
+import contextlib
+import json
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from wdsprep.deriving.recipe import check_consent, is_named
+from wdsprep.errors import UsageError
+from wdsprep.plan.gone import is_there
+from wdsprep.plan.plan import Plan, load_plan
+from wdsprep.recipe import Recipe
+from wdsprep.recipe.loading import load_recipe
+from wdsprep.run.drafting import refused_in_an_update
+from wdsprep.storage import open_folder
+from wdsprep.storage.addresses import is_url
+from wdsprep.text import first_few
+
+Changes = Sequence[tuple[str, Any]]
+
+
+def plan_to_update(out: str) -> Plan:
+    folder = open_folder(out)
+    if not (plan := load_plan(folder)):
+        raise UsageError(f"{folder.url} holds no dataset that says what it was made from; name the sources")
+    if plan.remix:
+        raise UsageError(f"{folder.url} is the output of `wdsprep remix`; update its inputs, and remix them again")
+    return plan
+
+
+def _can_be_listed(name: str) -> bool:
+    """A command is not stored whole, and a plan would be no consent to run it."""
+    return not name.startswith("pipe:") and (is_url(name) or is_there(name))
+
+
+def stored_sources(plan: Plan) -> list[str]:
+    """Without those that are gone, whose samples the update then asks about."""
+    if names := list(filter(_can_be_listed, plan.sources)):
+        return names
+    raise UsageError(f"the dataset was made from {first_few(list(plan.sources))}; name where that is now")
+
+
+def _powers_of(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """What else only the call itself can allow: its path in the recipe, and what to say."""
+    if recipe.filter.use:
+        flag = shlex.join(["--set", f"filter.use={json.dumps(list(recipe.filter.use))}"])
+        yield "filter.use", f"would run a plug-in; if you trust it, add {flag}"
+    if recipe.source.download.private_hosts:
+        path = "source.download.private_hosts"
+        yield path, f"lets its URLs lead into private networks; if you trust them, add --set {path}=true"
+
+
+def stored_recipe(plan: Plan, changes: Changes) -> Recipe:
+    recipe, paths = load_recipe(plan.recipe.model_dump(mode="json"), changes), dict(changes)
+    check_consent(recipe, plan.kept_encoders, paths)
+    for path, what in _powers_of(recipe):
+        if not is_named(path, paths):
+            raise UsageError(f"the stored recipe {what}")
+    return recipe
+
+
+def recipe_beside_sources(plan: Plan, changes: Changes, on_its_own: Callable[[], Recipe]) -> Recipe:
+    """The command that made the dataset means what it meant. Any other changes the stored recipe, less its limit."""
+    with contextlib.suppress(UsageError):
+        if not refused_in_an_update(recipe := on_its_own(), plan):
+            return recipe
+    return stored_recipe(plan, [("limit", None), *changes])
