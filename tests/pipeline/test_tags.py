@@ -116,12 +116,19 @@ def test_variants_stay_with_their_encodings_in_later_datasets(tmp_path, encode, 
 
     def stored(out):
         names = ["txt", "caption_1.txt", "caption_2.txt", "t5_tokens", "t5_tokens_1", "t5_tokens_2"]
-        return {x["key"]: [list(x[name]) for name in names if name in x] for x in kit.samples(out)}
+        return {x["key"]: [list(x[name]) for name in names if name in x] for x in wdsprep.Dataset(out)}
 
     direct, plain = encode(folder, TAGGED | text), encode(folder, {"vae": "none"} | text)
     cli("verify", direct, "--deep")
     assert stored(later(plain, {"source.tags": TAGGED["source.tags"]})) == stored(direct)
     assert stored(later(direct, {"source.tags": "none"})) == stored(plain)
+
+    wdsprep.add(plain, set={"source.tags": TAGGED["source.tags"]}, device="cpu", quiet=True)
+    assert stored(plain) == stored(direct)
+    photos(folder, [3])
+    encode(folder, TAGGED | text, out=plain, update=True)
+    assert stored(plain) == stored(encode(folder, TAGGED | text))
+    cli("verify", plain, "--deep")
 
     # The merge has one recipe, and half of its variants came from another seed.
     other = encode(photos(tmp_path / "more", [7, 8]), TAGGED | text | {"seed": 1})

@@ -8,7 +8,6 @@ import tomllib
 from collections import Counter
 from pathlib import Path
 
-import grouped
 import kit
 import numpy as np
 import pipelines
@@ -18,7 +17,6 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 
 import wdsprep
-from wdsprep.dataset.shard_reader import ShardReader
 from wdsprep.export.trainers.cache import as_toml
 
 RUN = {"device": "cpu", "precision": "fp32", "threads": 1, "quiet": True}
@@ -81,6 +79,14 @@ def tensors(item):
 def printed_command(result):
     (line,) = [line for line in result.out.splitlines() if line.startswith("accelerate launch ")]
     return shlex.split(line)[2:]
+
+
+def run_its_command(cli, refusal):
+    """Gives the dataset that it makes."""
+    program, *arguments = shlex.split(refusal.partition("Export what this makes: ")[2])
+    assert program == "wdsprep"
+    cli(*arguments, "--device", "cpu", "--threads", 1, "--form", "library")
+    return arguments[-1]
 
 
 def edit(number, *controls, caption="make it red"):
@@ -213,31 +219,22 @@ def test_sizes_moments_and_codes_give_what_plain_latents_give(tmp_path, make, ex
 
 
 @slow
-def test_a_split_with_groups_and_a_missing_value(tmp_path, make, export, monkeypatch):
+def test_a_split_with_groups_and_a_missing_value(tmp_path, make, export, cli):
     files = {f"{n}.{x}": y for n in range(6) for x, y in (("jpg", kit.jpeg(n, SQUARE)), ("txt", f"cat {n}"))}
     data = make("SDXL", {}, files)
     wdsprep.remix([data], tmp_path / "split", split={"val": 0.5}, quiet=True)
-    lacking, scan = kit.samples(tmp_path / "split/val")[0]["key"], ShardReader.scan
-
-    def without_a_value(self, names):
-        for key, members in scan(self, names):
-            yield (
-                key,
-                [b"" if (key, name) == (lacking, "latent") else x for name, x in zip(names, members, strict=True)],
-            )
-
-    with monkeypatch.context() as patch:
-        patch.setattr(ShardReader, "scan", without_a_value)
-        for side in ("train", "val"):
-            grouped.move_into_group(tmp_path / "split" / side, "later", ["latent", "prompt_hidden"])
+    gone = kit.samples(tmp_path / "split/val")[0]
+    (tmp_path / "in" / gone["json"]["source_key"]).with_suffix(".jpg").unlink()
+    cli("add", tmp_path / "split", "--set", "views.mask.store=weights", "--device", "cpu")
     result = export(tmp_path / "split", "sd-scripts")
     assert "Exported 5 samples" in result.out
     assert "left out 1 sample " in result.err
     assert printed_command(result)[2] == str(tmp_path / "cache/train/dataset.toml")
     found = {x["stem"]: x for side in ("train", "val") for x in items(tmp_path / "cache" / side)}
-    samples = {x["key"]: x for x in kit.samples(data) if x["key"] != lacking}
+    samples = {x["key"]: x for x in kit.samples(data) if x["key"] != gone["key"]}
     assert found.keys() == samples.keys()
     for key, sample in samples.items():
+        assert found[key]["alpha_mask"].min() == 1
         assert np.array_equal(found[key]["hidden_state1"], sample["prompt_hidden"][:, :16])
         assert np.array_equal(found[key]["hidden_state2"], sample["prompt_hidden"][:, 16:])
 
@@ -270,22 +267,36 @@ def test_a_refusals_command_makes_what_is_needed(tmp_path, make, export, cli, fo
     refusal = export(make(family, fields, files, out="it's $(my) data"), format, status=2).err.strip()
     assert all(need in refusal for need in needs), refusal
     assert not (tmp_path / "cache/dataset.toml").exists()
-    program, *arguments = shlex.split(refusal.partition("Export what this makes: ")[2])
-    assert program == "wdsprep"
-    cli(*arguments, "--device", "cpu", "--threads", 1, "--form", "library")
-    export(arguments[-1], format)
+    export(mended := run_its_command(cli, refusal), format)
     assert len(items(tmp_path / "cache")) == 1
-    assert kit.manifest(arguments[-1])["recipe"]["seed"] == fields.get("seed", 0)
+    assert kit.manifest(mended)["recipe"]["seed"] == fields.get("seed", 0)
 
 
 @slow
 def test_a_dataset_with_no_pipeline_gets_the_one_that_its_text_is_from(tmp_path, model, encode, export, cli):
     source = kit.write_files(tmp_path / "in", {"a.jpg": kit.jpeg(0), "a.txt": "a cat"})
     data = encode(source, {"text.clip": {"model": str(model("SDXL")), "subfolder": "text_encoder", "layer": -2}})
-    arguments = shlex.split(export(data, "sd-scripts", status=2).err.partition("makes: ")[2])[1:]
-    cli(*arguments, "--device", "cpu", "--threads", 1, "--form", "library")
-    export(arguments[-1], "sd-scripts")
-    assert kit.manifest(arguments[-1])["models"]["latent"]["model"] == str(model("SDXL"))
+    export(mended := run_its_command(cli, export(data, "sd-scripts", status=2).err), "sd-scripts")
+    assert kit.manifest(mended)["models"]["latent"]["model"] == str(model("SDXL"))
+
+
+@slow
+def test_a_column_that_was_left_out_is_encoded_again(tmp_path, make, export, cli):
+    wdsprep.remix([make("FLUX.1")], tmp_path / "less", columns="latent,txt,prompt_hidden", quiet=True)
+    refusal = export(tmp_path / "less", "sd-scripts", status=2).err
+    assert "the column prompt_pooled" in refusal
+    export(run_its_command(cli, refusal), "sd-scripts")
+    assert items(tmp_path / "cache")[0]["l_pooled"].shape == (16,)
+
+
+@slow
+@pytest.mark.parametrize(("store", "tolerance"), [("int8", 2e-2), ("bfloat16", 5e-3)])
+def test_packed_text_is_unpacked(tmp_path, make, export, store, tolerance):
+    (exact,) = kit.samples(make("Qwen-Image", MEAN, out="plain"))
+    export(make("Qwen-Image", MEAN | {"prompt.store": store}), "musubi")
+    ((name, text),) = [entry for entry in items(tmp_path / "cache")[0].items() if entry[0].startswith("varlen")]
+    assert name == f"varlen_vl_embed_{text.dtype}"
+    assert kit.distance(text, exact["prompt_hidden"]) < tolerance
 
 
 @slow

@@ -9,6 +9,7 @@ from types import MappingProxyType
 import numpy as np
 from safetensors.numpy import save
 
+from wdsprep.dataset.keys import base_name
 from wdsprep.errors import UsageError
 from wdsprep.export.feed import Export, Feed
 from wdsprep.export.trainers.cache import LISTING, Subset, Table, Trainer, export_cache, sized_stem
@@ -65,7 +66,7 @@ _ARCHITECTURES = {
     "Qwen-Image": _qwen("qi", "qwen_image", Demands("mean", most_tokens=1024), {"original": ""}),
     "Qwen-Image-Edit": _qwen("qie", "qwen_image", Demands("mean", controls=_ONE), {"edit": ""}),
     "Qwen-Image-Edit Plus": _qwen(
-        "qie", "qwen_image", Demands("mean", controls=_SOME), {"edit-2509": "2509", "edit-2511": "2511"}
+        "qie", "qwen_image", Demands("mean", controls=_SOME), {"edit-2509": "-2509", "edit-2511": "-2511"}
     ),
     "Z-Image": Architecture(
         "zi", "z_image", "zimage", "lora_zimage", Demands("mean", is_raw=True, most_tokens=512),
@@ -96,7 +97,7 @@ class Musubi(Trainer):
     def __init__(self, architecture: Architecture, model: str) -> None:
         self._architecture, self.demands = architecture, architecture.demands
         self.script = f"src/musubi_tuner/{architecture.script}_train_network.py"
-        name = "/".join(model.lower().split("/")[-2:])
+        name = base_name(model).lower()
         named = [version for version, sign in architecture.versions.items() if re.search(sign, name)]
         self._version = named[0] if len(named) == 1 else None
 

@@ -64,7 +64,7 @@ def _fitted(spec: ImageSpec, multiple: int) -> dict[str, Any]:
 def _own_sources(feed: Feed) -> Sequence[str]:
     """Empty unless they would give just the samples that the dataset has."""
     plan = None if is_url(feed.dataset) else load_plan(open_folder(feed.dataset))
-    return plan.sources if plan and not (plan.is_derived or plan.remix or plan.drops) else ()
+    return plan.sources if plan and not (plan.is_derived or plan.remix or plan.drops or plan.is_revised) else ()
 
 
 def refusal_of_sizes(feed: Feed, recipe: Recipe, multiple: int, content: str) -> UsageError:
