@@ -12,8 +12,7 @@ from grouped import move_into_group
 from PIL import Image, ImageDraw
 from with_fields import write_samples
 
-from wdsprep.audit import sampling
-from wdsprep.dataset import layout
+from wdsprep.dataset import layout, sampling
 from wdsprep.dataset.columns import CAPTION, MEASURES, Column, Role
 from wdsprep.dataset.reader import Reader
 from wdsprep.dataset.shard import ShardWriter

@@ -131,6 +131,8 @@ def test_captions_stay_text_in_a_spreadsheet_and_come_back_unchanged(tmp_path, e
         writer.writerows([dict(zip(names, names, strict=True)), *rows])
     again = encode(out, {"vae": None, "join.table": path, "join.on": "key", "join.caption": "txt"})
     assert kit.captions(again) == [*captions[:-1], "corrected"]
+    wdsprep.add(out, set={"join.table": path, "join.on": "key", "join.caption": "txt"}, quiet=True)
+    assert table(out)["txt"] == kit.captions(again)
 
 
 def test_only_our_own_table_loses_its_marks():

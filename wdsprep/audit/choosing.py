@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsprep.audit.sampling import as_floats, is_a_quantity, some_shards
+from wdsprep.audit.numbers import as_floats, is_a_quantity
 from wdsprep.dataset.field_columns import as_values
 from wdsprep.dataset.fields import field_in
 from wdsprep.dataset.reader import Place, Reader
+from wdsprep.dataset.sampling import some_shards
 from wdsprep.dataset.shard_fields import ShardFields
 from wdsprep.dataset.shard_reader import ShardReader
 from wdsprep.dataset.table import SCALE, as_column, metadata_of, table_of

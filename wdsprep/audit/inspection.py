@@ -11,7 +11,7 @@ from wdsprep.audit.state import State
 from wdsprep.dataset import layout
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.recipe.token_counts import TokenCounter
-from wdsprep.run.reporting.cut_captions import cut_examples
+from wdsprep.run.reporting.cut_captions import cut_example
 from wdsprep.run.reporting.summary import describe_column, describe_notes
 from wdsprep.storage import open_folder
 from wdsprep.storage.addresses import without_credentials
@@ -67,7 +67,7 @@ class Inspection:
     units: tuple[int, int] | None  # finished and planned; None for a copy that left .wdsprep behind
     failures: list[dict[str, str]]
     examples: dict[str, list[dict[str, str]]]  # of skipped samples, by reason
-    cut_examples: dict[str, str]
+    cut_example: str
     survey: Survey | None
     spread: Spread | None
     token_lengths: Spread | None  # only of a complete dataset, so that asking how far a job is stays quick
@@ -86,7 +86,7 @@ class Inspection:
         if survey and state.complete:
             tokens = survey.token_lengths(TokenCounter(state.manifest, trusted, warn))
         receipts = (state.ledger.receipt(unit) for unit in sorted(state.finished))
-        examples = _examples(state), cut_examples(state.location, state.manifest, receipts)
+        examples = _examples(state), cut_example(state.location, state.manifest, receipts)
         spreads = survey.spread() if survey else None, tokens
         return cls(
             state.manifest,
@@ -188,7 +188,7 @@ class Inspection:
             lines.append(f"Skipped as {reason}: {count:,}")
             lines += [_describe_skip(skip) for skip in self.examples[reason]]
         lines += [f"Failed: {failure['source']}: {failure['error']}" for failure in self.failures[:10]]
-        return lines + describe_notes(manifest, self.cut_examples) + self.remarks
+        return lines + describe_notes(manifest, self.cut_example) + self.remarks
 
 
 def report_as_json(sides: Mapping[str, Inspection]) -> dict[str, Any]:

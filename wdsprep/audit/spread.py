@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from wdsprep.audit.sampling import as_floats, is_a_quantity, some_shards
+from wdsprep.audit.numbers import as_floats, is_a_quantity
 from wdsprep.dataset import arrow
 from wdsprep.dataset.columns import REPEATS
 from wdsprep.dataset.field_columns import as_values
 from wdsprep.dataset.fields import generated_fields
 from wdsprep.dataset.reader import Reader
+from wdsprep.dataset.sampling import some_shards
 from wdsprep.dataset.shard_reader import ShardReader
 from wdsprep.dataset.table import BUCKET, META, SCALE, Table, caption_names, metadata_of, table_of
 from wdsprep.deriving.kept import has_a_fixed_crop

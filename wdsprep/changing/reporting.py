@@ -7,6 +7,7 @@ from wdsprep.jobs.console import Console
 from wdsprep.jobs.outcome import Result, describe_failures, errors_of
 from wdsprep.records import Failure
 from wdsprep.run.reporting import summary
+from wdsprep.run.reporting.cut_captions import cut_example
 from wdsprep.storage import Folder
 
 
@@ -14,9 +15,8 @@ def as_it_stands(folder: Folder, console: Console, first_line: str = "") -> Resu
     manifest = Reader.open(folder.location("")).manifest
     shards = summary.shards_pattern(folder.url, manifest)
     result = Result(complete=True, samples=manifest.samples, skipped=manifest.skipped, shards=shards)
-    console.say(
-        "\n".join([*filter(None, [first_line]), *summary.describe_dataset(manifest, result, folder.url, {}, 0)])
-    )
+    lines = summary.describe_dataset(manifest, result, folder.url, {}, 0, cut_example(folder.location(""), manifest))
+    console.say("\n".join([*filter(None, [first_line]), *lines]))
     return result
 
 

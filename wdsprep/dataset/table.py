@@ -46,6 +46,17 @@ def caption_names(shard: ShardReader) -> list[str]:
     return [CAPTION.of_caption(number).name for number in range(max(1, count))]
 
 
+def longest_caption(shard: ShardReader) -> tuple[str, str]:
+    """The sample's name or KEY, and the caption with the most bytes."""
+    fields, row, longest = ShardFields(shard), 0, ""
+    for rows, texts in (part for name in caption_names(shard) for part in fields.values(name)):
+        at = int(np.diff(arrow.bounds(texts)).argmax())
+        if len(texts[at].as_py().encode()) > len(longest.encode()):
+            row, longest = int(rows[at]), texts[at].as_py()
+    name = as_values(as_column(fields.values("source_key"), shard.record.samples)[row : row + 1])[0]
+    return name or shard.keys[row], longest
+
+
 def _field_names(shard: ShardReader) -> list[str]:
     columns = shard.columns
     names = ["key", "source_key", *caption_names(shard), *named_fields(columns.values())]

@@ -25,7 +25,7 @@ from wdsprep.records import Failure, Task, Unit
 from wdsprep.run.drafting import Draft, draft_plan, freeze
 from wdsprep.run.options import Options
 from wdsprep.run.reporting import summary
-from wdsprep.run.reporting.cut_captions import cut_examples
+from wdsprep.run.reporting.cut_captions import cut_example
 from wdsprep.run.site import Site
 from wdsprep.storage import open_folder
 
@@ -203,7 +203,7 @@ class EncodeJob:
         report = report + ([describe_changes(result.changes)] if result.changes else [])
         for warning in summary.warnings_of(manifest):
             self.console.warn(warning)
-        examples = cut_examples(self.ledger.folder.location(""), manifest, receipts)
-        lines = summary.describe_dataset(manifest, result, url, failures, left_to_me, examples)
+        example = cut_example(self.ledger.folder.location(""), manifest, receipts)
+        lines = summary.describe_dataset(manifest, result, url, failures, left_to_me, example)
         self.console.say("\n".join(report + lines))
         return result

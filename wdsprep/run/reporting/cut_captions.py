@@ -1,11 +1,12 @@
 """What is said of captions that were cut. The example is looked up each time, so no note keeps a sample's words."""
 
-import contextlib
+import itertools
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.jobs.receipts import Receipt
+from wdsprep.storage.addresses import without_credentials
 
 CUT = "_cut"  # the end of such a note's name
 _SHOWN_LETTERS = 100
@@ -22,38 +23,38 @@ def _model_and_limit(manifest: Manifest, name: str) -> tuple[str, int | None]:
     return f"the {name} of {pipeline['model']}", pipeline.get("max_tokens", {}).get(name)
 
 
-def describe_cuts(manifest: Manifest, note: str, example: str = "") -> str:
-    model, limit = _model_and_limit(manifest, note.removesuffix(CUT))
-    count, at = manifest.notes[note], f", which takes {limit:,} tokens" if limit else ""
-    who = "1 sample had its" if count == 1 else f"{count:,} samples had their"
-    return f"{who} caption cut for {model}{at}." + (example and f" One of the longest is that of {example}")
+def describe_cuts(manifest: Manifest, example: str) -> list[str]:
+    lines = []
+    for note, count in ((note, count) for note, count in manifest.notes.items() if note.endswith(CUT)):
+        model, limit = _model_and_limit(manifest, note.removesuffix(CUT))
+        who = "1 sample had its" if count == 1 else f"{count:,} samples had their"
+        lines.append(f"{who} caption cut for {model}{f', which takes {limit:,} tokens' if limit else ''}.")
+    if lines and example:
+        lines[-1] += f" One of the longest is that of {example}"
+    return lines
 
 
-def _longest_caption(location: str, manifest: Manifest, unit: int) -> str:
-    from wdsprep.dataset.field_columns import as_values
+def _longest_caption(location: str, manifest: Manifest, units: Collection[int]) -> str:
+    """Among the shards of these units and some others, which are all of a small dataset."""
     from wdsprep.dataset.opening import open_uncached
     from wdsprep.dataset.reader import Reader
-    from wdsprep.dataset.shard_fields import ShardFields
-    from wdsprep.dataset.table import as_column, caption_names
-    from wdsprep.storage.addresses import without_credentials
+    from wdsprep.dataset.sampling import some_shards
+    from wdsprep.dataset.table import longest_caption
 
-    reader, found = Reader(open_uncached(location, 1), manifest, is_finished=False), [(0, "", "")]
-    for shard in (reader.shard(number) for number, entry in enumerate(reader.shards) if entry.unit == unit):
-        fields, wanted = ShardFields(shard), ("key", "source_key", *caption_names(shard))
-        rows = zip(*(as_values(as_column(fields.values(x), shard.record.samples)) for x in wanted), strict=True)
-        found.append(max((len(text.encode()), name or key, text) for key, name, *texts in rows for text in texts))
-    _, name, caption = max(found)
+    reader = Reader(open_uncached(location, 1), manifest, is_finished=False)
+    shards = {*some_shards(reader), *(number for number, entry in enumerate(reader.shards) if entry.unit in units)}
+    found = (longest_caption(reader.shard(number)) for number in sorted(shards))
+    name, caption = max(found, key=lambda own: len(own[1].encode()), default=("", ""))
     shown = textwrap.wrap(" ".join(caption.split()), _SHOWN_LETTERS)
     return f'{without_credentials(name)}: "{shown[0]}{"..." * (len(shown) > 1)}"' if shown else ""
 
 
-def cut_examples(location: str, manifest: Manifest, receipts: Iterable[Receipt | None]) -> dict[str, str]:
-    """By note: the longest caption of the first unit that has it. No more receipts are taken than that needs."""
-    lacking, examples = {note for note in manifest.notes if note.endswith(CUT)}, dict[str, str]()
-    for receipt in filter(None, receipts if lacking else ()):
-        if notes := lacking & receipt.notes.keys():
-            with contextlib.suppress(OSError):  # a change has begun since, or a file is damaged
-                examples |= dict.fromkeys(notes, _longest_caption(location, manifest, receipt.unit))
-            if not (lacking := lacking - notes):
-                break
-    return examples
+def cut_example(location: str, manifest: Manifest, receipts: Iterable[Receipt | None] = ()) -> str:
+    """Empty if nothing was cut. Receipts are taken until one tells of a cut, whose unit is then looked at too."""
+    if not any(note.endswith(CUT) for note in manifest.notes):
+        return ""
+    units = (x.unit for x in receipts if x and any(note.endswith(CUT) for note in x.notes))
+    try:
+        return _longest_caption(location, manifest, list(itertools.islice(units, 1)))
+    except OSError:  # a change has begun since, or a file is damaged
+        return ""

@@ -78,11 +78,9 @@ def describe_groups(manifest: Manifest) -> str:
     )
 
 
-def describe_notes(manifest: Manifest, cut_examples: Mapping[str, str] | None = None) -> list[str]:
-    lines = [
-        describe_cuts(manifest, name, (cut_examples or {}).get(name, "")) if name.endswith(CUT) else _note(name, count)
-        for name, count in manifest.notes.items()
-    ]
+def describe_notes(manifest: Manifest, cut_example: str = "") -> list[str]:
+    lines = [_note(name, count) for name, count in manifest.notes.items() if not name.endswith(CUT)]
+    lines += describe_cuts(manifest, cut_example)
     lines += [f"{count:,} samples lack the view {view}." for view, count in manifest.absent_views.items()]
     lines += _describe_missing(manifest)
     if manifest.has_repeats:
@@ -161,7 +159,7 @@ def describe_dataset(
     url: str,
     failures: Mapping[str, Failure],
     missing: int,
-    cut_examples: Mapping[str, str] | None = None,
+    cut_example: str = "",
 ) -> list[str]:
     lines = [f"{_state(result)}: {describe_size(manifest)} ({human_bytes(manifest.total_bytes)})."]
     if result.skipped:
@@ -170,7 +168,7 @@ def describe_dataset(
     if manifest.recipe["join"] and manifest.read:
         matched = manifest.read - result.skipped.get("not_in_join", 0)
         lines.append(f"The join matched {matched:,} of {manifest.read:,} samples ({matched / manifest.read:.1%}).")
-    lines += describe_notes(manifest, cut_examples)
+    lines += describe_notes(manifest, cut_example)
     if result.shards:
         lines += describe_shards(result.shards, url, _needs_the_loader(manifest))
     elif result.complete:
