@@ -5,8 +5,10 @@ import shutil
 import kit
 import models
 import pandas as pd
+import pipelines
 import pyarrow.parquet as pq
 import pytest
+import transformers
 from grouped import forget_indexes, move_into_group
 from with_fields import write_samples
 
@@ -133,6 +135,31 @@ def test_captions_stay_text_in_a_spreadsheet_and_come_back_unchanged(tmp_path, e
     assert kit.captions(again) == [*captions[:-1], "corrected"]
     wdsprep.add(out, set={"join.table": path, "join.on": "key", "join.caption": "txt"}, quiet=True)
     assert table(out)["txt"] == kit.captions(again)
+
+
+@pytest.mark.slow
+def test_an_untouched_table_changes_nothing_although_a_caption_is_empty(photos, encode, table, tmp_path):
+    (photos / "twin.txt").unlink()
+    out = encode(photos, models.encoder_fields("t5 text", tmp_path / "t5"))
+    before, join = kit.digests(out), {"join.table": table(out, "samples.csv"), "join.on": "key", "join.caption": "txt"}
+    wdsprep.add(out, set=join, quiet=True, device="cpu", precision="fp32", threads=1)
+    assert kit.digests(out) == before
+    wdsprep.remix(out, tmp_path / "shuffled", shuffle=1, quiet=True)
+    assert sorted(table(tmp_path / "shuffled")["t_length"]) == sorted(table(out, "own.parquet")["t_length"])
+
+
+@pytest.mark.slow
+def test_an_editing_pipeline_counts_the_instruction_alone(tmp_path, encode, table):
+    files = {
+        "a.jpg": kit.jpeg(0, (64, 64)),
+        "a.source.png": kit.saved(kit.picture(1, (64, 64)), "PNG"),
+        "a.txt": "snow",
+    }
+    model = pipelines.saved(tmp_path / "pipeline", "Qwen-Image-Edit")
+    fields = {"model": model, "vae": None, "image.size": 64, "views.control": {"file": "source.png", "store": "pixels"}}
+    rows = table(encode(kit.write_files(tmp_path / "in", files), fields))
+    tokens = transformers.AutoTokenizer.from_pretrained(model / "tokenizer").encode("snow")
+    assert (rows["prompt_length"], rows["prompt_cut"]) == ([len(tokens)], [False])
 
 
 def test_only_our_own_table_loses_its_marks():

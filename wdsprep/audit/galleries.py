@@ -11,7 +11,7 @@ import numpy as np
 from wdsprep.audit.choosing import ranked_places
 from wdsprep.audit.labels import label_of
 from wdsprep.audit.preview import kept_image, latent_decoder, originals, stored_picture
-from wdsprep.audit.sheet import TILES_ACROSS, Strip, Tile, wrapped
+from wdsprep.audit.sheet import TILES_ACROSS, Strip, Tile, as_a_list, wrapped
 from wdsprep.audit.state import State
 from wdsprep.dataset.reader import Place
 from wdsprep.remixing.decide.dropped import DUPLICATE, Line
@@ -45,7 +45,7 @@ class Gallery:
         found = originals(self.state, in_order, self.options, self.warn)
         for place in in_order:
             label = label_of(self.state.reader, place)
-            numbers = ", ".join(text for name, text in label.numbers.items() if name != without)
+            numbers = as_a_list(text for name, text in label.numbers.items() if name != without)
             lines = [label.name, label.size, *wrapped(numbers, most=3), *wrapped(label.captions[0], most=2)]
             tiles[place] = Tile(found[label.key] if label.key in found else self._stored_picture(place), lines)
         return tiles

@@ -5,7 +5,7 @@ import functools
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ def _font(size: int) -> tuple[Any, bool]:
 
 
 def _drawable(text: str, size: int) -> str:
-    text = re.sub(r"[^\S ]+", " ", storable(text)).strip()
+    text = re.sub(r"[^\S \xa0]+", " ", storable(text)).strip()
     return (
         text
         if _font(size)[1]
@@ -59,6 +59,11 @@ def wrapped(text: str, width: int = TILE - 2 * _GAP, most: int = 1, size: int = 
         lines.append(rest[:count])
         rest = rest[count:].lstrip()
     return lines
+
+
+def as_a_list(items: Iterable[str]) -> str:
+    """A line then breaks only between them."""
+    return ", ".join(item.replace(" ", "\xa0") for item in items)
 
 
 def _end_of(name: str, width: int) -> str:
@@ -90,7 +95,7 @@ class Card:
         """The lines under the name and the notes, each with its colour."""
         captions = [] if self.label.compared else self.label.captions
         lines = [("".join(wrapped(caption, self.pictures_width, size=_NORMAL)), _INK) for caption in captions]
-        numbers = wrapped(", ".join(self.label.numbers.values()), self.pictures_width, 3, _NORMAL)
+        numbers = wrapped(as_a_list(self.label.numbers.values()), self.pictures_width, 3, _NORMAL)
         return lines + [(line, _FAINT) for line in numbers]
 
     @functools.cached_property
@@ -133,7 +138,7 @@ class Strip:
 def _write(
     draw: ImageDraw.ImageDraw, at: tuple[int, int], text: str, size: int, color: str, anchor: str = "la"
 ) -> None:
-    draw.text(at, _drawable(text, size), color, _font(size)[0], anchor)
+    draw.text(at, _drawable(text, size).replace("\xa0", " "), color, _font(size)[0], anchor)
 
 
 def _write_title(draw: ImageDraw.ImageDraw, title: str, width: int) -> None:

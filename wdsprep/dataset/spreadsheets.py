@@ -11,7 +11,7 @@ _MONTH = (
     r"(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?|(nov|dec)(ember)?)"
 )
 _KEPT_NUMBER = re.compile(r"0|-?(0(?=\.)|[1-9][0-9]{0,5})(\.[0-9]{0,8}[1-9])?|[1-9][0-9]{0,10}")  # saved as it was read
-_FORMULA = re.compile(r"[\t\r']|\s*[-=+@\uff1d\uff0b\uff0d\uff20]")
+_FORMULA = re.compile(r"[\t\r]|\s*[-=+@\uff1d\uff0b\uff0d\uff20]")
 _VALUE = re.compile(
     rf"\s*(true|false|#\S+|(?=\D*\d)([\d\s.,:/%$€£¥()+-]|(?<=\d)[et](?=[-+\d])|[ap]m\b|{_MONTH})+)\s*", re.IGNORECASE
 )
@@ -19,9 +19,14 @@ _LONGEST_VALUE = 64
 _KEY = re.compile(r"'?([0-9a-f]{24}|[0-9]{6,}_[0-9]{8,})")
 
 
+def is_a_formula(text: str) -> bool:
+    """To a spreadsheet, which would run it."""
+    return bool(_FORMULA.match(text))
+
+
 def _would_be_misread(text: str) -> bool:
     is_value = len(text) <= _LONGEST_VALUE and _VALUE.fullmatch(text)
-    return bool(is_value or _FORMULA.match(text)) and not _KEPT_NUMBER.fullmatch(text)
+    return bool(is_value or is_a_formula(text) or text.startswith(MARK)) and not _KEPT_NUMBER.fullmatch(text)
 
 
 def marked(text: str) -> str:

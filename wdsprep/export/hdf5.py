@@ -11,18 +11,18 @@ import numpy as np
 
 from wdsprep.dataset.columns import Role
 from wdsprep.dataset.manifest import Manifest
+from wdsprep.dataset.spreadsheets import is_a_formula
 from wdsprep.errors import require
 from wdsprep.export.feed import Export, Feed, as_half
 from wdsprep.storage.addresses import without_credentials
 
 _CHUNK_BYTES = 2**19
 _CSV, _EXACT = "metadata.csv", "metadata.jsonl"
-_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # with their full-width forms
 
 
 def _harmless(text: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, and shows one that starts with ' as text."""
-    if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r")):
+    if is_a_formula(text):
         return f"'{text}"
     return text
 

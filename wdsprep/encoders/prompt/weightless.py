@@ -68,17 +68,22 @@ class WeightlessPipeline:
         return counts
 
     def _count_alone(self, caption: str, encoder: str) -> TokenCount:
-        """A pipeline that sees pictures cuts nothing, and HunyuanImage's second tokenizer gets only quoted words."""
-        if self._pipeline.sees_pictures:
-            return TokenCount(len(plain_tokenizer(self._pipeline.tokenizers[encoder]).encode(caption)))
+        """HunyuanImage's second tokenizer gets only the words that a caption quotes, if there are any."""
         self([caption])
         return max(self.last_counts[encoder], default=TokenCount(0))
 
+    def _count_plainly(self, captions: list[str]) -> dict[str, list[TokenCount]]:
+        """For a pipeline that never cuts, so that watching its tokenizers shows nothing."""
+        tokenizers = {encoder: plain_tokenizer(x) for encoder, x in self._pipeline.tokenizers.items()}
+        return {encoder: [TokenCount(len(x.encode(text))) for text in captions] for encoder, x in tokenizers.items()}
+
     def count_tokens(self, captions: list[str]) -> dict[str, list[TokenCount]]:
-        if not self._pipeline.sees_pictures:
-            self(captions)
-        counts = self.last_counts
+        if self._pipeline.sees_pictures:
+            return self._count_plainly(captions)
+        self(captions)
+        if not any((counts := self.last_counts).values()):
+            return self._count_plainly(captions)
         for encoder, own in counts.items():
-            if len(own) != len(captions) or self._pipeline.sees_pictures:
+            if len(own) != len(captions):
                 counts[encoder] = [self._count_alone(caption, encoder) for caption in captions]
         return counts
