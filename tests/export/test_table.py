@@ -163,7 +163,7 @@ def test_an_editing_pipeline_counts_the_instruction_alone(tmp_path, encode, tabl
 
 
 def test_only_our_own_table_loses_its_marks():
-    assert all(without_marks({"key": "a" * 24, "txt": marked(text)})["txt"] == text for text in RISKY + PLAIN)
+    assert all(without_marks({"Key": "a" * 24, "txt": marked(text)})["txt"] == text for text in RISKY + PLAIN)
     assert without_marks({"key": "cat", "txt": "'+' sign"})["txt"] == "'+' sign"
 
 

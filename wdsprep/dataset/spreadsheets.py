@@ -6,6 +6,8 @@ file and some do not, so it is taken off only where it was needed.
 
 import re
 
+from wdsprep.dataset.fields import spelled_as_in
+
 MARK = "'"
 _MONTH = (
     r"(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?|(nov|dec)(ember)?)"
@@ -39,6 +41,8 @@ def _unmarked(cell: str | None) -> str | None:
 
 def without_marks(row: dict[str, str | None]) -> dict[str, str | None]:
     """Only a row of wdsprep's own table loses them. It is known by its KEY, or by its `source_key`."""
-    if "source_key" in row or _KEY.fullmatch(row.get("key") or ""):
-        return {column: _unmarked(cell) for column, cell in row.items()}
-    return row
+    if not any(text.startswith(MARK) for text in row.values() if text):
+        return row
+    key = row.get(spelled_as_in(row, "key")) or ""
+    is_ours = spelled_as_in(row, "source_key") in row or _KEY.fullmatch(key.strip())
+    return {column: _unmarked(cell) for column, cell in row.items()} if is_ours else row
