@@ -230,6 +230,7 @@ def split(tmp_path, remix_again):
     return tmp_path / "split"
 
 
+@pytest.mark.slow
 def test_it_follows_the_past_on_all_sides_and_is_handed_on(split, remix_again, drop, tmp_path, cli, encode):
     sides = split / "train", split / "val"
     others = [max(numbers_in(side)) for side in sides]
@@ -372,6 +373,24 @@ def test_downloads_are_erased_and_the_others_still_serve(site, tmp_path, encode,
 
 
 @pytest.mark.slow
+def test_a_kill_while_downloads_are_erased_loses_no_other(site, tmp_path, encode, drop):
+    source, listed = write_list(tmp_path / "list.csv", site, range(3)), f"{site.url}/{name(1)}.jpg"
+    first = encode(source, LOOPBACK)
+    untouched = shutil.copytree(first / ".wdsprep/raw", tmp_path / "raw")
+    drop(first, listed)
+    erased = kit.snapshot(first / ".wdsprep/raw")
+    for step in itertools.count():
+        out = shutil.copytree(first, tmp_path / str(step), ignore=shutil.ignore_patterns("raw"))
+        raw = shutil.copytree(untouched, out / ".wdsprep/raw")
+        was_killed = kit.die_at(step, lambda out=out: drop(out, listed))
+        drop(out, listed)
+        assert (kit.snapshot(raw), traces(out, 1)) == (erased, []), step
+        if not was_killed:
+            break
+    assert step > 2
+
+
+@pytest.mark.slow
 def test_a_shared_raw_folder_is_changed_only_if_it_is_named(site, tmp_path, encode, cli):
     source, raw = write_list(tmp_path / "list.csv", site, range(3)), tmp_path / "raw"
     out = encode(source, LOOPBACK, raw=raw)
@@ -434,6 +453,9 @@ def test_a_dataset_of_an_earlier_release(release, drop, cli, tmp_path):
     assert kit.captions(out) == captions
     assert go_on(kit.write_tar(tmp_path / "new.tar", {"renamed.jpg": kit.jpeg(1)} | kit.pairs([40]))).complete
     assert kit.captions(out) == [*captions, "caption 40"]
+    assert go_on(kit.write_tar(tmp_path / "tall.tar", {"tall.jpg": kit.jpeg(41, (20, 60))})).complete
+    for _ in range(2):  # the second run no longer knows its size, and must not ask
+        assert drop(out, "tall").samples == 9
 
 
 @pytest.mark.slow

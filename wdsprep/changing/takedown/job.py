@@ -28,6 +28,7 @@ from wdsprep.storage.addresses import scrub
 
 
 def _tombstone(found: Found, hashes: Mapping[str, str], in_use: set[str]) -> Line:
+    """`hashes` are those of files of format 1, by KEY."""
     if found.line.get("step") == STEP and not found.is_main_sought:
         return found.line
     line = lines.tombstone(*found, in_use)
@@ -40,11 +41,13 @@ def _tombstone(found: Found, hashes: Mapping[str, str], in_use: set[str]) -> Lin
 
 
 def _tombstones(matches: Matches, sides: Mapping[str, Current]) -> list[Line]:
+    """The lines that every side's past must have, each once."""
     unproved = {x.found.line["key"] for x in matches.stored if not x.found.line[IDENTITY_FIELD]}
     only = sides.get("") if unproved else None
     hashes = hashes_from_sources(only.plan, unproved, only.folder.url) if only else {}
     found = [*(sample.found for sample in matches.stored), *matches.in_past]
-    return list({str(x[BARS]): x for x in (_tombstone(each, hashes, matches.in_use) for each in found)}.values())
+    tombstones = (_tombstone(each, hashes, matches.in_use) for each in found)
+    return list({tuple(line[BARS]): line for line in tombstones}.values())
 
 
 def _next_past(current: Current, tombstones: Sequence[Line]) -> list[Checksummed]:

@@ -113,7 +113,8 @@ class Decider:
         is_taken = np.asarray(is_sought.any(axis=1))
         is_kept = ~self._surveys.with_verdict() & ~is_taken
         if not self._request.trust_names:
-            doubts.check_takedown(self._request, self._surveys, self.takedown.sought, is_taken, is_kept)
+            sought = self.takedown.newly_sought if self._request.in_place else self.takedown.sought
+            doubts.check_takedown(self._request, self._surveys, sought, is_taken, is_kept)
         if self._request.dedup not in (None, EXACT) and is_taken.any() and is_kept.any():
             is_taken |= self._search.copies(is_sought, is_kept)
         return is_taken & ~is_listed

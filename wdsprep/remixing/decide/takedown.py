@@ -10,6 +10,7 @@ import numpy as np
 
 from wdsprep.dataset.identity import IDENTITY_FIELD
 from wdsprep.dataset.past import Line
+from wdsprep.dataset.takedowns import STEP
 from wdsprep.remixing.decide.facts import pictures_in
 from wdsprep.remixing.decide.selection import find_in_lists, places_among
 from wdsprep.remixing.decide.survey import Surveys
@@ -28,7 +29,12 @@ class Takedown:
     def __init__(self, setup: RemixSetup, surveys: Surveys, past: Past) -> None:
         self._lists, self._views, self._surveys, self.past = setup.selection.drop_lists, setup.views, surveys, past
         self.sought = np.unique(np.concatenate([names.pictures for names in self._lists]))  # their digests
+        self._taken_down = [self.sought[:0]]  # those of them that `drop` has dealt with before
         self._names: set[str] = set()  # of the copies whose files are not known
+
+    @property
+    def newly_sought(self) -> np.ndarray:
+        return np.setdiff1d(self.sought, np.concatenate(self._taken_down))
 
     def _seek(self, *found: np.ndarray) -> None:
         pictures = np.unique(np.concatenate([self.sought, *found]))
@@ -53,6 +59,7 @@ class Takedown:
             rows = [row for row in np.flatnonzero(is_sought.any(axis=1)).tolist() if "kept" in lines[row]]
             copies = [lines[row]["kept"] for row in rows]
             self._seek(pictures[is_sought], pictures_in(copies, self._views)[is_sought[rows]])
+            self._taken_down.append(pictures[is_sought & np.array([[x.get("step") == STEP] for x in lines])])
             unproved = (copy for copy in copies if not copy.get(IDENTITY_FIELD))
             self._names.update(filter(None, (copy.get("key") or copy.get("source_key") for copy in unproved)))
 
