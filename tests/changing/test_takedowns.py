@@ -123,6 +123,20 @@ def test_no_update_repair_or_new_source_brings_one_back(album, encode, drop, tmp
     assert traces(album, 0, 3, 7) == []
 
 
+def test_a_dry_run_of_an_update_does_not_count_them_and_an_unfinished_one_must_end_first(album, drop, cli, tmp_path):
+    drop(album, name(1))
+    kit.write_files(tmp_path / "in", {f"{name(n)}.txt": caption(10 + n) for n in (0, 1, 4)})
+    said = cli("encode", "--out", album, "--update", "--dry-run").out
+    assert (name(0) in said, name(1) in said) == (True, False)
+    cli("encode", "--out", album, "--update", "--part", "0/2")
+    listed, before = kit.write(tmp_path / "next.txt", name(2)), kit.snapshot(album)
+    assert "again" in cli("drop", album, "--list", listed, status=2).err
+    assert kit.snapshot(album) == before
+    cli("encode", "--out", album, "--update")
+    cli("drop", album, "--list", listed)
+    assert (numbers_in(album), traces(album, 1, 2)) == ([3, 5, 6, 7, 8, 10, 14], [])
+
+
 def test_another_picture_may_take_the_name_and_deleting_the_file_changes_one_unit(album, encode, drop, tmp_path):
     drop(album, name(3), name(7))
     before = kit.receipt_times(album)

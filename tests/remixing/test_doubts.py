@@ -22,6 +22,7 @@ def as_in_format_1(monkeypatch):
     """What is encoded meanwhile has no colours, and tells nothing of its views' files."""
     measure = decode.measure
     monkeypatch.setattr(prepare, "_view_hashes", lambda *_: {})
+    monkeypatch.setattr(decode, "VIEW_MEASURES", "unread")
     monkeypatch.setattr(decode, "measure", lambda x: {k: v for k, v in measure(x).items() if k != "colors"})
 
 
