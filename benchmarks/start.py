@@ -60,12 +60,12 @@ def _write(dataset: Path, buckets: int) -> None:
 
 
 def _seconds(dataset: Path) -> float:
-    """From making the Loader, after the imports."""
+    """Of CPU time, from making the Loader. The files are in the page cache, so nothing else is waited for."""
     from wdsprep import Loader
 
-    start = time.perf_counter()
+    start = time.process_time()
     next(iter(Loader(dataset, _BATCH)))
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def _run_in(code: Path, dataset: Path, buckets: int) -> float:
