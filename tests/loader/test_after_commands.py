@@ -1,6 +1,7 @@
 """A training run is stopped, the real `add` and `drop` change its dataset, and it goes on."""
 
 import itertools
+import shlex
 
 import kit
 import pytest
@@ -49,3 +50,18 @@ def test_a_state_outlives_a_view_with_its_own_sizes_a_picture_that_is_gone_and_d
     wdsprep.drop(out, column=["hi"], quiet=True)
     third, _ = go_on(state)
     assert sorted(unfilled(first + second + third)) == sorted(set(keys.values()) - {keys[f"photo {gone}"]})
+
+
+def test_add_takes_several_sizes_and_the_command_for_a_lacking_mask_works(tmp_path, vae_path, cli):
+    for n in range(2):
+        mask = kit.saved(kit.picture(n, (64, 64)).convert("L"), "PNG")
+        kit.write_files(tmp_path / "in", {f"{n}.jpg": kit.jpeg(n, (64, 64)), f"{n}-masklabel.png": mask})
+    fields = {"vae.model": vae_path, "image.size": 16, "views.mask": {"file": "-masklabel.png", "store": "weights"}}
+    wdsprep.prepare(tmp_path / "in", out := tmp_path / "out", set=fields, **QUICK)
+    cli("add", out, "--size", "16,32", "--set", "views.top.size=48")
+    with pytest.raises(wdsprep.UsageError, match="mask_weights lies on the main image") as refusal:
+        wdsprep.Loader(out, 2, view=[None, "hi", "top"])
+    cli(*shlex.split(str(refusal.value).partition("with: wdsprep ")[2]))
+    loader = wdsprep.Loader(out, 2, view=[None, "hi", "top"])
+    sides = {(batch["latent"].shape[-1], batch["mask_weights"].shape[-1]) for _ in range(5) for batch in loader}
+    assert sides == {(2, 2), (4, 4), (6, 6)}

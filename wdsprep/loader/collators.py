@@ -52,13 +52,14 @@ def make_collators(
     for view in views.views:
         own = dataclasses.replace(choices, view=view)
         names = [name_columns(reader, columns, own, mixed) for reader in readers]
+        if view and mixed:
+            for reader, each_names in zip(readers, names, strict=True):
+                check_sizes_fit(reader, each_names, view, mixed)
         check_mix(readers, names)
         _check_caption_weights(readers, choices.caption_weights)
         widened = widened_dtypes(readers, list(names[0].values()))
         in_batch |= names[0]
         for reader, each in zip(readers, collators, strict=True):
-            if view and mixed:
-                check_sizes_fit(reader, names[0], view, mixed)
             each.append(Collator(reader, names[0], own, widened))
     return list(in_batch), collators
 

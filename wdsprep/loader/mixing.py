@@ -21,6 +21,11 @@ def check_mix(readers: Sequence[Reader], names: Sequence[Mapping[str, str]]) -> 
             raise UsageError(f"{reader.url} is in the mix twice; name it once, and give it a weight")
         if extra := ", ".join(name for name in own if name not in common):
             raise UsageError(f"{reader.url} has {extra}, which not all datasets of the mix have; give columns={common}")
+        if unlike := next((name for name in common if own[name] != names[0][name]), None):
+            raise UsageError(
+                f"{unlike} is {own[unlike]} in {reader.url}, and {names[0][unlike]} in {readers[0].url}; "
+                "give those views one name, or leave it out of columns"
+            )
     first, read = readers[0], with_masks(list(names[0].values()), readers[0].columns)
     for number, other in enumerate(readers[1:], 1):
         shown = other.url if other.url != first.url else f"dataset {number}"  # URLs may differ only in credentials
