@@ -1,12 +1,18 @@
 """A training run is stopped, the real `add` and `drop` change its dataset, and it goes on."""
 
 import itertools
+import json
 import shlex
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
 
 import kit
 import pytest
 import torch
 from in_place import QUICK, add
+from kinds import with_repeats
 
 import wdsprep
 
@@ -65,3 +71,59 @@ def test_add_takes_several_sizes_and_the_command_for_a_lacking_mask_works(tmp_pa
     loader = wdsprep.Loader(out, 2, view=[None, "hi", "top"])
     sides = {(batch["latent"].shape[-1], batch["mask_weights"].shape[-1]) for _ in range(5) for batch in loader}
     assert sides == {(2, 2), (4, 4), (6, 6)}
+
+
+def train(out, folder, ranks, steps, options):
+    program = Path(__file__).parent / "programs/through_a_change.py"
+    launcher = [sys.executable, "-m", "torch.distributed.run", *kit.ranks(ranks)]
+    subprocess.run([*launcher, program, out, folder, str(steps), json.dumps(options)], check=True, timeout=400)
+    notes = [json.loads((folder / f"{ranks}-{rank}.json").read_text()) for rank in range(ranks)]
+    assert len({len(own["batches"]) for own in notes}) == 1
+    batches = [batch for own in notes for batch in own["batches"]]
+    assert all(len(batch["keys"]) == options["batch_size"] for batch in batches)
+    return [{"key": x["keys"], "repeated": x["fillers"], "tensors": x["tensors"]} for x in batches], notes[0][
+        "leftovers"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "fields"),
+    [({}, {"views.hi.size": 32}), ({"every_sample": True}, HI)],
+    ids=["defaults", "every sample, in new buckets"],
+)
+def test_two_ranks_stop_a_column_is_added_three_samples_are_dropped_and_three_ranks_go_on(
+    tmp_path, vae_path, cli, options, fields
+):
+    out, options = encoded(tmp_path, vae_path, [(64, 64), (96, 64)], 44), options | {"batch_size": 2}
+    keys = [sample["key"] for sample in kit.samples(out)]
+    before, _ = train(out, tmp_path, 2, 3, options)
+    seen = unfilled(before)
+    dropped = [seen[0], *[key for key in keys if key not in seen][::20]]
+    assert (len(set(seen)), len(dropped)) == (12, 3)
+
+    add(out, fields)
+    cli("drop", out, "--list", kit.write(tmp_path / "takedown.txt", "\n".join(dropped)))
+    after, leftovers = train(out, tmp_path, 3, 99, options)
+    assert all("hi_latent" in batch["tensors"] and not set(batch["key"]) & set(dropped) for batch in after)
+    assert sorted(unfilled(after)) == sorted(set(keys) - set(seen) - set(dropped))
+    assert leftovers == 0  # the 30 that are left fill five steps
+
+
+def test_a_state_with_where_and_repeats_outlives_two_drops_of_which_one_takes_a_whole_shard(tmp_path, vae_path):
+    with with_repeats({"1": 3, "7": 2, "20": 2}):
+        out = encoded(tmp_path, vae_path, [(64, 64), (96, 64)], 24)
+    add(out, HI)
+    samples, options = kit.samples(out), {"every_sample": True, "window": 2, "where": "txt not contains 3"}
+    owed = Counter({x["key"]: x["json"].get("repeats", 1) for x in samples if "3" not in x["txt"]})
+    loader = wdsprep.Loader(out, 2, **options)
+    owed -= Counter(unfilled(itertools.islice(loader, 4)))
+    state = loader.state_dict()
+    for numbers in ([1, 3, 14], [2, *range(6, 12)]):
+        keys = [sample["key"] for sample in samples if int(sample["txt"].split()[1]) in numbers]
+        wdsprep.drop(out, list=[kit.write(tmp_path / "takedown.txt", "\n".join(keys))], quiet=True)
+        owed = Counter({key: count for key, count in owed.items() if key not in keys})
+    assert len(kit.manifest(out)["shards"]) == 3
+    ranks = [wdsprep.Loader(out, 2, rank=rank, world_size=2, **options) for rank in range(2)]
+    for loader in ranks:
+        loader.load_state_dict(state)
+    assert Counter(unfilled(itertools.chain(*ranks))) == owed
