@@ -121,10 +121,40 @@ def test_corrected_captions_change_only_their_own_samples(tmp_path, encode, phot
     add(dataset, {"join.table": tmp_path / "edited.csv", "join.on": "key", "join.caption": "txt"})
 
     (photos / "4.txt").write_text("a dog")
-    in_place.assert_same(in_place.samples(dataset), kit.samples(encode(photos, text)))
+    in_place.assert_same(in_place.samples(dataset), kit.samples(encode(photos, text)), but=["json"])
     changed = {name for name, data in in_place.visible_files(dataset).items() if files[name] != data}
     assert all("shard-000001" in name for name in changed - {"manifest.json", "wids.json"})
     cli("verify", dataset)
+
+
+@slow
+def test_a_correction_stands_until_the_sources_own_caption_changes(tmp_path, encode, photos, text, cli):
+    dataset = encode(photos, text | {"source.caption_template": "sks, {caption}"})
+    (tmp_path / "edited.csv").write_text("key,txt\n1,one\n2,two\n")
+    add(dataset, {"join.table": tmp_path / "edited.csv", "join.on": "key", "join.caption": "txt"})
+    kit.write_files(photos, {"2.txt": "edited"})
+    assert wdsprep.prepare([], dataset, update=True, **in_place.QUICK).changes["changed"] == 1
+    assert kit.captions(dataset)[:4] == ["sks, caption 0", "one", "sks, edited", "sks, caption 3"]
+    assert kit.manifest(dataset)["notes"]["corrected_captions"] == 1
+
+    (dataset / "shard-000000.tar").write_bytes(b"damaged")
+    assert "restore that from a copy" in cli("verify", dataset, "--repair", status=1).out
+    assert (dataset / ".wdsprep/receipts/000000.json").exists()
+
+
+@slow
+def test_the_first_command_still_runs_and_makes_all_columns(tmp_path, encode, text, cli):
+    tars = kit.write_tars(tmp_path / "tars", 2, 3)
+    first, second = sorted(tars.glob("*.tar"))
+    dataset = encode(first)
+    add(dataset, text)
+    files = in_place.visible_files(dataset)
+    assert in_place.visible_files(encode(first, out=dataset)) == files
+    encode([first, second], out=dataset)
+    (dataset / f"columns/{name_of(text)}/shard-000000.tar").write_bytes(b"damaged")
+    cli("verify", dataset, "--repair", status=1)
+    encode([first, second], out=dataset)
+    in_place.assert_same(in_place.samples(dataset), kit.samples(encode(tars, text)))
 
 
 @slow

@@ -72,7 +72,7 @@ class Checking:
         if len(lost) == len(faults):
             return
         if self.repair:
-            self._redo(state, verification.repair(state, faults))
+            self._redo(state, verification.repair(state, {x: y for x, y in faults.items() if x not in lost}))
         else:
             advice = f"To have the bad shards made again, add --repair, then run the {_command(state)} command again."
             self.console.say(advice)

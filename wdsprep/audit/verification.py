@@ -8,6 +8,7 @@ from wdsprep.audit.shard_check import ShardCheck
 from wdsprep.audit.state import State
 from wdsprep.audit.workers import check_all
 from wdsprep.dataset import layout, past
+from wdsprep.dataset.corrections import CORRECTED
 from wdsprep.dataset.files import DamagedFile
 from wdsprep.dataset.past import PAST
 from wdsprep.errors import UsageError
@@ -97,9 +98,14 @@ def indexes(state: State, faults: Faults) -> list[str]:
 
 
 def irreplaceable(state: State, faults: Faults) -> list[str]:
-    """The bad files that no command makes again: the dataset's past, and all of a copy that was changed in place."""
-    is_revised = bool(state.plan and state.plan.is_revised)
-    return [name for name in faults if is_revised or name.startswith(f"{PAST}/")]
+    """The bad files that no command makes again: the dataset's past, and some that were changed in place."""
+    if state.plan and state.plan.is_revised:
+        return list(faults)
+    bad = [shard for shard in state.manifest.shards if any(tar.name in faults for tar in shard.tars)]
+    receipts = state.ledger.receipts([shard.unit for shard in bad]) if bad and CORRECTED in state.manifest.notes else []
+    corrected = {receipt.unit for receipt in receipts if receipt and CORRECTED in receipt.notes}
+    tars = {tar.name for shard in bad if shard.unit in corrected for tar in shard.tars}
+    return [name for name in faults if name in tars or name.startswith(f"{PAST}/")]
 
 
 def mend_indexes(state: State, bad: Iterable[str]) -> None:

@@ -56,7 +56,9 @@ class _AddingPass(RevisePass):
         if not self._addition.has_new_captions:
             unchanged |= {Role.CAPTION, Role.RECORD} if RECORD in self._addition.kept else {Role.CAPTION}
         replaceable = [name for name, column in scratch.reader.columns.items() if column.role not in unchanged]
-        return ShardValues(shard, self.plan.columns, replaceable, scratch, whereabouts)
+        return ShardValues(
+            shard, self.plan.columns, replaceable, scratch, whereabouts, self._addition.corrects_captions
+        )
 
 
 class AddJob:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 from wdsprep.dataset.columns import CAPTION, RECORD, Column, Role
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.meaning import is_same
+from wdsprep.dataset.migrations import places
 from wdsprep.deriving.kept import NOT_INHERITED, has_new_captions, kept_columns
 from wdsprep.deriving.recipe import RecipeName, derived_recipe, inherited_fields
 from wdsprep.errors import UsageError
@@ -69,6 +70,11 @@ def _asks_for_more(recipe: Recipe, kept: Sequence[Column], manifest: Manifest) -
     return bool(changed) or not is_all_kept or has_new_captions(recipe, stored, manifest)
 
 
+def _corrects_captions(recipe: Recipe, manifest: Manifest, settings: Sequence[Setting]) -> bool:
+    may_name_other_cells = any(path.startswith(("source", "views", "captioners")) for path, _ in settings)
+    return bool(recipe.join and recipe.join.caption) and CAPTION.name in manifest.columns and not may_name_other_cells
+
+
 def _to_try_again(recipe: Recipe, manifest: Manifest, settings: Sequence[Setting]) -> set[str]:
     """The columns in which some samples have no value. A manifest is no consent to run code."""
     paths = {path for path, _ in settings}
@@ -85,9 +91,10 @@ class Addition:
     recipe: Recipe  # by which the columns are computed from the stored samples
     kept: list[Column]  # the stored columns that need no computing
     settings: Sequence[Setting]
-    retried: set[str]  # if it adds nothing: the columns whose missing values it looks for again
-    adds_more: bool
-    has_new_captions: bool
+    retried: Set[str] = frozenset()  # if it adds nothing: the columns whose missing values it looks for again
+    adds_more: bool = True
+    has_new_captions: bool = False
+    corrects_captions: bool = False  # its table gives whole captions in place of stored ones, and nothing else
 
     @classmethod
     def asked_for(cls, manifest: Manifest, recipe: RecipeName, changes: Sequence[Setting]) -> "Addition":
@@ -95,16 +102,15 @@ class Addition:
         _check_only_columns(settings)
         resolved = derived_recipe(manifest, None, settings)
         _check_nothing_is_lost(resolved, manifest)
-        kept, has_other_captions = (
-            kept_columns(resolved, manifest),
-            has_new_captions(resolved, load_recipe(manifest.recipe), manifest),
-        )
+        kept = kept_columns(resolved, manifest)
         if _asks_for_more(resolved, kept, manifest):
-            return cls(resolved, kept, settings, set(), True, has_other_captions)
+            has_other_captions = has_new_captions(resolved, load_recipe(manifest.recipe), manifest)
+            corrects = _corrects_captions(resolved, manifest, settings)
+            return cls(resolved, kept, settings, has_new_captions=has_other_captions, corrects_captions=corrects)
         retried = _to_try_again(resolved, manifest, settings)
         encoders = {manifest.columns[name].encoder for name in retried} - {None}
         kept = [x for x in kept if not (x.name in retried or x.encoder in encoders or x == RECORD)]
-        return cls(resolved, kept, settings, retried, False, False)
+        return cls(resolved, kept, settings, retried, adds_more=False)
 
     def _stored_recipe(self, old: Recipe, gains_captions: bool) -> Recipe:
         """It also says how the sources are read, so that `encode --update` can make all columns."""
@@ -132,6 +138,7 @@ class Addition:
         for owner, names in by_owner.items():
             candidates = itertools.chain([owner], (f"{owner}-{number}" for number in itertools.count(2)))
             groups[next(name for name in candidates if name not in groups)] = names
+        can_be_updated = self.corrects_captions and not places.numbers_samples(plan.units)  # it goes by their KEYs
         return dataclasses.replace(
             plan,
             recipe=self._stored_recipe(plan.recipe, CAPTION in new),
@@ -139,7 +146,7 @@ class Addition:
             groups=groups,
             models=computing.models | plan.models,
             kept=[column for column in plan.kept if column in self.kept],
-            is_revised=plan.is_revised or bool(self.recipe.join),
+            is_revised=plan.is_revised or (bool(self.recipe.join) and not can_be_updated),
         )
 
 

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from wdsprep.changing.rewriting import NewValues, Values
-from wdsprep.dataset.columns import CAPTION, RECORD, Column, Role
+from wdsprep.dataset.columns import CAPTION, RECORD, Column, Role, with_role
+from wdsprep.dataset.corrections import CORRECTED, CORRECTS, corrected_by
 from wdsprep.dataset.identity import VIEW_HASHES
 from wdsprep.dataset.shard_reader import ShardReader
 from wdsprep.deriving.new_columns import NewColumns
@@ -20,6 +21,11 @@ def _new_record(old: bytes, new: bytes) -> bytes | None:
     if before | {VIEW_HASHES: None} == after | {VIEW_HASHES: None}:
         return None
     return json.dumps(after).encode()
+
+
+def _marked_as_corrected(new: bytes, old: bytes, captions: Sequence[bytes]) -> bytes:
+    record = {name: value for name, value in json.loads(new).items() if name != CORRECTS}
+    return json.dumps(record | {CORRECTS: corrected_by(json.loads(old), [x.decode() for x in captions])}).encode()
 
 
 def _new_member(column: Column, old: Values, new: Values) -> bytes | None:
@@ -43,11 +49,13 @@ class ShardValues(NewValues):
         replaceable: Collection[str],
         scratch: NewColumns,
         whereabouts: Whereabouts,
+        are_corrections: bool,
     ) -> None:
         super().__init__(shard.record.samples)
-        self._shard, self._scratch = shard, scratch
+        self._shard, self._scratch, self._are_corrections = shard, scratch, are_corrections
         self._added = [x for x in columns if x.name not in shard.columns]
         self._replaceable = [x for x in columns if x.name in shard.columns and x.name in replaceable]
+        self._captions = [column.name for column in with_role(shard.columns.values(), Role.CAPTION)]
         fates = [whereabouts.of(key) for key in shard.keys]
         self._places = [fate.place for fate in fates]
         places = list(filter(None, self._places))
@@ -55,7 +63,9 @@ class ShardValues(NewValues):
         self.notes = sum(map(Counter, map(scratch.notes, places)), Counter[str]())
         self.runtime = scratch.runtime(places[0]) if places else None
         for row, new in self._computed() if self._replaceable else ():
-            self.replaced.update(self._replacements(row, new))
+            self.replaced.update(replacements := self._replacements(row, new))
+            if are_corrections and replacements.keys() & set(self._captions):
+                self.notes[CORRECTED] += CORRECTS not in json.loads(shard.read(row, [RECORD.name])[1][0])
 
     def _computed(self) -> Iterator[tuple[int, Values]]:
         step, columns = self._scratch.samples_at_once, self._scratch.reader.columns.values()
@@ -70,10 +80,10 @@ class ShardValues(NewValues):
             return {}
         names = [column.name for column in self._replaceable]
         old = dict(zip(names, self._shard.read(row, names)[1], strict=True))
-        if CAPTION.name not in old:  # the captions stay, or the sample had none
-            old |= {
-                x.name: new[x.name] for x in self._shard.columns.values() if x.role is Role.CAPTION and x.name in new
-            }
+        old = {name: new[name] for name in self._captions if name in new} | old  # those that cannot be replaced
+        if self._are_corrections and any(old[name] != new[name] for name in self._captions):
+            captions = [old[name] for name in self._captions]
+            new = new | {RECORD.name: _marked_as_corrected(new[RECORD.name], old[RECORD.name], captions)}
         members = {column.name: _new_member(column, old, new) for column in self._replaceable}
         return {name: member for name, member in members.items() if member is not None}
 

@@ -5,13 +5,22 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from wdsprep.dataset import layout
 from wdsprep.dataset.splits import sides_of
 from wdsprep.deriving.parents import Parent, find_parents, sources_by_side
 from wdsprep.deriving.recipe import RecipeName, derived_recipe, resolve_recipe
-from wdsprep.deriving.stored_call import Changes, plan_to_update, recipe_beside_sources, stored_recipe, stored_sources
+from wdsprep.deriving.stored_call import (
+    Changes,
+    is_the_first_call,
+    plan_to_update,
+    recipe_beside_sources,
+    revised_recipe,
+    stored_recipe,
+    stored_sources,
+)
 from wdsprep.errors import UsageError
 from wdsprep.jobs.outcome import Result, of_all_sides
-from wdsprep.plan.plan import load_plan
+from wdsprep.plan.plan import Plan, load_plan
 from wdsprep.recipe import Recipe
 from wdsprep.run.job import EncodeJob
 from wdsprep.run.options import Options
@@ -46,6 +55,12 @@ def _recipe(parents: Sequence[Parent], named: Recipe | None, changes: Changes) -
     return named or resolve_recipe(None, changes)
 
 
+def _stored_plan(out: str, options: Options) -> Plan | None:
+    """Only where it can bear on the call's recipe, since every rank reads it."""
+    folder = open_folder(out)
+    return load_plan(folder) if options.update or folder.exists(layout.plan_name(1)) else None
+
+
 def jobs_for(
     sources: Sequence[str], out: str, name: RecipeName, changes: Iterable[tuple[str, Any]], options: Options
 ) -> dict[str, EncodeJob]:
@@ -59,10 +74,15 @@ def jobs_for(
     kind = named.source.kind if named else dict(changes).get("source.kind")
     for side, own in sources_by_side(sources, out, kind).items():
         folder = f"{out.rstrip('/')}/{side}" if side else out
-        stored = load_plan(open_folder(folder)) if options.update and not named else None
+        stored = _stored_plan(folder, options)
         parents = find_parents(own, folder, kind or (stored.recipe.source.kind if stored else None))
-        on_its_own = functools.partial(_recipe, parents, named, changes)
-        recipe = recipe_beside_sources(stored, changes, on_its_own) if stored else on_its_own()
+        on_its_own = functools.cache(functools.partial(_recipe, parents, named, changes))
+        if stored and is_the_first_call(stored, on_its_own):
+            recipe = revised_recipe(stored, on_its_own())
+        elif stored and options.update and not named:
+            recipe = recipe_beside_sources(stored, changes, on_its_own)
+        else:
+            recipe = on_its_own()
         jobs[side] = _job(own, parents, folder, recipe, options)
     return jobs
 

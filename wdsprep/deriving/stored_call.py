@@ -1,6 +1,7 @@
 """What an update takes from the dataset's plan, where the call does not say it: the sources and the recipe."""
 
 import contextlib
+import dataclasses
 import json
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from wdsprep.plan.gone import is_there
 from wdsprep.plan.plan import Plan, load_plan
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.loading import load_recipe
-from wdsprep.run.drafting import refused_in_an_update
+from wdsprep.run.drafting import refused_as_it_is, refused_in_an_update
 from wdsprep.storage import open_folder
 from wdsprep.storage.addresses import is_url
 from wdsprep.text import first_few
@@ -57,6 +58,31 @@ def stored_recipe(plan: Plan, changes: Changes) -> Recipe:
     for path, what in _powers_of(recipe):
         if not is_named(path, paths):
             raise UsageError(f"the stored recipe {what}")
+    return recipe
+
+
+def _encoders(recipe: Recipe) -> dict[str, str]:
+    return {entry.name: entry.spec.model_dump_json() for entry in recipe.encoder_entries()}
+
+
+def is_the_first_call(plan: Plan, on_its_own: Callable[[], Recipe]) -> bool:
+    """Whether the call is the one that made a dataset which has gained columns since, and lost no model."""
+    if not plan.first_recipe or plan.is_revised:
+        return False
+    first = Recipe.model_validate(plan.first_recipe)
+    with contextlib.suppress(UsageError):
+        has_its_models = _encoders(first).items() <= _encoders(plan.recipe).items()
+        return has_its_models and not refused_as_it_is(on_its_own(), dataclasses.replace(plan, recipe=first))
+    return False
+
+
+def revised_recipe(plan: Plan, first: Recipe) -> Recipe:
+    """For that call. The columns are the stored ones, and what is never stored or may change is the call's."""
+    own = {name: getattr(first, name) for name in ("limit", "limits")}
+    own["source"] = plan.recipe.source.model_copy(update={"download": first.source.download})
+    own["captioners"] = plan.recipe.captioners | first.captioners
+    recipe = plan.recipe.model_copy(update=own)
+    check_consent(recipe, (), [entry.path for entry in first.encoder_entries()])
     return recipe
 
 

@@ -160,6 +160,11 @@ def _refused(recipe: Recipe, stored: Plan, may_choose_captions: bool) -> list[Ch
     return [change for change in refused_changes(recipe, stored) if change not in allowed]
 
 
+def refused_as_it_is(recipe: Recipe, stored: Plan) -> list[Change]:
+    """Of a call's recipe, without --update."""
+    return refused_changes(_as_begun(stored.recipe, recipe), stored)
+
+
 def refused_in_an_update(recipe: Recipe, stored: Plan) -> list[Change]:
     """Of a call's recipe."""
     return _refused(_as_begun(stored.recipe, recipe), stored, not stored.is_derived)

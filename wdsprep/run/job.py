@@ -111,7 +111,8 @@ class EncodeJob:
         """The stored datasets from which it takes what has not changed."""
         from wdsprep.run.reusing import old_version
 
-        return old_version(draft, self.ledger) if self.site.options.update else []
+        may_have_corrections = bool(draft.plan.revision)  # which a higher --limit must not undo
+        return old_version(draft, self.ledger) if self.site.options.update or may_have_corrections else []
 
     def freeze(self, draft: Draft) -> Draft:
         return freeze(draft, self.ledger)

@@ -66,6 +66,7 @@ class Selected:
     measures: Mapping[str, Any] = field(default_factory=dict)  # once it is decoded
     generated: Mapping[str, Generated] = field(default_factory=dict)  # by captioner
     stand_in: StandIn = StandIn()
+    corrects: str = ""  # see dataset/corrections.py
     reused: Mapping[str, bytes] = field(default_factory=dict)  # the members that need not be computed
 
     @property

@@ -10,6 +10,7 @@ import numpy as np
 from wdsprep.dataset.codecs.arrays import as_members, to_npy
 from wdsprep.dataset.codecs.members import encode_image, encode_label
 from wdsprep.dataset.columns import CAPTION, REPEATS, Column, Role
+from wdsprep.dataset.corrections import CORRECTED, CORRECTS
 from wdsprep.dataset.identity import VIEW_HASHES
 from wdsprep.encoders.base import Encoder, Rows
 from wdsprep.media.images.weights import as_weights
@@ -56,6 +57,8 @@ def record_of(item: Selected, unit: Unit, work: Work) -> bytes:
         record["source_captions"] = item.source_captions
     if item.stand_in.replaced:
         record[REPLACED] = item.stand_in.replaced
+    if item.corrects:
+        record[CORRECTS] = item.corrects
     return json.dumps(record).encode()
 
 
@@ -85,6 +88,7 @@ def _gaps(group: Group, work: Work) -> Counter[str]:
     notes.update(f"{view}_{cut.note}" for item in group.samples for view, cut in item.cuts.items() if cut.note)
     if work.stores(Role.CAPTION):
         notes["empty_captions"] = count - captioned
+        notes[CORRECTED] = sum(bool(item.corrects) for item in group.samples)
         for number in range(source.caption_count) if source.captions or source.tags else ():
             notes[f"{CAPTION.of_caption(number).member}_missing"] = sum(
                 not x.sample.caption(number) for x in group.samples

@@ -11,12 +11,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from wdsprep.dataset.columns import CAPTION, MEASURES, RECORD, Column, Role, with_role
+from wdsprep.dataset.corrections import CORRECTED, CORRECTS, digest_of
 from wdsprep.dataset.identity import VIEW_HASHES
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.meaning import is_same, model_meaning
 from wdsprep.errors import Rejected
 from wdsprep.pipeline.stages.conditions import check_measures
-from wdsprep.pipeline.stages.items import Group, Selected
+from wdsprep.pipeline.stages.generated import REPLACED
+from wdsprep.pipeline.stages.items import Group, Selected, StandIn
 from wdsprep.pipeline.stages.prepare import record_of
 from wdsprep.pipeline.stock import Lookup, Stock
 from wdsprep.pipeline.work import Work
@@ -77,6 +79,22 @@ class _Supply:
         captions = [n for n in numbers if stored.get(CAPTION.of_caption(n).name) == item.sample.caption(n).encode()]
         return _Input(_same_views(json.loads(record), json.loads(stored[RECORD.name]), self._work), captions)
 
+    def with_its_correction(self, item: Selected) -> Selected:
+        lookup, sample = self._lookup, item.sample
+        place = lookup.find(item.naming.key) if CORRECTED in lookup.manifest.notes and not sample.earlier else None
+        stored = place and lookup.read(place, self._telling)
+        record = json.loads(stored[RECORD.name]) if stored else {}
+        if not stored or record.get(CORRECTS) != digest_of(item.source_captions, sample.captions):
+            return item
+        captions = [member.decode() for name, member in stored.items() if name != RECORD.name]
+        return dataclasses.replace(
+            item,
+            sample=sample.replace(captions=[*captions, *sample.captions[len(captions) :]]),
+            source_captions=record.get("source_captions"),
+            stand_in=StandIn(replaced=record.get(REPLACED, "")),
+            corrects=record[CORRECTS],
+        )
+
     def members_for(self, item: Selected, record: bytes) -> dict[str, bytes]:
         """They include the new `record` if the picture is the stored one, which need not be proved sound again."""
         earlier, lookup = item.sample.earlier, self._lookup
@@ -94,6 +112,8 @@ class _Supply:
 
 
 def _supplied(item: Selected, supplies: Sequence[_Supply], unit: Unit, work: Work) -> Selected | Skip:
+    for supply in supplies:
+        item = supply.with_its_correction(item)
     record, members = record_of(item, unit, work), dict[str, bytes]()
     for supply in reversed(supplies):
         members |= supply.members_for(item, record)

@@ -32,6 +32,8 @@ def _joined(sample: Sample, unit: Unit, join: Join) -> Sample:
         return join.apply(sample, unit.source)
     record = sample.earlier.record
     row = join_stored(join, Fields(sample.earlier.fields, {}, parse_metadata(record)), record.get("first_key", ""))
+    if len(row.captions) == 1:  # one cell replaces only the first of several captions
+        return sample.replace(joined=row.joined, captions=[*row.captions, *sample.captions[1:]])
     return sample.replace(joined=row.joined, captions=row.captions or sample.captions)
 
 

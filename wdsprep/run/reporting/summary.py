@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import Column
+from wdsprep.dataset.corrections import CORRECTED
 from wdsprep.dataset.manifest import Manifest, columns_by_tar
 from wdsprep.jobs.outcome import Result, describe_failures
 from wdsprep.jobs.progress import Totals
@@ -24,6 +25,7 @@ _PACE = {
 _WRITER_LACKS_CORES = "The writer set the pace, by hashing and not by waiting for the disk: more cores would help"
 _NOTES = {
     "empty_captions": "have an empty caption",
+    CORRECTED: "have a caption that a table has corrected",
     "missing_labels": "have no label, and -1 in its place",
 }
 _NAME_EVERY_SOURCE = "Name every planned source, or add --update to drop those that are gone."
