@@ -149,6 +149,14 @@ def test_another_picture_may_take_the_name_and_deleting_the_file_changes_one_uni
     assert numbers_in(update(encode, moved, album)) == [0, 1, 2, 4, 5, 6, 8, 30]
 
 
+def test_new_columns_for_a_merge_leave_them_out_of_every_dataset(album, encode, drop, tmp_path):
+    drop(album, name(1))
+    other = encode(kit.write_files(tmp_path / "other", files([20]) | {"again.jpg": kit.jpeg(1)}), PIXELS)
+    result = wdsprep.prepare([other, album], out := tmp_path / "merged", **ON_THE_CPU)
+    assert (numbers_in(out), result.skipped) == ([0, *range(2, 9), 20], {"in_drop_list": 1})
+    assert traces(out, 1) == []
+
+
 def test_a_field_that_other_samples_share_bars_none_of_them(tmp_path, encode, drop):
     page = {f"{name(n)}.json": '{"url": "https://photos.example/gallery"}' for n in range(3)}
     out = encode(source := kit.write_files(tmp_path / "in", files(range(3)) | page), PIXELS)

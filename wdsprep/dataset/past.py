@@ -26,6 +26,8 @@ from wdsprep.storage.addresses import is_on_the_web, without_credentials
 _LINES_PER_FILE = 100_000
 _ANONYMOUS_FIELDS = ("step", "reason", "key", "first_key", "dataset")
 
+NO_NAMES = {"source_key": "", "names": []}  # for the line of a sample that was taken down in another dataset
+
 Line = dict[str, Any]  # docs/format.md has its fields
 Warn = Callable[[str], None]
 
@@ -118,11 +120,15 @@ def read(readers: Sequence[Reader], warn: Warn) -> Iterator[list[Line]]:
     return map(_parsed, _distinct_files(readers, warn))
 
 
-def takedowns(readers: Sequence[Reader]) -> Takedowns:
-    """Of all these datasets. Handing the past on tells of a file that is lost."""
+def _files_of_takedowns(readers: Sequence[Reader]) -> Iterator[bytes]:
+    """Handing the past on tells of one that is lost."""
     names = ((x, name) for x in readers for name in map(name_of, x.manifest.past) if is_of_takedowns(name))
-    files = (_read_file(name, reader.files.read, reader.url) for reader, name in names)
-    return Takedowns.of(line for data in files if data for line in _parsed(data))
+    return filter(None, (_read_file(name, reader.files.read, reader.url) for reader, name in names))
+
+
+def takedowns(readers: Sequence[Reader]) -> Takedowns:
+    """Of all these datasets."""
+    return Takedowns.of(line for data in _files_of_takedowns(readers) for line in _parsed(data))
 
 
 def anonymous(line: Line) -> Line:
@@ -160,6 +166,12 @@ def hand_on(
     if is_anonymous:
         files = _as_files(anonymous(line) for data in files for line in _parsed(data))
     return [_save(data, folder) for data in files]
+
+
+def copy_takedowns(readers: Sequence[Reader], folder: Folder) -> None:
+    """For a scratch dataset, whose job is to obey them."""
+    for data in _files_of_takedowns(readers):
+        _save(data, folder)
 
 
 def add(lines: Iterable[Line], folder: Folder) -> list[Checksummed]:

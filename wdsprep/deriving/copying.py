@@ -10,8 +10,9 @@ import numpy as np
 
 from wdsprep.dataset import keys, layout
 from wdsprep.dataset.columns import RECORD, Role, with_role
-from wdsprep.dataset.past import Line
+from wdsprep.dataset.past import NO_NAMES, Line
 from wdsprep.dataset.reader import Reader
+from wdsprep.dataset.takedowns import IN_DROP_LIST
 from wdsprep.deriving.new_columns import Members, NewColumns
 from wdsprep.deriving.samples import open_parent
 from wdsprep.deriving.whereabouts import Fate, Whereabouts
@@ -69,7 +70,8 @@ class _ShardCopy:
             reason, detail = NO_ORIGINAL, "its picture is gone, or has changed"
             if fate.skip:
                 reason, detail = fate.skip["reason"], fate.skip["detail"]
-            skips.append(facts.line | {"reason": reason, "detail": detail, "source": record["source"]})
+            line = facts.line | (NO_NAMES if reason == IN_DROP_LIST else {})
+            skips.append(line | {"reason": reason, "detail": detail, "source": record["source"]})
         return skips
 
     def _joined(self, key: str, kept: Members, fate: Fate, new: Members) -> tuple[bytes, list[int]]:

@@ -122,6 +122,7 @@ class DeriveJob(EncodeJob):
     def _compute(self, leader: Leader, shards: list[Unit]) -> list[Unit] | None:
         """The first pass. Gives the shards back if it is complete."""
         self._assign(self._draft, shards)
+        past.copy_takedowns(self._readers, self._scratch)
         self._computed = self._computing.lead(leader)
         if not self._computed.complete:
             return None

@@ -26,11 +26,13 @@ def check_files(sample: Sample, naming: Naming, work: Work) -> Sample:
         return sample
     views = work.recipe.all_views()
     names = {views[view].image for view in work.recipe.file_views.pictures[1:]} & sample.images.keys()
-    others, hashes = {name: functools.cache(sample.images[name]) for name in names}, [naming.sha256]
+    others = {name: functools.cache(sample.images[name]) for name in names}
+    hashes = [(sample.earlier.fields["sha256"] or "") if sample.earlier else naming.sha256]
     for read in others.values():
         with contextlib.suppress(Rejected):  # the view reports that
             hashes.append(hashlib.sha256(read()).hexdigest())
-    if takedowns.has(naming.key) or any(map(takedowns.has_file, hashes)):
+    has_its_key = not sample.earlier and takedowns.has(naming.key)  # in format 1, two datasets have the same KEYs
+    if has_its_key or any(map(takedowns.has_file, hashes)):
         raise Rejected(IN_DROP_LIST, "")
     return sample.replace(images={**sample.images, **others})
 

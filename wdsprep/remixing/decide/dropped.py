@@ -21,7 +21,6 @@ from wdsprep.text import storable
 
 DUPLICATE = "duplicate"
 _TOLD_OF_A_TWIN = "key", "source_key", IDENTITY_FIELD, VIEW_IDENTITIES
-_NO_NAMES = {"source_key": "", "names": []}
 _LINES_PER_PIECE = 100_000
 _LONGEST_DETAIL = 500
 
@@ -78,7 +77,7 @@ class DroppedSamples:
                     found[row] = {"reason": DUPLICATE, "detail": detail, "kept": kept}
             lines = survey.lines() if found else []
             for row in sorted(found):
-                nameless = _NO_NAMES if (found[row]["reason"], found[row]["detail"]) == TAKEN_DOWN else {}
+                nameless = past.NO_NAMES if (found[row]["reason"], found[row]["detail"]) == TAKEN_DOWN else {}
                 yield self._describe(shard, lines[row]) | found[row] | nameless
 
     def describe(self) -> str:
