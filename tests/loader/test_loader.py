@@ -142,26 +142,6 @@ def test_what_the_dataset_cannot_give_is_refused(tmp_path, encode, options, mess
         wdsprep.Loader(encode(kit.write_tars(tmp_path / "in", 1, 3)), 2, **options)
 
 
-@pytest.mark.slow
-def test_the_example_trains_under_torchrun(rich, tmp_path):
-    script, checkpoint = kit.ROOT / "examples/train_example.py", tmp_path / "model.pt"
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        *kit.ranks(2),
-        script,
-        rich,
-        "--steps",
-        "9",
-        "--batch-size",
-        "4",
-    ]
-    output = subprocess.check_output([*command, "--checkpoint", checkpoint], text=True, timeout=200)
-    assert "epoch 1 step 9 loss" in output
-    assert torch.load(checkpoint)["loader"]["step"] == 1  # an epoch has 16 batches, so 8 steps
-
-
 def test_taking_exactly_an_epoch_leaves_no_empty_one(rich):
     loader, reference = wdsprep.Loader(rich, 4), wdsprep.Loader(rich, 4)
     for _ in range(3):

@@ -1,11 +1,14 @@
 """Sets with several controls of several shapes, against the pipelines that are called with those very files."""
 
+from functools import partial
+
 import editing
 import kit
 import numpy as np
 import pipelines
 import pytest
 import torch
+import training_steps
 from PIL import Image, ImageOps
 
 import wdsprep
@@ -57,9 +60,9 @@ def controls_of(source, record, views=VIEWS, flipped=False):
     return [ImageOps.mirror(picture) for picture in pictures] if flipped else pictures
 
 
-def steps_for(pipeline, source, batch, views):
+def calls_for(pipeline, source, batch, views):
     rows = zip(batch["txt"], batch["json"], batch["flipped"], strict=True)
-    return [editing.first_step(pipeline, text, controls_of(source, x, views, flip), SIDE) for text, x, flip in rows]
+    return [partial(editing.call, pipeline, text, controls_of(source, x, views, flip), SIDE) for text, x, flip in rows]
 
 
 @pytest.mark.parametrize("family", editing.FAMILIES)
@@ -73,16 +76,11 @@ def test_a_loaders_batch_gives_the_pipelines_own_output(tmp_path, encode, cli, s
     assert len(kit.samples(out)) == len(SAMPLES)
 
     loader = wdsprep.Loader(out, 2, every_sample=True, flip=True, caption_dropout=0.4, pad="longest")
-    distances, of_controls, kinds, counts = [], [], set(), set()
+    kinds, counts = set(), set()
     for batch in (batch for _ in range(3) for batch in loader):
-        latents = [batch[f"{view}_latent"] for view in views if f"{view}_latent" in batch]
-        steps = steps_for(pipeline, source, batch, views)
-        distances += map(kit.distance, *editing.predictions(pipeline, batch, latents, steps))
-        of_controls += map(kit.distance, *editing.control_tokens(pipeline, batch, latents, steps))
+        training_steps.check(pipeline, loader.manifest, batch, calls_for(pipeline, source, batch, views))
         kinds |= set(zip(batch["flipped"].tolist(), batch["dropped"].tolist(), strict=True))
-        counts.add(len(latents))
-    assert max(distances) < 1e-3
-    assert max(of_controls) < 1e-3  # a small denoiser's output depends little on them
+        counts.add(sum(f"{view}_latent" in batch for view in views))
     assert len(kinds) == 4
     assert counts == set(range(1, len(views) + 1))
     cli("verify", out, "--deep", "--device", "cpu")

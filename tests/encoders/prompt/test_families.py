@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers as tf
+from training_steps import Reached, call_options, denoiser_of
 
 import wdsprep
 from wdsprep.encoders.prompt.families import FAMILIES
@@ -47,22 +48,6 @@ TEXT_ARGUMENTS |= {
     "PRX": PLAIN | {"attention_mask": "prompt_mask"},
 }
 READS_PADDING = ("SD 1.5", "SDXL", "SD3", "FLUX.1", "FLUX.2", "FLUX.2 Klein", "HiDream", "Chroma")
-OWN_UNCONDITIONAL = ("SDXL", "Sana", "Lumina 2")  # their guidance does not use the states of an empty prompt
-
-
-class Reached(Exception):
-    pass
-
-
-def denoiser_of(pipeline):
-    return pipeline.unet if hasattr(pipeline, "unet") else pipeline.transformer
-
-
-def call_options(pipeline):
-    """For one small image with no guidance."""
-    options = {"height": 64, "width": 64, "num_frames": 1, "use_resolution_binning": False, "num_inference_steps": 2}
-    options |= {"guidance_scale": float(isinstance(pipeline, df.PRXPipeline)), "true_cfg_scale": 1.0}
-    return {name: x for name, x in options.items() if name in inspect.signature(pipeline.__call__).parameters}
 
 
 def denoiser_inputs(pipeline, captions):
@@ -192,47 +177,6 @@ def check_latents(family, pipeline, out):
     assert kit.distance(reached.value.args[0], raw) < 1e-3
 
 
-def with_batch(family, arguments, batch):
-    """The denoiser's arguments, with the text from a Loader."""
-    arguments = dict(arguments)
-    for name, column in TEXT_ARGUMENTS[family].items():
-        value = batch[column]
-        if name == "cap_feats":
-            value = [row.float() for row in value]
-        elif value.dtype == torch.float16:
-            value = value.float()
-        if name == "text_lens":
-            value = value.sum(1)
-        if name == "text_embeds":
-            arguments["added_cond_kwargs"] = arguments["added_cond_kwargs"] | {name: value}
-        elif family == "Chroma" and name == "attention_mask":  # the pipeline adds the image's tokens
-            arguments[name] = torch.cat([value, arguments[name][:, value.shape[1] :]], 1)
-        else:
-            arguments[name] = value
-    length = len(batch["prompt_mask"][0]) if "prompt_mask" in batch else 0
-    if family == "Krea 2":  # every text token has the position 0
-        images = arguments["position_ids"][-16:]
-        arguments["position_ids"] = torch.cat([images.new_zeros(length, 3), images])
-    return arguments
-
-
-def check_denoiser(family, pipeline, out):
-    denoiser = denoiser_of(pipeline)
-
-    def output(arguments):
-        return torch.stack(list(denoiser(**arguments)[0]))
-
-    for pad in ("max_length", "longest"):
-        loader = wdsprep.Loader(out, 4, pad=pad, seed=4, caption_dropout=0 if family in OWN_UNCONDITIONAL else 0.2)
-        batch = next(iter(loader))
-        own = denoiser_inputs(pipeline, batch["txt"])
-        own |= {name: None for name in ("kv_cache", "kv_cache_mode") if name in own}
-        exact = output(own)
-        assert kit.distance(output(with_batch(family, own, batch)), exact) < 1e-3
-    other = next(iter(wdsprep.Loader(out, 4, shuffle=False, pad="longest")))
-    assert kit.distance(output(with_batch(family, own, other)), exact) > 3e-3  # so the text does matter
-
-
 QUICK = ["SD 1.5", "FLUX.1", "Qwen-Image", "PixArt-Sigma"]
 SLOW = [pytest.param(family, marks=pytest.mark.slow) for family in pipelines.BUILDERS if family not in QUICK]
 
@@ -267,7 +211,6 @@ def test_a_family_gives_what_its_pipeline_feeds_the_denoiser(tmp_path, cli, sour
     with torch.inference_mode():
         check_members(family, pipeline, out, unconditional_members(family, pipeline))
         check_latents(family, pipeline, out)
-        check_denoiser(family, pipeline, out)
     assert manifest["runtimes"][0]["forms"]["prompt"] == ("library" if family in READS_PADDING else "lean")
     cli("verify", out)
     assert np.array_equal(wdsprep.decode_latents(kit.samples(out)[0]["latent"], out).shape, (3, 64, 64))

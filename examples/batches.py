@@ -1,0 +1,78 @@
+"""Reads what a dataset holds for training: a manifest says which columns there are, and what each is for."""
+
+import re
+from typing import Any
+
+import torch
+
+import wdsprep
+
+Batch = dict[str, Any]
+Manifest = dict[str, Any]
+
+# The families whose pipelines take any number of controls. Kontext's takes one.
+TAKE_CONTROLS = ("FLUX.2", "FLUX.2 Klein")
+
+
+def family_of(manifest: Manifest) -> str:
+    if "prompt" not in manifest["models"] or "latent" not in manifest["columns"]:
+        raise ValueError("the dataset lacks a pipeline's latents or its text; make it with `wdsprep encode --model`")
+    return manifest["models"]["prompt"]["family"]
+
+
+def control_columns(manifest: Manifest) -> list[str]:
+    """In the order in which the pipeline takes them: control, control2 and so on, and then any other names."""
+    family, text = family_of(manifest), manifest["columns"]["prompt_hidden"]
+    if "view" in text:  # the text encoder has seen them
+        return [f"{view}_latent" for view in text.get("views", [text["view"]])]
+    views, by_file = manifest["recipe"]["views"], dict[str, str]()
+    numbers = {view: int(match[1] or 0) for view in views if (match := re.fullmatch(r"control(\d*)", view))}
+    for view in sorted(views, key=lambda view: numbers.get(view, torch.inf)):
+        shows_another_picture = views[view]["file"] not in (None, manifest["recipe"]["source"]["image"])
+        if shows_another_picture and f"{view}_latent" in manifest["columns"] and "mask" not in view.split("_"):
+            by_file.setdefault(views[view]["file"], f"{view}_latent")
+    if family == "FLUX.1 Kontext":
+        return list(by_file.values())[:1]
+    return list(by_file.values()) if family in TAKE_CONTROLS else []
+
+
+def mask_columns(manifest: Manifest) -> list[str]:
+    """The loss masks that have the size of `latent`."""
+    views, size = manifest["recipe"]["views"], manifest["recipe"]["image"]["size"]
+    masks = {name: views[x["view"]] for name, x in manifest["columns"].items() if x["role"] == "weights"}
+    return [name for name, view in masks.items() if view["size"] in (None, size)]
+
+
+def open_loader(path: str, batch_size: int, **options: Any) -> wdsprep.Loader:
+    """It uses all that the dataset has stored for variety: mirror images, fresh latents and further captions."""
+    manifest = wdsprep.Dataset(path).manifest
+    columns, controls = manifest["columns"], control_columns(manifest)
+    texts = [name for name in columns if re.fullmatch(r"prompt2?_(hidden|pooled|mask|image_mask)", name)]
+    captions = sum(column["role"] == "caption" for column in columns.values())
+    return wdsprep.Loader(
+        path,
+        batch_size,
+        columns=["latent", "json", *texts, *controls, *mask_columns(manifest)],
+        pad="longest",
+        flip="latent_flip" in columns,
+        draw=columns["latent"]["content"] == "moments",
+        caption_weights=[1] * captions if captions > 1 else None,
+        **options,
+    )
+
+
+def on_device(batch: Batch, manifest: Manifest, device: torch.device | str, dtype: torch.dtype) -> Batch:
+    """Floats get the denoiser's `dtype`. It adds `controls`, a list of latents, and `weights`, the loss mask."""
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, list):
+            return [moved(each) for each in value]
+        if isinstance(value, torch.Tensor):
+            return value.to(device, dtype if value.is_floating_point() else value.dtype)
+        return value
+
+    weights = torch.ones((), device=device)
+    for name in mask_columns(manifest):
+        weights = weights * batch[name].to(device, torch.float32)
+    batch = {name: moved(value) for name, value in batch.items()}
+    return batch | {"controls": [batch[x] for x in control_columns(manifest) if x in batch], "weights": weights}
