@@ -10,9 +10,6 @@ import wdsprep
 Batch = dict[str, Any]
 Manifest = dict[str, Any]
 
-# The families whose pipelines take any number of controls. Kontext's takes one.
-TAKE_CONTROLS = ("FLUX.2", "FLUX.2 Klein")
-
 
 def family_of(manifest: Manifest) -> str:
     if "prompt" not in manifest["models"] or "latent" not in manifest["columns"]:
@@ -33,7 +30,7 @@ def control_columns(manifest: Manifest) -> list[str]:
             by_file.setdefault(views[view]["file"], f"{view}_latent")
     if family == "FLUX.1 Kontext":
         return list(by_file.values())[:1]
-    return list(by_file.values()) if family in TAKE_CONTROLS else []
+    return list(by_file.values()) if family in ("FLUX.2", "FLUX.2 Klein") else []
 
 
 def mask_columns(manifest: Manifest) -> list[str]:
@@ -48,7 +45,7 @@ def open_loader(path: str, batch_size: int, **options: Any) -> wdsprep.Loader:
     manifest = wdsprep.Dataset(path).manifest
     columns, controls = manifest["columns"], control_columns(manifest)
     texts = [name for name in columns if re.fullmatch(r"prompt2?_(hidden|pooled|mask|image_mask)", name)]
-    captions = sum(column["role"] == "caption" for column in columns.values())
+    captions = 1 + max(column.get("caption") or 0 for column in columns.values())
     return wdsprep.Loader(
         path,
         batch_size,

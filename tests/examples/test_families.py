@@ -1,4 +1,4 @@
-"""Each family's function against its pipeline's own call. Controls are in tests/encoders/prompt/test_editing_sets.py."""
+"""Each family's function against its pipeline's own call. test_editing_sets.py does that with controls."""
 
 import math
 from functools import partial

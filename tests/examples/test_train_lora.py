@@ -18,6 +18,7 @@ import safetensors.torch
 import single_files
 import torch
 import train_lora
+from manual import pages
 from PIL import Image
 from training_steps import denoiser_of
 
@@ -41,9 +42,9 @@ def load_lora(family, pipeline, out):
     if family not in WITHOUT_A_LOADER:
         pipeline.load_lora_weights(out)
         return
-    lora = {name.removeprefix("transformer."): x for name, x in weights_in(out).items()}
-    peft.inject_adapter_in_model(peft.LoraConfig(r=16, lora_alpha=16), pipeline.transformer, state_dict=lora)
-    peft.set_peft_model_state_dict(pipeline.transformer, lora)
+    (code,) = (block.code for block in pages.blocks("lora.md") if "def load_lora" in block.code)
+    exec(code, names := {})
+    names["load_lora"](pipeline, out)
 
 
 @torch.no_grad()
@@ -194,6 +195,13 @@ def test_what_cannot_be_trained_gets_one_line(tmp_path, prepared, encode, train)
     assert not out.exists()
     assert "lower --learning-rate" in train(sd.dataset, out, "--learning-rate", 1e30, "--save-every", 5, status=1)
     assert not (out / WEIGHTS).exists()
+
+
+def test_the_manual_lists_every_flag(capsys):
+    with pytest.raises(SystemExit):
+        train_lora.main(["--help"])
+    flags = set(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE))
+    assert set(re.findall(r"`(--[\w-]+)`", pages.section("lora.md", "Flags"))) == flags
 
 
 VIEWS = {

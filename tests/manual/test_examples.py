@@ -137,7 +137,8 @@ class Reader:
             self.printed += result.out + result.err
             return
         on_two_ranks = re.sub(r"--nproc.per.node[= ]\w+", "--nproc_per_node=2", command)
-        result = subprocess.run(["bash", "-eo", "pipefail", "-c", on_two_ranks], capture_output=True, text=True)
+        shortened = re.sub(r"--steps (\d+)000\b", lambda steps: f"--steps {2 * int(steps[1])}", on_two_ranks)
+        result = subprocess.run(["bash", "-eo", "pipefail", "-c", shortened], capture_output=True, text=True)
         assert result.returncode == 0, f"{command}\n{result.stdout}{result.stderr}"
         self.printed += result.stdout + result.stderr
 
@@ -179,7 +180,7 @@ def reader(model_hub, cli, site, tmp_path, monkeypatch):
     return Reader(cli, site)
 
 
-CHECKED_MORE_CLOSELY = {"README.md", "captions.md", "views.md", "columns.md", "pipelines.md", "remix.md"}
+CHECKED_MORE_CLOSELY = {"README.md", "captions.md", "views.md", "columns.md", "lora.md", "remix.md"}
 
 
 @pytest.mark.slow
@@ -190,20 +191,24 @@ def test_a_pages_examples_run(reader, page):
 
 
 @pytest.mark.slow
-def test_the_readme_leads_from_photos_to_a_training_step(reader):
+def test_the_readme_leads_from_photos_to_a_lora_and_a_training_step(reader):
     reader.follow("README.md")
     trained = reader.names["unet"]
     untrained = type(trained).from_pretrained(reader.names["model"], subfolder="unet")
     assert 0 < (trained.conv_in.weight.cpu() - untrained.conv_in.weight).norm() < 1
     assert (len(kit.samples("latents")), os.path.exists("sheet.png")) == (props.COUNT, True)
+    pipeline = pipelines.build("SD 1.5")
+    pipeline.load_lora_weights("lora")
+    assert all(x.any() for name, x in pipeline.unet.named_parameters() if "lora" in name)
+    assert pipeline.get_active_adapters()
 
 
 @pytest.mark.slow
-def test_the_pipelines_page(reader):
-    transformer = pipelines.build("Qwen-Image").transformer.requires_grad_()
-    reader.names |= {"transformer": transformer, "optimizer": torch.optim.SGD(transformer.parameters(), 0.1)}
-    reader.follow("pipelines.md")
+def test_the_lora_page_trains_resumes_and_loads(reader):
+    reader.follow("lora.md")
+    assert "going on after step 2" in reader.printed
     assert reader.names["loss"].isfinite()
+    assert torch.load("lora/checkpoint.pt")["step"] == 4
 
 
 @pytest.mark.slow
