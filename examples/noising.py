@@ -71,4 +71,5 @@ def noising_for(scheduler: Any, span: tuple[float, float] = (0, 1)) -> AddNoise:
         return FlowMatching(scheduler.config, span)
     if name.startswith("EDM") or "beta_schedule" not in scheduler.config:
         raise ValueError(f"this example cannot add the noise of a model that samples with {name}; see noising.py")
-    return Diffusion(diffusers.DDPMScheduler.from_config(scheduler.config))
+    config = {**scheduler.config, "_use_default_values": []}  # or DDPM's defaults would replace the scheduler's
+    return Diffusion(diffusers.DDPMScheduler.from_config(config))

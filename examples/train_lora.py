@@ -5,6 +5,7 @@ accelerate launch --multi_gpu train_lora.py latents --out lora
 """
 
 import argparse
+import functools
 import math
 import re
 import statistics
@@ -20,6 +21,7 @@ import pretrained
 import safetensors.torch
 import torch
 from families import FAMILIES
+from torch.utils.checkpoint import checkpoint
 
 import wdsprep
 
@@ -79,8 +81,8 @@ class Training:
         self.denoiser, self.prefix, self.add_noise = pretrained.load(
             manifest, options.model, self.dtype, options.low_noise
         )
-        if self.denoiser._supports_gradient_checkpointing:
-            self.denoiser.enable_gradient_checkpointing()
+        # This saves memory. diffusers' own function takes no keywords, which HunyuanImage's blocks need.
+        self.denoiser.enable_gradient_checkpointing(functools.partial(checkpoint, use_reentrant=False))
         torch.manual_seed(options.seed)
         self.trained = add_lora(self.denoiser.train(), options.rank)
         optimizer = torch.optim.AdamW(self.trained, options.learning_rate)

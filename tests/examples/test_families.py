@@ -26,8 +26,11 @@ def small_pipeline(family, **changes):
     """`changes` go into the denoiser's config."""
     pipeline = pipelines.build(family)
     denoiser = training_steps.denoiser_of(pipeline)
+    if family == "HiDream":  # it pads a picture that is not square to this size
+        changes["max_resolution"] = (12, 12)
     if changes:
-        denoiser = models.shaken(type(denoiser).from_config(denoiser.config, **changes))
+        config = {name: value for name, value in denoiser.config.items() if not name.startswith("_")}
+        denoiser = models.shaken(type(denoiser)(**config | changes))
         pipeline.register_modules(**{"unet" if hasattr(pipeline, "unet") else "transformer": denoiser})
     if family == "SDXL":  # Euler's would scale the noise
         pipeline.scheduler = df.DDIMScheduler()
@@ -45,7 +48,8 @@ def check(family, pipeline, dataset):
     batch, shorter = (next(iter(loader)) for loader in loaders)
     assert len(set(batch["txt"])) > 2
     scale = float(family not in GUIDED_ABOVE_ZERO)
-    options = training_steps.call_options(pipeline, **SIZES, guidance_scale=scale, distilled_guidance_scale=1.0)
+    wanted = SIZES | {"guidance_scale": scale, "distilled_guidance_scale": 1.0, "use_kv_cache": False}
+    options = training_steps.call_options(pipeline, **wanted)
     calls = [partial(pipeline, prompt=caption, **options) for caption in batch["txt"]]
     return training_steps.check(pipeline, loaders[0].manifest, batch, calls, shorter)
 

@@ -27,6 +27,11 @@ def test_a_diffusion_models_target(clean, kind, prediction_type):
         torch.testing.assert_close(found, exact, atol=1e-4, rtol=0)
 
 
+def test_the_betas_are_the_schedulers_even_where_they_are_its_defaults():
+    scheduler = df.LCMScheduler()
+    assert torch.equal(noising.noising_for(scheduler).scheduler.betas, scheduler.betas)
+
+
 def test_a_flow_models_target(clean):
     add_noise = noising.noising_for(df.FlowMatchEulerDiscreteScheduler(shift=3.0))
     for noisy, timestep, target, exact in zip(*add_noise(clean), clean, strict=True):

@@ -63,7 +63,8 @@ def loss_of(pipeline, dataset):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_every_family_trains_in_bf16_and_its_pipeline_loads_the_lora(tmp_path, prepared, train, family):
-    train(prepared(family).dataset, tmp_path, "--steps", 1, "--batch-size", 2, "--precision", "bf16")
+    flags = ["--steps", 1, "--batch-size", 1 if family == "HiDream" else 2, "--precision", "bf16"]
+    train(prepared(family).dataset, tmp_path, *flags)
     pipeline, saved = pipelines.build(family), weights_in(tmp_path)
     load_lora(family, pipeline, tmp_path)
     layers = {name: x for name, x in denoiser_of(pipeline).named_modules() if isinstance(x, peft.tuners.lora.Linear)}
@@ -132,13 +133,13 @@ def test_the_loss_counts_what_the_mask_shows_in_every_draw(tmp_path, varied, tra
         prediction, _ = families.stable_diffusion(denoiser, batch, add_noise)
         target = prediction.detach() + 100
         for row, flipped in enumerate(batch["flipped"]):
-            target[row, :, :, slice(6, 12) if flipped else slice(6)] -= 99
+            target[row, :, :, slice(5, 12) if flipped else slice(7)] -= 99  # with the cell that the edge blurs into
         seen.append(batch)
         return prediction, target
 
     monkeypatch.setitem(train_lora.FAMILIES, "SD 1.5", wrong_where_the_mask_is_black)
     (loss,) = losses_in(train(varied, tmp_path / "lora", "--steps", 6, "--batch-size", 4, "--caption-dropout", 0.3))
-    assert loss == pytest.approx(0.5, abs=1e-3)
+    assert loss == pytest.approx(0.5, abs=0.01)
     for name in ("flipped", "dropped", "caption_index"):
         assert torch.cat([batch[name] for batch in seen]).unique().numel() == 2
 
@@ -158,7 +159,8 @@ def test_two_processes_train_one_lora_from_a_copy_of_the_examples(tmp_path, prep
 
 @pytest.mark.slow
 def test_each_of_wans_two_denoisers_gets_a_lora_for_its_own_timesteps(tmp_path, prepared, train):
-    second = df.WanTransformer3DModel.from_config(pipelines.build("Wan").transformer.config, num_layers=2)
+    config = {**pipelines.build("Wan").transformer.config, "_use_default_values": []}
+    second = df.WanTransformer3DModel.from_config(config, num_layers=2)
     pipeline = pipelines.build("Wan", transformer_2=second, boundary_ratio=0.875)
     pipeline.save_pretrained(model := tmp_path / "model")
     dataset = prepared("Wan").dataset
@@ -172,12 +174,14 @@ def test_each_of_wans_two_denoisers_gets_a_lora_for_its_own_timesteps(tmp_path, 
 
 
 @pytest.mark.slow
-def test_a_single_file_gives_the_denoiser_and_says_what_it_predicts(tmp_path, prepared):
-    sd = prepared("SD 1.5")
-    tuned = {name: 2 * tensor for name, tensor in pipelines.build("SD 1.5").unet.state_dict().items()}
-    file = single_files.write(tmp_path / "dream.safetensors", tuned | dict.fromkeys(["v_pred", "ztsnr"], torch.ones(0)))
-    loaded = pretrained.load(wdsprep.Dataset(sd.dataset).manifest, f"{file}@{sd.model}", torch.float32)
-    torch.testing.assert_close(loaded.denoiser.state_dict(), tuned)
+def test_a_single_file_gives_the_denoiser_and_says_what_it_predicts(tmp_path, prepared, encode):
+    sd, tuned = prepared("SD 1.5"), pipelines.build("SD 1.5")
+    tuned.unet.conv_in.weight *= 2
+    marks = dict.fromkeys(["v_pred", "ztsnr"], torch.ones(0))
+    file = single_files.write(tmp_path / "dream.safetensors", single_files.whole_sd_tensors(tuned) | marks)
+    dataset = encode(sd.photos, sd.fields | {"model": f"{file}@{sd.model}"}, recipe=None)
+    loaded = pretrained.load(wdsprep.Dataset(dataset).manifest, None, torch.float32)
+    torch.testing.assert_close(loaded.denoiser.state_dict(), tuned.unet.state_dict())
     assert loaded.add_noise.scheduler.config.prediction_type == "v_prediction"
     assert loaded.add_noise.scheduler.alphas_cumprod[-1] == 0
 

@@ -95,6 +95,27 @@ def checkpoint_tensors(family, pipeline):
     return marks | vae | _text_tensors(family, pipeline)
 
 
+def whole_sd_tensors(pipeline):
+    """With its UNet of one level, and so without the marks of a published one."""
+    resnet = {"norm1": "in_layers.0", "conv1": "in_layers.2", "norm2": "out_layers.0", "conv2": "out_layers.3"}
+    resnet |= {"time_emb_proj": "emb_layers.1", "conv_shortcut": "skip_connection"}
+    rules = [
+        (r"(resnets\.\d\.)(\w+)", lambda match: match[1] + resnet[match[2]]),
+        (r"time_embedding\.linear_(\d)", lambda match: f"time_embed.{2 * int(match[1]) - 2}"),
+        (r"mid_block\.resnets\.(\d)", lambda match: f"middle_block.{2 * int(match[1])}"),
+        (r"mid_block\.attentions\.0", "middle_block.1"),
+        (r"down_blocks\.0\.resnets\.0", "input_blocks.1.0"),
+        (r"down_blocks\.0\.attentions\.0", "input_blocks.1.1"),
+        (r"up_blocks\.0\.resnets\.(\d)", r"output_blocks.\1.0"),
+        (r"up_blocks\.0\.attentions\.(\d)", r"output_blocks.\1.1"),
+        ("conv_in", "input_blocks.0.0"),
+        ("conv_norm_out", "out.0"),
+        ("conv_out", "out.2"),
+    ]
+    rest = {name: x for name, x in checkpoint_tensors("SD 1.5", pipeline).items() if name != _READS_TEXT}
+    return rest | _under(_DENOISER, _renamed(pipeline.unet.state_dict(), rules))
+
+
 def write(path, tensors):
     tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     if path.suffix == ".safetensors":
