@@ -40,16 +40,25 @@ def mask_columns(manifest: Manifest) -> list[str]:
     return [name for name, view in masks.items() if view["size"] in (None, size)]
 
 
+def size_views(manifest: Manifest) -> list[str]:
+    """The views that show the main image in other sizes. Text states that saw the controls suit only one size."""
+    views, columns = manifest["recipe"]["views"], manifest["columns"]
+    if "view" in columns["prompt_hidden"]:
+        return []
+    return [name for name, view in views.items() if view["size"] and not view["file"] and f"{name}_latent" in columns]
+
+
 def open_loader(path: str, batch_size: int, **options: Any) -> wdsprep.Loader:
-    """It uses all that the dataset has stored for variety: mirror images, fresh latents and further captions."""
+    """It uses all that the dataset has stored for variety: sizes, mirror images, fresh latents and captions."""
     manifest = wdsprep.Dataset(path).manifest
-    columns, controls = manifest["columns"], control_columns(manifest)
+    columns, controls, sizes = manifest["columns"], control_columns(manifest), size_views(manifest)
     texts = [name for name in columns if re.fullmatch(r"prompt2?_(hidden|pooled|mask|image_mask)", name)]
     captions = 1 + max(column.get("caption") or 0 for column in columns.values())
     return wdsprep.Loader(
         path,
         batch_size,
         columns=["latent", "json", *texts, *controls, *mask_columns(manifest)],
+        view=[None, *sizes] if sizes else None,
         pad="longest",
         flip="latent_flip" in columns,
         draw=columns["latent"]["content"] == "moments",
@@ -59,7 +68,10 @@ def open_loader(path: str, batch_size: int, **options: Any) -> wdsprep.Loader:
 
 
 def on_device(batch: Batch, manifest: Manifest, device: torch.device | str, dtype: torch.dtype) -> Batch:
-    """Floats get the denoiser's `dtype`. It adds `controls`, a list of latents, and `weights`, the loss mask."""
+    """Floats get the denoiser's `dtype`.
+
+    It adds `controls` (a list of latents), `weights` (the loss mask) and `size` (the height and the width in pixels).
+    """
 
     def moved(value: Any) -> Any:
         if isinstance(value, list):
@@ -72,4 +84,6 @@ def on_device(batch: Batch, manifest: Manifest, device: torch.device | str, dtyp
     for name in mask_columns(manifest):
         weights = weights * batch[name].to(device, torch.float32)
     batch = {name: moved(value) for name, value in batch.items()}
-    return batch | {"controls": [batch[x] for x in control_columns(manifest) if x in batch], "weights": weights}
+    controls = [batch[name] for name in control_columns(manifest) if name in batch]
+    size = [cells * manifest["columns"]["latent"]["stride"] for cells in batch["latent"].shape[2:]]
+    return batch | {"controls": controls, "weights": weights, "size": size}

@@ -63,7 +63,11 @@ def stable_diffusion(denoiser: Module, batch: Batch, add_noise: AddNoise, **cond
 
 def sdxl(denoiser: Module, batch: Batch, add_noise: AddNoise) -> Pair:
     """It is also told the photo's size, where the crop begins, and the bucket's size. Heights come first."""
-    sizes = [[x["height"], x["width"], *x["crop_top_left"], *reversed(x["size"])] for x in batch["json"]]
+    (height, width), sizes = batch["size"], []
+    for record in batch["json"]:
+        (top, left), (main_width, main_height) = record["crop_top_left"], record["size"]
+        corner = round(top * height / main_height), round(left * width / main_width)  # the batch may be another size
+        sizes.append([record["height"], record["width"], *corner, height, width])
     added = {"text_embeds": batch["prompt_pooled"], "time_ids": torch.tensor(sizes, device=batch["latent"].device)}
     return stable_diffusion(denoiser, batch, add_noise, added_cond_kwargs=added)
 
@@ -181,7 +185,7 @@ def pixart(denoiser: Module, batch: Batch, add_noise: AddNoise) -> Pair:
     noisy, timesteps, target = add_noise(batch["latent"])
     added: dict[str, Tensor | None] = {"resolution": None, "aspect_ratio": None}
     if unwrapped(denoiser).use_additional_conditions:  # Alpha's model for 1024 px is told the bucket's size
-        sizes = torch.tensor([x["size"][::-1] for x in batch["json"]], device=noisy.device)
+        sizes = torch.tensor([batch["size"]] * len(noisy), device=noisy.device)
         added = {"resolution": sizes, "aspect_ratio": sizes[:, :1] / sizes[:, 1:]}
     output = denoiser(
         hidden_states=noisy,

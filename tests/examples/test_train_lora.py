@@ -20,7 +20,7 @@ import torch
 import train_lora
 from manual import pages
 from PIL import Image
-from training_steps import denoiser_of
+from training_steps import calls_of, denoiser_of
 
 import wdsprep
 from wdsprep.recipe.controls import control_names
@@ -142,6 +142,21 @@ def test_the_loss_counts_what_the_mask_shows_in_every_draw(tmp_path, varied, tra
     assert loss == pytest.approx(0.5, abs=0.01)
     for name in ("flipped", "dropped", "caption_index"):
         assert torch.cat([batch[name] for batch in seen]).unique().numel() == 2
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_each_size_comes_with_its_own_mask_and_conditioning(tmp_path, prepared, encode):
+    sdxl, unet = prepared("SDXL"), pipelines.build("SDXL").unet
+    fields = {"image.size": "96x64,192x128", "views.mask.store": "weights"}
+    loader, seen = batches.open_loader(encode(sdxl.photos, sdxl.fields | fields, recipe=None), 1), set()
+    for batch in loader:
+        batch = batches.on_device(batch, loader.manifest, "cpu", torch.float32)
+        with calls_of(unet) as calls:
+            prediction, _ = families.sdxl(unet, batch, noising.noising_for(df.DDIMScheduler()))
+        assert batch["weights"].shape[2:] == prediction.shape[2:]
+        seen.add(tuple(calls[0]["time_ids"][0].tolist()))
+    assert seen == {(128, 240, 0, 12, 64, 96), (128, 240, 0, 24, 128, 192)}
 
 
 @pytest.mark.slow

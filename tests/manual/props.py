@@ -108,6 +108,7 @@ MODELS = {
     "stable-diffusion-v1-5/stable-diffusion-v1-5": _pipeline("SD 1.5"),
     "Qwen/Qwen-Image": _pipeline("Qwen-Image"),
     "Qwen/Qwen-Image-Edit": _pipeline("Qwen-Image-Edit"),
+    "black-forest-labs/FLUX.1-dev": _pipeline("FLUX.1"),
     "black-forest-labs/FLUX.1-Kontext-dev": _pipeline("FLUX.1 Kontext"),
     "black-forest-labs/FLUX.2-dev": _pipeline("FLUX.2"),
     "stabilityai/sd-vae-ft-mse": _quick_vae,
