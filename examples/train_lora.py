@@ -157,7 +157,11 @@ def main(words: Sequence[str] | None = None) -> None:
     options = parse(words)
     # In some denoisers, the last block's layers for the text have no effect on the picture.
     ddp = accelerate.DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
-    accelerator = accelerate.Accelerator(mixed_precision=options.precision.replace("fp32", "no"), kwargs_handlers=[ddp])
+    accelerator = accelerate.Accelerator(
+        mixed_precision=options.precision.replace("fp32", "no"),
+        cpu=not torch.accelerator.is_available(),  # or torchrun's processes would each train alone on CPUs
+        kwargs_handlers=[ddp],
+    )
     try:
         training = Training(options, accelerator)
     except (wdsprep.UsageError, OSError, ValueError) as error:

@@ -5,6 +5,7 @@ import accelerate
 import kit
 import pipelines
 import pytest
+import torch
 import train_lora
 
 import wdsprep
@@ -39,7 +40,7 @@ def prepared(tmp_path_factory):
 @pytest.fixture
 def train(capfd, monkeypatch):
     """Runs the script in this process, and gives what it printed."""
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
 
     def run(dataset, out, *flags, status=0):
         capfd.readouterr()

@@ -204,9 +204,9 @@ def test_the_readme_leads_from_photos_to_a_lora_and_a_training_step(reader):
 
 
 @pytest.mark.slow
-def test_the_lora_page_trains_resumes_and_loads(reader):
+def test_the_lora_page_trains_on_one_process_and_on_two(reader):
     reader.follow("lora.md")
-    assert "going on after step 2" in reader.printed
+    assert reader.printed.count("the LoRA is in lora") == 2  # of the two processes, only the first prints
     assert reader.names["loss"].isfinite()
     assert torch.load("lora/checkpoint.pt")["step"] == 4
 
