@@ -10,7 +10,20 @@ import numpy as np
 
 from benchmarks.kit import Setup, ceiling, line, peak_memory
 
-EXPORTS = ("energon", "mds", "hub", "npz", "pt", "npy", "hdf5", "features", "features.zip", "edm2.zip", "repa.zip")
+EXPORTS: tuple[str, ...] = (
+    "energon",
+    "mds",
+    "hub",
+    "npz",
+    "pt",
+    "npy",
+    "hdf5",
+    "features",
+    "features.zip",
+    "edm2.zip",
+    "repa.zip",
+)
+EXPORTS += "webdataset", "table.parquet"
 
 
 def _write(path: Path, samples: int, kind: str) -> None:
@@ -22,10 +35,11 @@ def _write(path: Path, samples: int, kind: str) -> None:
     moments, input_range = kind != "plain", "unit" if kind == "edm2" else "signed"
     vae = {"latent": "moments", "input_range": input_range} if moments else {}
     recipe = Recipe.model_validate({"vae": vae, "text": {"t": "synthetic"}, "vision": {"v": "synthetic"}})
+    channels = 2 if moments else 4
     info = {
         "content": vae.get("latent", "sample"),
         "input_range": input_range,
-        "normalization": {"shift": [0, 0], "scale": [1, 1]},
+        "normalization": {"shift": [0] * channels, "scale": [1] * channels},
     }
     columns = [Column.array("latent", Role.LATENT, "float16", (4, 8, 8), encoder="latent", view=MAIN, settings=info)]
     if kind == "repa":
@@ -57,7 +71,7 @@ def run(setup: Setup) -> None:
         for kind in ("plain", "edm2", "repa"):
             _write(setup.scratch / f"{kind}-{samples}", samples, kind)
     for name in EXPORTS:
-        format, peaks = name.removesuffix(".zip"), []
+        format, peaks = name.partition(".")[0], []
         for samples in sizes:
             dataset = setup.scratch / f"{format if format in ('edm2', 'repa') else 'plain'}-{samples}"
             peaks.append(peak_memory(_export, str(dataset), "--format", format, "--out", str(out / name))[1])
