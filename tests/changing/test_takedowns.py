@@ -123,6 +123,7 @@ def test_no_update_repair_or_new_source_brings_one_back(album, encode, drop, tmp
     assert traces(album, 0, 3, 7) == []
 
 
+@pytest.mark.slow
 def test_a_dry_run_of_an_update_does_not_count_them_and_an_unfinished_one_must_end_first(album, drop, cli, tmp_path):
     drop(album, name(1))
     kit.write_files(tmp_path / "in", {f"{name(n)}.txt": caption(10 + n) for n in (0, 1, 4)})
@@ -137,6 +138,7 @@ def test_a_dry_run_of_an_update_does_not_count_them_and_an_unfinished_one_must_e
     assert (numbers_in(album), traces(album, 1, 2)) == ([3, 5, 6, 7, 8, 10, 14], [])
 
 
+@pytest.mark.slow
 def test_another_picture_may_take_the_name_and_deleting_the_file_changes_one_unit(album, encode, drop, tmp_path):
     drop(album, name(3), name(7))
     before = kit.receipt_times(album)
@@ -149,6 +151,7 @@ def test_another_picture_may_take_the_name_and_deleting_the_file_changes_one_uni
     assert numbers_in(update(encode, moved, album)) == [0, 1, 2, 4, 5, 6, 8, 30]
 
 
+@pytest.mark.slow
 def test_new_columns_for_a_merge_leave_them_out_of_every_dataset(album, encode, drop, tmp_path):
     drop(album, name(1))
     other = encode(kit.write_files(tmp_path / "other", files([20]) | {"again.jpg": kit.jpeg(1)}), PIXELS)
@@ -325,6 +328,7 @@ def test_under_torchrun_with_a_column(album, tmp_path):
     assert (kit.manifest(album)["samples"], "png" in kit.manifest(album)["columns"], traces(album, 1)) == (8, False, [])
 
 
+@pytest.mark.slow
 def test_a_side_is_never_emptied_and_one_side_alone_gets_a_warning(split, drop, cli, tmp_path):
     with pytest.raises(UsageError, match="every sample of val"):
         drop(split, *map(name, numbers_in(split / "val")))
