@@ -138,7 +138,8 @@ class Epoch(torch.utils.data.Dataset[Any]):
 
     def __getitem__(self, step: int) -> Batch | list[Batch]:
         turn = self._shares.turn(self._rank, step)
-        dataset, view = self._plan.mix.dataset_of(turn.run.start), self._view_at(step, turn)
+        dataset = self._plan.mix.dataset_of(turn.run.start)
+        view = self._view_at(step, turn) if self._making.views.is_mix else 0
         numbers = self._plan.numbers_in(dataset, turn.run)
         batch = self._batch(dataset, self._own_lap(dataset, numbers.start), numbers, view, turn)
         if self._making.partners:

@@ -5,8 +5,6 @@ import weakref
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from wdsprep.dataset.remote.parallel import in_parallel
 from wdsprep.dataset.shard_reader import RawBatch, ShardReader, read_batch
 from wdsprep.dataset.tar_reader import TarReader
@@ -32,18 +30,19 @@ class Samples:
         self._plain = {number for number in range(len(roster.shards)) if roster.is_plain(number)}
         self._has_announced = False
         # The rows of each bucket, for as long as the reader keeps the shard's index.
-        self._rows = weakref.WeakKeyDictionary[ShardReader, dict[str, np.ndarray]]()
+        self._rows = weakref.WeakKeyDictionary[ShardReader, dict[str, memoryview]]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Samples, (self._roster,)
 
-    def _rows_of(self, number: int, shard: ShardReader, bucket: str) -> Sequence[int] | np.ndarray:
+    def _rows_of(self, number: int, shard: ShardReader, bucket: str) -> Sequence[int]:
         """Where the shard's samples of that bucket stand among all its samples."""
         if number in self._plain:
             return _EVERY_ROW
-        if shard not in self._rows:
-            self._rows[shard] = self._roster.rows(number)
-        return self._rows[shard][bucket]
+        rows = self._rows.get(shard)
+        if rows is None:  # a view of an array gives plain ints, and several times as fast
+            rows = self._rows[shard] = {name: own.data for name, own in self._roster.rows(number).items()}
+        return rows[bucket]
 
     def locate(self, bucket: str, picks: Picks, at: int) -> tuple[ShardReader, int]:
         """The shard of one of the picks, and its row there."""

@@ -64,6 +64,8 @@ class EpochPlan:
 
     def numbers_in(self, dataset: int, run: range) -> range:
         """Which of a dataset's batches lie in that run of the epoch's."""
+        if len(self.laps) == 1:
+            return run
         return range(self.mix.given_before(run.start, dataset), self.mix.given_before(run.stop, dataset))
 
 
