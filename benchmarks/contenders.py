@@ -69,12 +69,13 @@ def _collate_trimmed(job: Job, samples: list[dict[str, Any]]) -> dict[str, Any]:
     batch: dict[str, Any] = {}
     for name, entry in job.trimmed.items():
         column, rows = Column.from_json(entry), [sample.pop(name) for sample in samples]
-        padded = np.zeros((len(rows), entry["max_length"], entry["shape"][-1]), np.float16)
+        padded = np.empty((len(rows), entry["max_length"], entry["shape"][-1]), np.float16)
         for own, row in zip(padded, rows, strict=True):
             if column.dtype == "int8":
                 unpack(column, row, own[: len(row)])
             else:
                 own[: len(row)] = row
+            own[len(row) :].view(np.uint8)[:] = 0
         lengths = torch.tensor([len(row) for row in rows])
         batch |= {name: torch.from_numpy(padded), "mask": torch.arange(entry["max_length"]) < lengths[:, None]}
     return batch | torch.utils.data.default_collate(samples)

@@ -161,3 +161,15 @@ def test_memory_holds_a_batch_and_not_a_shard(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 12 * 2**20
     finally:
         tracemalloc.stop()
+
+
+def test_large_arrays_of_any_shape_come_as_tarfile_gives_them(tmp_path):
+    """A member's size tells its shape only if the column leaves at most one side open."""
+    shapes = {"one": (None, 9000), "last": (9000, None), "two": (None, 3000, None)}
+    columns = [Column.array(name, Role.OUTPUT, "float64", shape) for name, shape in shapes.items()]
+    out = write_dataset(tmp_path / "out", [8], [*columns, *PLAIN])
+    (batch,), stored = wdsprep.Loader(out, 8, shuffle=False), kit.samples(out)
+    for name in shapes:
+        assert len({sample[name].shape for sample in stored if sample[name].nbytes > 2**16}) > 1
+        for ours, sample in zip(batch[name], stored, strict=True):
+            np.testing.assert_array_equal(ours, sample[name], strict=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsprep.dataset import checked
-from wdsprep.dataset.codecs.arrays import parse_npy_header
+from wdsprep.dataset.codecs.arrays import NPY_HEADER_BYTES, npy_header, parse_npy_header
 from wdsprep.dataset.codecs.members import Fetched, UnreadArray
+from wdsprep.dataset.codecs.state_types import stored_dtype, stored_shape
 from wdsprep.dataset.columns import Column, sized_columns
 from wdsprep.dataset.files import Files, Mismatch, damaged
 from wdsprep.dataset.index import TarIndex
@@ -176,26 +178,55 @@ class ShardReader:
         return self.tars[0].read(checked.read_packed, spans)
 
 
-def _defer_if_large(tar: TarReader, fields: list[int], place: int) -> Fetched:
-    if fields[place + 1] < _LARGE_ARRAY_BYTES or not tar.columns[place // 3].is_array:
-        return tar.read(checked.read_members, fields, (place,), place, place)[0]
-    header = tar.read(checked.peek_at_array, fields, place)
-    return UnreadArray(
-        *parse_npy_header(header), functools.partial(tar.read, checked.read_array, fields, place, header)
-    )
+def _likely_header(column: Column, size: int) -> bytes | None:
+    """The .npy header that wdsprep gives a member of this size. None if the column leaves more than one side open."""
+    dtype, shape = np.dtype(stored_dtype(column)), stored_shape(column)
+    step = dtype.itemsize * math.prod(side for side in shape if side is not None)
+    if shape.count(None) > 1 or not step:
+        return None
+    length = (size - NPY_HEADER_BYTES) // step
+    header = npy_header(dtype, tuple(length if side is None else side for side in shape))
+    return header if len(header) + step * (length if None in shape else 1) == size else None
+
+
+def _read_one_by_one(parts: Sequence[_Part], rows: Sequence[list[int]], place: int) -> list[Fetched]:
+    """One column. A large array is not read yet, and its header is proved only when it is."""
+    column, members = parts[0].tar.columns[place // 3], list[Fetched]()
+    sizes = {row[place + 1] for row in rows if row[place + 1] >= _LARGE_ARRAY_BYTES and column.is_array}
+    headers = {size: _likely_header(column, size) for size in sizes}
+    for part, row in zip(parts, rows, strict=True):
+        if row[place + 1] in headers:
+            header = headers[row[place + 1]] or part.tar.read(checked.peek_at_array, row, place)
+            read_into = functools.partial(part.tar.read, checked.read_array, row, place, header)
+            members.append(UnreadArray(*parse_npy_header(header), read_into))
+        else:
+            members += part.tar.read(checked.read_members, row, (place,), place, place)
+    return members
+
+
+def _read_together(
+    files: Files, parts: Sequence[_Part], fields: np.ndarray, places: Sequence[int]
+) -> Sequence[Sequence[Fetched]]:
+    """Columns that take one small read for each sample."""
+    with contextlib.suppress(Mismatch, OSError):  # the slower way tells which tar it is, and why
+        opened = {part: files.opened(part.tar.record) for part in set(parts)}
+        return checked.read_many([opened[part].descriptor for part in parts], fields, places)
+    return [_read_one_by_one(parts, fields.tolist(), place) for place in places]
 
 
 def _read_part(files: Files, parts: Sequence[_Part], rows: Sequence[int]) -> Sequence[Sequence[Fetched]]:
     """The columns that lie in one tar of each sample's shard. They have the same places in all of those tars."""
     packed = b"".join([part.packed.item(row) for part, row in zip(parts, rows, strict=True)])
-    fields = np.frombuffer(packed, np.uint64).reshape(len(rows), -1)
-    places, distinct = parts[0].places, set(parts)
-    if all(part.is_small for part in distinct):
-        with contextlib.suppress(Mismatch, OSError):  # the slower way tells which tar it is, and why
-            opened = {part: files.opened(part.tar.record) for part in distinct}
-            return checked.read_many([opened[part].descriptor for part in parts], fields, places)
-    samples = list(zip(parts, fields.tolist(), strict=True))
-    return [[_defer_if_large(part.tar, own, place) for part, own in samples] for place in places]
+    fields, places = np.frombuffer(packed, np.uint64).reshape(len(rows), -1), parts[0].places
+    if all(part.is_small for part in set(parts)):
+        return _read_together(files, parts, fields, places)
+    listed, columns = fields.tolist(), list[Sequence[Fetched]]()
+    for place in places:
+        if max(row[place + 1] for row in listed) < _LARGE_ARRAY_BYTES:
+            columns += _read_together(files, parts, fields, [place])
+        else:
+            columns.append(_read_one_by_one(parts, listed, place))
+    return columns
 
 
 def _read_alike(

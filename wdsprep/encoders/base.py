@@ -197,8 +197,8 @@ class Encoder(ABC):
     def from_whole_picture(self, picture: np.ndarray) -> np.ndarray:
         """Runs in a worker's decoding threads, and gives what `prepare` finds in `Rows.pictures`.
 
-        `picture` is upright uint8 [H, W, 3], and other encoders see the same array. Shrink it here, or a batch of
-        large photos would wait in memory.
+        `picture` is upright uint8 [H, W, 3], with any colour profile ignored, and other encoders see the same array.
+        Shrink it here, or a batch of large photos would wait in memory.
         """
         return picture
 

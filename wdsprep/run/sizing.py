@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from wdsprep.dataset.codecs.arrays import as_members
+from wdsprep.dataset.codecs.arrays import NPY_HEADER_BYTES, as_members
 from wdsprep.dataset.codecs.state_types import stored_dtype, stored_shape
 from wdsprep.dataset.columns import Column, Role
 from wdsprep.dataset.shard import stored_size
@@ -19,8 +19,6 @@ from wdsprep.run.device.engine import Engine
 from wdsprep.storage import Folder, LocalFolder, tar
 from wdsprep.text import human_bytes
 
-_NPY_HEADER_BYTES = 128
-
 
 def _known_bytes(column: Column, batch: Batch) -> int | None:
     """What one sample's member takes in a shard. None if only its model can tell."""
@@ -30,7 +28,7 @@ def _known_bytes(column: Column, batch: Batch) -> int | None:
         shape = shape[0], height // column.settings["stride"], width // column.settings["stride"]
     if None in shape:
         return None
-    length = _NPY_HEADER_BYTES + np.dtype(stored_dtype(column)).itemsize * math.prod(filter(None, shape))
+    length = NPY_HEADER_BYTES + np.dtype(stored_dtype(column)).itemsize * math.prod(filter(None, shape))
     return tar.BLOCK + length + -length % tar.BLOCK
 
 

@@ -21,10 +21,12 @@ CAPTIONS = ["a cat", "two dogs on a beach at dusk " * 20, "", "wow!!"]
 
 @pytest.fixture
 def photos(tmp_path):
-    """The last one is stored lying on its side."""
+    """The first two have colour profiles, and the second is a PNG. The last one is stored lying on its side."""
     turned = Image.Exif()
     turned[274] = 6
     files = {f"{n}.jpg": kit.jpeg(n, size) for n, size in enumerate(SIZES)}
+    for n, format in enumerate(("JPEG", "PNG")):
+        files[f"{n}.jpg"] = kit.saved(kit.picture(n, SIZES[n]), format, icc_profile=kit.swapped_profile())
     files["3.jpg"] = kit.saved(kit.picture(3, SIZES[3]), exif=turned)
     files |= {f"{n}.txt": text for n, text in enumerate(CAPTIONS)}
     return kit.write_files(tmp_path / "photos", files)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib import format as npy
 
+NPY_HEADER_BYTES = 128  # unless an array has very many axes
 _VIEW_FROM_BYTES = 2**16  # smaller members are cheaper to copy together than to write one by one
 
 

@@ -1,5 +1,6 @@
 """Gives text that was stored without its padding back in the form that a model takes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from wdsprep.dataset.codecs.members import Fetched, UnreadArray, decode_columns
 from wdsprep.dataset.columns import Column, Role, numbered
+
+_FRESH_PAGES_FROM_BYTES = 2**25  # glibc takes so large a block from the kernel, whose zeros cost nothing until used
 
 
 def is_trimmed(column: Column) -> bool:
@@ -23,14 +26,18 @@ def _padded_rows(rows: Sequence[np.ndarray], length: int = 0) -> np.ndarray:
 
 def _spread_states(rows: Sequence[UnreadArray], mask: np.ndarray) -> np.ndarray:
     """They are most of a batch's bytes, so they go straight from their members to their places."""
-    padded = np.zeros((*mask.shape, *rows[0].shape[1:]), rows[0].dtype)
-    is_real = mask != 0
+    shape, dtype, is_real = (*mask.shape, *rows[0].shape[1:]), rows[0].dtype, mask != 0
+    is_zeroed = math.prod(shape) * dtype.itemsize >= _FRESH_PAGES_FROM_BYTES
+    padded = np.zeros(shape, dtype) if is_zeroed else np.empty(shape, dtype)
     firsts, ends = is_real.argmax(1).tolist(), (mask.shape[1] - is_real[:, ::-1].argmax(1)).tolist()
-    for at, (row, first, end) in enumerate(zip(rows, firsts, ends, strict=True)):
-        if end - first == row.shape[0]:
-            row.read_into(padded[at, first:end])
-        else:  # there is padding between its tokens
-            padded[at, is_real[at]] = row.read()
+    for sample, places, row, first, end in zip(padded, is_real, rows, firsts, ends, strict=True):
+        if end - first != row.shape[0]:  # it has no tokens, or padding between them
+            sample[~places], sample[places] = 0, row.read()
+            continue
+        row.read_into(sample[first:end])
+        if not is_zeroed:
+            as_bytes = sample.view(np.uint8)  # which are filled faster
+            as_bytes[:first] = as_bytes[end:] = 0
     return padded
 
 

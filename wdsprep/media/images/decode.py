@@ -147,6 +147,7 @@ class Decoded:
     pixels: np.ndarray  # uint8 [H, W, 3]
     header: Header
     transform: Any = None  # to sRGB
+    is_converted: bool = False  # `pixels` have been through the file's colour profile already
     _regions: dict[tuple[int, ...], np.ndarray] = field(default_factory=dict)
 
     def region(self, box: Sequence[int] | None = None) -> np.ndarray:
@@ -172,6 +173,7 @@ class Decoded:
 def decode_whole(data: bytes, header: Header, spec: ImageSpec, shrink: float = 1.0) -> Decoded:
     """A JPEG may come out as small as `shrink` times its size."""
     profile = transform = None
+    is_converted = False
     if spec.color == "srgb":
         profile = header.profile
     with rejecting_faults():
@@ -183,10 +185,11 @@ def decode_whole(data: bytes, header: Header, spec: ImageSpec, shrink: float = 1
                 transform = srgb_transform(profile, header.mode)
         else:
             pixels = np.array(to_srgb(open_image(data), data, profile, spec.background))
+            is_converted = bool(profile)
         pixels = upright(pixels, header)
     if shrink >= 1 and pixels.shape[1::-1] != header.size:
         raise Rejected("unreadable_image", f"its header says {header.size}, its pixels {pixels.shape[1::-1]}")
-    return Decoded(pixels, header, transform)
+    return Decoded(pixels, header, transform, is_converted)
 
 
 def decode(data: bytes, header: Header, spec: ImageSpec) -> np.ndarray:

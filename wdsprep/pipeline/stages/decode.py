@@ -47,6 +47,13 @@ def _cut_views(work: Work, item: Selected) -> _Pictures:
             images[way] = decode_whole(cut.data, cut.header, spec, shrink)
         return images[way]
 
+    def whole(cut: Cut, spec: ImageSpec) -> np.ndarray:
+        """With no regard to a colour profile, as the models' own code reads a file."""
+        image = decoded(cut, spec, 1.0)
+        if image.is_converted:
+            image = decoded(cut, spec.model_copy(update={"color": "ignore"}), 1.0)
+        return image.pixels
+
     for view in (view for view in work.views if view.name in item.cuts):
         cut, spec = item.cuts[view.name], view.spec
         if view.store == "weights":
@@ -61,7 +68,7 @@ def _cut_views(work: Work, item: Selected) -> _Pictures:
             pixels[view.name] = cut_pixels(image, cut.crop, spec, work.exact_resize)
         for encoder in seeing:
             if encoder.sees_whole_pictures:
-                pixels[pixels_name(view.name, encoder)] = encoder.from_whole_picture(decoded(cut, spec, 1.0).region())
+                pixels[pixels_name(view.name, encoder)] = encoder.from_whole_picture(whole(cut, spec))
             elif scale := encoder.own_scale:
                 own = cut_pixels(decoded(cut, spec, 1.0), rescaled(cut.crop, scale), scale)
                 pixels[pixels_name(view.name, encoder)] = own
