@@ -113,7 +113,7 @@ class Training:
         """Each file gets its name only when it is whole. The LoRA goes first, so it is never behind the checkpoint."""
         lora, unfinished = peft.get_peft_model_state_dict(self.denoiser), self.options.out / "unfinished"
         named = {f"{self.prefix}.{name}": tensor for name, tensor in lora.items()}
-        safetensors.torch.save_file(named, unfinished, {"format": "pt"})
+        unfinished.write_bytes(safetensors.torch.save(named, {"format": "pt"}))  # save_file lets no one else read it
         unfinished.replace(self.options.out / "pytorch_lora_weights.safetensors")
         states = {name: part.state_dict() for name, part in self.parts.items() if part is not None}
         torch.save({"settings": self.settings, "step": self.step, "lora": lora, **states}, unfinished)
