@@ -1,5 +1,7 @@
 """Captions for a finished dataset, in place."""
 
+import csv
+
 import chats
 import kit
 import models
@@ -39,6 +41,13 @@ def test_add_writes_no_old_byte_and_goes_on_after_an_outage(tmp_path, cli, encod
     assert read(out, "long.txt") == [*described(range(9)), "", *described([10, 11])]
     assert read(out, "long.fault.txt")[8:10] == ["", "empty"]
     assert not list(out.rglob("captions/*"))
+    cli("export", out, "--format", "table", "--out", tmp_path / "samples.csv")
+    with open(tmp_path / "samples.csv", encoding="utf-8-sig") as table:
+        assert [(row["long"], row["long.fault"]) for row in csv.DictReader(table)][8:10] == [
+            ("Picture 8.", ""),
+            ("", "empty"),
+        ]
+    assert sum(len(x["key"]) for x in wdsprep.Loader(out, batch_size=1, where="long.fault == empty")) == 1
     cli("verify", out, "--deep")
 
     kit.write_tar(source / "1.tar", chats.photos([4, 5, 6, 20]))

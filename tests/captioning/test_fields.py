@@ -30,6 +30,7 @@ def half_captioned(tmp_path):
         ({"source.caption_template": "sks, {caption}"}, ["sks, alt 0", "sks, Picture 1."]),
         ({"source.caption_template": "{long} ({caption})"}, ["Picture 0. (alt 0)", "Picture 1. ()"]),
         ({"filter.where": "long != 'Picture 0.'"}, ["Picture 1."]),
+        ({"filter.where": "long.fault == null"}, ["alt 0", "Picture 1."]),
         ({"filter.where": "txt != 'Picture 1.'", "filter.need_caption": True}, ["alt 0"]),
     ],
 )

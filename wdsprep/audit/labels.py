@@ -1,11 +1,12 @@
 """What a preview writes beside a sample: its name, its captions and its numbers."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from wdsprep.dataset.columns import MEASURES, RECORD, Role, with_role
-from wdsprep.dataset.fields import StoredFields, generated_fields, one_number_columns
+from wdsprep.dataset.fields import StoredFields, fault_field, generated_fields, one_number_columns
 from wdsprep.dataset.reader import Place, Reader
 from wdsprep.storage.addresses import without_credentials
 
@@ -25,7 +26,9 @@ class Label:
     numbers: dict[str, str]  # scores and measures, each with its name
 
 
-def _compared(captions: dict[str, str], generated: dict[str, str], record: dict[str, Any]) -> list[Caption]:
+def _compared(
+    captions: dict[str, str], generated: dict[str, str], faults: Mapping[str, Any], record: dict[str, Any]
+) -> list[Caption]:
     """A generated caption that is also the sample's own stands only once."""
     old = [Caption("old caption", record["replaced_caption"])] if record.get("replaced_caption") else []
     if not (old or generated):
@@ -34,7 +37,7 @@ def _compared(captions: dict[str, str], generated: dict[str, str], record: dict[
     new = []
     for name, text in generated.items():
         used_as = [caption for caption, own_text in captions.items() if text and own_text == text]
-        why_none = record.get("missing_captions", {}).get(name, "missing")
+        why_none = faults.get(fault_field(name)) or "missing"
         new.append(Caption(f"{name}, used as {used_as[0]}" if used_as else name, text or f"(no caption: {why_none})"))
     return [*old, *own, *new]
 
@@ -54,6 +57,6 @@ def label_of(reader: Reader, place: Place) -> Label:
         *["sharpness", "contrast"] * (MEASURES.name in reader.columns),
     ]
     numbers = {name: f"{name} missing" if own.get(name) is None else f"{name} {own[name]:.4g}" for name in names}
-    compared = _compared(captions, {name: own[name] for name in generated_fields(columns)}, record)
+    compared = _compared(captions, {name: own[name] for name in generated_fields(columns)}, own, record)
     name, size = without_credentials(record["source_key"]) or key, f"{record['width']} x {record['height']}"
     return Label(key, name, size, shown, compared, numbers)

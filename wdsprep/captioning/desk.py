@@ -44,7 +44,7 @@ class _OpenUnit:
 
     @property
     def progress(self) -> float:
-        return self.share_read * min(1.0, (self.written + 1) / (len(self.asked) + 1))
+        return self.share_read * (self.written / len(self.asked) if self.asked else 1)
 
     @property
     def is_answered(self) -> bool:

@@ -4,6 +4,7 @@ They run before the plan is saved. So a finished dataset can be read meanwhile, 
 the prompt, or any other field, can simply start again: the answers that still fit are kept.
 """
 
+import time
 from collections.abc import Iterator, Sequence
 
 from wdsprep.captioning.caption_pass import Ask, CaptionPass, FreeModel
@@ -18,6 +19,7 @@ from wdsprep.records import Task, Unit
 from wdsprep.run.coordination.messages import Placement
 from wdsprep.run.drafting import Draft
 from wdsprep.run.startup import Setup
+from wdsprep.text import counted, human_time
 
 
 class LimitRounds:
@@ -121,6 +123,7 @@ class CaptionLeader:
             return 0
         save_pin(self._site.answers, self._draft.plan, order.captioner)
         leader.console.note(f"Units to caption for {order.captioner}: {len(units):,}")
+        began = time.monotonic()
         leader.tell(work, order)
         work.start(self._setup, order)
         rounds = self._until_failed(LimitRounds(self._draft, store)) if limit else [list(map(Task, units))]
@@ -129,6 +132,10 @@ class CaptionLeader:
         finally:
             work.close()
         leader.tell(work, FreeModel())
+        if totals.written:
+            seconds = time.monotonic() - began
+            pace = f"in {human_time(seconds)}, at {totals.written / seconds:,.1f} images/s"
+            leader.console.note(f"Captioned {counted(totals.written, 'sample')} for {order.captioner} {pace}.")
         return totals.written
 
 

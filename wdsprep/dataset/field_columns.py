@@ -17,7 +17,7 @@ import pyarrow as pa
 from xxhash import xxh3_64
 
 from wdsprep.dataset import arrow
-from wdsprep.dataset.columns import MEASURES, RECORD, Column, Role
+from wdsprep.dataset.columns import MEASURES, RECORD, Column
 from wdsprep.dataset.fields import as_numbers, metadata_in, parse_quickly
 from wdsprep.dataset.files import Mismatch
 from wdsprep.dataset.index_file import IndexFile
@@ -133,7 +133,7 @@ def make_columns(members: Sequence[tuple[Column, Sequence[bytes]]]) -> Columns:
     """From each sample's member in each of a tar's `columns_with_fields`."""
     columns: Columns = {}
     for column, own in members:
-        if column.role in (Role.CAPTION, Role.GENERATED):
+        if column.dtype == "text":
             columns[column.member] = arrow.of_bytes(own, kind=arrow.TEXT)
         elif column.member in (RECORD.member, MEASURES.member):
             _add_json(columns, column.member, own)

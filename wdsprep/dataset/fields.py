@@ -15,7 +15,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from wdsprep.dataset.columns import CAPTION, LABEL, MEASURES, RECORD, Column, Role, with_role
+from wdsprep.dataset.columns import CAPTION, FAULT, LABEL, MEASURES, RECORD, Column, Role, with_role
 from wdsprep.dataset.identity import file_sha256
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.limits import Limits
@@ -188,9 +188,16 @@ def generated_fields(columns: Iterable[Column]) -> dict[str, Column]:
     return {column.member.removesuffix(".txt"): column for column in with_role(columns, Role.GENERATED)}
 
 
+def fault_field(captioner: str) -> str:
+    """It says why the captioner's text is missing."""
+    return Column.note(captioner, FAULT).member.removesuffix(".txt")
+
+
 def named_fields(columns: Collection[Column]) -> dict[str, Column]:
     """The columns that are fields under names that the user chose."""
-    return {column.name: column for column in one_number_columns(columns)} | generated_fields(columns)
+    texts = generated_fields(columns)
+    faults = {fault_field(name): Column.note(name, FAULT) for name in texts if Column.note(name, FAULT) in columns}
+    return {column.name: column for column in one_number_columns(columns)} | texts | faults
 
 
 def columns_with_fields(columns: Collection[Column]) -> list[Column]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from wdsprep.dataset.columns import MEASURES, Column, Role
+from wdsprep.dataset.fields import fault_field
 from wdsprep.encoders.base import Encoder
 from wdsprep.encoders.captioner import CaptionerSpec
 from wdsprep.encoders.captioner.answers import Answer
@@ -58,7 +59,7 @@ class Work:
     @functools.cached_property
     def conditions_on_rows(self) -> FilterSpec:
         """Those on a captioner's text must wait for it."""
-        return self.recipe.filter.on(self.captioners, are_named=False)
+        return self.recipe.filter.on([*self.captioners, *map(fault_field, self.captioners)], are_named=False)
 
     @functools.cached_property
     def all_views(self) -> dict[str, View]:

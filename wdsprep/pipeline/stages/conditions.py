@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from wdsprep.dataset.fields import Fields, Known, caption_fields, file_fields, row_fields
+from wdsprep.dataset.fields import Fields, Known, caption_fields, fault_field, file_fields, row_fields
 from wdsprep.pipeline.stages.items import Cut, Generated, Naming
 from wdsprep.pipeline.work import Work
 from wdsprep.records import MAIN, Sample, Unit
@@ -23,6 +23,7 @@ def check_row(sample: Sample, unit: Unit, work: Work) -> None:
 def check_generated(generated: Mapping[str, Generated], work: Work) -> None:
     if work.recipe.filter.where:
         texts = {name: x.answer.text for name, x in generated.items() if x.answer}
+        texts |= {fault_field(name): x.answer.fault for name, x in generated.items() if x.answer}
         work.recipe.filter.on(texts, are_named=True).check(Fields(texts))
 
 
