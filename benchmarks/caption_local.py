@@ -11,9 +11,10 @@ from PIL import Image
 
 import wdsprep
 from benchmarks.kit import Setup, line, race, verdict
+from wdsprep.encoders.captioner import USUAL_PROMPT
 
-MODEL, PHOTOS = "HuggingFaceTB/SmolVLM-256M-Instruct", 16
-PROMPT, MAX_TOKENS = "Describe this image in two sentences.", 160
+MODEL, PHOTOS = "HuggingFaceTB/SmolVLM-256M-Instruct", 8
+MAX_TOKENS = 768  # its captions are long. One that was cut off would be work for wdsprep alone, which asks again.
 ONE_TILE = {"do_image_splitting": False}  # with its 17 tiles, a picture takes a CPU most of a minute
 
 
@@ -34,7 +35,7 @@ def _plain(photos: list[bytes], device: str, dtype: torch.dtype) -> float:
     model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=dtype, device_map=device)
     for photo in photos:
         picture = {"type": "image", "image": Image.open(io.BytesIO(photo)).convert("RGB")}
-        chat = [{"role": "user", "content": [picture, {"type": "text", "text": PROMPT}]}]
+        chat = [{"role": "user", "content": [picture, {"type": "text", "text": USUAL_PROMPT}]}]
         inputs = processor.apply_chat_template(
             chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         )
@@ -45,7 +46,7 @@ def _plain(photos: list[bytes], device: str, dtype: torch.dtype) -> float:
 
 def _ours(tars: list[str], scratch: Path, device: str, precision: str) -> float:
     _import_libraries()
-    captioner = {"model": MODEL, "prompt": PROMPT, "max_tokens": MAX_TOKENS, "options": ONE_TILE}
+    captioner = {"model": MODEL, "max_tokens": MAX_TOKENS, "options": ONE_TILE}
     recipe, out = {"vae": "none", "captioners": {"long": captioner}}, tempfile.mkdtemp(dir=scratch)
     start = time.perf_counter()
     result = wdsprep.prepare(tars, out, recipe=recipe, device=device, precision=precision, quiet=True)
@@ -54,7 +55,7 @@ def _ours(tars: list[str], scratch: Path, device: str, precision: str) -> float:
 
 def run(setup: Setup) -> None:
     precision, dtype = ("bf16", torch.bfloat16) if setup.device == "cuda" else ("fp32", torch.float32)
-    count = 8 * PHOTOS if setup.device == "cuda" else PHOTOS
+    count = 4 * PHOTOS if setup.device == "cuda" else PHOTOS
     photos = [setup.photos[number % len(setup.photos)] for number in range(count)]
     tars = setup.tars("to-caption-here", 1, count, photos)
     contenders = {

@@ -6,6 +6,7 @@ import chats
 import kit
 import models
 import pytest
+import transformers as tf
 from chats import described
 
 import wdsprep
@@ -22,7 +23,7 @@ def read(out, name):
 @pytest.fixture
 def t5(tmp_path):
     path = models.save(tmp_path / "t5", models.t5(), models.t5_tokenizer())
-    return {"text.t5": {"model": str(path), "max_length": 16}}
+    return {"text.t5": {"model": str(path), "max_length": 16, "padding": "zeros"}}
 
 
 def test_add_writes_no_old_byte_and_goes_on_after_an_outage(tmp_path, cli, encode, mock):
@@ -52,7 +53,9 @@ def test_add_writes_no_old_byte_and_goes_on_after_an_outage(tmp_path, cli, encod
 
     kit.write_tar(source / "1.tar", chats.photos([4, 5, 6, 20]))
     mock.rule = lambda request: ...
-    cli("encode", source, "--out", out, "--update", "--set", f"captioners.long.url={mock.url}")
+    assert "captioners.long.url=URL" in cli("encode", "--out", out, "--update", status=2).err
+    cli("verify", out)  # it is still whole
+    cli("encode", "--out", out, "--update", "--set", f"captioners.long.url={mock.url}")
     assert mock.asked() == {20: 1}
     assert read(out, "long.txt")[4:8] == described([4, 5, 6, 20])
 
@@ -81,3 +84,44 @@ def test_a_dataset_without_captions_gains_them(tmp_path, cli, encode, mock, t5):
     cli("add", out, *mock.flags(), "--text", f"t5={t5['text.t5']['model']}")
     assert read(out, "txt") == read(out, "long.txt") == described(range(3))
     assert (len(read(out, "t5_hidden")), kit.digests(out)) == (3, before)
+
+
+def test_corrections_by_hand_are_all_that_is_encoded(tmp_path, cli, encode, mock, t5, monkeypatch):
+    out, table = (
+        encode(chats.write_tars(tmp_path / "in", 2, 3, captioned=False), t5 | mock.fields()),
+        tmp_path / "a.csv",
+    )
+    cli("export", out, "--format", "table", "--out", table)
+    with open(table, encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    rows[4]["long"] = "a red square"
+    with open(table, "w", newline="") as file:
+        csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in reversed(rows))])
+    before, states, encoded, forward = kit.digests(out), kit.stack(out, "t5_hidden"), [], tf.T5EncoderModel.forward
+
+    def counting(self, input_ids, **more):
+        encoded.extend(map(tuple, input_ids.tolist()))
+        return forward(self, input_ids, **more)
+
+    monkeypatch.setattr(tf.T5EncoderModel, "forward", counting)
+    mock.asked()
+    cli("add", out, "--join", table, "--join-on", "key", "--join-caption", "long")
+    assert read(out, "txt") == [*described(range(4)), "a red square", "Picture 5."]
+    assert (read(out, "long.txt"), mock.requests) == (described(range(6)), [])
+    assert (kit.stack(out, "t5_hidden") != states).any((1, 2)).tolist() == [False] * 4 + [True, False]
+    assert kit.digests(out)["shard-000000.tar"] == before["shard-000000.tar"]
+    texts = {models.t5_tokenizer().decode(ids, skip_special_tokens=True) for ids in encoded}
+    assert any(text.startswith("a red") for text in texts)
+    assert not any("icture" in text for text in texts)
+
+
+def test_a_new_template_and_a_repair_need_no_server(tmp_path, cli, encode, mock):
+    out = encode(chats.write_tars(tmp_path / "in", 2, 3, captioned=False), mock.fields(prompt="On {name}"))
+    mock.asked()
+    cli("encode", "--out", out, "--update", "--set", "source.caption_template=sks, {caption}")
+    assert read(out, "txt") == [f"sks, {text}" for text in described(range(6))]
+    shard = out / "shard-000001.tar"
+    shard.write_bytes(shard.read_bytes().replace(b"Picture 4", b"Picture 9"))
+    cli("verify", out, "--repair", status=1)
+    cli("encode", "--out", out, "--update")
+    assert (read(out, "long.txt"), mock.requests) == (described(range(6)), [])

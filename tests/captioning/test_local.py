@@ -96,7 +96,13 @@ def test_one_command_captions_and_encodes_with_one_model_at_a_time(tmp_path, enc
 
     gc.collect()
     monkeypatch.setattr(Models, "load", spy)
-    t5 = {"text.t5": {"model": str(models.save(tmp_path / "t5", models.t5(), models.t5_tokenizer())), "max_length": 64}}
+    t5 = {
+        "text.t5": {
+            "model": str(models.save(tmp_path / "t5", models.t5(), models.t5_tokenizer())),
+            "max_length": 64,
+            "padding": "zeros",
+        }
+    }
     images = [kit.picture(n) for n in range(6)]
     source = write_pictures(tmp_path / "in", images, ["<image> <end_of_utterance>"] * 6)
     captioner = {"captioners.long": {"model": str(tiny), "prompt": "<image>{caption}"}, "source.caption": "long"}

@@ -180,7 +180,7 @@ def reader(model_hub, cli, site, tmp_path, monkeypatch):
     return Reader(cli, site)
 
 
-CHECKED_MORE_CLOSELY = {"README.md", "captions.md", "views.md", "columns.md", "lora.md", "remix.md"}
+CHECKED_MORE_CLOSELY = {"README.md", "captioners.md", "captions.md", "views.md", "columns.md", "lora.md", "remix.md"}
 
 
 @pytest.mark.slow
@@ -277,3 +277,14 @@ def test_the_remix_page_leads_from_raw_tars_to_a_training_set_and_copies_a_laten
     assert (sorted(train + val), len(val)) == ([0, 1, 2, 4, 5, 6, 7], 1 if rewritten == 1 else 2)
     assert next(iter(reader.names["train"]))["latent"].shape == (2, 4, 32, 32)
     assert 3 not in kit.caption_numbers("after-takedown")
+
+
+@pytest.mark.slow
+def test_the_captioners_page_leads_from_tars_to_a_scored_recaptioned_and_encoded_set(reader):
+    reader.follow("captioners.md")
+    final = wdsprep.Dataset("final")
+    samples = [final[number] for number in range(len(final))]
+    assert samples
+    assert {"nsfw", "fit", "latent", "prompt_hidden"} <= samples[0].keys()
+    assert all(x["nsfw"] < 0.9 and x["txt"] == x["long.txt"] != "" for x in samples)
+    assert all(x["json"]["replaced_caption"].startswith("photo ") for x in samples)

@@ -7,6 +7,7 @@ import tarfile
 from dataclasses import dataclass, replace
 from unittest import mock
 
+import chats
 import kit
 import models
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 from grouped import move_into_group
 
 import wdsprep
+from benchmarks.chat_server import completion
 from wdsprep.pipeline import unit
 
 RELEASES = kit.ROOT / "tests/releases"
@@ -43,6 +45,7 @@ KINDS = {
     "int8 states": Kind("int8", (*TEXT_FORMATS, "features")),
     "bfloat16 states": Kind("bfloat16", (*TEXT_FORMATS, "features")),
     "scores": Kind("scores", ("pt",)),
+    "generated captions": Kind("generated", TEXT_FORMATS),
     "groups": Kind("groups", TEXT_FORMATS),
     "merged": Kind("merged", TEXT_FORMATS),
     "split": Kind("split", TEXT_FORMATS),
@@ -168,6 +171,11 @@ class Maker:
             {"r": {"file": "rare.png", "optional": True}},
         )
         self._encode(out, {"views": views, "scorers": {"nsfw": nsfw, "r_nsfw": nsfw | {"view": "r"}, "fit": fit}})
+
+    def _generated(self, out):
+        with contextlib.closing(chats.Mock()) as server:
+            server.rule = lambda request: completion("" if request.prompt.endswith("3") else f"On {request.prompt}.")
+            self._encode(out, self._text | server.fields("described", prompt="{name}"))
 
     def _groups(self, out):
         self._plain(out)

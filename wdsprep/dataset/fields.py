@@ -203,7 +203,9 @@ def named_fields(columns: Collection[Column]) -> dict[str, Column]:
 def columns_with_fields(columns: Collection[Column]) -> list[Column]:
     """All that a sample's fields are read from."""
     others = [column for column in columns if column.member in (LABEL.member, MEASURES.member, RECORD.member)]
-    return [*with_role(columns, Role.CAPTION), *named_fields(columns).values(), *others]
+    named = named_fields(columns).values()
+    notes = [column for column in with_role(columns, Role.NOTE) if column not in named]  # an update looks them up
+    return [*with_role(columns, Role.CAPTION), *named, *notes, *others]
 
 
 def as_numbers(members: Sequence[bytes]) -> list[float | None]:

@@ -1,6 +1,8 @@
 """A vision-language model of transformers, on this rank's device."""
 
 import contextlib
+import copy
+import functools
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -12,12 +14,14 @@ from PIL import Image
 from wdsprep.encoders import layers
 from wdsprep.encoders.base import is_out_of_memory
 from wdsprep.encoders.captioner import CaptionerSpec
-from wdsprep.encoders.captioner.answers import Answer, Fault, Question, judged, without_tokens
+from wdsprep.encoders.captioner.answers import Answer, Fault, Question, is_looping, judged, without_tokens
 from wdsprep.encoders.captioner.base import Captioner, Outage, temperature, trial_question
 from wdsprep.encoders.checkpoint import MODEL_FILES, Checkpoint, loading
 from wdsprep.encoders.devices import kind_of
 from wdsprep.encoders.tokenizer_files import fetch_processor_files, fetch_tokenizer_files
 from wdsprep.errors import UsageError, describe
+
+_TOKENS_BETWEEN_LOOKS = 16
 
 
 def find_checkpoint(section: str, spec: CaptionerSpec, pinned: str | None) -> Checkpoint:
@@ -85,6 +89,7 @@ class LocalCaptioner(Captioner):
         self._preparing, self._generating, self._is_closed = threading.Lock(), threading.Lock(), False
         checkpoint = find_checkpoint(section, spec, revision)
         self._processor = _load_processor(section, spec, checkpoint)
+        self._decoder = copy.deepcopy(self._processor.tokenizer)  # the other thread changes that one's padding
         self._control_tokens = [x.content for x in self._processor.tokenizer.added_tokens_decoder.values() if x.special]
         try:
             self._model = _load_model(spec, checkpoint, device, dtype)
@@ -146,13 +151,21 @@ class LocalCaptioner(Captioner):
                 torch.manual_seed(seed)
                 yield
 
-    def _must_stop(self, tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        return torch.full(tokens.shape[:1], self._is_closed, device=tokens.device)
+    def _text(self, tokens: Sequence[int]) -> str:
+        return self._decoder.decode(tokens, skip_special_tokens=True)
+
+    def _must_stop(self, start: int, tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        """For each sample. A batch takes as long as its longest answer, so one that loops is ended early."""
+        stops = [self._is_closed] * len(tokens)
+        if not (self._is_closed or (tokens.shape[1] - start) % _TOKENS_BETWEEN_LOOKS):
+            stops = [is_looping(self._text(row)) for row in tokens[:, start:].tolist()]
+        return torch.tensor(stops, device=tokens.device)
 
     def _generate(self, questions: Sequence[Question], attempt: int, most_tokens: int) -> list[Answer]:
         inputs, heat = self._inputs(questions), temperature(self._spec, attempt)
         sampling = {"do_sample": True, "temperature": heat} if heat else {"do_sample": False}
         with self._on_the_device(questions[0].seed + attempt):
+            start = 1 if self._model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
             tokens = self._model.generate(
                 **inputs.to(self._device, self._dtype),
                 **sampling,
@@ -160,16 +173,14 @@ class LocalCaptioner(Captioner):
                 max_new_tokens=most_tokens,
                 eos_token_id=self._ends,
                 pad_token_id=self._processor.tokenizer.pad_token_id,
-                stopping_criteria=[self._must_stop],
+                stopping_criteria=[functools.partial(self._must_stop, start)],
             )
-            start = 1 if self._model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
             rows = tokens[:, start:].tolist()
         return list(map(self._read, rows))
 
     def _read(self, tokens: list[int]) -> Answer:
         end = next((place for place, token in enumerate(tokens) if token in self._ends), None)
-        with self._preparing:
-            return judged(self._processor.tokenizer.decode(tokens[:end], skip_special_tokens=True), end is None)
+        return judged(self._text(tokens[:end]), is_cut_off=end is None)
 
     def _in_halves(self, questions: Sequence[Question], attempt: int) -> list[Answer]:
         half = len(questions) // 2
