@@ -1,7 +1,9 @@
 """Runs jobs under torchrun through a seeded storm of faults, and checks the dataset whenever one ends with 0.
 
     python stress/chaos.py --faults 100 [--nodes 2] [--outputs local s3] [--vae] [--seed 0] [--small-disk DIR]
+    python stress/chaos.py --faults 0 --changes 100 [--outputs local s3] [--seed 0]
 
+--changes plays so many rounds of changes in place on each output; see stress/storm/changes.py.
 stress/storm/faults.py lists the faults. With --nodes 2, each node has a network namespace of its own, which needs
 `unshare`, `nsenter` and `ip`. With --small-disk, a folder on a file system of a few dozen megabytes, the disk is really
 filled; otherwise the ranks' writes are made to fail by a limit on file size. Linux only.
@@ -28,11 +30,12 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from stress.storm import faults, network, store
+from stress.storm.changes import Rounds
 from stress.storm.episode import BATCH_SIZES, Episode, World
 from stress.storm.jobs import Job, children, send
 from stress.storm.oracle import Wrong
 from stress.storm.sources import FILTER, SIZES, Server, Sources
-from wdsprep import commands
+from wdsprep import UsageError, commands
 from wdsprep.storage.output import names
 
 TIMEOUTS = {"WDSPREP_STALL_TIMEOUT": "5", "WDSPREP_RANK_TIMEOUT": "15", "WDSPREP_NETWORK_TIMEOUT": "2"}
@@ -190,6 +193,24 @@ def storm(options: argparse.Namespace, exits: contextlib.ExitStack) -> World:
     return world
 
 
+def storm_of_changes(options: argparse.Namespace, output: str, exits: contextlib.ExitStack) -> Counter[str]:
+    scratch = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="storm-")))
+    out, moto, filesystem = str(scratch / "out"), "", fsspec.filesystem("file")
+    if output == "s3":
+        out, moto = "s3://changes/out", exits.enter_context(store.moto_server())
+        os.environ.update(store.client_environment(moto), no_proxy="*")
+        filesystem = fsspec.filesystem("s3", use_listings_cache=False, skip_instance_cache=True)
+        filesystem.mkdir("changes")
+    rounds = Rounds(random.Random(options.seed), scratch, out, filesystem, moto, {"TMPDIR": str(scratch)})
+    exits.callback(rounds.abandon)
+    for number in range(options.changes):
+        try:
+            rounds.play_one()
+        except (Wrong, OSError, UsageError) as wrong:
+            raise SystemExit("\n".join([*rounds.log, f"FAILED in round {number} on {output}: {wrong}"])) from None
+    return rounds.counts
+
+
 def _listed(counts: Counter[str]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.most_common())
 
@@ -197,6 +218,7 @@ def _listed(counts: Counter[str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--changes", type=int, default=0, help="rounds of add, drop and --update on each output")
     parser.add_argument("--nodes", type=int, choices=(1, 2), default=1)
     parser.add_argument("--outputs", nargs="+", choices=("local", "s3"), default=["local"])
     parser.add_argument("--vae", action="store_true", help="also store the latents of a tiny VAE")
@@ -207,6 +229,12 @@ def main() -> None:
         parser.error("--small-disk gets filled to the brim, so it must be a file system of under 1 GB")
     if options.nodes > 1:
         network.enter_own_namespace()
+    for output in options.outputs if options.changes else ():
+        with contextlib.ExitStack() as exits:
+            counts = storm_of_changes(options, output, exits)
+        print(f"Whole after {options.changes} rounds of changes on {output}: {_listed(+counts)}.", flush=True)
+    if not options.faults:
+        return
     with contextlib.ExitStack() as exits:
         world = storm(options, exits)
     print(f"Identical after {world.faults.total()} faults: {_listed(world.faults)}.")

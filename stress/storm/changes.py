@@ -1,0 +1,233 @@
+"""Rounds of `add`, `drop` and `encode --update` on one dataset: one or two at once, killed or frozen at any step.
+
+At any moment the dataset must be one whole version, which some of the round's changes give one after the other. Once
+their commands have been run again, it must be the version that all of them give.
+"""
+
+import dataclasses
+import itertools
+import signal
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import wdsprep
+from stress.storm.oracle import Wrong
+from stress.storm.tripped import Trip, Tripped
+from stress.storm.versions import PLUGIN, Row, Version, picture_file, read_version
+
+_RUNNING = ["--device=cpu", "--threads=1", "--workers=1"]
+_LEAST_PHOTOS, _MOST_COLUMNS = 7, 3
+_SECONDS_BESIDE_A_FROZEN_ONE = 2  # in a local folder, which may be locked meanwhile
+
+
+@dataclass(frozen=True)
+class State:
+    rows: frozenset[Row] = frozenset()
+    columns: frozenset[str] = frozenset()
+    dropped: frozenset[int] = frozenset()  # pictures
+    prefix: str = ""  # of the template
+
+    @property
+    def version(self) -> Version:
+        return Version(self.rows, self.columns)
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: str
+    arguments: Callable[[Version], list[str]]  # for a dataset of that version
+    result: Callable[[State], State]
+    can_be_repeated: bool = True
+
+
+class Rounds:
+    def __init__(
+        self, dice: Random, folder: Path, out: str, filesystem: Any, store: str, environment: Mapping[str, str]
+    ) -> None:
+        """`store` is the address of the S3 server, if `out` lies there."""
+        self._dice, self._folder, self._out, self._filesystem = dice, folder, out, filesystem
+        self._store, self._environment, self._numbers = store, environment, itertools.count(1)
+        self._photos: dict[str, Row] = {}
+        self._steps = defaultdict[str, int](lambda: 60)  # about how many each kind of change takes
+        self._keys: dict[str, Row] = {}
+        self._commands: list[Tripped] = []  # that have not been finished
+        self.counts, self.log = Counter[str](), list[str]()
+        (folder / "photos").mkdir(parents=True)
+        (folder / "crc.py").write_text(PLUGIN)
+        for name in "abcdefghi":
+            self._put(name, next(self._numbers))
+        first = [str(folder / "photos"), f"--out={out}", "--vae=none", "--size=8", "--set=image.keep=png"]
+        self._run_to_the_end(["encode", *first, "--set=source.unit_size=3", *self._text("t0"), *_RUNNING])
+        self._state = State(frozenset(self._photos.values()), frozenset(["t0"]))
+        self._check([self._state])
+
+    def _put(self, name: str, picture: int) -> None:
+        if name not in self._photos or self._photos[name].picture != picture:
+            (self._folder / f"photos/{name}.png").write_bytes(picture_file(picture))
+        self._photos[name] = Row(name, picture, f"photo {picture} in version {next(self._numbers)}")
+        (self._folder / f"photos/{name}.txt").write_text(self._photos[name].caption)
+
+    def _edit_a_photo(self) -> None:
+        kept = [row for _, row in sorted(self._photos.items()) if row.picture not in self._state.dropped]
+        row, how = self._dice.choice(kept), self._dice.choice(["caption", "caption", "picture", "add", "delete"])
+        if how == "add" or len(kept) < _LEAST_PHOTOS:
+            self._put(f"{row.name[0]}{next(self._numbers)}", next(self._numbers))
+        elif how == "delete":
+            for suffix in ("png", "txt"):
+                (self._folder / f"photos/{row.name}.{suffix}").unlink()
+            del self._photos[row.name]
+        else:
+            self._put(row.name, row.picture if how == "caption" else next(self._numbers))
+
+    def _text(self, name: str) -> list[str]:
+        return [f"--set=custom.{name}.use={self._folder}/crc.py:Crc", f"--set=custom.{name}.input=text"]
+
+    def _update(self) -> Change:
+        prefix = f"template {next(self._numbers)}: " if self._dice.random() < 0.3 else ""
+
+        def arguments(version: Version) -> list[str]:
+            trust = [flag for name in sorted(version.columns) if name[0] == "t" for flag in self._text(name)]
+            template = [f"--set=source.caption_template={prefix}{{caption}}"] * bool(prefix)
+            return ["encode", f"--out={self._out}", "--update", *template, *trust, *_RUNNING]
+
+        def result(state: State) -> State:
+            start, kept = prefix or state.prefix, (x for x in self._photos.values() if x.picture not in state.dropped)
+            rows = frozenset(row._replace(caption=start + row.caption) for row in kept)
+            return dataclasses.replace(state, rows=rows, prefix=start)
+
+        return Change("update", arguments, result)
+
+    def _add(self) -> Change:
+        name = f"{self._dice.choice('tv')}{next(self._numbers)}"
+        flags = self._text(name) if name[0] == "t" else [f"--set=views.{name}={{size: 4, store: pixels}}"]
+        return Change(
+            "add",
+            lambda version: ["add", self._out, *flags, *_RUNNING],
+            lambda state: dataclasses.replace(state, columns=state.columns | {name}),
+        )
+
+    def _drop_column(self) -> Change:
+        name = self._dice.choice(sorted(self._state.columns))
+        return Change(
+            "drop --column",
+            lambda version: ["drop", self._out, f"--column={name}"],
+            lambda state: dataclasses.replace(state, columns=state.columns - {name}),
+            can_be_repeated=False,
+        )
+
+    def _drop_list(self) -> Change:
+        pictures = {row.picture for row in self._photos.values()}
+        key, gone = self._dice.choice([item for item in sorted(self._keys.items()) if item[1].picture in pictures])
+        (file := self._folder / f"list-{next(self._numbers)}.txt").write_text(key)
+
+        def result(state: State) -> State:
+            rows = frozenset(row for row in state.rows if row.picture != gone.picture)
+            return dataclasses.replace(state, rows=rows, dropped=state.dropped | {gone.picture})
+
+        return Change("drop --list", lambda version: ["drop", self._out, f"--list={file}"], result)
+
+    def _choose(self) -> list[Change]:
+        """The sources are edited only before an update."""
+        makers = [self._update] * 2 + [self._add] * (len(self._state.columns) < _MOST_COLUMNS)
+        makers += [self._drop_column] * bool(self._state.columns) + [self._drop_list] * (len(self._keys) > 5)
+        chosen = self._dice.choices(makers, k=self._dice.choice([1, 2, 2]))
+        for _ in range(self._dice.randrange(1, 4) if self._update in chosen else 0):
+            self._edit_a_photo()
+        return [make() for make in chosen]
+
+    def _start(self, arguments: Sequence[str], trip: Trip | None = None) -> Tripped:
+        self.log.append(f"$ wdsprep {' '.join(arguments)}  # {trip or 'undisturbed'}")
+        self._commands.append(Tripped(arguments, self._environment, self._store, trip))
+        return self._commands[-1]
+
+    def abandon(self) -> None:
+        """Ends the processes that a failed round has left."""
+        for command in self._commands:
+            command.kill()
+
+    def _finish(self, command: Tripped) -> int:
+        self._commands.remove(command)
+        status, output = command.finish()
+        self.log.append(f"{output}[{command.arguments[0]} ended with {status}]")
+        return status
+
+    def _run_to_the_end(self, arguments: Sequence[str]) -> None:
+        if self._finish(self._start(arguments)):
+            raise Wrong("a command that nothing disturbed has failed")
+
+    def _check(self, allowed: Sequence[State]) -> State:
+        """wdsprep's own reader must find the same as the oracle."""
+        version, self._keys = read_version(self._filesystem, self._out, {x.picture for x in self._photos.values()})
+        found = next((state for state in allowed if state.version == version), None)
+        if not found:
+            raise Wrong(f"the dataset is {version}, which is none of {[state.version for state in allowed]}")
+        columns = ["txt", *(name for name in version.columns if name[0] == "t")]
+        dataset = wdsprep.Dataset(self._out, columns=columns, cache_dir=self._folder / f"cache-{next(self._numbers)}")
+        samples = (dataset[number] for number in range(len(dataset)))
+        if {sample["key"]: sample["txt"] for sample in samples} != {key: x.caption for key, x in self._keys.items()}:
+            raise Wrong("wdsprep.Dataset gives another version than the manifest names")
+        self.counts["versions read whole"] += 1
+        return found
+
+    def _possible(self, changes: Sequence[Change], done: Sequence[Change] = ()) -> list[State]:
+        """After some of these changes in some order, with all that are `done` among them."""
+        orders = (x for count in range(len(changes) + 1) for x in itertools.permutations(changes, count))
+        states = []
+        for order in (order for order in orders if all(change in order for change in done)):
+            states.append(self._state)
+            for change in order:
+                states[-1] = change.result(states[-1])
+        return states
+
+    def _trip_for(self, change: Change) -> Trip | None:
+        number = self._dice.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP, signal.SIGSTOP, None])
+        return Trip(self._dice.randrange(self._steps[change.kind]), number) if number else None
+
+    def _note(self, change: Change, trip: Trip | None, command: Tripped, status: int) -> None:
+        was_tripped = command.was_frozen or status < 0
+        if trip:
+            self._steps[change.kind] = self._steps[change.kind] + 2 if was_tripped else max(4, trip.step)
+        how = "killed" if status < 0 else "frozen" if was_tripped else "undisturbed"
+        self.counts[f"{change.kind} {how}"] += 1
+
+    def _disturb(self, changes: Sequence[Change]) -> list[Change]:
+        """Gives those that have ended with 0. The second starts when the first is tripped, or else at once."""
+        trips, commands = list(map(self._trip_for, changes)), list[Tripped]()
+        for change, trip in zip(changes, trips, strict=True):
+            is_beside_a_lock = not self._store and any(command.is_frozen for command in commands)
+            commands.append(self._start(change.arguments(self._state.version), trip))
+            if trip or len(commands) == len(changes):
+                commands[-1].rests_within(*[_SECONDS_BESIDE_A_FROZEN_ONE] * is_beside_a_lock)
+                if all(command.rests_within(0) for command in commands):
+                    self._check(self._possible(changes[: len(commands)]))
+        statuses = [self._finish(command) for command in commands]
+        for outcome in zip(changes, trips, commands, statuses, strict=True):
+            self._note(*outcome)
+        self.counts["rounds with two changes"] += len(changes) > 1
+        return [change for change, status in zip(changes, statuses, strict=True) if status == 0]
+
+    def _check_nothing_is_left(self) -> None:
+        files = self._filesystem.cat(self._filesystem.find(self._out))
+        for name, data in files.items():
+            if "/.wdsprep/aside/" in name or name.endswith("/.wdsprep/changing"):
+                raise Wrong(f"{name} is still there, although all changes are complete")
+            for picture in self._state.dropped:
+                if b"photo %d in" % picture in data:
+                    raise Wrong(f"{name} has the caption of picture {picture}, which was dropped")
+
+    def play_one(self) -> None:
+        self.log.clear()
+        changes = self._choose()
+        done = self._disturb(changes)
+        self._check(self._possible(changes, done))
+        for change in sorted(changes, key=lambda change: change.kind != "update"):  # the others wait for an update
+            state = self._check(self._possible(changes))
+            if change.can_be_repeated or change.result(state) != state:
+                self._run_to_the_end(change.arguments(state.version))
+        self._state = self._check(self._possible(changes, changes))
+        self._run_to_the_end(["verify", self._out])
+        self._check_nothing_is_left()
