@@ -152,6 +152,17 @@ def test_only_the_caption_or_the_view_that_changed_is_encoded(tmp_path, encode, 
     assert_like(out, encode(source, fields))
 
 
+def test_a_scorer_that_takes_all_captions_at_once_runs_again_for_any_of_them(tmp_path, encode):
+    code = "import torch\nclass Length(torch.nn.Module):\n"
+    code += "    def forward(self, pictures, captions): return torch.tensor([float(len(x)) for x in captions])"
+    use = {"scorers.fit.use": f"{kit.write(tmp_path / 'own.py', code)}:Length"}
+    source = kit.write_files(tmp_path / "in", {"0.jpg": kit.jpeg(0), "0.json": json.dumps({"a": "x", "b": "yy"})})
+    out = encode(source, PLAIN | use | {"scorers.fit.with_caption": True, "source.captions": ["a", "b"]})
+    kit.write(source / "0.json", json.dumps({"a": "x", "b": "longer"}))
+    update(out, use)
+    assert [(sample["fit"], sample["fit_1"]) for sample in kit.samples(out)] == [(1, 6)]
+
+
 @slow
 @pytest.mark.parametrize("family", ["FLUX.1", "Qwen-Image-Edit"])
 def test_a_pipelines_states_follow_their_caption_and_their_control(tmp_path, encode, encoded, family):

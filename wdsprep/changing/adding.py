@@ -158,7 +158,8 @@ class AddJob:
         """The second pass, which puts the new values in the shards' order."""
         empty_caption.store(self._workspace.folder, Reader.open(self._scratch.location("")).empty_caption())
         whereabouts, change = f"{layout.STATE}/{uuid.uuid4().hex}.sqlite", self._change(current)
-        assert change
+        if not change:
+            raise Overtaken(f"another job has changed {self._folder.url}, and removed the work of this one")
         with self.console.if_long("Still indexing the new columns"):
             build_whereabouts(self._scratch, whereabouts, ())
         self.console.note(f"Shards whose new columns are to be put in order: {len(shards):,}")

@@ -120,11 +120,12 @@ def _rows_for(encoder: Encoder, group: Group, unit: Unit, work: Work) -> Rows:
 
 
 def _spared(reused: frozenset[str], work: Work) -> dict[str, list[int]]:
-    """By encoder: the captions on which it need not run. One that reads no caption has only the first."""
+    """By encoder: the captions on which it need not run. One that runs once for a sample has only the first."""
+    in_turns = {encoder.name for encoder in work.encoders if encoder.of_one_caption is not encoder}
     turns = defaultdict[str, dict[int, bool]](dict)
     for column in work.columns if reused else ():
         if column.encoder:
-            own, number = turns[column.encoder], column.caption or 0
+            own, number = turns[column.encoder], (column.caption or 0) if column.encoder in in_turns else 0
             own[number] = own.get(number, True) and column.member in reused
     return {name: [number for number, is_spared in own.items() if is_spared] for name, own in turns.items()}
 
