@@ -9,6 +9,7 @@ import random
 from collections import Counter
 from pathlib import Path
 
+import in_place
 import kit
 import pytest
 from PIL import Image
@@ -65,47 +66,79 @@ class Source:
 
 @dataclasses.dataclass
 class Stored:
-    folder: Path
+    folder: Path | str  # or a bucket's URL
     rows: dict  # by KEY
     views: frozenset
+    dropped: frozenset = frozenset()  # the pictures that were taken down, here or in a dataset that it comes from
     source: Source | None = None  # if it was encoded from one, and so can be updated
+    source_was_in: Path | None = None
+    prefix: str = ""  # which its template puts before each caption
+
+    def free_view(self):
+        return next(name for name in (f"v{number}" for number in itertools.count()) if name not in self.views)
 
 
 class World:
-    def __init__(self, root, seed):
-        self.root, self.dice, self.numbers = root, random.Random(seed), itertools.count(1)
+    def __init__(self, root, seed, bucket=None):
+        self.root, self.bucket, self.dice, self.numbers = root, bucket, random.Random(seed), itertools.count(1)
         self.ever = {}  # the picture of every KEY that any dataset has had
+        self.lacking = set()  # the names, pictures and views that `add` has found no file for
         self.sources, self.datasets = [], []
-        for _ in range(2):  # two deliveries, with the same names for their folders and their files
+        for _ in range(1 if bucket else 2):  # two deliveries, with the same names for their folders and their files
             source = Source(self.new_folder() / "photos", {})
             source.put("shared", 0, "in both")
             for name in "abcde":
                 source.put(name, number := next(self.numbers), f"caption {number}")
             self.sources.append(source)
-            wdsprep.prepare(source.folder, out := self.new_folder(), recipe=FIRST, **OPTIONS)
-            self.datasets.append(Stored(out, self.check(out, source.rows(), ()), frozenset(), source))
+            out = f"{bucket.url}/out" if bucket else self.new_folder()
+            wdsprep.prepare(source.folder, out, recipe=FIRST, **OPTIONS)
+            rows = self.check(out, source.rows(), ())
+            self.datasets.append(Stored(out, rows, frozenset(), source=source, source_was_in=source.folder))
 
     def new_folder(self):
         return self.root / str(next(self.numbers))
 
+    def local(self, folder):
+        if isinstance(folder, Path):
+            return folder
+        self.bucket.client.get(f"{folder}/", str(copy := self.new_folder()), recursive=True)
+        return copy
+
+    def seen_by_dataset(self, folder):
+        return [(x["key"], x["txt"], *x) for x in wdsprep.Dataset(folder, cache_dir=self.root / "cache")]
+
     def check(self, folder, expected, views):
         """Gives the stored rows by KEY. They are read with no code of wdsprep's, and then with `Dataset`."""
-        rows, samples = {}, kit.samples(folder)
+        rows, samples = {}, in_place.samples(self.local(folder))
         for sample in samples:
             shown = {number_of(value) for name, value in sample.items() if name.endswith("png")}
-            assert {name for name in sample if name.endswith(".png")} == {f"{view}.png" for view in views}
             assert shown == {self.ever.setdefault(sample["key"], min(shown))}
             (own,) = sample["json"].get("source_captions", [sample["txt"]])
-            rows[sample["key"]] = Row(sample["json"]["source_key"], min(shown), own, sample["txt"])
+            row = rows[sample["key"]] = Row(sample["json"]["source_key"], min(shown), own, sample["txt"])
+            present = {name.removesuffix(".png") for name in sample if name.endswith(".png")}
+            assert (
+                {view for view in views if (row.name, row.picture, view) not in self.lacking} <= present <= set(views)
+            )
         assert sorted(rows.values()) == sorted(expected)
-        assert [(x["key"], x["txt"]) for x in wdsprep.Dataset(folder)] == [(x["key"], x["txt"]) for x in samples]
+        assert [x[:2] for x in self.seen_by_dataset(folder)] == [(x["key"], x["txt"]) for x in samples]
         return rows
 
-    def add(self, folder, expected, views):
+    def add(self, folder, expected, views, dropped):
         """`expected` has the rows by the KEYs that they must have kept."""
         rows = self.check(folder, expected.values(), views)
         assert rows == expected
-        self.datasets.append(Stored(folder, rows, views))
+        self.datasets.append(Stored(folder, rows, views, dropped))
+
+    def change_in_place(self, stored, change):
+        """It may first be killed at some step, which must leave the old version or the new one. Gives its result."""
+        if self.bucket or self.dice.random() < 0.5:
+            return change()
+        old = self.seen_by_dataset(stored.folder)
+        kit.die_at(self.dice.randrange(40), change)
+        meanwhile = self.seen_by_dataset(stored.folder)
+        change()
+        assert meanwhile in (old, self.seen_by_dataset(stored.folder))
+        return None
 
     def change_a_source(self):
         source, fresh = self.dice.choice(self.sources), next(self.numbers)
@@ -130,11 +163,71 @@ class World:
                 source.folder = source.folder.rename(source.folder.with_name(f"moved{fresh}"))
 
     def update(self):
-        stored = self.dice.choice(self.datasets[:2])
-        wdsprep.prepare(stored.source.folder, stored.folder, recipe=FIRST, update=True, missing="drop", **OPTIONS)
-        before = {(row.name, row.picture): key for key, row in stored.rows.items()}
-        stored.rows = self.check(stored.folder, stored.source.rows(), ())
-        assert all(before.get((row.name, row.picture), key) == key for key, row in stored.rows.items())
+        stored, fields = self.dice.choice(self.datasets[: len(self.sources)]), {}
+        if self.dice.random() < 0.3:
+            stored.prefix = f"u{next(self.numbers)}, "
+            fields["source.caption_template"] = stored.prefix + "{caption}"
+        moved = () if stored.source_was_in == stored.source.folder else stored.source.folder
+        call = {"set": fields, "update": True, "missing": "drop"} | OPTIONS
+        members = self.members_of(stored)
+        result = self.change_in_place(stored, lambda: wdsprep.prepare(moved, stored.folder, **call))
+
+        kept = [row for row in stored.source.rows() if row.picture not in stored.dropped]
+        expected = [dataclasses.replace(row, caption=stored.prefix + row.caption) for row in kept]
+        old, stored.rows = stored.rows, self.check(stored.folder, expected, stored.views)
+        keys, stored.source_was_in = {(x.name, x.picture): key for key, x in old.items()}, stored.source.folder
+        pairs = [(keys[x.name, x.picture], key) for key, x in stored.rows.items() if (x.name, x.picture) in keys]
+        may_pass_for_another = moved and len(old) - len(pairs) > 1  # its first pictures are what it is known by
+        assert {before == key for before, key in pairs} in ({True}, {not may_pass_for_another})
+        changed = {key for key, own in self.members_of(stored).items() if members.get(key, own) != own}
+        was_lacking = {key for key in changed if b"" in members[key].values()}
+        assert changed - was_lacking == {x for x in old if stored.rows.get(x, old[x]) != old[x]} - was_lacking
+        counts = len(stored.rows.keys() - old), len(changed), len(old.keys() - stored.rows)
+        assert not result or tuple(result.changes.values()) == counts
+
+    def members_of(self, stored):
+        """The bytes of each sample, in all groups."""
+        folder, samples = self.local(stored.folder), {}
+        for own in (folder, *folder.glob("columns/*")):
+            for sample, members in zip(kit.samples(own), kit.stored_members(own), strict=True):
+                samples.setdefault(sample["key"], {}).update(members)
+        return samples
+
+    def add_a_view_in_place(self):
+        stored, folders = self.dice.choice(self.datasets), [source.folder for source in self.sources]
+        view, there = stored.free_view(), {(x.name, x.picture) for source in self.sources for x in source.rows()}
+        gone = {key: row for key, row in stored.rows.items() if (row.name, row.picture) not in there}
+        if gone == stored.rows:
+            return
+        call = {"set": {f"views.{view}": {"size": 4, "store": "pixels"}}, "source": folders} | OPTIONS
+        before = self.members_of(stored)
+        self.change_in_place(stored, lambda: wdsprep.add(stored.folder, **call))
+        stored.views |= {view}
+        self.lacking |= {(row.name, row.picture, view) for row in gone.values()}
+        assert self.check(stored.folder, stored.rows.values(), stored.views) == stored.rows
+        after = self.members_of(stored)
+        assert {key for key, members in after.items() if f"{view}.png" not in members} == gone.keys()
+        assert list(after) == list(before) and all(before[key].items() <= after[key].items() for key in before)
+
+    def drop_a_column(self):
+        if not (candidates := [stored for stored in self.datasets if stored.views]):
+            return
+        stored = self.dice.choice(candidates)
+        view = self.dice.choice(sorted(stored.views))
+        self.change_in_place(stored, lambda: wdsprep.drop(stored.folder, column=view, quiet=True))
+        stored.views -= {view}
+        assert self.check(stored.folder, stored.rows.values(), stored.views) == stored.rows
+
+    def drop_a_sample(self):
+        stored = self.dice.choice(self.datasets)
+        if len({row.picture for row in stored.rows.values()}) < 3:
+            return
+        key, row = self.dice.choice(sorted(stored.rows.items()))
+        listed = kit.write(self.new_folder() / "takedown.txt", key)
+        self.change_in_place(stored, lambda: wdsprep.drop(stored.folder, list=listed, quiet=True))
+        stored.dropped |= {row.picture}
+        stored.rows = {key: other for key, other in stored.rows.items() if other.picture != row.picture}
+        assert self.check(stored.folder, stored.rows.values(), stored.views) == stored.rows
 
     def remix(self):
         stored, out = self.dice.choice(self.datasets), self.new_folder()
@@ -143,7 +236,7 @@ class World:
         wdsprep.remix(stored.folder, out, shuffle=self.dice.randrange(99), shard_samples=3, drop=lists, quiet=True)
         pictures = {stored.rows[key].picture for key in gone}  # a takedown takes every sample with that file
         expected = {key: row for key, row in stored.rows.items() if row.picture not in pictures}
-        self.add(out, expected, stored.views)
+        self.add(out, expected, stored.views, stored.dropped)
 
     def merge(self):
         one, out = self.dice.choice(self.datasets), self.new_folder()
@@ -151,13 +244,15 @@ class World:
         if not others:
             return
         other = self.dice.choice(others)
+        dropped = one.dropped | other.dropped
+        first, second = ({k: row for k, row in x.rows.items() if row.picture not in dropped} for x in (one, other))
         if self.dice.random() < 0.5:
             wdsprep.remix([one.folder, other.folder], out, quiet=True)
         else:
             wdsprep.prepare([one.folder, other.folder], out, **OPTIONS)
-        rows = self.check(out, [*one.rows.values(), *other.rows.values()], one.views)
-        assert (other.rows | one.rows).items() <= rows.items()
-        self.datasets.append(Stored(out, rows, one.views))
+        rows = self.check(out, [*first.values(), *second.values()], one.views)
+        assert (second | first).items() <= rows.items()
+        self.datasets.append(Stored(out, rows, one.views, dropped))
 
     def split(self):
         stored, out = self.dice.choice(self.datasets), self.new_folder()
@@ -168,11 +263,11 @@ class World:
         assert Counter([*sides["train"], *sides["val"]]) == Counter(stored.rows.keys())
         assert not set.intersection(*({stored.rows[key].picture for key in keys} for keys in sides.values()))
         for side, keys in sides.items():
-            self.add(out / side, {key: stored.rows[key] for key in keys}, stored.views)
+            self.add(out / side, {key: stored.rows[key] for key in keys}, stored.views, stored.dropped)
 
     def add_a_view(self):
         stored, out = self.dice.choice(self.datasets), self.new_folder()
-        view, folders = f"v{len(stored.views)}", [source.folder for source in self.sources]
+        view, folders = stored.free_view(), [source.folder for source in self.sources]
         there = {(row.name, row.picture) for source in self.sources for row in source.rows()}
         expected = {key: row for key, row in stored.rows.items() if (row.name, row.picture) in there}
         call = {"set": {f"views.{view}": {"size": 4, "store": "pixels"}}, "source": folders} | OPTIONS
@@ -181,25 +276,39 @@ class World:
             assert "--source" in refusal and not (out / "manifest.json").exists()
         if expected:
             assert wdsprep.prepare(stored.folder, out, accept_damaged=expected != stored.rows, **call).complete
-            self.add(out, expected, stored.views | {view})
+            self.add(out, expected, stored.views | {view}, stored.dropped)
             assert list(self.datasets[-1].rows) == list(expected)
 
     def apply_a_template(self):
         stored, out = self.dice.choice(self.datasets), self.new_folder()
         wdsprep.prepare(stored.folder, out, set={"source.caption_template": f"w{out.name}, {{caption}}"}, **OPTIONS)
         rows = {key: dataclasses.replace(x, caption=f"w{out.name}, {x.own_caption}") for key, x in stored.rows.items()}
-        self.add(out, rows, stored.views)
+        self.add(out, rows, stored.views, stored.dropped)
 
 
-STEPS = [World.update, World.remix, World.merge, World.split, World.add_a_view, World.apply_a_template]
+COPIES = [World.remix, World.merge, World.split, World.add_a_view, World.apply_a_template]
+IN_PLACE = [World.update, World.update, World.add_a_view_in_place, World.drop_a_column, World.drop_a_sample]
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 12))])
-def test_every_key_keeps_its_own_picture_caption_and_columns(tmp_path, seed):
-    world = World(tmp_path, seed)
-    for step in world.dice.sample([*STEPS, World.update, World.add_a_view], 8):
+def follow(world, steps):
+    for step in steps:
         for _ in range(world.dice.randrange(3)):
             world.change_a_source()
         step(world)
     for stored in world.datasets:  # no later step has touched an earlier result
         assert world.check(stored.folder, stored.rows.values(), stored.views) == stored.rows
+
+
+@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))])
+def test_every_key_keeps_its_own_picture_caption_and_columns(tmp_path, seed):
+    world = World(tmp_path, seed)
+    follow(world, world.dice.sample([*COPIES, *IN_PLACE, World.add_a_view_in_place], 11))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["folder", "bucket"])
+def test_changes_in_place_follow_one_another(tmp_path, request, place):
+    world = World(tmp_path, 0, request.getfixturevalue("bucket") if place == "bucket" else None)
+    del world.datasets[1:], world.sources[1:]
+    steps = [step for _ in range(1 if world.bucket else 4) for step in world.dice.sample(IN_PLACE, len(IN_PLACE))]
+    follow(world, [World.add_a_view_in_place, *steps])

@@ -6,6 +6,7 @@ their commands have been run again, it must be the version that all of them give
 
 import dataclasses
 import itertools
+import json
 import signal
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,7 @@ from typing import Any
 
 import wdsprep
 from stress.storm.oracle import Wrong
-from stress.storm.tripped import Trip, Tripped
+from stress.storm.tripped import Trip, Tripped, let_all_end
 from stress.storm.versions import PLUGIN, Row, Version, picture_file, read_version
 
 _RUNNING = ["--device=cpu", "--threads=1", "--workers=1"]
@@ -39,9 +40,8 @@ class State:
 @dataclass(frozen=True)
 class Change:
     kind: str
-    arguments: Callable[[Version], list[str]]  # for a dataset of that version
+    arguments: Callable[[], list[str]]
     result: Callable[[State], State]
-    can_be_repeated: bool = True
 
 
 class Rounds:
@@ -86,11 +86,16 @@ class Rounds:
     def _text(self, name: str) -> list[str]:
         return [f"--set=custom.{name}.use={self._folder}/crc.py:Crc", f"--set=custom.{name}.input=text"]
 
+    def _planned_plugins(self) -> list[str]:
+        """The newest plan's, which a killed `add` or `drop` may have saved before the manifest."""
+        plan = self._filesystem.cat_file(max(self._filesystem.ls(f"{self._out}/.wdsprep/plans", detail=False)))
+        return list(json.loads(plan)["recipe"]["custom"])
+
     def _update(self) -> Change:
         prefix = f"template {next(self._numbers)}: " if self._dice.random() < 0.3 else ""
 
-        def arguments(version: Version) -> list[str]:
-            trust = [flag for name in sorted(version.columns) if name[0] == "t" for flag in self._text(name)]
+        def arguments() -> list[str]:
+            trust = [flag for name in self._planned_plugins() for flag in self._text(name)]
             template = [f"--set=source.caption_template={prefix}{{caption}}"] * bool(prefix)
             return ["encode", f"--out={self._out}", "--update", *template, *trust, *_RUNNING]
 
@@ -106,7 +111,7 @@ class Rounds:
         flags = self._text(name) if name[0] == "t" else [f"--set=views.{name}={{size: 4, store: pixels}}"]
         return Change(
             "add",
-            lambda version: ["add", self._out, *flags, *_RUNNING],
+            lambda: ["add", self._out, *flags, *_RUNNING],
             lambda state: dataclasses.replace(state, columns=state.columns | {name}),
         )
 
@@ -114,9 +119,8 @@ class Rounds:
         name = self._dice.choice(sorted(self._state.columns))
         return Change(
             "drop --column",
-            lambda version: ["drop", self._out, f"--column={name}"],
+            lambda: ["drop", self._out, f"--column={name}"],
             lambda state: dataclasses.replace(state, columns=state.columns - {name}),
-            can_be_repeated=False,
         )
 
     def _drop_list(self) -> Change:
@@ -128,7 +132,7 @@ class Rounds:
             rows = frozenset(row for row in state.rows if row.picture != gone.picture)
             return dataclasses.replace(state, rows=rows, dropped=state.dropped | {gone.picture})
 
-        return Change("drop --list", lambda version: ["drop", self._out, f"--list={file}"], result)
+        return Change("drop --list", lambda: ["drop", self._out, f"--list={file}"], result)
 
     def _choose(self) -> list[Change]:
         """The sources are edited only before an update."""
@@ -150,8 +154,9 @@ class Rounds:
             command.kill()
 
     def _finish(self, command: Tripped) -> int:
+        let_all_end(self._commands)
         self._commands.remove(command)
-        status, output = command.finish()
+        status, output = command.outcome()
         self.log.append(f"{output}[{command.arguments[0]} ended with {status}]")
         return status
 
@@ -199,7 +204,7 @@ class Rounds:
         trips, commands = list(map(self._trip_for, changes)), list[Tripped]()
         for change, trip in zip(changes, trips, strict=True):
             is_beside_a_lock = not self._store and any(command.is_frozen for command in commands)
-            commands.append(self._start(change.arguments(self._state.version), trip))
+            commands.append(self._start(change.arguments(), trip))
             if trip or len(commands) == len(changes):
                 commands[-1].rests_within(*[_SECONDS_BESIDE_A_FROZEN_ONE] * is_beside_a_lock)
                 if all(command.rests_within(0) for command in commands):
@@ -225,9 +230,7 @@ class Rounds:
         done = self._disturb(changes)
         self._check(self._possible(changes, done))
         for change in sorted(changes, key=lambda change: change.kind != "update"):  # the others wait for an update
-            state = self._check(self._possible(changes))
-            if change.can_be_repeated or change.result(state) != state:
-                self._run_to_the_end(change.arguments(state.version))
+            self._run_to_the_end(change.arguments())
         self._state = self._check(self._possible(changes, changes))
         self._run_to_the_end(["verify", self._out])
         self._check_nothing_is_left()

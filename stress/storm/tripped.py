@@ -94,19 +94,28 @@ class Tripped:
         self._send(signal.SIGKILL)
         self._thawed.set()
 
-    def finish(self) -> tuple[int, str]:
-        """Thaws it, and waits for its status and its output."""
+    def thaw(self) -> bool:
+        """Tells whether it has ended."""
+        self.was_frozen |= self.is_frozen
+        self._thawed.set()
+        self._send(signal.SIGCONT)
+        self._process.join(0.05)
+        return not self._process.is_alive()
+
+    def outcome(self) -> tuple[int, str]:
+        """Its status and its output."""
         with self._exits:
-            self.was_frozen = self.is_frozen
-            self._thawed.set()
-            deadline = time.monotonic() + _PATIENCE
-            while (status := self._process.exitcode) is None and time.monotonic() < deadline:
-                self.was_frozen |= self.is_frozen
-                self._send(signal.SIGCONT)
-                self._process.join(0.05)
-            self._send(signal.SIGKILL)
+            status = self._process.exitcode
+            self.kill()
             time.sleep(0.3 * self._is_holding)  # for the late request
             output = Path(self._log.name).read_text(errors="replace")
         if status is None or "Traceback" in output:
             raise Wrong(f"`{' '.join(self.arguments)}` {'hung' if status is None else 'crashed'}:\n{output}")
         return status, output
+
+
+def let_all_end(commands: Sequence[Tripped]) -> None:
+    """One may wait for a lock that another holds, and only then come to its own trip."""
+    deadline = time.monotonic() + _PATIENCE
+    while sum(command.thaw() for command in commands) < len(commands) and time.monotonic() < deadline:
+        pass

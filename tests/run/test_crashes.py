@@ -23,6 +23,13 @@ def test_a_short_storm():
     assert "Identical after" in output
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("output", "rounds"), [("local", "8"), ("s3", "2")])
+def test_a_short_storm_of_changes(output, rounds):
+    command = [sys.executable, kit.ROOT / "stress/chaos.py", "--faults=0", "--changes", rounds, "--outputs", output]
+    assert f"Whole after {rounds} rounds" in subprocess.check_output(command, text=True)
+
+
 @pytest.mark.parametrize(
     ("sizes", "limit", "locks"),
     [

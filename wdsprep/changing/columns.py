@@ -73,8 +73,10 @@ def _needs_one_of(recipe: Recipe, gone: Collection[str | None], notes: Collectio
 
 
 def without_columns(plan: Plan, names: Sequence[str], notes: Collection[str]) -> Change:
-    """`notes` are the manifest's."""
+    """`notes` are the manifest's. A name that has been dropped before is passed over."""
     switches = _switches(plan.recipe)
+    present = {*plan.recipe.views, *(name for x in plan.columns for name in (x.name, _owner(x, switches)))}
+    names = [name for name in names if name in present or name not in plan.dropped_columns]
     owners = list(dict.fromkeys(_resolved(name, plan, switches) for name in names))
     recipe = _without(plan.recipe, owners, switches) if owners else plan.recipe
     columns = [x for x in plan.columns if _owner(x, switches) not in owners and x.view not in owners]
@@ -87,6 +89,7 @@ def without_columns(plan: Plan, names: Sequence[str], notes: Collection[str]) ->
         columns=columns,
         groups={group: own for group, own in groups.items() if own},
         models={name: model for name, model in plan.models.items() if name not in gone},
+        dropped_columns=sorted({*plan.dropped_columns, *names}),
         is_revised=plan.is_revised or _needs_one_of(plan.recipe, gone, notes),
     )
     return Change(plan, recounted={*gone, *owners})

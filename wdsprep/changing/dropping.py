@@ -64,7 +64,9 @@ class DropColumnsJob:
 
     def dry_run(self) -> Result:
         current, change, gone = self._planned()
-        self.console.say(f"Columns that would be dropped: {gone}. {_describe_work(current.manifest, change.plan)}")
+        self.console.say(
+            f"Columns that would be dropped: {gone or 'none'}. {_describe_work(current.manifest, change.plan)}"
+        )
         self.console.say("This was a dry run, so nothing was changed.")
         return Result(complete=False, samples=current.manifest.samples, skipped=current.manifest.skipped)
 
@@ -78,6 +80,8 @@ class DropColumnsJob:
 
     def lead(self, leader: Leader) -> Result:
         current, change, gone = self._planned()
+        if change.plan.columns == current.plan.columns:
+            return reporting.as_it_stands(current.folder, self.console, "These columns have been dropped already.")
         self.console.note(f"Columns to drop: {gone}. {_describe_work(current.manifest, change.plan)}")
         if take_out(current, change, dict.fromkeys(range(len(current.manifest.shards)), ()), leader, self._part):
             return reporting.as_it_stands(current.folder, self.console, f"Dropped: {gone}.")

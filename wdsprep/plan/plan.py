@@ -29,6 +29,7 @@ from wdsprep.storage.addresses import fingerprint
 _PLAIN_FIELDS = (
     *("generation", "models", "classes", "join", "join_bytes", "raw"),
     *("view_files_version", "wanted", "is_to_be_redone", "revision", "is_revised", "first_recipe"),
+    "dropped_columns",
 )
 
 
@@ -63,6 +64,7 @@ class Plan:
     revision: str = ""  # the file that says what is left to do, if one of them saved this generation
     is_revised: bool = False  # in a way that its inputs cannot tell, so that no unit can be made again
     first_recipe: Mapping[str, Any] | None = None  # from before they changed it
+    dropped_columns: list[str] = field(default_factory=list)  # as they were named, so that `drop` can be run again
 
     @functools.cached_property
     def digest(self) -> str:

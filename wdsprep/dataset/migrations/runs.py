@@ -33,6 +33,7 @@ _NEVER_REVISED: Json = {
     "revision": "",
     "is_revised": False,
     "first_recipe": None,
+    "dropped_columns": [],
 }
 
 
