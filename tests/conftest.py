@@ -29,6 +29,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or huggingface_hub makes a request of its own, once a day
 torch.set_num_threads(1)  # the tests run in two processes
 gc.set_threshold(100_000)  # as the command does; a pass over the model libraries' objects takes a second
 

@@ -104,13 +104,14 @@ def test_repair_writes_lost_and_damaged_indexes_again_even_in_a_copy_with_no_pla
     assert {name: (out / name).read_bytes() for name in before} == before
 
 
-def test_a_damaged_group_is_named_and_costs_no_shard(source, encode, cli):
-    move_into_group(out := encode(source), "words", ["txt"])
-    flip_a_bit(out / "columns/words/shard-000001.tar", 513)
+def test_a_damaged_group_of_a_remix_is_named_and_costs_no_shard(source, encode, cli, tmp_path):
+    cli("remix", encode(source), "--out", out := tmp_path / "remixed")
+    cli("add", out, "--set", "measure=true", "--device", "cpu")
+    flip_a_bit(out / "columns/measures/shard-000000.tar", 513)
     before = kit.snapshot(out)
     said = cli("verify", out, "--repair", status=1).out
-    assert re.findall(r"Bad: (\S+):", said) == ["columns/words/shard-000001.tar"]
-    assert "Restore columns/words/shard-000001.tar" in said
+    assert re.findall(r"Bad: (\S+):", said) == ["columns/measures/shard-000000.tar"]
+    assert "cannot make columns/measures/shard-000000.tar again" in said
     assert kit.snapshot(out) == before
 
 
@@ -118,7 +119,7 @@ def test_verify_finds_a_damaged_past_but_a_copy_needs_none(source, encode, cli, 
     cli("remix", encode(source), "--where", "txt != 'caption 1'", "--out", out := tmp_path / "remixed")
     (past,) = (out / ".wdsprep/past").iterdir()
     flip_a_bit(past, 9)
-    assert f"Restore .wdsprep/past/{past.name}" in cli("verify", out, status=1).out
+    assert f"cannot make .wdsprep/past/{past.name} again" in cli("verify", out, status=1).out
     shutil.rmtree(out / ".wdsprep")
     assert "Good: 11 samples" in cli("verify", out).out
 
