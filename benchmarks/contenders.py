@@ -91,7 +91,9 @@ def open_litdata(job: Job) -> Epoch:
     folder = f"{job.tars}-litdata"
     write = functools.partial(_samples, job)
     litdata.optimize(write, job.shards, folder, chunk_bytes="64MB", num_workers=1, verbose=False)
-    dataset = litdata.StreamingDataset(folder, shuffle=True, drop_last=True)
+    # For samples just under a megabyte, its own choice decodes each of them twenty times in a shuffled epoch.
+    batch_decode = 0 if job.trimmed else "auto"
+    dataset = litdata.StreamingDataset(folder, shuffle=True, drop_last=True, batch_decode=batch_decode)
     collate = functools.partial(_collate_trimmed, job) if job.trimmed else None
     loader = litdata.StreamingDataLoader(dataset, batch_size=job.batch_size, collate_fn=collate)
     return lambda: loader
