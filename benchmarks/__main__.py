@@ -17,7 +17,7 @@ SLOW_ROWS = (
     *("sizes", "recipes", "reuse", "commit", "start"),
     *("error", "join", "folder", "plan", "cluster", "growth", "reading", "export"),
     *("measure", "remix", "near", "where"),
-    *("caption_server", "caption_local"),
+    *("caption_server", "caption_local", "caption_natural"),
 )
 
 

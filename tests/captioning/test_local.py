@@ -6,6 +6,7 @@ import shutil
 import chats
 import kit
 import models
+import pipelines
 import pytest
 import skimage.data
 import torch
@@ -13,6 +14,7 @@ import transformers as tf
 from chats import column
 from PIL import Image
 
+from wdsprep.encoders.captioner.answers import judged
 from wdsprep.errors import UsageError
 
 ALONE = {"vae": "none"}
@@ -69,6 +71,36 @@ def test_batches_give_the_texts_of_a_plain_loop(tmp_path, encode, tiny):
     assert len(set(ended.values())) >= 6
     assert {n: column(out)[n] for n in ended} == ended
     assert kit.manifest(out)["models"]["long"]["revision"].startswith("sha256:")
+
+
+@pytest.mark.slow
+def test_qwens_model_takes_batches_of_pictures_of_any_size(tmp_path, encode):
+    torch.manual_seed(0)
+    pipeline, picture = pipelines._qwen21()[1], "<|vision_start|><|image_pad|><|vision_end|>"
+    model, processor = models.shaken(pipeline["text_encoder"]), pipeline["processor"]
+    processor.chat_template = pipelines.CHAT.replace("{{ c.text }}", f"{{{{ c.text or '{picture}' }}}}")
+    ends = [number for number in range(model.config.text_config.vocab_size) if number % 6 == 0]
+    model.generation_config = tf.GenerationConfig(eos_token_id=ends, min_new_tokens=3)
+    name = str(models.save(tmp_path / "qwen", model, processor))
+    images, prompts = (
+        [kit.picture(n, (64 + 32 * n, 96)) for n in range(6)],
+        ["A cat. " * (n % 3) + str(n) for n in range(6)],
+    )
+    fields = {"captioners.long": {"model": name, "prompt": "{caption}", "max_tokens": 30}, "limits.skipped": 1}
+    out = encode(write_pictures(tmp_path / "in", images, prompts), fields, recipe=ALONE)
+    ended = {n: text for n, text in enumerate(plain_loop(name, images, prompts, 30)) if judged(text or "").text}
+    assert len(set(ended.values())) >= 2
+    assert {n: column(out)[n] for n in ended} == ended
+
+
+@pytest.mark.slow
+def test_an_answer_that_loops_does_not_hold_its_batch_up(tmp_path, encode, tiny):
+    stuck = shutil.copytree(tiny, tmp_path / "stuck")
+    only_one_word = {"suppress_tokens": list(range(48)), "eos_token_id": 3}
+    kit.edit_json(stuck / "generation_config.json", lambda config: config | only_one_word)
+    fields = {"captioners.long": {"model": str(stuck), "max_tokens": 10**6}, "limits.skipped": 1}
+    out = encode(chats.write_tars(tmp_path / "in", 1, 2), fields, recipe=ALONE)
+    assert (column(out), column(out, "long.fault.txt")) == (["", ""], ["looping", "looping"])
 
 
 @pytest.mark.slow

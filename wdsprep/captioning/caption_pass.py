@@ -76,7 +76,7 @@ class CaptionPass(Pass[Task]):
 
     @property
     def _batch_size(self) -> int:
-        return self.site.options.batch_size or (32 if self._hardware.kind.needs_large_batches else 8)
+        return self.site.options.batch_size or (32 if self._hardware.kind.needs_large_batches else 16)
 
     def connect(self, name: str, spec: CaptionerSpec) -> ServedCaptioner:
         """Raises UsageError if a server is not there, or does not caption."""

@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import os
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -22,6 +24,7 @@ from wdsprep.encoders.tokenizer_files import fetch_processor_files, fetch_tokeni
 from wdsprep.errors import UsageError, describe
 
 _TOKENS_BETWEEN_LOOKS = 16
+_INPUT_BYTES_ON_THE_HOST = 256 * 2**20  # in one call. The activations take about ten times as much.
 
 
 def find_checkpoint(section: str, spec: CaptionerSpec, pinned: str | None) -> Checkpoint:
@@ -102,6 +105,15 @@ class LocalCaptioner(Captioner):
             ends = self._processor.tokenizer.eos_token_id
         self._ends = ends if isinstance(ends, list) else [ends]
         self._check()
+        if kind_of(device).is_slow:
+            self._largest_call = min(batch, self._most_on_the_host())
+
+    def _most_on_the_host(self) -> int:
+        """A host that runs out of memory raises no error, but kills the job. Some models cut a picture into tiles."""
+        trial = trial_question(self._spec)
+        largest = [np.resize(x, (self._spec.size, self._spec.size, 3)) for x in trial.pictures]
+        inputs = self._inputs([dataclasses.replace(trial, pictures=largest)])
+        return max(1, _INPUT_BYTES_ON_THE_HOST // sum(x.nbytes for x in inputs.values() if torch.is_tensor(x)))
 
     def _too_large(self) -> UsageError:
         return UsageError(

@@ -49,8 +49,7 @@ def name_columns(
     """
     offered = _offered(reader, choices, mixed)
     if chosen is None:
-        unasked = {name for name, x in reader.columns.items() if x.empty_of or x.role is Role.NOTE}
-        return {name: stored for name, stored in offered.items() if stored not in unasked}
+        return {name: stored for name, stored in offered.items() if not reader.columns[stored].empty_of}
     if isinstance(chosen, str):
         chosen = [chosen]
     in_batch = {stored: name for name, stored in offered.items()}
