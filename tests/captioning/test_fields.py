@@ -202,3 +202,36 @@ def test_a_damaged_source_is_given_up_as_usual(tmp_path, caption, mock):
     assert column(out) == described(range(10))[: len(column(out))]
     assert len(column(out)) > 6
     assert set(mock.asked().values()) == {1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["urls", "parquet", "table", "scattered tar"])
+def test_every_kind_of_source_gives_its_own_texts_beside_the_new_one(tmp_path, caption, mock, site, kind):
+    pictures = {f"{n}.png": chats.photo(n) for n in range(3)}
+    texts = {"text": [f"alt {n}" for n in range(3)], "short": [f"short {n}" for n in range(3)]}
+    if kind == "scattered tar":
+        beside = {
+            f"{n}.{suffix}": texts[name][n] for suffix, name in (("txt", "text"), ("short", "short")) for n in range(3)
+        }
+        source = kit.write_tar(tmp_path / "in.tar", pictures | beside)
+    elif kind == "table":
+        table = kit.parquet_bytes({"file_name": list(pictures)} | texts)
+        source = kit.write_files(tmp_path / "in", pictures | {"metadata.parquet": table})
+    else:
+        cells = (
+            {"url": list(map(site.add, pictures, pictures.values()))}
+            if kind == "urls"
+            else {"image": list(pictures.values())}
+        )
+        source = kit.write(tmp_path / "in.parquet", kit.parquet_bytes(cells | texts))
+    fields = {
+        "source.captions": "long,short",
+        "captioners.long.prompt": "{caption}",
+        "source.download.private_hosts": True,
+    }
+    out = caption(source, fields)
+    assert sorted(zip(kit.captions(out), column(out, "caption_1.txt"), strict=True)) == [
+        (f"Picture {n}.", f"short {n}") for n in range(3)
+    ]
+    assert {f"alt {n}" for n in range(3)} <= {request.prompt for request in mock.requests}
+    assert len(site.hits(".png")) == 3 * (kind == "urls")
