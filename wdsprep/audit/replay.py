@@ -9,6 +9,7 @@ from wdsprep.audit.state import State
 from wdsprep.captioning.stored import with_stored_answers
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import RECORD
+from wdsprep.dataset.corrections import CORRECTED
 from wdsprep.deriving.computing import Assignment, described_samples, scratch_plan, with_rows
 from wdsprep.deriving.parents import manifest_of, parent_at
 from wdsprep.deriving.pictures import Pictures
@@ -16,6 +17,7 @@ from wdsprep.deriving.planning import listed_shards
 from wdsprep.deriving.recipe import inherited_fields
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.pipeline.probe import Findings
+from wdsprep.pipeline.stock import Stock
 from wdsprep.pipeline.work import Work
 from wdsprep.plan.merging import numbered
 from wdsprep.plan.plan import Plan
@@ -49,10 +51,14 @@ def _usable_plan(state: State, sources: Sequence[str], trusted: bool) -> Plan:
 
 
 def _work_as_it_was(state: State, setup: Setup, plan: Plan, unit: int) -> Work:
-    """With the resize that the unit was made with, since even a rounding moves a latent."""
+    """With the resize that the unit was made with, since even a rounding moves a latent, and its corrected captions."""
     receipt = state.ledger.receipt(unit)
     exact_resize = bool(receipt and receipt.runtime.device == "cpu" and setup.models.engine.runners)
-    return dataclasses.replace(setup.work_for(plan), exact_resize=exact_resize)
+    work = dataclasses.replace(setup.work_for(plan), exact_resize=exact_resize)
+    if CORRECTED not in state.manifest.notes:
+        return work
+    only_corrections = Stock.of(state.location, state.manifest, encoders=(), units=[unit])
+    return dataclasses.replace(work, stocks=[only_corrections])
 
 
 def _first_batches(state: State, setup: Setup, plan: Plan, unit: Unit, samples: int) -> list[Batch]:

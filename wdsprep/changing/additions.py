@@ -16,6 +16,7 @@ from wdsprep.errors import UsageError
 from wdsprep.plan.plan import Plan
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.loading import load_recipe
+from wdsprep.sources.references import template_fields
 
 Setting = tuple[str, Any]  # a path in the recipe, and its value
 _OF_CAPTIONS = "caption", "captions", "caption_template", "strip", "tags", "store_captions"  # fields of `source`
@@ -40,6 +41,22 @@ def _check_only_columns(settings: Sequence[Setting]) -> None:
                 f"`add` keeps all samples where they are, so it takes no {path}. To choose among them, use "
                 "`wdsprep drop`, `wdsprep remix` or Loader(where=...)"
             )
+
+
+def _check_table_is_used(recipe: Recipe) -> None:
+    source = recipe.source
+    references = source.caption or source.caption_names or set(template_fields(source.caption_template)) - {"caption"}
+    if recipe.join and not (recipe.join.caption or references or recipe.named_fields):
+        raise UsageError("nothing is taken from the --join table; name its column of captions with --join-caption")
+
+
+def _implied_settings(manifest: Manifest, settings: Sequence[Setting]) -> Iterator[Setting]:
+    """They hold for this job, and are not stored."""
+    given, template = dict(settings), "source.caption_template"
+    if manifest.recipe["source"].get("caption_template") and given.get(template, ...) is None:
+        yield template, "{caption}"  # which goes back to the sources' own
+    if given.get("join.caption") and not any(path.startswith(("limits", "captioners")) for path in given):
+        yield "limits.skipped", 1  # a table of corrections may list only a few samples of many
 
 
 def _must_be_dropped_first(column: Column) -> UsageError:
@@ -100,7 +117,8 @@ class Addition:
     def asked_for(cls, manifest: Manifest, recipe: RecipeName, changes: Sequence[Setting]) -> "Addition":
         settings = [*(_settings_of(recipe) if recipe else ()), *changes]
         _check_only_columns(settings)
-        resolved = derived_recipe(manifest, None, settings)
+        resolved = derived_recipe(manifest, None, [*settings, *_implied_settings(manifest, settings)])
+        _check_table_is_used(resolved)
         _check_nothing_is_lost(resolved, manifest)
         kept = kept_columns(resolved, manifest)
         if _asks_for_more(resolved, kept, manifest):
@@ -112,6 +130,16 @@ class Addition:
         kept = [x for x in kept if not (x.name in retried or x.encoder in encoders or x == RECORD)]
         return cls(resolved, kept, settings, retried, adds_more=False)
 
+    @property
+    def only_corrects_captions(self) -> bool:
+        return self.corrects_captions and all(path.startswith(("join", "limits")) for path, _ in self.settings)
+
+    def _overrules_joined_captions(self, old: Recipe) -> bool:
+        """A table that the dataset was made with would win again. Only a captioner's one text stands before it."""
+        source = self.recipe.source
+        is_overruled = source.caption_names or (source.caption and not self.recipe.chooses_generated_captions)
+        return bool(old.join and old.join.caption and is_overruled)
+
     def _stored_recipe(self, old: Recipe, gains_captions: bool) -> Recipe:
         """It also says how the sources are read, so that `encode --update` can make all columns."""
         own = {name: value for name, value in old.model_dump(mode="json").items() if name in NOT_INHERITED}
@@ -121,6 +149,8 @@ class Addition:
         if new.caption or new.caption_names:  # they start from scratch
             anew = {"caption": new.caption, "captions": new.captions, "caption_template": new.caption_template}
             fields["source"] = fields["source"] | anew
+        if self._overrules_joined_captions(old):
+            settings.append(("join.caption", None))
         if gains_captions:
             settings.append(("source.store_captions", None))
         return load_recipe(fields, settings)
@@ -139,6 +169,7 @@ class Addition:
             candidates = itertools.chain([owner], (f"{owner}-{number}" for number in itertools.count(2)))
             groups[next(name for name in candidates if name not in groups)] = names
         can_be_updated = self.corrects_captions and not places.numbers_samples(plan.units)  # it goes by their KEYs
+        is_untold = self._overrules_joined_captions(plan.recipe) or (bool(self.recipe.join) and not can_be_updated)
         return dataclasses.replace(
             plan,
             recipe=self._stored_recipe(plan.recipe, CAPTION in new),
@@ -146,7 +177,7 @@ class Addition:
             groups=groups,
             models=computing.models | plan.models,
             kept=[column for column in plan.kept if column in self.kept],
-            is_revised=plan.is_revised or (bool(self.recipe.join) and not can_be_updated),
+            is_revised=plan.is_revised or is_untold,
         )
 
 

@@ -19,7 +19,10 @@ from wdsprep.run.options import Options
 
 def add_jobs(dataset: str, recipe: RecipeName, changes: Sequence[Setting], options: Options) -> dict[str, AddJob]:
     """By the name of the side, which is empty unless the dataset is a split."""
-    return {side.name: AddJob(side.location, recipe, changes, options) for side in sides_of(dataset)}
+    jobs = {side.name: AddJob(side.location, recipe, changes, options) for side in sides_of(dataset)}
+    for job in jobs.values():
+        job.sides = jobs.values()
+    return jobs
 
 
 def add(

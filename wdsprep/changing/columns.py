@@ -11,7 +11,7 @@ from wdsprep.plan.plan import Plan
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.loading import load_recipe
 from wdsprep.records import MAIN
-from wdsprep.sources.references import fields_in, template_fields
+from wdsprep.sources.references import fields_in, picture_pattern, template_fields
 from wdsprep.text import first_few
 
 _MEASURES = "measures"
@@ -64,6 +64,15 @@ def _without(recipe: Recipe, names: Sequence[str], switches: dict[str, Setting])
         raise UsageError(f"other columns need {first_few(list(names))}, so drop those too ({error})") from None
 
 
+def _ignoring_files(recipe: Recipe, plan: Plan) -> Recipe:
+    """An update must not take the files of a view that is gone for samples. `source.image` would tell them apart."""
+    files = [x for x in plan.recipe.view_files if x not in (*recipe.view_files, *recipe.source.ignore)]
+    has_loose_files = any(unit.kind in ("folder", "zip", "tar") for unit in plan.units)
+    if not (has_loose_files and (patterns := list(filter(picture_pattern, files)))) or recipe.source.image:
+        return recipe
+    return load_recipe(recipe.model_dump(mode="json"), [("source.ignore", [*recipe.source.ignore, *patterns])])
+
+
 def _needs_one_of(recipe: Recipe, gone: Collection[str | None], notes: Collection[str]) -> bool:
     """Whether the captions, or the choice of samples, go by the text of a captioner that is gone."""
     source, staying = recipe.source, [spec for name, spec in recipe.captioners.items() if name not in gone]
@@ -78,7 +87,7 @@ def without_columns(plan: Plan, names: Sequence[str], notes: Collection[str]) ->
     present = {*plan.recipe.views, *(name for x in plan.columns for name in (x.name, _owner(x, switches)))}
     names = [name for name in names if name in present or name not in plan.dropped_columns]
     owners = list(dict.fromkeys(_resolved(name, plan, switches) for name in names))
-    recipe = _without(plan.recipe, owners, switches) if owners else plan.recipe
+    recipe = _ignoring_files(_without(plan.recipe, owners, switches), plan) if owners else plan.recipe
     columns = [x for x in plan.columns if _owner(x, switches) not in owners and x.view not in owners]
     gone = {x.encoder for x in plan.columns if x.encoder} - {x.encoder for x in columns}
     staying = {column.name for column in columns}

@@ -16,6 +16,7 @@ from wdsprep.changing.rewriting import Revised
 from wdsprep.dataset import empty_caption, layout
 from wdsprep.dataset.columns import main_latent
 from wdsprep.dataset.manifest import Checksummed, Manifest, Runtime
+from wdsprep.dataset.notes import is_about
 from wdsprep.dataset.opening import read_manifest
 from wdsprep.dataset.takedowns import IN_DROP_LIST
 from wdsprep.errors import Overtaken, SourceError, UsageError
@@ -33,6 +34,8 @@ class Change:
     plan: Plan  # the current one, with the new recipe, columns, groups and models
     recounted: Collection[str] = ()  # the encoders and views whose notes no longer hold
     empty_caption: Mapping[str, np.ndarray] = field(default_factory=dict)  # of new columns
+    uncounted: Collection[str] = ()  # those that ran on only some samples, so that their old notes stay
+    reads_more_files: bool = False  # of a new view, which no receipt's digest covers
 
 
 def _joined_runtime(old: Runtime, new: Runtime | None, models: Collection[str]) -> Runtime:
@@ -46,11 +49,11 @@ def _joined_runtime(old: Runtime, new: Runtime | None, models: Collection[str]) 
 def _amended(receipt: Receipt, revised: Mapping[str, Revised], change: Change, plan: Plan) -> Receipt:
     own = [revised[shard.name] for shard in receipt.shards if shard.name in revised]
     shards = [revised[shard.name].shard if shard.name in revised else shard for shard in receipt.shards]
-    prefixes, dropped = tuple(f"{owner}_" for owner in change.recounted), sum(len(x.gaps) for x in own)
-    notes = Counter({name: count for name, count in receipt.notes.items() if not name.startswith(prefixes)})
+    dropped = sum(len(x.gaps) for x in own)
+    notes = Counter({name: count for name, count in receipt.notes.items() if not is_about(name, change.recounted)})
     sums, runtime = receipt.sums, _joined_runtime(receipt.runtime, None, plan.models)
     for each in own:
-        notes.update(each.notes)
+        notes.update({name: count for name, count in each.notes.items() if not is_about(name, change.uncounted)})
         sums, runtime = sums.plus(each.sums), _joined_runtime(runtime, each.runtime, plan.models)
     amendments = {
         "recipe": plan.digest,
@@ -62,6 +65,8 @@ def _amended(receipt: Receipt, revised: Mapping[str, Revised], change: Change, p
         "runtime": runtime,
         "examples": {} if plan.drops else receipt.examples,  # one may be of a sample that was dropped
     }
+    if change.reads_more_files and receipt.content:  # so no update takes the unit for unchanged
+        amendments["content"] = dataclasses.replace(receipt.content, digest="unknown")
     return receipt.model_copy(update=amendments)
 
 

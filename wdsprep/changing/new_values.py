@@ -14,11 +14,26 @@ from wdsprep.deriving.whereabouts import Whereabouts
 from wdsprep.records import Size
 
 
+def _with_true_digests(new: bytes, old: bytes, stored_views: Collection[str | None]) -> bytes:
+    """A view's file may have been edited since its stored columns were made, and an update must still see that."""
+    record, before = json.loads(new), json.loads(old).get(VIEW_HASHES, {})
+    if VIEW_HASHES not in record:
+        return new
+    of_new_views = {view: sha256 for view, sha256 in record[VIEW_HASHES].items() if view not in stored_views}
+    record[VIEW_HASHES] = {view: sha256 for view, sha256 in before.items() if view in stored_views} | of_new_views
+    return json.dumps({name: value for name, value in record.items() if value or name != VIEW_HASHES}).encode()
+
+
 def _new_record(old: bytes, new: bytes) -> bytes | None:
-    """None if it says the same. The digest of a new view's file is no reason to rewrite a shard."""
+    """None if it says the same. The digest of a new view's file is no reason to rewrite a shard.
+
+    But a dropped view of that name may have left the digest of another file, by which an update would go.
+    """
     before, after = json.loads(old), json.loads(new)
     del after["finding"]
-    if before | {VIEW_HASHES: None} == after | {VIEW_HASHES: None}:
+    hashes = after.get(VIEW_HASHES, {})
+    are_true = all(hashes.get(view, sha256) == sha256 for view, sha256 in before.get(VIEW_HASHES, {}).items())
+    if are_true and before | {VIEW_HASHES: None} == after | {VIEW_HASHES: None}:
         return None
     return json.dumps(after).encode()
 
@@ -49,23 +64,25 @@ class ShardValues(NewValues):
         replaceable: Collection[str],
         scratch: NewColumns,
         whereabouts: Whereabouts,
-        are_corrections: bool,
+        corrected: Sequence[str],
     ) -> None:
+        """`corrected` names the caption columns that a table corrects, less the variants of tags."""
         super().__init__(shard.record.samples)
-        self._shard, self._scratch, self._are_corrections = shard, scratch, are_corrections
+        self._shard, self._scratch, self._corrected = shard, scratch, corrected
         self._added = [x for x in columns if x.name not in shard.columns]
         self._replaceable = [x for x in columns if x.name in shard.columns and x.name in replaceable]
         self._captions = [column.name for column in with_role(shard.columns.values(), Role.CAPTION)]
-        fates = [whereabouts.of(key) for key in shard.keys]
-        self._places = [fate.place for fate in fates]
+        self.fates = [whereabouts.of(key) for key in shard.keys]
+        self._places = [fate.place for fate in self.fates]
         places = list(filter(None, self._places))
         scratch.keep_open(len({number for number, _ in places}))
         self.notes = sum(map(Counter, map(scratch.notes, places)), Counter[str]())
         self.runtime = scratch.runtime(places[0]) if places else None
         for row, new in self._computed() if self._replaceable else ():
             self.replaced.update(replacements := self._replacements(row, new))
-            if are_corrections and replacements.keys() & set(self._captions):
-                self.notes[CORRECTED] += CORRECTS not in json.loads(shard.read(row, [RECORD.name])[1][0])
+            if RECORD.name in replacements:
+                before, after = shard.read(row, [RECORD.name])[1][0], replacements[RECORD.name]
+                self.notes[CORRECTED] += (CORRECTS in json.loads(after)) - (CORRECTS in json.loads(before))
 
     def _computed(self) -> Iterator[tuple[int, Values]]:
         step, columns = self._scratch.samples_at_once, self._scratch.reader.columns.values()
@@ -81,8 +98,11 @@ class ShardValues(NewValues):
         names = [column.name for column in self._replaceable]
         old = dict(zip(names, self._shard.read(row, names)[1], strict=True))
         old = {name: new[name] for name in self._captions if name in new} | old  # those that cannot be replaced
-        if self._are_corrections and any(old[name] != new[name] for name in self._captions):
-            captions = [old[name] for name in self._captions]
+        if RECORD.name in old:
+            stored_views = {column.view for column in self._shard.columns.values()}
+            new = new | {RECORD.name: _with_true_digests(new[RECORD.name], old[RECORD.name], stored_views)}
+        if any(old[name] != new[name] for name in self._corrected):
+            captions = [old[name] for name in self._corrected]
             new = new | {RECORD.name: _marked_as_corrected(new[RECORD.name], old[RECORD.name], captions)}
         members = {column.name: _new_member(column, old, new) for column in self._replaceable}
         return {name: member for name, member in members.items() if member is not None}

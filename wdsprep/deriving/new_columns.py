@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Sequence
 
 from wdsprep.dataset.manifest import Runtime
+from wdsprep.dataset.notes import is_about
 from wdsprep.dataset.reader import Place, Reader
 from wdsprep.jobs.ledger import Ledger
 from wdsprep.remixing.copy.writing import ONLY_COPIED
@@ -51,5 +52,4 @@ class NewColumns:
             return {}
         receipt = self._ledger.receipt(shards[shard].unit)
         owners = {owner for column in self.reader.columns.values() for owner in (column.encoder, column.view) if owner}
-        prefixes = tuple(f"{owner}_" for owner in owners)
-        return {name: count for name, count in (receipt.notes if receipt else {}).items() if name.startswith(prefixes)}
+        return {name: count for name, count in (receipt.notes if receipt else {}).items() if is_about(name, owners)}

@@ -44,6 +44,7 @@ class Work:
     exact_resize: bool = False
     keeps_the_cut: bool = False  # its samples are a prepared dataset's, whose main image is cut as before
     keeps_measures: bool = False  # and they have been measured
+    keeps_encoded_captions: bool = False  # and some results for their captions are not computed again
     is_a_look: bool = False  # at a few samples, of which nothing is stored
     recall: Callable[[str, Unit, Sample, str, str], Answer | None] = _no_answer  # what a captioner has answered
     asked: str = ""  # the captioner whose pass this is. Its workers only make questions.
@@ -105,12 +106,6 @@ class Work:
     @property
     def may_join_captions(self) -> bool:
         return bool(self.join and (self.join.spec.caption or self.recipe.source.caption))
-
-    @functools.cached_property
-    def keeps_encoded_captions(self) -> bool:
-        """Whether one of the recipe's text encoders does not run, since its results are a prepared dataset's."""
-        running = {encoder.name for encoder in self.encoders}
-        return any(x.spec.reads_captions and x.name not in running for x in self.recipe.encoder_entries())
 
     def without(self, members: frozenset[str]) -> "Work":
         """What is left to do for samples that have these members already."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from wdsprep.dataset import layout
+from wdsprep.dataset.corrections import CORRECTED
 from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.dataset.meaning import differences, model_meaning
 from wdsprep.dataset.migrations.runs import as_made_today, known_faults
@@ -183,9 +184,21 @@ def _encoded_as(stored: Plan, merged: Merged, receipts: Mapping[int, Receipt]) -
     return {n: text for n, text in versions.items() if n not in merged.changed and merged.units[n].kind != VOID}
 
 
+def _check_corrections_can_follow(recipe: Recipe, stored: Plan, ledger: Ledger) -> None:
+    """An update takes a corrected caption as it is stored, so a new trigger word would pass it by."""
+    paths = [path for path, _, _ in caption_changes(recipe, stored.recipe)]
+    for path in (path for path in paths if path.startswith(("source.caption_template", "source.tags"))):
+        if stored.revision and (manifest := ledger.manifest()) and CORRECTED in manifest.notes:
+            raise UsageError(
+                f"{ledger.folder.url} has captions that a table has corrected, and an update would leave those as they "
+                f"are. To change all captions, give the new {path} to `wdsprep add`"
+            )
+
+
 def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger) -> Draft:
     recipe = going_on_from(stored.recipe, recipe)
     _check_same_recipe(recipe, stored, ledger, named.context.updating)
+    _check_corrections_can_follow(recipe, stored, ledger)
     if not named.context.updating:
         check_same_table(named, stored, ledger, _ADVICE_ON_CAPTIONS)
     has_new_captions = bool(caption_changes(recipe, stored.recipe)) or _has_another_table(named, stored)

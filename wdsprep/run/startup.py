@@ -120,6 +120,7 @@ def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -
         filters=filters,
         keeps_the_cut=RECORD in plan.kept,
         keeps_measures=MEASURES in plan.kept,
+        keeps_encoded_captions=any(column.encoder and column.caption is not None for column in plan.kept),
         # Beside a model on the CPU, the time that the fast resize saves is nothing.
         exact_resize=hardware.kind.is_slow and any(encoder.has_weights for encoder in encoders),
     )
@@ -173,7 +174,8 @@ def start_first_rank(
     if recipe.join:
         site.console.note(f"Indexing {draft.named.tables[0].name} for the join")
         tables, folder, named = draft.named.tables, site.ledger.folder, recipe.named_fields
-        build_index(recipe.join, tables, draft.plan.join, site.context_for(recipe), folder, named)
+        context = dataclasses.replace(site.context_for(recipe), spec=recipe.source)  # no reference is deferred here
+        build_index(recipe.join, tables, draft.plan.join, context, folder, named)
     placement = placement or place_alone(recipe, site.options)
     return start_rank(
         draft.plan, site, placement, draft.stored is None, {**stored_pins(site.answers, draft.plan), **draft.named.pins}

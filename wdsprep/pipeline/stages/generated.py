@@ -99,11 +99,11 @@ def _filler(sample: Sample, texts: Mapping[str, str], work: Work) -> str:
 
 
 def _chosen(sample: Sample, texts: Mapping[str, str], work: Work) -> Sequence[str]:
-    if work.recipe.join and work.recipe.join.caption:
-        return list(sample.captions)
     if work.recipe.chooses_generated_captions:
         own = dict.fromkeys(("caption", "txt"), own_caption(sample))
         return captions_in(Scope(sample.replace(fields=own | dict(sample.fields)), work.recipe.source))[0]
+    if work.recipe.join and work.recipe.join.caption:
+        return list(sample.captions)
     stored = sample.earlier.fields if sample.earlier else {}
     rewritten = {stored[name]: texts[name] for name in work.captioners if stored.get(name)}
     return [rewritten.get(caption, caption) for caption in sample.captions]

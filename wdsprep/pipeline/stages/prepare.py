@@ -45,6 +45,8 @@ def record_of(item: Selected, unit: Unit, work: Work) -> bytes:
         if sample.caption().strip() != sample.earlier.fields.get(CAPTION.name, "").strip():
             record.pop("source_captions", None)  # they are those of a caption that has been replaced
             record.pop(REPLACED, None)
+            if work.recipe.source.caption:  # another field has taken the place of the corrected one
+                record.pop(CORRECTS, None)
     else:
         origin = {"source": unit.source, "source_key": storable(sample.key), "url": url, "sha256": item.naming.sha256}
         record = origin | geometry | {"meta": meta} | ({"repeat": item.naming.repeat} if item.naming.repeat else {})

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from wdsprep.dataset.columns import CAPTION, MEASURES, RECORD, Column, Role, with_role
-from wdsprep.dataset.corrections import CORRECTED, CORRECTS, digest_of
+from wdsprep.dataset.corrections import CORRECTED, CORRECTS, still_stands
 from wdsprep.dataset.identity import VIEW_HASHES
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.meaning import is_same, model_meaning
@@ -84,7 +84,7 @@ class _Supply:
         place = lookup.find(item.naming.key) if CORRECTED in lookup.manifest.notes and not sample.earlier else None
         stored = place and lookup.read(place, self._telling)
         record = json.loads(stored[RECORD.name]) if stored else {}
-        if not stored or record.get(CORRECTS) != digest_of(item.source_captions, sample.captions):
+        if not (stored and still_stands(record, item.source_captions or sample.captions)):
             return item
         captions = [member.decode() for name, member in stored.items() if name != RECORD.name]
         return dataclasses.replace(

@@ -155,6 +155,10 @@ def pair(
     pictures at the positions `named`, so they are samples whatever else they may be.
     """
     spec, main = context.spec, picture_pattern(context.spec.image)
+    if spec.ignore and context.view_files:  # a view may have been added for the very files that were left out
+        of_views = {pattern.text for pattern in map(picture_pattern, context.view_files) if pattern}
+        others = (x for x in spec.ignore if not ((pattern := picture_pattern(x)) and pattern.text in of_views))
+        spec = spec.model_copy(update={"ignore": tuple(others)})
     files = [(at, name) for at, name in enumerate(names) if not (spec.ignore and spec.ignores(name))]
     stems = main.find(files) if main else {}
     if only_if_it_fits and not stems:
