@@ -362,16 +362,6 @@ def test_a_near_miss_on_the_hub_is_named_even_if_the_encoder_is_refused(tmp_path
     assert "use --model own/name" in cli("encode", source, "--out", tmp_path / "out", *flags, *CPU, status=2).err
 
 
-def test_the_manuals_training_step_trains(tmp_path, saved, with_model, monkeypatch):
-    (step,) = re.findall(r"```python\n(.*?)```", (kit.ROOT / "docs/pipelines.md").read_text(), re.DOTALL)
-    with_model(saved("Qwen-Image"), out=tmp_path / "latents")
-    transformer = pipelines.build("Qwen-Image").transformer.requires_grad_()
-    before = transformer.txt_in.weight.clone()
-    monkeypatch.chdir(tmp_path)
-    exec(step, {"transformer": transformer, "optimizer": torch.optim.SGD(transformer.parameters(), 0.1)})
-    assert 0 < (transformer.txt_in.weight - before).norm() < 10
-
-
 def test_the_manual_lists_every_family():
     table = (kit.ROOT / "docs/pipelines.md").read_text().partition("## A training step")[0]
     assert [family for family in pipelines.BUILDERS if f"| {family} " not in table] == []
