@@ -31,8 +31,7 @@ def drop_rows(dataset):
 
 
 def drop_pictures(dataset):
-    if "png" in Current.open(str(dataset)).manifest.columns:
-        wdsprep.drop(dataset, column="png", quiet=True)
+    wdsprep.drop(dataset, column="png", quiet=True)
 
 
 CHANGES = {

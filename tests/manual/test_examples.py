@@ -148,7 +148,7 @@ class Reader:
         for command in block:
             in_use.update(inputs_of(command))
             output = output_of(command)
-            if output and output not in in_use:
+            if output and output not in in_use and "--update" not in words_of(command):
                 shutil.rmtree(output, ignore_errors=True)
                 in_use.add(output)
             self.type(command)

@@ -15,6 +15,7 @@ import torch
 
 import wdsprep
 from wdsprep import UsageError
+from wdsprep.pipeline.stock import Stock
 from wdsprep.run.device.model import Model, count_samples
 
 QUICK = {"device": "cpu", "precision": "fp32", "threads": 1, "workers": 1, "quiet": True}
@@ -376,6 +377,11 @@ def test_a_dataset_made_from_another_follows_it_by_sample(tmp_path, photos, enco
     encoded.clear()
     assert update(new) == (0, 1, 0) and encoded["t"] <= 4
     assert differing(before, by_name(new)).keys() == {"00005"}
+
+
+def test_a_stock_reaches_the_other_ranks_as_it_is():
+    stock = Stock(location="a", digest="b", runtime=None, encoders={"t"}, units={2, 1})
+    assert Stock.model_validate(json.loads(json.dumps(stock.model_dump()))) == stock
 
 
 @slow

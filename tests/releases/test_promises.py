@@ -81,6 +81,22 @@ def test_running_a_finished_job_again_changes_nothing(root):
     }
 
 
+@pytest.mark.slow
+def test_the_old_version_is_read_while_an_update_is_unfinished(root, monkeypatch):
+    """Its shards have no index, and their successors' indexes take that name."""
+
+    def read():
+        return [(sample["key"], sample["txt"]) for sample in wdsprep.Dataset(root / "finished")]
+
+    old, template = read(), {"source.caption_template": "new {caption}"}
+    with monkeypatch.context() as stopped:
+        stopped.setattr("wdsprep.plan.completion.finalize", lambda *arguments: False)
+        assert not go_on(root, "finished", update=True, set=template).complete
+    assert read() == old
+    assert go_on(root, "finished", update=True, set=template).complete
+    assert [caption for _, caption in read()] == [f"new {caption}".strip() for _, caption in old]
+
+
 def test_a_run_whose_source_reads_otherwise_today_is_refused_and_an_update_mends_it(root):
     """No size and no time shows the difference, as when a release has corrected how it reads."""
     tar = root / "a.tar"

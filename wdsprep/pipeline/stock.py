@@ -6,9 +6,9 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_serializer
 
 from wdsprep.dataset.files import DamagedFile
 from wdsprep.dataset.manifest import Manifest, Runtime
@@ -32,6 +32,11 @@ class Stock(BaseModel, frozen=True):
     encoders: frozenset[str] | None = None  # only their columns may be reused; with None, all may
     units: frozenset[int] | None = None  # only their shards
     parent: str = ""  # its name, if the job's samples come from its shards. Otherwise the two have the same sources.
+
+    @field_serializer("encoders", "units")
+    def _as_list(self, names: frozenset[Any] | None) -> list[Any] | None:
+        """It travels to the other ranks as JSON."""
+        return None if names is None else sorted(names)
 
     def __hash__(self) -> int:
         return hash((self.location, self.digest))
