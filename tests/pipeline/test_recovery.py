@@ -55,8 +55,8 @@ def test_the_check_at_the_start_survives_a_deadly_sample(tmp_path, encode, on_de
 def test_a_sample_that_kills_the_preparation_of_its_batch_is_found(tmp_path, encode, monkeypatch):
     from wdsprep.pipeline.stages import prepare
 
-    record = prepare._record
-    monkeypatch.setattr(prepare, "_record", lambda x, *more: die(x) if x.sample.key == "00005" else record(x, *more))
+    record = prepare.record_of
+    monkeypatch.setattr(prepare, "record_of", lambda x, *more: die(x) if x.sample.key == "00005" else record(x, *more))
     out = encode(kit.write_tars(tmp_path / "in", 1, 8), NO_VAE)
     assert kit.captions(out) == kit.numbered([0, 1, 2, 3, 4, 6, 7])
 

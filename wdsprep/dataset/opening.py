@@ -71,7 +71,8 @@ def read_document(files: Files, even_if_changing: bool = False) -> dict[str, Any
 
 def read_for_training(files: Files) -> dict[str, Any]:
     """Training goes on during a change, on the old version. It does not during a repair, since that version is bad."""
-    return read_document(files, even_if_changing=not files.exists(layout.CONDEMNED))
+    document = read_document(files, even_if_changing=True)
+    return read_document(files) if files.exists(layout.CONDEMNED) else document
 
 
 def read_manifest(files: Files, even_if_changing: bool = False) -> Manifest:
