@@ -63,7 +63,9 @@ def test_a_job_is_fenced_although_its_lock_keeps_nobody_out(tmp_path, monkeypatc
 
     monkeypatch.setattr(folder, "publish", overtaken_first)
     with pytest.raises(Overtaken):
-        Ledger(folder).commit(Receipt.model_construct(unit=0), {"shard-000000.tar": folder.temporary(b"late")})
+        Ledger(folder).commit(
+            Receipt.model_construct(unit=0, shards=[]), {"shard-000000.tar": folder.temporary(b"late")}
+        )
     assert not folder.exists("shard-000000.tar")
     assert Ledger(folder).finished() == set()
 

@@ -54,8 +54,8 @@ KINDS = {
     "remote split": Kind("views_split", ("repa", "features"), is_remote=True),
     "0.1.0": Kind("finished", (), release="0.1.0"),
     "0.2.0": Kind("finished", (), release="0.2.0"),
-    "0.2.0 views": Kind("views", ("pt",), release="0.2.0"),
-    "0.2.0 split": Kind("remixed", ("pt",), release="0.2.0"),
+    "0.2.0 views": Kind("views", ("npz", "pt"), release="0.2.0"),
+    "0.2.0 split": Kind("remixed", ("npz", "pt"), release="0.2.0"),
 }
 
 

@@ -131,14 +131,6 @@ class Recipe(_WithSections):
         return self
 
     @model_validator(mode="after")
-    def _encoders_have_their_views(self) -> "Recipe":
-        pictures = [MAIN, *(name for name, view in self.views.items() if view.store != "weights")]
-        for entry in self.encoder_entries():
-            if entry.view not in pictures:
-                raise ValueError(f"{entry.path}.view names {entry.view}, and the pictures are {', '.join(pictures)}")
-        return self
-
-    @model_validator(mode="after")
     def _scores_can_be_named(self) -> "Recipe":
         for entry in self.encoder_entries():
             if entry.path.startswith("scorers.") and is_taken(entry.name):
@@ -163,6 +155,14 @@ class Recipe(_WithSections):
                 raise ValueError(f"views.{name}: {error}") from None
             if view.store != "pixels" and not self.vae:
                 raise ValueError(f"views.{name} stores {view.store}, which needs a VAE; or set its `store` to pixels")
+        return self
+
+    @model_validator(mode="after")
+    def _encoders_have_their_views(self) -> "Recipe":
+        pictures = [name for name, view in self.all_views().items() if view.store != "weights"]
+        for entry in self.encoder_entries():
+            if entry.view not in pictures:
+                raise ValueError(f"{entry.path}.view names {entry.view}, and the pictures are {', '.join(pictures)}")
         return self
 
     @model_validator(mode="after")
