@@ -125,3 +125,12 @@ def test_a_new_template_and_a_repair_need_no_server(tmp_path, cli, encode, mock)
     cli("verify", out, "--repair", status=1)
     cli("encode", "--out", out, "--update")
     assert (read(out, "long.txt"), mock.requests) == (described(range(6)), [])
+
+
+def test_a_sample_whose_picture_is_gone_is_counted(tmp_path, cli, encode, mock):
+    out = encode(photos := kit.write_files(tmp_path / "in", {f"{n}.jpg": kit.jpeg(n) for n in range(3)}))
+    (photos / "1.jpg").unlink()
+    mock.rule = lambda request: completion("A photo.")
+    said = cli("add", out, "--captioner", "long=a-model", "--set", f"captioners.long.url={mock.url}").out
+    assert read(out, "long.txt") == ["A photo.", "", "A photo."]
+    assert "1 samples have no text from long" in said

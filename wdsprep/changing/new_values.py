@@ -77,6 +77,8 @@ class ShardValues(NewValues):
         places = list(filter(None, self._places))
         scratch.keep_open(len({number for number, _ in places}))
         self.notes = sum(map(Counter, map(scratch.notes, places)), Counter[str]())
+        for column in with_role(self._added, Role.GENERATED):  # an empty text is not counted as a missing value
+            self.notes[f"{column.encoder}_unasked"] = len(self._places) - len(places)
         self.runtime = scratch.runtime(places[0]) if places else None
         for row, new in self._computed() if self._replaceable else ():
             self.replaced.update(replacements := self._replacements(row, new))

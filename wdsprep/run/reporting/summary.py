@@ -41,6 +41,7 @@ def _note(name: str, count: int) -> str:
     generic["missing"] = f"lack the caption {encoder}, which is then empty"
     faults = {"empty": "was empty", "unfinished": "reached max_tokens", "looping": "looped", "refused": "was refused"}
     generic |= {fault: f"have no caption from {encoder}, since its answer {how}" for fault, how in faults.items()}
+    generic["unasked"] = f"have no text from {encoder} and keep their caption, since their picture was gone or unfit"
     generic["filled"] = f"had no caption, and have the text of {encoder} as theirs"
     generic["unmasked"] = f"have no file for the mask {encoder}, so their weights are 1"
     generic["unaligned"] = f"have another aspect ratio in the view {encoder}, which is then cut on its own"
