@@ -222,9 +222,10 @@ def test_the_captions_page_shows_what_is_printed(reader):
 @pytest.mark.slow
 def test_the_page_on_new_columns_stores_those_that_it_names(reader):
     reader.follow("columns.md")
-    assert {"latent", "t5_hidden", "dino_patches", "hi_latent"} <= kit.manifest("with-features")["columns"].keys()
-    assert {"latent", "dino_patches"} <= kit.manifest("with-dino")["columns"].keys()
-    assert kit.manifest("with-features")["samples"] == kit.manifest("with-dino")["samples"] == props.COUNT
+    assert {"latent", "t5_hidden", "dino_patches", "hi_latent"} <= kit.manifest("with-text")["columns"].keys()
+    assert {"dino_patches", "hi_latent", "measures.json"} <= kit.manifest("plain")["columns"].keys()
+    assert "t5_hidden" not in kit.manifest("plain")["columns"]
+    assert kit.manifest("with-text")["samples"] == kit.manifest("plain")["samples"] == props.COUNT
 
 
 @pytest.mark.slow
