@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -94,8 +93,9 @@ def _put_empty_caption_aside(current: Current, change: Change) -> Checksummed | 
     if not arrays:
         return None
     data = empty_caption.to_bytes(arrays)
-    current.folder.write(layout.aside(layout.EMPTY_CAPTION, hashlib.sha256(data).hexdigest()), data)
-    return empty_caption.entry_for(data)
+    entry = empty_caption.entry_for(data)
+    current.folder.write(layout.aside(entry.name, entry.sha256), data)
+    return entry
 
 
 def _manifest(current: Current, change: Change, plan: Plan, receipts: Sequence[Receipt]) -> Manifest:
@@ -142,9 +142,9 @@ def decide(current: Current, workspace: Workspace, change: Change, shards: Colle
             return False
         plan = _next_plan(current, workspace, change, revised)
         current.folder.write(plan.revision, _revision(current, change, plan, revised).model_dump_json().encode())
-        if not save_plan(current.folder, plan) and not _next_plan_names(
-            current, plan.revision
-        ):  # the answer may be lost
+        # A store may have saved the plan although its answer got lost.
+        is_saved = save_plan(current.folder, plan) or _next_plan_names(current, plan.revision)
+        if not is_saved:
             current.folder.remove(plan.revision)
             raise Overtaken
     return True

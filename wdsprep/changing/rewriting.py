@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from wdsprep.dataset import layout
 from wdsprep.dataset.codecs.members import decode_sample, with_ranges
-from wdsprep.dataset.columns import RECORD, Column, Role, main_latent, sized_columns, with_role
+from wdsprep.dataset.columns import RECORD, Column, Role, main_latent, sized_views, with_role
 from wdsprep.dataset.counting import as_group_tar, with_groups
 from wdsprep.dataset.index import TarIndex
 from wdsprep.dataset.manifest import Gap, Runtime, Shard, columns_by_tar
@@ -17,7 +17,7 @@ from wdsprep.dataset.shard import ShardWriter, bucket_name
 from wdsprep.dataset.shard_reader import ShardReader
 from wdsprep.jobs.receipts import Sums
 from wdsprep.plan.plan import Plan
-from wdsprep.records import MAIN, Size
+from wdsprep.records import Size
 from wdsprep.storage import Folder
 
 Values = dict[str, bytes]  # one sample's members, by the names of their columns
@@ -122,7 +122,7 @@ class ShardRevision:
     def _gaps(self) -> list[Gap]:
         record, rows = self._old.record, sorted(self._leaving)
         repeats = [1] * len(rows) if self._old.repeats is None else self._old.repeats[rows].tolist()
-        views = [MAIN, *(str(column.view) for column in sized_columns(self._old.columns.values()))]
+        views = sized_views(self._old.columns.values())
         all_sizes = [dict(zip(views, map(bucket_name, own), strict=True)) for own in self._old.sizes[rows].tolist()]
         return [
             Gap(shard=record.name, first_sha256=record.first_sha256 or record.sha256, row=row, sizes=sizes, repeats=n)

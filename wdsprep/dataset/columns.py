@@ -159,6 +159,11 @@ def with_role(columns: Iterable[Column], *roles: Role) -> list[Column]:
     return [column for column in columns if column.role in roles]
 
 
+def sized_views(columns: Iterable[Column]) -> list[str]:
+    """The main view, and then that of each of the `sized_columns`."""
+    return [MAIN, *(str(column.view) for column in sized_columns(columns))]
+
+
 def sized_columns(columns: Iterable[Column]) -> list[Column]:
     """For each view but the main one whose size may vary, or that may be absent, a column that shows that size."""
     by_view: dict[str | None, Column] = {}

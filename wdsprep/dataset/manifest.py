@@ -8,10 +8,9 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, PlainValidator, field_validator
 
 from wdsprep.dataset import layout
-from wdsprep.dataset.columns import RECORD, Column, Role, main_latent, sized_columns, with_role
+from wdsprep.dataset.columns import RECORD, Column, Role, main_latent, sized_views, with_role
 from wdsprep.dataset.migrations.stored import manifest_as_today
 from wdsprep.errors import UsageError, describe
-from wdsprep.records import MAIN
 from wdsprep.storage.addresses import fingerprint
 
 WAY_TO_A_SERVER = ("url", "key_env", "requests", "timeout")  # the fields of a captioner that are never stored
@@ -218,7 +217,7 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
     @property
     def sized_views(self) -> list[str]:
         """Those whose sizes the indexes have, in the order of the sizes in a shard's `view_buckets`."""
-        return [MAIN, *(str(column.view) for column in sized_columns(self.columns.values()))]
+        return sized_views(self.columns.values())
 
     @property
     def absent_views(self) -> Counter[str]:
