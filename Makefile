@@ -5,8 +5,8 @@ BIN := .venv/bin
 SAMPLE := sample/photos.tar
 READERS := megatron-energon==7.4.1 mosaicml-streaming==0.13.0 litdata==0.2.78 webdataset==1.0.2
 EARLIER := transformers==4.57.6 diffusers==0.36.0
-TRAINERS := $(EARLIER) av easydict einops imagesize toml==0.10.2 voluptuous
-TEST_EXTRAS := sample,urls,formats,s3,gs,dedup,hdf5,wandb,lora,dev
+TRAINERS := $(EARLIER) easydict einops imagesize toml==0.10.2 voluptuous
+TEST_EXTRAS := sample,urls,formats,video,s3,gs,dedup,hdf5,wandb,lora,dev
 
 # Single quotes keep `$(...)`, `;` and spaces in a path from the shell. wdsprep expands ranges and globs itself.
 quote = '$(subst ','\'',$(1))'
@@ -65,7 +65,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.run: setup.cfg | $(BIN)/python
-	$(BIN)/pip install -e '.[sample,urls,formats,hdf5]'
+	$(BIN)/pip install -e '.[sample,urls,formats,video,hdf5]'
 	touch $@
 
 .venv/.bench: .venv/.dev

@@ -1,7 +1,7 @@
 """The records that cross wdsprep's layers. docs/architecture.md has the glossary.
 
-Pixels are uint8 until they reach the device, with the axes batch, height, width and channel. Sizes are
-(width, height).
+Pixels are uint8 until they reach the device, with the axes batch, height, width and channel. In a video dataset,
+time comes after the batch, and a still has one frame. Sizes are (width, height).
 """
 
 import enum
@@ -16,6 +16,7 @@ from wdsprep.errors import Blame, Rejected
 from wdsprep.text import counted
 
 Size = tuple[int, int]
+Shape = tuple[int, ...]  # a size and then, if there are several, the number of frames
 Span = tuple[int, int | None]  # a start and a stop in a file. `(-N, None)` is its last N bytes, or more.
 MAIN = "image"  # the name of a sample's main image, and of the view that the recipe's `image` section makes of it
 
@@ -23,6 +24,36 @@ MAIN = "image"  # the name of a sample's main image, and of the view that the re
 def picture_name(file: str) -> str:
     """The name, among a sample's images, of what a view's `file` finds. No suffix of a file has a slash."""
     return f"/{file}"
+
+
+def shape_of(size: Sequence[int], frames: int = 1) -> Shape:
+    return tuple(size) if frames == 1 else (*size, frames)
+
+
+def frames_in(shape: Sequence[int]) -> int:
+    return shape[2] if len(shape) > 2 else 1
+
+
+CLIP = "clip"  # the field of a stored sample's record that holds its `Clip`
+
+
+@dataclass(frozen=True, slots=True)
+class Clip:
+    """A stretch of a video. Its frame N is the source's frame that is nearest to `start + N / fps`."""
+
+    start: float  # in seconds after the video's first frame
+    frames: int
+    fps: float
+    source_fps: float
+
+    @property
+    def seconds(self) -> float:
+        return self.frames / self.fps
+
+
+def shape_in(record: Mapping[str, Any]) -> Shape:
+    """Of a stored sample's main view."""
+    return shape_of(record["size"], record[CLIP]["frames"] if CLIP in record else 1)
 
 
 class Spec(BaseModel):
@@ -167,6 +198,7 @@ class Sample:
     # Opens the picture at a path that a joined table gives. None if there is no such file.
     find: Callable[[str], Callable[[], bytes] | None] | None = None
     original_size: Size | None = None  # if its image was resized when it was downloaded
+    stretch: tuple[float, float | None] = 0.0, None  # of its video, in seconds: where its clips may lie
 
     def replace(self, **changes: Any) -> "Sample":
         """Each sample passes through this several times, and `dataclasses.replace` takes ten times as long."""
@@ -235,10 +267,10 @@ class Part:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Samples of one unit and one size, on their way from a worker to the device."""
+    """Samples of one unit and one shape, on their way from a worker to the device."""
 
     unit: int
-    size: Size = (0, 0)  # of the main view
+    size: Shape = (0, 0)  # of the main view
     keys: list[str] = field(default_factory=list)  # may be empty: then it only carries skips
     members: dict[str, list[bytes]] = field(default_factory=dict)  # those that the worker could finish itself
     tensors: dict[str, Any] = field(default_factory=dict)  # the device's inputs, each with the batch axis first

@@ -17,6 +17,7 @@ def add(
     assignments: flags.Assignments = None,
     model: flags.Model = None,
     size: flags.Size = None,
+    frames: flags.Frames = None,
     vae: flags.Vae = None,
     text: flags.Text = None,
     vision: flags.Vision = None,
@@ -45,7 +46,7 @@ def add(
     from wdsprep.jobs.outcome import of_all_sides
     from wdsprep.run.options import Options
 
-    short = flags.model_fields(model, size, vae, text=text, vision=vision, scorers=scorer, captioners=captioner)
+    short = flags.model_fields(model, size, frames, vae, text=text, vision=vision, scorers=scorer, captioners=captioner)
     short |= {"source.caption": caption_col, "join.table": join, "join.on": join_on, "join.caption": join_caption}
     options = Options(
         device=device,

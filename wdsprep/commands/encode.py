@@ -19,6 +19,7 @@ def encode(
     assignments: flags.Assignments = None,
     model: flags.Model = None,
     size: flags.Size = None,
+    frames: flags.Frames = None,
     vae: flags.Vae = None,
     text: flags.Text = None,
     vision: flags.Vision = None,
@@ -55,7 +56,7 @@ def encode(
     from wdsprep.run.options import Options
 
     short: dict[str, Any] = {
-        **flags.model_fields(model, size, vae, text=text, vision=vision, scorers=scorer, captioners=captioner),
+        **flags.model_fields(model, size, frames, vae, text=text, vision=vision, scorers=scorer, captioners=captioner),
         "source.kind": kind,
         "source.url": url_col,
         "source.caption": caption_col,

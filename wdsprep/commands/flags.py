@@ -27,6 +27,7 @@ Update = Annotated[bool, Option("--update", help="Encode only what has changed. 
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
 Model = Annotated[str | None, Option(metavar="PIPELINE", help="Store what this pipeline or checkpoint trains on.")]
 Size = Annotated[str | None, Option(metavar="N|WxH", help="The output size in pixels, or several: 512,1024.")]
+Frames = Annotated[str | None, Option(metavar="N,N", help="The lengths of clips, such as 17,49,81.")]
 Vae = Annotated[str | None, Option(metavar="MODEL|none", help="A Hub name, a folder or a file.")]
 Text = Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A text encoder. Repeatable.")]
 Vision = Annotated[list[str] | None, Option(metavar="NAME=MODEL", help="A vision encoder. Repeatable.")]
@@ -69,9 +70,11 @@ def _named_models(section: str, entries: list[str] | None) -> dict[str, str]:
     return paths
 
 
-def model_fields(model: str | None, size: str | None, vae: str | None, **sections: list[str] | None) -> dict[str, Any]:
+def model_fields(
+    model: str | None, size: str | None, frames: str | None, vae: str | None, **sections: list[str] | None
+) -> dict[str, Any]:
     """The recipe's fields that the model flags of `encode` and `add` stand for. `sections` have NAME=MODEL entries."""
-    fields = {"model": model, "image.size": size, "vae" if vae == "none" else "vae.model": vae}
+    fields = {"model": model, "image.size": size, "video.frames": frames, "vae" if vae == "none" else "vae.model": vae}
     for section, entries in sections.items():
         fields |= _named_models(section, entries)
     return fields

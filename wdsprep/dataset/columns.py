@@ -40,6 +40,12 @@ USUAL_AXES = {
     Role.POOLED: ("feature",),
     Role.PATCHES: ("token", "feature"),
 }
+TIME = "time"
+CLIP_AXES = ("channel", TIME, "height", "width")  # of latents and weights in a video dataset
+# The settings of a column with these axes. N frames make 1 + (N - 1) // TIME_STRIDE cells. The first cells of a longer
+# clip's are what a clip of 1 + k * CUT_STEP frames would give, for every k from CUT_FROM on. With no CUT_STEP, none are.
+TIME_STRIDE, CUT_STEP, CUT_FROM = "time_stride", "cut_step", "cut_from"
+FRAME = "frame"  # the setting of a column that is made from one frame of a clip
 _STATED_IF_SET = ("encoder", "view", "caption", "mirrors", "range_of")
 ABSENT = ".absent"
 FAULT, INPUTS = "fault", "inputs"  # the subjects of a captioner's notes
@@ -75,6 +81,8 @@ class Column:
     @classmethod
     def array(cls, name: str, role: Role, dtype: str, shape: tuple[int | None, ...], **more: Any) -> "Column":
         axes = USUAL_AXES.get(role) or tuple(f"axis{number}" for number in range(len(shape)))
+        if role in (Role.LATENT, Role.WEIGHTS) and len(shape) == len(CLIP_AXES):
+            axes = CLIP_AXES
         return cls(f"{name}.npy", role, dtype, shape, axes, **more)
 
     @classmethod

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from wdsprep.dataset.columns import WHOLE_PICTURE, Column, Role
+from wdsprep.dataset.columns import FRAME, WHOLE_PICTURE, Column, Role
 from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.encoders.forms import LIBRARY, Form
-from wdsprep.media.images.spec import ImageSpec, View
+from wdsprep.media.images.spec import Frame, ImageSpec, View
 from wdsprep.records import MAIN, Size, Spec
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ class Rows:
     is_unconditional: bool = False  # the captions are empty, and stand for the input that guidance steers away from
     is_first_caption: bool = True  # if not, these samples have been prepared with another caption already
     pictures: Mapping[str, Sequence[np.ndarray]] = field(default_factory=dict)  # of each view that the encoder sees
+    frames: int = 1  # in each of the `images`, which are [T, H, W, 3] if the encoder's view `has_time`
 
 
 @dataclass(slots=True)
@@ -99,6 +100,11 @@ class EncoderSpec(Spec):
     def sees_whole_pictures(self) -> bool:
         """As its `Encoder` says. Then no stored crop can stand in for a view's file."""
         return False
+
+    @property
+    def frame(self) -> Frame | None:
+        """Which frame of a clip it sees, as if that were a picture. None if it takes the whole clip."""
+        return "middle"
 
     @property
     def reads_captions(self) -> bool:
@@ -179,6 +185,8 @@ class Encoder(ABC):
             source = {"view": self.view.name, "optional": self.view.is_optional}
         if self.sees_whole_pictures:
             more["settings"] = {**more.get("settings", {}), WHOLE_PICTURE: True}
+        if self.view and self.view.frame:
+            more["settings"] = {**more.get("settings", {}), FRAME: self.view.frame}
         return Column.array(name, role, dtype, shape, encoder=self.name, **source | more)
 
     def with_mirrors(self, columns: Sequence[Column]) -> list[Column]:
@@ -234,7 +242,7 @@ class Encoder(ABC):
 def flips(view: View, pixels: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
     """The pixels and, if the view asks for it, their mirror image; each with the suffix of its columns' names."""
     if view.spec.flip:
-        return [("", pixels), ("_flip", pixels.flip(View.AXES.index("width")))]
+        return [("", pixels), ("_flip", pixels.flip(-2))]
     return [("", pixels)]
 
 

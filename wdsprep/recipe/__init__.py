@@ -1,5 +1,6 @@
 """A recipe holds everything that decides what the output means."""
 
+import dataclasses
 import hashlib
 import importlib
 import json
@@ -21,6 +22,7 @@ from wdsprep.encoders.vae import VaeSpec
 from wdsprep.limits import Limits
 from wdsprep.media.images.spec import ImageSpec, View
 from wdsprep.media.images.views import ViewSpec
+from wdsprep.media.video.spec import VideoSpec, parse_video
 from wdsprep.records import MAIN, Spec
 from wdsprep.sources.references import fields_in
 from wdsprep.sources.selection.filters import FilterSpec
@@ -76,6 +78,7 @@ class _Start(Spec):
     join: JoinSpec | None = None
     filter: FilterSpec = FilterSpec()
     image: ImageSpec = ImageSpec()
+    video: Annotated[VideoSpec | None, BeforeValidator(parse_video)] = None  # None in a dataset of stills
     vae: Annotated[VaeSpec | None, BeforeValidator(_model_shorthand)] = VaeSpec()
     prompt: Annotated[PromptSpec | None, BeforeValidator(_unless_none)] = PromptSpec()
 
@@ -222,7 +225,8 @@ class Recipe(_WithSections):
     def all_views(self) -> dict[str, View]:
         """Each way in which one of a sample's images becomes pixels. The main view comes first."""
         others = {name: view.as_view(name, self.image) for name, view in self.views.items()}
-        return {MAIN: View(MAIN, MAIN, self.image)} | others
+        views = {MAIN: View(MAIN, MAIN, self.image)} | others
+        return {name: dataclasses.replace(view, video=self.video) for name, view in views.items()}
 
     def encoder_entries(self) -> list[EncoderEntry]:
         entries = []
@@ -256,7 +260,8 @@ class Recipe(_WithSections):
         encoders, count = [], self.source.caption_count
         for name, _, spec, view in entries:
             spec = spec.as_begun([column for column in begun if column.encoder == name])
-            encoder = spec.bind(name, views[view], (pins or {}).get(name), *(views[x] for x in spec.further_views))
+            own, *further = (views[x].at(spec.frame) for x in (view, *spec.further_views))
+            encoder = spec.bind(name, own, (pins or {}).get(name), *further)
             if spec.reads_captions and count > 1 and not encoder.take_all_captions(count):
                 encoder = EachCaption(encoder, count)
             encoders.append(encoder)

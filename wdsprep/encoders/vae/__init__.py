@@ -55,6 +55,10 @@ class VaeSpec(EncoderSpec):
         return self
 
     @property
+    def frame(self) -> None:
+        return None
+
+    @property
     def plugin(self) -> str | None:
         return self.use
 

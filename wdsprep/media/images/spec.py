@@ -1,16 +1,18 @@
 """The recipe's `image` section, the choice of an output size, and views."""
 
+import dataclasses
 import functools
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from wdsprep.errors import Rejected
 from wdsprep.media.images import references
+from wdsprep.media.video.spec import VideoSpec
 from wdsprep.records import MAIN, Size, Spec
 
 
@@ -32,6 +34,7 @@ WHITE = 255, 255, 255
 CropName = Literal["center", "resize-center", "random", "stretch", "wide", "adm", "none", "qwen", "kontext", "flux2"]
 WITHOUT_BUCKETS = ("none", "wide", *references.RULES)  # these crops choose their own sizes
 ENLARGING_RULES = "qwen", "kontext"
+Frame = Literal["first", "middle"]
 Resample = Literal["bicubic", "bilinear", "lanczos", "box"]
 
 
@@ -143,8 +146,6 @@ def pixels_tensor(view: str) -> str:
 class View:
     """How one of a sample's images becomes pixels."""
 
-    AXES: ClassVar = "batch", "height", "width", "channel"  # of a batch's pixels
-
     name: str
     image: str  # which of the sample's images
     spec: ImageSpec
@@ -153,6 +154,25 @@ class View:
     max_stretch: float = 0.0  # how far an aligned file's aspect ratio may be from the main image's
     if_unaligned: ImageSpec | None = None  # how a file that differs more is cut. Without it, the sample is skipped.
     needs_file: bool = True  # a sample that lacks its file is skipped
+    video: VideoSpec | None = None  # in a video dataset
+    frame: Frame | None = None  # it shows only this one of a clip's frames
+
+    @property
+    def has_time(self) -> bool:
+        """Whether a batch's pixels are [B, T, H, W, 3], and not [B, H, W, 3]."""
+        return bool(self.video) and not self.frame
+
+    def at(self, frame: Frame | None) -> "View":
+        """For an encoder that sees only that frame of a clip."""
+        return dataclasses.replace(self, frame=frame) if self.video else self
+
+    def place_in(self, frames: int) -> int:
+        """Of the one frame that it shows, in a clip of that length."""
+        return 0 if self.frame == "first" else frames // 2
+
+    def samples_for(self, batch_size: int, frames: int) -> int:
+        """A batch size counts clips of the longest length. This many shorter ones have as many voxels."""
+        return batch_size * max(1, self.video.longest // frames) if self.video else batch_size
 
     @property
     def is_optional(self) -> bool:
@@ -174,7 +194,7 @@ class View:
 
     @property
     def tensor(self) -> str:
-        return pixels_tensor(self.name)
+        return pixels_tensor(self.name) + (f"/{self.frame}" if self.frame else "")
 
 
 @functools.cache
