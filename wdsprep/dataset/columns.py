@@ -43,7 +43,7 @@ USUAL_AXES = {
 TIME = "time"
 CLIP_AXES = ("channel", TIME, "height", "width")  # of latents and weights in a video dataset
 # The settings of a column with these axes. N frames make 1 + (N - 1) // TIME_STRIDE cells. The first cells of a longer
-# clip's are what a clip of 1 + k * CUT_STEP frames would give, for every k from CUT_FROM on. With no CUT_STEP, none are.
+# clip's are what a clip of 1 + k * CUT_STEP frames would give, for each k from CUT_FROM on. With no CUT_STEP, none are.
 TIME_STRIDE, CUT_STEP, CUT_FROM = "time_stride", "cut_step", "cut_from"
 FRAME = "frame"  # the setting of a column that is made from one frame of a clip
 _STATED_IF_SET = ("encoder", "view", "caption", "mirrors", "range_of")
