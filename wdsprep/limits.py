@@ -8,6 +8,9 @@ from wdsprep.records import Spec
 class Limits(Spec):
     pixels: PositiveInt = 200_000_000
     member_bytes: PositiveInt = 256 * 2**20
+    video_bytes: PositiveInt = 64 * 2**30
+    frame_pixels: PositiveInt = 40_000_000
+    frames: PositiveInt = 5_000_000
     caption_chars: PositiveInt = 100_000
     json_depth: int = Field(default=64, gt=0, le=500)
     decompressed_bytes: PositiveInt = 2**40
