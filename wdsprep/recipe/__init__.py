@@ -161,6 +161,14 @@ class Recipe(_WithSections):
         return self
 
     @model_validator(mode="after")
+    def _clips_are_not_kept(self) -> "Recipe":
+        for view in self.all_views().values() if self.video else ():
+            if view.spec.keep:
+                field = "store" if view.store == "pixels" else "keep"
+                raise ValueError(f"a video dataset stores no pixels, only latents; leave {view.section}.{field} out")
+        return self
+
+    @model_validator(mode="after")
     def _encoders_have_their_views(self) -> "Recipe":
         pictures = [name for name, view in self.all_views().items() if view.store != "weights"]
         for entry in self.encoder_entries():

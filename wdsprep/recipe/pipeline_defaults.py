@@ -15,6 +15,7 @@ from wdsprep.recipe import Recipe
 from wdsprep.recipe.bucket_step import with_fitting_step
 from wdsprep.recipe.controls import with_control_defaults
 from wdsprep.recipe.loading import load_recipe
+from wdsprep.recipe.video_defaults import with_video
 from wdsprep.records import Size
 
 if TYPE_CHECKING:
@@ -136,19 +137,14 @@ def _check_sizes(index: PipelineIndex, view: View, multiple: int) -> None:
             )
 
 
-def with_pipeline_defaults(recipe: Recipe) -> Recipe:
-    """Whatever the user has set stays as it is."""
-    if not recipe.model:
-        return with_fitting_step(recipe)
-    index = PipelineIndex.find(recipe.model)
-    _check_size_is_known(recipe, recipe.model)
+def _with_sizes_and_vae(recipe: Recipe, model: str, index: PipelineIndex) -> Recipe:
     stride = vae_family(index.folder("vae")).stride  # of its own VAE, which its denoiser was trained with
     multiple = stride * index.patch()
     fields = recipe.model_dump(exclude_unset=True)
     fields["image"] = _image(index, recipe, stride, multiple)
     _set_steps_of_views(fields, recipe, multiple)
     if recipe.vae:
-        fields["vae"] = _vae(index, recipe.model, recipe.vae)
+        fields["vae"] = _vae(index, model, recipe.vae)
     filled = load_recipe(fields)
     if aspect := _widest_aspect(index, filled, multiple):
         fields["image"]["buckets"].setdefault("max_aspect", aspect)
@@ -157,3 +153,13 @@ def with_pipeline_defaults(recipe: Recipe) -> Recipe:
         if view.store == "latent":
             _check_sizes(index, view, multiple)
     return with_control_defaults(filled, index.family)
+
+
+def with_pipeline_defaults(recipe: Recipe) -> Recipe:
+    """Whatever the user has set stays as it is."""
+    if not recipe.model:
+        return with_fitting_step(with_video(recipe) if recipe.video else recipe)
+    index = PipelineIndex.find(recipe.model)
+    _check_size_is_known(recipe, recipe.model)
+    filled = _with_sizes_and_vae(recipe, recipe.model, index)
+    return with_video(filled, index) if filled.video else filled

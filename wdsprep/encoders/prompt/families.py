@@ -6,7 +6,7 @@ Templates, layers, lengths and cleaning are not listed here. They stay in the pi
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 
 class Padding(enum.Enum):
@@ -36,6 +36,18 @@ class Editing:
 
 
 @dataclass(frozen=True)
+class Clips:
+    """What a video pipeline trains on."""
+
+    fps: float | Literal["native"]  # a model that is told each clip's rate keeps the file's own
+    frames: tuple[int, ...]  # several lengths up to its own, so that short videos are not lost
+
+
+USUAL_LENGTHS = 17, 33, 49, 65, 81
+LENGTHS_AT_24_FPS = 25, 49, 73, 97, 121
+
+
+@dataclass(frozen=True)
 class Family:
     name: str
     # The results of `encode_prompt`, in order. A 2 marks the second stream, and _ a result that is not stored.
@@ -52,6 +64,7 @@ class Family:
     parts: Mapping[str, str] = field(default_factory=dict)  # those that the published pipelines leave out
     recipe: str = ""  # the built-in recipe that gives the same through `text`
     editing: Editing | None = None  # None if it takes no picture
+    clips: Clips | None = None  # None if it makes pictures. `PipelineIndex.clips` knows the checkpoints that differ.
 
 
 SEEN, MASKED, ZEROS, NONE = Padding
@@ -105,7 +118,7 @@ FAMILIES = {
     ),
     "AuraFlowPipeline": Family("AuraFlow", "hidden _ -hidden", ZEROS, vae_config=_SCALE_ONLY),
     "HunyuanImagePipeline": Family("HunyuanImage", "hidden mask hidden2 mask2", MASKED, (2048, 2048), patch=1),
-    "WanPipeline": Family("Wan", _PLAIN, ZEROS, (832, 480)),
+    "WanPipeline": Family("Wan", _PLAIN, ZEROS, (832, 480), clips=Clips(16, USUAL_LENGTHS)),
     "Krea2Pipeline": Family("Krea 2", "hidden mask", MASKED, layers="after the tokens"),
     "ErnieImagePipeline": Family("ERNIE-Image", "hidden", MASKED, patch=1, vae_config={"batch_norm_eps": 1e-5}),
     "PRXPipeline": Family("PRX", _WITH_MASK, MASKED, (512, 512), vae_config=_SHIFT_AND_SCALE),

@@ -10,7 +10,7 @@ from typing import Any
 from wdsprep.encoders import weights_file
 from wdsprep.encoders.checkpoint import INDEX, Checkpoint, loading
 from wdsprep.encoders.model_names import split_file, split_revision
-from wdsprep.encoders.prompt.families import FAMILIES, Family
+from wdsprep.encoders.prompt.families import FAMILIES, LENGTHS_AT_24_FPS, Clips, Family
 from wdsprep.errors import UsageError
 from wdsprep.records import Size
 
@@ -116,6 +116,12 @@ class PipelineIndex:
         if config.get("_diffusers_version", "").startswith(tuple(f"0.{minor}." for minor in range(9))):
             cells = max(cells, 64)  # the first UNets were saved with 32, which the pipeline corrects
         return cells * stride, cells * stride
+
+    def clips(self) -> Clips:
+        """For a video pipeline."""
+        assert self.family.clips
+        is_wan_5b = self.kind.startswith("Wan") and self.folder("vae").json().get("patch_size") == 2
+        return Clips(24, LENGTHS_AT_24_FPS) if is_wan_5b else self.family.clips
 
     def patch(self) -> int:
         """Both sides of a latent must divide by it."""
