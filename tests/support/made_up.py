@@ -11,9 +11,11 @@ import torch
 import wdsprep
 from wdsprep.dataset import layout
 from wdsprep.dataset.codecs.arrays import to_npy
-from wdsprep.dataset.columns import CAPTION, LABEL, RECORD, Column, Role
+from wdsprep.dataset.columns import CAPTION, CUT_FROM, CUT_STEP, LABEL, RECORD, TIME, TIME_STRIDE, Column, Role
 from wdsprep.dataset.manifest import Manifest, ShardEntry
 from wdsprep.dataset.shard import ShardWriter
+from wdsprep.dataset.view_sizes import cells_of
+from wdsprep.records import CLIP, MAIN, frames_in
 
 LATENT = {"content": "sample", "input_range": "signed", "stride": 8}
 LATENT |= {"normalization": {"shift": [0.5, 0], "scale": [2, 2]}}
@@ -35,11 +37,20 @@ EVERY_KIND = [
     CAPTION,
     LABEL,
 ]
+CLIP_LATENT = LATENT | {TIME_STRIDE: 4, CUT_STEP: 4, CUT_FROM: 0}
+CLIPS = [
+    Column.array("latent", Role.LATENT, "float16", (2, None, None, None), view=MAIN, settings=CLIP_LATENT),
+    CAPTION,
+]
+CLIP_SHAPES = [(16, 8), (16, 8, 5), (16, 8, 9), (8, 16, 9)]
 CAPTIONS = ["", " ", "null", "007", "a\r\nb\0", "猫 🐈", '"; ```\n---\n<b>']
 
 
-def _array(column, random, position):
+def _array(column, random, position, pixels):
     shape = [side or int(random.integers(1, 4)) for side in column.shape]
+    if TIME in column.axes:  # another view may also be a single picture
+        cells = cells_of(column, pixels if column.view == MAIN or random.integers(2) else pixels[:2])
+        shape = [cells.get(axis, side) for axis, side in zip(column.axes, shape, strict=True)]
     if column.settings.get("padding") == "trim" and position < 6:  # `datasets` would guess its types from these
         shape[0] = 0
     if column.dtype.startswith("float"):
@@ -49,9 +60,16 @@ def _array(column, random, position):
     return random.integers(0, np.iinfo(column.dtype).max, shape, column.dtype, endpoint=True)
 
 
-def _member(column, random, position):
+def _record(position, shape):
+    record = {"size": shape[:2], "source_key": str(position), "meta": "{}"}
+    if frames_in(shape) > 1:
+        record[CLIP] = {"start": position / 2, "frames": frames_in(shape), "fps": 16.0, "source_fps": 30.0}
+    return record
+
+
+def _member(column, random, position, shape):
     if column.is_array:
-        return to_npy(_array(column, random, position))
+        return to_npy(_array(column, random, position, shape))
     if column.dtype == "image":
         return kit.saved(kit.picture(random.integers(99), (8, 6)), "PNG" if column.member.endswith("png") else "JPEG")
     if column.dtype == "text":
@@ -59,7 +77,7 @@ def _member(column, random, position):
     if column.dtype == "int":
         return b"%d" % random.integers(-1, 5)
     if column == RECORD:
-        return json.dumps({"size": [8, 6], "source_key": str(position), "meta": "{}"}).encode()
+        return json.dumps(_record(position, shape)).encode()
     return json.dumps({"sha256": random.bytes(4).hex(), "sharpness": random.random()}).encode()
 
 
@@ -67,8 +85,8 @@ def key_of(seed, unit, position):
     return hashlib.sha256(f"{seed} {unit} {position}".encode()).hexdigest()[:24]
 
 
-def write_dataset(folder, counts, columns=PLAIN, seed=0, **fields):
-    """A shard for each count. `fields` are the manifest's."""
+def write_dataset(folder, counts, columns=PLAIN, seed=0, shapes=((8, 6),), **fields):
+    """A shard for each count. The samples take the `shapes` in turn. `fields` are the manifest's."""
     random, columns, shards = np.random.default_rng(seed), [*columns, RECORD], []
     (folder / layout.INDEX).mkdir(parents=True)
     for unit, count in enumerate(counts):
@@ -76,17 +94,25 @@ def write_dataset(folder, counts, columns=PLAIN, seed=0, **fields):
         with open(folder / name, "wb") as file:
             writer = ShardWriter(name, file, columns)
             for position in range(count):
-                writer.add(key_of(seed, unit, position), (8, 6), [_member(x, random, position) for x in columns])
+                shape = shapes[position % len(shapes)]
+                writer.add(key_of(seed, unit, position), shape, [_member(x, random, position, shape) for x in columns])
             shard, index = writer.finish()
         (folder / layout.index_name(name)).write_bytes(index)
         shards.append(ShardEntry(source="made-up", **vars(shard)))
     total = sum(counts)
     empty = dict.fromkeys(("skipped", "notes", "recipe", "models"), {}) | {"latent_statistics": None}
     empty |= dict.fromkeys(("damaged", "classes", "runtimes"), [])
-    described = {"columns": {x.name: x for x in columns}, "buckets": +Counter({"8x6": total}), "shards": shards}
+    buckets = sum((Counter(shard.buckets) for shard in shards), Counter())
+    described = {"columns": {x.name: x for x in columns}, "buckets": buckets, "shards": shards}
     manifest = Manifest(samples=total, read=total, **empty | described | fields)
     (folder / layout.MANIFEST).write_text(json.dumps(manifest.as_json()))
     return folder
+
+
+def write_clips(folder, counts, columns=CLIPS, shapes=CLIP_SHAPES, **more):
+    """A video dataset, with stills among its clips."""
+    video = {"frames": sorted({frames_in(shape) for shape in shapes} - {1}), "fps": 16.0}
+    return write_dataset(folder, counts, columns, shapes=shapes, **{"recipe": {"video": video}} | more)
 
 
 def assert_same_samples(found, dataset, booleans="bool"):

@@ -1,6 +1,5 @@
 """Holds one shard against its entry in the manifest. Worker processes import this, so it imports little."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -14,11 +13,18 @@ from wdsprep.dataset.files import DamagedFile
 from wdsprep.dataset.index import repeats_in
 from wdsprep.dataset.manifest import ShardEntry
 from wdsprep.dataset.opening import open_uncached
-from wdsprep.dataset.shard import bucket_name
 from wdsprep.dataset.shard_reader import ShardReader
-from wdsprep.dataset.view_sizes import NO_SIZE, count_showings, count_view_buckets, size_of
+from wdsprep.dataset.view_sizes import (
+    NO_SIZE,
+    cells_of,
+    count_buckets,
+    count_showings,
+    count_view_buckets,
+    sides_of,
+    size_of,
+)
 from wdsprep.errors import describe
-from wdsprep.records import MAIN, Size
+from wdsprep.records import MAIN, Shape, shape_in
 
 
 @dataclass(frozen=True)
@@ -27,11 +33,11 @@ class Verdict:
     keys: list[str] = field(default_factory=list)  # empty unless the samples are sound
 
 
-def _expected_shape(column: Column, sizes: Mapping[str | None, Size]) -> list[int | None]:
+def _expected_shape(column: Column, sizes: Mapping[str | None, Shape]) -> list[int | None]:
     """The sides of a latent, and of the weights on one, follow from the size of its own view."""
     shape = dict(zip(column.axes, stored_shape(column), strict=True))
     if column.role in (Role.LATENT, Role.WEIGHTS) and column.view in sizes:
-        shape["width"], shape["height"] = (side // column.settings["stride"] for side in sizes[column.view])
+        shape |= cells_of(column, sizes[column.view])
     return list(shape.values())
 
 
@@ -40,7 +46,7 @@ def _check_absent(key: str, column: Column, member: bytes) -> None:
         raise ValueError(f"{key} lacks the view {column.view}, and yet has {column.member}")
 
 
-def _check_member(key: str, column: Column, member: bytes, sizes: Mapping[str | None, Size]) -> None:
+def _check_member(key: str, column: Column, member: bytes, sizes: Mapping[str | None, Shape]) -> None:
     if not column.is_array:
         decode_column(column.dtype, [member])
         return
@@ -61,10 +67,10 @@ class ShardCheck:
     groups: Mapping[str, Sequence[str]]
     is_finished: bool
 
-    def _sizes(self, members: Mapping[str, bytes], sized: Sequence[Column]) -> dict[str | None, Size]:
+    def _sizes(self, members: Mapping[str, bytes], sized: Sequence[Column]) -> dict[str | None, Shape]:
         """Of the main view, and then of each view whose size may vary."""
-        width, height = decode_column(RECORD.dtype, [members[RECORD.name]])[0]["size"]
-        return {MAIN: (width, height), **{column.view: size_of(column, members[column.name]) for column in sized}}
+        main = shape_in(decode_column(RECORD.dtype, [members[RECORD.name]])[0])
+        return {MAIN: main, **{column.view: size_of(column, members[column.name]) for column in sized}}
 
     def _sample_faults(self, shard: ShardReader) -> dict[str, str]:
         """The first fault that the checksums cannot show, because it was there when they were made."""
@@ -82,14 +88,14 @@ class ShardCheck:
                         _check_member(key, column, members[name], sizes)
             except (ValueError, KeyError, TypeError, SyntaxError, OSError) as error:  # Pillow raises the last two
                 return {tar_of[name]: describe(error).removeprefix("ValueError: ")}
-            if list(map(list, sizes.values())) != indexed:
+            if [list(sides_of(shape)) for shape in sizes.values()] != indexed:
                 return {shard.tars[0].name: f"{key} does not have the size that its index gives"}
             if repeats_in(members[RECORD.name]) != its_repeats:
                 return {shard.tars[0].name: f"{key} does not have the repeats that its index gives"}
         return {}
 
     def _count_faults(self, shard: ShardReader, entry: ShardEntry) -> dict[str, str]:
-        if len(shard.keys) != entry.samples or Counter(map(bucket_name, shard.sizes[:, 0].tolist())) != entry.buckets:
+        if len(shard.keys) != entry.samples or count_buckets(shard.sizes) != entry.buckets:
             return {entry.name: f"its {len(shard.keys):,} samples are not those that the manifest counts"}
         if count_view_buckets(shard.sizes) != entry.view_buckets:
             return {entry.name: "the sizes of its views are not those that the manifest counts"}

@@ -2,11 +2,13 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from wdsprep.dataset.manifest import Manifest, Shard
 from wdsprep.dataset.reader import Reader
+from wdsprep.dataset.view_sizes import bucket_shape, cells_of
 from wdsprep.errors import UsageError
 from wdsprep.jobs.ledger import Ledger
 from wdsprep.jobs.receipts import Receipt, Sums
@@ -36,10 +38,8 @@ def _latent_sums(manifest: Manifest) -> Sums:
     latent, statistics = manifest.latent, manifest.latent_statistics
     if not (latent and statistics):
         return Sums()
-    areas = {bucket: int(bucket.partition("x")[0]) * int(bucket.partition("x")[2]) for bucket in manifest.buckets}
-    count = (
-        sum(areas[bucket] * samples for bucket, samples in manifest.buckets.items()) // latent.settings["stride"] ** 2
-    )
+    cells = {bucket: math.prod(cells_of(latent, bucket_shape(bucket)).values()) for bucket in manifest.buckets}
+    count = sum(cells[bucket] * samples for bucket, samples in manifest.buckets.items())
     squares = [count * (mean**2 + std**2) for mean, std in zip(statistics.mean, statistics.std, strict=True)]
     return Sums(count=count, total=[count * mean for mean in statistics.mean], squares=squares)
 

@@ -11,7 +11,7 @@ from wdsprep.dataset.identity import VIEW_HASHES
 from wdsprep.dataset.shard_reader import ShardReader
 from wdsprep.deriving.new_columns import NewColumns
 from wdsprep.deriving.whereabouts import Whereabouts
-from wdsprep.records import Size
+from wdsprep.records import Shape, shape_in
 
 
 def _with_true_digests(new: bytes, old: bytes, stored_views: Collection[str | None]) -> bytes:
@@ -109,9 +109,9 @@ class ShardValues(NewValues):
         members = {column.name: _new_member(column, old, new) for column in self._replaceable}
         return {name: member for name, member in members.items() if member is not None}
 
-    def __iter__(self) -> Iterator[tuple[Values, Size | None]]:
+    def __iter__(self) -> Iterator[tuple[Values, Shape | None]]:
         for row, new in self._computed():
             values = {column.name: new[column.name] for column in self._added if new}
             if self.replaced:
                 values |= self._replacements(row, new)
-            yield values, tuple(json.loads(values[RECORD.name])["size"]) if RECORD.name in values else None
+            yield values, shape_in(json.loads(values[RECORD.name])) if RECORD.name in values else None

@@ -8,16 +8,17 @@ import numpy as np
 from pydantic import BaseModel
 
 from wdsprep.dataset import layout
-from wdsprep.dataset.codecs.members import decode_sample, with_ranges
+from wdsprep.dataset.codecs.members import decode_columns, with_ranges
 from wdsprep.dataset.columns import RECORD, Column, Role, main_latent, sized_views, with_role
 from wdsprep.dataset.counting import as_group_tar, with_groups
 from wdsprep.dataset.index import TarIndex
 from wdsprep.dataset.manifest import Gap, Runtime, Shard, columns_by_tar
-from wdsprep.dataset.shard import ShardWriter, bucket_name
+from wdsprep.dataset.shard import ShardWriter
 from wdsprep.dataset.shard_reader import ShardReader
+from wdsprep.dataset.view_sizes import bucket_name
 from wdsprep.jobs.receipts import Sums
 from wdsprep.plan.plan import Plan
-from wdsprep.records import Size
+from wdsprep.records import Shape
 from wdsprep.storage import Folder
 
 Values = dict[str, bytes]  # one sample's members, by the names of their columns
@@ -44,7 +45,7 @@ class NewValues:
         self.notes: Counter[str] = Counter()
         self.runtime: Runtime | None = None
 
-    def __iter__(self) -> Iterator[tuple[Values, Size | None]]:
+    def __iter__(self) -> Iterator[tuple[Values, Shape | None]]:
         """For each sample: its new members, and its bucket if that changes."""
         return (({}, None) for _ in range(self._samples))
 
@@ -84,10 +85,10 @@ class ShardRevision:
         """For the statistics in the manifest."""
         latent = main_latent(self._plan.columns)
         if latent and values.get(latent.name):
-            members = {name: values[name] for name in with_ranges([latent.name], self._columns)}
-            self._sums = self._sums.plus(Sums.of(decode_sample(members, self._columns)[latent.name]), sign)
+            members = {name: [values[name]] for name in with_ranges([latent.name], self._columns)}
+            self._sums = self._sums.plus(Sums.of(decode_columns(members, self._columns)[latent.name]), sign)
 
-    def _samples(self, names: Sequence[str]) -> Iterator[tuple[str, Values, Size]]:
+    def _samples(self, names: Sequence[str]) -> Iterator[tuple[str, Values, Shape]]:
         stored = [name for name in names if name in self._old.columns]
         rows = zip(self._old.keys, self._old.sizes[:, 0].tolist(), self._new, strict=True)
         for row, (key, size, (new, new_size)) in enumerate(rows):

@@ -2,22 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from wdsprep.dataset.columns import Column, sized_columns
-from wdsprep.dataset.index import TarIndex
+from wdsprep.dataset.columns import Column
+from wdsprep.dataset.index import TarIndex, joined_sizes
 from wdsprep.dataset.manifest import GroupTar, Shard
 from wdsprep.dataset.view_sizes import count_showings, count_view_buckets
-
-
-def _sizes(columns: Sequence[Column], indexes: Sequence[TarIndex]) -> np.ndarray:
-    """`[sample, view, side]`, with the main view first."""
-    homes = {member: index for index in indexes for member in index.members}
-    sizes = [indexes[0].sizes[:, 0]]
-    for column in sized_columns(columns):
-        index = homes[column.member]
-        sizes.append(index.sizes[:, index.views.index(str(column.view))])
-    return np.stack(sizes, 1)
 
 
 def count_missing(columns: Sequence[Column], indexes: Sequence[TarIndex]) -> dict[str, int]:
@@ -32,7 +20,7 @@ def with_groups(
     own: Shard, groups: dict[str, GroupTar], columns: Sequence[Column], indexes: Sequence[TarIndex]
 ) -> Shard:
     """Counts again what depends on all of a shard's columns. The first index is that of the shard itself."""
-    sizes = _sizes(columns, indexes)
+    sizes = joined_sizes(columns, indexes)
     counts = {
         "view_buckets": count_view_buckets(sizes),
         "showings": count_showings(sizes, indexes[0].repeats),

@@ -11,7 +11,7 @@ import functools
 import hashlib
 import json
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
@@ -21,8 +21,8 @@ from xxhash import xxh3_64_intdigest
 from wdsprep.dataset.codecs.arrays import Member
 from wdsprep.dataset.columns import RECORD, REPEATS, Column, name_in_tar, sized_columns
 from wdsprep.dataset.files import Mismatch
-from wdsprep.dataset.view_sizes import size_of
-from wdsprep.records import MAIN, Size
+from wdsprep.dataset.view_sizes import SIDES, sides_of, size_of
+from wdsprep.records import MAIN, Shape, shape_in
 from wdsprep.storage import tar
 
 if TYPE_CHECKING:
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 MEMBER_FIELDS = ("offset", "size", "checksum")
 FOOTER_BYTES = 2**13  # of the file, as a rule
-_SIDES = ("width", "height")
 _REPEATS_FIELD = json.dumps(REPEATS).encode()
 _NUMBER = np.dtype("<u8")
 _NAME_FIELD, _SIZE_FIELD = slice(0, 100), slice(124, 135)  # of a tar header
@@ -58,9 +57,14 @@ def _views(columns: Sequence[Column]) -> tuple[str, ...]:
     return (*main, *(str(column.view) for column in sized_columns(columns)))
 
 
-def _field_names(members: Sequence[str], views: Sequence[str]) -> list[str]:
-    sides = [side if view == MAIN else f"{view}.{side}" for view in views for side in _SIDES]
-    return [*sides, *(f"{member}.{field}" for member in members for field in MEMBER_FIELDS)]
+def _field_names(members: Sequence[str], views: Sequence[str], sides: Sequence[str]) -> list[str]:
+    sizes = [side if view == MAIN else f"{view}.{side}" for view in views for side in sides]
+    return [*sizes, *(f"{member}.{field}" for member in members for field in MEMBER_FIELDS)]
+
+
+def _stored_sides(has_clips: bool) -> tuple[str, ...]:
+    """The file of an index has frames only if its tar has a clip."""
+    return SIDES if has_clips else SIDES[:2]
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,9 +95,18 @@ class TarIndex:
         return self.keys.nbytes + self.sizes.nbytes + self.table.nbytes
 
     @functools.cached_property
+    def _sides(self) -> tuple[str, ...]:
+        return _stored_sides(bool((self.sizes[..., 2] > 1).any()))
+
+    @property
+    def _stored_sizes(self) -> np.ndarray:
+        """A row for each sample."""
+        return self.sizes[..., : len(self._sides)].reshape(len(self.keys), len(self._sides) * len(self.views))
+
+    @functools.cached_property
     def digest(self) -> str:
         digest = hashlib.sha256(json.dumps([self.tar_sha256, self.members, self.views, len(self.keys)]).encode())
-        for values in (self.keys, self.sizes.astype("<u4"), self.table.astype(_NUMBER, copy=False)):
+        for values in (self.keys, self._stored_sizes.astype("<u4"), self.table.astype(_NUMBER, copy=False)):
             digest.update(np.ascontiguousarray(values).view(np.uint8).data)
         if self.repeats is not None:
             digest.update(self.repeats.astype(_NUMBER).tobytes())
@@ -105,8 +118,8 @@ class TarIndex:
 
         from wdsprep.dataset import arrow, field_columns, index_file
 
-        numbers = (*self.sizes.reshape(len(self.keys), 2 * len(self.views)).T, *self.table.T)
-        named = dict(zip(_field_names(self.members, self.views), numbers, strict=True))
+        numbers = (*self._stored_sizes.T, *self.table.T)
+        named = dict(zip(_field_names(self.members, self.views, self._sides), numbers, strict=True))
         if self.repeats is not None:
             named[REPEATS] = self.repeats
         places = {"key": arrow.of_bytes(self.keys.tolist(), kind=pa.large_string())}
@@ -120,18 +133,23 @@ class TarIndex:
     def from_file(cls, file: "IndexFile", tar_sha256: str, columns: Sequence[Column]) -> "TarIndex":
         """Raises Mismatch unless it is a sound index of the tar with that SHA-256 and these columns."""
         members, views = tuple(column.member for column in columns), _views(columns)
-        names = _field_names(members, views)
+        sides = _stored_sides(any(name in file.names for name in _field_names((), views, SIDES[2:])))
+        names = _field_names(members, views, sides)
         stored = file.columns(["key", *names, *[REPEATS] * (REPEATS in file.names)])
         try:
-            rows, sides = np.stack([np.concatenate(list(_numbers(stored[x]))) for x in names], 1), 2 * len(views)
-            sizes = rows[:, :sides].astype(np.int32).reshape(len(rows), len(views), 2)
+            rows, split = (
+                np.stack([np.concatenate(list(_numbers(stored[x]))) for x in names], 1),
+                len(sides) * len(views),
+            )
+            sizes = np.ones((len(rows), len(views), len(SIDES)), np.int32)
+            sizes[..., : len(sides)] = rows[:, :split].reshape(len(rows), len(views), len(sides))
             keys = np.concatenate(list(_texts(stored["key"])))
             repeats = None
             if REPEATS in file.names:
                 repeats = np.concatenate(list(_numbers(stored[REPEATS]))).astype(np.int64)
         except (ValueError, LookupError, TypeError, AttributeError):
             raise Mismatch from None
-        index = cls(tar_sha256, members, views, keys, sizes, rows[:, sides:].copy(), repeats)
+        index = cls(tar_sha256, members, views, keys, sizes, rows[:, split:].copy(), repeats)
         if file.metadata.get("digest") != index.digest:
             raise Mismatch
         return index
@@ -179,21 +197,32 @@ class IndexRows:
         self.keys: list[bytes] = []
         self.sizes, self.table, self._repeats = array("i"), array("Q"), array("q")
 
-    def add_sample(self, key: bytes, size: Size | tuple[()], members: Sequence[Member]) -> None:
-        """`size` is the main view's, and empty in a group."""
+    def add_sample(self, key: bytes, shape: Shape, members: Sequence[Member]) -> None:
+        """`shape` is the main view's, and empty in a group."""
         self.keys.append(key)
-        self.sizes.extend(size)
+        if shape:
+            self.sizes.extend(sides_of(shape))
         for at, column in self._sized:
-            self.sizes.extend(size_of(column, members[at]))
+            self.sizes.extend(sides_of(size_of(column, members[at])))
         for at in self._records:
             self._repeats.append(repeats_in(cast(bytes, members[at])))
 
     def finish(self, tar_sha256: str) -> TarIndex:
         members, views, count = tuple(column.member for column in self._columns), _views(self._columns), len(self.keys)
-        sizes = np.array(self.sizes, np.int32).reshape(count, len(views), 2)
+        sizes = np.array(self.sizes, np.int32).reshape(count, len(views), len(SIDES))
         table = np.array(self.table, np.uint64).reshape(count, 3 * len(members))
         repeats = np.array(self._repeats) if set(self._repeats) - {1} else None
         return TarIndex(tar_sha256, members, views, np.array(self.keys, bytes), sizes, table, repeats)
+
+
+def joined_sizes(columns: Iterable[Column], indexes: Sequence[TarIndex]) -> np.ndarray:
+    """Of the main view, and then of each of the `sized_columns`. The first index is that of the shard itself."""
+    homes = {member: index for index in indexes for member in index.members}
+    sizes = [indexes[0].sizes[:, 0]]
+    for column in sized_columns(columns):
+        index = homes[column.member]
+        sizes.append(index.sizes[:, index.views.index(str(column.view))])
+    return np.stack(sizes, 1).astype(np.int64)
 
 
 def index_from_tar(pread: Callable[[int, int], bytes], columns: Sequence[Column]) -> TarIndex:
@@ -210,7 +239,7 @@ def index_from_tar(pread: Callable[[int, int], bytes], columns: Sequence[Column]
             rows.table.extend((position + tar.BLOCK, size, xxh3_64_intdigest(packed)))
             digest.update(packed)
             position += len(packed)
-        main_size = json.loads(members[RECORD.member])["size"] if RECORD.member in members else ()
-        rows.add_sample(key, main_size, list(members.values()))
+        shape = shape_in(json.loads(members[RECORD.member])) if RECORD.member in members else ()
+        rows.add_sample(key, shape, list(members.values()))
     digest.update(pread(len(tar.END) + 1, position))
     return rows.finish(digest.hexdigest())

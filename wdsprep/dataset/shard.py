@@ -1,7 +1,6 @@
 """Writes one shard and its index."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, BinaryIO
 
@@ -14,13 +13,9 @@ from wdsprep.dataset.counting import count_missing
 from wdsprep.dataset.fields import columns_with_fields
 from wdsprep.dataset.index import IndexRows, name_in
 from wdsprep.dataset.manifest import Shard
-from wdsprep.dataset.view_sizes import count_showings, count_view_buckets
-from wdsprep.records import Size
+from wdsprep.dataset.view_sizes import SIDES, count_buckets, count_showings, count_view_buckets
+from wdsprep.records import Shape
 from wdsprep.storage import tar
-
-
-def bucket_name(size: Size) -> str:
-    return f"{size[0]}x{size[1]}"
 
 
 def stored_size(members: Sequence[Member]) -> int:
@@ -67,10 +62,10 @@ class ShardWriter:
             self._file.write(part)
         self._rows.table.extend((self.size + tar.BLOCK, len(member), checksum.intdigest()))
 
-    def add(self, key: str, size: Size | tuple[()], members: Sequence[Member]) -> None:
-        """`size` is the main view's, and empty in a group."""
+    def add(self, key: str, shape: Shape, members: Sequence[Member]) -> None:
+        """`shape` is the main view's, and empty in a group."""
         stem = key.encode()
-        self._rows.add_sample(stem, size, members)
+        self._rows.add_sample(stem, shape, members)
         for _, at, kept in self._with_fields:
             kept.append(members[at])
         for suffix, if_empty, member in zip(self._suffixes, self._suffixes_if_empty, members, strict=True):
@@ -84,9 +79,10 @@ class ShardWriter:
             self.size += tar.BLOCK + length + len(padding)
 
     def add_packed(self, data: memoryview, table: np.ndarray) -> None:
-        """Appends samples in tar form. A row of `table` has a width, a height, and each member's offset and size."""
+        """Appends samples in tar form. A row of `table` has a bucket's SIDES, and each member's offset and size."""
         self._write_small()
-        offsets, lengths = table[:, 2::2].astype(np.int64), table[:, 3::2].astype(np.int64)
+        shapes, places = table[:, : len(SIDES)].tolist(), table[:, len(SIDES) :].astype(np.int64)
+        offsets, lengths = places[:, 0::2], places[:, 1::2]
         starts, stops = offsets - tar.BLOCK, offsets + lengths + -lengths % tar.BLOCK
         spans = zip(starts.ravel().tolist(), stops.ravel().tolist(), strict=True)
         checksums = np.array([xxh3_64_intdigest(data[start:stop]) for start, stop in spans], np.uint64)
@@ -99,10 +95,10 @@ class ShardWriter:
         for _, at, kept in self._with_fields:
             kept += cut[at]
         members = [b""] * len(self._suffixes)
-        for row, (start, size) in enumerate(zip(starts[:, 0].tolist(), table[:, :2].tolist(), strict=True)):
+        for row, (start, shape) in enumerate(zip(starts[:, 0].tolist(), shapes, strict=True)):
             for at in self._rows.telling:
                 members[at] = cut[at][row]
-            self._rows.add_sample(name_in(data[start:]).partition(b".")[0], size, members)
+            self._rows.add_sample(name_in(data[start:]).partition(b".")[0], shape, members)
         self._write(data)
         self.size += len(data)
 
@@ -117,14 +113,13 @@ class ShardWriter:
         self.flush()
         self._write(tar.END)
         self.index = index = self._rows.finish(self._hash.hexdigest())
-        buckets = Counter(map(tuple, index.sizes[:, :1].reshape(-1, 2).tolist()))
         shard = Shard(
             name=self.name,
             samples=len(index.keys),
             bytes=self.size + len(tar.END),
             sha256=index.tar_sha256,
             index_digest=index.digest,
-            buckets={bucket_name(size): count for size, count in sorted(buckets.items())},
+            buckets=count_buckets(index.sizes),
             view_buckets=count_view_buckets(index.sizes),
             showings=count_showings(index.sizes, index.repeats),
             missing=count_missing(self._columns, [index]),

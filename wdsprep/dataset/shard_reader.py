@@ -15,7 +15,7 @@ from wdsprep.dataset.codecs.members import Fetched, UnreadArray
 from wdsprep.dataset.codecs.state_types import stored_dtype, stored_shape
 from wdsprep.dataset.columns import Column, sized_columns
 from wdsprep.dataset.files import Files, Mismatch, damaged
-from wdsprep.dataset.index import TarIndex
+from wdsprep.dataset.index import TarIndex, joined_sizes
 from wdsprep.dataset.manifest import Shard, columns_by_tar
 from wdsprep.dataset.tar_reader import TarReader
 from wdsprep.storage.tar import BLOCK
@@ -91,12 +91,9 @@ class ShardReader:
 
     @property
     def sizes(self) -> np.ndarray:
-        """`[sample, view, side]`: the width and height of the main view, and then of each of the `sized_columns`."""
-        sizes = [self.tars[0].index.sizes[:, 0]]
-        for column in sized_columns(self.columns.values()):
-            index = self._index_of(self._homes[column.name][0])
-            sizes.append(index.sizes[:, index.views.index(str(column.view))])
-        return np.stack(sizes, 1).astype(np.int64)
+        """`[sample, view, side]`: the width, height and frames of the main view, and of each of the `sized_columns`."""
+        sized = sized_columns(self.columns.values())
+        return joined_sizes(sized, [self._index_of(tar) for tar in self.tars_for([x.name for x in sized])])
 
     @property
     def repeats(self) -> np.ndarray | None:

@@ -1,19 +1,47 @@
-"""The sizes of a sample's other views. Samples of one bucket can differ in them, and a batch must agree in all."""
+"""The shapes of a sample's views. Samples of one bucket can differ in them, and a batch must agree in all.
+
+An array of sizes is `[sample, view, side]`. Its sides are the width, the height and the frames, which are 1 in a still.
+"""
 
 import io
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
 from wdsprep.dataset.codecs.arrays import ArrayView, Member, npy_data_start, parse_npy_header
-from wdsprep.dataset.columns import Column
-from wdsprep.records import Size
+from wdsprep.dataset.columns import TIME, TIME_STRIDE, Column
+from wdsprep.records import Shape, frames_in, shape_of
 
 NO_SIZE = 0, 0  # of a view that a sample lacks
+SIDES = ("width", "height", "frames")
 
 
-def size_of(column: Column, member: Member) -> Size:
-    """The width and height of the pixels that a member was made of."""
+def sides_of(shape: Sequence[int]) -> tuple[int, int, int]:
+    """As an array of sizes has them."""
+    return shape[0], shape[1], frames_in(shape)
+
+
+def bucket_name(shape: Sequence[int]) -> str:
+    """Such as `832x480x81`, or `832x480` for one frame. It takes a Shape, or the sides in an array of sizes."""
+    return "x".join(map(str, shape_of(shape[:2], frames_in(shape))))
+
+
+def bucket_shape(name: str) -> Shape:
+    return tuple(map(int, name.split("x")))
+
+
+def cells_of(column: Column, shape: Sequence[int]) -> dict[str, int]:
+    """The sides, by axis, of a latent or of weights that are made of pixels of this shape."""
+    stride = column.settings["stride"]
+    cells = {"width": shape[0] // stride, "height": shape[1] // stride}
+    if TIME in column.axes:
+        cells[TIME] = 1 + (frames_in(shape) - 1) // column.settings[TIME_STRIDE]
+    return cells
+
+
+def size_of(column: Column, member: Member) -> Shape:
+    """Of the pixels that a member was made of."""
     if not len(member):
         return NO_SIZE
     if isinstance(member, ArrayView):
@@ -24,12 +52,19 @@ def size_of(column: Column, member: Member) -> Size:
         return Image.open(io.BytesIO(member), formats=("PNG", "JPEG")).size
     _, shape = parse_npy_header(member[: npy_data_start(member)])
     cells, stride = dict(zip(column.axes, shape, strict=True)), column.settings["stride"]
-    return cells["width"] * stride, cells["height"] * stride
+    frames = 1 + (cells[TIME] - 1) * column.settings[TIME_STRIDE] if TIME in cells else 1
+    return shape_of((cells["width"] * stride, cells["height"] * stride), frames)
 
 
 def _names(sizes: np.ndarray) -> list[str]:
-    """Each sample's sizes, as in `256x256 448x576`, from `[sample, view, side]`."""
-    return [" ".join(f"{width}x{height}" for width, height in sample) for sample in sizes.tolist()]
+    """Each sample's sizes, as in `256x256 448x576`."""
+    return [" ".join(map(bucket_name, sample)) for sample in sizes.tolist()]
+
+
+def count_buckets(sizes: np.ndarray) -> dict[str, int]:
+    """Samples by the shape of their first view."""
+    counts = Counter(map(tuple, sizes[:, :1].reshape(-1, len(SIDES)).tolist()))
+    return {bucket_name(sides): count for sides, count in sorted(counts.items())}
 
 
 def count_view_buckets(sizes: np.ndarray) -> dict[str, int]:

@@ -13,6 +13,7 @@ from wdsprep.dataset.columns import RECORD, Role, with_role
 from wdsprep.dataset.past import NO_NAMES, Line
 from wdsprep.dataset.reader import Reader
 from wdsprep.dataset.takedowns import IN_DROP_LIST
+from wdsprep.dataset.view_sizes import sides_of
 from wdsprep.deriving.new_columns import Members, NewColumns
 from wdsprep.deriving.samples import open_parent
 from wdsprep.deriving.whereabouts import Fate, Whereabouts
@@ -20,7 +21,7 @@ from wdsprep.errors import Blame, NotDamage, OutputError, SourceError, describe
 from wdsprep.jobs.passes import UnitQueue
 from wdsprep.jobs.ranks.messages import Message
 from wdsprep.plan.plan import Plan
-from wdsprep.records import Batch, Begin, End, Failure, Task, Unit
+from wdsprep.records import Batch, Begin, End, Failure, Shape, Task, Unit, shape_in
 from wdsprep.remixing.copy.packed import BATCH_BYTES, Packed, pack
 from wdsprep.remixing.copy.writing import ONLY_COPIED, CopiedBatch, DroppedBatch, RemixWriter
 from wdsprep.remixing.decide.facts import Facts
@@ -74,16 +75,16 @@ class _ShardCopy:
             skips.append(line | {"reason": reason, "detail": detail, "source": record["source"]})
         return skips
 
-    def _joined(self, key: str, kept: Members, fate: Fate, new: Members) -> tuple[bytes, list[int]]:
+    def _joined(self, key: str, kept: Members, fate: Fate, new: Members) -> tuple[bytes, Shape]:
         """The sample in tar form, and its bucket."""
         record = json.loads(new[RECORD.member])
         del record["finding"]
         if fate.new_key:
             keys.note_change(record, key)
         members = kept | new | {RECORD.member: json.dumps(record).encode()}
-        return pack(fate.new_key or key, {name: members[name] for name in self._order}), record["size"]
+        return pack(fate.new_key or key, {name: members[name] for name in self._order}), sides_of(shape_in(record))
 
-    def _samples(self) -> Iterator[tuple[bytes, list[int]]]:
+    def _samples(self) -> Iterator[tuple[bytes, Shape]]:
         kept = [column for column in self._plan.kept if column != RECORD]
         stored = zip(self._shard.scan([column.name for column in kept]), self._fates, strict=False)
         for start in range(0, len(self._fates), step := self._new.samples_at_once):
@@ -96,7 +97,7 @@ class _ShardCopy:
     def batches(self) -> Iterator[Batch]:
         """A shard ends between two batches, so they are small beside it."""
         most, count = min(BATCH_BYTES, self._plan.recipe.shard_bytes // 16), 0
-        waiting, size = list[tuple[bytes, list[int]]](), 0
+        waiting, size = list[tuple[bytes, Shape]](), 0
         for sample in itertools.chain(self._samples(), [None]):
             if waiting and (sample is None or size + len(sample[0]) > most):
                 pieces, buckets = zip(*waiting, strict=True)

@@ -81,9 +81,9 @@ def _rewrite_shard(reader: Reader, number: int, folder: Path, change_record: Cal
     record = list(reader.columns).index(RECORD.name)
     with open(folder / entry.name, "wb") as file:
         writer = ShardWriter(entry.name, file, list(reader.columns.values()))
-        for (key, members), (width, height) in zip(shard.scan(), shard.sizes[:, 0].tolist(), strict=True):
+        for (key, members), shape in zip(shard.scan(), shard.sizes[:, 0].tolist(), strict=True):
             members[record] = change_record(members[record])
-            writer.add(key, (width, height), members)
+            writer.add(key, shape, members)
             writer.flush()
         written, index = writer.finish()
     (folder / layout.index_name(entry.name)).write_bytes(index)

@@ -17,10 +17,13 @@ class Sums(BaseModel, frozen=True):
     squares: list[float] = []
 
     @classmethod
-    def of(cls, latent: Any) -> "Sums":
-        """Of one sample's latent."""
-        values = latent.reshape(len(latent), -1).astype("float64")
-        return cls(count=values.shape[1], total=values.sum(1).tolist(), squares=(values**2).sum(1).tolist())
+    def of(cls, latents: Any) -> "Sums":
+        """Of a batch's array."""
+        import numpy as np
+
+        values = latents.astype(np.float64).reshape(*latents.shape[:2], -1)
+        total, squares = values.sum((0, 2)), np.einsum("bcn,bcn->c", values, values)
+        return cls(count=values.shape[0] * values.shape[2], total=total.tolist(), squares=squares.tolist())
 
     def plus(self, other: "Sums", times: int = 1) -> "Sums":
         def added(ours: list[float], theirs: list[float]) -> list[float]:

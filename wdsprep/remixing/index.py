@@ -17,6 +17,7 @@ from wdsprep.dataset import layout
 from wdsprep.dataset.manifest import Remixed
 from wdsprep.dataset.migrations import remixes
 from wdsprep.dataset.shard_reader import ADDRESS
+from wdsprep.dataset.view_sizes import SIDES
 from wdsprep.errors import UsageError
 from wdsprep.records import Unit
 from wdsprep.remixing.inputs import InputShard
@@ -24,7 +25,7 @@ from wdsprep.sources.selection.join_index import INDEXES
 from wdsprep.storage import Folder
 
 # A sample's shard among all the inputs', its address there, its bucket, and the number of its new KEY or else 0.
-ROW = np.dtype([("shard", "<u4"), *ADDRESS.descr, ("width", "<u4"), ("height", "<u4"), ("key_number", "<u4")])
+ROW = np.dtype([("shard", "<u4"), *ADDRESS.descr, *((side, "<u4") for side in SIDES), ("key_number", "<u4")])
 
 # The kinds of unit. A piece of the first holds rows, and one of the second the lines of a list of skipped samples.
 COPIED, DROPPED = "copied", "dropped"
@@ -68,7 +69,7 @@ class Decision(BaseModel, frozen=True):
 def rows_of(shard: InputShard) -> np.ndarray:
     reader, rows = shard.reader, np.zeros(shard.entry.samples, ROW)
     rows[list(ADDRESS.names or ())] = reader.addresses()
-    rows["shard"], rows["width"], rows["height"] = shard.number, *reader.sizes[:, 0].T
+    rows["shard"], rows["width"], rows["height"], rows["frames"] = shard.number, *reader.sizes[:, 0].T
     return rows
 
 

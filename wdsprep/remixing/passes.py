@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from wdsprep.dataset.migrations import remixes
+from wdsprep.dataset.view_sizes import SIDES
 from wdsprep.errors import Blame, OutputError, SourceError, blame_for, describe
 from wdsprep.jobs.passes import Pass, UnitQueue
 from wdsprep.records import Begin, End, Failure, Task, Unit
@@ -119,6 +120,6 @@ class CopyPass(Pass[Chore]):
             if remixes.renumbers(unit.kind):
                 new_keys = remixes.new_keys(unit.index, range(len(rows))[run])
             packed = self._rewriter.rewrite(fetcher.fetch(own), own, new_keys)
-            sizes = np.column_stack([own["width"], own["height"]])
+            sizes = np.column_stack([own[side] for side in SIDES])
             writer.put(CopiedBatch(unit.index, packed=packed, sizes=sizes, progress=run.stop / len(rows)))
         writer.put(End(unit.index, read=unit.estimate))

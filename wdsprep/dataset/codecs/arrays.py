@@ -72,14 +72,18 @@ def from_npy(data: bytes | memoryview) -> np.ndarray:
 
 
 def quantize(latents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[..., C, h, w] as uint8, and each channel's lowest and highest value as float32 [..., C, 2]."""
-    values = latents.astype(np.float64)
-    low, high = values.min((-2, -1), keepdims=True), values.max((-2, -1), keepdims=True)
+    """[B, C, h, w] or [B, C, T, h, w] as uint8, and each channel's lowest and highest value as float32 [B, C, 2].
+
+    One still may come without its batch axis.
+    """
+    values, cells = latents.astype(np.float64), tuple(range(min(2, latents.ndim - 2), latents.ndim))
+    low, high = values.min(cells, keepdims=True), values.max(cells, keepdims=True)
     codes = np.rint((values - low) * (255 / np.where(high > low, high - low, 1))).astype(np.uint8)
-    return codes, np.concatenate([low, high], -1)[..., 0, :].astype(np.float32)
+    return codes, np.stack([low.squeeze(cells), high.squeeze(cells)], -1).astype(np.float32)
 
 
 def dequantize(codes: np.ndarray, ranges: np.ndarray) -> np.ndarray:
-    low, high = ranges[..., 0, None, None], ranges[..., 1, None, None]
+    cells = tuple(range(ranges.ndim - 1, codes.ndim))
+    low, high = np.expand_dims(ranges[..., 0], cells), np.expand_dims(ranges[..., 1], cells)
     fraction = codes / np.float32(255)
     return low * (1 - fraction) + high * fraction

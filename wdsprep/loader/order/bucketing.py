@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from wdsprep.dataset.manifest import Gap, Manifest, Shard
+from wdsprep.dataset.view_sizes import bucket_name
 from wdsprep.records import MAIN
 
 _SIDE_BITS = 20
@@ -68,7 +69,10 @@ class Bucketing:
     def rows(self, sizes: np.ndarray) -> dict[str, np.ndarray]:
         """The rows of each of a shard's buckets, from the `[sample, view, side]` of its index."""
         sizes, labels = sizes[:, list(self.places)], np.zeros(len(sizes), np.int64)
-        for widths, heights in sizes.transpose(1, 2, 0):
+        for widths, heights, frames in sizes.transpose(1, 2, 0):
             codes = (labels << _SIDE_BITS | widths) << _SIDE_BITS | heights
             labels = np.searchsorted(np.unique(codes), codes)
-        return {" ".join(f"{w}x{h}" for w, h in sizes[rows[0]].tolist()): rows for rows in group_rows(labels)}
+            if frames.max() > 1:
+                codes = labels << _SIDE_BITS | frames
+                labels = np.searchsorted(np.unique(codes), codes)
+        return {" ".join(map(bucket_name, sizes[rows[0]].tolist())): rows for rows in group_rows(labels)}

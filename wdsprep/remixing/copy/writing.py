@@ -16,13 +16,14 @@ from wdsprep.run.writing.unit_output import UnitOutput
 from wdsprep.run.writing.writer import Writer
 
 ONLY_COPIED = Runtime(device="copy", precisions={}, forms={}, batch_size=0, threads=1)  # for a unit's receipt
+_SIDE_BITS = 20
 _LATENT_BYTES_AT_ONCE = 2**18  # as float64, they still fit the processor's cache
 
 
 @dataclass(frozen=True, kw_only=True)
 class CopiedBatch(Batch):
     packed: Packed
-    sizes: np.ndarray  # [sample, 2]: the width and the height of each one's bucket
+    sizes: np.ndarray  # [sample, side]: the width, height and frames of each one's bucket
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +67,7 @@ class _RemixedUnit(UnitOutput):
 
     def _measure_latents(self, latent: Column, packed: Packed, sizes: np.ndarray) -> None:
         names = with_ranges([latent.name], self._columns)
-        buckets = sizes[:, 0].astype(np.int64) << 32 | sizes[:, 1]
+        buckets = (sizes[:, 0].astype(np.int64) << _SIDE_BITS | sizes[:, 1]) << _SIDE_BITS | sizes[:, 2]
         lengths = packed.sizes[:, packed.members.index(latent.member)]  # 0 where the value is missing
         for bucket in np.unique(buckets[lengths > 0]):
             alike = np.flatnonzero((buckets == bucket) & (lengths > 0))

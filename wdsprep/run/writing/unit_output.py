@@ -35,7 +35,7 @@ class UnitOutput:
         self._latent = main_latent(plan.columns)
         self._shards: list[Shard] = []
         self._shard: ShardWriter | None = None
-        self._values, self._sums = 0, np.zeros((2, 1))
+        self._sums = Sums()
 
     def _finish(self, writer: ShardWriter) -> Shard:
         tar, index = writer.finish()
@@ -83,9 +83,7 @@ class UnitOutput:
     def _measure(self, latents: np.ndarray) -> None:
         import torch  # its float16 conversion is ten times as fast as numpy's
 
-        values = torch.from_numpy(latents).float().numpy().astype(np.float64).reshape(*latents.shape[:2], -1)
-        self._values += values.shape[0] * values.shape[2]
-        self._sums = self._sums + [values.sum((0, 2)), np.einsum("bcn,bcn->c", values, values)]
+        self._sums = self._sums.plus(Sums.of(torch.from_numpy(latents).float().numpy()))
 
     def add(self, batch: Batch, arrays: Arrays) -> None:
         for skip in batch.skips:
@@ -118,7 +116,6 @@ class UnitOutput:
         self._close_shard()
         for temporary in self.files.values():
             temporary.sync()
-        total, squares = self._sums.tolist()
         return Receipt(
             unit=end.unit,
             identity=self.task.unit.version.text,
@@ -128,7 +125,7 @@ class UnitOutput:
             skipped=self.skipped,
             notes=self.notes,
             shards=self._shards,
-            sums=Sums(count=self._values, total=total, squares=squares) if self._values else Sums(),
+            sums=self._sums,
             partial=end.partial,
             damage=storable(end.damage),
             runtime=runtime,
