@@ -75,7 +75,7 @@ def _tar(data: bytes, path: Path) -> None:
             for sample in read_unit(unit, Context(SourceSpec(), LIMITS, damage=Damage.ACCEPTED_IF_LASTING)):
                 with contextlib.suppress(Rejected):
                     if isinstance(sample, Sample):
-                        sample.images[MAIN]()
+                        sample.images[MAIN].read()
 
 
 def _table(data: bytes, path: Path) -> None:

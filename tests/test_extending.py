@@ -16,7 +16,7 @@ SOURCE = '''
 """A text file with a grey level on each line."""
 import functools, io
 from PIL import Image
-from wdsprep.records import MAIN, Sample, Unit
+from wdsprep.records import MAIN, Sample, SampleFile, Unit
 from wdsprep.sources.base import Source
 from wdsprep.storage.files import File
 
@@ -33,7 +33,8 @@ class Greys(Source[File]):
     def read(self, unit, access, context):
         with access.open() as file:
             for level in map(int, file):
-                yield Sample(key=str(level), images={MAIN: functools.partial(draw, level)}, captions=[f"grey {level}"])
+                picture = SampleFile(functools.partial(draw, level))
+                yield Sample(key=str(level), images={MAIN: picture}, captions=[f"grey {level}"])
 '''
 ENCODER = '''
 """Each image's mean brightness."""

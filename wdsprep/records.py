@@ -5,11 +5,14 @@ time comes after the batch, and a still has one frame. Sizes are (width, height)
 """
 
 import enum
+import hashlib
+import io
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
+import xxhash
 from pydantic import BaseModel, ConfigDict
 
 from wdsprep.errors import Blame, Rejected
@@ -173,11 +176,66 @@ class Account:
         return f"{counted(self.samples, 'sample')} from {used or 'no file'}; {left}"
 
 
+class SampleFile:
+    """One of a sample's files. Nothing is read until a method is called, and each may raise Rejected.
+
+    This class is for pictures, which are read whole. sources/streamed.py has the one for videos, which are not.
+    """
+
+    __slots__ = ("_read",)
+    is_streamed = False
+
+    def __init__(self, read: Callable[[], bytes]) -> None:
+        self._read = read
+
+    @classmethod
+    def of(cls, data: bytes) -> "SampleFile":
+        return _HeldFile(lambda: data)
+
+    def read(self) -> bytes:
+        return self._read()
+
+    def open(self) -> BinaryIO:
+        """Seekable, and independent of any other opening. The caller closes it."""
+        return io.BytesIO(self.read())
+
+    def sha256(self) -> str:
+        return hashlib.sha256(self.read()).hexdigest()
+
+    def xxh3(self) -> int:
+        """A much quicker digest, of 128 bits, for noticing changes."""
+        return xxhash.xxh3_128_intdigest(self.read())
+
+    def held(self) -> "SampleFile":
+        """The same file, which is fetched and hashed once however often it is used."""
+        return _HeldFile(self._read)
+
+
+class _HeldFile(SampleFile):
+    __slots__ = ("_data", "_sha256")
+
+    def __init__(self, read: Callable[[], bytes]) -> None:
+        self._read, self._sha256 = read, ""
+        self._data: bytes | None = None
+
+    def read(self) -> bytes:
+        if self._data is None:
+            self._data = self._read()
+        return self._data
+
+    def sha256(self) -> str:
+        self._sha256 = self._sha256 or super().sha256()
+        return self._sha256
+
+    def held(self) -> SampleFile:
+        return self
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sample:
     key: str
-    # By name. Each gives a file's bytes, and is called only if the sample passes the filters that need no image.
-    images: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)
+    # By name. A file is read only if the sample passes the filters that need no image.
+    images: Mapping[str, SampleFile] = field(default_factory=dict)
     captions: Sequence[str] = ()
     label: int | str | None = None  # a number, or the name of a class
     url: str = ""
@@ -196,7 +254,7 @@ class Sample:
     origins: Mapping[str, str] = field(default_factory=dict)  # where its "captions" and "labels" come from, in words
     account: Account | None = None  # of the tar that it comes from, since only a worker sees that
     # Opens the picture at a path that a joined table gives. None if there is no such file.
-    find: Callable[[str], Callable[[], bytes] | None] | None = None
+    find: Callable[[str], SampleFile | None] | None = None
     original_size: Size | None = None  # if its image was resized when it was downloaded
     stretch: tuple[float, float | None] = 0.0, None  # of its video, in seconds: where its clips may lie
 
@@ -211,13 +269,13 @@ class Sample:
         return self.captions[number] if number < len(self.captions) else ""
 
 
-def refusing(reason: str, detail: str) -> Callable[[], bytes]:
+def refusing(reason: str, detail: str) -> SampleFile:
     """Stands among a sample's images for a file that cannot be had, so that only a sample that needs it is skipped."""
 
     def read() -> bytes:
         raise Rejected(reason, detail)
 
-    return read
+    return SampleFile(read)
 
 
 @dataclass(frozen=True, slots=True)

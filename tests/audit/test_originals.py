@@ -5,12 +5,12 @@ import pytest
 from wdsprep.audit.originals import PictureSearch
 from wdsprep.deriving.revisit import Finding
 from wdsprep.errors import NotDamage
-from wdsprep.records import MAIN, Earlier, Sample
+from wdsprep.records import MAIN, Earlier, Sample, SampleFile
 
 
 def candidate(key, data, sha256=""):
     stored = Earlier(key, {}, {"sha256": sha256}, key, {}, Finding([], "" if sha256 else data.hex()))
-    return Sample(key=f"photo-{key}", images={MAIN: lambda: data}, earlier=stored)
+    return Sample(key=f"photo-{key}", images={MAIN: SampleFile.of(data)}, earlier=stored)
 
 
 def test_a_picture_with_no_digest_is_not_shown_if_two_files_may_be_it():

@@ -13,7 +13,7 @@ from grouped import forget_indexes, move_into_group
 import wdsprep
 from wdsprep.errors import Rejected
 from wdsprep.pipeline import unit
-from wdsprep.records import picture_name
+from wdsprep.records import SampleFile, picture_name
 from wdsprep.run.writing.unit_output import UnitOutput
 
 CONTROLS = [1, 1, 1, 3, 2, 1, 2, 3, 1, 2]  # of each sample. The first ones, on which the models are checked, have one.
@@ -131,7 +131,7 @@ def test_a_file_that_is_named_and_missing_is_no_absent_view(tmp_path, encode, mo
         raise Rejected("no_view", "it does not exist")
 
     def naming_a_file(samples, **arguments):
-        named = {picture_name("second.png"): missing}
+        named = {picture_name("second.png"): SampleFile(missing)}
         return select((replace(x, images=x.images | named) if x.key == "1" else x for x in samples), **arguments)
 
     select = unit.select

@@ -38,7 +38,7 @@ class PictureSearch:
     def collect(self, items: Iterator[Sample | Skip]) -> None:
         for sample in items:
             if isinstance(sample, Sample) and (stored := sample.earlier) and stored.tag not in self._proved:
-                self._found[stored.tag].append((stored.finding, sample.images[MAIN]()))
+                self._found[stored.tag].append((stored.finding, sample.images[MAIN].read()))
                 self._names[stored.tag] = sample.key
                 if stored.fields["sha256"]:
                     self._proved.add(stored.tag)

@@ -6,8 +6,6 @@ and proved by its SHA-256, so the rest of its source may have changed, moved or 
 
 import contextlib
 import dataclasses
-import functools
-import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -69,7 +67,7 @@ def _digest_of_files(original: Sample, names: list[str]) -> str:
     digest = xxhash.xxh3_128()
     for name in names:
         with contextlib.suppress(Rejected):  # the stages report that
-            digest.update(name.encode("utf-8", "replace") + xxhash.xxh3_128_digest(original.images[name]()))
+            digest.update(name.encode("utf-8", "replace") + original.images[name].xxh3().to_bytes(16))
     return digest.hexdigest()
 
 
@@ -95,14 +93,14 @@ class _Matcher:
 
         place = {"first_key": key} if self._access.keeps_keys else {}
         found = self._wanted.without_digest(storable(original.key), self._unit.source, **place)
-        size = found and (original.original_size or read_header(original.images[MAIN](), self._context.limits).size)
+        size = found and (
+            original.original_size or read_header(original.images[MAIN].read(), self._context.limits).size
+        )
         return [x for x in found if (x["record"]["width"], x["record"]["height"]) == size]
 
     def _candidates(self, original: Sample, position: int) -> list[Described]:
         try:
-            found = self._wanted.with_digest(
-                storable(original.key), hashlib.sha256(original.images[MAIN]()).hexdigest()
-            )
+            found = self._wanted.with_digest(storable(original.key), original.images[MAIN].sha256())
             key = places.key_of(self._unit, position)
             return found + (self._by_place(original, key) if key else [])
         except Rejected:
@@ -138,7 +136,7 @@ class _Matcher:
         )
 
     def samples_of(self, original: Sample, position: int, repeat: int) -> Iterator[Sample]:
-        read_once = {name: functools.cache(read) for name, read in original.images.items()}
+        read_once = {name: file.held() for name, file in original.images.items()}
         original = dataclasses.replace(original, images=read_once)
         for described in self._of_this_row(self._candidates(original, position), original):
             finding = self._finding(described, original, repeat)

@@ -1,11 +1,11 @@
 """The one stage that resolves references. Sources give a row's fields and files, and this chooses among them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from wdsprep.dataset.fields import cell, field_in, has_cell, name_fields
-from wdsprep.records import Sample, picture_name, refusing
+from wdsprep.records import Sample, SampleFile, picture_name, refusing
 from wdsprep.sources import fields, references
 from wdsprep.sources.base import Context
 from wdsprep.sources.conventions import CAPTION_NAMES, CAPTION_SUFFIXES, INSTRUCTION_NAMES, URL_NAMES
@@ -79,6 +79,12 @@ class Scope:
         text = references.filled(reference, self.text)
         return None if text is None else _Value(text, reference, f"the template {reference}")
 
+    def raw(self, reference: str) -> Any:
+        """What a field holds, before it is made a text. None if there is no such field."""
+        if references.is_a_field(reference) and not references.text_pattern(reference):
+            return next((x.value for x in self._values(field_in(reference)) if x.value is not None), None)
+        return (value := self.value(reference)) and value.value
+
     def usual_caption(self) -> _Value | None:
         found = [_Value(self.cells[x], x, f"the column {x}") for x in fields.among(self.cells, self.usual)]
         texts, metadata = self.sample.texts, self.sample.fields
@@ -117,7 +123,7 @@ def _url_in(scope: Scope) -> str:
     return next(filter(None, (fields.as_text(metadata[x], x) for x in fields.among(metadata, URL_NAMES))), "")
 
 
-def _views_in(scope: Scope, context: Context, only_joined: bool) -> dict[str, Callable[[], bytes]]:
+def _views_in(scope: Scope, context: Context, only_joined: bool) -> dict[str, SampleFile]:
     """Those that the source has not found by itself. A cell that names a file promises that there is one."""
     sample, found = scope.sample, {}
     for file in context.view_files:

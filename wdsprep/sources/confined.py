@@ -2,10 +2,10 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from wdsprep.errors import Rejected
-from wdsprep.records import refusing
+from wdsprep.records import SampleFile, refusing
 from wdsprep.sources.base import Context
 from wdsprep.sources.names import IMAGE_SUFFIXES, tidy_slashes
 from wdsprep.sources.references import ANY_PICTURE, picture_pattern
@@ -61,10 +61,10 @@ class LocalFiles:
             raise outside(path)
         return next(filter(os.path.isfile, allowed), None)
 
-    def find(self, path: str) -> Callable[[], bytes] | None:
+    def find(self, path: str) -> SampleFile | None:
         """For `Sample.find`."""
         try:
             place = self.locate(path)
         except Rejected as rejected:
             return refusing(rejected.reason, rejected.detail)
-        return functools.partial(_read, place, self._context) if place else None
+        return SampleFile(functools.partial(_read, place, self._context)) if place else None

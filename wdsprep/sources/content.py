@@ -9,20 +9,20 @@ import functools
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import xxhash
 
 from wdsprep.errors import Rejected
-from wdsprep.records import MAIN, Content, Sample, Skip
+from wdsprep.records import MAIN, Content, Sample, SampleFile, Skip
 from wdsprep.sources.packing import pack, unpack
 
 _PICTURES_TO_REMEMBER = 8
 
 
-def picture_digest(name: str, data: bytes) -> str:
+def picture_digest(name: str, xxh3: int) -> str:
     """Of one picture under its name."""
-    return xxhash.xxh3_64_hexdigest(ascii(name).encode() + xxhash.xxh3_128_digest(data))
+    return xxhash.xxh3_64_hexdigest(ascii(name).encode() + xxh3.to_bytes(16))
 
 
 class ContentMeter:
@@ -47,30 +47,36 @@ class ContentMeter:
             self._add(position, bit, outcome)
             return True
 
-    def _open(self, position: int, bit: int, picture: str | None, read: Callable[[], bytes]) -> bytes:
+    def _note_digest(self, position: int, bit: int, picture: str | None, xxh3: int) -> None:
+        is_first_time = self._note(position, bit, xxh3)
+        if is_first_time and picture is not None and len(self._pictures) < _PICTURES_TO_REMEMBER:
+            self._pictures.append(picture_digest(picture, xxh3))
+            self._reach = position + 1
+
+    def _read(self, position: int, bit: int, picture: str | None, file: SampleFile) -> bytes:
         try:
-            data = read()
+            data = file.read()
         except Rejected as rejected:
             self._note(position, bit, rejected.reason)
             raise
-        is_first_time = self._note(position, bit, xxhash.xxh3_128_intdigest(data))
-        if is_first_time and picture is not None and len(self._pictures) < _PICTURES_TO_REMEMBER:
-            self._pictures.append(picture_digest(picture, data))
-            self._reach = position + 1
+        self._note_digest(position, bit, picture, xxhash.xxh3_128_intdigest(data))
         return data
 
-    def _find(self, position: int, sample: Sample, path: str) -> Callable[[], bytes] | None:
+    def _watched(self, position: int, bit: int, picture: str | None, file: SampleFile) -> SampleFile:
+        return SampleFile(functools.partial(self._read, position, bit, picture, file))
+
+    def _find(self, position: int, sample: Sample, path: str) -> SampleFile | None:
         """The file is read at once, so that the digest covers it whatever becomes of the sample."""
-        read = sample.find(path) if sample.find else None
+        file = sample.find(path) if sample.find else None
         outcome: object = None
-        if read and (position, path) not in self._found:
+        if file and (position, path) not in self._found:
             with contextlib.suppress(Rejected):
-                outcome = xxhash.xxh3_128_intdigest((read := functools.cache(read))())
+                outcome = (file := file.held()).xxh3()
         with self._lock:
             if (position, path) not in self._found:
                 self._found[position, path] = None
                 self._add(position, path, outcome)
-        return read
+        return file
 
     def watch(self, items: Iterable[Sample | Skip]) -> Iterator[Sample | Skip]:
         for position, item in enumerate(items):
@@ -79,8 +85,8 @@ class ContentMeter:
                 self._add(position, *_without_files(item))
             if isinstance(item, Sample):
                 images = {
-                    name: functools.partial(self._open, position, 1 << number, item.key if name == MAIN else None, read)
-                    for number, (name, read) in enumerate(item.images.items())
+                    name: self._watched(position, 1 << number, item.key if name == MAIN else None, file)
+                    for number, (name, file) in enumerate(item.images.items())
                 }
                 find = item.find and functools.partial(self._find, position, item)
                 item = item.replace(images=images, find=find)
@@ -109,10 +115,10 @@ def has_content(items: Iterable[Sample | Skip], content: Content, is_cut_short: 
         for path in paths[position]:
             if isinstance(item, Sample) and item.find:
                 item.find(path)
-        for number, read in enumerate(item.images.values() if isinstance(item, Sample) else ()):
+        for number, file in enumerate(item.images.values() if isinstance(item, Sample) else ()):
             if bits >> number & 1:
                 try:
-                    read()
+                    file.xxh3()
                 except Rejected:  # which the meter has noted
                     continue
     return meter.result().digest == content.digest

@@ -66,7 +66,7 @@ def first_pictures(units: Sequence[Unit], context: Context, count: int) -> set[s
             read += 1
             if isinstance(item, Sample) and MAIN in item.images:
                 with contextlib.suppress(Rejected):
-                    pictures.add(picture_digest(item.key, item.images[MAIN]()))
+                    pictures.add(picture_digest(item.key, item.images[MAIN].xxh3()))
         return read
 
     with _unless_damaged():

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 from collections.abc import Collection, Iterator, Sequence
 
 from wdsprep import sources
@@ -30,7 +29,7 @@ def _hashes_in(unit: Unit, keys: Collection[str], context: Context) -> dict[str,
         found = {}
         for position, item in enumerate(items):
             if (key := places.key_of(unit, position)) in keys and isinstance(item, Sample):
-                found[str(key)] = hashlib.sha256(item.images[MAIN]()).hexdigest()
+                found[str(key)] = item.images[MAIN].sha256()
         return found
 
     with contextlib.suppress(Rejected, UsageError, SourceError, OSError):

@@ -1,7 +1,7 @@
 """Decides, from the headers of a sample's images, where each view is cut."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from wdsprep.media.images.geometry import Crop, aligned, chance_of, choose_crop,
 from wdsprep.media.images.spec import ImageSpec, View
 from wdsprep.pipeline.stages.items import UNALIGNED, UNMASKED, Cut
 from wdsprep.pipeline.work import Work
-from wdsprep.records import MAIN, Sample, Size
+from wdsprep.records import MAIN, Sample, SampleFile, Size
 
 _CROP_STREAM = 2  # 0 and 1 are the noise of a latent and of its mirror image
 
@@ -32,9 +32,9 @@ class _Cutter:
         self._images: dict[str, tuple[bytes, Header]] = {}
         self._main_chance: float | None = None
 
-    def _opened(self, name: str, read: Callable[[], bytes]) -> tuple[bytes, Header]:
+    def _opened(self, name: str, file: SampleFile) -> tuple[bytes, Header]:
         if name not in self._images:
-            data = read()
+            data = file.read()
             with self._work.handling(self._position):
                 self._images[name] = data, read_header(data, self._work.recipe.limits)
         return self._images[name]
@@ -74,7 +74,7 @@ class _Cutter:
     def _from_kept_image(self, view: str, kept: bytes) -> Cut | None:
         if not kept:  # the stored sample lacks the view
             return None
-        data, header = self._opened(view, lambda: kept)
+        data, header = self._opened(view, SampleFile.of(kept))
         return Cut(view, data, header, choose_crop(ImageSpec(crop="none"), header.size))
 
     def _of_main_image(self, view: View, note: str = "") -> Cut:

@@ -1,8 +1,6 @@
 """Keeps out the samples that `drop --list` has taken down, under whatever name they come."""
 
 import contextlib
-import functools
-import hashlib
 
 from wdsprep.dataset.takedowns import IN_DROP_LIST, any_file_named
 from wdsprep.errors import Rejected
@@ -26,11 +24,11 @@ def check_files(sample: Sample, naming: Naming, work: Work) -> Sample:
         return sample
     views = work.recipe.all_views()
     names = {views[view].image for view in work.recipe.file_views.pictures[1:]} & sample.images.keys()
-    others = {name: functools.cache(sample.images[name]) for name in names}
+    others = {name: sample.images[name].held() for name in names}
     hashes = [(sample.earlier.fields["sha256"] or "") if sample.earlier else naming.sha256]
-    for read in others.values():
+    for file in others.values():
         with contextlib.suppress(Rejected):  # the view reports that
-            hashes.append(hashlib.sha256(read()).hexdigest())
+            hashes.append(file.sha256())
     has_its_key = not sample.earlier and takedowns.has(naming.key)  # in format 1, two datasets have the same KEYs
     if has_its_key or any(map(takedowns.has_file, hashes)):
         raise Rejected(IN_DROP_LIST, "")

@@ -1,6 +1,5 @@
 """Gives a sample what the captioners have written for it, as fields and perhaps as its caption."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -45,7 +44,7 @@ def _inputs(spec: CaptionerSpec, prompt: str, sample: Sample, work: Work) -> str
     if not spec.has_further_inputs:
         return ""
     files = [view.image for name in spec.view if (view := work.all_views[name]).image != MAIN]
-    digests = [hashlib.sha256(sample.images[file]()).hexdigest() for file in files if file in sample.images]
+    digests = [sample.images[file].sha256() for file in files if file in sample.images]
     return fingerprint("\n".join([*digests, prompt]))
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Iterable, Iterator
 
 from wdsprep.dataset import keys
@@ -89,11 +88,11 @@ def _named(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -
     """Reads the main file, which the sample then holds. Raises Rejected."""
     if sample.earlier:
         return sample, Naming(sample.earlier.tag, "", 0, (work.recipe.seed, *keys.seed_of(sample.earlier.drawn_for)))
-    data = sample.images[MAIN]()
-    sha256 = hashlib.sha256(data).hexdigest()
+    file = sample.images[MAIN].held()
+    sha256 = file.sha256()
     key = places.key_of(unit, position)
     key = key or keys.of_sample(unit.source, unit.namesake, storable(sample.key), repeat, sha256)
-    sample = sample.replace(images={**sample.images, MAIN: lambda: data})
+    sample = sample.replace(images={**sample.images, MAIN: file})
     return sample, Naming(key, sha256, repeat, (work.recipe.seed, *keys.seed_of(key)))
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from wdsprep.errors import Rejected
+from wdsprep.records import SampleFile
 from wdsprep.sources.base import Context
 from wdsprep.sources.confined import LocalFiles, in_real_folder, outside
 from wdsprep.sources.conventions import METADATA_TABLES
@@ -148,15 +149,15 @@ def _finds(way: Way, path: str) -> bool:
 
 
 def finder(
-    files: Callable[[], Files], read: Callable[[int], bytes], context: Context
-) -> Callable[[str], Callable[[], bytes] | None]:
+    files: Callable[[], Files], file_at: Callable[[int], SampleFile], context: Context
+) -> Callable[[str], SampleFile | None]:
     """`Sample.find` for an archive. A path that it lacks may lead into one of `source.folders`."""
     elsewhere = LocalFiles([], context)
 
-    def find(path: str) -> Callable[[], bytes] | None:
+    def find(path: str) -> SampleFile | None:
         with contextlib.suppress(Rejected):
             if (at := files().find(path)) is not None:
-                return functools.partial(read, at)
+                return file_at(at)
         return elsewhere.find(path)
 
     return find

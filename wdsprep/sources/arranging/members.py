@@ -1,12 +1,11 @@
 """Reads the small files of a tar, a zip or a folder that have been paired into one row."""
 
-import functools
 import json
 from collections.abc import Callable
 from typing import Any
 
 from wdsprep.errors import Rejected
-from wdsprep.records import MAIN, Sample, Skip, picture_name, refusing
+from wdsprep.records import MAIN, Sample, SampleFile, Skip, picture_name, refusing
 from wdsprep.sources import fields
 from wdsprep.sources.arranging.pairing import SampleFiles
 from wdsprep.sources.base import Context
@@ -35,24 +34,25 @@ def _text_files(group: SampleFiles, context: Context) -> list[str]:
 
 
 def to_sample(
-    group: SampleFiles, read: Callable[[int], bytes], context: Context, decoder: Decoder, **given: Any
+    group: SampleFiles, file_at: Callable[[int], SampleFile], context: Context, decoder: Decoder, **given: Any
 ) -> Sample | Skip:
-    """`read` takes one of the group's positions. `given` are fields of the Sample that only the source knows."""
+    """`file_at` takes one of the group's positions. `given` are fields of the Sample that only the source knows."""
     if group.problem:
         reason, detail = group.problem
         is_nested = reason == "no_image" and kind_by_name(detail) in ("tar", "zip")
         return Skip(group.key, "nested_archive" if is_nested else reason, detail)
     pictures = [name for name in map(picture_name, context.view_files) if name in group.sidecars]
     positions = {MAIN: group.first} | {name: group.sidecars[name] for name in pictures}
-    images: dict[str, Callable[[], bytes]] = {
-        name: functools.partial(read, position) for name, position in positions.items()
-    }
+    images = {name: file_at(position) for name, position in positions.items()}
     images |= {name: refusing(*problem) for name, problem in (group.lacking or {}).items()}
     if group.repeats:
         given |= {"repeats": group.repeats[0], "captions": [storable(group.repeats[1])]}
         given["origins"] = {"captions": "the folders' names", **given.get("origins", {})}
     try:
-        texts = {x: decoder.decode(read(group.sidecars[x]), f"{group.key}.{x}") for x in _text_files(group, context)}
+        texts = {
+            x: decoder.decode(file_at(group.sidecars[x]).read(), f"{group.key}.{x}")
+            for x in _text_files(group, context)
+        }
         meta, parsed = _metadata(texts.pop("json", ""), context)
         cells = json.loads(group.row.meta) if group.row else {}
         if group.row:

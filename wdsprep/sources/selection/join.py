@@ -13,7 +13,7 @@ from pydantic import AfterValidator, field_serializer, model_validator
 from wdsprep.dataset.fields import cell, field_in
 from wdsprep.errors import Rejected, UsageError
 from wdsprep.limits import Limits
-from wdsprep.records import Sample, Spec
+from wdsprep.records import Sample, SampleFile, Spec
 from wdsprep.sources import references
 from wdsprep.sources.base import Tree
 from wdsprep.sources.choosing import Scope
@@ -163,7 +163,7 @@ class Join:
             "not_in_join", f"{values[0]}, where the table has keys such as {first[0][0] if first else 'none'}"
         )
 
-    def _find(self, find: Callable[[str], Callable[[], bytes] | None], path: str) -> Callable[[], bytes] | None:
+    def _find(self, find: Callable[[str], SampleFile | None], path: str) -> SampleFile | None:
         """A path is relative to the table if such a file is there, and else to the source."""
         table = self.spec.table
         beside = os.path.join(table if os.path.isdir(table) else os.path.dirname(table), path)

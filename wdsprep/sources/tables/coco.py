@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdsprep.errors import NotDamage, Rejected, UsageError
-from wdsprep.records import MAIN, Sample, Skip, Unit
+from wdsprep.records import MAIN, Sample, SampleFile, Skip, Unit
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context, Listing, Source
 from wdsprep.sources.choosing import choose
@@ -66,8 +66,8 @@ def _image_folder(file: File, json_name: str, examples: list[dict[str, Any]], co
 
 
 def _read_local(folder: str, name: str, context: Context) -> bytes:
-    if read := LocalFiles([folder], context).find(name):
-        return read()
+    if file := LocalFiles([folder], context).find(name):
+        return file.read()
     if not os.path.isdir(folder):
         raise NotDamage(f"{folder} was moved or deleted while the job was running")
     raise Rejected("no_image", f"{name} is not in {folder}")
@@ -160,7 +160,7 @@ class Coco(Source[CocoAccess]):
                 yield Skip(_key(records[number][0]), "no_caption", "no annotation names this image")
             elif call.exception() or call.result() is not None:
                 outcomes.append(error if isinstance(error := call.exception(), Rejected) else None)
-            images = {MAIN: functools.partial(lambda done: done.result() or b"", call)}
+            images = {MAIN: SampleFile(functools.partial(lambda done: done.result() or b"", call))}
             yield from (
                 dataclasses.replace(x, images={**images, **x.images}, occurrences=repeats[number]) for x in samples
             )

@@ -14,7 +14,7 @@ import pyarrow
 
 from wdsprep.dataset.fields import cell, field_in, plain_name
 from wdsprep.errors import Rejected, UsageError
-from wdsprep.records import MAIN, Sample, Skip, picture_name
+from wdsprep.records import MAIN, Sample, SampleFile, Skip, picture_name
 from wdsprep.sources import fields, references
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.choosing import choose
@@ -239,9 +239,9 @@ def _read_path(path: str, files: LocalFiles | None) -> bytes:
     """A table from elsewhere must not name the files of this machine."""
     if not files or is_url(path):
         raise Rejected("not_embedded", f"the row holds only the path {path}; {_EMBED_THEM}")
-    if not (read := files.find(path)):
+    if not (file := files.find(path)):
         raise Rejected("not_embedded", f"the row holds only a path, and {path} is not there; {_EMBED_THEM}")
-    return read()
+    return file.read()
 
 
 def _read_image(key: str, value: bytes | str, path: str | None, files: LocalFiles | None, context: Context) -> bytes:
@@ -325,7 +325,7 @@ def to_samples(
         sample = Sample(
             key=key,
             images={
-                name: functools.partial(_read_image, key, value, path, own_files, context)
+                name: SampleFile(functools.partial(_read_image, key, value, path, own_files, context))
                 for name, (value, path) in cells.items()
                 if value is not None
             },

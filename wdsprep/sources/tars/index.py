@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from wdsprep.errors import Rejected, SourceError
-from wdsprep.records import Sample, Skip
+from wdsprep.records import Sample, SampleFile, Skip
 from wdsprep.sources import fields
 from wdsprep.sources.arranging import arrange, members
 from wdsprep.sources.arranging.files import Files, finder
@@ -98,6 +98,9 @@ class _Index:
             raise Rejected("damaged", f"the source ends inside {name}")
         return data
 
+    def file(self, position: int) -> SampleFile:
+        return SampleFile(functools.partial(self.read, position))
+
     def open(self, name: str) -> BinaryIO:
         return io.BufferedReader(io.BytesIO(self.read(self._positions[name])), 2**14)
 
@@ -129,12 +132,12 @@ def read_indexed(
     if index.damage and not context.damage:
         raise index.damage
     files, decoder = Files(source, index.names, index.open, is_a_shard=True), Decoder(context.spec.encoding)
-    arranged, find = arrange(files, context), finder(lambda: files, index.read, context)
+    arranged, find = arrange(files, context), finder(lambda: files, index.file, context)
     groups = [*index.unless_cut_off(arranged.groups), *arranged.absent]
     for number, group in enumerate(groups, 1):
         label = fields.whole_number(group.row.label) if group.row else None  # only a listing could number names
         given = {"progress": number / len(groups), "label": label, "account": arranged.account, "find": find}
         origins = {} if label is None else {"labels": "the metadata table"}
-        yield members.to_sample(group, index.read, context, decoder, origins=origins, **given)
+        yield members.to_sample(group, index.file, context, decoder, origins=origins, **given)
     if index.damage:
         raise index.damage

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator, Sequence
 
 from wdsprep.errors import Corrupt, ReadAgain, Rejected, SourceError
-from wdsprep.records import Sample, Skip
+from wdsprep.records import Sample, SampleFile, Skip
 from wdsprep.sources.arranging import companions, members, repeats, seems_simple
 from wdsprep.sources.arranging.pairing import SampleFiles
 from wdsprep.sources.arranging.tables import base_name
@@ -64,6 +64,9 @@ class _Family:
             raise content
         return content
 
+    def file(self, position: int) -> SampleFile:
+        return SampleFile(functools.partial(self.read, position))
+
 
 class _Watch:
     """Holds the pairing of adjacent members against that of all names so far. It raises ReadAgain if they differ."""
@@ -111,7 +114,7 @@ def read_stream(plain: Decompressed, size: int | None, source: str, context: Con
                     raise ReadAgain
                 seen.add(mark)
                 for previous in watch.pair(current.names):
-                    yield sample_of(previous, current.read, progress=plain.consumed / size if size else 0)
+                    yield sample_of(previous, current.file, progress=plain.consumed / size if size else 0)
                 current = _Family(family)
             current.add(name, entry, stream, context)
     except SourceError as error:
@@ -124,7 +127,7 @@ def read_stream(plain: Decompressed, size: int | None, source: str, context: Con
         whole = not damage or (previous is not None and group.sidecars.keys() >= previous.sidecars.keys())
         if not whole:
             group = cut_off(group)
-        yield sample_of(group, current.read, progress=1.0)
+        yield sample_of(group, current.file, progress=1.0)
     if damage:
         raise damage
 

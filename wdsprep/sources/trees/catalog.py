@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from wdsprep.errors import UsageError
-from wdsprep.records import Sample, Skip, picture_name
+from wdsprep.records import Sample, SampleFile, Skip, picture_name
 from wdsprep.sources import classes
 from wdsprep.sources.arranging import arrange, members
 from wdsprep.sources.arranging.files import Files
@@ -165,9 +165,9 @@ def _earlier_equals(names: Iterable[str]) -> Iterator[int]:
 class UnitRows:
     """Makes samples of one unit's rows, in any order and from any thread."""
 
-    def __init__(self, rows: list[Any], read: Callable[[Any, Any], bytes], find: Any, context: Context) -> None:
-        """`read` takes the two halves of what `describe` gave for a file."""
-        self.rows, self._read, self._find, self._context = rows, read, find, context
+    def __init__(self, rows: list[Any], file: Callable[[Any, Any], SampleFile], find: Any, context: Context) -> None:
+        """`file` takes the two halves of what `describe` gave for a file."""
+        self.rows, self._file, self._find, self._context = rows, file, find, context
         self._decoder = Decoder(context.spec.encoding)
         self._in_earlier_units = {row[0][0]: _Rest(*row[2:]).earlier_rows for row in reversed(rows) if row[1]}
 
@@ -182,7 +182,7 @@ class UnitRows:
         group.row, group.repeats = TableRow(entry.meta) if entry.meta else None, rest.repeats
         return members.to_sample(
             group,
-            lambda at: self._read(*files[at]),
+            lambda at: self._file(*files[at]),
             self._context,
             self._decoder,
             progress=(number + 1) / len(self.rows),

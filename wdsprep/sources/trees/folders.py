@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdsprep.errors import NotDamage, Rejected, describe
-from wdsprep.records import Sample, Skip, Unit, Version
+from wdsprep.records import Sample, SampleFile, Skip, Unit, Version
 from wdsprep.sources.arranging import companions
 from wdsprep.sources.arranging.files import Files
 from wdsprep.sources.base import Context, Listing, Source, Tree
@@ -77,11 +77,15 @@ def _read_file(root: str, context: Context, content: Any, remote: Any) -> bytes:
         raise
 
 
+def _file(root: str, context: Context, content: Any, remote: Any) -> SampleFile:
+    return SampleFile(functools.partial(_read_file, root, context, content, remote))
+
+
 def _with_images_fetched(sample: Sample | Skip, context: Context) -> Sample | Skip:
     if isinstance(sample, Skip) or not context.is_wanted(sample):
         return sample
     try:
-        images = {name: functools.partial(bytes, read()) for name, read in sample.images.items()}
+        images = {name: SampleFile.of(file.read()) for name, file in sample.images.items()}
     except Rejected as rejected:
         return Skip(sample.key, rejected.reason, rejected.detail)
     return dataclasses.replace(sample, images=images)
@@ -109,9 +113,9 @@ class Folders(Source[FolderAccess]):
         return access.root.startswith("/")
 
     def read(self, unit: Unit, access: FolderAccess, context: Context) -> Iterator[Sample | Skip]:
-        read_file = functools.partial(_read_file, access.root, context)
+        file = functools.partial(_file, access.root, context)
         find = LocalFiles([access.root] * self.is_local(access), context).find
-        rows = catalog.UnitRows(unpack(access.rows), read_file, find, context)
+        rows = catalog.UnitRows(unpack(access.rows), file, find, context)
         numbers = range(len(rows.rows))
         if self.is_local(access):
             yield from map(rows.sample, numbers)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from wdsprep.errors import Rejected, UsageError, describe
-from wdsprep.records import Sample, Skip, Unit
+from wdsprep.records import Sample, SampleFile, Skip, Unit
 from wdsprep.sources.arranging import companions
 from wdsprep.sources.arranging.files import Files, finder
 from wdsprep.sources.base import Context, Listing, Source
@@ -152,12 +152,15 @@ class Zips(Source[ZipAccess]):
             names = [name.removeprefix(access.outer) for name in infos]
             return Files(unit.source, names, folder=access.outer[:-1]), list(infos.values())
 
-        def read_at(position: int) -> bytes:
-            files, infos = directory()
-            return read_member(*_describe(files.names[position], infos[position]))
+        def member(content: Any, place: Any) -> SampleFile:
+            return SampleFile(functools.partial(read_member, content, place))
 
-        find = finder(lambda: directory()[0], read_at, context)
-        rows = catalog.UnitRows(unpack(access.rows), read_member, find, context)
+        def member_at(position: int) -> SampleFile:
+            files, infos = directory()
+            return member(*_describe(files.names[position], infos[position]))
+
+        find = finder(lambda: directory()[0], member_at, context)
+        rows = catalog.UnitRows(unpack(access.rows), member, find, context)
         with access.file.open() as handle:
             for number, row in enumerate(rows.rows):
                 if not access.file.is_local:

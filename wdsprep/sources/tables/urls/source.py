@@ -9,7 +9,7 @@ from wdsprep.dataset.fields import cell
 from wdsprep.dataset.keys import base_name
 from wdsprep.dataset.takedowns import IN_DROP_LIST
 from wdsprep.errors import NotDamage, Rejected, missing_extra
-from wdsprep.records import MAIN, Sample, Skip, Unit, Version
+from wdsprep.records import MAIN, Sample, SampleFile, Skip, Unit, Version
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context, Listing, Source
 from wdsprep.sources.conventions import CAPTION_NAMES, URL_NAMES
@@ -88,7 +88,7 @@ def _with_image(sample: Sample, picture: Picture, data: bytes, label_column: str
     except Rejected as rejected:
         return Skip(sample.key, rejected.reason, rejected.detail)
     return dataclasses.replace(
-        sample, images={MAIN: lambda: data, **sample.images}, label=label, original_size=picture.original_size
+        sample, images={MAIN: SampleFile.of(data), **sample.images}, label=label, original_size=picture.original_size
     )
 
 
