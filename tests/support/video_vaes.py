@@ -72,6 +72,7 @@ def pixels_for(kind, clips, frames, rows, columns):
 
 def posterior(vae, pixels):
     """By diffusers' own `encode`, of uint8 [B, T, H, W, 3]."""
+    vae.use_slicing = True  # HunyuanVideo 1.5's attention fails on a batch
     x = torch.as_tensor(pixels).permute(0, 4, 1, 2, 3).to(vae.dtype) / 127.5 - 1
     return vae.encode(x.contiguous()).latent_dist
 

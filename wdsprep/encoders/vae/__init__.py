@@ -40,6 +40,7 @@ class VaeSpec(EncoderSpec):
     normalize: bool = True
     store: Literal["float16", "float32", "uint8"] = "float16"
     input_range: Literal["signed", "unit"] = "signed"
+    tiling: bool = False  # in space, as diffusers does it. It changes the latents.
     trust_remote_code: bool = False
 
     @model_validator(mode="after")

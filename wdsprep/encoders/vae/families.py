@@ -3,6 +3,7 @@
 Each family's rule comes down to `stored = (raw - shift) * scale`, with one shift and scale per channel.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,10 +11,36 @@ from typing import Any
 
 import numpy as np
 
-from wdsprep.encoders.checkpoint import Checkpoint
+from wdsprep.encoders.checkpoint import Checkpoint, weight_files
 from wdsprep.errors import UsageError
 
 Config = Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class TimeRule:
+    """A clip's first frame makes one cell by itself. The first cells of a clip are those of a shorter one."""
+
+    stride: int  # the frames in each later cell
+    step: int  # a clip has 1 + k * step frames
+    has_own_chunks: bool  # the library goes through a clip in chunks; see streaming.py for the others
+    first_frame_alone: bool = True  # the first cell is what that frame would give as a still
+
+    def allows(self, frames: int) -> bool:
+        return (frames - 1) % self.step == 0
+
+    def nearest(self, frames: int) -> tuple[int, int]:
+        """The allowed lengths on both sides of one that is not."""
+        below = frames - (frames - 1) % self.step
+        return below, below + self.step
+
+    def cells(self, frames: int) -> int:
+        return 1 + (frames - 1) // self.stride
+
+    @property
+    def frames_to_check(self) -> int:
+        """The shortest clip in which a whole chunk follows another."""
+        return 1 + 2 * self.step
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +51,8 @@ class VaeFamily:
     scale: Any
     posterior: bool = True
     patch: int = 1
-    time_axis: bool = False
+    time_axis: bool = False  # it takes even a still with an axis for time
+    time: TimeRule | None = None  # if it is supported for clips
     input_range: str | None = None  # if the class has a convention of its own; see pixels.py
     alpha: bool = False  # it takes a fourth channel
     grid: int = 0  # it resizes every image itself, and gives this many cells along each side
@@ -63,6 +91,62 @@ def _video(config: Config, checkpoint: Checkpoint) -> VaeFamily:
     channels = config.get("input_channels") or config.get("in_channels", 3) // patch**2
     stride, rule = 2 ** (len(config["dim_mult"]) - 1) * patch, normalization({**config, "scaling_factor": 1.0})
     return VaeFamily(config["z_dim"], stride, *rule, time_axis=True, alpha=channels == 4)
+
+
+def _wan(config: Config, checkpoint: Checkpoint) -> VaeFamily:
+    """diffusers feeds it four frames at a time, and drops any that are left over."""
+    family, stride = _video(config, checkpoint), 2 ** sum(config["temperal_downsample"][: len(config["dim_mult"]) - 1])
+    if family.alpha or stride > 4:
+        return family
+    return dataclasses.replace(family, time=TimeRule(stride, 4, has_own_chunks=True))
+
+
+def _hunyuan_video(config: Config, checkpoint: Checkpoint) -> VaeFamily:
+    stride = config["temporal_compression_ratio"]
+    return dataclasses.replace(_hunyuan(config, checkpoint), time=TimeRule(stride, stride, has_own_chunks=False))
+
+
+def _cogvideox(config: Config, checkpoint: Checkpoint) -> VaeFamily:
+    """Its norms span chunks of 8 frames, of which the first has one more. Other lengths do not decode to themselves.
+
+    `invert_scale_latents` changes only an image-to-video pipeline's first frame, and never the denoiser's latents.
+    """
+    time = TimeRule(config["temporal_compression_ratio"], 8, has_own_chunks=True, first_frame_alone=False)
+    return dataclasses.replace(_kl(config, checkpoint), time_axis=True, time=time)
+
+
+def _ltx_statistics(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
+    """They lie among the weights."""
+    from safetensors import safe_open
+
+    stem = "diffusion_pytorch_model"
+    whole, index, *_ = weight_files(stem, checkpoint.fetch_weights(stem))
+    shards = checkpoint.json(index)["weight_map"] if not checkpoint.file(whole) and checkpoint.file(index) else {}
+    statistics = {}
+    for name in ("latents_mean", "latents_std"):
+        path = checkpoint.file(shards.get(name, whole))
+        if path is None:
+            raise UsageError(f"{checkpoint.model} needs its weights as {whole}")
+        with safe_open(path, "pt") as weights:
+            statistics[name] = weights.get_tensor(name).double().numpy()
+    return statistics
+
+
+def _ltx(config: Config, checkpoint: Checkpoint) -> VaeFamily:
+    """Its encoder repeats one log variance for all channels, so its posterior looks like any other."""
+    blocks = config["down_block_types"]
+    count = len(config["block_out_channels"]) - (blocks[-1] == "LTXVideo095DownBlock3D")
+    halvings = [
+        "conv" if blocks[n] == "LTXVideoDownBlock3D" else config["downsample_type"][n]
+        for n in range(count)
+        if config["spatio_temporal_scaling"][n]
+    ]
+    stride = config["patch_size"] * 2 ** (len(halvings) - halvings.count("temporal"))
+    time_stride = 2 ** (len(halvings) - halvings.count("spatial"))
+    is_causal = config["encoder_causal"] and config["patch_size_t"] == 1
+    time = TimeRule(time_stride, time_stride, has_own_chunks=False) if is_causal else None
+    rule = normalization({**_ltx_statistics(checkpoint), **config})
+    return VaeFamily(config["latent_channels"], stride, *rule, time_axis=True, time=time)
 
 
 def _kl_with_another_decoder(widths: str) -> Callable[[Config, Checkpoint], VaeFamily]:
@@ -114,7 +198,10 @@ FAMILIES: dict[str, Callable[[Config, Checkpoint], VaeFamily]] = {
     "AutoencoderKLFlux2": _flux2,
     "AutoencoderKLQwenImage": _video,
     "AutoencoderKLQwenImage21": _video,
-    "AutoencoderKLWan": _video,
+    "AutoencoderKLWan": _wan,
+    "AutoencoderKLHunyuanVideo15": _hunyuan_video,
+    "AutoencoderKLLTXVideo": _ltx,
+    "AutoencoderKLCogVideoX": _cogvideox,
     "AutoencoderKLHunyuanImage": _hunyuan,
     "AutoencoderKLHunyuanImageRefiner": _hunyuan,
     "AutoencoderKLMiniMaxH3Image": _h3,

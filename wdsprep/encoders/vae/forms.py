@@ -22,9 +22,19 @@ _CAUSAL_CLASSES = ("AutoencoderKLQwenImage", "AutoencoderKLWan")
 _WAN_CLASSES = (*_CAUSAL_CLASSES, "AutoencoderKLQwenImage21")  # the last has the same layers, already in 2-D
 
 
+def _why_only_the_library(encoder: PretrainedVae) -> str | None:
+    if encoder.spec.tiling:
+        return "it does not tile"
+    if encoder.view.has_time:
+        return "it serves only stills"
+    return None
+
+
 def _why_no_blueprint(encoder: PretrainedVae) -> str | None:
     """None for the architectures of SD's VAE and of Wan's, at any width and depth."""
     config, name = encoder.config, encoder.config.get("_class_name")
+    if reason := _why_only_the_library(encoder):
+        return reason
     if encoder.spec.trust_remote_code:
         return "it does not serve a model that may bring its own code"
     if name in _WAN_CLASSES:
@@ -125,7 +135,7 @@ class Still(Form):
     def unsuited(self, encoder: PretrainedVae, device: torch.device, dtype: torch.dtype) -> str | None:
         if encoder.config["_class_name"] not in _CAUSAL_CLASSES:
             return f"it serves {' and '.join(_CAUSAL_CLASSES)}"
-        return None
+        return _why_only_the_library(encoder)
 
     def build(self, encoder: PretrainedVae, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         return _channels_last(encoder, dtype).to(device)
@@ -135,6 +145,11 @@ class Compiled(Form):
     name = "compiled"
     automatic_on = ("cuda",)
     slow_to_build = True
+
+    def unsuited(self, encoder: PretrainedVae, device: torch.device, dtype: torch.dtype) -> str | None:
+        if encoder.config.get("_class_name") == "AutoencoderKLHunyuanVideo15":
+            return "diffusers' own code for this model takes no batches"
+        return _why_only_the_library(encoder)
 
     def missing(self, device: torch.device) -> str | None:
         if device.type == "cuda":

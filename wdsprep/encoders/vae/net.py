@@ -55,7 +55,10 @@ class DiffusersEncoder(torch.nn.Module):
 
 
 class LatentNet(torch.nn.Module):
-    """Patches, samples and normalises what `raw` gives, in fp32. `dtype` is the precision of `raw`."""
+    """Patches, samples and normalises what `raw` gives, in fp32. `dtype` is the precision of `raw`.
+
+    For clips, `raw` goes from uint8 [B, T, H, W, 3] to [B, 2C, T', h, w].
+    """
 
     shift: torch.Tensor
     scale: torch.Tensor
@@ -70,11 +73,12 @@ class LatentNet(torch.nn.Module):
         raw = self.raw(pixels).float().contiguous()
         if self.family.patch > 1:
             raw = pixel_unshuffle(raw, self.family.patch)
+        shift, scale = (self.shift, self.scale) if raw.ndim == 4 else (self.shift[:, None], self.scale[:, None])
         if not self.family.posterior:
-            return (raw - self.shift) * self.scale
+            return (raw - shift) * scale
         mean, log_variance = raw.chunk(2, 1)
         std = torch.exp(0.5 * log_variance.clamp(-30, 20))
         if self.content == "moments":
-            return torch.cat([(mean - self.shift) * self.scale, std * self.scale.abs()], 1)
+            return torch.cat([(mean - shift) * scale, std * scale.abs()], 1)
         latents = mean if noise is None else mean + std * noise
-        return (latents - self.shift) * self.scale
+        return (latents - shift) * scale

@@ -12,7 +12,11 @@ def with_alpha(pixels: torch.Tensor) -> torch.Tensor:
 
 def to_input(pixels: torch.Tensor, input_range: str) -> torch.Tensor:
     """uint8 [B, H, W, C] to float32 [B, C, H, W]."""
-    x = pixels.permute(0, 3, 1, 2).float()
+    return in_range(pixels.permute(0, 3, 1, 2).float(), input_range)
+
+
+def in_range(x: torch.Tensor, input_range: str) -> torch.Tensor:
+    """From levels of 0 to 255, with the channels on the second axis."""
     if input_range == "signed":
         return x / 127.5 - 1
     if input_range == "unit":

@@ -20,6 +20,8 @@ _CONTRACT = "it must return float latents [B, C, h, w], or a pair of their mean 
 class PluginVae(LatentEncoder):
     def __init__(self, name: str, spec: VaeSpec, view: View, pinned: str | None) -> None:
         super().__init__(name, spec, view)
+        if view.has_time:
+            raise self.refusal_of_clips("a plug-in")
         self._user = user.UserModule(spec.use or "", spec.options)
 
     def examine(self, device: torch.device) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from wdsprep.encoders.checkpoint import Checkpoint, check_complete, loading
 from wdsprep.encoders.vae import VaeSpec, find_vae
+from wdsprep.encoders.vae.clips import ClipEncoder
 from wdsprep.encoders.vae.families import FAMILIES, VaeFamily, normalization
 from wdsprep.encoders.vae.latents import LatentEncoder
 from wdsprep.encoders.vae.net import DiffusersEncoder, LatentNet
@@ -52,6 +53,8 @@ class PretrainedVae(LatentEncoder):
         self.checkpoint = find_vae(spec.model, spec.subfolder, pinned or spec.revision)
         self.config = self.checkpoint.json()
         family = self._family(self.config)
+        if view.has_time and not family.time:
+            raise self.refusal_of_clips(f"an {self.config.get('_class_name')}")
         self.model = self.checkpoint.record() | {"class": self.config.get("_class_name")}
         if self.config.get(STAND_IN_KEY):
             self.model["stand_in"] = True
@@ -68,6 +71,8 @@ class PretrainedVae(LatentEncoder):
             raise UsageError(
                 f"{self.spec.model} brings its own code; if you trust it, add --set vae.trust_remote_code=true"
             )
+        if name not in FAMILIES and self.view.has_time:
+            raise self.refusal_of_clips(f"an {name}" if name else "a model of no known class")
         if name not in FAMILIES:
             raise UsageError(f"{self.spec.model} is a {name or 'model of no known class'}; the supported VAE "
                              f"classes are {', '.join(FAMILIES)}")  # fmt: skip
@@ -96,9 +101,15 @@ class PretrainedVae(LatentEncoder):
             vae.decoder = vae.decoder_unet = None  # the latter is the consistency decoder
         elif self.family.time_axis:  # these count the decoder's layers on every call
             vae.decoder = torch.nn.Identity()
+        if self.family.time:
+            vae.use_tiling = self.spec.tiling
         return vae
 
     def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+        # Even for stills: diffusers' own attention in HunyuanVideo 1.5 fails on more than one sample at a time.
+        is_streamed = self.family.time and not self.family.time.has_own_chunks
+        if self.view.has_time or is_streamed:
+            return LatentNet(ClipEncoder(self.load_encoder_half(dtype), self, dtype), self, dtype).to(device)
         # On a GPU, channels-last would slow torch's own GroupNorm down.
         channels_last = device.type == "cpu" and not self.family.time_axis
         raw = DiffusersEncoder(self.load_encoder_half(dtype), self, dtype, channels_last)
