@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+import diffusers
 import models
-import pipelines
+import pytest
 import torch
 
 CHANNELS = 4
@@ -50,8 +51,10 @@ KINDS = {
 
 def build(kind, **config):
     """No gain is one, no bias is zero, and the latents need normalising."""
+    if not hasattr(diffusers, name := KINDS[kind].name):
+        pytest.skip(f"diffusers {diffusers.__version__} has no {name}")
     torch.manual_seed(0)
-    vae = models.shaken(pipelines.recent(KINDS[kind].name)(**KINDS[kind].config | config)).requires_grad_(False)
+    vae = models.shaken(getattr(diffusers, name)(**KINDS[kind].config | config)).requires_grad_(False)
     if kind.startswith("ltx"):
         vae.latents_mean.copy_(torch.tensor(_MEAN))
         vae.latents_std.copy_(torch.tensor(_STD))
@@ -80,7 +83,7 @@ def posterior(vae, pixels):
 def normalized(vae, latents):
     """[B, C, T, h, w], as the VAE's pipelines give them to the denoiser."""
     if type(vae).__name__ == "AutoencoderKLLTXVideo":
-        own_rule = pipelines.recent("LTXPipeline")._normalize_latents
+        own_rule = diffusers.LTXPipeline._normalize_latents
         return own_rule(latents, vae.latents_mean, vae.latents_std, vae.config.scaling_factor)
     if type(vae).__name__ == "AutoencoderKLWan":
         mean, std = (torch.tensor(vae.config[x]).view(-1, 1, 1, 1) for x in ("latents_mean", "latents_std"))

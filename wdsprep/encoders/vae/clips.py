@@ -15,8 +15,8 @@ _CLOSE_IN_FP32 = 1e-4
 class ClipEncoder(torch.nn.Module):
     """From uint8 [B, T, H, W, 3] to the means and then the log variances, as [B, 2C, T', h, w].
 
-    The clip stays uint8, and only the chunk that enters the model's layers becomes floats. Stills may also come
-    with no axis for time, and then get none.
+    Only the chunk that enters the model's layers becomes floats. The levels may also come as floats, and stills with
+    no axis for time.
     """
 
     def __init__(self, vae: Any, encoder: LatentEncoder, dtype: torch.dtype) -> None:
@@ -28,9 +28,7 @@ class ClipEncoder(torch.nn.Module):
 
     def _as_floats(self, layers: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         chunk, *others = inputs
-        if not chunk.is_floating_point():
-            chunk = in_range(chunk.float(), self.input_range)
-        return chunk.to(self.dtype).contiguous(), *others
+        return in_range(chunk.float(), self.input_range).to(self.dtype).contiguous(), *others
 
     def _stream(self, encoder: LatentEncoder) -> None:
         """Streaming leans on the library's layers, which may change. So the fp32 model, which all else is held to,
@@ -46,15 +44,11 @@ class ClipEncoder(torch.nn.Module):
                 "encode clips with them; upgrade wdsprep, or install diffusers 0.43"
             )
 
-    def moments(self, clips: torch.Tensor) -> torch.Tensor:
-        """Of [B, 3, T, H, W]: uint8, or floats in the model's own range."""
-        try:
-            return self.vae.encode(clips, return_dict=False)[0].parameters
-        finally:
-            if hasattr(self.vae, "clear_cache"):  # or Wan would hold its last frames after running out of memory
-                self.vae.clear_cache()
-
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         if pixels.ndim == 4:
             return self(pixels[:, None])[:, :, 0]
-        return self.moments(pixels.movedim(-1, 1))
+        try:
+            return self.vae.encode(pixels.movedim(-1, 1), return_dict=False)[0].parameters
+        finally:
+            if hasattr(self.vae, "clear_cache"):  # or Wan would hold its last frames after running out of memory
+                self.vae.clear_cache()

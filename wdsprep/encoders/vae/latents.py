@@ -176,7 +176,5 @@ class LatentEncoder(Encoder):
         arrays: Arrays = dict(outputs)
         if self.spec.store == "uint8":
             for name, latents in outputs.items():
-                # A clip has one range for each channel too, so its frames are laid one below the other.
-                codes, ranges = quantize(latents.reshape(*latents.shape[:2], -1, latents.shape[-1]))
-                arrays[name], arrays[f"{name}_range"] = codes.reshape(latents.shape), ranges
+                arrays[name], arrays[f"{name}_range"] = quantize(latents)
         return arrays
