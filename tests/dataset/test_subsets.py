@@ -48,6 +48,7 @@ KEYS = ["a", "A", "a.b", "my field", "My_Field", "score", "width", "source", "ur
 NAMES = [*KEYS[:-2], "a.b.c", "a.0", "a.-1.b", "A.B", "meta.a", "meta.A.b", "json.width", "meta.meta.b", "meta.score"]
 NAMES += ["key", "source_key", "folder", "sha256", "height", "min_side", "aspect", "cls", "class", "flag", "long"]
 NAMES += ["txt", "caption_1.txt", "caption_2.txt", "sharpness", "phash", "join.a", "nothing", "my-field"]
+NAMES += ["clip.frames", "clip.start", "clip.fps", "clip.source_fps", "clip.motion"]
 TESTS = [f"{sign} {x}" for sign in ("==", "!=") for x in ("null", "true", "false", "cat", "'5'", "''", "'\ud800 cat'")]
 TESTS += [f"{sign} {x}" for sign in ("==", "!=", ">=", "<") for x in (5, 0.3, 1, 16, 2**53, 2**53 + 1, 2.0**53, "'b'")]
 TESTS += [f"{sign} {x}" for sign in ("contains", "not contains") for x in ("cat", "'a c'", 5, "猫", "/")]
@@ -65,6 +66,9 @@ def random_shard(draws, count=12):
         record |= {"source_key": draws.choice(["", "cat", "cat/5", "a/b/cat", "/"]), "url": draws.choice(["", "cat"])}
         record |= {"width": draws.choice([5, 16]), "height": draws.choice([1, 16]), "sha256": draws.choice(["", "b"])}
         measures = {"sha256": "cat", "phash": "5", "sharpness": draws.choice([0.3, 5.0]), "contrast": 1.0}
+        if draws.random() < 0.5:
+            record["clip"] = {"start": draws.choice([0.0, 0.3]), "frames": 5, "fps": 16.0, "source_fps": 5.0}
+            measures["motion"] = draws.choice([0, 0.3, 5.0])
         return {
             "json": record,
             "score": draws.choice([None, 0.3, 5, float("nan")]),

@@ -218,8 +218,8 @@ def decoded(sample):
     """As the manual says: uint8 latents are scaled by their ranges, states are unpacked, and channels come first."""
     values = {name: x.transpose(2, 0, 1) if name.endswith(("png", "jpg")) else x for name, x in sample.items()}
     for name in [name for name in sample if name.endswith("_range")]:
-        low, high = values.pop(name).T[..., None, None]
         codes = name.removesuffix("_range")
+        low, high = (np.expand_dims(x, tuple(range(1, sample[codes].ndim))) for x in values.pop(name).T)
         fraction = values[codes] / np.float32(255)
         values[codes] = low * (1 - fraction) + high * fraction
     for name, value in sample.items():

@@ -55,8 +55,9 @@ def places_named(reader: Reader, names: Sequence[str]) -> dict[str, list[Place]]
     return found
 
 
-def _numeric_fields(shard: ShardReader) -> list[str]:
-    columns = {name: as_values(x[:100]) for name, x in (table_of(shard, is_cut=False) | metadata_of(shard)).items()}
+def _numeric_fields(shard: ShardReader, is_video: bool) -> list[str]:
+    table = table_of(shard, is_cut=False, is_video=is_video) | metadata_of(shard)
+    columns = {name: as_values(values[:100]) for name, values in table.items()}
     return [name for name, own in columns.items() if all(map(is_a_quantity, own)) and np.isfinite(as_floats(own)).any()]
 
 
@@ -67,7 +68,7 @@ def ranked_places(reader: Reader, field: str, count: int, seed: int) -> list[Ran
     values = as_floats(value for number in shards for value in _values(reader.shard(number), field_in(field)))
     known = np.flatnonzero(np.isfinite(values))
     if not len(known):
-        choices = first_few(_numeric_fields(reader.shard(shards[0])), 30)
+        choices = first_few(_numeric_fields(reader.shard(shards[0]), bool(reader.manifest.video)), 30)
         raise UsageError(f"--by {field}: no sample of {reader.url} has such a number; choose one of {choices}")
     order = known[np.argsort(values[known], kind="stable")]
     chosen = order[np.linspace(0, len(order) - 1, min(count, len(order))).round().astype(int)]

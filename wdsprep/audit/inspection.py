@@ -1,5 +1,6 @@
 """A report on a finished or running job."""
 
+import datetime
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -121,6 +122,8 @@ class Inspection:
             "token_lengths": self.token_lengths and self.token_lengths.as_json(),
             "column_bytes": self.survey and self.survey.column_bytes,
             "enlarged": self.survey and self.survey.enlarged,
+            "clips": self.manifest.clips,
+            "clip_seconds": self.survey and self.survey.clip_seconds,
             "missing": dict(self.manifest.missing) | (self.survey.empty_answers if self.survey else {}),
             "estimated": bool(self.survey and not self.survey.is_exact),
         } | {name: value for name, value in self.manifest.as_json().items() if name != "shards"}
@@ -162,11 +165,22 @@ class Inspection:
         if self.survey:
             about, enlarged = "" if self.survey.is_exact else "about ", self.survey.enlarged
             if enlarged is not None:
-                lines.append(f"Enlarged: {about}{enlarged:,} of {counted(self.manifest.samples, 'picture')}")
+                whole = counted(self.manifest.samples, "sample" if self.manifest.video else "picture")
+                lines.append(f"Enlarged: {about}{enlarged:,} of {whole}")
             lines += [
                 f"No caption from {x}: {about}{counted(n, 'sample')}" for x, n in self.survey.empty_answers.items()
             ]
         return lines
+
+    def _footage(self) -> str:
+        manifest, rate = self.manifest, (self.manifest.video or {}).get("fps")
+        clips = counted(manifest.clips, "clip")
+        if manifest.clips:
+            clips += " at their videos' own rates" if rate in (None, "native") else f" at {rate:g} frames a second"
+        if manifest.clips and self.survey:
+            about = "" if self.survey.is_exact else "about "
+            clips += f", {about}{datetime.timedelta(seconds=round(self.survey.clip_seconds))} in all"
+        return f"Video: {clips}; {counted(manifest.samples - manifest.clips, 'still')}"
 
     def lines(self) -> list[str]:
         manifest = self.manifest
@@ -174,7 +188,9 @@ class Inspection:
         lines += [f"Model {name}: {x['model']} at {x['revision'][:19]}" for name, x in manifest.models.items()]
         if manifest.buckets:
             buckets = [f"{name} ({count:,})" for name, count in Counter(manifest.buckets).most_common()]
-            lines.append(f"Buckets: {first_few(buckets, 12)}")
+            lines.append(f"Buckets{', as width x height x frames' * bool(manifest.clips)}: {first_few(buckets, 12)}")
+        if manifest.video:
+            lines.append(self._footage())
         if manifest.latent_statistics:
             lines.append("Latents, per channel:")
             lines += [f"  {name:<5}{_numbers(values)}" for name, values in manifest.latent_statistics]

@@ -13,7 +13,7 @@ from wdsprep.audit.numbers import as_floats, is_a_quantity
 from wdsprep.dataset import arrow
 from wdsprep.dataset.columns import REPEATS
 from wdsprep.dataset.field_columns import as_values
-from wdsprep.dataset.fields import generated_fields
+from wdsprep.dataset.fields import CLIP_FPS, CLIP_FRAMES, generated_fields
 from wdsprep.dataset.reader import Reader
 from wdsprep.dataset.sampling import some_shards
 from wdsprep.dataset.shard_reader import ShardReader
@@ -76,8 +76,9 @@ class Survey:
         self._share, self._draws, self._drawn = min(1, _MOST_SAMPLES / max(seen, 1)), random.Random(0), 0
         self._bytes, self._empty, self._enlarged = Counter[str](), Counter[str](), 0
         self._values, self._captions = defaultdict[str, list[Any]](list), defaultdict[int, list[str]](list)
+        self._seconds = 0.0
         for shard in map(reader.shard, shards):
-            table = table_of(shard, self._is_cut)
+            table = table_of(shard, self._is_cut, bool(reader.manifest.video))
             self._count(shard, table)
             self._draw_from(shard, table | metadata_of(shard))
 
@@ -85,6 +86,9 @@ class Survey:
         self._bytes.update({name: _bytes_in_tars(shard, name) for name in shard.columns})
         for name, column in generated_fields(shard.columns.values()).items():
             self._empty[name] += int((shard.member_sizes(column.name) == 0).sum())
+        if CLIP_FRAMES in table:
+            clips = zip(as_values(table[CLIP_FRAMES]), as_values(table[CLIP_FPS]), strict=True)
+            self._seconds += sum(frames / fps for frames, fps in clips if fps)
         scales = table.get(SCALE + "_" * (SCALE in shard.columns))
         if scales is not None:
             self._enlarged += sum(scale > _ENLARGED for scale in as_values(scales) if scale)
@@ -108,6 +112,11 @@ class Survey:
     def empty_answers(self) -> dict[str, int]:
         """By captioner."""
         return {name: round(count * self._weight) for name, count in self._empty.items() if count}
+
+    @property
+    def clip_seconds(self) -> float:
+        """Of all clips together."""
+        return self._seconds * self._weight
 
     @property
     def enlarged(self) -> int | None:

@@ -21,6 +21,8 @@ from wdsprep.dataset.columns import MEASURES, RECORD, Column
 from wdsprep.dataset.fields import as_numbers, metadata_in, parse_quickly
 from wdsprep.dataset.files import Mismatch
 from wdsprep.dataset.index_file import IndexFile
+from wdsprep.media.images.likeness import MOTION
+from wdsprep.records import CLIP
 
 Columns = dict[str, pa.Array]
 
@@ -31,9 +33,9 @@ EXACT_IN_A_FLOAT = 2**53
 
 _OF_A_RECORD = (
     *("source", "source_key", "url", "sha256", "picture", "first_key"),
-    *("width", "height", "replaced_caption", "source_captions"),
+    *("width", "height", "replaced_caption", "source_captions", CLIP),
 )
-_OF_MEASURES = ("sha256", "phash", "sharpness", "contrast")
+_OF_MEASURES = ("sha256", "phash", "sharpness", "contrast", MOTION)
 _MOST_COLUMNS = 300  # for metadata, whose keys may be anything, such as tags
 _MOST_INNER_KEYS = 32
 _RECORDS_AT_ONCE = 256  # only a little of each is kept

@@ -19,7 +19,8 @@ from wdsprep.dataset.columns import CAPTION, FAULT, LABEL, MEASURES, RECORD, Col
 from wdsprep.dataset.identity import file_sha256
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.limits import Limits
-from wdsprep.records import Size
+from wdsprep.media.images.likeness import MOTION
+from wdsprep.records import CLIP, Size
 from wdsprep.text import parse_json
 
 Step = tuple[str, str | None]  # a key, and the rest of the path if it goes on
@@ -43,12 +44,16 @@ class Known(enum.IntEnum):
 
 _KNOWN = dict.fromkeys(("key", "sha256", "width", "height", "min_side", "aspect"), Known.FROM_FILE)
 _KNOWN |= dict.fromkeys(("sharpness", "contrast", "phash"), Known.FROM_PIXELS)
+# These have a prefix, since metadata often has its own `frames`, `fps`, `start` or `motion`.
+CLIP_FRAMES, CLIP_FPS, CLIP_MOTION = f"{CLIP}.frames", f"{CLIP}.fps", f"{CLIP}.{MOTION}"
+CLIP_FIELDS = {f"{CLIP}.{name}": Known.FROM_FILE for name in ("start", "frames", "fps", "source_fps")}
+CLIP_FIELDS[CLIP_MOTION] = Known.FROM_PIXELS
 
 
 def when_known(name: str) -> Known:
     if _CAPTION_NAME.fullmatch(name):
         return Known.FROM_CAPTIONS
-    return _KNOWN.get(name, Known.FROM_ROW)
+    return _KNOWN.get(name) or CLIP_FIELDS.get(name, Known.FROM_ROW)
 
 
 def is_taken(name: str) -> bool:
@@ -145,7 +150,7 @@ class Fields:
         last, since metadata often has a `source`, and a path is seldom what a condition on it means.
         """
         if when_known(name) is not Known.FROM_ROW:
-            return self.own.get(name)
+            return self.own.get(name, 1 if name == CLIP_FRAMES else None)
         if name.startswith(JOINED):
             return cell(self.joined, name.removeprefix(JOINED))
         if name != "source" and self.own.get(name) is not None:
@@ -177,6 +182,16 @@ def file_fields(key: str, sha256: str, size: Size) -> dict[str, Any]:
     """`size` is that of the upright original, as the record has it."""
     sides = {"width": size[0], "height": size[1], "min_side": min(size), "aspect": max(size) / min(size)}
     return {"key": key, "sha256": sha256 or None} | sides
+
+
+def clip_fields(clip: Mapping[str, Any] | None) -> dict[str, Any]:
+    """`clip` is as a record has it. A still has none of them but `clip.frames`, for which `Fields` gives 1."""
+    return {f"{CLIP}.{name}": value for name, value in (clip or {}).items()}
+
+
+def measure_fields(measures: Mapping[str, Any]) -> dict[str, Any]:
+    named = {CLIP_MOTION if name == MOTION else name: value for name, value in measures.items()}
+    return {name: value for name, value in named.items() if when_known(name) is Known.FROM_PIXELS}
 
 
 def one_number_columns(columns: Iterable[Column]) -> list[Column]:
@@ -260,7 +275,7 @@ class StoredFields:
         for name, column in self._named.items():
             member = members[column.member]
             own[name] = as_numbers([member])[0] if column.is_array else member.decode()
-        own |= {name: value for name, value in measures.items() if when_known(name) is Known.FROM_PIXELS}
+        own |= measure_fields(measures) | clip_fields(record.get(CLIP))
         own |= row_fields(record["source"], record["source_key"], record["url"], label, self._classes.get(label))
         own |= caption_fields([members[column.member].decode() for column in self._captions])
         own |= file_fields(key, file_sha256(record, measures), (record["width"], record["height"]))

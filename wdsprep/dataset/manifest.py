@@ -211,6 +211,16 @@ class Manifest(BaseModel, frozen=True, defer_build=True):
         return main_latent(self.columns.values())
 
     @property
+    def video(self) -> dict[str, Any] | None:
+        """The recipe's section. None in a dataset of stills."""
+        return self.recipe.get("video")
+
+    @property
+    def clips(self) -> int:
+        """The other samples are stills."""
+        return sum(count for bucket, count in self.buckets.items() if bucket.count("x") > 1)
+
+    @property
     def total_bytes(self) -> int:
         return sum(shard.total_bytes for shard in self.shards)
 

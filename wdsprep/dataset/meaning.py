@@ -1,6 +1,7 @@
 """What a column means, and so whether two datasets agree. Whatever combines datasets asks here."""
 
 import enum
+import itertools
 import json
 import math
 import re
@@ -8,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from wdsprep.dataset.codecs.state_types import is_packed, unpacked_dtype
-from wdsprep.dataset.columns import Column, Role, with_role
+from wdsprep.dataset.columns import FRAME, TIME, Column, Role, with_role
 from wdsprep.dataset.manifest import Manifest, ModelRecord
 from wdsprep.errors import UsageError
 from wdsprep.media.images.views import USUAL_STRETCH
@@ -113,7 +114,7 @@ def batch_dtype(column: Column) -> str:
 def _form(column: Column, combination: Combination) -> Meaning:
     if combination is Combination.MERGE:
         return {"dtype": column.dtype, "shape": column.shape, "optional": column.optional}
-    free_axes = {"height", "width", "token"} if column.role is Role.PATCHES else {"height", "width"}
+    free_axes = {TIME, "height", "width", *["token"] * (column.role is Role.PATCHES)}
     shape = [size for axis, size in zip(column.axes, column.shape, strict=True) if axis not in free_axes]
     return {"dtype": batch_dtype(column).replace("float16", "float32"), "shape": shape}
 
@@ -128,6 +129,8 @@ def column_meaning(manifest: Manifest, name: str, combination: Combination) -> M
         entry = _recipe_entry(manifest.recipe, column.encoder)
         meaning |= {field: entry.get(field) or None for field in _UNSTATED_FIELDS}
     meaning |= {**column.settings, **_form(column, combination)}
+    if combination is Combination.MIX:
+        meaning.pop(FRAME, None)  # it is the same as for a still of that frame
     if combination is Combination.MERGE and not column.is_of_whole_picture:
         for view in column.views:
             meaning |= _cut(manifest.recipe, view)
@@ -174,10 +177,35 @@ def _other_classes(first: Manifest, second: Manifest, label: Column, combination
     )
 
 
+def _rate_of(manifest: Manifest) -> str:
+    rate = (manifest.video or {}).get("fps")
+    return "native" if rate in (None, "native") else f"{rate:.10g}"
+
+
+def _other_time(first: Manifest, second: Manifest, names: Collection[str], combination: Combination) -> str | None:
+    """The lengths of clips may differ, and how they were chosen. A mix minds only if it reads a column with time."""
+    has_time = any(TIME in x.columns[name].axes for x in (first, second) for name in names)
+    if combination is Combination.MIX and not has_time:
+        return None
+    if bool(first.video) != bool(second.video):
+        of_stills, lengths = "second" if first.video else "first", (first.video or second.video or {})["frames"]
+        return (
+            f"the {of_stills} is a dataset of stills, which has no axis for time, and the other is a video dataset; "
+            f"encode the stills again with `--frames {','.join(map(str, lengths))}`, which stores each as one frame"
+        )
+    if first.clips and second.clips and _rate_of(first) != _rate_of(second):
+        return (
+            f"their clips differ in video.fps ({_rate_of(first)} in the first and {_rate_of(second)} in the second), "
+            "so one step in time would stand for two speeds; encode both at the same rate"
+        )
+    return None
+
+
 def _disagreements(
     first: Manifest, second: Manifest, columns: Sequence[Collection[str]], combination: Combination
 ) -> Iterator[str | None]:
     yield _missing_columns(*columns)
+    yield _other_time(first, second, columns[0], combination)
     for name in columns[0]:
         yield _other_meaning(first, second, name, combination)
     for label in with_role((first.columns[name] for name in columns[0]), Role.LABEL):
@@ -192,10 +220,22 @@ def check_agreement(
     `columns` has, for each dataset, the names of those that take part. Without it, all do.
     """
     columns = columns or [manifest.columns for manifest in datasets.values()]
-    (first_name, first), *others = datasets.items()
-    for (name, other), its_columns in zip(others, columns[1:], strict=True):
-        for fault in filter(None, _disagreements(first, other, (columns[0], its_columns), combination)):
-            raise UsageError(f"{first_name} and {name} cannot be {combination.value}: {fault}")
+    names, manifests = list(datasets), list(datasets.values())
+    with_clips = [number for number, manifest in enumerate(manifests) if manifest.clips]  # only these have a rate
+    pairs = [*((0, other) for other in range(1, len(names))), *itertools.pairwise(with_clips)]
+    for one, other in dict.fromkeys(pairs):
+        faults = _disagreements(manifests[one], manifests[other], (columns[one], columns[other]), combination)
+        for fault in filter(None, faults):
+            raise UsageError(f"{names[one]} and {names[other]} cannot be {combination.value}: {fault}")
+
+
+def merged_video(manifests: Sequence[Manifest]) -> dict[str, Any]:
+    """The section `video` that is true of all samples of a merge of video datasets."""
+    sections = [manifest.video or {} for manifest in manifests]
+    shared = {name: value for name, value in sections[0].items() if all(x.get(name) == value for x in sections)}
+    rate = next((x for x, manifest in zip(sections, manifests, strict=True) if manifest.clips), sections[0])["fps"]
+    lengths = sorted({length for section in sections for length in section["frames"]})
+    return {"cuts": "ignore"} | shared | {"frames": lengths, "fps": rate}
 
 
 def merged_classes(manifests: Sequence[Manifest]) -> list[str]:

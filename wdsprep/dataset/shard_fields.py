@@ -14,6 +14,7 @@ from wdsprep.dataset.columns import CAPTION, LABEL, MEASURES, RECORD, Role, with
 from wdsprep.dataset.field_columns import KEY_LISTS, METADATA, OBJECT, as_array, as_values, inside
 from wdsprep.dataset.fields import Known, when_known
 from wdsprep.dataset.shard_reader import ShardReader
+from wdsprep.media.images.likeness import MOTION
 
 
 class Part(NamedTuple):
@@ -75,6 +76,9 @@ class ShardFields:
         """An empty one counts as none."""
         yield from (part.not_empty() for part in self.stored(inside(member, key)))
 
+    def _of_clip(self, name: str) -> list[Part]:
+        return self.stored(functools.reduce(inside, name.split("."), RECORD.member))
+
     def _labels(self) -> Iterator[Part]:
         return self._first_of(self.stored(LABEL.member), [_all_the_same(self._rows, -1)])
 
@@ -94,6 +98,12 @@ class ShardFields:
                 yield from self._labels()
             case "class":
                 yield from (part.changed(self._classes.get) for part in self._labels())
+            case fields.CLIP_MOTION:
+                yield from self.stored(inside(MEASURES.member, MOTION))
+            case fields.CLIP_FRAMES:
+                yield from self._first_of(self._of_clip(name), [_all_the_same(self._rows, 1)])
+            case _ if name in fields.CLIP_FIELDS:
+                yield from self._of_clip(name)
             case CAPTION.name if name not in self._members:
                 yield _all_the_same(self._rows, "")
             case _:

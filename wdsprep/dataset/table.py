@@ -11,7 +11,7 @@ import pyarrow as pa
 from wdsprep.dataset import arrow
 from wdsprep.dataset.columns import CAPTION, LABEL, MEASURES, RECORD, REPEATS, Role, with_role
 from wdsprep.dataset.field_columns import KEY_LISTS, METADATA, OBJECT, as_array, as_values, inside
-from wdsprep.dataset.fields import named_fields
+from wdsprep.dataset.fields import CLIP_FIELDS, CLIP_MOTION, named_fields
 from wdsprep.dataset.shard_fields import Part, ShardFields
 from wdsprep.dataset.shard_reader import ShardReader
 from wdsprep.text import storable
@@ -57,12 +57,14 @@ def longest_caption(shard: ShardReader) -> tuple[str, str]:
     return name or shard.keys[row], longest
 
 
-def _field_names(shard: ShardReader) -> list[str]:
+def _field_names(shard: ShardReader, is_video: bool) -> list[str]:
     columns = shard.columns
     names = ["key", "source_key", *caption_names(shard), *named_fields(columns.values())]
     names += ["cls", "class"] * (LABEL.name in columns) + ["sharpness", "contrast", "phash"] * (
         MEASURES.name in columns
     )
+    if is_video:
+        names += [name for name in CLIP_FIELDS if name != CLIP_MOTION or MEASURES.name in columns]
     return [*names, "width", "height", "min_side", "aspect", "url", "sha256"]
 
 
@@ -77,10 +79,10 @@ def metadata_of(shard: ShardReader) -> Table:
     return table
 
 
-def table_of(shard: ShardReader, is_cut: bool) -> Table:
+def table_of(shard: ShardReader, is_cut: bool, is_video: bool = False) -> Table:
     """All but the metadata. `is_cut` says that the dataset stores something of its pictures' crops."""
     fields, count = ShardFields(shard), shard.record.samples
-    table = {name: as_column(fields.values(name), count) for name in _field_names(shard)}
+    table = {name: as_column(fields.values(name), count) for name in _field_names(shard, is_video)}
     for name in ("source", "replaced_caption", "source_captions", *[SCALE] * is_cut):
         if (parts := fields.stored(inside(RECORD.member, name))) or name == "source":
             add_column(table, name, as_column(parts, count))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from wdsprep.dataset import layout
 from wdsprep.dataset.codecs.state_types import is_packed
-from wdsprep.dataset.columns import Column, Role, with_role
+from wdsprep.dataset.columns import FRAME, TIME, TIME_STRIDE, Column, Role, with_role
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.export.card_code import reading_code
 from wdsprep.export.sides import Sides
@@ -59,7 +59,7 @@ def _counts(sides: Sides) -> list[str]:
     paragraphs = [
         "## Samples",
         _table(["Split", "Samples", "Shards", "Size"], rows),
-        _table(["Image size, as width x height", "Samples"], by_size),
+        _table([f"Image size, as width x height{' x frames' * bool(sides.manifest.video)}", "Samples"], by_size),
     ]
     if any(part.reader.manifest.has_repeats for part in sides.parts):
         paragraphs.append("Where a sample's `json` has `repeats`, an epoch is meant to show it so many times.")
@@ -68,10 +68,33 @@ def _counts(sides: Sides) -> list[str]:
     return paragraphs
 
 
+def _clips(sides: Sides) -> list[str]:
+    video = sides.manifest.video
+    if not video:
+        return []
+    clips = sum(part.reader.manifest.clips for part in sides.parts)
+    rate = (
+        "at its video's own rate" if video["fps"] in (None, "native") else f"at {_quoted(video['fps'])} frames a second"
+    )
+    return [
+        "## Clips",
+        f"This is a video dataset of {counted(clips, 'clip')} and {counted(sides.samples - clips, 'still')}, with no "
+        f"audio. Each clip was taken {rate}. In its `json`, `clip` gives its `start` in seconds, its `frames`, its "
+        "`fps` and the video's `source_fps`. The clips of one video have the same `source_key` and `sha256`. "
+        "A still has no `clip`, and counts as one frame.",
+    ]
+
+
 def _column_notes(column: Column, sides: Sides) -> str:
     notes = []
     if column.view:
         notes.append(f"Of the view {_quoted(column.view)}.")
+    if FRAME in column.settings:
+        notes.append(f"Of a clip's {_quoted(column.settings[FRAME])} frame.")
+    if TIME in column.axes:
+        notes.append(
+            f"Its time has one cell for the first frame, and one for each {_quoted(column.settings[TIME_STRIDE])} more."
+        )
     if sides.may_lack(column):
         notes.append("Some samples may lack it.")
     if column.caption is not None:
@@ -197,6 +220,7 @@ def card_text(sides: Sides) -> str:
         *_introduction(sides),
         *_reading(sides),
         *_counts(sides),
+        *_clips(sides),
         *_columns(sides),
         *_models(manifest),
         *_generated_captions(manifest),

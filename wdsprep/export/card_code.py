@@ -8,7 +8,7 @@ _FROM_CODES = '''
 def from_codes(codes, ranges):
     """Latents are stored as uint8, with each channel's lowest and highest value."""
     fraction = np.array(codes, "float32") / 255
-    low, high = np.array(ranges, "float32").T[..., None, None]
+    low, high = np.array(ranges, "float32").T.reshape(2, -1, *[1] * (fraction.ndim - 1))
     return low * (1 - fraction) + high * fraction
 
 '''

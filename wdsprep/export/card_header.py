@@ -73,7 +73,7 @@ def card_header(sides: Sides) -> str:
     files = [{"split": part.name, "path": f"{part.folder}shard-*.tar"} for part in sides.parts]
     counts = [_split_sizes(part) for part in sides.parts]
     header = {
-        "tags": ["webdataset", "wdsprep"],
+        "tags": ["webdataset", "wdsprep", *["video"] * bool(sides.manifest.video)],
         "configs": [{"config_name": "default", "data_files": files}],
         "dataset_info": {"features": features, "splits": counts},
     }

@@ -11,11 +11,12 @@ import numpy as np
 
 from wdsprep.dataset.codecs.members import decode_columns, with_ranges
 from wdsprep.dataset.codecs.padding import is_trimmed, pad_text_columns
-from wdsprep.dataset.columns import Column, Role
+from wdsprep.dataset.columns import FRAME, Column, Role
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.reader import Reader
+from wdsprep.dataset.view_sizes import bucket_shape
 from wdsprep.errors import UsageError
-from wdsprep.records import MAIN
+from wdsprep.records import MAIN, frames_in
 from wdsprep.text import counted
 
 _PIECE_BYTES = 4 * 2**20
@@ -60,10 +61,23 @@ class Feed:
         self._needed.append(name)
         return name
 
+    def only_stills(self) -> None:
+        if self.manifest.video:
+            raise UsageError(
+                f"the format {self.format} has no axis for time, and this is a video dataset; "
+                "webdataset, energon, mds and hub hold clips"
+            )
+
     def one_size(self) -> None:
         sizes, image = list(self.manifest.buckets), self.manifest.recipe["image"]
         if len(sizes) == 1:
             return
+        shapes = list(map(bucket_shape, sizes))
+        if len({shape[:2] for shape in shapes}) == 1:
+            raise UsageError(
+                f"the format {self.format} needs one shape, and the dataset mixes {sizes[0]} with {sizes[1]}; keep one "
+                f"length, as with `wdsprep remix --where 'clip.frames == {max(map(frames_in, shapes))}'`"
+            )
         change = "image.crop=center"
         if image["buckets"]:
             change = "image.buckets=false"
@@ -109,6 +123,7 @@ class Feed:
         left_out = [f"the view {view}" for view in views]
         if any(column.caption for column in columns):
             left_out.append("all captions but the first")
+        left_out += [column.name for column in columns if column.settings.get(FRAME) == "first" and not column.mirrors]
         if self.manifest.has_repeats:
             left_out.append("the repeats")
         if left_out:

@@ -61,6 +61,7 @@ def _settings(manifest: Manifest, samples: int) -> dict[str, Any]:
 
 
 def hdf5(feed: Feed) -> Export:
+    feed.only_stills()
     latent = feed.latent()
     feed.warn_of_input_range(latent)
     columns = {"image_latents": latent, "text_encodings": feed.outputs("text", Role.POOLED)[0]}

@@ -76,6 +76,7 @@ def features(feed: Feed) -> Export:
 
 def _moments(feed: Feed, labels: _Labels, input_range: str) -> Iterator[bytes]:
     """Checks at once, and reads later. The trainers scale for themselves, so any scaling is undone."""
+    feed.only_stills()
     column = feed.reader.columns[feed.latent(moments=True)]
     if column.settings["input_range"] != input_range:
         pixels = "[0, 1]" if input_range == "unit" else "[-1, 1]"

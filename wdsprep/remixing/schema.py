@@ -6,7 +6,7 @@ from typing import Any
 
 from wdsprep.dataset.columns import Column, Role, with_role
 from wdsprep.dataset.manifest import ModelRecord
-from wdsprep.dataset.meaning import Combination, check_agreement, merged_classes
+from wdsprep.dataset.meaning import Combination, check_agreement, merged_classes, merged_video
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.loading import load_recipe
 from wdsprep.remixing.columns import choose_columns, trimmed_recipe
@@ -55,6 +55,8 @@ def merge_schemas(inputs: Sequence[Input], names: Sequence[str] | None, anonymou
     manifests = {dataset.name: dataset.manifest for dataset in inputs}
     check_agreement(manifests, Combination.MERGE, [[column.name for column in x.columns] for x in schemas])
     fields, models = _merged_recipe(schemas, anonymous), schemas[0].models
+    if schemas[0].recipe.video:
+        fields["video"] = merged_video(list(manifests.values()))
     if anonymous:
         fields, models = without_paths(fields), without_paths(models)
     classes = merged_classes(list(manifests.values())) if schemas[0].classes else []

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from wdsprep.dataset import past
 from wdsprep.dataset.field_columns import as_array, as_values
+from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.shard_reader import ShardReader
 from wdsprep.dataset.table import Table, add_column, caption_names, metadata_of, table_of
 from wdsprep.deriving.kept import has_a_fixed_crop
@@ -20,8 +21,8 @@ _OF_A_SKIP = ("step", "reason", "detail", "source", "source_key", "key")
 _OF_THE_KEPT = ("key", "source_key")  # for a duplicate: the sample that it gave way to
 
 
-def _rows_of(shard: ShardReader, side: str, is_cut: bool, counter: TokenCounter) -> Table:
-    table = table_of(shard, is_cut)
+def _rows_of(shard: ShardReader, side: str, manifest: Manifest, counter: TokenCounter) -> Table:
+    table = table_of(shard, has_a_fixed_crop(manifest), bool(manifest.video))
     for number, caption in enumerate(caption_names(shard)):
         for name, values in counter.columns(as_values(table[caption]), number).items():
             add_column(table, name, as_array(values))
@@ -33,10 +34,10 @@ def _rows_of(shard: ShardReader, side: str, is_cut: bool, counter: TokenCounter)
 
 
 def _samples(sides: Sides, trusted: bool) -> Iterator[Table]:
-    counter, is_cut = TokenCounter(sides.manifest, trusted, sides.warn), has_a_fixed_crop(sides.manifest)
+    counter = TokenCounter(sides.manifest, trusted, sides.warn)
     for part in sides.parts:
         for shard in part.reader.each_shard():
-            yield _rows_of(shard, part.name if sides.has_subfolders else "", is_cut, counter)
+            yield _rows_of(shard, part.name if sides.has_subfolders else "", sides.manifest, counter)
             sides.advance(shard.record.samples)
 
 

@@ -10,6 +10,8 @@ HASH_SIDE = 16  # a perceptual hash has a bit for each of 16 x 16 waves
 GRID_SIDE = 8  # of the grid of colours
 _GRID_BYTES = 3 * GRID_SIDE**2
 COLORS = "colors"  # among a picture's measures, unless they are of format 1
+MOTION = "motion"  # among the measures of a video dataset's sample
+ENDS = "ends"  # among a clip's: the perceptual hashes of its first and its last frame
 VIEW_MEASURES = "views"  # among a sample's measures: those of each view that has a picture of its own
 
 
@@ -20,6 +22,11 @@ class Likeness(NamedTuple):
     contrast: float = 0.0
     colors: bytes = bytes(2 * _GRID_BYTES)  # a grid of the file's own values, and one in sRGB
     has_colors: bool = False
+
+
+def ends_of(measures: Mapping[str, Any]) -> bytes:
+    """Both hashes. They are blank for a still."""
+    return bytes.fromhex("".join(measures.get(ENDS, ()))) or 2 * Likeness().phash
 
 
 def likeness_of(measures: Mapping[str, Any], view: str) -> Likeness:

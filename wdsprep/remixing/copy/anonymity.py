@@ -6,10 +6,11 @@ from typing import Any
 
 from wdsprep.dataset.identity import IDENTITY_FIELD, VIEW_IDENTITIES, Identity, identity_of, view_identities
 from wdsprep.media.images.likeness import VIEW_MEASURES
+from wdsprep.records import CLIP
 from wdsprep.storage.addresses import is_url, scrub
 
 _BLANKS = {"source": "", "source_key": "", "url": "", "meta": "{}", "sha256": ""}
-_HARMLESS = ("width", "height", "crop", "crop_top_left", "size", "first_key", "repeats")
+_HARMLESS = ("width", "height", "crop", "crop_top_left", "size", "first_key", "repeats", CLIP)
 _LOCAL_PATH = re.compile(r"(?P<library>timm:(?:[^/]+/)?|open_clip:(?:[^/]+/)?)?~?/.+", re.DOTALL)
 _HIDDEN = "/anonymous"  # an absolute path, so that no working directory is ever put before it
 

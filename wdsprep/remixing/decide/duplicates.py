@@ -220,6 +220,21 @@ def by_cosine(vectors: np.ndarray, cosine: float) -> AreAlike:
     return are_alike
 
 
+def as_clips(are_alike: AreAlike, files: np.ndarray, shown: np.ndarray, ends: np.ndarray | None) -> AreAlike:
+    """For samples of a video dataset, of which `are_alike` has seen only one frame.
+
+    Two stretches of one file are never duplicates. With `ends`, their first and last frames must look alike too.
+    """
+
+    def are_one_clip(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
+        may_be = (files[ones] != files[others]) | (shown[ones] == shown[others])
+        if ends is not None:
+            may_be &= np.bitwise_count(ends[ones] ^ ends[others]).sum(-1).max(-1) <= _MOST_DIFFERENT_BITS
+        return may_be & are_alike(ones, others)
+
+    return are_one_clip
+
+
 def within_groups(groups: np.ndarray, areas: np.ndarray, are_alike: AreAlike) -> np.ndarray:
     """For each sample, the number of the one of its group that stays in its place, or NONE.
 

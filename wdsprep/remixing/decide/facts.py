@@ -20,7 +20,7 @@ from wdsprep.dataset.identity import (
     view_identities,
 )
 from wdsprep.dataset.past import Line
-from wdsprep.records import MAIN
+from wdsprep.records import CLIP, MAIN
 from wdsprep.remixing.decide.lists import as_text
 from wdsprep.sources.names import spelling
 
@@ -62,6 +62,12 @@ class Facts:
         main = {IDENTITY_FIELD: str(self.identity) if self.identity and self.identity.is_proved else ""}
         views = {view: self.view_identities[view] for view in self.picture_views if self.view_identities.get(view)}
         return main | ({VIEW_IDENTITIES: views} if views else {})
+
+    @property
+    def stretch(self) -> bytes:
+        """Tells the clips of one video apart. Empty for a still."""
+        clip = self.record.get(CLIP)
+        return b"%r %d %r" % (float(clip["start"]), clip["frames"], float(clip["fps"])) if clip else b""
 
     @property
     def area(self) -> int:

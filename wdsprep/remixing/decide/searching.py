@@ -2,14 +2,18 @@
 
 An index first puts the samples that may be duplicates into groups. Only those are then compared in full, so the colours
 of the others are never held in memory.
+
+Clips must also have one length, and a still is never a clip's duplicate.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
 from wdsprep.jobs.console import Console
 from wdsprep.jobs.progress import counting
 from wdsprep.remixing.decide import duplicates
-from wdsprep.remixing.decide.duplicates import NONE
+from wdsprep.remixing.decide.duplicates import NONE, AreAlike
 from wdsprep.remixing.decide.survey import Surveys
 from wdsprep.remixing.request import EXACT, NEAR
 from wdsprep.remixing.setup import RemixSetup
@@ -31,10 +35,12 @@ class Search:
         self._embedded = None  # which of a sample's pictures the vectors are of, if they are of one
         if self._similarity:
             self._embedded = setup.views.place_of(setup.inputs[0].manifest.columns[self._similarity.column].view)
-        self._look_alikes: np.ndarray | None = None
+        self._is_video = bool(setup.schema.recipe.video)
+        self._shown = "shown" if self._is_video else "picture"  # the digests that are equal in exact duplicates
+        self._look_alikes: dict[str, np.ndarray] = {}
 
-    def _similar_pictures(self, mask: np.ndarray, areas: np.ndarray) -> np.ndarray:
-        files, contrasts = self._gather("picture", mask).ravel(), self._gather("contrast", mask).ravel()
+    def _similar_pictures(self, mask: np.ndarray, areas: np.ndarray, digests: str) -> np.ndarray:
+        files, contrasts = self._gather(digests, mask).ravel(), self._gather("contrast", mask).ravel()
         phashes = self._gather("phash", mask).reshape(len(files), -1)
         if len(files) > len(areas):
             areas = np.repeat(areas, len(files) // len(areas))
@@ -44,30 +50,41 @@ class Search:
     def _candidates(self, mask: np.ndarray, areas: np.ndarray) -> np.ndarray:
         """For each picture, the number of the one that the index would let stay in its place, or else its own."""
         if not self._similarity:
-            return self._similar_pictures(mask, areas)
+            return self._similar_pictures(mask, areas, self._shown)
         with counting(self._console, len(areas), "samples searched for duplicates") as advance:
             vectors = self._gather("embedding", mask)
             return duplicates.or_own(duplicates.similar_embeddings(vectors, self._similarity.cosine, areas, advance))
 
-    def look_alikes(self, is_selected: np.ndarray) -> np.ndarray:
-        """`[sample, picture]`: the number of the largest picture that looks like it in grey. It searches only once."""
-        if self._look_alikes is None:
-            areas = self._gather("area", is_selected)
-            self._look_alikes = self._similar_pictures(is_selected, areas).reshape(len(areas), -1)
-        return self._look_alikes
+    def look_alikes(self, is_selected: np.ndarray, digests: str = "picture") -> np.ndarray:
+        """`[sample, picture]`: the number of the largest picture that looks like it in grey. It searches only once.
 
-    def _confirmed(self, mask: np.ndarray, groups: np.ndarray, areas: np.ndarray) -> np.ndarray:
+        Those with the same `digests` count as one picture. By default, all clips of a video do.
+        """
+        if digests not in self._look_alikes:
+            areas = self._gather("area", is_selected)
+            self._look_alikes[digests] = self._similar_pictures(is_selected, areas, digests).reshape(len(areas), -1)
+        return self._look_alikes[digests]
+
+    def _by_one_frame(self, mask: np.ndarray) -> AreAlike:
+        if self._similarity:
+            return duplicates.by_cosine(self._gather("embedding", mask), self._similarity.cosine)
+        names = self._shown, "phash", "colors", "has_colors"
+        return duplicates.by_looks(*(self._gather(name, mask) for name in names))
+
+    def _by_whole_clips(self, mask: np.ndarray) -> AreAlike:
+        files, shown = (self._gather(name, mask)[:, 0] for name in ("picture", "shown"))
+        ends = self._gather("ends", mask) if self._dedup == NEAR else None
+        return duplicates.as_clips(self._by_one_frame(mask), files, shown, ends)
+
+    def _confirmed(
+        self, mask: np.ndarray, groups: np.ndarray, areas: np.ndarray, compare: Callable[[np.ndarray], AreAlike]
+    ) -> np.ndarray:
         """The twin of each, among those that the mask marks."""
         has_company, twins = np.bincount(groups)[groups] > 1, np.full(len(groups), NONE)
         members, mask = np.flatnonzero(has_company), _narrowed(mask, has_company)
         if not len(members):
             return twins
-        if self._similarity:
-            are_alike = duplicates.by_cosine(self._gather("embedding", mask), self._similarity.cosine)
-        else:
-            names = "picture", "phash", "colors", "has_colors"
-            are_alike = duplicates.by_looks(*(self._gather(name, mask) for name in names))
-        found = duplicates.within_groups(groups[members], areas[members], are_alike)
+        found = duplicates.within_groups(groups[members], areas[members], compare(mask))
         twins[members] = np.where(found == NONE, NONE, members[found])
         return twins
 
@@ -77,7 +94,7 @@ class Search:
             return [self._gather("mask", is_selected)]
         if self._similarity and self._embedded is None:
             return []
-        pictures = self._gather("picture", is_selected)
+        pictures = self._gather(self._shown, is_selected)
         if self._embedded is not None:
             pictures = np.delete(pictures, self._embedded, axis=1)
         return [pictures, self._gather("mask", is_selected)]
@@ -86,11 +103,16 @@ class Search:
         if self._dedup == EXACT:
             return duplicates.equal_rows(*self._files_to_match(is_selected))
         areas = self._gather("area", is_selected)
-        candidates = (
-            self._candidates(is_selected, areas)[:, None] if self._similarity else self.look_alikes(is_selected)
-        )
-        groups = duplicates.or_own(duplicates.equal_rows(candidates, *self._files_to_match(is_selected)))
-        return self._confirmed(is_selected, groups, areas)
+        if self._similarity:
+            candidates = self._candidates(is_selected, areas)[:, None]
+        else:
+            candidates = self.look_alikes(is_selected, self._shown)
+        to_match = self._files_to_match(is_selected)
+        if self._is_video:
+            to_match.append(self._gather("rows", is_selected)["frames"][:, None])
+        groups = duplicates.or_own(duplicates.equal_rows(candidates, *to_match))
+        compare = self._by_whole_clips if self._is_video else self._by_one_frame
+        return self._confirmed(is_selected, groups, areas, compare)
 
     def twins(self, is_selected: np.ndarray) -> np.ndarray:
         """For each sample, the number of the one that stays in its place, or NONE.
@@ -110,7 +132,10 @@ class Search:
         return int((~(has_colors[gone] & has_colors[twins[gone]]) & (files[gone] != files[twins[gone]])).sum())
 
     def copies(self, is_sought: np.ndarray, is_selected: np.ndarray) -> np.ndarray:
-        """Which of the selected samples have a copy of a sought picture, as any of their own."""
+        """Which of the selected samples have a copy of a sought picture, as any of their own.
+
+        One frame is enough for a takedown, and all clips of a video go with it.
+        """
         areas = self._gather("area")
         if self._similarity:
             is_sought = is_sought[:, self._embedded or 0]
@@ -119,6 +144,10 @@ class Search:
         mask = is_sought | is_selected
         goes_first = is_sought[mask]  # however small it is
         areas = np.where(goes_first, np.iinfo(areas.dtype).max, areas[mask])
-        twins = self._confirmed(mask, self._candidates(mask, areas), areas)
-        is_a_copy = _narrowed(mask, (twins != NONE) & goes_first[twins])
-        return np.asarray(is_a_copy.reshape(len(mask), -1).any(axis=1))
+        twins = self._confirmed(mask, self._candidates(mask, areas), areas, self._by_one_frame)
+        is_a_copy = _narrowed(mask, (twins != NONE) & goes_first[twins]).reshape(len(mask), -1)
+        if self._is_video:
+            files = self._gather("picture")
+            searched = files[:, [self._embedded or 0]] if self._similarity else files
+            is_a_copy = np.isin(files, searched[is_a_copy]) & (files != b"") & is_selected.reshape(-1, 1)
+        return np.asarray(is_a_copy.any(axis=1))

@@ -19,7 +19,7 @@ from wdsprep.dataset.identity import Identity
 from wdsprep.dataset.keys import first_number
 from wdsprep.dataset.past import Line
 from wdsprep.errors import Rejected, UsageError
-from wdsprep.media.images.likeness import likeness_of
+from wdsprep.media.images.likeness import ends_of, likeness_of
 from wdsprep.remixing.decide.facts import PICTURE, Facts, main_column, pictures_in
 from wdsprep.remixing.decide.from_index import indexed_facts
 from wdsprep.remixing.decide.lists import as_text
@@ -156,6 +156,15 @@ class _Notes:
             arrays["embedding"] = vectors.reshape(len(samples), -1)
         return arrays
 
+    def _for_clips(self, samples: Sequence[Facts], pictures: np.ndarray) -> dict[str, np.ndarray]:
+        """`shown` is like `picture`, but it differs between the clips of a file."""
+        shown = [
+            [Identity.guessed_from(x + facts.stretch).digest if x and facts.stretch else x for x in digests]
+            for facts, digests in zip(samples, pictures.tolist(), strict=True)
+        ]
+        ends = np.frombuffer(b"".join(ends_of(facts.measures) for facts in samples), np.uint8)
+        return {"shown": np.array(shown, PICTURE), "ends": ends.reshape(len(samples), 2, -1)}
+
     def add(self, samples: Sequence[Facts]) -> None:
         request, arrays = self._request, {}
         if request.split or request.may_drop:
@@ -168,6 +177,8 @@ class _Notes:
             arrays |= self._for_merge(samples)
         if request.dedup:
             arrays |= self._for_dedup(samples, arrays["picture"])
+        if request.dedup and self._setup.schema.recipe.video:
+            arrays |= self._for_clips(samples, arrays["picture"])
         if request.dedup == NEAR or self._setup.splits_by_looks:
             arrays |= self._for_looks(samples)
         if request.may_drop:
