@@ -173,3 +173,24 @@ def test_large_arrays_of_any_shape_come_as_tarfile_gives_them(tmp_path):
         assert len({sample[name].shape for sample in stored if sample[name].nbytes > 2**16}) > 1
         for ours, sample in zip(batch[name], stored, strict=True):
             np.testing.assert_array_equal(ours, sample[name], strict=True)
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 64, 150])
+def test_small_members_of_any_length_come_as_tarfile_gives_them_and_outlast_later_reads(tmp_path, batch_size):
+    shapes = {"first": (3, 5), "loose": (None, 150), "after": (700,), "one": ()}
+    columns = [Column.array(name, Role.OUTPUT, "int32", shape) for name, shape in shapes.items()]
+    out = write_dataset(tmp_path / "out", [100, 3, 47], [*columns, *PLAIN])
+    stored = {sample["key"]: sample for sample in kit.samples(out)}
+    for batch in list(wdsprep.Loader(out, batch_size)):
+        for name in [*shapes, "txt"]:
+            for key, ours in zip(batch["key"], batch[name], strict=True):
+                assert np.array_equal(ours, stored[key][name])
+
+
+def test_a_shard_that_is_cut_short_while_it_is_open_gives_no_bytes_of_an_earlier_read(tmp_path):
+    out = write_dataset(tmp_path / "out", [2])
+    loader = wdsprep.Loader(out, 2, shuffle=False)
+    list(loader)
+    os.truncate(out / FIRST, 600)
+    with pytest.raises(OSError, match=f"{FIRST} does not have its checksum"):
+        list(loader)

@@ -6,9 +6,7 @@ A `row` is a sample's row of `TarIndex.table`, and a `place` is where a member's
 import hashlib
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from operator import add, itemgetter
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
@@ -19,7 +17,6 @@ from wdsprep.dataset.index import length_in
 from wdsprep.storage.tar import BLOCK
 
 ONE_READ_BYTES = 2**15  # a sample's members are read together, with whatever lies between, if they span no more
-_VIEW_FROM_BYTES = 2**10  # a smaller member is cheaper to copy than to make a view of
 _NPY_HEADER_BYTES = 512  # at most
 
 
@@ -47,37 +44,6 @@ def read_members(file: OpenFile, row: list[int], places: Sequence[int], first: i
     if stop - start <= ONE_READ_BYTES or first == last:
         return members_in(file.pread(stop - start, start), start, row, places)
     return [read_members(file, row, (place,), place, place)[0] for place in places]
-
-
-def _column_in(samples: list[Any], begins: list[int], sizes: list[int], checksums: list[int]) -> list[Any]:
-    """One member of each sample. It is a view if it is large."""
-    if sizes[0] >= _VIEW_FROM_BYTES:
-        samples = [memoryview(sample) for sample in samples]
-    packed: Iterable[Any]  # with their headers and padding
-    if begins.count(begins[0]) == sizes.count(sizes[0]) == len(samples):  # as with arrays of one shape
-        begin, end = begins[0], begins[0] + sizes[0]
-        packed = map(itemgetter(slice(begin - BLOCK, end + -end % BLOCK)), samples)
-        members = list(map(itemgetter(slice(begin, end)), samples))
-    else:
-        spans = list(zip(samples, begins, map(add, begins, sizes), strict=True))
-        packed = [sample[begin - BLOCK : end + -end % BLOCK] for sample, begin, end in spans]
-        members = [sample[begin:end] for sample, begin, end in spans]
-    if list(map(xxh3_64_intdigest, packed)) != checksums:
-        raise Mismatch
-    return members
-
-
-def read_many(descriptors: Iterable[int], rows: np.ndarray, places: Sequence[int]) -> list[list[bytes | memoryview]]:
-    """`read_members` for many small samples, with a list for each place. Each sample takes one system call.
-
-    Each step is done for all samples before the next, which is much faster than to take them one by one.
-    """
-    fields, first, last = rows.T, min(places), max(places)
-    starts = fields[first] - BLOCK
-    begins = {place: fields[place] - starts for place in places}
-    lengths = begins[last] + fields[last + 1] + BLOCK  # the padding is less than a block
-    samples = list(map(os.pread, descriptors, lengths.tolist(), starts.tolist()))
-    return [_column_in(samples, begins[place].tolist(), *fields[place + 1 : place + 3].tolist()) for place in places]
 
 
 def peek_at_array(file: OpenFile, row: list[int], place: int) -> bytes:

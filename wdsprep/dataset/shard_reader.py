@@ -1,6 +1,5 @@
 """The samples of one shard. Every byte is checked before it is given out, and groups of columns are joined in."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wdsprep.dataset import checked
+from wdsprep.dataset import checked, small_reads
 from wdsprep.dataset.codecs.arrays import NPY_HEADER_BYTES, npy_header, parse_npy_header
-from wdsprep.dataset.codecs.members import Fetched, UnreadArray
+from wdsprep.dataset.codecs.members import Fetched, Members, UnreadArray, one_by_one
 from wdsprep.dataset.codecs.state_types import stored_dtype, stored_shape
 from wdsprep.dataset.columns import Column, sized_columns
 from wdsprep.dataset.files import Files, Mismatch, damaged
@@ -25,13 +24,12 @@ RawSample = tuple[str, list[bytes]]  # a KEY, and the bytes of some members
 # All that it takes to read a sample again with no index. `start` and `blocks` count the blocks of a tar.
 ADDRESS = np.dtype([("row", "<u4"), ("start", "<u4"), ("blocks", "<u4"), ("checksum", "<u8")])
 
-_SAMPLES_AT_ONCE = 64  # their tars are all open, and their bytes fit the processor's cache
-_LARGE_ARRAY_BYTES = 2**16  # from here on, a second copy costs more than a second system call
+_LARGE_ARRAY_BYTES = small_reads.MOST_BYTES  # from here on, a second copy costs more than a second system call
 
 
 class RawBatch(NamedTuple):
     keys: list[str]
-    columns: list[list[Fetched]]  # for each name that was asked for: one member of each sample
+    columns: Sequence[Members]  # for each name that was asked for: one member of each sample
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -116,8 +114,8 @@ class ShardReader:
         self._parts[names] = parts
         return parts
 
-    def _parts_for(self, names: Sequence[str]) -> list[_Part]:
-        return self._parts.get(tuple(names)) or self._find_parts(tuple(names))
+    def _parts_for(self, names: tuple[str, ...]) -> list[_Part]:
+        return self._parts.get(names) or self._find_parts(names)
 
     def _joined(self, row: int, parts: Sequence[_Part], members: Sequence[Sequence[bytes]]) -> RawSample:
         """The sample, from what was read of each part."""
@@ -127,7 +125,7 @@ class ShardReader:
         return self._keys[row].decode(), [found[at] for at in range(len(found))]
 
     def read(self, row: int, names: Sequence[str]) -> RawSample:
-        parts = self._parts_for(names)
+        parts = self._parts_for(tuple(names))
         members = [x.tar.read(checked.read_members, x.table[row].tolist(), x.places, x.first, x.last) for x in parts]
         if len(parts) == 1:
             return self._keys[row].decode(), members[0]
@@ -140,7 +138,7 @@ class ShardReader:
 
     def read_by_range(self, row: int, names: Sequence[str]) -> RawSample | None:
         """Like `read`, but straight from the server, and None if that fails. With loaded indexes, any thread may."""
-        parts, members = self._parts_for(names), []
+        parts, members = self._parts_for(tuple(names)), []
         for part in parts:
             own = part.tar.read_by_range(part.table[row].tolist(), part.places)
             if own is None:
@@ -202,57 +200,87 @@ def _read_one_by_one(parts: Sequence[_Part], rows: Sequence[list[int]], place: i
 
 
 def _read_together(
-    files: Files, parts: Sequence[_Part], fields: np.ndarray, places: Sequence[int]
-) -> Sequence[Sequence[Fetched]]:
+    files: Files, parts: Mapping[int, _Part], numbers: Sequence[int], fields: np.ndarray, places: tuple[int, ...]
+) -> Sequence[Members]:
     """Columns that take one small read for each sample."""
-    with contextlib.suppress(Mismatch, OSError):  # the slower way tells which tar it is, and why
-        opened = {part: files.opened(part.tar.record) for part in set(parts)}
-        return checked.read_many([opened[part].descriptor for part in parts], fields, places)
-    return [_read_one_by_one(parts, fields.tolist(), place) for place in places]
+    try:
+        opened = {number: files.opened(part.tar.record) for number, part in parts.items()}
+        descriptors = [opened[number].descriptor for number in numbers]
+        return small_reads.read_many(descriptors, fields, places, parts[numbers[0]].tar.columns)
+    except (Mismatch, OSError):
+        pass  # the slower way tells which tar it is, and why
+    return [_read_one_by_one([parts[number] for number in numbers], fields.tolist(), place) for place in places]
 
 
-def _read_part(files: Files, parts: Sequence[_Part], rows: Sequence[int]) -> Sequence[Sequence[Fetched]]:
+def _read_part(
+    files: Files, parts: Mapping[int, _Part], numbers: Sequence[int], rows: Sequence[int]
+) -> Sequence[Members]:
     """The columns that lie in one tar of each sample's shard. They have the same places in all of those tars."""
-    packed = b"".join([part.packed.item(row) for part, row in zip(parts, rows, strict=True)])
-    fields, places = np.frombuffer(packed, np.uint64).reshape(len(rows), -1), parts[0].places
-    if all(part.is_small for part in set(parts)):
-        return _read_together(files, parts, fields, places)
-    listed, columns = fields.tolist(), list[Sequence[Fetched]]()
-    for place in places:
+    tables, example = {number: part.packed for number, part in parts.items()}, parts[numbers[0]]
+    packed = b"".join(map(np.ndarray.item, map(tables.__getitem__, numbers), rows))
+    fields = np.ndarray((len(rows), example.table.shape[1]), np.uint64, packed)
+    if all(part.is_small for part in parts.values()):
+        return _read_together(files, parts, numbers, fields, example.places)
+    listed, columns = fields.tolist(), list[Members]()
+    for place in example.places:
         if max(row[place + 1] for row in listed) < _LARGE_ARRAY_BYTES:
-            columns += _read_together(files, parts, fields, [place])
+            columns += _read_together(files, parts, numbers, fields, (place,))
         else:
-            columns.append(_read_one_by_one(parts, listed, place))
+            columns.append(_read_one_by_one([parts[number] for number in numbers], listed, place))
     return columns
 
 
 def _read_alike(
-    files: Files, shards: Sequence[ShardReader], rows: Sequence[int], names: tuple[str, ...]
-) -> list[list[Fetched]]:
-    """The same columns of all samples."""
-    columns: list[list[Fetched]] = [[] for _ in names]
-    parts_of = {shard: shard._parts_for(names) for shard in set(shards)}
-    for tar, example in enumerate(parts_of[shards[0]]):
-        parts = [parts_of[shard][tar] for shard in shards]
-        for start in range(0, len(rows), _SAMPLES_AT_ONCE):
-            some = slice(start, start + _SAMPLES_AT_ONCE)
-            for position, members in zip(example.positions, _read_part(files, parts[some], rows[some]), strict=True):
-                columns[position] += members
+    files: Files, shards: Mapping[int, ShardReader], numbers: Sequence[int], rows: Sequence[int], names: tuple[str, ...]
+) -> list[Members]:
+    """The same columns of a few samples."""
+    columns: list[Members] = [()] * len(names)
+    for same_group in zip(*[shard._parts_for(names) for shard in shards.values()], strict=True):
+        found = _read_part(files, dict(zip(shards, same_group, strict=True)), numbers, rows)
+        for position, members in zip(same_group[0].positions, found, strict=True):
+            columns[position] = members
     return columns
 
 
-def read_batch(
-    files: Files, shards: Sequence[ShardReader], rows: Sequence[int], names: Sequence[tuple[str, ...]]
-) -> RawBatch:
-    """Like `shard.read(row, names)` for each, but faster. Large arrays are read later, straight into their batch."""
-    keys = [shard._keys.item(row).decode() for shard, row in zip(shards, rows, strict=True)]
-    if names.count(names[0]) == len(names):
-        return RawBatch(keys, _read_alike(files, shards, rows, names[0]))
-    columns: list[list[Fetched]] = [[b""] * len(keys) for _ in names[0]]
-    for wanted in set(names):  # such as the plain members, and those of the mirror images
+def _in_lots(names: Sequence[tuple[str, ...]]) -> list[list[int]]:
+    """The samples that can be read together: few enough, and all with the same members, such as the mirrored ones."""
+    lots, most = [], small_reads.MOST_SAMPLES
+    for wanted in set(names):
         samples = [at for at, own in enumerate(names) if own == wanted]
-        found = _read_alike(files, [shards[at] for at in samples], [rows[at] for at in samples], wanted)
-        for column, members in zip(columns, found, strict=True):
-            for at, member in zip(samples, members, strict=True):
-                column[at] = member
-    return RawBatch(keys, columns)
+        lots += [samples[start : start + most] for start in range(0, len(samples), most)]
+    return lots
+
+
+def _merged(lots: Sequence[list[int]], pieces: Sequence[Members]) -> Members:
+    """One column, from each lot's piece of it."""
+    count, stacks = sum(map(len, lots)), [piece for piece in pieces if isinstance(piece, np.ndarray)]
+    if len(stacks) == len(pieces) and len({(stack.dtype, stack.shape[1:]) for stack in stacks}) == 1:
+        whole = np.empty((count, *stacks[0].shape[1:]), stacks[0].dtype)
+        for lot, stack in zip(lots, stacks, strict=True):
+            whole[lot] = stack
+        return whole
+    members: list[Fetched] = [b""] * count
+    for lot, piece in zip(lots, pieces, strict=True):
+        for at, member in zip(lot, one_by_one(piece), strict=True):
+            members[at] = member
+    return members
+
+
+def read_batch(
+    files: Files,
+    shards: Mapping[int, ShardReader],
+    numbers: Sequence[int],
+    rows: Sequence[int],
+    names: Sequence[tuple[str, ...]],
+) -> RawBatch:
+    """Like `shards[number].read(row, names)` for each, but faster. Large arrays are read later, into their batch."""
+    all_keys = {number: shard._keys for number, shard in shards.items()}
+    keys = list(map(bytes.decode, map(np.ndarray.item, map(all_keys.__getitem__, numbers), rows)))
+    if names.count(names[0]) == len(names) <= small_reads.MOST_SAMPLES:
+        return RawBatch(keys, _read_alike(files, shards, numbers, rows, names[0]))
+    lots, found = _in_lots(names), []
+    for lot in lots:
+        own_numbers, own_rows = [numbers[at] for at in lot], [rows[at] for at in lot]
+        own_shards = {number: shards[number] for number in set(own_numbers)}
+        found.append(_read_alike(files, own_shards, own_numbers, own_rows, names[lot[0]]))
+    return RawBatch(keys, [_merged(lots, pieces) for pieces in zip(*found, strict=True)])

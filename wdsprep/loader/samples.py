@@ -66,4 +66,4 @@ class Samples:
         if not self._plain.issuperset(by_number):
             rows_of = {number: self._rows_of(number, shard, bucket) for number, shard in by_number.items()}
             rows = [rows_of[number][nth] for number, nth in zip(picks.shards, picks.nths, strict=True)]
-        return read_batch(self.reader.files, [by_number[number] for number in picks.shards], rows, names)
+        return read_batch(self.reader.files, by_number, picks.shards, rows, names)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsprep.dataset.codecs.arrays import dequantize, from_npy, npy_data_start, parse_npy_header
+from wdsprep.dataset.codecs.arrays import dequantize, from_npy, npy_data_start, parse_npy_header, to_npy
 from wdsprep.dataset.codecs.state_types import is_packed, unpacked_dtype, unpacked_shape
 from wdsprep.dataset.codecs.states import unpack
 from wdsprep.dataset.columns import Column
@@ -29,6 +29,15 @@ class UnreadArray(NamedTuple):
 
 
 Fetched = bytes | memoryview | UnreadArray
+Members = (
+    Sequence[Fetched] | np.ndarray
+)  # of one column. Arrays of one shape may be stacked already, as they are stored
+
+
+def one_by_one(members: Members) -> list[Fetched]:
+    if isinstance(members, np.ndarray):
+        return list(map(to_npy, members))
+    return list(members)
 
 
 def as_unread(column: Column, member: Fetched) -> UnreadArray:
@@ -45,7 +54,7 @@ def as_unread(column: Column, member: Fetched) -> UnreadArray:
     return UnreadArray(np.dtype(unpacked_dtype(column)), unpacked_shape(column, stored.shape), read_into)
 
 
-def _one_by_one(column: Column, members: Sequence[Fetched]) -> np.ndarray | list[np.ndarray]:
+def _read_and_stack(column: Column, members: Sequence[Fetched]) -> np.ndarray | list[np.ndarray]:
     rows = [as_unread(column, member) for member in members]
     if len({row[:2] for row in rows}) > 1:
         return [row.read() for row in rows]
@@ -101,10 +110,12 @@ def decode_column(dtype: str, members: Sequence[Any]) -> Any:
     return _images(members) if dtype == "image" else _arrays(members)
 
 
-def decode_values(column: Column, members: Sequence[Fetched]) -> Any:
+def decode_values(column: Column, members: Members) -> Any:
     """The same with states unpacked. Large arrays may be `UnreadArray`s."""
+    if isinstance(members, np.ndarray):
+        return unpack(column, members)
     if UnreadArray in map(type, members):
-        return _one_by_one(column, members)
+        return _read_and_stack(column, members)
     stored = decode_column(column.dtype, members)
     if not is_packed(column):
         return stored
@@ -118,21 +129,24 @@ def with_ranges(names: Sequence[str], columns: Mapping[str, Column]) -> list[str
 
 
 def decode_columns(
-    members: Mapping[str, Sequence[Fetched]], columns: Mapping[str, Column], unread: Collection[str] = ()
+    members: Mapping[str, Members], columns: Mapping[str, Column], unread: Collection[str] = ()
 ) -> dict[str, Any]:
     """Each array comes in its `batch_dtype`, and a latent's ranges are used up. An absent view is left out.
 
     The columns in `unread` come as lists of `UnreadArray`s.
     """
-    members = {name: column for name, column in members.items() if not columns[name].optional or any(column)}
-    for name, column in members.items():
-        if columns[name].dtype != "text" and not all(column):  # an empty member stands for a missing value
-            raise UsageError(f"some samples have no value in the column {name}; leave it out of the columns to read")
-    values: dict[str, Any] = {
-        name: [as_unread(columns[name], x) for x in column] if name in unread else decode_values(columns[name], column)
-        for name, column in members.items()
-    }
-    for name in members:
+    values: dict[str, Any] = {}
+    for name, own in members.items():
+        column = columns[name]
+        if not isinstance(own, np.ndarray):
+            if column.optional and not any(own):
+                continue
+            if column.dtype != "text" and not all(own):  # an empty member stands for a missing value
+                raise UsageError(
+                    f"some samples have no value in the column {name}; leave it out of the columns to read"
+                )
+        values[name] = [as_unread(column, x) for x in one_by_one(own)] if name in unread else decode_values(column, own)
+    for name in list(values):
         codes = columns[name].range_of
         if codes and codes in values:
             values[codes] = dequantize(values[codes], values.pop(name))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsprep.dataset.codecs.members import Fetched, UnreadArray, decode_columns
+from wdsprep.dataset.codecs.members import Members, UnreadArray, decode_columns
 from wdsprep.dataset.columns import Column, Role, numbered
 
 _FRESH_PAGES_FROM_BYTES = 2**25  # glibc takes so large a block from the kernel, whose zeros cost nothing until used
@@ -102,7 +102,7 @@ def _restore_padding(batch: dict[str, Any], columns: Sequence[Column], pad: str)
             batch[column.name] = np.moveaxis(batch[column.name], 0, column.settings["batch_axis"])
 
 
-def decode_padded(members: Mapping[str, Sequence[Fetched]], columns: Mapping[str, Column], pad: str) -> dict[str, Any]:
+def decode_padded(members: Mapping[str, Members], columns: Mapping[str, Column], pad: str) -> dict[str, Any]:
     """As `decode_columns`, with the padding restored. `members` must have the masks that `with_masks` names."""
     read = [columns[name] for name in members]
     states = [column.name for column in read if column.role is Role.HIDDEN and is_trimmed(column)]

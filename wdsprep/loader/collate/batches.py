@@ -68,12 +68,15 @@ class Collator:
             batch["caption_index"] = captions
         return batch
 
-    def _widen(self, batch: dict[str, Any]) -> None:
+    def _convert(self, batch: dict[str, Any]) -> None:
         for name, dtype in self._widened.items():
             if isinstance(batch.get(name), list):
                 batch[name] = [row.astype(dtype, copy=False) for row in batch[name]]
             elif name in batch:
                 batch[name] = batch[name].astype(dtype, copy=False)
+        for name in self._as_bits:
+            if name in batch:
+                batch[name] = _as_bfloat16(batch[name])
 
     def _flip_the_rest(self, batch: dict[str, Any], flips: np.ndarray) -> None:
         """What has no stored mirror image."""
@@ -106,8 +109,7 @@ class Collator:
         choices = self._choices
         draws = Draws(choices, len(picks), seed)
         batch = self._read(read, bucket, picks, draws)
-        self._widen(batch)
-        batch |= {name: _as_bfloat16(batch[name]) for name in self._as_bits if name in batch}
+        self._convert(batch)
         if choices.flip:
             batch["flipped"] = draws.flips
             self._flip_the_rest(batch, draws.flips)

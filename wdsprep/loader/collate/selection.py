@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from wdsprep.dataset.codecs.arrays import to_npy
-from wdsprep.dataset.codecs.members import Fetched, with_ranges
+from wdsprep.dataset.codecs.members import Members, one_by_one, with_ranges
 from wdsprep.dataset.codecs.padding import with_masks
 from wdsprep.dataset.columns import CAPTION, Column, Role, numbered, with_role
 from wdsprep.dataset.reader import Reader
@@ -158,9 +158,10 @@ class MemberChoice:
         places = np.where(draws.caption_drops, _DROPPED, captions).tolist()
         return [self._stored[place][flip] for place, flip in zip(places, draws.flips.tolist(), strict=True)]
 
-    def as_columns(self, columns: Sequence[list[Fetched]], draws: Draws) -> dict[str, list[Fetched]]:
+    def as_columns(self, columns: Sequence[Members], draws: Draws) -> dict[str, Members]:
         members = dict(zip(self._names, columns, strict=True))
-        for name, empty in self._empty.items():
-            for at in np.flatnonzero(draws.caption_drops):
-                members[name][at] = empty
+        if self._empty and draws.caption_drops.any():
+            drops = draws.caption_drops.tolist()
+            for name, empty in self._empty.items():
+                members[name] = [empty if drop else x for x, drop in zip(one_by_one(members[name]), drops, strict=True)]
         return members
