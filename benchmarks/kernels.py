@@ -34,6 +34,7 @@ def variants(
     shapes: Sequence[tuple[int, int, int]],
     architecture: int = 90,
     models: Collection[str] = ARCHITECTURES,
+    frames: int | None = None,
 ) -> dict[str, Any]:
     """What Triton would compile for these batch sizes, widths and heights, by its own rules of specialisation."""
     from triton.backends.compiler import GPUTarget
@@ -51,7 +52,7 @@ def variants(
         found[f"{kernel.__name__} {specialization}"] = ASTSource(kernel, signature, constants, attributes)
 
     for model in models:
-        with fake_encoder(model, dtype) as encode, watching_launches(note):
+        with fake_encoder(model, dtype, frames) as encode, watching_launches(note):
             for shape in shapes:
                 encode(*shape)
     return found

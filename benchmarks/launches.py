@@ -26,6 +26,11 @@ def qwen_image_architecture() -> Any:
     return _seeded("AutoencoderKLQwenImage")
 
 
+def wan_21_architecture() -> Any:
+    """The same as the class that takes clips."""
+    return _seeded("AutoencoderKLWan")
+
+
 def wan_22_architecture() -> Any:
     """Wan 2.2's encoder at its published width, with seeded random weights."""
     patches = {"patch_size": 2, "in_channels": 12, "out_channels": 12}
@@ -34,6 +39,7 @@ def wan_22_architecture() -> Any:
 
 
 ARCHITECTURES = {"SD": sd_architecture, "Qwen-Image": qwen_image_architecture, "Wan 2.2": wan_22_architecture}
+CLIP_ARCHITECTURES = {"Wan 2.1": wan_21_architecture, "Wan 2.2": wan_22_architecture}
 
 
 @dataclass(frozen=True)
@@ -55,17 +61,21 @@ def watching_launches(watch: Callable[[Launch], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def fake_encoder(model: str, dtype: torch.dtype) -> Iterator[Callable[[int, int, int], Any]]:
-    """Gives a function of batch size, width and height that runs one of `ARCHITECTURES` in the Triton form."""
+def fake_encoder(model: str, dtype: torch.dtype, frames: int | None = None) -> Iterator[Callable[[int, int, int], Any]]:
+    """Gives a function of batch size, width and height that runs one of `ARCHITECTURES` in the Triton form.
+
+    With `frames`, it runs one of `CLIP_ARCHITECTURES` on clips of that length.
+    """
     from wdsprep.encoders.vae.gpu.encoder import TritonEncoder
 
+    build, time_axis = (CLIP_ARCHITECTURES[model], [frames]) if frames else (ARCHITECTURES[model], [])
     with torch.device("meta"):
-        encoder = TritonEncoder(read_blueprint(ARCHITECTURES[model]()), dtype, signed=True)
+        encoder = TritonEncoder(read_blueprint(build(), clips=bool(frames)), dtype, signed=True)
     with FakeTensorMode(), torch.no_grad():
         for module in encoder.modules():
             for name, x in list(module.named_parameters(recurse=False)):
                 fake = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda")
                 setattr(module, name, torch.nn.Parameter(fake, requires_grad=False))
         yield lambda images, width, height: encoder(
-            torch.empty(images, height, width, 3, dtype=torch.uint8, device="cuda")
+            torch.empty(images, *time_axis, height, width, 3, dtype=torch.uint8, device="cuda")
         )

@@ -58,3 +58,23 @@ def test_every_kernel_compiles_for_four_generations_with_no_spill_and_only_wide_
     names = {name for name, value in vars(kernels).items() if hasattr(value, "arg_names") and name[0] != "_"}
     assert {(x["kernel"], x["architecture"]) for x in builds} == {(x, sm) for x in names for sm in (75, 80, 90, 100)}
     assert [x for x in builds if x["spilled_bytes"] or x["narrow_loads"] or x["atomics"] or not x["wide_loads"]] == []
+
+
+@pytest.mark.slow
+def test_a_clip_moves_under_a_third_of_diffusers_bytes_with_no_pass_for_layout_or_padding():
+    from benchmarks import traffic
+
+    clip = "Wan 2.1", 832, 480, 17
+    by_operator = traffic.triton_form_of_a_clip(*clip)
+    total = sum(by_operator.values())
+    assert total < sum(traffic.diffusers_form_of_a_clip(*clip).values()) / 3
+    assert sum(by_operator.get(name, 0) for name in ("clone", "cat", "constant_pad_nd")) < total / 1000
+
+
+@pytest.mark.slow
+def test_clips_launch_only_the_kernels_that_are_compiled_for_stills():
+    stills, clips = with_the_real_compiler(
+        "[sorted(kernels.variants(torch.float16, [(1, 832, 480)], 90, *x))"
+        " for x in [(['Qwen-Image', 'Wan 2.2'],), (['Wan 2.1', 'Wan 2.2'], 13)]]"
+    )
+    assert stills == clips != []

@@ -1,10 +1,12 @@
 """An encoder's layers and weights as plain records. Every fast form is built from these.
 
 SD's VAE and the VAE of Qwen-Image and Wan are made of the same few layers, and differ mostly in their norm.
-Only this file knows where diffusers keeps their weights. It describes what they do to a still image.
+Only this file knows where diffusers keeps their weights. It describes what they do to a still image and, where
+it is asked to, what the earlier frames of a clip add to that.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -12,12 +14,26 @@ import torch
 
 @dataclass(frozen=True, slots=True)
 class Filters:
-    """A 2-D convolution."""
+    """A 2-D convolution. In a clip it may be the last time slice of a causal 3-D one, whose others are `earlier`."""
 
     weight: torch.Tensor  # [output channels, input channels, height, width]
     bias: torch.Tensor
     stride: int = 1
     padding: int = 0
+    earlier: tuple[torch.Tensor, ...] = ()  # like `weight`, for the frames before, the oldest first
+    time_stride: int = 1
+
+    @property
+    def remembered(self) -> int:
+        """How many frames before a chunk of a clip it sees."""
+        return len(self.earlier) + 1 - self.time_stride
+
+    def in_time(self) -> torch.Tensor:
+        """The weight as [output channels, input channels, time, height, width]."""
+        return torch.stack([*self.earlier, self.weight], 2)
+
+    def with_each_slice(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Filters":
+        return replace(self, weight=change(self.weight), earlier=tuple(map(change, self.earlier)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +72,13 @@ class Attention:
 
 @dataclass(frozen=True, slots=True)
 class Halving:
-    """Puts a row of zeros below the image and a column on its right, and convolves it with a stride of two."""
+    """Puts a row of zeros below the image and a column on its right, and convolves it with a stride of two.
+
+    `along_time` then halves the number of frames. A clip's first frame passes it by, and so does a still.
+    """
 
     conv: Filters
+    along_time: Filters | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,26 +105,48 @@ class Blueprint:
     def takes_alpha(self) -> bool:
         return self.first.weight.shape[1] == 4
 
+    @property
+    def takes_clips(self) -> bool:
+        return bool(self.first.earlier)
 
-def read_blueprint(vae: Any) -> Blueprint:
+
+def read_blueprint(vae: Any, clips: bool = False) -> Blueprint:
     """`vae` is diffusers' model in fp32. It is not changed."""
     if hasattr(vae.encoder, "conv_norm_out"):
         return _read_kl(vae)
-    return _read_wan(vae)
+    plan = _read_wan(vae)
+    return plan if clips else _for_stills(plan)
+
+
+def _for_stills(part: Any) -> Any:
+    """Without the weights that only a clip's later frames meet, which are two thirds of all."""
+    match part:
+        case Filters():
+            return replace(part, earlier=(), time_stride=1)
+        case Halving():
+            return Halving(part.conv)
+        case tuple():
+            return tuple(map(_for_stills, part))
+        case Blueprint() | Bypassed() | Residual():
+            return replace(part, **{field.name: _for_stills(getattr(part, field.name)) for field in fields(part)})
+    return part
 
 
 def _filters(layer: Any) -> Filters:
     """Of a linear layer, or of a convolution that keeps the image's size."""
-    weight = layer.weight.detach()
+    weight, bias = layer.weight.detach(), layer.bias.detach()
     if weight.ndim == 2:
-        weight = weight[:, :, None, None]
-    if weight.ndim == 5:  # only the last time slice meets a still image; see still.py
-        weight = weight[:, :, -1].clone()
-    return Filters(weight, layer.bias.detach(), padding=weight.shape[-1] // 2)
+        return Filters(weight[:, :, None, None], bias)
+    padding = weight.shape[-1] // 2
+    if weight.ndim == 4:
+        return Filters(weight, bias, padding=padding)
+    *earlier, last = weight.unbind(2)  # only the last time slice meets a still image; see still.py
+    return Filters(last.clone(), bias, padding=padding, earlier=tuple(earlier), time_stride=layer.stride[0])
 
 
-def _halving(conv: Any) -> Halving:
-    return Halving(Filters(conv.weight.detach(), conv.bias.detach(), stride=2))
+def _halving(conv: Any, along_time: Any = None) -> Halving:
+    in_space = Filters(conv.weight.detach(), conv.bias.detach(), stride=2)
+    return Halving(in_space, _filters(along_time) if along_time else None)
 
 
 def _residual(block: Any, norm1: Norm, norm2: Norm) -> Residual:
@@ -119,7 +161,8 @@ def _last_filters(vae: Any) -> Filters:
         return last
     after = _filters(vae.quant_conv)
     mixing = after.weight.flatten(1)
-    return Filters(torch.tensordot(mixing, last.weight, 1), mixing @ last.bias + after.bias, padding=last.padding)
+    mixed = last.with_each_slice(lambda weight: torch.tensordot(mixing, weight, 1))
+    return replace(mixed, bias=mixing @ last.bias + after.bias)
 
 
 def _middle_modules(encoder: Any) -> list[Any]:
@@ -157,14 +200,15 @@ def _wan_attention(block: Any) -> Attention:
 
 
 def _averaging_filters(averaging: Any, like: torch.Tensor) -> Filters:
-    """Wan 2.2's shortcut averages groups of values within small squares of pixels.
+    """Wan 2.2's shortcut averages groups of values within small squares of pixels, in one frame or two.
 
-    That is a convolution, and its weights are what the shortcut makes of each single value of a square.
+    That is a convolution, and its weights are what the shortcut makes of each single value of such a block.
     """
-    channels, side = averaging.in_channels, averaging.factor_s
-    singles = torch.eye(channels * side**2, dtype=like.dtype, device=like.device).view(-1, channels, 1, side, side)
-    weight = averaging(singles).view(channels, side, side, -1).permute(3, 0, 1, 2)
-    return Filters(weight, weight.new_zeros(len(weight)), stride=side)
+    channels, frames, side = averaging.in_channels, averaging.factor_t, averaging.factor_s
+    singles = torch.eye(channels * frames * side**2, dtype=like.dtype, device=like.device)
+    averages = averaging(singles.view(-1, channels, frames, side, side)).view(channels, frames, side, side, -1)
+    *earlier, last = averages.permute(1, 4, 0, 2, 3).unbind()
+    return Filters(last, last.new_zeros(len(last)), stride=side, earlier=tuple(earlier), time_stride=frames)
 
 
 def _wan_layer(module: Any) -> Layer:
@@ -172,8 +216,8 @@ def _wan_layer(module: Any) -> Layer:
     name = type(module).__name__
     if name.endswith("ResidualBlock"):
         return _residual(module, _rms_norm(module.norm1), _rms_norm(module.norm2))
-    if name.endswith("Resample"):  # its convolution along time passes over the first frame
-        return _halving(module.resample[1])
+    if name.endswith("Resample"):
+        return _halving(module.resample[1], getattr(module, "time_conv", None))
     if name.endswith("AttentionBlock"):
         return _wan_attention(module)
     if name.endswith("ResidualDownBlock"):
@@ -188,9 +232,12 @@ def _on_whole_pixels(filters: Filters, patch: int) -> Filters:
     Its channels are ordered by colour, then by the column in the square, then by the row.
     """
     count, _, height, width = filters.weight.shape
-    weight = filters.weight.reshape(count, -1, patch, patch, height, width).permute(0, 1, 4, 3, 5, 2)
-    weight = weight.reshape(count, -1, height * patch, width * patch)
-    return Filters(weight, filters.bias, stride=patch, padding=filters.padding * patch)
+
+    def spread(weight: torch.Tensor) -> torch.Tensor:
+        weight = weight.reshape(count, -1, patch, patch, height, width).permute(0, 1, 4, 3, 5, 2)
+        return weight.reshape(count, -1, height * patch, width * patch)
+
+    return replace(filters.with_each_slice(spread), stride=patch, padding=filters.padding * patch)
 
 
 def _read_wan(vae: Any) -> Blueprint:

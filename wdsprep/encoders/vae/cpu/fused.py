@@ -8,7 +8,7 @@ import torch
 from wdsprep.encoders.vae.blueprint import Filters
 from wdsprep.encoders.vae.cpu.arithmetic import Arithmetic
 from wdsprep.encoders.vae.cpu.norms import TorchGroupNorm
-from wdsprep.encoders.vae.cpu.onednn import Convolution, Direct, RowPairs
+from wdsprep.encoders.vae.cpu.onednn import Convolution, ConvolutionInTime, Direct, RowPairs
 
 _WINOGRAD_FROM = 256  # channels; with fewer it adds error and saves no time
 _QUERIES_AT_ONCE = 1024
@@ -38,6 +38,9 @@ class Bf16(Arithmetic):
         if len(filters.weight) >= _WINOGRAD_FROM and gains_from_winograd():
             return RowPairs(filters)
         return Direct(filters)
+
+    def convolution_in_time(self, filters: Filters) -> ConvolutionInTime:
+        return ConvolutionInTime(filters)
 
     def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         """The scores are too large for bf16, and torch's own kernel takes twice as long."""

@@ -20,8 +20,16 @@ def silu(rows: torch.Tensor, out: torch.Tensor) -> None:
     torch.ops.aten.silu.out(rows, out=out)
 
 
+def unchanged(rows: torch.Tensor, out: torch.Tensor) -> None:
+    out.copy_(rows)
+
+
+def strip_height(x: torch.Tensor) -> int:
+    return max(1, _STRIP_VALUES * torch.get_num_threads() // x[:, 0].numel())
+
+
 def _strips(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return x.split(max(1, _STRIP_VALUES * torch.get_num_threads() // x[:, 0].numel()), 1)
+    return x.split(strip_height(x), 1)
 
 
 class Norm(ABC):

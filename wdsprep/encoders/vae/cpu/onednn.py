@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from wdsprep.encoders.vae.blueprint import Filters
+from wdsprep.encoders.vae.chunks import as_frames, as_volume
 from wdsprep.encoders.vae.cpu.norms import Activation, silu
 
 _STRIP_VALUES = 2**19  # per two threads: a strip's temporaries stay in the cache
@@ -33,6 +34,26 @@ class Convolution:
         if plus is None:
             return operator(x, *arguments, "none", [], "").permute(0, 2, 3, 1)
         return operator.binary(x, plus.permute(0, 3, 1, 2), *arguments, "add", 1.0, None, [], None).permute(0, 2, 3, 1)
+
+
+class ConvolutionInTime:
+    """Of [T, H, W, C], with no padding in time. A sum over three frames is rounded only once."""
+
+    def __init__(self, conv: Filters, dtype: torch.dtype = torch.bfloat16) -> None:
+        padding, strides = [0, conv.padding, conv.padding], [conv.time_stride, conv.stride, conv.stride]
+        self._geometry, self._bias = (padding, strides, [1, 1, 1], 1), conv.bias.to(dtype)
+        weight = conv.in_time().to(dtype, memory_format=torch.channels_last_3d)
+        self._weight = torch.ops.mkldnn._reorder_convolution_weight(
+            weight, *self._geometry, [1, weight.shape[1], 6, 64, 64]
+        )
+
+    def __call__(self, x: torch.Tensor, plus: torch.Tensor | None = None) -> torch.Tensor:
+        if plus is not None and plus.shape[1:3] == (1, 1):  # as above
+            return self(x) + plus
+        operator, arguments = torch.ops.mkldnn._convolution_pointwise, (self._weight, self._bias, *self._geometry)
+        if plus is None:
+            return as_frames(operator(as_volume(x), *arguments, "none", [], ""))
+        return as_frames(operator.binary(as_volume(x), as_volume(plus), *arguments, "add", 1.0, None, [], None))
 
 
 class Direct:

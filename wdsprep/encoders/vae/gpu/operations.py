@@ -106,13 +106,19 @@ def add_and_pad(x: torch.Tensor, bias: torch.Tensor, residual: torch.Tensor) -> 
 
 
 def rms_norm(
-    x: torch.Tensor, bias: torch.Tensor, residual: torch.Tensor | None, gain: torch.Tensor, silu: bool
+    x: torch.Tensor,
+    bias: torch.Tensor,
+    residual: torch.Tensor | None,
+    gain: torch.Tensor,
+    silu: bool,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The RMS norm of `x + bias + residual`, along the last of any number of axes.
 
-    With a residual, that sum is left in the memory of `x`. Without one, `x` is only read.
+    With a residual, that sum is left in the memory of `x`. Without one, `x` is only read. `out` is contiguous.
     """
-    out, pixels, tiling = torch.empty_like(x), math.prod(x.shape[:-1]), _tiling_of_whole_pixels(x.shape[-1])
+    out = torch.empty_like(x) if out is None else out
+    pixels, tiling = math.prod(x.shape[:-1]), _tiling_of_whole_pixels(x.shape[-1])
     launch(
         kernels.add_and_rms_normalize,
         (cdiv(pixels, tiling["TILE_PIXELS"]),),
