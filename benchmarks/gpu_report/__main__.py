@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.gpu_report import contenders, inputs, models_alone, qwen_image, table
+from benchmarks.gpu_report import contenders, inputs, models_alone, qwen_image, table, wan_clip
 from benchmarks.gpu_report.inputs import Setting
 from benchmarks.gpu_report.parts import Part, gpu_tests
 from wdsprep.processes import usable_cores
@@ -29,8 +29,8 @@ _CONTENDERS: dict[str, Callable[[Setting], dict[str, Any]]] = {
     "compiled": functools.partial(contenders.whole_job, form="compiled"),
     "plain compiled": functools.partial(contenders.plain_loop, compiled=True),
 }
-_QWEN_VAE, _QWEN_TEXT = "qwen-vae", "qwen-text"
-_CASE_NAMES = [*(case.name for case in inputs.CASES), _QWEN_VAE, _QWEN_TEXT]
+_QWEN_VAE, _QWEN_TEXT, _WAN_CLIP = "qwen-vae", "qwen-text", "wan-clip"
+_CASE_NAMES = [*(case.name for case in inputs.CASES), _QWEN_VAE, _QWEN_TEXT, _WAN_CLIP]
 # The most telling contenders run first, in case time runs out.
 _ORDER = ("triton", "plain", "2d", "text", "library", "compiled", "plain compiled")
 
@@ -100,6 +100,13 @@ def _qwen_image_runs(cases: Sequence[str], small: bool, device: str, scratch: Pa
     return [run for run in runs if run.case in cases]
 
 
+def _clip_runs(cases: Sequence[str], small: bool, device: str, scratch: Path) -> list[_Run]:
+    if _WAN_CLIP not in cases:
+        return []
+    trial = wan_clip.write_trial(scratch / "wan", device, small)
+    return [_Run(_WAN_CLIP, x, functools.partial(wan_clip.clip_alone, trial, x)) for x in wan_clip.CONTENDERS]
+
+
 def _report(arguments: argparse.Namespace, scratch: Path, start: float) -> dict[str, Any]:
     small = arguments.small
     device, seconds, patience = ("cpu", 0.2, 4) if small else ("cuda", 6.0, 1)  # a CPU compiles slowly
@@ -112,6 +119,7 @@ def _report(arguments: argparse.Namespace, scratch: Path, start: float) -> dict[
     tests = _test_and_compile(settings, small, scratch, start + patience * _PREPARATION_SECONDS)
 
     runs = _qwen_image_runs(arguments.cases, small, device, scratch)
+    runs += _clip_runs(arguments.cases, small, device, scratch)
     for name, contender in _CONTENDERS.items():
         runs += [_Run(setting.case.name, name, functools.partial(contender, setting)) for setting in settings]
     runs.sort(key=lambda run: _ORDER.index(run.contender))
@@ -123,6 +131,7 @@ def _report(arguments: argparse.Namespace, scratch: Path, start: float) -> dict[
     for run, figures in zip(runs, results, strict=True):
         cases.setdefault(run.case, {})[run.contender] = figures
     qwen_vae, qwen_text = cases.pop(_QWEN_VAE, {}), cases.pop(_QWEN_TEXT, {}).get("text", {})
+    clip = cases.pop(_WAN_CLIP, {})
     for figures in cases.values():
         table.add_ratios(figures)
     return {
@@ -134,6 +143,7 @@ def _report(arguments: argparse.Namespace, scratch: Path, start: float) -> dict[
         "cases": cases,
         "qwen_vae": qwen_vae,
         "qwen_text": qwen_text,
+        "wan_clip": clip,
         "attention": attention,
         "seconds": time.monotonic() - start,
     }
@@ -149,7 +159,7 @@ def main() -> None:
     arguments.json.write_text(json.dumps(report, indent=1))
     print(f"{table.describe(report)}\n\nSaved {arguments.json} after {report['seconds']:.0f} s.")
     parts = [report["attention"], *report["tests"].values(), *report["qwen_vae"].values(), report["qwen_text"]]
-    parts += [figures for case in report["cases"].values() for figures in case.values()]
+    parts += [figures for case in (*report["cases"].values(), report["wan_clip"]) for figures in case.values()]
     sys.exit(any("failed" in part for part in parts))
 
 

@@ -34,7 +34,7 @@ class Trial:
     seconds: float  # how long to run
 
 
-def _seconds_per_call(call: Callable[[], Any], seconds: float) -> float:
+def seconds_per_call(call: Callable[[], Any], seconds: float) -> float:
     """`call` must wait for its result. The first call warms up, and does not count."""
     call()
     start, calls = time.perf_counter(), 0
@@ -44,7 +44,7 @@ def _seconds_per_call(call: Callable[[], Any], seconds: float) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def _distance(ours: Any, exact: Any) -> float:
+def distance(ours: Any, exact: Any) -> float:
     ours, exact = np.asarray(ours, np.float64), np.asarray(exact, np.float64)
     return float(np.linalg.norm(ours - exact) / np.linalg.norm(exact))
 
@@ -64,9 +64,9 @@ def vae_alone(trial: Trial, form: str) -> dict[str, Any]:
         return model.run({"pixels": pixels})["latent"].cpu()
 
     figures = {
-        "ms_per_image": 1000 * _seconds_per_call(encode, trial.seconds) / _IMAGES,
+        "ms_per_image": 1000 * seconds_per_call(encode, trial.seconds) / _IMAGES,
         "precision": model.precision,
-        "error": _distance(encode()[:1], exact),
+        "error": distance(encode()[:1], exact),
     }
     try:
         return figures | {"kernels": costliest_kernels(encode, trial.device)}
@@ -123,7 +123,7 @@ def _run_captions(encode: EncodeCaptions, words: int, seconds: float) -> tuple[f
     """Captions a second, and the states of one batch. A batch's captions all differ, so no result is reused."""
     batches = [made_up_captions(_CAPTIONS, words, seed) for seed in range(16)]
     turns = itertools.cycle(batches)
-    return _CAPTIONS / _seconds_per_call(lambda: encode(next(turns)), seconds), encode(batches[0])
+    return _CAPTIONS / seconds_per_call(lambda: encode(next(turns)), seconds), encode(batches[0])
 
 
 def text_alone(trial: Trial) -> dict[str, Any]:
@@ -135,6 +135,6 @@ def text_alone(trial: Trial) -> dict[str, Any]:
     encode, cases = _plain_text(trial), {}
     for name, (rate, states) in ours.items():
         plain_rate, plain_states = _run_captions(encode, _CAPTION_WORDS[name], trial.seconds)
-        distance = max(_distance(*pair) for pair in zip(states, plain_states, strict=True))
-        cases[name] = {"captions_per_second": rate, "plain_captions_per_second": plain_rate, "distance": distance}
+        worst = max(distance(*pair) for pair in zip(states, plain_states, strict=True))
+        cases[name] = {"captions_per_second": rate, "plain_captions_per_second": plain_rate, "distance": worst}
     return {"runtime": runtime, "cases": cases}

@@ -76,11 +76,27 @@ def _qwen_text(text: dict[str, Any]) -> list[str]:
     return lines
 
 
+def _wan_clip(contenders: dict[str, dict[str, Any]]) -> list[str]:
+    lines = ["", "Wan 2.1's VAE alone on a clip, against plain diffusers in the same precision."]
+    lines.append(_row("", ["s a clip", "vs plain", "precision", "peak memory", "error"]))
+    plain = contenders.get("plain", {}).get("seconds_per_clip")
+    for name, figures in contenders.items():
+        if "failed" in figures:
+            lines.append(f"  {name:<16}FAILED: {figures['failed']}")
+            continue
+        spent, peak = figures["seconds_per_clip"], _shown(figures["peak_megabytes"], "{:,.0f} MB")
+        ratio = _shown(plain and plain / spent, "{:.2f}x")
+        lines.append(_row(name, [f"{spent:,.2f}", ratio, figures["precision"], peak, f"{figures['error']:.3%}"]))
+    return lines
+
+
 def describe(report: dict[str, Any]) -> str:
     """The main figures come last, where a cut log still shows them."""
     lines = [line for case, results in report["cases"].items() for line in _kernels(case, results)]
     if kernels := report["qwen_vae"].get("triton", {}).get("kernels"):
         lines += _kernel_rows("Qwen-Image's VAE, triton", kernels)
+    if kernels := report["wan_clip"].get("triton", {}).get("kernels"):
+        lines += _kernel_rows("the start of Wan's clip, triton", kernels)
     if failure := report["attention"].get("failed"):
         lines.append(f"Attention alone: FAILED: {failure}")
     else:
@@ -96,4 +112,6 @@ def describe(report: dict[str, Any]) -> str:
         lines += _qwen_vae(report["qwen_vae"])
     if report["qwen_text"]:
         lines += _qwen_text(report["qwen_text"])
+    if report["wan_clip"]:
+        lines += _wan_clip(report["wan_clip"])
     return "\n".join(lines)

@@ -56,6 +56,17 @@ def test_the_small_report_runs_every_part(tmp_path, cases, qwen_cases, compiles)
         assert all(words in run.stdout for words in ("ms an image", "short captions", "long captions"))
 
 
+@pytest.mark.slow
+def test_the_clip_case(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu_report", "--small", "--json", tmp_path / "r.json"]
+    run = subprocess.run([*command, "--cases", "wan-clip"], cwd=kit.ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    contenders = json.loads((tmp_path / "r.json").read_text())["wan_clip"]
+    assert set(contenders) == {"triton", "library", "plain"}
+    assert all(figures["error"] < 0.05 and len(figures["kernels"]) == 10 for figures in contenders.values())
+    assert all(words in run.stdout for words in ("s a clip", "1.00x", "the start of Wan's clip"))
+
+
 def test_the_made_up_language_model_has_the_published_size_and_template(tmp_path):
     from benchmarks.gpu_report import qwen_image
     from wdsprep.recipe import Recipe
@@ -76,9 +87,10 @@ def test_a_part_that_raises_dies_or_hangs_is_reported_and_costs_no_other():
     table.add_ratios(results)
     report = dict.fromkeys(("hardware", "model", "photos"), "") | {"cases": {"256": results}}
     report |= {"qwen_vae": {"2d": results["plain"]}, "qwen_text": results["triton"]}
+    report |= {"wan_clip": {"plain": results["plain"]}}
     text = table.describe(report | {"tests": {"jobs": results["plain"]}, "attention": results["compiled"]})
     assert all(x in text for x in ("ValueError", "died with status 7", "out of time", "1,234.5", "97%", "2,100 MB"))
-    assert (text.count("died with status 7"), text.count("ValueError")) == (3, 2)
+    assert (text.count("died with status 7"), text.count("ValueError")) == (4, 2)
 
 
 def test_the_busy_meter_asks_for_its_own_card(tmp_path, monkeypatch):

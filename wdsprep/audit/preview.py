@@ -64,12 +64,12 @@ def kept_image(reader: Reader) -> Column | None:
 
 
 def latent_decoder(state: State, options: Options, trusted: bool) -> Callable[[np.ndarray], np.ndarray]:
-    """From a stored latent to uint8 [H, W, 3]."""
+    """From a stored latent to uint8 [H, W, 3], or [T, H, W, 3] in a video dataset."""
     device, document = Hardware.detect(options).device, state.manifest.as_json()
 
     def decode(stored: np.ndarray) -> np.ndarray:
         pixels = decode_latents(torch.from_numpy(stored).to(device), document, trust_remote_code=trusted)
-        return pixels.permute(1, 2, 0).cpu().numpy()
+        return pixels.movedim(-3, -1).cpu().numpy()
 
     return decode
 

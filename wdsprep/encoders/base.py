@@ -135,6 +135,9 @@ class Encoder(ABC):
     takes_form_flag = False  # `--form` speaks of it
     convolutional = False  # its cost goes by the image's area
     tokens = 1  # otherwise it goes by this, the length of one sample's sequence
+    chunk_frames = 1  # if it takes clips: how many of a clip's frames its layers work on at once
+    frames_to_check = 1  # and the length of the shortest clip that takes it through all its paths
+    memory_advice = "choose a smaller size or model"  # for when a single sample does not fit
     least_batch = 0  # it runs well only on this many samples at a time, even if the other models take fewer
     weight_bytes = 0  # the least room that its weights take, if they may be too large for a device or for the host
     finish_needs: tuple[str, ...] = ()  # the prepared tensors that `finish` reads
@@ -146,6 +149,10 @@ class Encoder(ABC):
     def views(self) -> list[View]:
         """All that it sees."""
         return [self.view, *self.further_views] if self.view else []
+
+    @property
+    def takes_clips(self) -> bool:
+        return bool(self.view and self.view.has_time)
 
     @property
     def of_one_caption(self) -> Encoder:

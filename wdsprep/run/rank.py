@@ -122,6 +122,8 @@ class Rank:
             return True
         views = {encoder.view for encoder in self.work.encoders if encoder.view}
         batch_bytes = 4 * self.work.batch_size * sum(math.prod(view.spec.size) for view in views)  # pixels and noise
+        if video := self.work.recipe.video:
+            batch_bytes *= video.longest
         needed = batch_bytes * batches_in_shared_memory(workers) * placement.ranks_on_host
         if needed > placement.shared_memory:
             self.warn(

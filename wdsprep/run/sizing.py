@@ -9,7 +9,7 @@ import numpy as np
 
 from wdsprep.dataset.codecs.arrays import NPY_HEADER_BYTES, as_members
 from wdsprep.dataset.codecs.state_types import stored_dtype, stored_shape
-from wdsprep.dataset.columns import Column, Role
+from wdsprep.dataset.columns import TIME, TIME_STRIDE, Column, Role
 from wdsprep.dataset.shard import stored_size
 from wdsprep.jobs.console import Console
 from wdsprep.media.images.spec import pixels_tensor
@@ -24,8 +24,9 @@ def _known_bytes(column: Column, batch: Batch) -> int | None:
     """What one sample's member takes in a shard. None if only its model can tell."""
     shape = stored_shape(column)
     if column.role is Role.LATENT:
-        _, height, width, _ = batch.tensors[pixels_tensor(column.view or MAIN)].shape
-        shape = shape[0], height // column.settings["stride"], width // column.settings["stride"]
+        _, *frames, height, width, _ = batch.tensors[pixels_tensor(column.view or MAIN)].shape
+        in_time = [1 + (frames[0] - 1) // column.settings[TIME_STRIDE]] if TIME in column.axes else []
+        shape = shape[0], *in_time, height // column.settings["stride"], width // column.settings["stride"]
     if None in shape:
         return None
     length = NPY_HEADER_BYTES + np.dtype(stored_dtype(column)).itemsize * math.prod(filter(None, shape))

@@ -14,6 +14,7 @@ from wdsprep.dataset.columns import MEASURES, RECORD, main_latent
 from wdsprep.dataset.manifest import ModelRecord
 from wdsprep.encoders.base import Encoder
 from wdsprep.errors import UsageError
+from wdsprep.pipeline.dispatcher import batches_in_shared_memory
 from wdsprep.pipeline.stock import Stock
 from wdsprep.pipeline.work import Work
 from wdsprep.plan.columns import changed_settings, work_out_columns
@@ -30,6 +31,8 @@ from wdsprep.run.site import Site
 from wdsprep.run.two_passes import describe_two_passes
 from wdsprep.sources.selection.join import Join
 from wdsprep.sources.selection.join_index import build_index, index_name
+
+_BYTES_OF_CLIPS_FOR_A_CORE = 2**29  # that may wait for the device
 
 
 @dataclass(frozen=True)
@@ -66,8 +69,18 @@ def model_records(encoders: Sequence[Encoder], filters: Sequence[Plugin]) -> dic
 
 
 def _sample_bytes(work: Work) -> int:
-    """Roughly what a worker holds for one sample of a batch."""
-    return sum(3 * math.prod(view.spec.size) for view in work.views if view.name in work.used_views)
+    """Roughly what a worker holds for one sample of a batch, or for one clip of the longest length."""
+    frames = work.recipe.video.longest if work.recipe.video else 1
+    return sum(3 * frames * math.prod(view.spec.size) for view in work.views if view.name in work.used_views)
+
+
+def _usual_workers(work: Work, hardware: Hardware, has_weights: bool) -> int:
+    """Each holds a few batches, and one clip can take hundreds of megabytes."""
+    most = hardware.workers(has_weights)
+    if not work.recipe.video:
+        return most
+    room = _BYTES_OF_CLIPS_FOR_A_CORE * hardware.placement.cores // max(1, work.batch_size * _sample_bytes(work))
+    return max((count for count in range(1, most + 1) if batches_in_shared_memory(count) <= room), default=1)
 
 
 def _check_one_vae(plan: Plan, encoders: Sequence[Encoder]) -> None:
@@ -131,7 +144,7 @@ def _first_tuning(work: Work, hardware: Hardware) -> Tuning:
     sample_bytes, sizes = _sample_bytes(work), [x.view.spec.size for x in work.encoders if x.view]
     area = max(map(math.prod, sizes or [work.recipe.image.size]))
     encoders = [encoder.of_one_caption for encoder in work.encoders]
-    usual = hardware.batch_size(encoders, area, sample_bytes)
+    usual = (hardware.clips_in_a_batch if work.recipe.video else hardware.batch_size)(encoders, area, sample_bytes)
     batch_size = hardware.widened_batch_size(encoders, usual, sample_bytes)
     in_several_calls = Choice(precision="auto", call_size=usual)
     choices = {encoder.name: in_several_calls for encoder in encoders if not encoder.least_batch}
@@ -156,8 +169,9 @@ def start_rank(
         out = site.context.out if is_new else f"{site.context.out}-2"
         two_passes = functools.partial(describe_two_passes, plan.recipe, plan.sources, out)
         models = Models(work.encoders, hardware, options, tuning, site.console.warn, two_passes)
-        workers = options.workers or hardware.workers(has_weights=bool(models.engine.runners))
-        yield Setup(site, hardware, dataclasses.replace(work, batch_size=tuning.batch_size), models, record, workers)
+        work = dataclasses.replace(work, batch_size=tuning.batch_size)
+        workers = options.workers or _usual_workers(work, hardware, has_weights=bool(models.engine.runners))
+        yield Setup(site, hardware, work, models, record, workers)
     finally:
         torch.set_num_threads(threads_before)
 

@@ -31,10 +31,12 @@ class ClipEncoder(torch.nn.Module):
         return in_range(chunk.float(), self.input_range).to(self.dtype).contiguous(), *others
 
     def _stream(self, encoder: LatentEncoder) -> None:
-        """Streaming leans on the library's layers, which may change. So the fp32 model, which all else is held to,
-        must first show on a tiny clip that it still gives what the library gives."""
+        """Streaming leans on the library's layers, which may change.
+
+        So the model in fp32, which all else is held to, must first show on a tiny clip that its result is the same.
+        """
         side, time = 2 * encoder.family.stride, encoder.time
-        shape = 1, time.frames_to_check, side, side, 3
+        shape = 1, 1 + 2 * time.step, side, side, 3
         pixels = torch.randint(0, 256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
         at_once = self(pixels) if self.dtype == torch.float32 else None
         self.vae.encoder = Streamed(self.vae.encoder, time.stride)

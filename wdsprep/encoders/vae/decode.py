@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pixel_shuffle
 
-from wdsprep.dataset.columns import Column, main_latent
+from wdsprep.dataset.columns import TIME, Column, main_latent
 from wdsprep.dataset.migrations.stored import manifest_as_today
 from wdsprep.dataset.opening import open_files, read_manifest
 from wdsprep.encoders.custom.module import UserModule
@@ -39,6 +39,8 @@ def _library_decoder(model: str, subfolder: str, revision: str, trusted: bool, d
             options["num_frames"] = 1
         elif type(vae).__name__ == "ConsistencyDecoderVAE":  # it starts from noise
             options["generator"] = torch.Generator().manual_seed(0)
+        elif vae.config.get("timestep_conditioning"):  # LTX's decoder also denoises, and these latents are clean
+            options["temb"] = raw.new_zeros(len(raw))
         return vae.decode(raw, return_dict=False, **options)[0][:, :3]  # without any alpha channel
 
     return decode
@@ -75,6 +77,14 @@ def _decoder(document: Mapping[str, Any], column: Column, trusted: bool, device:
     return _library_decoder(model["model"], model["subfolder"], model["revision"], trusted, device)
 
 
+def _as_pixels(decode: Decoder, raw: torch.Tensor, column: Column) -> torch.Tensor:
+    """[1, 3, H, W], or [1, frames, 3, H, W] of a clip."""
+    if TIME in column.axes:
+        return decode(raw).transpose(1, 2)
+    raw = pixel_shuffle(raw, column.settings["patch"])
+    return decode(raw[:, :, None])[:, :, 0] if column.settings["time_axis"] else decode(raw)
+
+
 def _to_uint8(pixels: torch.Tensor, input_range: str) -> torch.Tensor:
     pixels = from_output(pixels, input_range)
     if not pixels.isfinite().all():
@@ -87,6 +97,8 @@ def decode_latents(
 ) -> torch.Tensor:
     """[B, C, h, w] or [C, h, w], as stored or as a model trained on them makes them, to uint8 [..., 3, H, W].
 
+    In a video dataset, [B, C, T, h, w] or [C, T, h, w] give [..., frames, 3, H, W].
+
     `dataset` is a dataset's path or its manifest, which say which VAE to load and how to undo the
     normalisation. Of moments, the mean is decoded. It runs on the latents' device.
     """
@@ -98,22 +110,17 @@ def decode_latents(
     if not column:
         raise UsageError("the dataset has no latents: it was encoded with no VAE")
     latents, settings = torch.as_tensor(latents), column.settings
-    shift = torch.tensor(settings["normalization"]["shift"], device=latents.device)[:, None, None]
-    scale = torch.tensor(settings["normalization"]["scale"], device=latents.device)[:, None, None]
-    has_channels = latents.ndim in (3, 4) and latents.shape[-3] in (len(shift), column.shape[0])
+    shift, scale = (torch.tensor(settings["normalization"][x], device=latents.device) for x in ("shift", "scale"))
+    axes = len(column.axes)
+    has_channels = latents.ndim in (axes, axes + 1) and latents.shape[-axes] in (len(shift), column.shape[0])
     if not (has_channels and latents.is_floating_point()):
+        layout = " as [C, T, h, w] or [B, C, T, h, w]" if TIME in column.axes else ""
         raise UsageError(
-            f"expected floats with {len(shift)} channels, not {latents.dtype} of shape {tuple(latents.shape)}"
+            f"expected floats with {len(shift)} channels{layout}, not {latents.dtype} of shape {tuple(latents.shape)}"
         )
     decode, images = _decoder(document, column, trust_remote_code, latents.device), []
     with torch.no_grad(), torch.autocast(latents.device.type, enabled=False):  # SDXL's VAE overflows in fp16
-        for latent in latents.reshape(-1, *latents.shape[-3:]).split(1):
-            raw = pixel_shuffle(latent[:, : len(shift)].float() / scale + shift, settings["patch"])
-            if settings["time_axis"]:
-                pixels = decode(raw[:, :, None])[:, :, 0]
-            else:
-                pixels = decode(raw)
-            images.append(_to_uint8(pixels, settings["input_range"]))
-    if latents.ndim == 4:
-        return torch.cat(images)
-    return images[0][0]
+        for latent in latents.reshape(-1, *latents.shape[-axes:]).split(1):
+            raw = (latent[:, : len(shift)].float().movedim(1, -1) / scale + shift).movedim(-1, 1).contiguous()
+            images.append(_to_uint8(_as_pixels(decode, raw, column), settings["input_range"]))
+    return torch.cat(images) if latents.ndim > axes else images[0][0]

@@ -22,7 +22,7 @@ class TimeRule:
     """A clip's first frame makes one cell by itself. The first cells of a clip are those of a shorter one."""
 
     stride: int  # the frames in each later cell
-    step: int  # a clip has 1 + k * step frames
+    step: int  # a clip has 1 + k * step frames, and goes through the model so many at a time
     has_own_chunks: bool  # the library goes through a clip in chunks; see streaming.py for the others
     first_frame_alone: bool = True  # the first cell is what that frame would give as a still
 
@@ -36,11 +36,6 @@ class TimeRule:
 
     def cells(self, frames: int) -> int:
         return 1 + (frames - 1) // self.stride
-
-    @property
-    def frames_to_check(self) -> int:
-        """The shortest clip in which a whole chunk follows another."""
-        return 1 + 2 * self.step
 
 
 @dataclass(frozen=True, slots=True)

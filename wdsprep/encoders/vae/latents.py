@@ -18,6 +18,10 @@ from wdsprep.errors import UsageError
 from wdsprep.media.images.spec import View
 
 _VIDEO_VAES = "Wan, HunyuanVideo 1.5, LTX or CogVideoX"
+_CLIP_TOO_LARGE = (
+    "choose a smaller --size, or --set vae.tiling=true, which changes the latents and so needs a new folder. "
+    "Fewer frames would hardly help, since a clip already goes through in chunks"
+)
 
 
 class LatentEncoder(Encoder):
@@ -79,6 +83,10 @@ class LatentEncoder(Encoder):
             raise UsageError(f"vae.tiling is for the VAE of {_VIDEO_VAES}, and {model} is another; leave it out")
         if self.view.video and self.view.has_time:
             self._check_lengths(self.view.video.frames)
+            self.chunk_frames = self.time.step
+            self.frames_to_check = 1 + 2 * self.time.step  # so that one whole chunk follows another
+            if not self.spec.tiling:
+                self.memory_advice = _CLIP_TOO_LARGE
         shift, scale = family.shift, family.scale
         if not self.spec.normalize:
             shift, scale = 0.0, 1.0
@@ -152,14 +160,11 @@ class LatentEncoder(Encoder):
         outputs = {}
         for suffix, pixels in flips(self.view, tensors[self.view.tensor]):
             outputs[self.name + suffix] = self.latents(net, pixels, tensors.get(f"{self.name}{suffix}/noise"), tensors)
-        if self.view.has_time:
-            self._check_cells(pixels, outputs[self.name])
         return outputs
 
     def _check_cells(self, pixels: torch.Tensor, latents: torch.Tensor) -> None:
-        """diffusers drops surplus frames without a word, and its tiles do not add up at every size."""
+        """diffusers' tiles do not add up at every size."""
         frames, height, width = pixels.shape[1:4]
-        self._check_lengths([frames])
         if latents.shape[2:] != self._cells(frames, height, width):
             fix = "leave vae.tiling out" if self.spec.tiling else "check the strides in its config"
             raise UsageError(
@@ -170,7 +175,12 @@ class LatentEncoder(Encoder):
     def latents(
         self, net: Any, pixels: torch.Tensor, noise: torch.Tensor | None, tensors: Mapping[str, torch.Tensor]
     ) -> torch.Tensor:
-        return net(pixels, noise)
+        if not self.view.has_time:
+            return net(pixels, noise)
+        self._check_lengths([pixels.shape[1]])  # diffusers would drop surplus frames without a word
+        latents = net(pixels, noise)
+        self._check_cells(pixels, latents)
+        return latents
 
     def finish(self, outputs: dict[str, np.ndarray], tensors: Mapping[str, Any]) -> Arrays:
         arrays: Arrays = dict(outputs)

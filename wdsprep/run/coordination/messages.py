@@ -69,8 +69,13 @@ class Load(Message, frozen=True):
 
 class Check(Message, frozen=True):
     probes: list[dict[str, Array]]
+    clips: dict[str, dict[str, Array]] = {}  # by encoder. One that takes clips has this one probe instead.
     references: dict[str, list[dict[str, Array]]]  # by encoder, one for each probe
     samples: int  # how many each device is likely to encode
+
+    def of(self, encoder: str) -> list[dict[str, Array]]:
+        """Its probes."""
+        return [self.clips[encoder]] if encoder in self.clips else self.probes
 
 
 class Start(Message, frozen=True):

@@ -21,6 +21,7 @@ BASE_AREA = 256 * 256
 _LARGE_CARD_BYTES = 32 * 10**9
 _MOST_BYTES_PER_BATCH = 32 * 2**20  # every worker holds a few batches
 _MOST_BYTES_FOR_THE_SAKE_OF_TEXT = 96 * 2**20
+_MOST_BYTES_OF_CLIPS = 96 * 2**20  # in a batch, unless a single clip is larger
 
 
 def cpu_has_bf16() -> bool:
@@ -113,6 +114,12 @@ class Hardware:
         tokens_per_batch = 2**15 if self.memory >= _LARGE_CARD_BYTES else 2**14
         sizes = [by_area if e.convolutional else tokens_per_batch // e.tokens for e in encoders if e.has_weights]
         return max(4, min(256, _MOST_BYTES_PER_BATCH // max(sample_bytes, 1), *(sizes or [by_area])))
+
+    def clips_in_a_batch(self, encoders: Sequence[Encoder], area: int, clip_bytes: int) -> int:
+        """Of the longest length. A model works on only a chunk of each at a time."""
+        chunk_frames = max((encoder.chunk_frames for encoder in encoders), default=1)
+        keep_it_busy = min(64, 32 * BASE_AREA // (area * chunk_frames)) if self.kind.needs_large_batches else 8
+        return max(1, min(keep_it_busy, _MOST_BYTES_OF_CLIPS // max(clip_bytes, 1)))
 
     def widened_batch_size(self, encoders: Sequence[Encoder], usual: int, sample_bytes: int) -> int:
         """A large text encoder needs more captions at a time than a VAE takes large images."""

@@ -16,8 +16,8 @@ Tensors = Mapping[str, torch.Tensor]  # each with the batch axis first
 class TooLarge(UsageError):
     """The device cannot hold the model, or a single sample in it."""
 
-    def __init__(self, device: torch.device, what: str) -> None:
-        super().__init__(f"{device} runs out of memory on {what}; free the device, or choose a smaller size or model")
+    def __init__(self, device: torch.device, what: str, advice: str = Encoder.memory_advice) -> None:
+        super().__init__(f"{device} runs out of memory on {what}; free the device, or {advice}")
 
 
 def to_device(arrays: Mapping[str, Any], device: torch.device) -> Tensors:
@@ -70,6 +70,8 @@ class Model:
         """`twin` holds the same weights in the same form and precision, for another view."""
         self.encoder, self.form, self.precision, self.hardware = encoder, form, precision, hardware
         self.call_size = call_size  # the most samples in one call; it is halved when memory runs out
+        # Clips go through in chunks, so their length hardly matters. But a chunk has room for several stills.
+        self._most_stills = call_size * encoder.chunk_frames
         self.warn = warn
         try:
             if twin:
@@ -82,16 +84,22 @@ class Model:
             raise TooLarge(hardware.device, f"the weights of {encoder.name} in {precision}") from None
 
     def _most_per_call(self, tensors: Tensors) -> int:
-        if self.encoder.view and self.encoder.convolutional and not self.hardware.kind.needs_large_batches:
-            *_, height, width, _ = tensors[self.encoder.pixels_tensor].shape
-            return min(self.call_size, self.hardware.images_per_call(height * width))
-        return self.call_size
+        encoder, most, frames_at_once = self.encoder, self.call_size, 1
+        if encoder.takes_clips:
+            frames_at_once = min(tensors[encoder.pixels_tensor].shape[1], encoder.chunk_frames)
+            most = most if frames_at_once > 1 else self._most_stills
+        if encoder.view and encoder.convolutional and not self.hardware.kind.needs_large_batches:
+            *_, height, width, _ = tensors[encoder.pixels_tensor].shape
+            return min(most, self.hardware.images_per_call(frames_at_once * height * width))
+        return most
 
     def _halve(self, size_that_failed: int) -> None:
+        name = self.encoder.name
         if size_that_failed == 1:
-            raise TooLarge(self.hardware.device, f"a single sample in {self.encoder.name}") from None
-        self.call_size = (size_that_failed + 1) // 2
-        self.warn(f"out of memory: {self.encoder.name} goes on in batches of {self.call_size}")
+            raise TooLarge(self.hardware.device, f"a single sample in {name}", self.encoder.memory_advice) from None
+        half = (size_that_failed + 1) // 2
+        self.call_size, self._most_stills = min(self.call_size, half), min(self._most_stills, half)
+        self.warn(f"out of memory: {name} goes on in batches of {half}")
 
     @torch.inference_mode()
     def run(self, tensors: Tensors) -> dict[str, torch.Tensor]:

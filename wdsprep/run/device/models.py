@@ -5,47 +5,20 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
-from PIL import Image
 
-from wdsprep.encoders.base import Encoder, Rows
+from wdsprep.encoders.base import Encoder
 from wdsprep.errors import UsageError
 from wdsprep.records import Batch
 from wdsprep.run.coordination.messages import Check
 from wdsprep.run.device.chooser import Chooser
-from wdsprep.run.device.engine import Engine, has_input, runs_on
+from wdsprep.run.device.engine import Engine, runs_on
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.device.model import Model, TooLarge
+from wdsprep.run.device.probes import SAMPLES_IN_A_PROBE, clip_probe, probes_in_a_clip, shared_probes
 from wdsprep.run.device.reference import Probe, compute_references
 from wdsprep.run.device.runner import Runner
 from wdsprep.run.device.tuning import Tuning
 from wdsprep.run.options import Options
-
-_SAMPLES_IN_A_PROBE = 3
-
-
-def _made_up_probe(encoders: Sequence[Encoder]) -> Probe:
-    """For a run that has no sample at hand. No model runs unchecked."""
-    coarse, tensors = Image.fromarray(np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)), {}
-    for encoder in encoders:
-        size, images = (256, 256), []
-        if encoder.view:
-            size = next(iter(encoder.view.spec.sizes), size)
-            images = [np.array(coarse.resize(size, Image.Resampling.BICUBIC))]
-            if encoder.sees_whole_pictures:
-                images = list(map(encoder.from_whole_picture, images))
-            else:
-                tensors[encoder.view.tensor] = np.stack(images)
-        pictures = {view.name: images for view in encoder.views}
-        rows = Rows(size, ["Soft patches of colour."], [(0, 0, 0)], images, ["a made-up sample"], pictures=pictures)
-        tensors |= encoder.prepare(rows).tensors
-    return tensors
-
-
-def _with_every_input(probe: Probe, encoders: Sequence[Encoder]) -> Probe:
-    """The first samples may lack an optional view, or need no text encoder. Its model must be checked all the same."""
-    lacking = [encoder for encoder in encoders if not has_input(encoder, probe)]
-    count = len(next(iter(probe.values()), [0]))
-    return {**{name: np.repeat(x, count, 0) for name, x in _made_up_probe(lacking).items()}, **probe}
 
 
 class Models:
@@ -64,10 +37,13 @@ class Models:
         """
         self._hardware, self._batch_size, self._two_passes = hardware, start.batch_size, two_passes
         loaded = defaultdict[str, weakref.WeakSet[Model]](weakref.WeakSet)  # by the recipe's section
-        self._runners = []
+        self._runners, self._views = [], [view for encoder in encoders for view in encoder.views]
+        has_clips = any(encoder.takes_clips for encoder in encoders)
         for encoder in (encoder.of_one_caption for encoder in encoders if encoder.has_weights):
             recorded = start.choices.get(encoder.name)
-            chooser = Chooser(encoder, hardware, options, start.batch_size, recorded, warn, loaded[encoder.section])
+            # Beside clips, a batch of stills has many times the batch size, and a large text encoder should gain by it.
+            call_size = max(start.batch_size, encoder.least_batch if has_clips else 0)
+            chooser = Chooser(encoder, hardware, options, call_size, recorded, warn, loaded[encoder.section])
             self._runners.append(Runner(chooser, warn))
         self.engine = Engine(list(self._runners), hardware)
         self._recorded, self._deferred = start.choices, list[Runner]()
@@ -89,22 +65,27 @@ class Models:
     def load_for(self, batch: Batch) -> None:
         """Loads the deferred models that the batch needs, and checks them on its first samples."""
         if due := [runner for runner in self._deferred if runs_on(runner.encoder, batch)]:
-            probe = {name: np.array(np.asarray(tensor)[:_SAMPLES_IN_A_PROBE]) for name, tensor in batch.tensors.items()}
-            self._load_in_order(due, Check(probes=[probe], references={}, samples=0))
+            first = {name: np.array(np.asarray(tensor)[:SAMPLES_IN_A_PROBE]) for name, tensor in batch.tensors.items()}
+            self._load_in_order(due, self._with_no_references(due, [first], 0))
             self.defer(set(self.deferred) - {runner.encoder.name for runner in due})
 
-    def make_check(self, probes: Sequence[Probe] = (), samples: int = 0) -> Check:
+    def _with_no_references(self, runners: Sequence[Runner], first_samples: Sequence[Probe], samples: int) -> Check:
+        encoders, is_slow = [runner.encoder for runner in runners], self._hardware.kind.is_slow
+        probes = shared_probes(first_samples, encoders, self._views)
+        clips = {x.name: clip_probe(first_samples, x, is_slow) for x in encoders if x.takes_clips}
+        return Check.model_validate({"probes": probes, "clips": clips, "references": {}, "samples": samples})
+
+    def make_check(self, first_samples: Sequence[Probe] = (), samples: int = 0) -> Check:
         """Computes the fp32 references, which is done once for all ranks. `samples` is each device's likely share."""
         if not self._runners:
             return Check(probes=[], references={}, samples=samples)
-        encoders = [runner.encoder for runner in self._runners]
-        probes = [_with_every_input(probe, encoders) for probe in probes] or [_made_up_probe(encoders)]
+        check = self._with_no_references(self._runners, first_samples, samples)
         references = {
-            runner.encoder.name: compute_references(runner.encoder, self._hardware, probes)
+            runner.encoder.name: compute_references(runner.encoder, self._hardware, check.of(runner.encoder.name))
             for runner in self._runners
             if runner.chooser.needs_references
         }
-        return Check.model_validate({"probes": probes, "references": references, "samples": samples})
+        return Check.model_validate({**dict(check), "references": references})
 
     def preload(self) -> None:
         for runner in self._runners:
@@ -126,13 +107,17 @@ class Models:
 
     def _load(self, runners: Sequence[Runner], check: Check) -> None:
         for runner in runners:
-            chooser, first = runner.chooser, self._first_views.setdefault(runner.encoder.section, runner)
+            encoder, chooser = runner.encoder, runner.chooser
+            first = self._first_views.setdefault(encoder.section, runner)
             if first is not runner:
                 chooser.follow(first.choice)
-            chooser.probes, chooser.references = check.probes, check.references.get(runner.encoder.name, [])
+            chooser.probes, chooser.references = check.of(encoder.name), check.references.get(encoder.name, [])
             if chooser.needs_references and not chooser.references:  # deferred, or rank 0's device is another
-                chooser.references = compute_references(runner.encoder, self._hardware, check.probes)
-            runner.load(check.samples if first is runner else 0)
+                chooser.references = compute_references(encoder, self._hardware, chooser.probes)
+            samples = check.samples if first is runner else 0
+            if encoder.view and encoder.takes_clips:  # the race times the probe, and so counts the job in those
+                samples = round(samples * probes_in_a_clip(chooser.probes[0], encoder.view))
+            runner.load(samples)
 
     @property
     def tuning(self) -> Tuning:
