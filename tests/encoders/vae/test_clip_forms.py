@@ -13,9 +13,12 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from wdsprep.encoders.vae import blueprint, chunks
+from wdsprep.encoders.vae import VaeSpec, blueprint, chunks
 from wdsprep.encoders.vae.cpu import fused, norms, onednn, winograd
 from wdsprep.encoders.vae.cpu.encoder import CpuEncoder
+from wdsprep.media.images.spec import ImageSpec, View
+from wdsprep.media.video.spec import VideoSpec
+from wdsprep.records import MAIN
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_bf16 = pytest.mark.skipif(
@@ -123,7 +126,7 @@ def test_one_model_on_a_cpu_matches_diffusers_at_every_length(name, form):
 def test_triton_matches_diffusers_in_chunks_of_any_length(monkeypatch, name, chunk_pixels):
     encode = build("triton", model(name))
     monkeypatch.setattr("wdsprep.encoders.vae.gpu.encoder._CHUNK_PIXELS", chunk_pixels)
-    for shape in ((1, 13, 3, 1), (2, 5, 1, 1), (2, 1, 1, 2)):
+    for shape in ((1, 17, 3, 1), (2, 5, 1, 1), (2, 1, 1, 2)):
         pixels = pixels_for(name, *shape)
         assert worst_frame(encode(pixels), moments(model(name), pixels)) < 1e-5
 
@@ -200,3 +203,16 @@ def test_winograd_stays_well_within_the_checks_bound_at_the_published_width():
 
     vae, pixels = wan_21_architecture(), pixels_for("2.1", 1, 9, 3, 2)
     assert worst_frame(build("winograd", vae)(pixels), moments(vae, pixels, torch.float32)) < 2e-5
+
+
+@pytest.mark.slow
+def test_the_form_serves_a_video_dataset_unless_it_is_tiled(tmp_path):
+    view, cpu = View(MAIN, MAIN, ImageSpec(size=16), video=VideoSpec(frames=9)), torch.device("cpu")
+    folder, pixels = video_vaes.saved("wan 2.1", tmp_path, base_dim=8), pixels_for("2.1", 2, 9, 2, 2)
+    whole, tiled = (VaeSpec(model=folder, latent="mean", tiling=x).bind("latent", view) for x in (False, True))
+    suited = [[form for form in x.forms if not form.unsuited(x, cpu, torch.float32)] for x in (whole, tiled)]
+    names = [[form.name for form in forms if form.name != "triton"] for forms in suited]
+    assert (names, len(suited[1])) == ([["winograd", "library"], ["library"]], 1)
+    for form in suited[0]:
+        latents = form.build(whole, cpu, torch.float32)(pixels, None)
+        assert worst_frame(latents, video_vaes.means(model("2.1"), pixels)) < 2e-5

@@ -4,6 +4,7 @@ A causal convolution sees each frame and the few before it. So each such layer k
 and memory does not grow with the clip's length. Within a chunk, frames lie where a batch's images do: [T, H, W, C].
 """
 
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -59,7 +60,9 @@ def _one_clip(encode: Encode, clip: torch.Tensor, chunk_frames: int) -> torch.Te
     past = Past()
     moments = [encode(clip[:1], past)]
     past.at_start = False
-    moments += [encode(chunk, past) for chunk in clip[1:].split(chunk_frames)]
+    # The first chunk is always short, so that the nine frames of a job's check pass from one chunk to the next.
+    starts = [1, *range(1 + STEP, len(clip), chunk_frames), len(clip)]
+    moments += [encode(clip[start:end], past) for start, end in itertools.pairwise(starts)]
     return torch.cat(moments).transpose(0, 1)
 
 

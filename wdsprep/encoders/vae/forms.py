@@ -20,21 +20,21 @@ from wdsprep.encoders.vae.still import use_2d_convolutions
 _KL_CLASSES = ("AutoencoderKL", "AutoencoderKLFlux2")
 _CAUSAL_CLASSES = ("AutoencoderKLQwenImage", "AutoencoderKLWan")
 _WAN_CLASSES = (*_CAUSAL_CLASSES, "AutoencoderKLQwenImage21")  # the last has the same layers, already in 2-D
+_NO_TILES = "it does not tile"
 
 
-def _why_only_the_library(encoder: PretrainedVae) -> str | None:
+def _why_not_as_stills(encoder: PretrainedVae) -> str | None:
+    """For the forms that run diffusers' own code on whole, single pictures."""
     if encoder.spec.tiling:
-        return "it does not tile"
-    if encoder.view.has_time:
-        return "it serves only stills"
-    return None
+        return _NO_TILES
+    return "it serves only stills" if encoder.view.has_time else None
 
 
 def _why_no_blueprint(encoder: PretrainedVae) -> str | None:
     """None for the architectures of SD's VAE and of Wan's, at any width and depth."""
     config, name = encoder.config, encoder.config.get("_class_name")
-    if reason := _why_only_the_library(encoder):
-        return reason
+    if encoder.spec.tiling:
+        return _NO_TILES
     if encoder.spec.trust_remote_code:
         return "it does not serve a model that may bring its own code"
     if name in _WAN_CLASSES:
@@ -47,7 +47,7 @@ def _why_no_blueprint(encoder: PretrainedVae) -> str | None:
 
 
 def _blueprint(encoder: PretrainedVae) -> Blueprint:
-    return read_blueprint(encoder.load_encoder_half(torch.float32))
+    return read_blueprint(encoder.load_encoder_half(torch.float32), clips=encoder.view.has_time)
 
 
 def _last_width(encoder: PretrainedVae) -> int:
@@ -135,7 +135,7 @@ class Still(Form):
     def unsuited(self, encoder: PretrainedVae, device: torch.device, dtype: torch.dtype) -> str | None:
         if encoder.config["_class_name"] not in _CAUSAL_CLASSES:
             return f"it serves {' and '.join(_CAUSAL_CLASSES)}"
-        return _why_only_the_library(encoder)
+        return _why_not_as_stills(encoder)
 
     def build(self, encoder: PretrainedVae, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         return _channels_last(encoder, dtype).to(device)
@@ -149,7 +149,7 @@ class Compiled(Form):
     def unsuited(self, encoder: PretrainedVae, device: torch.device, dtype: torch.dtype) -> str | None:
         if encoder.config.get("_class_name") == "AutoencoderKLHunyuanVideo15":
             return "diffusers' own code for this model takes no batches"
-        return _why_only_the_library(encoder)
+        return _why_not_as_stills(encoder)
 
     def missing(self, device: torch.device) -> str | None:
         if device.type == "cuda":
