@@ -10,6 +10,7 @@ import torch
 
 from wdsprep.loader.collate.batches import BatchReader, Collator
 from wdsprep.loader.dataset import as_tensor
+from wdsprep.loader.order.lengths import LengthMix
 from wdsprep.loader.order.passes import Order
 from wdsprep.loader.order.shares import Place, Turn
 from wdsprep.loader.order.views import ViewMix
@@ -51,6 +52,7 @@ class BatchMaking:
 
     collators: Sequence[Sequence[Collator]]  # by dataset and view
     views: ViewMix
+    lengths: LengthMix
     partners: Sequence[Stage]  # one for each dataset after the first, if they are paired with it
     streams: Streams
     workers: int
@@ -110,12 +112,14 @@ class Epoch(torch.utils.data.Dataset[Any]):
         stream.expect(samples, lap.order, range(numbers.start - start, min(numbers.stop, lap.numbers.stop) - start))
         return stream.read_batch
 
-    def _batch(self, dataset: int, lap: _Lap, numbers: range, view: int, turn: Turn) -> Batch:
+    def _batch(self, dataset: int, lap: _Lap, numbers: range, step: int, turn: Turn) -> Batch:
         """The first of `numbers`, which are the dataset's batches that this rank takes next."""
-        making = self._making
+        making, count = self._making, self._steps_so_far(step, turn)
+        view = making.views.at(count) if making.views.is_mix else 0
+        lengths = making.lengths.at(count) if making.lengths.lengths else ()
         bucket, picks = lap.order.batch(numbers.start - lap.numbers.start)
         seed = self._stage.settings.draws_seed(self._plan.epoch, turn.run.start, dataset if making.partners else 0)
-        batch = making.collators[dataset][view](self._reader(dataset, lap, numbers), bucket, picks, seed)
+        batch = making.collators[dataset][view](self._reader(dataset, lap, numbers), bucket, picks, seed, lengths)
         if making.is_mix:
             batch["dataset"] = np.full(len(picks), dataset, np.int64)
         if making.views.is_mix:
@@ -124,24 +128,26 @@ class Epoch(torch.utils.data.Dataset[Any]):
             batch["repeated"] = (np.arange(len(picks)) >= len(picks) - picks.fillers) | turn.is_filler
         return {name: as_tensor(value) for name, value in batch.items()}
 
-    def _view_at(self, step: int, turn: Turn) -> int:
-        """In training, all ranks have one size at a step, so none waits. A validation's do not depend on the ranks."""
-        if self._stage.settings.shuffle:
-            return self._making.views.at(self._earlier_epochs * self.steps + step)
-        return self._making.views.at(self._earlier_epochs * self._plan.batches + turn.run.start)
+    def _steps_so_far(self, step: int, turn: Turn) -> int:
+        """It decides the view and the length. In training, all ranks have the same, so none waits.
 
-    def _partners_batches(self, view: int, turn: Turn) -> list[Batch]:
+        A validation counts the batches, so that its views and lengths do not depend on the ranks.
+        """
+        if self._stage.settings.shuffle:
+            return self._earlier_epochs * self.steps + step
+        return self._earlier_epochs * self._plan.batches + turn.run.start
+
+    def _partners_batches(self, step: int, turn: Turn) -> list[Batch]:
         before = self._earlier_epochs * self._plan.batches + self._stage.settings.before
         numbers = range(before + turn.run.start, before + turn.run.stop)
         datasets = range(1, len(self._samples))
-        return [self._batch(x, self._partners_lap(x, numbers.start), numbers, view, turn) for x in datasets]
+        return [self._batch(x, self._partners_lap(x, numbers.start), numbers, step, turn) for x in datasets]
 
     def __getitem__(self, step: int) -> Batch | list[Batch]:
         turn = self._shares.turn(self._rank, step)
         dataset = self._plan.mix.dataset_of(turn.run.start)
-        view = self._view_at(step, turn) if self._making.views.is_mix else 0
         numbers = self._plan.numbers_in(dataset, turn.run)
-        batch = self._batch(dataset, self._own_lap(dataset, numbers.start), numbers, view, turn)
+        batch = self._batch(dataset, self._own_lap(dataset, numbers.start), numbers, step, turn)
         if self._making.partners:
-            return [batch, *self._partners_batches(view, turn)]
+            return [batch, *self._partners_batches(step, turn)]
         return batch

@@ -12,11 +12,13 @@ from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
 from wdsprep.loader.arguments import conditions_in, spelled_alike, whole_number
 from wdsprep.loader.collate.choices import Choices, parse_caption_weights
+from wdsprep.loader.collate.clips import check_lengths
 from wdsprep.loader.collate.variants import weights_of_variants
 from wdsprep.loader.collators import count_classes, deciding_views, make_collators, refuse_taken_names
 from wdsprep.loader.dataset import Opened
 from wdsprep.loader.epoch import BatchMaking, Epoch, Streams, stored_names
 from wdsprep.loader.order.bucketing import Bucketing
+from wdsprep.loader.order.lengths import Frames, LengthMix
 from wdsprep.loader.order.mix import Locations, is_mix, parse_mix
 from wdsprep.loader.order.passes import MAX_WINDOW_SHARDS
 from wdsprep.loader.order.schedule import Rule, Settings
@@ -83,9 +85,11 @@ class Loader(Opened, torch.utils.data.IterableDataset[Any]):
 
     `path` may be a list of datasets, which are mixed by size, or a dict of datasets and their weights. A mix adds
     `dataset`. An epoch of a mix by weight lasts until all datasets are read, so some are read more than once.
+    A video dataset adds each sample's `frames` and `fps`.
 
     where            only the samples that meet these conditions, such as "aesthetic >= 5"
     view             that view's latents come as `latent`; a list or a dict of weights mixes several, and adds `view`
+    frames           longer clips are cut to this length; a list or a dict of weights mixes several
     caption_weights  one caption is drawn for each sample, and comes under the plain names; adds `caption_index`
     paired           each step gives a batch of every dataset in the list; an epoch is one pass over the first
     shuffle          if False, it is a validation loop: each loop has every sample once, with the same draws
@@ -111,6 +115,7 @@ class Loader(Opened, torch.utils.data.IterableDataset[Any]):
         columns: Sequence[str] | None = None,
         where: str | Sequence[str] | None = None,
         view: Views = None,
+        frames: Frames = None,
         caption_weights: Sequence[float] | None = None,
         paired: bool = False,
         shuffle: bool = True,
@@ -140,7 +145,8 @@ class Loader(Opened, torch.utils.data.IterableDataset[Any]):
         rule, validates = _rule_for(every_sample, shuffle), not (shuffle or self._keep_place)
         repeats = not validates if repeats is None else bool(repeats)
         settings = Settings(batch_size, shuffle, seed, rule, same_draws=validates)
-        (locations, shares), views, conditions = parse_mix(path), ViewMix(view), conditions_in(where)
+        (locations, shares), conditions = parse_mix(path), conditions_in(where)
+        views, lengths = ViewMix(view), LengthMix(frames)
         if paired:
             _check_pairing(path)
         max_open = max(2, MAX_OPEN // len(locations))
@@ -149,21 +155,24 @@ class Loader(Opened, torch.utils.data.IterableDataset[Any]):
 
         classes, weights = count_classes(self._reader, num_classes), parse_caption_weights(caption_weights)
         weights = weights or weights_of_variants(readers, columns)
-        choices = Choices(draw, flip, caption_dropout, label_dropout, classes, pad, None, weights)
+        is_video = any(reader.manifest.video for reader in readers)
+        choices = Choices(draw, flip, caption_dropout, label_dropout, classes, pad, None, weights, is_video)
         self.columns, collators = make_collators(readers, columns, choices, views)
         fills = rule is Rule.FILL
         added = {"dataset": is_mix(path), "view": views.is_mix, "repeated": fills, "caption_index": bool(weights)}
-        refuse_taken_names(self.columns, added)
+        refuse_taken_names(self.columns, added | {"frames": is_video, "fps": is_video})
+        check_lengths(readers, list(map(stored_names, collators)), lengths.lengths)
 
         self._rosters = []
         for reader, own in zip(readers, collators, strict=True):
             names = stored_names(own)
-            bucketing = Bucketing.for_views(reader.manifest, deciding_views(reader, names))
+            bucketing = Bucketing.for_views(reader.manifest, deciding_views(reader, names), lengths.lengths)
             self._rosters.append(choose(reader, bucketing, repeats, names, conditions))
         leading = 1 if paired else len(readers)
         self._usual = Stage(self._rosters[:leading], shares, settings)
         partners = [Stage([roster], None, settings) for roster in self._rosters[leading:]]
-        self._making = BatchMaking(collators, views, partners, Streams(workers, shuffle), workers, is_mix(path), fills)
+        streams = Streams(workers, shuffle)
+        self._making = BatchMaking(collators, views, lengths, partners, streams, workers, is_mix(path), fills)
         self._terms = Terms(
             weights=[float(share) for share in shares] if shares else None,
             paired=bool(paired),

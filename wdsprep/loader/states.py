@@ -32,7 +32,7 @@ class Terms(NamedTuple):
 
 def _describe(roster: Roster) -> list[Any]:
     subset, labels = ([list(pair) for pair in packed] for packed in (roster.packed_subset, roster.packed_labels))
-    return [list(roster.bucketing.views), roster.census.digest, subset, labels]
+    return [list(roster.bucketing.views), roster.census.digest, subset, labels, *roster.bucketing.lengths]
 
 
 def to_state(
@@ -84,23 +84,26 @@ def _check_terms(terms: Terms, state: Mapping[str, Any]) -> None:
             raise _another(name, state[name], value)
 
 
-def _by_sizes(now: Roster, views: Sequence[str], subset: Mapping[int, Any], drops: int) -> Roster | None:
+def _by_sizes(
+    now: Roster, views: Sequence[str], lengths: Sequence[int], subset: Mapping[int, Any], drops: int
+) -> Roster | None:
     """None if the sizes of one of those views are not known for all the samples."""
     manifest = now.reader.manifest
     known = [manifest.sized_views, *(gap.sizes for gaps in manifest.drops[drops:] for gap in gaps)]
     if not all(view in each for each in known for view in views):
         return None
-    return Roster(now.reader, Bucketing.by(manifest, views), now.repeats, subset, drops)
+    return Roster(now.reader, Bucketing.by(manifest, views, lengths), now.repeats, subset, drops)
 
 
 def _roster_then(now: Roster, drops: int, described: Sequence[Any]) -> Roster:
-    views, digest, packed_subset, labels = described
-    if (drops, views, packed_subset) == (now.drops, list(now.bucketing.views), now.packed_subset):
+    views, digest, packed_subset, labels, *lengths = described
+    is_bucketed_alike = (tuple(views), tuple(lengths)) == (now.bucketing.views, now.bucketing.lengths)
+    if is_bucketed_alike and (drops, packed_subset) == (now.drops, now.packed_subset):
         roster: Roster | None = now
         subset = now.subset
     else:
         subset = unpack(packed_subset, shards_after(now.reader.manifest, drops))
-        roster = _by_sizes(now, views, subset, drops)
+        roster = _by_sizes(now, views, lengths, subset, drops)
     if roster and digest in ("", roster.census.digest):
         return roster
     if labels:

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from wdsprep.dataset.codecs.padding import decode_padded
-from wdsprep.dataset.columns import Role, with_role
+from wdsprep.dataset.columns import RECORD, Role, with_role
 from wdsprep.dataset.reader import Reader
 from wdsprep.dataset.shard_reader import RawBatch
 from wdsprep.errors import UsageError
 from wdsprep.loader.collate.choices import Choices, Draws
+from wdsprep.loader.collate.clips import add_timing, cut_in_time
 from wdsprep.loader.collate.selection import MemberChoice
 from wdsprep.loader.order.passes import Picks
 
@@ -44,7 +45,7 @@ class Collator:
     ) -> None:
         self.reader, self._choices, self._widened = reader, choices, widened
         self._choice = MemberChoice(reader, list(names.values()), choices)
-        self.stored_names = self._choice.all_names
+        self.stored_names = self._choice.all_names | ({RECORD.name} if choices.tells_timing else set())
         self._in_batch = {stored: name for name, stored in names.items()}
         # NumPy has no bfloat16, so such a column stays as its bits until torch takes it.
         self._as_bits = [x.name for x in self._choice.columns if x.dtype == "bfloat16" and x.name not in widened]
@@ -59,13 +60,20 @@ class Collator:
         _, captions = read(bucket, picks, [self._choice.captions] * len(picks))
         return draws.captions(np.array([[text != b"" for text in texts] for texts in captions]).T)
 
-    def _read(self, read: BatchReader, bucket: str, picks: Picks, draws: Draws) -> dict[str, Any]:
+    def _read(
+        self, read: BatchReader, bucket: str, picks: Picks, draws: Draws, lengths: Sequence[int]
+    ) -> dict[str, Any]:
         captions = self._draw_captions(read, bucket, picks, draws)
         keys, columns = read(bucket, picks, self._choice.stored_names(captions, draws))
         members = self._choice.as_columns(columns, draws)
+        if lengths:
+            members = {name: cut_in_time(self.reader.columns[name], own, lengths) for name, own in members.items()}
         batch = {"key": keys, **decode_padded(members, self._decoded_as, self._choices.pad)}
         if self._choices.caption_weights:
             batch["caption_index"] = captions
+        if self._choices.tells_timing:
+            _, (records,) = read(bucket, picks, [(RECORD.name,)] * len(picks))
+            add_timing(batch, self.reader.manifest, list(records), lengths)
         return batch
 
     def _convert(self, batch: dict[str, Any]) -> None:
@@ -105,10 +113,13 @@ class Collator:
                 mean, std = np.split(batch[column.name].astype(np.float32), 2, 1 + column.axes.index("channel"))
                 batch[column.name] = mean + std * draws.noise(column, mean.shape)
 
-    def __call__(self, read: BatchReader, bucket: str, picks: Picks, seed: Sequence[int]) -> dict[str, Any]:
+    def __call__(
+        self, read: BatchReader, bucket: str, picks: Picks, seed: Sequence[int], lengths: Sequence[int]
+    ) -> dict[str, Any]:
+        """Each clip is cut to the longest of `lengths` that it has."""
         choices = self._choices
         draws = Draws(choices, len(picks), seed)
-        batch = self._read(read, bucket, picks, draws)
+        batch = self._read(read, bucket, picks, draws, lengths)
         self._convert(batch)
         if choices.flip:
             batch["flipped"] = draws.flips

@@ -42,6 +42,7 @@ class Choices:
     pad: str
     view: str | None  # whose latents come as `latent`
     caption_weights: tuple[float, ...]
+    tells_timing: bool = False  # a batch has each sample's `frames` and `fps`
 
     def __post_init__(self) -> None:
         check_chance("caption_dropout", self.caption_dropout)

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from wdsprep.errors import UsageError
@@ -15,6 +15,18 @@ _CIRCLE = 2**64
 _GOLDEN_STEP = 0x9E3779B97F4A7C15  # steps of the golden ratio round a circle cover it evenly at any length
 
 
+class Turns:
+    """Some choices that take turns evenly, each as often as its weight says. `what` names them in an error."""
+
+    def __init__(self, weights: Collection[float], what: str, step: int) -> None:
+        self._bounds = [int(bound * _CIRCLE) for bound in itertools.accumulate(as_shares(weights, what))]
+        self._step = step
+
+    def at(self, turn: int) -> int:
+        """The place of that turn's choice."""
+        return bisect.bisect_right(self._bounds, turn * self._step % _CIRCLE)
+
+
 class ViewMix:
     """The Loader's `view`. A single one is a mix of one."""
 
@@ -22,7 +34,7 @@ class ViewMix:
         self.is_mix = not (given is None or isinstance(given, str))
         self.views: list[str | None] = [given] if given is None or isinstance(given, str) else self._parse(given)
         weights = given.values() if isinstance(given, Mapping) else [1] * len(self.views)
-        self._bounds = [int(bound * _CIRCLE) for bound in itertools.accumulate(as_shares(weights, "view"))]
+        self._turns = Turns(weights, "view", _GOLDEN_STEP)
 
     @staticmethod
     def _parse(given: Any) -> list[str | None]:
@@ -38,4 +50,4 @@ class ViewMix:
 
     def at(self, turn: int) -> int:
         """The place in `views` of that turn's view."""
-        return bisect.bisect_right(self._bounds, turn * _GOLDEN_STEP % _CIRCLE)
+        return self._turns.at(turn)
