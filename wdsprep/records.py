@@ -284,6 +284,7 @@ class Skip:
     reason: str
     detail: str = ""
     more: Mapping[str, Any] = field(default_factory=dict)  # further fields for its line in the list of skips
+    footage: float = 0.0  # the seconds of video that it stands for, unless a clip of them has counted them
 
     @classmethod
     def of(cls, sample: "Sample | Skip", rejected: Rejected) -> "Skip":
@@ -315,7 +316,7 @@ class Begin:
 class Part:
     """A batch comes in parts if its samples differ in which of their members are reused. Most have only one."""
 
-    positions: Sequence[int] = ()  # of the part's samples in their unit, which is the order to store them in
+    positions: Sequence[tuple[int, int]] = ()  # each sample's row in its unit and clip in that row: the order to store
     spared: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by encoder: the captions that it skips
     is_continued: bool = False
 

@@ -15,7 +15,7 @@ def test_progress_counts_the_samples_that_have_left_their_buckets(widths, batch_
         for number, width in enumerate(widths)
     ]
     passed_on = 0
-    for batch in group(items, batch_size, Quota(None)):
+    for batch in group(items, lambda shape: batch_size, Quota(None)):
         passed_on += len(batch.samples)
         assert batch.progress == pytest.approx(passed_on / len(widths))
     assert passed_on == len(widths)

@@ -14,7 +14,7 @@ from typing import Any
 import xxhash
 
 from wdsprep.dataset.migrations import places
-from wdsprep.records import Sample, Skip
+from wdsprep.records import Clip, Sample, Skip
 from wdsprep.storage.addresses import fingerprint
 from wdsprep.text import storable
 
@@ -45,6 +45,11 @@ def of_sample(source: str, namesake: int, name: str, repeat: int, sha256: str) -
     """
     key = _hashed(base_name(source), name, repeat, sha256)
     return _hashed(key, "source", namesake) if namesake else key
+
+
+def of_clip(row_key: str, clip: Clip, repeat: int) -> str:
+    """`row_key` is what `of_sample` gives for its video, and `repeat` counts that row's earlier clips that are equal."""
+    return _hashed(row_key, round(clip.start * 1e6), clip.frames, round(clip.fps * 1e6), repeat)
 
 
 def with_repeats(rows: Iterable[Sample | Skip]) -> Iterator[tuple[Sample | Skip, int]]:
@@ -80,3 +85,8 @@ def seed_of(key: str) -> tuple[int, int]:
     """With the recipe's seed, it decides a sample's random crop and its noise."""
     half = _DIGITS // 2
     return places.place_of(key) or (int(key[:half], 16), int(key[half:], 16))
+
+
+def seed_of_file(sha256: str) -> tuple[int, int]:
+    """The same for the random crop that all clips of a video share."""
+    return seed_of(sha256[:_DIGITS])

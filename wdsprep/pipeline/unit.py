@@ -60,7 +60,7 @@ def _one_reading(task: Task, work: Work, seen: Sightings, again: bool) -> Genera
     unit, source = task.unit, source_of(task.unit.kind)
     quota, account, meter = Quota(task.cap), _Account(work.context), ContentMeter()
     making_batches = [
-        partial(group, batch_size=work.batch_size, quota=quota),
+        partial(group, batch_size=work.batch_size_for, quota=quota),
         partial(reuse, unit=unit, work=work),
         partial(decode, work=work, quota=quota),
         partial(prepare, task=task, work=work),
@@ -69,7 +69,7 @@ def _one_reading(task: Task, work: Work, seen: Sightings, again: bool) -> Genera
     with contextlib.closing(read_unit(unit, reading_context(work, unit), again)) as samples:
         yield from webdataset.DataPipeline(
             partial(read, meter.watch(samples), source, quota, seen, task.thorough, work),
-            partial(select, task=task, work=work),
+            partial(select, task=task, work=work, quota=quota),
             account.follow,
             *([partial(ask, task=task, work=work, quota=quota)] if work.asked else making_batches),
         )

@@ -15,7 +15,7 @@ from wdsprep.media.images.spec import View
 from wdsprep.pipeline.stock import Stock
 from wdsprep.plugins import Plugin
 from wdsprep.recipe import Recipe
-from wdsprep.records import MAIN, Sample, Unit
+from wdsprep.records import MAIN, Sample, Shape, Unit, frames_in
 from wdsprep.sources.base import Context
 from wdsprep.sources.selection.filters import FilterSpec
 from wdsprep.sources.selection.join import Join
@@ -91,10 +91,26 @@ class Work:
     @functools.cached_property
     def used_views(self) -> set[str]:
         """Those whose pixels are encoded or stored."""
-        stored = {view.name for view in self.views if view.spec.keep or view.store == "weights"}
-        on_crops = [encoder for encoder in self.encoders if not encoder.sees_whole_pictures]
-        further = {view.name for x in on_crops if not x.own_scale for view in x.further_views}
-        return stored | further | {encoder.view.name for encoder in on_crops if encoder.view}
+        return {view.name for view in self.cropped_views}
+
+    @functools.cached_property
+    def cropped_views(self) -> list[View]:
+        """The same. In a video dataset, a view is here once for each way in which it is seen: whole, or one frame."""
+        views = [view for view in self.views if view.spec.keep or view.store == "weights"]
+        for encoder in (x for x in self.encoders if not (x.sees_whole_pictures or self.asked)):
+            views += encoder.views[:1] if encoder.own_scale else encoder.views
+        return list(dict.fromkeys(views))
+
+    @functools.cached_property
+    def moving_views(self) -> list[View]:
+        """Those that need every frame of a clip."""
+        return [view for view in self.cropped_views if view.has_time]
+
+    def batch_size_for(self, shape: Shape) -> int:
+        """Of the samples whose main view has that shape."""
+        if not self.moving_views:
+            return self.batch_size
+        return self.moving_views[0].samples_for(self.batch_size, frames_in(shape))
 
     @functools.cached_property
     def multiples(self) -> list[tuple[str, str, int]]:

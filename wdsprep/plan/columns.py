@@ -4,7 +4,18 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from wdsprep.dataset.columns import CAPTION, LABEL, MEASURES, RECORD, Column, Role, main_latent
+from wdsprep.dataset.columns import (
+    CAPTION,
+    CUT_FROM,
+    CUT_STEP,
+    LABEL,
+    MEASURES,
+    RECORD,
+    TIME_STRIDE,
+    Column,
+    Role,
+    main_latent,
+)
 from wdsprep.dataset.meaning import is_same
 from wdsprep.encoders.base import Encoder
 from wdsprep.errors import UsageError
@@ -30,7 +41,11 @@ def _weights(view: View, latent: Column | None) -> Column:
     if len(view.spec.sizes) == 1:
         width, height = (side // stride for side in view.spec.sizes[0])
     name, settings = f"{view.name}_weights", {"stride": stride}
-    return Column.array(name, Role.WEIGHTS, "float16", (1, height, width), view=view.name, settings=settings)
+    shape: tuple[int | None, ...] = 1, height, width
+    if view.has_time:  # the first cells of a clip's weights are those of any shorter clip
+        time_stride, shape = latent.settings[TIME_STRIDE], (1, None, height, width)
+        settings |= {TIME_STRIDE: time_stride, CUT_STEP: time_stride, CUT_FROM: 0}
+    return Column.array(name, Role.WEIGHTS, "float16", shape, view=view.name, settings=settings)
 
 
 def _check_names(columns: Sequence[Column]) -> None:

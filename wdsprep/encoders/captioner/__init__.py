@@ -19,6 +19,10 @@ USUAL_PROMPT = (
     "Describe this image in one paragraph of at most 100 words: its subjects, what they do, the setting, the style "
     "and any text that it shows. Begin with the subject."
 )
+USUAL_PROMPT_FOR_CLIPS = (
+    "These images are frames of one video, in order. Describe the video in one paragraph of at most 100 words: its "
+    "subjects, how they and the camera move, the setting and the style. Begin with the subject, and mention no frames."
+)
 USUAL_KEY_VARIABLE = "WDSPREP_API_KEY"
 
 
@@ -43,6 +47,7 @@ class CaptionerSpec(EncoderSpec):
     system: str | None = None
     view: Names = ()  # with none, it sees the whole main picture
     size: int = Field(default=1024, ge=16, le=16384)
+    frames: int = Field(default=4, ge=1, le=64)  # that it sees of a clip
     max_tokens: PositiveInt = 512
     temperature: float = Field(default=0, ge=0, le=2)
     options: dict[str, JsonValue] = {}
@@ -86,6 +91,10 @@ class CaptionerSpec(EncoderSpec):
     def __eq__(self, other: object) -> bool:
         """A run may go on with other servers."""
         return isinstance(other, CaptionerSpec) and self.model_dump(mode="json") == other.model_dump(mode="json")
+
+    @property
+    def prompt_for_clips(self) -> str:
+        return USUAL_PROMPT_FOR_CLIPS if self.prompt == USUAL_PROMPT and self.frames > 1 else self.prompt
 
     @property
     def quoted_fields(self) -> list[str]:

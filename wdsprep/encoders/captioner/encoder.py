@@ -27,6 +27,8 @@ class CaptionerColumn(Encoder):
         else:
             self.model = find_checkpoint(self.section, spec, pinned).record()
         self.model |= spec.model_dump(mode="json", include=_SETTINGS)
+        if view.video:
+            self.model |= {"frames": spec.frames, "prompt_for_clips": spec.prompt_for_clips}
 
     def columns(self) -> list[Column]:
         views = list(self._spec.view)

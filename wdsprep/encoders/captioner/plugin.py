@@ -33,7 +33,7 @@ class PluginCaptioner(Captioner):
 
     def _pictures(self, question: Question) -> Image.Image | list[Image.Image]:
         images = [Image.fromarray(pixels) for pixels in question.pictures]
-        return images if self._sees_several else images[0]
+        return images if self._sees_several or len(images) > 1 else images[0]
 
     def answer(self, questions: Sequence[Question], attempt: int) -> list[Answer]:
         if self._device.type == "cuda":  # a new thread's device is the first GPU

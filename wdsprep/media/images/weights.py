@@ -9,6 +9,7 @@ from wdsprep.media.images.formats import open_image
 from wdsprep.media.images.geometry import Crop
 from wdsprep.media.images.resize import apply_crop
 from wdsprep.media.images.spec import ImageSpec
+from wdsprep.records import Size
 
 _MOST_TINT = 8  # of 255, between the channels of a grey image that was compressed as a colour image
 _MOST_OTHER_HUES = 0.1  # of a coloured mask's brightness. Compression leaves some along its edges.
@@ -63,14 +64,24 @@ def mask_of_file(data: bytes, header: Header) -> np.ndarray:
     return brightness
 
 
-def full_mask(header: Header) -> np.ndarray:
-    return np.full(header.size[::-1], 255, np.uint8)
+def mask_of_frames(frames: np.ndarray) -> np.ndarray:
+    """uint8 [T, H, W] from a mask video's [T, H, W, 3]. Raises Rejected."""
+    if frames.max() <= _NEARLY:  # what compression leaves on black is no mask of zeros and ones
+        return np.zeros(frames.shape[:3], np.uint8)
+    brightness = _brightness(frames.reshape(-1, *frames.shape[2:]))
+    if brightness is None:
+        raise Rejected("bad_mask", "it has several colours; a mask video is grey, or one colour on black")
+    return brightness.reshape(frames.shape[:3])
+
+
+def full_mask(size: Size) -> np.ndarray:
+    return np.full(size[::-1], 255, np.uint8)
 
 
 def mask_of_photo(data: bytes, header: Header) -> np.ndarray:
     """Its alpha channel. Its grey values mean nothing."""
     _, alpha = _channels(data, header)
-    return full_mask(header) if alpha is None else alpha
+    return full_mask(header.size) if alpha is None else alpha
 
 
 def cut_mask(mask: np.ndarray, crop: Crop, spec: ImageSpec) -> np.ndarray:
@@ -79,8 +90,11 @@ def cut_mask(mask: np.ndarray, crop: Crop, spec: ImageSpec) -> np.ndarray:
     return apply_crop(mask[top:bottom, left:right], crop, spec.resample, exact=True)
 
 
-def as_weights(mask: np.ndarray, stride: int) -> np.ndarray:
-    """float16 [1, h, w] in [0, 1]: the mean of each latent cell's pixels."""
-    rows, columns = (side // stride for side in mask.shape)
-    cells = mask.reshape(1, rows, stride, columns, stride)
-    return (cells.mean((2, 4), np.float32) / 255).astype(np.float16)
+def as_weights(mask: np.ndarray, stride: int, time_stride: int = 1) -> np.ndarray:
+    """float16 [1, h, w] in [0, 1]: the mean of each latent cell's pixels. A clip's [T, H, W] gives [1, t, h, w]."""
+    *time, height, width = mask.shape
+    cells = mask.reshape(1, *time, height // stride, stride, width // stride, stride).mean((-3, -1), np.float32)
+    if time:  # the first frame has a cell of its own
+        later = cells[:, 1:].reshape(1, -1, time_stride, *cells.shape[2:]).mean(2)
+        cells = np.concatenate([cells[:, :1], later], 1)
+    return (cells / 255).astype(np.float16)

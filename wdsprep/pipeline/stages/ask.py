@@ -1,6 +1,7 @@
 """In a captioner's pass, this takes the place of grouping, decoding and preparing: it makes questions of samples."""
 
 import dataclasses
+import math
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,11 +11,12 @@ import numpy as np
 from wdsprep.encoders.captioner.answers import Answer, Question
 from wdsprep.encoders.captioner.base import as_sent
 from wdsprep.errors import Rejected
-from wdsprep.media.images.decode import decode_whole
 from wdsprep.media.images.geometry import Crop
 from wdsprep.media.images.resize import apply_crop, cut_pixels
+from wdsprep.media.images.spec import ImageSpec
+from wdsprep.pipeline.stages.clips import spread
 from wdsprep.pipeline.stages.decode import decode
-from wdsprep.pipeline.stages.items import Group, Quota, Selected
+from wdsprep.pipeline.stages.items import Cut, Group, Quota, Selected
 from wdsprep.pipeline.work import Work, describe_sample
 from wdsprep.records import MAIN, Batch, Skip, Task, Unit
 from wdsprep.storage.liveness import beat
@@ -39,19 +41,29 @@ def _within(pixels: np.ndarray, side: int) -> np.ndarray:
     return apply_crop(pixels, Crop((0, 0, width, height), size, (0, 0, *size)), "bicubic", exact=True)
 
 
+def _frames(cut: Cut, spec: ImageSpec, is_cropped: bool, count: int) -> Iterator[np.ndarray]:
+    """A picture, or so many frames of a clip."""
+    for place in spread(cut.file.frames, count):
+        image = cut.file.decoded(place, spec)
+        yield cut_pixels(image, cut.crop, spec, exact=True) if is_cropped else image.region()
+
+
 def _pictures(item: Selected, work: Work) -> Iterator[np.ndarray]:
     """Raises Rejected. A sample that has none of the views is described by its main picture."""
-    views = [name for name in work.captioners[work.asked].view if name in item.cuts]
+    spec = work.captioners[work.asked]
+    views = [name for name in spec.view if name in item.cuts]
     for name in views or [MAIN]:
-        cut, spec = item.cuts[name], work.all_views[name].spec
-        image = decode_whole(cut.data, cut.header, spec)
-        yield cut_pixels(image, cut.crop, spec, exact=True) if views else image.region()
+        cut = item.cuts[name]
+        side = round(
+            spec.size / math.sqrt(min(spec.frames, cut.file.frames))
+        )  # together they are as large as a picture
+        yield from (_within(x, side) for x in _frames(cut, work.all_views[name].spec, bool(views), spec.frames))
 
 
 def _question(item: Selected, unit: Unit, work: Work) -> Question:
     spec, generated = work.captioners[work.asked], item.generated[work.asked]
     with work.handling(item.position):
-        pictures = [as_sent(np.ascontiguousarray(_within(x, spec.size)), spec) for x in _pictures(item, work)]
+        pictures = [as_sent(np.ascontiguousarray(pixels), spec) for pixels in _pictures(item, work)]
     seed = zlib.crc32(repr(item.naming.seed).encode()) // 4
     return Question(
         item.naming.key + generated.inputs, generated.prompt, pictures, seed, describe_sample(item.sample, unit)

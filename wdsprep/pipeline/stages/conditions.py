@@ -42,7 +42,7 @@ def check_file(sample: Sample, naming: Naming, cuts: Mapping[str, Cut], work: Wo
         if not work.measures:
             check_measures(sample.earlier.fields, work)
     elif conditions.where:
-        size = sample.original_size or cuts[MAIN].header.size
+        size = sample.original_size or cuts[MAIN].file.size
         conditions.check(Fields(file_fields(naming.key, naming.sha256, size)), Known.FROM_FILE)
 
 

@@ -1,19 +1,46 @@
-"""Decides, from the headers of a sample's images, where each view is cut."""
+"""Decides, from the headers of a sample's files, where each view is cut."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
+from wdsprep.dataset import keys
 from wdsprep.errors import NotDamage, Rejected
-from wdsprep.media.images.decode import Header, read_header
+from wdsprep.media.images.decode import read_header
 from wdsprep.media.images.geometry import Crop, aligned, chance_of, choose_crop, has_same_shape
 from wdsprep.media.images.spec import ImageSpec, View
-from wdsprep.pipeline.stages.items import UNALIGNED, UNMASKED, Cut
+from wdsprep.media.video.reading import Video, is_video
+from wdsprep.pipeline.stages.files import Film, Picture
+from wdsprep.pipeline.stages.items import UNALIGNED, UNMASKED
 from wdsprep.pipeline.work import Work
-from wdsprep.records import MAIN, Sample, SampleFile, Size
+from wdsprep.records import CLIP, MAIN, Sample, SampleFile, Size
 
 _CROP_STREAM = 2  # 0 and 1 are the noise of a latent and of its mirror image
+
+
+class PlannedCut(NamedTuple):
+    image: str
+    crop: Crop
+    note: str = ""
+
+
+class Planned(NamedTuple):
+    cuts: Mapping[str, PlannedCut]  # by view, for those that the sample has
+    files: Mapping[str, Picture | Film]  # by the name of the image
+
+
+@contextmanager
+def in_its_file(image: str) -> Iterator[None]:
+    """Says in which of a sample's files a fault lies, unless that is the main one."""
+    try:
+        yield
+    except Rejected as rejected:
+        if image == MAIN:
+            raise
+        raise Rejected(rejected.reason, f"its {image[1:]}: {rejected.detail}") from None
 
 
 def recorded_geometry(sample: Sample, size: Size, crop: Crop, work: Work) -> dict[str, object]:
@@ -26,37 +53,44 @@ def recorded_geometry(sample: Sample, size: Size, crop: Crop, work: Work) -> dic
 
 
 class _Cutter:
-    def __init__(self, sample: Sample, seed: Sequence[int], position: int, work: Work) -> None:
-        self._sample, self._position, self._work = sample, position, work
-        self._seed = seed
-        self._images: dict[str, tuple[bytes, Header]] = {}
+    def __init__(self, sample: Sample, seed: Sequence[int], position: int, work: Work, videos: ExitStack) -> None:
+        self._sample, self._seed, self._position, self._work = sample, seed, position, work
+        self._videos = videos
+        self.files: dict[str, Picture | Film] = {}
         self._main_chance: float | None = None
 
-    def _opened(self, name: str, file: SampleFile) -> tuple[bytes, Header]:
-        if name not in self._images:
-            data = file.read()
-            with self._work.handling(self._position):
-                self._images[name] = data, read_header(data, self._work.recipe.limits)
-        return self._images[name]
+    def _picture(self, data: bytes) -> Picture:
+        with self._work.handling(self._position):
+            return Picture(data, read_header(data, self._work.recipe.limits))
 
-    def _image(self, name: str) -> tuple[bytes, Header]:
+    def _opened(self, file: SampleFile) -> Picture | Film:
+        if self._work.recipe.video and is_video(stream := self._videos.enter_context(file.open())):
+            with self._work.handling(self._position):
+                return Film(file, self._videos.enter_context(Video(stream, self._work.recipe.limits)))
+        return self._picture(file.read())
+
+    def _size(self, name: str) -> Size:
         sample = self._sample
         if name not in sample.images:
             seen = [*(f".{suffix}" for suffix in sample.others), *sample.fields]
             raise Rejected("no_view", f"it has no {name[1:]}, only {', '.join(['its image', *seen[:20]])}")
-        try:
-            return self._opened(name, sample.images[name])
-        except Rejected as rejected:
-            if name == MAIN:
-                raise
-            raise Rejected(rejected.reason, f"its {name[1:]}: {rejected.detail}") from None
+        if name not in self.files:
+            with in_its_file(name):
+                self.files[name] = self._opened(sample.images[name].held())
+        return self.files[name].size
 
     def _drawn(self, *stream: int) -> float:
-        return np.random.default_rng([*self._seed, _CROP_STREAM, *stream]).random()
+        """A clip's KEY is known only after it has been scaled, so its crop follows from its video's digest."""
+        seed, earlier, main = self._seed, self._sample.earlier, self.files.get(MAIN)
+        if isinstance(main, Film):
+            seed = self._work.recipe.seed, *keys.seed_of_file(main.file.sha256())
+        elif earlier and CLIP in earlier.record:
+            seed = self._work.recipe.seed, *keys.seed_of_file(earlier.record["sha256"])
+        return np.random.default_rng([*seed, _CROP_STREAM, *stream]).random()
 
     def _recorded_chance(self, record: dict[str, object]) -> float:
         """One that gives the crop of a prepared dataset's sample."""
-        spec, size = self._work.recipe.image, self._image(MAIN)[1].size
+        spec, size = self._work.recipe.image, self._size(MAIN)
         for chance in (self._drawn(), chance_of(spec, size, record["crop_top_left"])):  # type: ignore[arg-type]
             geometry = recorded_geometry(self._sample, size, choose_crop(spec, size, chance), self._work)
             if geometry.items() <= record.items():
@@ -71,33 +105,31 @@ class _Cutter:
             self._main_chance = self._drawn()
         return self._main_chance or 0.0
 
-    def _from_kept_image(self, view: str, kept: bytes) -> Cut | None:
+    def _from_kept_image(self, view: str, kept: bytes) -> PlannedCut | None:
         if not kept:  # the stored sample lacks the view
             return None
-        data, header = self._opened(view, SampleFile.of(kept))
-        return Cut(view, data, header, choose_crop(ImageSpec(crop="none"), header.size))
+        picture = self.files[view] = self._picture(kept)
+        return PlannedCut(view, choose_crop(ImageSpec(crop="none"), picture.size))
 
-    def _of_main_image(self, view: View, note: str = "") -> Cut:
-        data, header = self._image(MAIN)
+    def _of_main_image(self, view: View, note: str = "") -> PlannedCut:
+        size = self._size(MAIN)
         if view.name == MAIN:
-            self._work.recipe.filter.check_size(header.size)
-        return Cut(MAIN, data, header, choose_crop(view.spec, header.size, self._chance(view)), note)
+            self._work.recipe.filter.check_size(size)
+        return PlannedCut(MAIN, choose_crop(view.spec, size, self._chance(view)), note)
 
-    def _on_its_own(self, view: View, spec: ImageSpec, note: str = "") -> Cut:
-        data, header = self._image(view.image)
-        crop = choose_crop(spec, header.size, self._drawn(zlib.crc32(view.image.encode())))
-        return Cut(view.image, data, header, crop, note)
+    def _on_its_own(self, view: View, spec: ImageSpec, note: str = "") -> PlannedCut:
+        size = self._size(view.image)
+        return PlannedCut(view.image, choose_crop(spec, size, self._drawn(zlib.crc32(view.image.encode()))), note)
 
-    def _aligned(self, view: View) -> Cut:
-        (data, header), main = self._image(view.image), self._image(MAIN)[1].size
-        if has_same_shape(main, header.size, view.max_stretch):
-            return Cut(view.image, data, header, aligned(self._of_main_image(view).crop, main, header.size))
+    def _aligned(self, view: View) -> PlannedCut:
+        size, main = self._size(view.image), self._size(MAIN)
+        if has_same_shape(main, size, view.max_stretch):
+            return PlannedCut(view.image, aligned(self._of_main_image(view).crop, main, size))
         if view.if_unaligned:
             return self._on_its_own(view, view.if_unaligned, UNALIGNED)
-        sizes = "the image is {}x{}, and its {} {}x{}".format(*main, view.image[1:], *header.size)
-        raise Rejected("other_aspect", sizes)
+        raise Rejected("other_aspect", "the image is {}x{}, and its {} {}x{}".format(*main, view.image[1:], *size))
 
-    def cut(self, view: View) -> Cut | None:
+    def cut(self, view: View) -> PlannedCut | None:
         """None for an optional view that the sample lacks."""
         if self._sample.earlier and view.name in self._sample.earlier.crops:
             return self._from_kept_image(view.name, self._sample.earlier.crops[view.name])
@@ -108,11 +140,11 @@ class _Cutter:
         return self._aligned(view) if view.is_aligned else self._on_its_own(view, view.spec)
 
 
-def cut_views(sample: Sample, seed: Sequence[int], position: int, work: Work) -> dict[str, Cut]:
-    """By view, for those that the sample has. Raises Rejected."""
-    cutter = _Cutter(sample, seed, position, work)
+def plan_cuts(sample: Sample, seed: Sequence[int], position: int, work: Work, videos: ExitStack) -> Planned:
+    """The sample's videos stay open until `videos` is closed. Raises Rejected."""
+    cutter = _Cutter(sample, seed, position, work, videos)
     cuts = {view.name: cut for view in work.views if (cut := cutter.cut(view))}
     for view, needed_by, multiple in work.multiples:
         if view in cuts and any(side % multiple for side in cuts[view].crop.size):
             raise Rejected("indivisible_size", f"{needed_by} needs sides that divide by {multiple}")
-    return cuts
+    return Planned(cuts, cutter.files)

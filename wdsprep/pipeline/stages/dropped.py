@@ -29,10 +29,15 @@ def check_files(sample: Sample, naming: Naming, work: Work) -> Sample:
     for file in others.values():
         with contextlib.suppress(Rejected):  # the view reports that
             hashes.append(file.sha256())
-    has_its_key = not sample.earlier and takedowns.has(naming.key)  # in format 1, two datasets have the same KEYs
-    if has_its_key or any(map(takedowns.has_file, hashes)):
+    if any(map(takedowns.has_file, hashes)):
         raise Rejected(IN_DROP_LIST, "")
     return sample.replace(images={**sample.images, **others})
+
+
+def check_key(sample: Sample, naming: Naming, work: Work) -> None:
+    """Raises Rejected. A stored sample's is not looked up, since in format 1 two datasets have the same KEYs."""
+    if work.context.takedowns and not sample.earlier and work.context.takedowns.has(naming.key):
+        raise Rejected(IN_DROP_LIST, "")
 
 
 def nameless(skip: Skip, unit: Unit, work: Work) -> Skip:

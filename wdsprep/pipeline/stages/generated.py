@@ -32,11 +32,12 @@ def _with_fields(sample: Sample, texts: Mapping[str, str]) -> Sample:
     return sample.replace(joined={**sample.joined, **texts})
 
 
-def _prompt(spec: CaptionerSpec, sample: Sample, unit: Unit, work: Work) -> str:
+def _prompt(spec: CaptionerSpec, sample: Sample, is_a_clip: bool, unit: Unit, work: Work) -> str:
     values = field_values(spec.prompt, Scope(sample, work.recipe.source), unit) | {"caption": own_caption(sample)}
     most = work.recipe.limits.caption_chars
     values = {name: storable(text).strip()[:most] for name, text in values.items()}
-    return fill_template(spec.prompt, values if spec.use else {name: as_plain_text(x) for name, x in values.items()})
+    template = spec.prompt_for_clips if is_a_clip else spec.prompt
+    return fill_template(template, values if spec.use else {name: as_plain_text(x) for name, x in values.items()})
 
 
 def _inputs(spec: CaptionerSpec, prompt: str, sample: Sample, work: Work) -> str:
@@ -54,11 +55,13 @@ def _kept_texts(sample: Sample, work: Work) -> dict[str, str]:
     return {name: stored.get(name) or "" for name in work.recipe.captioners if name not in work.captioners}
 
 
-def recall(sample: Sample, naming: Naming, unit: Unit, work: Work) -> tuple[dict[str, Generated], dict[str, str]]:
+def recall(
+    sample: Sample, naming: Naming, is_a_clip: bool, unit: Unit, work: Work
+) -> tuple[dict[str, Generated], dict[str, str]]:
     """What the running captioners are asked and have answered, and all captioners' texts. Raises Rejected."""
     generated, texts = {}, _kept_texts(sample, work)
     for name, spec in work.captioners.items():
-        prompt = _prompt(spec, _with_fields(sample, texts), unit, work)
+        prompt = _prompt(spec, _with_fields(sample, texts), is_a_clip, unit, work)
         inputs = _inputs(spec, prompt, sample, work)
         answer = work.recall(name, unit, sample, naming.key, inputs)
         generated[name], texts[name] = Generated(prompt, inputs, answer), answer.text if answer else TO_COME

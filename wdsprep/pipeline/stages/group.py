@@ -1,15 +1,15 @@
-"""Gathers samples of one size into batches, while their images are still compressed."""
+"""Gathers samples of one shape into batches, while their pictures are still compressed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from wdsprep.pipeline.stages.items import Group, Quota, Selected
-from wdsprep.records import Size, Skip
+from wdsprep.records import Shape, Skip
 
 _MAX_WAITING_BYTES = 256 * 2**20
 _SKIPS_PER_MESSAGE = 500
 
-Sizes = tuple[Size, ...]
+Sizes = tuple[Shape, ...]
 
 
 class _Buckets:
@@ -38,7 +38,8 @@ class _Buckets:
         return max(self.waiting, key=lambda sizes: sum(item.held_bytes for item in self.waiting[sizes]))
 
 
-def group(items: Iterable[Selected | Skip], batch_size: int, quota: Quota) -> Iterator[Group]:
+def group(items: Iterable[Selected | Skip], batch_size: Callable[[Shape], int], quota: Quota) -> Iterator[Group]:
+    """`batch_size` takes the shape of the main view."""
     buckets = _Buckets()
     for item in items:
         if isinstance(item, Skip):
@@ -49,7 +50,7 @@ def group(items: Iterable[Selected | Skip], batch_size: int, quota: Quota) -> It
         buckets.add(item)
         if quota.is_filled_by(buckets.count):  # only decoding tells whether these are enough
             yield from map(buckets.take, list(buckets.waiting))
-        elif len(buckets.waiting[item.sizes]) == batch_size:
+        elif len(buckets.waiting[item.sizes]) == batch_size(item.sizes[0]):
             yield buckets.take(item.sizes)
         elif buckets.held_bytes > _MAX_WAITING_BYTES:
             yield buckets.take(buckets.heaviest())

@@ -8,21 +8,23 @@ import numpy as np
 
 from wdsprep.encoders.base import Encoder
 from wdsprep.encoders.captioner.answers import Answer
-from wdsprep.media.images.decode import Header
 from wdsprep.media.images.geometry import Crop
-from wdsprep.records import Sample, Size, Skip
+from wdsprep.media.images.spec import View
+from wdsprep.pipeline.stages.files import Footage, Picture
+from wdsprep.records import Clip, Sample, Shape, Skip
 
 UNALIGNED = "unaligned"  # the view's file has another shape than the main image, and is cut on its own
 UNMASKED = "unmasked"  # the sample has no mask, and the cut is the main image's
+REPEATED_FRAMES = "repeated_frames"  # a note: the clips whose videos have a lower rate than they have
+FOOTAGE_MS = "footage_ms"  # a note that only a look has: how much video its clips were chosen from
 
 
 @dataclass(frozen=True, slots=True)
 class Cut:
-    """A view's image, still compressed, and where it is to be cut."""
+    """A view's file, and where it is to be cut."""
 
     image: str  # equal for the views of one file
-    data: bytes
-    header: Header
+    file: Picture | Footage
     crop: Crop
     note: str = ""  # UNALIGNED or UNMASKED, if one of them applies
 
@@ -61,17 +63,20 @@ class Selected:
     sample: Sample
     naming: Naming
     source_captions: Sequence[str] | None  # before the template, if there is one
-    sizes: tuple[Size, ...]  # of its views, the main one first. A batch's samples agree in them.
+    sizes: tuple[Shape, ...]  # of its views, the main one first. A batch's samples agree in them.
     cuts: Mapping[str, Cut]  # by view, without those that it lacks
     measures: Mapping[str, Any] = field(default_factory=dict)  # once it is decoded
     generated: Mapping[str, Generated] = field(default_factory=dict)  # by captioner
     stand_in: StandIn = StandIn()
     corrects: str = ""  # see dataset/corrections.py
     reused: Mapping[str, bytes] = field(default_factory=dict)  # the members that need not be computed
+    clip: Clip | None = None
+    number: int = 0  # among the clips of its row
+    footage: float = 0.0  # the seconds of video that it was chosen from. Only the first clip of them counts them.
 
     @property
     def held_bytes(self) -> int:
-        files = {cut.image: len(cut.data) for cut in self.cuts.values()}
+        files = {cut.image: cut.file.held_bytes for cut in self.cuts.values()}
         return sum(files.values())
 
 
@@ -82,7 +87,7 @@ class Group:
     samples: list[Selected]
     skips: list[Skip]
     progress: float
-    pixels: Mapping[str, list[np.ndarray]] = field(default_factory=dict)  # of the views that they have
+    pixels: Mapping[str, list[np.ndarray]] = field(default_factory=dict)  # by `View.tensor` or `pixels_name`
     is_continued: bool = False  # it is a part of a batch, and not the last
 
     @property
@@ -91,9 +96,9 @@ class Group:
         return frozenset(self.samples[0].reused if self.samples else ())
 
 
-def pixels_name(view: str, encoder: Encoder) -> str:
-    """Where a group's `pixels` has what this encoder sees of a view."""
-    return f"{view} for {encoder.name}" if encoder.own_scale or encoder.sees_whole_pictures else view
+def pixels_name(view: View, encoder: Encoder) -> str:
+    """Where a group's `pixels` has what this encoder sees of one of its views."""
+    return f"{view.name} for {encoder.name}" if encoder.own_scale or encoder.sees_whole_pictures else view.tensor
 
 
 @dataclass(slots=True)

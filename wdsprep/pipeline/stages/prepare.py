@@ -1,6 +1,6 @@
 """Makes a batch of a decoded group: the members that need no model, and the device's inputs."""
 
-import hashlib
+import dataclasses
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,16 +9,18 @@ import numpy as np
 
 from wdsprep.dataset.codecs.arrays import as_members, to_npy
 from wdsprep.dataset.codecs.members import encode_image, encode_label
-from wdsprep.dataset.columns import CAPTION, REPEATS, Column, Role
+from wdsprep.dataset.columns import CAPTION, REPEATS, TIME_STRIDE, Column, Role
 from wdsprep.dataset.corrections import CORRECTED, CORRECTS
 from wdsprep.dataset.identity import VIEW_HASHES
 from wdsprep.encoders.base import Encoder, Rows
+from wdsprep.media.images.spec import pixels_tensor
 from wdsprep.media.images.weights import as_weights
 from wdsprep.pipeline.stages.cuts import recorded_geometry
+from wdsprep.pipeline.stages.files import Footage
 from wdsprep.pipeline.stages.generated import REPLACED, generated_members
-from wdsprep.pipeline.stages.items import Group, Selected, pixels_name
+from wdsprep.pipeline.stages.items import FOOTAGE_MS, REPEATED_FRAMES, Group, Selected, pixels_name
 from wdsprep.pipeline.work import Work, describe_sample
-from wdsprep.records import MAIN, Batch, Part, Task, Unit
+from wdsprep.records import CLIP, MAIN, Batch, Part, Task, Unit
 from wdsprep.storage.addresses import without_credentials
 from wdsprep.storage.liveness import beat
 from wdsprep.text import storable
@@ -31,14 +33,15 @@ def _view_hashes(item: Selected, work: Work) -> dict[str, str]:
     for view in work.views:
         if view.image != MAIN and not (earlier and view.name in earlier.crops):
             cut = item.cuts.get(view.name)
-            hashes[view.name] = hashlib.sha256(cut.data).hexdigest() if cut and cut.image != MAIN else ""
+            hashes[view.name] = cut.file.sha256 if cut and cut.image != MAIN else ""
     return {view: sha256 for view, sha256 in hashes.items() if view in work.recipe.views}
 
 
 def record_of(item: Selected, unit: Unit, work: Work) -> bytes:
     sample, geometry = item.sample, {}
     if not work.keeps_the_cut:
-        geometry = recorded_geometry(sample, item.cuts[MAIN].header.size, item.cuts[MAIN].crop, work)
+        geometry = recorded_geometry(sample, item.cuts[MAIN].file.size, item.cuts[MAIN].crop, work)
+        geometry |= {CLIP: dataclasses.asdict(item.clip)} if item.clip else {}
     url, meta = (without_credentials(storable(text)) for text in (sample.url, sample.meta))
     if sample.earlier:
         record = {**sample.earlier.record, **geometry, "url": url, "meta": meta, "finding": sample.earlier.finding}
@@ -66,12 +69,13 @@ def record_of(item: Selected, unit: Unit, work: Work) -> bytes:
 
 def _plain_members(column: Column, group: Group, unit: Unit, work: Work) -> list[bytes]:
     """A column that no encoder makes."""
-    samples = [item.sample for item in group.samples]
+    samples, pixels = [item.sample for item in group.samples], pixels_tensor(column.view or MAIN)
     match column.role:
         case Role.IMAGE:
-            return [encode_image(pixels, column.member) for pixels in group.pixels[column.view or MAIN]]
+            return [encode_image(image, column.member) for image in group.pixels[pixels]]
         case Role.WEIGHTS:
-            return [to_npy(as_weights(mask, column.settings["stride"])) for mask in group.pixels[column.view or MAIN]]
+            strides = column.settings["stride"], column.settings.get(TIME_STRIDE, 1)
+            return [to_npy(as_weights(mask, *strides)) for mask in group.pixels[pixels]]
         case Role.CAPTION:
             return [sample.caption(column.caption or 0).encode() for sample in samples]
         case Role.LABEL:
@@ -88,6 +92,10 @@ def _gaps(group: Group, work: Work) -> Counter[str]:
     captioned = sum(any(item.sample.captions) for item in group.samples)
     labelled = sum(item.sample.label is not None for item in group.samples)
     notes.update(f"{view}_{cut.note}" for item in group.samples for view, cut in item.cuts.items() if cut.note)
+    if work.recipe.video:
+        mains = [item.cuts[MAIN].file for item in group.samples if not item.sample.earlier]
+        notes[REPEATED_FRAMES] = sum(isinstance(main, Footage) and main.taken.repeated > 0 for main in mains)
+        notes[FOOTAGE_MS] = round(1000 * sum(item.footage for item in group.samples)) if work.is_a_look else 0
     if work.stores(Role.CAPTION):
         notes["empty_captions"] = count - captioned
         notes[CORRECTED] = sum(bool(item.corrects) for item in group.samples)
@@ -105,19 +113,20 @@ def _gaps(group: Group, work: Work) -> Counter[str]:
 
 
 def _rows_for(encoder: Encoder, group: Group, unit: Unit, work: Work) -> Rows:
-    size, images = group.samples[0].sizes[0], list[np.ndarray]()
+    (width, height, *_), images = group.samples[0].sizes[0], list[np.ndarray]()
     if encoder.view and not encoder.sees_whole_pictures:
-        size, images = group.samples[0].cuts[encoder.view.name].crop.size, group.pixels[encoder.view.name]
+        (width, height), images = group.samples[0].cuts[encoder.view.name].crop.size, group.pixels[encoder.view.tensor]
     captions = [[item.sample.caption(n) for item in group.samples] for n in range(work.recipe.source.caption_count)]
-    present = [view.name for view in encoder.views if view.name in group.samples[0].cuts]
+    present = [view for view in encoder.views if view.name in group.samples[0].cuts]
     return Rows(
-        size=size,
+        size=(width, height),
         captions=captions[0],
         further_captions=captions[1:],
         seeds=[item.naming.seed for item in group.samples],
         images=images,
-        pictures={view: group.pixels[pixels_name(view, encoder)] for view in present},
+        pictures={view.name: group.pixels[pixels_name(view, encoder)] for view in present},
         names=[describe_sample(item.sample, unit) for item in group.samples],
+        frames=len(images[0]) if images and encoder.view and encoder.view.has_time else 1,
     )
 
 
@@ -158,14 +167,14 @@ def _batch(group: Group, unit: Unit, work: Work) -> Batch:
         if encoder.view and encoder.view.name in absent:
             continue
         if encoder.view and not encoder.sees_whole_pictures and encoder.view.tensor not in tensors:
-            tensors[encoder.view.tensor] = np.stack(group.pixels[encoder.view.name])
+            tensors[encoder.view.tensor] = np.stack(group.pixels[encoder.view.tensor])
         inputs = encoder.prepare(_rows_for(encoder, group, unit, work))
         tensors |= inputs.tensors
         members |= as_members(inputs.arrays)
         notes.update(inputs.notes)
     members |= {member: [item.reused[member] for item in group.samples] for member in group.reused}
     keys, size = [item.naming.key for item in group.samples], group.samples[0].sizes[0]
-    part = Part([item.position for item in group.samples], spared, group.is_continued)
+    part = Part([(item.position, item.number) for item in group.samples], spared, group.is_continued)
     return Batch(unit.index, size, keys, members, tensors, group.skips, dict(+notes), group.progress, part)
 
 

@@ -22,10 +22,10 @@ from wdsprep.pipeline.stages.items import Group, Selected, StandIn
 from wdsprep.pipeline.stages.prepare import record_of
 from wdsprep.pipeline.stock import Lookup, Stock
 from wdsprep.pipeline.work import Work
-from wdsprep.records import MAIN, Skip, Unit
+from wdsprep.records import CLIP, MAIN, Skip, Unit
 
 _ALWAYS_NEW = (Role.CAPTION, Role.LABEL, Role.RECORD)
-_OF_THE_PICTURE = ("sha256", "width", "height", "crop", "crop_top_left", "size")  # the fields of a record
+_OF_THE_PICTURE = ("sha256", "width", "height", "crop", "crop_top_left", "size", CLIP)  # the fields of a record
 
 
 class _Input(NamedTuple):

@@ -1,7 +1,9 @@
 """Decides about each sample from its metadata and its images' headers, before the pixels are decoded."""
 
+import contextlib
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from wdsprep.dataset import keys
@@ -12,16 +14,18 @@ from wdsprep.dataset.view_sizes import NO_SIZE
 from wdsprep.errors import Rejected
 from wdsprep.pipeline.stages import conditions, dropped
 from wdsprep.pipeline.stages.captions import own_captions, settle_captions, with_tag_variants
-from wdsprep.pipeline.stages.cuts import cut_views
+from wdsprep.pipeline.stages.clips import Take, seconds_to_choose_from, takes
+from wdsprep.pipeline.stages.cuts import plan_cuts
 from wdsprep.pipeline.stages.generated import TO_COME, recall, with_generated
-from wdsprep.pipeline.stages.items import Generated, Naming, Selected, StandIn
+from wdsprep.pipeline.stages.items import Generated, Naming, Quota, Selected, StandIn
 from wdsprep.pipeline.stages.user_filters import check_user_filters
 from wdsprep.pipeline.stored_join import join_stored
 from wdsprep.pipeline.work import Work
-from wdsprep.records import MAIN, Sample, Skip, Task, Unit
+from wdsprep.records import MAIN, Clip, Sample, Shape, Skip, Task, Unit, shape_in, shape_of
 from wdsprep.sources.base import Context
 from wdsprep.sources.choosing import choose_from_joined
 from wdsprep.sources.selection.join import Join
+from wdsprep.sources.spans import with_spans
 from wdsprep.storage.addresses import without_credentials
 from wdsprep.text import storable
 
@@ -47,23 +51,28 @@ def _settled(sample: Sample, unit: Unit, work: Work) -> tuple[Sample, list[str] 
     return settled, own_captions(sample, work)
 
 
-def _admit(sample: Sample, unit: Unit, work: Work) -> tuple[Sample, list[str] | None]:
-    """Applies all that can be decided without an image. Also gives the `own_captions`. Raises Rejected."""
-    dropped.check_row(sample, unit, work)
+def _spans(row: Sample, unit: Unit, work: Work) -> list[Sample]:
+    """The row with its joined cells, once for each span of a video that it names. Raises Rejected."""
+    dropped.check_row(row, unit, work)
     if work.join:
-        sample = choose_from_joined(_joined(sample, unit, work.join), work.context)
+        row = choose_from_joined(_joined(row, unit, work.join), work.context)
+    return with_spans(row, work.recipe.video, work.context) if work.recipe.video else [row]
+
+
+def _admit(sample: Sample, unit: Unit, work: Work) -> tuple[Sample, list[str] | None]:
+    """Applies all else that can be decided without an image. Also gives the `own_captions`. Raises Rejected."""
     conditions.check_row(sample, unit, work)
     if work.recipe.captioners:  # their texts go by the KEY, which takes the file
         return sample, None
     return _settled(sample, unit, work)
 
 
-def _is_wanted(work: Work, unit: Unit, sample: Sample) -> bool:
-    try:
-        _admit(sample, unit, work)
-    except Rejected:
-        return False
-    return True
+def _is_wanted(work: Work, unit: Unit, row: Sample) -> bool:
+    with contextlib.suppress(Rejected):
+        for sample in _spans(row, unit, work):
+            with contextlib.suppress(Rejected):
+                return bool(_admit(sample, unit, work))
+    return False
 
 
 def _lacks_what_is_stored(work: Work, sample: Sample) -> bool:
@@ -84,62 +93,117 @@ def reading_context(work: Work, unit: Unit) -> Context:
     return dataclasses.replace(context, seems_incomplete=functools.partial(_lacks_what_is_stored, work))
 
 
-def _named(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -> tuple[Sample, Naming]:
-    """Reads the main file, which the sample then holds. Raises Rejected."""
-    if sample.earlier:
-        return sample, Naming(sample.earlier.tag, "", 0, (work.recipe.seed, *keys.seed_of(sample.earlier.drawn_for)))
-    file = sample.images[MAIN].held()
-    sha256 = file.sha256()
-    key = places.key_of(unit, position)
-    key = key or keys.of_sample(unit.source, unit.namesake, storable(sample.key), repeat, sha256)
-    sample = sample.replace(images={**sample.images, MAIN: file})
-    return sample, Naming(key, sha256, repeat, (work.recipe.seed, *keys.seed_of(key)))
+class _Row:
+    """Gives the samples of one row of a source: one for a picture, and one for each clip of a video."""
 
+    def __init__(self, position: int, repeat: int, unit: Unit, work: Work) -> None:
+        self._position, self._repeat, self._unit, self._work = position, repeat, unit, work
+        self._clips = Counter[Clip]()
 
-def _select(sample: Sample, position: int, repeat: int, unit: Unit, work: Work) -> Selected:
-    sample, source_captions = _admit(sample, unit, work)
-    sample, naming = _named(sample, position, repeat, unit, work)
-    sample = dropped.check_files(sample, naming, work)
-    generated, stand_in = dict[str, Generated](), StandIn()
-    if work.recipe.captioners:
-        generated, texts = recall(sample, naming, unit, work)
-        conditions.check_generated(generated, work)
-        sample, stand_in = with_generated(sample, texts, work)
-        sample, source_captions = _settled(sample, unit, work)
-    sample = with_tag_variants(sample, naming.seed, work)
-    with work.handling(position):
-        for encoder in work.encoders:
-            for caption in sample.captions:
-                encoder.check_caption(caption)
-    cuts = cut_views(sample, naming.seed, position, work)
-    conditions.check_file(sample, naming, cuts, work)
-    sizes = tuple(cuts[view.name].crop.size if view.name in cuts else NO_SIZE for view in work.views)
-    if sample.earlier and work.keeps_the_cut:
-        sizes = (tuple(sample.earlier.record["size"]), *sizes)
-    if work.filters and not _awaits_a_caption(sample):
-        with work.handling(position):
-            check_user_filters(sample, cuts, unit, work)
-    return Selected(
-        position,
-        sample.replace(fields={}),
-        naming,
-        source_captions,
-        sizes,
-        cuts,
-        generated=generated,
-        stand_in=stand_in,
-    )
+    def _named(self, sample: Sample) -> tuple[Sample, Naming]:
+        """Reads the main file, which the sample then holds. Raises Rejected."""
+        unit, seed = self._unit, self._work.recipe.seed
+        if sample.earlier:
+            return sample, Naming(sample.earlier.tag, "", 0, (seed, *keys.seed_of(sample.earlier.drawn_for)))
+        file = sample.images[MAIN].held()
+        sha256 = file.sha256()
+        key = places.key_of(unit, self._position)
+        key = key or keys.of_sample(unit.source, unit.namesake, storable(sample.key), self._repeat, sha256)
+        sample = sample.replace(images={**sample.images, MAIN: file})
+        return sample, Naming(key, sha256, self._repeat, (seed, *keys.seed_of(key)))
 
+    def _of_clip(self, naming: Naming, clip: Clip) -> Naming:
+        key = keys.of_clip(naming.key, clip, self._clips[clip])
+        self._clips[clip] += 1
+        return dataclasses.replace(naming, key=key, seed=(self._work.recipe.seed, *keys.seed_of(key)))
 
-def select(samples: Iterable[Sample | Skip], task: Task, work: Work) -> Iterator[Selected | Skip]:
-    for position, (sample, repeat) in enumerate(keys.with_repeats(samples)):
-        item: Selected | Skip
+    def _selected(self, sample: Sample, source_captions: list[str] | None, naming: Naming, take: Take) -> Selected:
+        """Applies all that needs the KEY or the headers. Raises Rejected."""
+        unit, work, generated, stand_in = self._unit, self._work, dict[str, Generated](), StandIn()
+        dropped.check_key(sample, naming, work)
+        if work.recipe.captioners:
+            generated, texts = recall(sample, naming, bool(take.clip), unit, work)
+            conditions.check_generated(generated, work)
+            sample, stand_in = with_generated(sample, texts, work)
+            sample, source_captions = _settled(sample, unit, work)
+        sample = with_tag_variants(sample, naming.seed, work)
+        with work.handling(self._position):
+            for encoder in work.encoders:
+                for caption in sample.captions:
+                    encoder.check_caption(caption)
+        conditions.check_file(sample, naming, take.cuts, work)
+        if work.filters and not _awaits_a_caption(sample):
+            with work.handling(self._position):
+                check_user_filters(sample, take.cuts, unit, work)
+        return Selected(
+            self._position,
+            sample.replace(fields={}),
+            naming,
+            source_captions,
+            _shapes(sample, take, work),
+            take.cuts,
+            generated=generated,
+            stand_in=stand_in,
+            clip=take.clip,
+            number=self._clips.total(),
+        )
+
+    def _of_span(self, sample: Sample) -> Iterator[Selected | Skip]:
+        """Raises Rejected before it gives anything."""
+        sample, source_captions = _admit(sample, self._unit, self._work)
+        sample, naming = self._named(sample)
+        sample = dropped.check_files(sample, naming, self._work)
+        with contextlib.ExitStack() as videos:
+            planned = plan_cuts(sample, naming.seed, self._position, self._work, videos)
+            footage = seconds_to_choose_from(sample, planned)
+            for take in takes(sample, planned, self._position, self._work):
+                item: Selected | Skip
+                try:
+                    if isinstance(take, Rejected):
+                        raise take
+                    own = self._of_clip(naming, take.clip) if take.clip and not sample.earlier else naming
+                    item = self._selected(sample, source_captions, own, take)
+                except Rejected as rejected:
+                    item = Skip.of(sample, rejected)
+                yield dataclasses.replace(item, footage=footage) if footage else item
+                footage = 0.0
+
+    def samples(self, row: Sample) -> Iterator[Selected | Skip]:
         try:
-            if position in task.culprits:
-                raise Rejected(*task.culprits[position])
-            item = sample if isinstance(sample, Skip) else _select(sample, position, repeat, task.unit, work)
+            spans = _spans(row, self._unit, self._work)
         except Rejected as rejected:
-            item = Skip.of(sample, rejected)
-        if isinstance(item, Skip):
-            item = dropped.nameless(dataclasses.replace(item, detail=without_credentials(item.detail)), task.unit, work)
-        yield item
+            yield Skip.of(row, rejected)
+            return
+        for sample in spans:
+            try:
+                yield from self._of_span(sample)
+            except Rejected as rejected:
+                yield Skip.of(sample, rejected)
+
+
+def _shapes(sample: Sample, take: Take, work: Work) -> tuple[Shape, ...]:
+    """Weights have the main view's frames, also where the mask is one picture."""
+    shapes = [shape_in(sample.earlier.record)] if sample.earlier and work.keeps_the_cut else []
+    for view in work.views:
+        if not (cut := take.cuts.get(view.name)):
+            shapes.append(NO_SIZE)
+        else:
+            frames = take.clip.frames if take.clip and view.store == "weights" else cut.file.frames
+            shapes.append(shape_of(cut.crop.size, frames))
+    return tuple(shapes)
+
+
+def select(samples: Iterable[Sample | Skip], task: Task, work: Work, quota: Quota) -> Iterator[Selected | Skip]:
+    for position, (row, repeat) in enumerate(keys.with_repeats(samples)):
+        items: Iterable[Selected | Skip]
+        if position in task.culprits:
+            items = [Skip.of(row, Rejected(*task.culprits[position]))]
+        else:
+            items = [row] if isinstance(row, Skip) else _Row(position, repeat, task.unit, work).samples(row)
+        for item in items:
+            if isinstance(item, Skip):
+                detail = without_credentials(item.detail)
+                item = dropped.nameless(dataclasses.replace(item, detail=detail), task.unit, work)
+            yield item
+            if quota.is_filled_by(0):  # a video may have more clips than are wanted
+                break

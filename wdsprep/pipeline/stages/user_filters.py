@@ -10,7 +10,6 @@ import numpy as np
 from PIL import Image
 
 from wdsprep.errors import Rejected
-from wdsprep.media.images.decode import decode
 from wdsprep.pipeline.stages.items import Cut
 from wdsprep.pipeline.work import Work, describe_sample
 from wdsprep.records import MAIN, Sample, Unit
@@ -24,7 +23,7 @@ class FilterSample:
     fields: dict[str, Any]
     width: int  # of the upright original
     height: int
-    image: Callable[[], Image.Image]  # the whole of it, upright and in RGB
+    image: Callable[[], Image.Image]  # the whole of it, upright and in RGB. Of a clip, the middle frame.
 
 
 def _as_the_user_sees_it(sample: Sample, cuts: Mapping[str, Cut], work: Work) -> FilterSample:
@@ -32,12 +31,13 @@ def _as_the_user_sees_it(sample: Sample, cuts: Mapping[str, Cut], work: Work) ->
     def pixels() -> np.ndarray:
         if MAIN not in cuts:
             raise LookupError("a prepared dataset no longer has its images; filter the original sources")
-        return decode(cuts[MAIN].data, cuts[MAIN].header, work.recipe.image)
+        main = cuts[MAIN].file
+        return main.decoded(main.frames // 2, work.recipe.image).region()
 
     def image() -> Image.Image:
         return Image.fromarray(pixels()).copy()
 
-    width, height = sample.earlier.original_size if sample.earlier else cuts[MAIN].header.size
+    width, height = sample.earlier.original_size if sample.earlier else cuts[MAIN].file.size
     fields = copy.deepcopy(dict(sample.fields))
     return FilterSample(sample.key, sample.caption(), work.label_of(sample), fields, width, height, image)
 
