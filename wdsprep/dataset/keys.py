@@ -48,7 +48,7 @@ def of_sample(source: str, namesake: int, name: str, repeat: int, sha256: str) -
 
 
 def of_clip(row_key: str, clip: Clip, repeat: int) -> str:
-    """`row_key` is what `of_sample` gives for its video, and `repeat` counts that row's earlier clips that are equal."""
+    """`row_key` is what `of_sample` gives for its video. `repeat` counts that row's earlier clips that are equal."""
     return _hashed(row_key, round(clip.start * 1e6), clip.frames, round(clip.fps * 1e6), repeat)
 
 

@@ -46,6 +46,7 @@ class Work:
     keeps_measures: bool = False  # and they have been measured
     keeps_encoded_captions: bool = False  # and some results for their captions are not computed again
     is_a_look: bool = False  # at a few samples, of which nothing is stored
+    reads_every_view: bool = False  # also those that no column is made from
     recall: Callable[[str, Unit, Sample, str, str], Answer | None] = _no_answer  # what a captioner has answered
     asked: str = ""  # the captioner whose pass this is. Its workers only make questions.
     # Surrounds all that is done to the content of the sample at that position, so that a crash can be laid to it.
@@ -86,7 +87,7 @@ class Work:
         needed |= self.measured_views
         if self.asked:
             needed |= {MAIN, *self.captioners[self.asked].view}
-        return [view for name, view in self.recipe.all_views().items() if name in needed]
+        return [view for name, view in self.recipe.all_views().items() if name in needed or self.reads_every_view]
 
     @functools.cached_property
     def used_views(self) -> set[str]:

@@ -97,7 +97,7 @@ def _takes(sample: Sample, planned: Planned, work: Work) -> Generator[Take | Rej
 
 
 def takes(sample: Sample, planned: Planned, position: int, work: Work) -> Iterator[Take | Rejected]:
-    """One for a picture, and for a prepared dataset's sample. A video is decoded only as far as the take that is due."""
+    """One for a picture, and for a prepared dataset's sample. A video is decoded only as far as its next take."""
     with contextlib.closing(_takes(sample, planned, work)) as found:
         try:
             while True:
