@@ -68,7 +68,7 @@ def _cuts(planned: Planned, clip: Clip | None, taken: Mapping[str, Taken[Scaled]
             files[image] = file
         elif clip:
             own = taken.get(image) or _at_the_same_moments(planned, image, file, clip, work)
-            files[image] = Footage(own, file.size, file.file.sha256())
+            files[image] = Footage(own, file.size, file.sha256)
         else:
             raise Rejected("video_for_a_still", f"the sample is a picture, and its {image[1:]} is a video")
     return {view: Cut(cut.image, files[cut.image], cut.crop, cut.note) for view, cut in planned.cuts.items()}

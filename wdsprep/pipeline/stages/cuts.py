@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +12,7 @@ from wdsprep.errors import NotDamage, Rejected
 from wdsprep.media.images.decode import read_header
 from wdsprep.media.images.geometry import Crop, aligned, chance_of, choose_crop, has_same_shape
 from wdsprep.media.images.spec import ImageSpec, View
-from wdsprep.media.video.reading import Video, is_video
-from wdsprep.pipeline.stages.files import Film, Picture
+from wdsprep.pipeline.stages.files import Film, Films, Picture
 from wdsprep.pipeline.stages.items import UNALIGNED, UNMASKED
 from wdsprep.pipeline.work import Work
 from wdsprep.records import CLIP, MAIN, Sample, SampleFile, Size
@@ -53,9 +52,9 @@ def recorded_geometry(sample: Sample, size: Size, crop: Crop, work: Work) -> dic
 
 
 class _Cutter:
-    def __init__(self, sample: Sample, seed: Sequence[int], position: int, work: Work, videos: ExitStack) -> None:
+    def __init__(self, sample: Sample, seed: Sequence[int], position: int, work: Work, films: Films) -> None:
         self._sample, self._seed, self._position, self._work = sample, seed, position, work
-        self._videos = videos
+        self._films = films
         self.files: dict[str, Picture | Film] = {}
         self._main_chance: float | None = None
 
@@ -63,11 +62,9 @@ class _Cutter:
         with self._work.handling(self._position):
             return Picture(data, read_header(data, self._work.recipe.limits))
 
-    def _opened(self, file: SampleFile) -> Picture | Film:
-        if self._work.recipe.video and is_video(stream := self._videos.enter_context(file.open())):
-            with self._work.handling(self._position):
-                return Film(file, self._videos.enter_context(Video(stream, self._work.recipe.limits)))
-        return self._picture(file.read())
+    def _opened(self, name: str, file: SampleFile) -> Picture | Film:
+        film = self._work.recipe.video and self._films.open(name, file, self._work.handling(self._position))
+        return film or self._picture(file.read())
 
     def _size(self, name: str) -> Size:
         sample = self._sample
@@ -76,14 +73,14 @@ class _Cutter:
             raise Rejected("no_view", f"it has no {name[1:]}, only {', '.join(['its image', *seen[:20]])}")
         if name not in self.files:
             with in_its_file(name):
-                self.files[name] = self._opened(sample.images[name].held())
+                self.files[name] = self._opened(name, sample.images[name].held())
         return self.files[name].size
 
     def _drawn(self, *stream: int) -> float:
         """A clip's KEY is known only after it has been scaled, so its crop follows from its video's digest."""
         seed, earlier, main = self._seed, self._sample.earlier, self.files.get(MAIN)
         if isinstance(main, Film):
-            seed = self._work.recipe.seed, *keys.seed_of_file(main.file.sha256())
+            seed = self._work.recipe.seed, *keys.seed_of_file(main.sha256)
         elif earlier and CLIP in earlier.record:
             seed = self._work.recipe.seed, *keys.seed_of_file(earlier.record["sha256"])
         return np.random.default_rng([*seed, _CROP_STREAM, *stream]).random()
@@ -140,9 +137,9 @@ class _Cutter:
         return self._aligned(view) if view.is_aligned else self._on_its_own(view, view.spec)
 
 
-def plan_cuts(sample: Sample, seed: Sequence[int], position: int, work: Work, videos: ExitStack) -> Planned:
-    """The sample's videos stay open until `videos` is closed. Raises Rejected."""
-    cutter = _Cutter(sample, seed, position, work, videos)
+def plan_cuts(sample: Sample, seed: Sequence[int], position: int, work: Work, films: Films) -> Planned:
+    """Raises Rejected."""
+    cutter = _Cutter(sample, seed, position, work, films)
     cuts = {view.name: cut for view in work.views if (cut := cutter.cut(view))}
     for view, needed_by, multiple in work.multiples:
         if view in cuts and any(side % multiple for side in cuts[view].crop.size):

@@ -11,7 +11,7 @@ import numpy as np
 from wdsprep.errors import Rejected
 from wdsprep.media.images.decode import Decoded
 from wdsprep.media.images.geometry import rescaled
-from wdsprep.media.images.likeness import VIEW_MEASURES
+from wdsprep.media.images.likeness import MOTION, VIEW_MEASURES
 from wdsprep.media.images.measures import Thumbnail, measure, take_thumbnail
 from wdsprep.media.images.resize import cut_pixels, least_share
 from wdsprep.media.images.spec import ImageSpec, View
@@ -133,7 +133,7 @@ def _measured(item: Selected, thumbnails: dict[str, Thumbnail], work: Work) -> S
     of_views = {view: measure(thumbnail) for view, thumbnail in thumbnails.items()}
     measures, main = of_views.pop(MAIN), item.cuts[MAIN].file
     if work.recipe.video:
-        measures["motion"] = main.taken.motion if isinstance(main, Footage) else 0.0
+        measures[MOTION] = main.taken.motion if isinstance(main, Footage) else 0.0
     try:
         check_measures(measures, work)
     except Rejected as rejected:

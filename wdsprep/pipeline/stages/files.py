@@ -1,14 +1,16 @@
 """A sample's files as the stages hold them. A picture is like a clip of one frame."""
 
 import hashlib
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 
 import numpy as np
 
+from wdsprep.limits import Limits
 from wdsprep.media.images.decode import Decoded, Header, decode_whole
 from wdsprep.media.images.spec import ImageSpec
 from wdsprep.media.video.clips import Taken
-from wdsprep.media.video.reading import Video
+from wdsprep.media.video.reading import Video, is_video
 from wdsprep.records import SampleFile, Size
 
 Scaled = dict[str, np.ndarray]  # one frame, by view
@@ -42,12 +44,37 @@ class Picture:
 class Film:
     """An open video whose clips are still to be taken."""
 
-    file: SampleFile
     video: Video
+    sha256: str
 
     @property
     def size(self) -> Size:
         return self.video.size
+
+
+class Films:
+    """Keeps the last video of each of a sample's images open, since the next span or row often names it again."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._open = limits, dict[str, tuple[Film, ExitStack]]()
+
+    def open(self, image: str, file: SampleFile, handling: AbstractContextManager[object]) -> Film | None:
+        """None if the file is no video. Raises Rejected."""
+        sha256 = file.sha256()
+        if image in self._open and self._open[image][0].sha256 != sha256:
+            self._open.pop(image)[1].close()
+        if image not in self._open:
+            with ExitStack() as resources:
+                if not is_video(stream := resources.enter_context(file.open())):
+                    return None
+                with handling:
+                    video = resources.enter_context(Video(stream, self._limits))
+                self._open[image] = Film(video, sha256), resources.pop_all()
+        return self._open[image][0]
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1][1].close()
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +96,7 @@ class Footage:
 
     def decoded(self, place: int, spec: ImageSpec, shrink: float = 1.0) -> Decoded:
         """One of the frames that were kept whole."""
-        return Decoded(self.taken.kept[place].whole(), Header(self.size, 1, False, "RGB", None))
+        return Decoded(self.taken.kept[place].whole(spec), Header(self.size, 1, False, "RGB", None))
 
     def scaled(self, view: str) -> np.ndarray:
         """uint8 [T, H, W, 3]."""

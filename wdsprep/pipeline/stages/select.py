@@ -1,4 +1,7 @@
-"""Decides about each sample from its metadata and its images' headers, before the pixels are decoded."""
+"""Decides about each sample from its metadata and its files' headers, before a picture's pixels are decoded.
+
+A row with a video gives a sample for each of its clips, which clips.py takes.
+"""
 
 import contextlib
 import dataclasses
@@ -16,6 +19,7 @@ from wdsprep.pipeline.stages import conditions, dropped
 from wdsprep.pipeline.stages.captions import own_captions, settle_captions, with_tag_variants
 from wdsprep.pipeline.stages.clips import Take, seconds_to_choose_from, takes
 from wdsprep.pipeline.stages.cuts import plan_cuts
+from wdsprep.pipeline.stages.files import Films
 from wdsprep.pipeline.stages.generated import TO_COME, recall, with_generated
 from wdsprep.pipeline.stages.items import Generated, Naming, Quota, Selected, StandIn
 from wdsprep.pipeline.stages.user_filters import check_user_filters
@@ -96,8 +100,8 @@ def reading_context(work: Work, unit: Unit) -> Context:
 class _Row:
     """Gives the samples of one row of a source: one for a picture, and one for each clip of a video."""
 
-    def __init__(self, position: int, repeat: int, unit: Unit, work: Work) -> None:
-        self._position, self._repeat, self._unit, self._work = position, repeat, unit, work
+    def __init__(self, position: int, repeat: int, unit: Unit, work: Work, films: Films) -> None:
+        self._position, self._repeat, self._unit, self._work, self._films = position, repeat, unit, work, films
         self._clips = Counter[Clip]()
 
     def _named(self, sample: Sample) -> tuple[Sample, Naming]:
@@ -153,20 +157,19 @@ class _Row:
         sample, source_captions = _admit(sample, self._unit, self._work)
         sample, naming = self._named(sample)
         sample = dropped.check_files(sample, naming, self._work)
-        with contextlib.ExitStack() as videos:
-            planned = plan_cuts(sample, naming.seed, self._position, self._work, videos)
-            footage = seconds_to_choose_from(sample, planned)
-            for take in takes(sample, planned, self._position, self._work):
-                item: Selected | Skip
-                try:
-                    if isinstance(take, Rejected):
-                        raise take
-                    own = self._of_clip(naming, take.clip) if take.clip and not sample.earlier else naming
-                    item = self._selected(sample, source_captions, own, take)
-                except Rejected as rejected:
-                    item = Skip.of(sample, rejected)
-                yield dataclasses.replace(item, footage=footage) if footage else item
-                footage = 0.0
+        planned = plan_cuts(sample, naming.seed, self._position, self._work, self._films)
+        footage = seconds_to_choose_from(sample, planned)
+        for take in takes(sample, planned, self._position, self._work):
+            item: Selected | Skip
+            try:
+                if isinstance(take, Rejected):
+                    raise take
+                own = self._of_clip(naming, take.clip) if take.clip and not sample.earlier else naming
+                item = self._selected(sample, source_captions, own, take)
+            except Rejected as rejected:
+                item = Skip.of(sample, rejected)
+            yield dataclasses.replace(item, footage=footage) if footage else item
+            footage = 0.0
 
     def samples(self, row: Sample) -> Iterator[Selected | Skip]:
         try:
@@ -193,17 +196,19 @@ def _shapes(sample: Sample, take: Take, work: Work) -> tuple[Shape, ...]:
     return tuple(shapes)
 
 
+def _as_listed(skip: Skip, unit: Unit, work: Work) -> Skip:
+    return dropped.nameless(dataclasses.replace(skip, detail=without_credentials(skip.detail)), unit, work)
+
+
 def select(samples: Iterable[Sample | Skip], task: Task, work: Work, quota: Quota) -> Iterator[Selected | Skip]:
-    for position, (row, repeat) in enumerate(keys.with_repeats(samples)):
-        items: Iterable[Selected | Skip]
-        if position in task.culprits:
-            items = [Skip.of(row, Rejected(*task.culprits[position]))]
-        else:
-            items = [row] if isinstance(row, Skip) else _Row(position, repeat, task.unit, work).samples(row)
-        for item in items:
-            if isinstance(item, Skip):
-                detail = without_credentials(item.detail)
-                item = dropped.nameless(dataclasses.replace(item, detail=detail), task.unit, work)
-            yield item
-            if quota.is_filled_by(0):  # a video may have more clips than are wanted
-                break
+    with contextlib.closing(Films(work.recipe.limits)) as films:
+        for position, (row, repeat) in enumerate(keys.with_repeats(samples)):
+            items: Iterable[Selected | Skip]
+            if position in task.culprits:
+                items = [Skip.of(row, Rejected(*task.culprits[position]))]
+            else:
+                items = [row] if isinstance(row, Skip) else _Row(position, repeat, task.unit, work, films).samples(row)
+            for item in items:
+                yield _as_listed(item, task.unit, work) if isinstance(item, Skip) else item
+                if quota.is_filled_by(0):  # a video may have more clips than are wanted
+                    break
