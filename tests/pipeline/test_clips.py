@@ -115,10 +115,13 @@ PLUGINS = """
 import numpy as np
 import torch
 
-def brightness():
-    return lambda pixels: torch.stack([x.float().mean() for x in pixels]) if torch.is_tensor(pixels[0]) else [
-        float(np.mean(x)) for x in pixels
-    ]
+class Brightness(torch.nn.Module):
+    @staticmethod
+    def preprocess(picture):
+        return np.array(picture, np.float32)
+
+    def forward(self, pixels):
+        return pixels.mean((1, 2, 3))
 
 def levels():
     def write(images, prompts):
@@ -138,7 +141,7 @@ def test_captioners_see_several_frames_and_scorers_the_middle_one_also_when_they
     plugins = kit.write(tmp_path / "own.py", PLUGINS.encode())
     grey = kit.saved(Image.new("RGB", SIZE, (70, 70, 70)), "PNG")
     source = kit.write_files(tmp_path / "in", {"a.mp4": fading(26), "b.png": grey})
-    models = {"captioners.long.use": f"{plugins}:levels", "scorers.light.use": f"{plugins}:brightness", "measure": True}
+    models = {"captioners.long.use": f"{plugins}:levels", "scorers.light.use": f"{plugins}:Brightness", "measure": True}
     chunks = {"video.clips": "chunk", "video.cuts": "ignore"}
     out = clips(source, chunks | models)
     found = [*by_name(out)["a"], *by_name(out)["b"]]
