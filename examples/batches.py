@@ -41,9 +41,9 @@ def mask_columns(manifest: Manifest) -> list[str]:
 
 
 def size_views(manifest: Manifest) -> list[str]:
-    """The views that show the main image in other sizes. Text states that saw the controls suit only one size."""
+    """The views that show the main image in other sizes. What saw the controls or a first frame suits only one."""
     views, columns = manifest["recipe"]["views"], manifest["columns"]
-    if "view" in columns["prompt_hidden"]:
+    if "view" in columns["prompt_hidden"] or "first_latent" in columns:
         return []
     return [name for name, view in views.items() if view["size"] and not view["file"] and f"{name}_latent" in columns]
 
@@ -53,11 +53,12 @@ def open_loader(path: str, batch_size: int, **options: Any) -> wdsprep.Loader:
     manifest = wdsprep.Dataset(path).manifest
     columns, controls, sizes = manifest["columns"], control_columns(manifest), size_views(manifest)
     texts = [name for name in columns if re.fullmatch(r"prompt2?_(hidden|pooled|mask|image_mask)", name)]
+    of_first_frame = [name for name in ("first_latent", "first_hidden") if name in columns]
     captions = 1 + max(column.get("caption") or 0 for column in columns.values())
     return wdsprep.Loader(
         path,
         batch_size,
-        columns=["latent", "json", *texts, *controls, *mask_columns(manifest)],
+        columns=["latent", "json", *texts, *of_first_frame, *controls, *mask_columns(manifest)],
         view=[None, *sizes] if sizes else None,
         pad="longest",
         flip="latent_flip" in columns,
@@ -83,7 +84,8 @@ def on_device(batch: Batch, manifest: Manifest, device: torch.device | str, dtyp
     weights = torch.ones((), device=device)
     for name in mask_columns(manifest):
         weights = weights * batch[name].to(device, torch.float32)
-    batch = {name: moved(value) for name, value in batch.items()}
+    rates = {"fps": batch["fps"].to(device, torch.float32)} if "fps" in batch else {}  # bf16 would round them
+    batch = {name: moved(value) for name, value in batch.items()} | rates
     controls = [batch[name] for name in control_columns(manifest) if name in batch]
-    size = [cells * manifest["columns"]["latent"]["stride"] for cells in batch["latent"].shape[2:]]
+    size = [cells * manifest["columns"]["latent"]["stride"] for cells in batch["latent"].shape[-2:]]
     return batch | {"controls": controls, "weights": weights, "size": size}

@@ -57,10 +57,10 @@ class FlowMatching:
         """The log of the odds is normal, as in SD3's training, and the shift moves its mean."""
         clean = latents.float()
         noise = torch.randn_like(clean)
-        mean = math.log(self.shift(clean.shape[2] * clean.shape[3] // patch**2))
+        mean = math.log(self.shift(clean[0, 0].numel() // patch**2))
         low, high = torch.tensor(self.span, dtype=torch.float32).logit(1e-6).tolist()
         shares = torch.nn.init.trunc_normal_(clean.new_empty(len(clean)), mean, 1, low, high).sigmoid()
-        noisy = torch.lerp(clean, noise, shares[:, None, None, None])
+        noisy = torch.lerp(clean, noise, shares.view(-1, *[1] * (clean.ndim - 1)))
         return Noised(noisy.to(latents.dtype), shares * self.config.num_train_timesteps, noise - clean)
 
 
@@ -69,6 +69,8 @@ def noising_for(scheduler: Any, span: tuple[float, float] = (0, 1)) -> AddNoise:
     name = type(scheduler).__name__
     if name.startswith("FlowMatch") or scheduler.config.get("use_flow_sigmas"):
         return FlowMatching(scheduler.config, span)
+    if name.startswith("CogVideoX"):  # DDPM's scheduler would not shift the share of noise as these do
+        return Diffusion(scheduler)
     if name.startswith("EDM") or "beta_schedule" not in scheduler.config:
         raise ValueError(f"this example cannot add the noise of a model that samples with {name}; see noising.py")
     config = {**scheduler.config, "_use_default_values": []}  # or DDPM's defaults would replace the scheduler's

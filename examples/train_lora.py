@@ -20,7 +20,7 @@ import peft
 import pretrained
 import safetensors.torch
 import torch
-from families import FAMILIES
+import video_families
 from torch.utils.checkpoint import checkpoint
 
 import wdsprep
@@ -53,6 +53,7 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     add("--precision", choices=DTYPES, default="bf16" if has_bf16 else "fp32", help="that of the frozen weights")
     add("--model", help="the pipeline, if it is not where the manifest says: a folder, a Hub name or FILE@PIPELINE")
     add("--low-noise", action="store_true", help="train the second denoiser of Wan 2.2")
+    add("--from-first-frame", action="store_true", help="train image-to-video, where a model serves both tasks")
     add("--print-every", type=positive, default=10, help="the steps between two lines with the mean loss")
     add("--save-every", type=positive, default=100, help="the steps between two checkpoints")
     add("--seed", type=int, default=0)
@@ -77,7 +78,7 @@ class Training:
             options.dataset, options.batch_size, seed=options.seed, caption_dropout=options.caption_dropout
         )
         manifest, self.dtype = self.loader.manifest, DTYPES[options.precision]
-        self.predict = FAMILIES[batches.family_of(manifest)]
+        self.predict = video_families.function_for(manifest, options.from_first_frame)
         self.denoiser, self.prefix, self.add_noise = pretrained.load(
             manifest, options.model, self.dtype, options.low_noise
         )

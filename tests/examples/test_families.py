@@ -11,6 +11,7 @@ import pipelines
 import pytest
 import torch
 import training_steps
+import video_families
 
 import wdsprep
 from wdsprep.encoders.prompt.families import FAMILIES
@@ -55,7 +56,7 @@ def check(family, pipeline, dataset):
 
 
 def test_every_family_has_a_function():
-    assert families.FAMILIES.keys() == {family.name for family in FAMILIES.values()}
+    assert {*families.FAMILIES, *video_families.FAMILIES} == {family.name for family in FAMILIES.values()}
 
 
 SLOW = [pytest.param(family, marks=pytest.mark.slow) for family in pipelines.BUILDERS if family != "FLUX.1"]

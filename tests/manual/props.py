@@ -111,6 +111,8 @@ MODELS = {
     "black-forest-labs/FLUX.1-dev": _pipeline("FLUX.1"),
     "black-forest-labs/FLUX.1-Kontext-dev": _pipeline("FLUX.1 Kontext"),
     "black-forest-labs/FLUX.2-dev": _pipeline("FLUX.2"),
+    "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": functools.partial(pipelines.saved, family="Wan"),
+    "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers": functools.partial(pipelines.saved, family="Wan I2V"),
     "stabilityai/sd-vae-ft-mse": _quick_vae,
     "google-t5/t5-small": lambda path: models.save(path, models.t5(), models.t5_tokenizer()),
     "Falconsai/nsfw_image_detection": models.classifier,

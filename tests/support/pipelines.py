@@ -15,6 +15,7 @@ import pytest
 import tokenizers
 import torch
 import transformers as tf
+import video_vaes
 
 WIDTH = 24  # its root is not a whole number, so Gemma's scale shows any rounding
 CHAT = (
@@ -306,10 +307,67 @@ def _hunyuan():
     return df.HunyuanImagePipeline, _parts(_qwen25_vl(), chat_tokenizer(), hunyuan_vae(), transformer, **glyphs)
 
 
-def _wan():
+def _wan_transformer(**more):
     config = {"in_channels": 4, "out_channels": 4, "text_dim": WIDTH, "freq_dim": 8, "ffn_dim": 8}
-    transformer = df.WanTransformer3DModel(**_HEADS | {"attention_head_dim": 12}, **config)
+    return df.WanTransformer3DModel(**_HEADS | {"attention_head_dim": 12}, **config | more)
+
+
+def _wan():
+    transformer = _wan_transformer()
     return df.WanPipeline, _parts(t5("UMT5"), umt5_tokenizer(), df.AutoencoderKLWan(**_VIDEO), transformer)
+
+
+def _wan_i2v():
+    encoder = tf.CLIPVisionModelWithProjection(tf.CLIPVisionConfig(**models.TINY, image_size=28, patch_size=14))
+    parts = {"image_encoder": encoder, "image_processor": tf.CLIPImageProcessor(size=28, crop_size=28)}
+    parts["transformer"] = _wan_transformer(in_channels=12, image_dim=16, added_kv_proj_dim=24)
+    return df.WanImageToVideoPipeline, _wan()[1] | parts
+
+
+def _wan_a14b(kind, channels):
+    experts = {name: _wan_transformer(in_channels=channels) for name in ("transformer", "transformer_2")}
+    return kind, _wan()[1] | experts | {"boundary_ratio": 0.1}
+
+
+def _wan_5b():
+    return df.WanPipeline, _wan()[1] | {"vae": video_vaes.build("wan 2.2"), "expand_timesteps": True}
+
+
+def _hunyuan_video():
+    config = {"text_embed_dim": WIDTH, "text_embed_2_dim": 16, "image_embed_dim": 16, "rope_axes_dim": (4, 2, 2)}
+    transformer = df.HunyuanVideo15Transformer3DModel(9, 4, **_HEADS, num_refiner_layers=1, **config)
+    encoder = tf.Qwen2_5_VLTextModel(_qwen25_vl().config.text_config)
+    more = {"text_encoder_2": t5(width=16, vocabulary=384), "tokenizer_2": tf.ByT5Tokenizer()}
+    more["guider"] = df.ClassifierFreeGuidance(6.0)
+    vae = video_vaes.build("hunyuanvideo 1.5")
+    return df.HunyuanVideo15Pipeline, _parts(encoder, chat_tokenizer(), vae, transformer, **more)
+
+
+def _hunyuan_video_i2v():
+    encoder = tf.SiglipVisionModel(tf.SiglipVisionConfig(**models.TINY, image_size=32, patch_size=14))
+    parts = {"image_encoder": encoder, "feature_extractor": tf.SiglipImageProcessor(size={"height": 32, "width": 32})}
+    return df.HunyuanVideo15ImageToVideoPipeline, _hunyuan_video()[1] | parts
+
+
+def _ltx(kind, vae):
+    transformer = df.LTXVideoTransformer3DModel(4, 4, **_HEADS, cross_attention_dim=16, caption_channels=WIDTH)
+    return kind, _parts(t5(), t5_tokenizer(), video_vaes.build(vae), transformer)
+
+
+def _cogvideox(kind, vae="cogvideox", **more):
+    """Its own size is 96x64."""
+    config = {"in_channels": 4, "out_channels": 4, "time_embed_dim": 8, "text_embed_dim": WIDTH}
+    config |= {"sample_width": 12, "sample_height": 8, "sample_frames": 17} | more
+    transformer = df.CogVideoXTransformer3DModel(**_HEADS | {"attention_head_dim": 16}, **config)
+    noise = {"prediction_type": "v_prediction", "rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+    scheduler = df.CogVideoXDDIMScheduler(clip_sample=False, **noise)
+    return kind, _parts(t5(), t5_tokenizer(), video_vaes.build(vae), transformer, scheduler=scheduler)
+
+
+_ROTARY = {"use_rotary_positional_embeddings": True}
+_COGVIDEOX_I2V = _ROTARY | {"in_channels": 8, "use_learned_positional_embeddings": True}
+_COGVIDEOX_15 = _ROTARY | {"vae": "cogvideox 1.5", "patch_size_t": 2}
+_COGVIDEOX_15_I2V = _COGVIDEOX_15 | {"in_channels": 8, "ofs_embed_dim": 8, "sample_width": 20, "sample_height": 20}
 
 
 def _krea():
@@ -367,11 +425,31 @@ EDITORS = {
     "Qwen-Image-Edit": lambda: _qwen_edit(df.QwenImageEditPipeline),
     "Qwen-Image-Edit Plus": lambda: _qwen_edit(df.QwenImageEditPlusPipeline),
 }
+# One for each family that makes videos. "Wan" also serves the tests of stills.
+VIDEO = {
+    "Wan": _wan,
+    "Wan I2V": _wan_i2v,
+    "HunyuanVideo 1.5": _hunyuan_video,
+    "HunyuanVideo 1.5 I2V": _hunyuan_video_i2v,
+    "LTX": lambda: _ltx(df.LTXPipeline, "ltx"),
+    "LTX Condition": lambda: _ltx(df.LTXConditionPipeline, "ltx 0.9.5"),
+    "CogVideoX": lambda: _cogvideox(df.CogVideoXPipeline),
+    "CogVideoX I2V": lambda: _cogvideox(df.CogVideoXImageToVideoPipeline, **_COGVIDEOX_I2V),
+}
+# The published models of those families that differ in more than their width and depth.
+VIDEO_VARIANTS = {
+    "Wan 2.2 A14B": lambda: _wan_a14b(df.WanPipeline, 4),
+    "Wan 2.2 A14B I2V": lambda: _wan_a14b(df.WanImageToVideoPipeline, 12),
+    "Wan 2.2 5B": _wan_5b,
+    "CogVideoX 5B": lambda: _cogvideox(df.CogVideoXPipeline, **_ROTARY),
+    "CogVideoX 1.5": lambda: _cogvideox(df.CogVideoXPipeline, **_COGVIDEOX_15),
+    "CogVideoX 1.5 I2V": lambda: _cogvideox(df.CogVideoXImageToVideoPipeline, **_COGVIDEOX_15_I2V),
+}
 
 
 def build(family, **replaced):
     torch.manual_seed(0)
-    kind, parts = (BUILDERS | EDITORS)[family]()
+    kind, parts = (BUILDERS | EDITORS | VIDEO | VIDEO_VARIANTS)[family]()
     parts = {"scheduler": df.FlowMatchEulerDiscreteScheduler()} | parts | replaced
     required = [name for name, x in inspect.signature(kind).parameters.items() if x.default is x.empty]
     for part in parts.values():

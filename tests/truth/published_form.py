@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 # The tokenizers' classes in the published folders, where a small pipeline has another. Gemma's cannot take SmolLM2's
 # vocabulary, so its families keep the class that only reads tokenizer.json.
 _QWEN_FAMILIES = ("Qwen-Image", "Qwen-Image-Edit", "Qwen-Image-Edit Plus", "Z-Image", "HunyuanImage")
+_QWEN_FAMILIES += ("HunyuanVideo 1.5", "HunyuanVideo 1.5 I2V")
 _CHAT_CLASSES = dict.fromkeys(_QWEN_FAMILIES, "Qwen2Tokenizer") | {"FLUX.2": "LlamaTokenizerFast"}
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
 

@@ -58,6 +58,13 @@ RESULTS = {
     "HunyuanImage": MASKED | {"prompt2_hidden": (2, 3)},
     "Wan": WHOLE,
     "PRX": MASKED,
+    "Wan I2V": WHOLE,
+    "HunyuanVideo 1.5": MASKED | {"prompt2_hidden": (2, 3)},
+    "HunyuanVideo 1.5 I2V": MASKED | {"prompt2_hidden": (2, 3)},
+    "LTX": MASKED,
+    "LTX Condition": MASKED,
+    "CogVideoX": WHOLE,
+    "CogVideoX I2V": WHOLE,
 }
 TOO_NEW = {"FLUX.2 Klein", "Qwen-Image 2.1", "Krea 2", "ERNIE-Image"}
 
@@ -118,7 +125,7 @@ def expected_members(family, result):
         value = result[place][:, 0] if (family, column) == ("HiDream", "prompt2_hidden") else result[place][0]
         if mask is not None:
             value = value[result[mask][0].bool()]
-        if family in ("Wan", "AuraFlow"):  # their padding is zeros
+        if family in ("Wan", "Wan I2V", "AuraFlow"):  # their padding is zeros
             value = value[value.any(1)]
         members[column] = value
     return members
@@ -141,12 +148,15 @@ def disagreements(family, out, results):
 
 
 def test_every_family_is_compared_unless_it_is_too_new():
-    assert RESULTS.keys() | TOO_NEW == {*pipelines.BUILDERS, *pipelines.EDITORS}
+    assert RESULTS.keys() | TOO_NEW == {*pipelines.BUILDERS, *pipelines.EDITORS, *pipelines.VIDEO}
 
 
 @pytest.mark.parametrize("family", RESULTS)
 def test_a_family_stores_the_text_of_transformers_4(root, encode, source, earlier, family):
-    out = encode(source, FIELDS | {"model": root / family}, recipe=None)
+    fields = FIELDS | {"model": root / family}
+    if family.startswith("CogVideoX"):  # its I2V model takes no other size
+        fields["image.size"] = "96x64"
+    out = encode(source, fields, recipe=None)
     assert disagreements(family, out, earlier(family)) == []
 
 

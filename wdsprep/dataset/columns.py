@@ -46,6 +46,7 @@ CLIP_AXES = ("channel", TIME, "height", "width")  # of latents and weights in a 
 # clip's are what a clip of 1 + k * CUT_STEP frames would give, for each k from CUT_FROM on. With no CUT_STEP, none are.
 TIME_STRIDE, CUT_STEP, CUT_FROM = "time_stride", "cut_step", "cut_from"
 FRAME = "frame"  # the setting of a column that is made from one frame of a clip
+FIRST_LATENT, FIRST_HIDDEN = "first_latent", "first_hidden"  # the encoders of an image-to-video pipeline's first frame
 _STATED_IF_SET = ("encoder", "view", "caption", "mirrors", "range_of")
 ABSENT = ".absent"
 FAULT, INPUTS = "fault", "inputs"  # the subjects of a captioner's notes
@@ -158,9 +159,14 @@ MEASURES = Column("measures.json", Role.MEASURES, "json", view=MAIN)
 RECORD = Column("json", Role.RECORD, "json", view=MAIN)
 
 
+def view_latents(columns: Iterable[Column]) -> list[Column]:
+    """The latents that show their views. That of a clip's first frame only conditions a denoiser."""
+    return [column for column in with_role(columns, Role.LATENT) if column.encoder != FIRST_LATENT]
+
+
 def main_latent(columns: Iterable[Column]) -> Column | None:
     """The latent of the main view, not flipped."""
-    return next((x for x in columns if x.role is Role.LATENT and x.view == MAIN and not x.mirrors), None)
+    return next((x for x in view_latents(columns) if x.view == MAIN and not x.mirrors), None)
 
 
 def with_role(columns: Iterable[Column], *roles: Role) -> list[Column]:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from wdsprep.dataset.codecs.state_types import is_packed, unpacked_dtype
-from wdsprep.dataset.columns import FRAME, TIME, Column, Role, with_role
+from wdsprep.dataset.columns import FIRST_HIDDEN, FRAME, TIME, Column, Role, with_role
 from wdsprep.dataset.manifest import Manifest, ModelRecord
 from wdsprep.errors import UsageError
 from wdsprep.media.images.views import USUAL_STRETCH
@@ -75,7 +75,7 @@ def _recipe_entry(recipe: Mapping[str, Any], encoder: str) -> Mapping[str, Any]:
     for section in ("text", "vision", "custom", "scorers"):
         if encoder in recipe.get(section, {}):
             return recipe[section][encoder]
-    if encoder == "prompt":  # its record has the options, with the pipeline's defaults filled in
+    if encoder in ("prompt", FIRST_HIDDEN):  # their records say all, with the pipeline's defaults filled in
         return {}
     return recipe.get("vae") or {}
 

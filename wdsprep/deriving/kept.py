@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from wdsprep.dataset.columns import CAPTION, Column, Role
+from wdsprep.dataset.columns import CAPTION, FIRST_HIDDEN, FIRST_LATENT, Column, Role
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.migrations.runs import known_faults
 from wdsprep.encoders import SECTIONS
@@ -84,7 +84,18 @@ def same_encoders(recipe: Recipe, manifest: Manifest) -> list[str]:
 
 
 def _check_same_cut(recipe: Recipe, old: Recipe, manifest: Manifest) -> None:
-    free = (*NOT_INHERITED, "model", "vae", "prompt", "image", "views", "measure", *SECTIONS)
+    free = (
+        *NOT_INHERITED,
+        "model",
+        "vae",
+        "prompt",
+        FIRST_LATENT,
+        FIRST_HIDDEN,
+        "image",
+        "views",
+        "measure",
+        *SECTIONS,
+    )
     changed = [name for name in Recipe.model_fields if name not in free and getattr(recipe, name) != getattr(old, name)]
     if MAIN not in _same_views(recipe, old) and has_a_fixed_crop(manifest):
         changed.append("image")
@@ -164,4 +175,7 @@ def pins(recipe: Recipe, manifest: Manifest) -> dict[str, str]:
     """A model that runs again, on new captions or on a new view, keeps its revision."""
     before = {entry.path: entry for entry in reversed(load_recipe(manifest.recipe).encoder_entries())}
     same = [x for x in recipe.encoder_entries() if x.path in before and before[x.path].spec == x.spec]
-    return {x.name: manifest.models[before[x.path].name]["revision"] for x in same}
+    found = {x.name: manifest.models[before[x.path].name]["revision"] for x in same}
+    if recipe.first_latent and "latent" in found:
+        found[FIRST_LATENT] = found["latent"]
+    return found

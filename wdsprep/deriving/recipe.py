@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from wdsprep.dataset.columns import FIRST_HIDDEN, FIRST_LATENT
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.deriving.kept import NOT_INHERITED, has_a_fixed_crop, kept_encoders
 from wdsprep.errors import UsageError
@@ -11,6 +12,7 @@ from wdsprep.media.images.spec import WHITE
 from wdsprep.recipe import Recipe, controls
 from wdsprep.recipe.loading import going_on_from, load_recipe
 from wdsprep.recipe.pipeline_defaults import with_pipeline_defaults
+from wdsprep.recipe.video_defaults import check_rate
 
 RecipeName = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -44,6 +46,7 @@ def inherited_fields(manifest: Manifest) -> dict[str, Any]:
 def _for_a_pipeline(fields: dict[str, Any], manifest: Manifest) -> dict[str, Any]:
     """`--model` asks for its prompt and its latents, also if the parent has none, and at its own size if it can."""
     fields = fields | {"prompt": fields.get("prompt") or {}, "vae": fields.get("vae") or {}}
+    fields = {name: value for name, value in fields.items() if value or name not in (FIRST_LATENT, FIRST_HIDDEN)}
     if has_a_fixed_crop(manifest):
         return fields
     return fields | {"image": load_recipe(manifest.recipe).image.model_dump(exclude_defaults=True)}
@@ -62,7 +65,10 @@ def _inherited_recipe(manifest: Manifest, stored: Recipe, changes: Sequence[tupl
         return load_recipe(fields, changes)
     fields = _with_controls_left_open(fields, stored)
     if "model" in sections:
-        return with_pipeline_defaults(load_recipe(_for_a_pipeline(fields, manifest), changes))
+        recipe = with_pipeline_defaults(load_recipe(_for_a_pipeline(fields, manifest), changes))
+        if recipe.model != stored.model and not is_named("video.fps", dict(changes)):
+            check_rate(recipe)
+        return recipe
     return controls.with_control_defaults(load_recipe(fields, changes))
 
 

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, create_model, model_validator
 
-from wdsprep.dataset.columns import Column
+from wdsprep.dataset.columns import FIRST_HIDDEN, FIRST_LATENT, Column
 from wdsprep.dataset.fields import is_taken
 from wdsprep.dataset.identity import FileViews
 from wdsprep.encoders import SECTIONS
 from wdsprep.encoders.base import Encoder, EncoderSpec
 from wdsprep.encoders.captioner import CaptionerSpec
 from wdsprep.encoders.each_caption import EachCaption
+from wdsprep.encoders.first_frame import FirstHidden, FirstHiddenSpec, FirstLatent, FirstLatentKind
 from wdsprep.encoders.prompt import NAME, PipelineName, PipelinePrompt, PromptSpec
 from wdsprep.encoders.vae import VaeSpec
 from wdsprep.limits import Limits
@@ -81,6 +82,8 @@ class _Start(Spec):
     video: Annotated[VideoSpec | None, BeforeValidator(parse_video)] = None  # None in a dataset of stills
     vae: Annotated[VaeSpec | None, BeforeValidator(_model_shorthand)] = VaeSpec()
     prompt: Annotated[PromptSpec | None, BeforeValidator(_unless_none)] = PromptSpec()
+    first_latent: Annotated[FirstLatentKind | None, BeforeValidator(_unless_none)] = None
+    first_hidden: Annotated[FirstHiddenSpec | None, BeforeValidator(_unless_none)] = None
 
 
 if TYPE_CHECKING:
@@ -169,6 +172,18 @@ class Recipe(_WithSections):
         return self
 
     @model_validator(mode="after")
+    def _first_frame_can_be_encoded(self) -> "Recipe":
+        if (self.first_latent or self.first_hidden) and not self.video:
+            raise ValueError("first_latent and first_hidden speak of a clip's first frame, and `video` is off")
+        if self.first_latent and (not self.vae or self.vae.use or self.vae.trust_remote_code):
+            raise ValueError("first_latent needs one of diffusers' VAEs; name one, or set first_latent to none")
+        if self.first_latent == "padded" and self.vae and self.vae.input_range != "signed":
+            raise ValueError("first_latent pads with the zeros of signed pixels; leave vae.input_range out")
+        if self.first_hidden and not self.model:
+            raise ValueError("first_hidden speaks of a pipeline, and there is none; name it with --model")
+        return self
+
+    @model_validator(mode="after")
     def _encoders_have_their_views(self) -> "Recipe":
         pictures = [name for name, view in self.all_views().items() if view.store != "weights"]
         for entry in self.encoder_entries():
@@ -242,6 +257,12 @@ class Recipe(_WithSections):
             entries.append(EncoderEntry("latent", "vae", self.vae))
             latent_views = [name for name, view in self.views.items() if view.store == "latent"]
             entries += [EncoderEntry(f"{name}_latent", "vae", self.vae, name) for name in latent_views]
+        if self.vae and self.first_latent:
+            first = FirstLatent(kind=self.first_latent, **dict(self.vae))
+            entries.append(EncoderEntry(FIRST_LATENT, FIRST_LATENT, first))
+        if self.model and self.first_hidden:
+            states = FirstHidden(model=self.model, **dict(self.first_hidden))
+            entries.append(EncoderEntry(FIRST_HIDDEN, FIRST_HIDDEN, states))
         if self.model and self.prompt:
             prompt = PipelinePrompt(model=self.model, **dict(self.prompt))
             entries.append(EncoderEntry(NAME, "prompt", prompt, next(iter(prompt.views), MAIN)))

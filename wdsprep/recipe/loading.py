@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from wdsprep.dataset.columns import FIRST_HIDDEN, FIRST_LATENT
 from wdsprep.dataset.migrations.reading import reading_to_keep
 from wdsprep.dataset.migrations.views import defaults_to_keep
 from wdsprep.encoders import SECTIONS
@@ -110,9 +111,12 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 
 
 def _make_way_for_pipeline(fields: dict[str, Any], model: Any) -> None:
-    """A pipeline that is named on top of a recipe brings its own VAE."""
+    """A pipeline that is named on top of a recipe brings its own VAE, and says what it needs of a first frame."""
     if not isinstance(model, str) or model == "none" or fields.get("model") == absolute_name(model):
         return
+    if fields.get("model"):
+        for name in (FIRST_LATENT, FIRST_HIDDEN):
+            fields.pop(name, None)
     vae = fields.get("vae")
     if isinstance(vae, dict):
         own = ("model", "subfolder", "revision", "use", "options", "config")

@@ -15,7 +15,7 @@ from wdsprep.recipe import Recipe
 from wdsprep.recipe.bucket_step import with_fitting_step
 from wdsprep.recipe.controls import with_control_defaults
 from wdsprep.recipe.loading import load_recipe
-from wdsprep.recipe.video_defaults import with_video
+from wdsprep.recipe.video_defaults import needs_video, with_video
 from wdsprep.records import Size
 
 if TYPE_CHECKING:
@@ -71,7 +71,9 @@ def _vae(index: PipelineIndex, model: str, given: VaeSpec) -> dict[str, Any]:
         located = {"model": name, "revision": index.root.revision} | fields  # a commit spares the Hub some requests
         fields = {"model": name, "revision": revision} | fields
     fields["config"] = config_changes(index, VaeSpec.model_validate(located)) | given.config
-    return {"latent": index.family.latent} | fields
+    if index.family.latent != VaeSpec().latent:  # the usual one stays open, since clips may need another
+        fields.setdefault("latent", index.family.latent)
+    return fields
 
 
 def _step(size: Size, multiple: int) -> int:
@@ -81,7 +83,7 @@ def _step(size: Size, multiple: int) -> int:
 def _image(index: PipelineIndex, recipe: Recipe, stride: int, multiple: int) -> dict[str, Any]:
     fields = recipe.image.model_dump(exclude_unset=True)
     size = fields.setdefault("size", index.native_size(stride))
-    if recipe.image.crop not in WITHOUT_BUCKETS:
+    if recipe.image.crop not in WITHOUT_BUCKETS and index.has_buckets:
         fields.setdefault("buckets", {})
     if fields.get("buckets") is not None:
         fields["buckets"].setdefault("step", _step(size, multiple))
@@ -113,10 +115,14 @@ def _set_steps_of_views(fields: dict[str, Any], recipe: Recipe, multiple: int) -
             fields["views"][name]["buckets"] = {"step": _step(view.size or fields["image"]["size"], multiple)} | buckets
 
 
+def _has_positions(size: Size, patches: Size, multiple: int) -> bool:
+    return all(side <= most * multiple for side, most in zip(size, patches, strict=True))
+
+
 def _widest_aspect(index: PipelineIndex, recipe: Recipe, multiple: int) -> float | None:
     """Of the buckets that the denoiser has positions for. None if that holds for all, or for none."""
     patches, sizes = index.most_patches(), recipe.image.model_copy(update={"upscale": True}).sizes
-    fitting = [size for size in sizes if patches and max(size) <= patches * multiple]
+    fitting = [size for size in sizes if patches and _has_positions(size, patches, multiple)]
     if not recipe.image.buckets or len(fitting) in (0, len(sizes)):
         return None
     return max(max(size) / min(size) for size in fitting)
@@ -125,9 +131,10 @@ def _widest_aspect(index: PipelineIndex, recipe: Recipe, multiple: int) -> float
 def _check_sizes(index: PipelineIndex, view: View, multiple: int) -> None:
     field, patches = view.section + (".buckets" if view.spec.buckets else ".size"), index.most_patches()
     for width, height in view.spec.sizes:
-        if patches and max(width, height) > patches * multiple:
+        if patches and not _has_positions((width, height), patches, multiple):
+            sides = " by ".join(str(most * multiple) for most in dict.fromkeys(patches))
             raise UsageError(
-                f"the denoiser of {index.root.model} has positions for sides of up to {patches * multiple}, and "
+                f"the denoiser of {index.root.model} has positions for sides of up to {sides}, and "
                 f"{width}x{height} is larger; change {view.section}.size or its buckets"
             )
         if width % multiple or height % multiple:
@@ -135,6 +142,14 @@ def _check_sizes(index: PipelineIndex, view: View, multiple: int) -> None:
                 f"{index.family.name} needs sides that divide by {multiple}, and {width}x{height} does not; "
                 f"change {field}"
             )
+
+
+def _check_only_size(index: PipelineIndex, recipe: Recipe, stride: int) -> None:
+    if (only := index.only_size(stride)) and recipe.image.sizes != (only,):
+        raise UsageError(
+            f"the denoiser of {index.root.model} takes only {only[0]}x{only[1]}; leave image.size, image.buckets and "
+            "image.crop out"
+        )
 
 
 def _with_sizes_and_vae(recipe: Recipe, model: str, index: PipelineIndex) -> Recipe:
@@ -149,6 +164,7 @@ def _with_sizes_and_vae(recipe: Recipe, model: str, index: PipelineIndex) -> Rec
     if aspect := _widest_aspect(index, filled, multiple):
         fields["image"]["buckets"].setdefault("max_aspect", aspect)
         filled = load_recipe(fields)
+    _check_only_size(index, filled, stride)
     for view in filled.all_views().values():
         if view.store == "latent":
             _check_sizes(index, view, multiple)
@@ -162,4 +178,4 @@ def with_pipeline_defaults(recipe: Recipe) -> Recipe:
     index = PipelineIndex.find(recipe.model)
     _check_size_is_known(recipe, recipe.model)
     filled = _with_sizes_and_vae(recipe, recipe.model, index)
-    return with_video(filled, index) if filled.video else filled
+    return with_video(filled, index) if needs_video(filled, index) else filled

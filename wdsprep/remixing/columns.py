@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from wdsprep.dataset.columns import Column, Role, main_latent, with_role
+from wdsprep.dataset.columns import FIRST_LATENT, Column, Role, main_latent, with_role
 from wdsprep.errors import UsageError
 from wdsprep.recipe import Recipe
 from wdsprep.records import MAIN
@@ -30,7 +30,7 @@ def _companions(column: Column, columns: Sequence[Column]) -> list[Column]:
         linked += captions
     if column.role in (Role.GENERATED, Role.NOTE):
         linked += [x for x in columns if x.encoder == column.encoder]
-    if column.role is Role.WEIGHTS and latent:
+    if (column.role is Role.WEIGHTS or column.encoder == FIRST_LATENT) and latent:
         linked.append(latent)
     return linked + _for_other_captions(column, columns)
 

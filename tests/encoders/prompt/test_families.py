@@ -130,7 +130,7 @@ def source(tmp_path_factory):
 
 
 def test_every_family_has_a_small_pipeline():
-    assert {family.name for family in FAMILIES.values()} == {*pipelines.BUILDERS, *pipelines.EDITORS}
+    assert {family.name for family in FAMILIES.values()} == {*pipelines.BUILDERS, *pipelines.EDITORS, *pipelines.VIDEO}
     assert pipelines.BUILDERS.keys() == TEXT_ARGUMENTS.keys()
 
 

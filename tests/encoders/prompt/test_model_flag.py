@@ -183,8 +183,8 @@ def test_what_is_no_known_pipeline_is_refused(tmp_path, saved, cli, source, vae_
     def error(model):
         return cli("encode", source, "--model", model, "--out", tmp_path / "out", *CPU, status=2).err
 
-    edit(model / "model_index.json", _class_name="WanImageToVideoPipeline")
-    assert all(word in error(model) for word in ("WanImageToVideoPipeline", "Qwen-Image, ", "custom.NAME.use"))
+    edit(model / "model_index.json", _class_name="WanVACEPipeline")
+    assert all(word in error(model) for word in ("WanVACEPipeline", "Qwen-Image, ", "custom.NAME.use"))
     assert "has no model_index.json" in error(vae_path)
     edit(model / "model_index.json", _class_name="WanPipeline", text_encoder=["this", "Model"])
     assert "needs code from this" in error(model)
@@ -364,7 +364,9 @@ def test_a_near_miss_on_the_hub_is_named_even_if_the_encoder_is_refused(tmp_path
 
 def test_the_manual_lists_every_family():
     table = (kit.ROOT / "docs/pipelines.md").read_text().partition("## A training step")[0]
-    assert [family for family in pipelines.BUILDERS if f"| {family} " not in table] == []
+    assert [family for family in pipelines.BUILDERS if not re.search(rf"\| {family}[ ,]", table)] == []
+    table = (kit.ROOT / "docs/pipelines.md").read_text().partition("## Video pipelines")[2]
+    assert [family for family in pipelines.VIDEO if not re.search(rf"[|,] {family}( \||,)", table)] == []
 
 
 def test_a_recipe_file_names_the_pipeline(tmp_path, saved):

@@ -6,7 +6,10 @@ Templates, layers, lengths and cleaning are not listed here. They stay in the pi
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
+
+from wdsprep.encoders.prompt import clips
+from wdsprep.encoders.prompt.clips import Clips
 
 
 class Padding(enum.Enum):
@@ -36,18 +39,6 @@ class Editing:
 
 
 @dataclass(frozen=True)
-class Clips:
-    """What a video pipeline trains on."""
-
-    fps: float | Literal["native"]  # a model that is told each clip's rate keeps the file's own
-    frames: tuple[int, ...]  # several lengths up to its own, so that short videos are not lost
-
-
-USUAL_LENGTHS = 17, 33, 49, 65, 81
-LENGTHS_AT_24_FPS = 25, 49, 73, 97, 121
-
-
-@dataclass(frozen=True)
 class Family:
     name: str
     # The results of `encode_prompt`, in order. A 2 marks the second stream, and _ a result that is not stored.
@@ -69,6 +60,7 @@ class Family:
 
 SEEN, MASKED, ZEROS, NONE = Padding
 _PLAIN, _POOLED, _WITH_MASK = "hidden -hidden", "hidden -hidden pooled -pooled", "hidden mask -hidden -mask"
+_TWO_STREAMS = "hidden mask hidden2 mask2"
 
 # By the class that model_index.json names.
 FAMILIES = {
@@ -117,10 +109,27 @@ FAMILIES = {
         "Chroma", "hidden _ mask -hidden _ -mask", SEEN, patch=1, packing=2, vae_config=_SHIFT_AND_SCALE
     ),
     "AuraFlowPipeline": Family("AuraFlow", "hidden _ -hidden", ZEROS, vae_config=_SCALE_ONLY),
-    "HunyuanImagePipeline": Family("HunyuanImage", "hidden mask hidden2 mask2", MASKED, (2048, 2048), patch=1),
-    "WanPipeline": Family("Wan", _PLAIN, ZEROS, (832, 480), clips=Clips(16, USUAL_LENGTHS)),
+    "HunyuanImagePipeline": Family("HunyuanImage", _TWO_STREAMS, MASKED, (2048, 2048), patch=1),
+    "WanPipeline": Family("Wan", _PLAIN, ZEROS, (832, 480), clips=clips.WAN),
     "Krea2Pipeline": Family("Krea 2", "hidden mask", MASKED, layers="after the tokens"),
     "ErnieImagePipeline": Family("ERNIE-Image", "hidden", MASKED, patch=1, vae_config={"batch_norm_eps": 1e-5}),
     "PRXPipeline": Family("PRX", _WITH_MASK, MASKED, (512, 512), vae_config=_SHIFT_AND_SCALE),
+    "WanImageToVideoPipeline": Family("Wan I2V", _PLAIN, ZEROS, (832, 480), clips=clips.WAN_I2V),
+    "HunyuanVideo15Pipeline": Family(
+        "HunyuanVideo 1.5", _TWO_STREAMS, MASKED, (848, 480), patch=1, clips=clips.HUNYUAN
+    ),
+    "HunyuanVideo15ImageToVideoPipeline": Family(
+        "HunyuanVideo 1.5 I2V", _TWO_STREAMS, MASKED, (848, 480), patch=1, clips=clips.HUNYUAN_I2V
+    ),
+    "LTXPipeline": Family("LTX", _WITH_MASK, MASKED, (704, 512), patch=1, clips=clips.LTX),
+    # Unlike LTXPipeline, it gives T5 the mask, and twice the tokens.
+    "LTXConditionPipeline": Family("LTX Condition", _WITH_MASK, MASKED, (704, 512), patch=1, clips=clips.LTX),
+    "CogVideoXPipeline": Family(
+        "CogVideoX", _PLAIN, SEEN, (720, 480), vae_config=_SCALE_ONLY, clips=clips.COGVIDEOX
+    ),
+    "CogVideoXImageToVideoPipeline": Family(
+        "CogVideoX I2V", _PLAIN, SEEN, (720, 480), vae_config=_SCALE_ONLY, clips=clips.COGVIDEOX_I2V
+    ),
 }  # fmt: skip
+FAMILIES["LTXImageToVideoPipeline"] = FAMILIES["LTXPipeline"]  # the same weights serve both tasks
 FAMILIES["Lumina2Text2ImgPipeline"] = FAMILIES["Lumina2Pipeline"]  # its name when the model was published

@@ -10,13 +10,16 @@ from typing import Any
 from wdsprep.encoders import weights_file
 from wdsprep.encoders.checkpoint import INDEX, Checkpoint, loading
 from wdsprep.encoders.model_names import split_file, split_revision
-from wdsprep.encoders.prompt.families import FAMILIES, LENGTHS_AT_24_FPS, Clips, Family
+from wdsprep.encoders.prompt.clips import Clips, of_cogvideox, of_wan
+from wdsprep.encoders.prompt.families import FAMILIES, Family
 from wdsprep.errors import UsageError
 from wdsprep.records import Size
 
 _DENOISERS = ("transformer", "unet", "transformer_2")
 # By class and VAE stride, the models that were not trained at their family's size. This one is Wan 2.2 TI2V-5B.
-_OTHER_SIZES = {("WanPipeline", 16): (1280, 704)}
+_OTHER_SIZES = {("WanPipeline", 16): (1280, 704), ("WanImageToVideoPipeline", 16): (1280, 704)}
+_BY_TARGET_SIZE = {640: (848, 480), 960: (1280, 720)}  # HunyuanVideo 1.5 states the side of a square of that area
+_COGVIDEOX_15 = 1360, 768
 
 
 def _refusal(model: str, kind: Any) -> UsageError:
@@ -49,6 +52,8 @@ class PipelineIndex:
         index = cls(root, root.json(INDEX))
         if not index.is_known:
             raise _refusal(name, index.kind)
+        if index.kind == "WanImageToVideoPipeline" and index.denoiser_config().get("pos_embed_seq_len"):
+            raise _refusal(name, "Wan first-last-frame pipeline")
         return index
 
     @classmethod
@@ -108,6 +113,13 @@ class PipelineIndex:
         if side := self.entries.get("default_sample_size"):  # PRX states it in pixels
             return side, side
         config = self.denoiser_config()
+        if side := config.get("target_size"):
+            return _BY_TARGET_SIZE.get(side, (side, side))
+        if "sample_width" in config and self.kind.startswith("CogVideoX"):
+            width, height = config["sample_width"] * stride, config["sample_height"] * stride
+            if config.get("patch_size_t"):  # then these are only the most that it has positions for
+                return min(width, _COGVIDEOX_15[0]), min(height, _COGVIDEOX_15[1])
+            return width, height
         cells = config.get("sample_size")
         if not (self.family.sized_by_denoiser and cells):
             return _OTHER_SIZES.get((self.kind, stride), self.family.size)
@@ -120,8 +132,31 @@ class PipelineIndex:
     def clips(self) -> Clips:
         """For a video pipeline."""
         assert self.family.clips
-        is_wan_5b = self.kind.startswith("Wan") and self.folder("vae").json().get("patch_size") == 2
-        return Clips(24, LENGTHS_AT_24_FPS) if is_wan_5b else self.family.clips
+        if self.kind.startswith("Wan"):
+            return of_wan(self.family.clips, self.entries, self.denoiser_config(), self.folder("vae").json())
+        if self.kind.startswith("CogVideoX"):
+            return of_cogvideox(self.family.clips, self._cogvideox_config())
+        return self.family.clips
+
+    def _cogvideox_config(self) -> dict[str, Any]:
+        if config := self.denoiser_config():
+            return config
+        raise UsageError(
+            f"{self.root.model} lacks transformer/config.json, which alone tells CogVideoX's models and their rates "
+            "apart; name a whole pipeline"
+        )
+
+    @property
+    def has_buckets(self) -> bool:
+        """By default. CogVideoX was trained at one size, except for 1.5's I2V model, whose positions form a square."""
+        if not self.kind.startswith("CogVideoX"):
+            return True
+        config = self._cogvideox_config()
+        return bool(config.get("patch_size_t")) and config["sample_width"] == config["sample_height"]
+
+    def only_size(self, stride: int) -> Size | None:
+        """If the denoiser takes no other."""
+        return self.native_size(stride) if self.denoiser_config().get("use_learned_positional_embeddings") else None
 
     def patch(self) -> int:
         """Both sides of a latent must divide by it."""
@@ -130,12 +165,15 @@ class PipelineIndex:
             patch = max(patch[-2:])
         return patch * self.family.packing
 
-    def most_patches(self) -> int | None:
-        """Along one side, if the denoiser has a table of positions."""
-        size = self.denoiser_config().get("pos_embed_max_size")
+    def most_patches(self) -> Size | None:
+        """Along the width and the height, if the denoiser has a table of positions."""
+        config = self.denoiser_config()
+        if self.kind.startswith("CogVideoX") and config.get("patch_size_t"):
+            return config["sample_width"] // self.patch(), config["sample_height"] // self.patch()
+        side = config.get("pos_embed_max_size")
         if self.kind == "AuraFlowPipeline":  # it states the whole table's size; this is the latest model's
-            return math.isqrt(size or 9216)
-        return size
+            side = math.isqrt(side or 9216)
+        return (side, side) if side else None
 
 
 @dataclass(frozen=True)

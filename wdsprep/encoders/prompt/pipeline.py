@@ -23,8 +23,19 @@ from wdsprep.encoders.tokens.repairs import repair_tokenizers
 from wdsprep.errors import UsageError
 
 
+class _NoVae:
+    """HunyuanVideo 1.5's constructor reads this entry even if the pipeline has no VAE."""
+
+    config = SimpleNamespace(latent_channels=None)
+
+    def __bool__(self) -> bool:
+        return False
+
+
 def _assemble(index: PipelineIndex, components: Mapping[str, Any]) -> Any:
     kind, arguments = pipeline_class(index), dict(components)
+    if index.kind.startswith("HunyuanVideo15"):
+        arguments["vae"] = _NoVae()
     for name, parameter in inspect.signature(kind).parameters.items():
         is_a_setting = name in index.entries and not index.class_of(name) and index.entries[name] != [None, None]
         if is_a_setting:

@@ -109,7 +109,7 @@ class Collator:
     def _draw_latents(self, batch: dict[str, Any], draws: Draws) -> None:
         """In the manifest's order, so that the noise does not depend on the order of `columns`."""
         for column in with_role(self.reader.columns.values(), Role.LATENT):
-            if column.name in batch:
+            if column.name in batch and column.settings["content"] == "moments":
                 mean, std = np.split(batch[column.name].astype(np.float32), 2, 1 + column.axes.index("channel"))
                 batch[column.name] = mean + std * draws.noise(column, mean.shape)
 

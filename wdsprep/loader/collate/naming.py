@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from wdsprep.dataset.columns import Column, Role, with_role
+from wdsprep.dataset.columns import Column, Role, view_latents, with_role
 from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
 from wdsprep.loader.collate.choices import Choices
@@ -19,14 +19,15 @@ def _name_as_main(latent: Column) -> str:
 
 def _with_view(reader: Reader, stored: Sequence[str], view: str) -> dict[str, str]:
     """The view's latents take the place of the main view's."""
-    latents = with_role(reader.columns.values(), Role.LATENT)
+    latents = view_latents(reader.columns.values())
     renamed = {column.name: _name_as_main(column) for column in latents if column.view == view}
     if not renamed:
         views = ", ".join(dict.fromkeys(str(column.view) for column in latents)) or "none"
         raise UsageError(f"view={view!r}: {reader.url} has no latents of that view; it has those of: {views}")
     if any(reader.columns[name].optional for name in renamed):
         raise UsageError(f"view={view!r}: that view is optional in {reader.url}, so not every batch would have latent")
-    replaced = {column.name for column in latents if column.view == MAIN} - renamed.keys()
+    of_main_size = {column.name for column in with_role(reader.columns.values(), Role.LATENT) if column.view == MAIN}
+    replaced = set() if view == MAIN else of_main_size
     return {renamed.get(name, name): name for name in stored if name not in replaced}
 
 

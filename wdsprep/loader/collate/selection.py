@@ -8,7 +8,7 @@ import numpy as np
 from wdsprep.dataset.codecs.arrays import to_npy
 from wdsprep.dataset.codecs.members import Members, one_by_one, with_ranges
 from wdsprep.dataset.codecs.padding import with_masks
-from wdsprep.dataset.columns import CAPTION, Column, Role, numbered, with_role
+from wdsprep.dataset.columns import CAPTION, Column, Role, numbered, view_latents, with_role
 from wdsprep.dataset.reader import Reader
 from wdsprep.errors import UsageError
 from wdsprep.loader.collate.choices import Choices, Draws
@@ -30,7 +30,7 @@ def views_in(columns: Sequence[Column]) -> list[str]:
 
 
 def _check_draw(reader: Reader, columns: Sequence[Column]) -> None:
-    latents = [column for column in with_role(columns, Role.LATENT) if not column.mirrors]
+    latents = [column for column in view_latents(columns) if not column.mirrors]
     if not latents or any(column.settings["content"] != "moments" for column in latents):
         raise UsageError(f"draw=True needs the column latent, encoded with vae.latent=moments; {reader.url} was not")
 
