@@ -167,6 +167,13 @@ def human_time(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02d}:{second:02d}"
 
 
+def human_rate(samples_per_second: float) -> str:
+    """A clip can take minutes."""
+    if 0 < samples_per_second < 0.1:
+        return f"{1 / samples_per_second:,.0f} s/sample"
+    return f"{samples_per_second:,.1f} samples/s"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

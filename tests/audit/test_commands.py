@@ -218,7 +218,7 @@ def test_a_dry_run_estimates_and_writes_nothing(tmp_path, cli, small, monkeypatc
     source = kit.write_tars(tmp_path / "in", 5, 40)
     run = cli("encode", source, "--out", tmp_path / "out", *small, "--dry-run")
     assert not (tmp_path / "out").exists()
-    assert all(part in run.out for part in ("Sources: 5", "latent", "txt", "images/s"))
+    assert all(part in run.out for part in ("Sources: 5", "latent", "txt", "samples/s"))
     assert "About 200 samples of 3.1 kB: 614.4 kB" in run.out
     monkeypatch.setattr("wdsprep.run.sizing._free_bytes", lambda _: 1000)
     assert "too small" in cli("encode", source, "--out", tmp_path / "out", *small, "--dry-run").err

@@ -45,7 +45,7 @@ def test_plain_progress_and_the_summary(tmp_path, cli, small, monkeypatch):
     source = kit.write_tars(tmp_path / "in", 2, 4)
     kit.write_tar(source / "bad.tar", {"a.jpg": b""})
     run = cli("encode", source, "--out", tmp_path / "out", *small)
-    assert re.search(r"\d+ samples, [\d.,]+ images/s, \d/3 units, \d skipped, .* left", run.err)
+    assert re.search(r"\d+ samples, [\d.,]+ samples/s, \d/3 units, \d skipped, .* left", run.err)
     assert "\x1b" not in run.err
     assert re.search("The (device|workers|writer) set the pace", run.out)
     assert "Complete: 8 samples in 2 shards" in run.out
@@ -61,7 +61,7 @@ def test_a_terminal_gets_a_live_display(tmp_path):
     subprocess.run(command, stderr=theirs, check=True, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"})
     shown = os.read(ours, 2**16)
     assert b"\x1b[" in shown
-    assert b"images/s" in shown
+    assert b"samples/s" in shown
 
 
 def test_torchrun_accepts_every_flag(cli):

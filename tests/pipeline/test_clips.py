@@ -1,6 +1,5 @@
 """Whole jobs on videos, held against plain PyAV and diffusers."""
 
-
 import kit
 import numpy as np
 import pytest

@@ -19,7 +19,7 @@ from wdsprep.records import Task, Unit
 from wdsprep.run.coordination.messages import Placement
 from wdsprep.run.drafting import Draft
 from wdsprep.run.startup import Setup
-from wdsprep.text import counted, human_time
+from wdsprep.text import counted, human_rate, human_time
 
 
 class LimitRounds:
@@ -134,7 +134,7 @@ class CaptionLeader:
         leader.tell(work, FreeModel())
         if totals.written:
             seconds = time.monotonic() - began
-            pace = f"in {human_time(seconds)}, at {totals.written / seconds:,.1f} images/s"
+            pace = f"in {human_time(seconds)}, at {human_rate(totals.written / seconds)}"
             leader.console.note(f"Captioned {counted(totals.written, 'sample')} for {order.captioner} {pace}.")
         return totals.written
 

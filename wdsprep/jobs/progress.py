@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from wdsprep.jobs.console import Console
 from wdsprep.jobs.ranks.messages import Status
-from wdsprep.text import human_time
+from wdsprep.text import human_rate, human_time
 
 _PLAIN_LINE_SECONDS = 10
 _RATE_WINDOW = 120  # ticks
@@ -68,7 +68,7 @@ class Progress:
             left = human_time((1 - done) * (now - start) / (done - earlier))
         parts = [
             f"{totals.written:,} samples",
-            f"{self.rate:,.1f} images/s",
+            human_rate(self.rate),
             f"{self.finished + totals.units:,}/{self.units:,} units",
             f"{totals.skipped.total():,} skipped",
         ]

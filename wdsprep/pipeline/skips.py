@@ -18,6 +18,9 @@ _FIXES = {
     "not_in_table": "To encode the pictures that the table does not name, add --set source.samples=pictures",
     "other_aspect": "Raise the view's `max_stretch` to resize its files. If it is no mask, you can also leave its "
     "`aligned` out",
+    "too_short": "Allow shorter clips with --frames",
+    "no_long_shot": "Allow shorter clips with --frames, or clips across scene cuts with --set video.cuts=ignore",
+    "other_rate": "Save each control video at the rate of its main video",
     "not_a_number": "Check filter.where, and put text in quotes",
     "no_caption": "Say where the captions are with --caption-col",
     "not_in_join": "Check --join-on and --set join.column",

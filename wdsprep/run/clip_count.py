@@ -30,6 +30,7 @@ class ClipCount:
     used: float = 0.0  # seconds of video
     footage: float = 0.0
     share: float = 0.0  # of the sources that this covers
+    seconds: float = 0.0  # that counting took
 
     def add(self, batch: Batch) -> None:
         self.skipped.update(skip.reason for skip in batch.skips)
@@ -80,7 +81,8 @@ def _count_unit(task: Task, work: Work, weight: float, deadline: float) -> ClipC
 
 
 def count_clips(work: Work, units: Sequence[Unit]) -> ClipCount:
-    total, deadline, limit = ClipCount(), time.monotonic() + _MOST_SECONDS, work.recipe.limit
+    total, start, limit = ClipCount(), time.monotonic(), work.recipe.limit
+    deadline = start + _MOST_SECONDS
     work, whole = _without_models(work), sum(max(1, unit.estimate) for unit in units)
     for unit in units:
         task = Task(unit, limit and limit - total.buckets.total(), thorough=False)
@@ -89,4 +91,5 @@ def count_clips(work: Work, units: Sequence[Unit]) -> ClipCount:
             total.share = 1.0
         if total.buckets.total() == limit or time.monotonic() > deadline:
             break
+    total.seconds = time.monotonic() - start
     return total

@@ -18,7 +18,7 @@ from wdsprep.pipeline.probe import events_of
 from wdsprep.pipeline.stages.generated import TO_COME
 from wdsprep.plan.difference import Difference, Entry, describe_changes
 from wdsprep.plan.plan import Plan
-from wdsprep.records import Batch, Begin, End, Task, Unit
+from wdsprep.records import CLIP, Batch, Begin, End, Task, Unit
 from wdsprep.run.drafting import Draft
 from wdsprep.run.startup import Setup
 from wdsprep.sources import is_downloaded
@@ -36,7 +36,8 @@ def _telling(columns: Sequence[Column]) -> list[Column]:
 def _entry(key: str, columns: Sequence[Column], members: Sequence[bytes]) -> Entry:
     by_name = {column.name: data for column, data in zip(columns, members, strict=True)}
     record = json.loads(by_name[RECORD.name])
-    return Entry(key, hash(frozenset(by_name.items())), f"{record['source_key']} in {record['source']}")
+    moment = f" from {record[CLIP]['start']:.2f} s" if CLIP in record else ""
+    return Entry(key, hash(frozenset(by_name.items())), f"{record['source_key']}{moment} in {record['source']}")
 
 
 class Foresight:

@@ -134,6 +134,6 @@ def test_a_dry_run_on_a_gpu_races_as_the_job_would_and_times_warm_batches(
     )
     monkeypatch.setattr(trial, "_GPU_TRIAL_SECONDS", 0)
     tamper(lambda net, pixels, z: calls.append(len(pixels)) or z)
-    assert "images/s" in cli("encode", source, "--out", tmp_path / "out", *small, "--batch-size", 4, "--dry-run").out
+    assert "samples/s" in cli("encode", source, "--out", tmp_path / "out", *small, "--batch-size", 4, "--dry-run").out
     assert lengths[0] > 0
     assert calls == [4, 4, "timed", 4]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from wdsprep.dataset.columns import LABEL, RECORD, Role, with_role
 from wdsprep.plan.plan import Plan
-from wdsprep.records import Account, Batch
+from wdsprep.records import CLIP, Account, Batch
 from wdsprep.sources.kinds import REVISIT, VOID
 from wdsprep.text import counted, first_few
 
@@ -32,6 +32,8 @@ def _caption_origin(plan: Plan, found: str) -> str:
 def _describe_sample(plan: Plan, batch: Batch) -> str:
     record = json.loads(batch.members[RECORD.member][0])
     parts = [f"{record['source_key']}, {record['width']}x{record['height']}"]
+    if clip := record.get(CLIP):
+        parts.append(f"{counted(clip['frames'], 'frame')} from {clip['start']:.2f} s")
     for column in with_role(plan.columns, Role.CAPTION):
         parts.append(f"caption {batch.members[column.member][0].decode()[:_LONGEST_CAPTION]!r}")
     if LABEL in plan.columns:
@@ -44,6 +46,16 @@ def _describe_pictures(plan: Plan) -> list[str]:
     views = [f"{name} from {view.file}" for name, view in plan.recipe.views.items() if view.file]
     main = f"the main one from {plan.recipe.source.image}" if plan.recipe.source.image else "the main one"
     return [f"Pictures: {', '.join([main, *views])}."] if views or plan.recipe.source.image else []
+
+
+def _describe_clips(plan: Plan) -> list[str]:
+    if not (video := plan.recipe.video):
+        return []
+    places = {"head": "One from the start of", "middle": "One from the middle of", "chunk": "As many as fit in"}
+    rate = f"{video.rate:g} a second" if video.rate else "its own rate"
+    how_many, lengths = places.get(str(video.clips), f"Up to {video.clips} from"), ", ".join(map(str, video.frames))
+    cuts = "with no scene cut" if video.cuts == "avoid" else "across scene cuts"
+    return [f"Clips: {how_many} each {'span' if video.start else 'video'}, of {lengths} frames at {rate}, {cuts}."]
 
 
 def describe_files(listed: Account, of_a_tar: Account | None) -> list[str]:
@@ -68,5 +80,6 @@ def describe_input(plan: Plan, origins: Mapping[str, str], batch: Batch) -> list
     return [
         f"Input: {sources}. Captions: {captions}. Labels: {labels}.",
         *_describe_pictures(plan),
+        *_describe_clips(plan),
         _describe_sample(plan, batch),
     ]

@@ -2,19 +2,21 @@
 
 import glob
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from wdsprep.dataset import layout
 from wdsprep.dataset.columns import Column
 from wdsprep.dataset.corrections import CORRECTED
 from wdsprep.dataset.manifest import Manifest, columns_by_tar
+from wdsprep.dataset.view_sizes import bucket_shape
 from wdsprep.jobs.outcome import Result, describe_failures
 from wdsprep.jobs.progress import Totals
-from wdsprep.records import Failure
+from wdsprep.records import Failure, frames_in
 from wdsprep.run.reporting.cut_captions import CUT, describe_cuts
 from wdsprep.sources import NOT_NAMED
 from wdsprep.storage.addresses import is_url
-from wdsprep.text import counted, first_few, human_bytes, human_time
+from wdsprep.text import counted, first_few, human_bytes, human_rate, human_time
 
 _LONGEST_PATTERN = 400  # a longer one is too long to show or type
 _PACE = {
@@ -59,6 +61,16 @@ def describe_column(column: Column) -> str:
 
 def describe_size(manifest: Manifest) -> str:
     return f"{counted(manifest.samples, 'sample')} in {counted(len(manifest.shards), 'shard')}"
+
+
+def _describe_lengths(manifest: Manifest) -> list[str]:
+    if not manifest.recipe.get("video"):
+        return []
+    counts = Counter[int]()
+    for name, count in manifest.buckets.items():
+        counts[frames_in(bucket_shape(name))] += count
+    lengths = (f"{count:,} of {counted(frames, 'frame')}" for frames, count in sorted(counts.items(), reverse=True))
+    return [f"Lengths: {', '.join(lengths)}."]
 
 
 def _describe_missing(manifest: Manifest) -> list[str]:
@@ -117,7 +129,7 @@ def describe_run(totals: Totals, world: int, runtime: str, elapsed: float) -> li
         pace = _WRITER_LACKS_CORES
     return [
         f"This run: {totals.written:,} samples in {human_time(elapsed)}, "
-        f"{totals.written * world / busy:,.1f} images/s once started, on {world} x {runtime}.",
+        f"{human_rate(totals.written * world / busy)} once started, on {world} x {runtime}.",
         f"{pace} ({shares}).",
     ]
 
@@ -166,6 +178,7 @@ def describe_dataset(
     cut_example: str = "",
 ) -> list[str]:
     lines = [f"{_state(result)}: {describe_size(manifest)} ({human_bytes(manifest.total_bytes)})."]
+    lines += _describe_lengths(manifest) if manifest.samples else []
     if result.skipped:
         verb = "Dropped" if manifest.remix else "Skipped"
         lines.append(f"{verb}: {describe_counts(result.skipped)}. Each is listed in {url}/.wdsprep/skipped.")
