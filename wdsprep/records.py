@@ -37,6 +37,7 @@ def frames_in(shape: Sequence[int]) -> int:
     return shape[2] if len(shape) > 2 else 1
 
 
+WHOLE_VIDEO = 0.0, None  # as a stretch
 CLIP = "clip"  # the field of a stored sample's record that holds its `Clip`
 
 
@@ -256,7 +257,7 @@ class Sample:
     # Opens the picture at a path that a joined table gives. None if there is no such file.
     find: Callable[[str], SampleFile | None] | None = None
     original_size: Size | None = None  # if its image was resized when it was downloaded
-    stretch: tuple[float, float | None] = 0.0, None  # of its video, in seconds: where its clips may lie
+    stretch: tuple[float, float | None] = WHOLE_VIDEO  # of its video, in seconds: where its clips may lie
 
     def replace(self, **changes: Any) -> "Sample":
         """Each sample passes through this several times, and `dataclasses.replace` takes ten times as long."""

@@ -25,7 +25,7 @@ from wdsprep.pipeline.stages.items import Generated, Naming, Quota, Selected, St
 from wdsprep.pipeline.stages.user_filters import check_user_filters
 from wdsprep.pipeline.stored_join import join_stored
 from wdsprep.pipeline.work import Work
-from wdsprep.records import MAIN, Clip, Sample, Shape, Skip, Task, Unit, shape_in, shape_of
+from wdsprep.records import MAIN, WHOLE_VIDEO, Clip, Sample, Shape, Skip, Task, Unit, shape_in, shape_of
 from wdsprep.sources.base import Context
 from wdsprep.sources.choosing import choose_from_joined
 from wdsprep.sources.selection.join import Join
@@ -167,7 +167,7 @@ class _Row:
                 own = self._of_clip(naming, take.clip) if take.clip and not sample.earlier else naming
                 item = self._selected(sample, source_captions, own, take)
             except Rejected as rejected:
-                item = Skip.of(sample, rejected)
+                item = _skip(sample, rejected, take.clip if isinstance(take, Take) else None)
             yield dataclasses.replace(item, footage=footage) if footage else item
             footage = 0.0
 
@@ -181,7 +181,15 @@ class _Row:
             try:
                 yield from self._of_span(sample)
             except Rejected as rejected:
-                yield Skip.of(sample, rejected)
+                yield _skip(sample, rejected)
+
+
+def _skip(sample: Sample, rejected: Rejected, clip: Clip | None = None) -> Skip:
+    """A video's name alone would not say which of its clips or spans is meant."""
+    if clip or sample.stretch != WHOLE_VIDEO:
+        where = f"from {clip.start if clip else sample.stretch[0]:.2f} s"
+        rejected = Rejected(rejected.reason, ": ".join(filter(None, [where, rejected.detail])))
+    return Skip.of(sample, rejected)
 
 
 def _shapes(sample: Sample, take: Take, work: Work) -> tuple[Shape, ...]:
