@@ -185,6 +185,7 @@ class SampleFile:
 
     __slots__ = ("_read",)
     is_streamed = False
+    name = ""  # only a video has one
 
     def __init__(self, read: Callable[[], bytes]) -> None:
         self._read = read
@@ -250,6 +251,7 @@ class Sample:
     numbered: bool = False  # the key is only a row's number
     earlier_keys: Sequence[str] = ()  # what else it is or was called, which a join also looks for
     joined: Mapping[str, Any] = field(default_factory=dict)  # the joined table's cells that its captions are made of
+    further_rows: Sequence["Sample"] = ()  # itself with each other row of the joined table, if those give spans
     has_namesake: bool = False  # another folder of its source has an image of the same name
     texts: Mapping[str, str] = field(default_factory=dict)  # the files beside it that a reference names, by suffix
     origins: Mapping[str, str] = field(default_factory=dict)  # where its "captions" and "labels" come from, in words

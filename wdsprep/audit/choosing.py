@@ -43,7 +43,7 @@ def _values(shard: ShardReader, name: str) -> list[Any]:
 
 def places_named(reader: Reader, names: Sequence[str]) -> dict[str, list[Place]]:
     """By each name that is a sample's KEY, or its name in its source, with or without the picture's suffix."""
-    meant = {own: name for name in names for own in (without_image_suffix(spelling(name)), spelling(name))}
+    meant = {own: name for name in names for own in (without_image_suffix(spelling(name), videos=True), spelling(name))}
     found, lacking_keys = dict[str, list[Place]](), set(names)
     for number, shard in enumerate(reader.each_shard()):
         for row, (key, source_key) in enumerate(zip(shard.keys, _values(shard, "source_key"), strict=True)):

@@ -53,7 +53,8 @@ def _powers_of(recipe: Recipe) -> Iterator[tuple[str, str]]:
 
 
 def stored_recipe(plan: Plan, changes: Changes) -> Recipe:
-    recipe, paths = load_recipe(plan.recipe.model_dump(mode="json"), changes), dict(changes)
+    fields = plan.recipe.model_dump(mode="json", exclude={"video"} if plan.expects_no_videos else None)
+    recipe, paths = load_recipe(fields, changes), dict(changes)
     check_consent(recipe, plan.kept_encoders, paths)
     for path, what in _powers_of(recipe):
         if not is_named(path, paths):
@@ -79,6 +80,7 @@ def is_the_first_call(plan: Plan, on_its_own: Callable[[], Recipe]) -> bool:
 def revised_recipe(plan: Plan, first: Recipe) -> Recipe:
     """For that call. The columns are the stored ones, and what is never stored or may change is the call's."""
     own = {name: getattr(first, name) for name in ("limit", "limits")}
+    own |= {"video": first.video} if "video" in first.model_fields_set else {}
     own["source"] = plan.recipe.source.model_copy(update={"download": first.source.download})
     own["captioners"] = plan.recipe.captioners | first.captioners
     recipe = plan.recipe.model_copy(update=own)

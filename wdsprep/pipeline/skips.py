@@ -4,13 +4,17 @@ from collections.abc import Mapping
 
 from wdsprep.dataset.takedowns import IN_DROP_LIST
 from wdsprep.records import Skip
+from wdsprep.sources.unread_videos import TO_ENCODE_VIDEOS
 
 # The user asked for these, so even a high rate says little, as long as something is kept.
 _SELECTION = frozenset(
     {"not_in_join", "not_in_table", "filtered", "too_small", "aspect_ratio", "no_caption", IN_DROP_LIST}
 )
 _FIXES = {
-    "no_image": "If the images have an unusual suffix, name it with --set source.image=SUFFIX",
+    "no_image": "If the images have an unusual suffix, name it with --set source.image=SUFFIX. If the samples are "
+    f"videos, {TO_ENCODE_VIDEOS}",
+    "bad_span": "Check video.start and video.end, which name fields with times in seconds or as H:MM:SS.fff",
+    "thumbnail": "If those pictures are samples too, add --set source.samples=pictures",
     "nested_archive": "wdsprep reads a tar of plain tars only from a local disk, and uncompressed. Otherwise unpack "
     "the outer one, name its folder, and add --set source.class_folders=always if each inner one is a class",
     "no_view": "Check the view's `file`: a column, or a pattern such as 'control/{name}.*'",

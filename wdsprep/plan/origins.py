@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdsprep.dataset.takedowns import Takedowns
+from wdsprep.media.video.spec import VideoSpec
 from wdsprep.records import Unit
 from wdsprep.sources.base import Context
 from wdsprep.sources.spec import SourceSpec
@@ -21,6 +22,7 @@ class Reading:
     raw: str  # where their downloads are
     colors: dict[str, Any]
     is_joined: bool
+    video: dict[str, Any] | None = None  # the recipe's
 
     def context(self, new: Context) -> Context:
         """For reading them in the same way again, with the files of any new views."""
@@ -33,6 +35,8 @@ class Reading:
             view_files=tuple(dict.fromkeys([*self.view_files, *new.view_files])),
             colors=new.colors.model_validate(self.colors),
             is_joined=self.is_joined,
+            video=None if self.video is None else VideoSpec.model_validate(self.video),
+            expects_no_videos=False,
         )
 
 

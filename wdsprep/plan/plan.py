@@ -50,6 +50,7 @@ class Plan:
     encoded_as: Mapping[int, str] = field(default_factory=dict)
     stored_digest: str = ""  # empty until the plan has been saved
     is_checked: bool = True  # its finished units are known to be as today's code reads them; see run/rereading.py
+    expects_no_videos: bool = False  # it holds stills only because none was found; see run/finding_videos.py
     # For a dataset that is made from prepared ones:
     origins: Sequence[Origin] = ()
     kept: Sequence[Column] = ()  # the columns that it takes over from them
@@ -131,6 +132,7 @@ class Plan:
             "drops": [[gap.model_dump() for gap in gaps] for gaps in self.drops],
             "past": [entry.model_dump() for entry in self.past],
             **({"remix": self.remix.model_dump()} if self.remix else {}),
+            **({"expects_no_videos": True} if self.expects_no_videos else {}),
         }
 
     @classmethod
@@ -138,9 +140,13 @@ class Plan:
         if data["format_version"] > layout.FORMAT_VERSION:
             raise UsageError("a newer wdsprep started this dataset; upgrade to go on with it")
         data = plan_as_today(data)
+        recipe, expects_no_videos = without_servers(data["recipe"]), data.get("expects_no_videos", False)
+        if expects_no_videos:  # its call did not say `video: none`
+            recipe = {name: value for name, value in recipe.items() if name != "video"}
         return cls(
             **{name: data[name] for name in _PLAIN_FIELDS},
-            recipe=Recipe.model_validate(without_servers(data["recipe"])),
+            recipe=Recipe.model_validate(recipe),
+            expects_no_videos=expects_no_videos,
             columns=list(map(Column.from_json, data["columns"])),
             units=[unit_from_json(index, row) for index, row in enumerate(data["units"])],
             sources=data["sources"],

@@ -225,12 +225,16 @@ class Recipe(_WithSections):
     def reading(self) -> SourceSpec:
         """The `source` section as the sources get it, since no source has what the captioners write."""
         if not self.captioners:
-            return self.source
-        is_deferred, references = self.chooses_generated_captions, self._quoted_fields
+            return self.source.deferring(self._span_references, False) if self._span_references else self.source
+        is_deferred, references = self.chooses_generated_captions, self._quoted_fields + self._span_references
         for reference in filter(None, (self.source.caption, *self.source.caption_names) if is_deferred else ()):
             own = [name for name in fields_in([reference]) if name not in self.captioners]
             references += [reference] if own == fields_in([reference]) else own
         return self.source.deferring(references, is_deferred)
+
+    @property
+    def _span_references(self) -> list[str]:
+        return list(self.video.span_references.values()) if self.video else []
 
     @property
     def view_files(self) -> tuple[str, ...]:
@@ -243,7 +247,7 @@ class Recipe(_WithSections):
     @property
     def named_fields(self) -> list[str]:
         """Those that the conditions, the views and the prompts name, which may be a joined table's."""
-        return [*self.filter.named_fields, *fields_in(self.view_files), *self._quoted_fields]
+        return [*self.filter.named_fields, *fields_in([*self.view_files, *self._span_references]), *self._quoted_fields]
 
     def all_views(self) -> dict[str, View]:
         """Each way in which one of a sample's images becomes pixels. The main view comes first."""

@@ -28,6 +28,8 @@ from wdsprep.recipe import Recipe, controls
 from wdsprep.recipe.loading import going_on_from
 from wdsprep.records import Unit
 from wdsprep.run.finding_controls import with_found_controls, with_stored_controls
+from wdsprep.run.finding_videos import leaves_video_open, with_found_video, with_stored_video
+from wdsprep.run.site import for_recipe
 from wdsprep.sources import list_units
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.kinds import VOID
@@ -106,6 +108,7 @@ def _new_draft(recipe: Recipe, named: Named, ledger: Ledger) -> Draft:
         raw=_stored_raw(named.context.raw, ledger),
         join_bytes=named.join_bytes,
         class_sources=sorted(named.listing.class_sources),
+        expects_no_videos=named.context.expects_no_videos,
     )
     return Draft(plan, None, named)
 
@@ -213,6 +216,7 @@ def _continued_draft(recipe: Recipe, stored: Plan, named: Named, ledger: Ledger)
         join=stored.join or named.join_version,
         class_sources=sorted({*stored.class_sources, *(merged.moves.get(x, x) for x in listing.class_sources)}),
         encoded_as=_encoded_as(stored, merged, receipts),
+        expects_no_videos=named.context.expects_no_videos,
     )
     plan = with_added_columns(plan, merged, listing, named.context)
     if has_new_captions:
@@ -244,7 +248,7 @@ def _stored_name(source: str) -> str:
 
 
 def _as_begun(stored: Recipe, recipe: Recipe) -> Recipe:
-    return going_on_from(stored, with_stored_controls(recipe, stored))
+    return going_on_from(stored, with_stored_controls(with_stored_video(recipe, stored), stored))
 
 
 def stored_plan(recipe: Recipe, ledger: Ledger, updating: bool = False) -> Plan | None:
@@ -278,8 +282,12 @@ def draft_plan(
     if stored:
         listing.planned = by_source(stored.units)
         listing.planned_classes, listing.planned_class_sources = stored.classes, set(stored.class_sources)
-    recipe = _as_begun(stored.recipe, recipe) if stored else with_found_controls(recipe, sources, context)
-    context = dataclasses.replace(context, spec=recipe.reading, view_files=recipe.view_files)
+        expects_no_videos = stored.expects_no_videos and leaves_video_open(recipe)
+        recipe = _as_begun(stored.recipe, recipe)
+    else:
+        recipe, expects_no_videos = with_found_video(recipe, sources, context)
+        recipe = with_found_controls(recipe, sources, for_recipe(context, recipe))
+    context = dataclasses.replace(for_recipe(context, recipe), expects_no_videos=expects_no_videos)
     list_units(sources, context, listing)
     tables = join.find_tables(recipe.join, recipe.limits) if recipe.join else []
     named = Named(sources, context, listing, tables, lambda: draft_plan(sources, recipe, context, ledger, warn))

@@ -17,6 +17,14 @@ from wdsprep.sources.base import Context, Damage
 from wdsprep.storage import Folder, LocalFolder
 
 
+def for_recipe(context: Context, recipe: Recipe) -> Context:
+    """With all of a recipe that a look at the sources or a stored plan may change."""
+    captions = recipe.join.caption if recipe.join else ()
+    return dataclasses.replace(
+        context, spec=recipe.reading, view_files=recipe.view_files, video=recipe.video, joined_captions=captions
+    )
+
+
 @dataclass(frozen=True)
 class Site:
     ledger: Ledger
@@ -33,17 +41,14 @@ class Site:
         out.patience.warn = console.warn
         context = Context(recipe.reading, recipe.limits, out.url, raw, damage, options.update)
         context = dataclasses.replace(
-            context,
-            view_files=recipe.view_files,
-            colors=recipe.image,
-            is_joined=bool(recipe.join),
-            missing=options.missing,
+            context, colors=recipe.image, is_joined=bool(recipe.join), missing=options.missing
         )
+        context = for_recipe(context, recipe)
         return cls(Ledger(out), context, options, console, answers=out, home=out)
 
     def context_for(self, recipe: Recipe) -> Context:
         """A plan's recipe may say more than the call's: the controls that were found, or an earlier release's ways."""
-        return dataclasses.replace(self.context, spec=recipe.reading, view_files=recipe.view_files)
+        return for_recipe(self.context, recipe)
 
     def takedowns(self, plan: Plan) -> Takedowns:
         """Among stored samples, only a new view can show such a picture. They may be a copy that lacks its past."""

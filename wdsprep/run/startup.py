@@ -119,14 +119,16 @@ def _work(plan: Plan, site: Site, hardware: Hardware, pins: Mapping[str, str]) -
     join = None
     if recipe.join:
         index = index_name(recipe.join, recipe.source, plan.join, recipe.named_fields)
-        join = Join(recipe.join, recipe.source, site.ledger.folder.local_copy(index))
+        join = Join(recipe.join, recipe.source, site.ledger.folder.local_copy(index), recipe.video)
     if plan.wanted:
         site.ledger.folder.local_copy(plan.wanted)  # or each worker would download it
     return Work(
         recipe,
         encoders,
         work_out_columns(recipe, encoders, plan.kept, captions=True, labels=True),
-        dataclasses.replace(site.context_for(recipe), takedowns=site.takedowns(plan)),
+        dataclasses.replace(
+            site.context_for(recipe), takedowns=site.takedowns(plan), expects_no_videos=plan.expects_no_videos
+        ),
         batch_size=1,
         classes=plan.class_numbers,
         join=join,

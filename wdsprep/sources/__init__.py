@@ -20,6 +20,7 @@ from wdsprep.sources.base import Context, Listing, source_of
 from wdsprep.sources.finding.locate import Found, locate
 from wdsprep.sources.finding.own_shards import refuse_own_shards
 from wdsprep.sources.kinds import VOID
+from wdsprep.sources.span_doubts import watching_spans
 from wdsprep.storage.files import File
 
 NOT_NAMED = "it is in the plan, but not among this call's sources"
@@ -76,10 +77,8 @@ def read_unit(unit: Unit, context: Context, again: bool = False) -> Generator[Sa
     if unit.access is None and unit.kind != VOID:
         raise NotDamage(NOT_NAMED)
     source = source_of(unit.kind)
-    if again:
-        yield from source.read_again(unit, unit.access, context)
-    else:
-        yield from source.read(unit, unit.access, context)
+    items = (source.read_again if again else source.read)(unit, unit.access, context)
+    yield from watching_spans(items, unit.source, context) if context.video else items
 
 
 def check_unchanged(unit: Unit) -> None:

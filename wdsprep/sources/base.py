@@ -1,5 +1,6 @@
 """What a kind of source must do, what it is given, and what it gives back."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -10,11 +11,14 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from wdsprep.dataset.takedowns import Takedowns
-from wdsprep.errors import Blame, Rejected, Unreachable, blame_for
+from wdsprep.errors import Blame, NotDamage, Rejected, Unreachable, blame_for, describe
 from wdsprep.limits import Limits, exceeds
 from wdsprep.media.images.spec import ImageSpec
+from wdsprep.media.video.spec import VideoSpec
 from wdsprep.records import Account, Sample, Skip, Task, Unit
+from wdsprep.sources import names
 from wdsprep.sources.kinds import KINDS
+from wdsprep.sources.references import Pattern, picture_pattern
 from wdsprep.sources.spec import SourceSpec
 from wdsprep.storage.files import File
 
@@ -53,6 +57,26 @@ class Context:
     wants_only_the_start: bool = False  # so a source need not index itself before it gives a sample
     may_download: bool = True
     takedowns: Takedowns = Takedowns()  # the samples that `drop --list` has taken out of the dataset
+    video: VideoSpec | None = None  # with it, videos count wherever pictures do
+    expects_no_videos: bool = False  # a video model is kept to stills only because none was found, so one is refused
+    seeks_videos: bool = False  # so it also stops at an animated picture
+    joined_captions: tuple[str, ...] = ()  # the joined table's columns that replace the captions
+
+    @property
+    def takes_videos(self) -> bool:
+        return self.video is not None
+
+    def is_video(self, path: str) -> bool:
+        return self.video is not None and names.has_video_suffix(path)
+
+    def is_media(self, path: str) -> bool:
+        return names.is_image(path) or self.is_video(path)
+
+    def pattern(self, reference: str | None) -> Pattern | None:
+        return picture_pattern(reference, self.video is not None)
+
+    def ignores(self, path: str) -> bool:
+        return self.spec.ignores(path, self.takes_videos)
 
     def for_task(self, task: Task) -> "Context":
         if task.was_given_up or (task.failed_before and self.damage is Damage.ACCEPTED_IF_LASTING):
@@ -65,6 +89,19 @@ class Context:
     def check_size(self, name: str, size: int) -> None:
         if size > self.limits.member_bytes:
             raise Rejected("too_large", exceeds(f"{name} ({size:,} bytes)", self.limits, "member_bytes"))
+
+    @contextlib.contextmanager
+    def opening(self, name: str) -> Iterator[None]:
+        """Around the reading of one of a folder's files."""
+        try:
+            yield
+        except (FileNotFoundError, PermissionError) as error:
+            raise self.cannot_open(name, error) from None
+
+    def cannot_open(self, name: str, error: FileNotFoundError | PermissionError) -> Exception:
+        if isinstance(error, FileNotFoundError):
+            return NotDamage(f"{name} was moved or deleted while the job was running")
+        return Rejected("damaged", describe(error)) if self.damage else error  # one file must not cost its whole unit
 
     def accepts(self, error: Exception) -> bool:
         """Whether the rest of a unit is given up for this error."""

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from wdsprep.dataset.fields import cell, field_in, has_cell, name_fields
-from wdsprep.records import Sample, SampleFile, picture_name, refusing
+from wdsprep.records import CLIP, MAIN, Sample, SampleFile, picture_name, refusing
 from wdsprep.sources import fields, references
 from wdsprep.sources.base import Context
 from wdsprep.sources.conventions import CAPTION_NAMES, CAPTION_SUFFIXES, INSTRUCTION_NAMES, URL_NAMES
-from wdsprep.sources.names import is_image, without_image_suffix
+from wdsprep.sources.names import VIDEO_SUFFIXES, is_image, without_image_suffix
 from wdsprep.sources.spec import SourceSpec
 
 _USUAL_CAPTIONS = (*CAPTION_NAMES, *INSTRUCTION_NAMES)
@@ -48,8 +48,12 @@ class Scope:
     usual: Sequence[str] = _USUAL_CAPTIONS
 
     def _own_names(self) -> dict[str, str]:
-        key, pattern = without_image_suffix(self.sample.key), references.picture_pattern(self.spec.image)
-        stem = pattern and pattern.stem(f"{key}.png")
+        sample = self.sample
+        file = sample.images.get(MAIN)
+        videos = bool(file and file.is_streamed) or bool(sample.earlier and CLIP in sample.earlier.record)
+        key, pattern = without_image_suffix(sample.key, videos), references.picture_pattern(self.spec.image, videos)
+        suffixes = (*sorted(VIDEO_SUFFIXES), "png") if videos else ("png",)
+        stem = pattern and next(filter(None, (pattern.stem(f"{key}.{suffix}") for suffix in suffixes)), None)
         return name_fields(key) | ({"name": name_fields(stem)["name"]} if stem else {})
 
     def _values(self, name: str) -> list[_Value]:
@@ -130,7 +134,7 @@ def _views_in(scope: Scope, context: Context, only_joined: bool) -> dict[str, Sa
         is_joined = any(has_cell(sample.joined, name) for name in references.fields_in([file]))
         if not sample.find or (picture_name(file) in sample.images and not is_joined) or only_joined != is_joined:
             continue
-        pattern = references.picture_pattern(file)
+        pattern = context.pattern(file)
         path = references.path_of(file, scope.text)
         if path and references.is_a_field(file):
             found[picture_name(file)] = sample.find(path) or refusing("no_view", f"{path} is not there")

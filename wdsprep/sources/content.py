@@ -9,7 +9,8 @@ import functools
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import BinaryIO
 
 import xxhash
 
@@ -23,6 +24,33 @@ _PICTURES_TO_REMEMBER = 8
 def picture_digest(name: str, xxh3: int) -> str:
     """Of one picture under its name."""
     return xxhash.xxh3_64_hexdigest(ascii(name).encode() + xxh3.to_bytes(16))
+
+
+class _WatchedVideo(SampleFile):
+    """However it is first used, the meter gets the digest of all of it."""
+
+    is_streamed = True
+
+    def __init__(self, file: SampleFile, note: Callable[[], int]) -> None:
+        self.name, self._file, self._note = file.name, file, note
+
+    def xxh3(self) -> int:
+        return self._note()
+
+    def sha256(self) -> str:
+        self._note()
+        return self._file.sha256()
+
+    def open(self) -> BinaryIO:
+        self._note()
+        return self._file.open()
+
+    def read(self) -> bytes:
+        self._note()
+        return self._file.read()
+
+    def held(self) -> SampleFile:
+        return self
 
 
 class ContentMeter:
@@ -62,7 +90,18 @@ class ContentMeter:
         self._note_digest(position, bit, picture, xxhash.xxh3_128_intdigest(data))
         return data
 
+    def _hash(self, position: int, bit: int, picture: str | None, file: SampleFile) -> int:
+        try:
+            xxh3 = file.xxh3()
+        except Rejected as rejected:
+            self._note(position, bit, rejected.reason)
+            raise
+        self._note_digest(position, bit, picture, xxh3)
+        return xxh3
+
     def _watched(self, position: int, bit: int, picture: str | None, file: SampleFile) -> SampleFile:
+        if file.is_streamed:
+            return _WatchedVideo(file, functools.partial(self._hash, position, bit, picture, file))
         return SampleFile(functools.partial(self._read, position, bit, picture, file))
 
     def _find(self, position: int, sample: Sample, path: str) -> SampleFile | None:

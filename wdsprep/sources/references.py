@@ -11,12 +11,11 @@ from typing import Any
 
 from wdsprep.dataset.fields import field_in
 from wdsprep.sources.conventions import CAPTION_SUFFIXES, OTHER_CAPTION_SUFFIXES
-from wdsprep.sources.names import IMAGE_SUFFIXES
+from wdsprep.sources.names import media_suffixes
 
 NAME = "{name}"
 ANY_PICTURE = ".*"
 _MARK = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
-_ANY_PICTURE = rf"\.(?:{'|'.join(sorted(IMAGE_SUFFIXES))})"
 _TEXT_FILES = tuple(f".{suffix}" for suffix in (*CAPTION_SUFFIXES, *OTHER_CAPTION_SUFFIXES, "cls"))
 
 
@@ -88,36 +87,40 @@ def _regex(text: str, ending: str) -> re.Pattern[str]:
     return re.compile(f"(?P<outer>{outer}){before}(?P<name>{name})(?i:{'(?P=name)'.join(after)}{ending})", re.DOTALL)
 
 
-def _written_out(text: str) -> Pattern:
+def _any_suffix(videos: bool) -> str:
+    return rf"\.(?:{'|'.join(media_suffixes(videos))})"
+
+
+def _written_out(text: str, videos: bool) -> Pattern:
     if text.endswith(ANY_PICTURE):
-        return Pattern(text, _regex(text.removesuffix(ANY_PICTURE), _ANY_PICTURE))
+        return Pattern(text, _regex(text.removesuffix(ANY_PICTURE), _any_suffix(videos)))
     return Pattern(text, _regex(text, ""))
 
 
-def _from_an_ending(ending: str) -> Pattern:
+def _from_an_ending(ending: str, videos: bool) -> Pattern:
     """`source.png` also finds a.source.jpg, since people mix formats. `png` alone finds nothing else."""
     text = NAME + (ending if ending.startswith(("-", "_")) else "." + ending.lstrip("."))
     start, _, extension = text.rpartition(".")
-    if extension.lower() not in IMAGE_SUFFIXES:
-        return Pattern(text + ANY_PICTURE, _regex(text, f"(?:{_ANY_PICTURE})?"))
+    if extension.lower() not in media_suffixes(videos):
+        return Pattern(text + ANY_PICTURE, _regex(text, f"(?:{_any_suffix(videos)})?"))
     if start == NAME:
-        return _written_out(text)
-    return Pattern(start + ANY_PICTURE, _regex(start, _ANY_PICTURE), f".{extension.lower()}")
+        return _written_out(text, videos)
+    return Pattern(start + ANY_PICTURE, _regex(start, _any_suffix(videos)), f".{extension.lower()}")
 
 
 @functools.cache
-def picture_pattern(reference: str | None) -> Pattern | None:
+def picture_pattern(reference: str | None, videos: bool = False) -> Pattern | None:
     """What a reference to a picture means for files' names. None if only a row's fields can fill it in."""
     if not reference:
         return None
     text = reference.removeprefix("./").replace(f"{{folder}}/{NAME}", NAME)
     if "{" in text:
-        return _written_out(text) if set(template_fields(text)) == {"name"} and text != NAME else None
+        return _written_out(text, videos) if set(template_fields(text)) == {"name"} and text != NAME else None
     if text.endswith("/"):
-        return _written_out(text + NAME + ANY_PICTURE)
+        return _written_out(text + NAME + ANY_PICTURE, videos)
     if "*" in text.removesuffix(ANY_PICTURE):
-        return _written_out(text.replace("*", NAME, 1))
-    return _from_an_ending(text)
+        return _written_out(text.replace("*", NAME, 1), videos)
+    return _from_an_ending(text, videos)
 
 
 def text_pattern(reference: str | None) -> Pattern | None:

@@ -13,12 +13,13 @@ from typing import Any
 from wdsprep.dataset.fields import field_in
 from wdsprep.errors import Rejected
 from wdsprep.media.video.spec import VideoSpec
-from wdsprep.records import Sample
+from wdsprep.records import MAIN, Sample
 from wdsprep.sources import references
 from wdsprep.sources.base import Context
-from wdsprep.sources.choosing import Scope, captions_in
+from wdsprep.sources.choosing import Scope, captions_in, choose_from_joined
 from wdsprep.sources.conventions import LIST_OF_TAGS
-from wdsprep.text import plain_digits
+from wdsprep.sources.unread_videos import moves
+from wdsprep.text import first_few, plain_digits
 
 Stretch = tuple[float, float | None]
 
@@ -75,10 +76,17 @@ def _from_a_pair(pair: Any, name: str) -> Stretch:
     return _stretch(times[0], times[1], (name, name))
 
 
+def _is_blank(value: Any) -> bool:
+    return value is None or value != value or (isinstance(value, str) and not value.strip()) or as_list(value) == []
+
+
 def _cell(scope: Scope, reference: str) -> Any:
-    value = scope.raw(reference)
-    if value is None or value != value or (isinstance(value, str) and not value.strip()) or as_list(value) == []:
-        raise Rejected(BAD_SPAN, f"it has nothing in {reference}")
+    """A time may stand in a field's place."""
+    if seconds_in(reference) is not None:
+        return reference
+    if _is_blank(value := scope.raw(reference)):
+        known = first_few([*scope.sample.joined, *scope.sample.fields], 20) or "none"
+        raise Rejected(BAD_SPAN, f"it has nothing in {reference}; its fields are {known}")
     return value
 
 
@@ -101,11 +109,11 @@ def _stretches(scope: Scope, start: str | None, end: str | None) -> tuple[list[S
     return [_from_a_pair(pair, name) for pair in entries], True
 
 
-def _lists_of_captions(scope: Scope, count: int) -> dict[str, list[Any]]:
+def _lists_of_captions(scope: Scope, count: int, context: Context) -> dict[str, list[Any]]:
     """By the names of their fields. Tags are of the whole video, however many there are."""
     spec, lists = scope.spec, {}
-    names = references.fields_in([spec.caption, *spec.caption_names, spec.caption_template])
-    if not (spec.caption or spec.caption_names) and (usual := scope.usual_caption()):
+    names = references.fields_in([*context.joined_captions, spec.caption, *spec.caption_names, spec.caption_template])
+    if not (context.joined_captions or spec.caption or spec.caption_names) and (usual := scope.usual_caption()):
         names.append(usual.name)
     for name in map(field_in, names):
         if (entries := as_list(scope.raw(name))) is None or LIST_OF_TAGS.search(name):
@@ -119,20 +127,41 @@ def _lists_of_captions(scope: Scope, count: int) -> dict[str, list[Any]]:
 def _with_own_cells(sample: Sample, cells: Mapping[str, Any], context: Context) -> Sample:
     """They go where a name is looked up first."""
     sample = sample.replace(joined={**sample.joined, **cells}, fields={**sample.fields, **cells})
-    return sample.replace(captions=captions_in(Scope(sample, context.spec))[0])
-
-
-def with_spans(sample: Sample, video: VideoSpec, context: Context) -> list[Sample]:
-    """One sample for each span of the row, in its order. They share the row's key and files. Raises Rejected."""
-    if sample.earlier or not (video.start or video.end):
-        return [sample]
     scope = Scope(sample, context.spec)
+    if not context.joined_captions:
+        return sample.replace(captions=captions_in(scope)[0])
+    for value in filter(None, map(scope.value, context.joined_captions)):
+        if (text := value.text()) and text.strip():
+            return sample.replace(captions=(value.entries() if isinstance(context.spec.captions, int) else [text]))
+    return sample.replace(captions=[])
+
+
+def _is_a_still_without_times(scope: Scope, video: VideoSpec) -> bool:
+    """A table may list pictures among its videos."""
+    file = scope.sample.images.get(MAIN)
+    if not file or file.is_streamed or not all(_is_blank(scope.raw(x)) for x in video.span_references.values()):
+        return False
+    return not moves(file.read())
+
+
+def _spans_of(row: Sample, video: VideoSpec, context: Context) -> list[Sample]:
+    scope = Scope(row, context.spec)
+    if _is_a_still_without_times(scope, video):
+        return [row]
     stretches, is_a_list = _stretches(scope, video.start, video.end)
-    lists = _lists_of_captions(scope, len(stretches)) if is_a_list else {}
-    spans = [sample.replace(stretch=stretch) for stretch in stretches]
+    lists = _lists_of_captions(scope, len(stretches), context) if is_a_list else {}
+    spans = [row.replace(stretch=stretch) for stretch in stretches]
     if not lists:
         return spans
     return [
         _with_own_cells(span, {name: entries[number] for name, entries in lists.items()}, context)
         for number, span in enumerate(spans)
     ]
+
+
+def with_spans(sample: Sample, video: VideoSpec, context: Context) -> list[Sample]:
+    """One sample for each span of the row, in its order. They share the row's key and files. Raises Rejected."""
+    if sample.earlier or not (video.start or video.end):
+        return [sample]
+    rows = [sample.replace(further_rows=()), *(choose_from_joined(row, context) for row in sample.further_rows)]
+    return [span for row in rows for span in _spans_of(row, video, context)]

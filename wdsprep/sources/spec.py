@@ -220,8 +220,8 @@ class SourceSpec(Spec):
         captions = self.caption, *self.caption_names, self.caption_template
         return _files_of((*captions, self.label or "cls", self.url, *self._further))
 
-    def ignores(self, path: str) -> bool:
-        patterns = filter(None, map(picture_pattern, self.ignore))
+    def ignores(self, path: str, videos: bool) -> bool:
+        patterns = filter(None, (picture_pattern(x, videos) for x in self.ignore))
         in_a_folder = any(f"/{x}" in f"/{path}" for x in self.ignore if x.endswith("/"))
         return in_a_folder or path in self.ignore or any(pattern.stem(path) for pattern in patterns)
 

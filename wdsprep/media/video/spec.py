@@ -1,5 +1,6 @@
 """The recipe's `video` section."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -34,7 +35,8 @@ _Length = Annotated[int, Field(gt=0, le=4097)]
 _Lengths = Annotated[
     tuple[_Length, ...], BeforeValidator(_as_lengths), AfterValidator(lambda lengths: tuple(sorted(set(lengths))))
 ]
-_Field = Annotated[str, Field(min_length=1)]
+_Field = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+_A_TIME = re.compile(r"[0-9.:]+")
 
 
 class VideoSpec(Spec):
@@ -52,6 +54,12 @@ class VideoSpec(Spec):
         if self.start and self.start == self.end:
             raise ValueError("`start` and `end` name one field. If it holds both times, leave `end` out")
         return self
+
+    @property
+    def span_references(self) -> dict[str, str]:
+        """By their paths in a recipe. A time in a field's place is none."""
+        given = {"video.start": self.start, "video.end": self.end}
+        return {path: text for path, text in given.items() if text and not _A_TIME.fullmatch(text)}
 
     @property
     def rate(self) -> float | None:

@@ -47,7 +47,7 @@ def spellings(name: str) -> list[str]:
         return [name, name.lower()]
     if is_url(name):
         return [name]
-    return list(dict.fromkeys([name, spelling(name), without_image_suffix(spelling(name))]))
+    return list(dict.fromkeys([name, spelling(name), without_image_suffix(spelling(name), videos=True)]))
 
 
 def is_hash(name: str) -> bool:

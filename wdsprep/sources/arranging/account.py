@@ -7,7 +7,6 @@ from wdsprep.records import Account, picture_name
 from wdsprep.sources.arranging.pairing import SampleFiles
 from wdsprep.sources.base import Context
 from wdsprep.sources.finding.patterns import summarize
-from wdsprep.sources.names import is_image
 from wdsprep.text import counted
 
 _EXAMPLES = 3
@@ -26,6 +25,7 @@ _UNREAD_PICTURES = (
     ".tga",
     ".dcm",
 )
+_UNREAD_VIDEOS = (".mpg", ".mpeg", ".wmv", ".flv", ".mts", ".m2ts", ".3gp", ".ogv", ".mxf")
 _LEFT_OVER, _SAMPLE, _VIEW, _CAPTION, _METADATA, _TABLE = range(6)
 _NOUNS = {_SAMPLE: "main picture", _VIEW: "view", _CAPTION: "caption file", _METADATA: "metadata file", _TABLE: "table"}
 
@@ -45,13 +45,16 @@ def account_for(
         uses[at] = _TABLE
     left = [name for name, use in zip(names, uses, strict=True) if use == _LEFT_OVER] if _LEFT_OVER in uses else []
     counts = Counter({noun: uses.count(use) for use, noun in _NOUNS.items()})
-    return Account(len(samples), +counts, len(left), left[:_EXAMPLES], warnings=_warnings(left))
+    if context.video:
+        videos = sum(use == _SAMPLE and context.is_video(name) for name, use in zip(names, uses, strict=True))
+        counts = Counter({"video": videos}) + counts - Counter({_NOUNS[_SAMPLE]: videos})
+    return Account(len(samples), +counts, len(left), left[:_EXAMPLES], warnings=_warnings(left, context))
 
 
-def _warnings(left: Sequence[str]) -> list[str]:
+def _warnings(left: Sequence[str], context: Context) -> list[str]:
     """Of files that were probably meant to be used, although no sample is the worse without them."""
     warnings = []
-    if masks := [x for x in left if "mask" in x.lower() and is_image(x)]:
+    if masks := [x for x in left if "mask" in x.lower() and context.is_media(x)]:
         warnings.append(
             f"{counted(len(masks), 'mask')} such as {masks[0]} will not be used. To store masks, add --set "
             "views.mask.file=PATTERN --set views.mask.store=weights. To take them for samples, add --set "
@@ -59,4 +62,6 @@ def _warnings(left: Sequence[str]) -> list[str]:
         )
     if unknown := [x for x in left if x.lower().endswith(_UNREAD_PICTURES)]:
         warnings.append(f"the source also holds {summarize(unknown)}, which are not read as images; convert them")
+    if context.video and (unknown := [x for x in left if x.lower().endswith(_UNREAD_VIDEOS)]):
+        warnings.append(f"the source also holds {summarize(unknown)}, which are not read as videos; convert them")
     return warnings

@@ -6,12 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from wdsprep.records import picture_name
+from wdsprep.sources.arranging import thumbnails
 from wdsprep.sources.arranging.pairing import SampleFiles, pair_by_name
 from wdsprep.sources.base import Context
 from wdsprep.sources.conventions import CAPTION_FOLDER, IMAGE_FOLDERS, MASK_ENDING, MASK_FOLDER, PLAIN, TARGET, role_of
-from wdsprep.sources.names import family, is_image, prefixes, split_suffix
-from wdsprep.sources.references import NAME, Pattern, picture_pattern, text_pattern
+from wdsprep.sources.names import family, prefixes, split_suffix
+from wdsprep.sources.references import NAME, Pattern, text_pattern
 from wdsprep.sources.spec import SourceSpec
+from wdsprep.sources.unread_videos import refuse_unexpected
 
 
 def _composed(name: str) -> str:
@@ -20,13 +22,13 @@ def _composed(name: str) -> str:
 
 def _patterns(context: Context) -> dict[str, Pattern]:
     """Those of the views and of the files of text, by the names that their files get in a sample."""
-    found = {file: picture_pattern(file) for file in context.view_files}
+    found = {file: context.pattern(file) for file in context.view_files}
     found |= {x: text_pattern(x) for x in context.spec.text_references}
     return {picture_name(reference): pattern for reference, pattern in found.items() if pattern}
 
 
 def all_patterns(context: Context) -> list[Pattern]:
-    return list(filter(None, [*_patterns(context).values(), picture_pattern(context.spec.image)]))
+    return list(filter(None, [*_patterns(context).values(), context.pattern(context.spec.image)]))
 
 
 def sample_family(name: str, patterns: Sequence[Pattern]) -> str:
@@ -35,12 +37,12 @@ def sample_family(name: str, patterns: Sequence[Pattern]) -> str:
     return MASK_ENDING.sub("", _composed(family(stem)))
 
 
-def lies_apart(name: str, patterns: Sequence[Pattern]) -> bool:
+def lies_apart(name: str, patterns: Sequence[Pattern], context: Context) -> bool:
     """Whether it may belong to a picture in another folder, so that only all names together can pair it."""
     if "/" not in name:
         return False
     in_a_patterns_folder = any(pattern.folder and pattern.stem(name) for pattern in patterns)
-    return in_a_patterns_folder or bool((MASK_FOLDER if is_image(name) else CAPTION_FOLDER).search(name))
+    return in_a_patterns_folder or bool((MASK_FOLDER if context.is_media(name) else CAPTION_FOLDER).search(name))
 
 
 class _Images:
@@ -94,12 +96,12 @@ def _attach(owners: Sequence[SampleFiles], suffix: str, position: int, names: Se
             group.problem = "ambiguous_members", f"it has {names[group.sidecars[suffix]]} and {names[position]}"
 
 
-def _adopt(position: int, images: _Images, names: Sequence[str], has_own_stems: bool, named: Sequence[str]) -> bool:
-    """Gives a file that has no picture of its very name to the one that it was meant for. `named` are suffixes."""
-    name = names[position]
+def _adopt(position: int, images: _Images, names: Sequence[str], has_own_stems: bool, context: Context) -> bool:
+    """Gives a file that has no picture of its very name to the one that it was meant for."""
+    name, named = names[position], context.spec.text_files
     whole = max((x for x in named if name.lower().endswith(f".{x}")), key=len, default=None)  # such as long.txt
     stem, suffix = (name[: -len(whole) - 1], whole) if whole else split_suffix(name)
-    if not suffix or is_image(name):
+    if not suffix or context.is_media(name):
         return False
     owners, folder = [], CAPTION_FOLDER.search(stem)
     if not name.isascii() or has_own_stems:
@@ -154,18 +156,23 @@ def pair(
     With `only_if_it_fits`, a `source.image` that fits no name is left for a table to give. A table has named the
     pictures at the positions `named`, so they are samples whatever else they may be.
     """
-    spec, main = context.spec, picture_pattern(context.spec.image)
+    spec, main = context.spec, context.pattern(context.spec.image)
     if spec.ignore and context.view_files:  # a view may have been added for the very files that were left out
-        of_views = {pattern.text for pattern in map(picture_pattern, context.view_files) if pattern}
-        others = (x for x in spec.ignore if not ((pattern := picture_pattern(x)) and pattern.text in of_views))
+        of_views = {pattern.text for pattern in map(context.pattern, context.view_files) if pattern}
+        others = (x for x in spec.ignore if not ((pattern := context.pattern(x)) and pattern.text in of_views))
         spec = spec.model_copy(update={"ignore": tuple(others)})
-    files = [(at, name) for at, name in enumerate(names) if not (spec.ignore and spec.ignores(name))]
+    files = [
+        (at, name) for at, name in enumerate(names) if not (spec.ignore and spec.ignores(name, context.takes_videos))
+    ]
+    refuse_unexpected((name for _, name in files), context)
     stems = main.find(files) if main else {}
     if only_if_it_fits and not stems:
         main = None
     claims = list(_claims(files, main, stems, context))
     taken = {position for position, *_ in claims}.difference(named)
-    mains = {*stems, *named} if main else {at for at, name in files if is_image(name)}.union(named)
+    mains = {*stems, *named} if main else {at for at, name in files if context.is_media(name)}.union(named)
+    if context.video and spec.samples == "rows":
+        mains -= thumbnails.beside_their_videos(mains - taken, names).difference(named)
     groups = pair_by_name(names, (at for at, _ in files if at not in taken), mains)
     images, kept = _Images(groups, names, stems), []
     for position, name, stem, pattern in claims:
@@ -177,7 +184,7 @@ def pair(
             images.of_views[split_suffix(names[position])[0]] = owners
     for group in groups:
         if group.strays:
-            adopted = [_adopt(at, images, names, bool(stems or claims), spec.text_files) for at in group.strays]
+            adopted = [_adopt(at, images, names, bool(stems or claims), context) for at in group.strays]
             if not all(adopted):
                 kept.append(group)
         elif not _is_a_mask(group, images, spec) or group.first in named:

@@ -15,7 +15,7 @@ from wdsprep.sources.base import Context
 from wdsprep.sources.confined import LocalFiles, in_real_folder, outside
 from wdsprep.sources.conventions import METADATA_TABLES
 from wdsprep.sources.kinds import without_archive_suffix
-from wdsprep.sources.names import is_image, spelling, without_image_suffix
+from wdsprep.sources.names import has_video_suffix, is_image, is_media, spelling, without_image_suffix
 from wdsprep.sources.references import ANY_PICTURE
 from wdsprep.storage.files import File
 
@@ -45,22 +45,28 @@ class Files:
     table: str = ""  # the one that the user has named as the source
     beside: Sequence[File] = ()  # the tables that lie beside an archive
     is_a_shard: bool = False  # so a table in it may be that of all shards
+    takes_videos: bool = False
 
     def whole_name(self, table: str) -> str:
         if table == self.table:
             return self.source
         return table if any(table == file.name for file in self.beside) else f"{self.source}/{table}"
 
+    def _by_stem(self, paths: Sequence[tuple[str, int]]) -> dict[str, int]:
+        """A path with no suffix means a video rather than its thumbnail."""
+        videos = [(x.rpartition(".")[0], at) for x, at in paths if has_video_suffix(x)] if self.takes_videos else []
+        return _unique([(without_image_suffix(x), at) for x, at in paths if is_image(x)]) | _unique(videos)
+
     @functools.cached_property
     def _by_path(self) -> dict[str, int]:
         paths = [(spelling(name), at) for at, name in enumerate(self.names)]
-        stems = _unique([(without_image_suffix(path), at) for path, at in paths if is_image(path)])
-        return {stem: at for stem, at in stems.items() if at != _SEVERAL} | dict(paths)
+        return {stem: at for stem, at in self._by_stem(paths).items() if at != _SEVERAL} | dict(paths)
 
     @functools.cached_property
     def _by_last_name(self) -> dict[str, int]:
-        names = [(spelling(name).rpartition("/")[2], at) for at, name in enumerate(self.names) if is_image(name)]
-        found = _unique([*names, *((without_image_suffix(name), at) for name, at in names)])
+        media = ((name, at) for at, name in enumerate(self.names) if is_media(name, self.takes_videos))
+        names = [(spelling(name).rpartition("/")[2], at) for name, at in media]
+        found = _unique([*names, *self._by_stem(names).items()])
         return {name: at for name, at in found.items() if at != _SEVERAL}
 
     def _on_disk(self, path: str) -> int | None:

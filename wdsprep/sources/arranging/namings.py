@@ -11,15 +11,18 @@ from wdsprep.dataset.fields import cell, field_in
 from wdsprep.errors import Rejected, UsageError
 from wdsprep.records import picture_name
 from wdsprep.sources import fields, references
+from wdsprep.sources.arranging import line_lists
 from wdsprep.sources.arranging.files import Files, Way
 from wdsprep.sources.arranging.pairing import SampleFiles, TableRow
 from wdsprep.sources.arranging.tables import Misfit, PictureTable, text_in
 from wdsprep.sources.base import Context
 from wdsprep.sources.conventions import CAPTION_NAMES, split_in
-from wdsprep.sources.names import is_image, spelling
+from wdsprep.sources.names import is_media, spelling
 from wdsprep.sources.roles import as_flags
+from wdsprep.sources.span_doubts import SpanWatch
 from wdsprep.sources.spec import SourceSpec
 from wdsprep.sources.tables.table import Row
+from wdsprep.sources.unread_videos import refuse_unexpected
 from wdsprep.text import first_few
 
 Place = int | tuple[str, str]  # a file's position, or why there is none: a skip's reason and detail
@@ -34,9 +37,12 @@ class Entry(NamedTuple):
 class Naming:
     table: str  # among the source's files, or the whole name of one beside it
     has_captions: bool
+    columns: Sequence[str] = ()
     entries: dict[int, list[Entry]] = field(default_factory=lambda: defaultdict(list))  # by the main picture
     absent: list[SampleFiles] = field(default_factory=list)  # the rows whose pictures are not there
     others: set[int] = field(default_factory=set)  # the pictures that its other columns name
+    further_lists: Sequence[str] = ()  # the files that give it columns; see line_lists.py
+    doubt: UsageError | None = None  # to raise if the table is chosen
 
     @property
     def has_views(self) -> bool:
@@ -75,21 +81,29 @@ def _absent(row: TableRow, path: str, place: tuple[str, str] | None) -> SampleFi
 
 def read_naming(name: str, open: Callable[[], BinaryIO], files: Files, context: Context) -> Naming:
     with open() as handle:
-        table = PictureTable.read(handle, files.whole_name(name), context)
+        if line_lists.is_a_list_of_videos(name, context):
+            table = PictureTable.of(line_lists.rows_of(name, files, context), files.whole_name(name), context)
+        else:
+            table = PictureTable.read(handle, files.whole_name(name), context)
+        refuse_unexpected(table.first_texts(), context)
         if not (main := table.main(context)):
             raise UsageError(
                 f"{table.name} has no column of pictures; it has {first_few(table.columns, 20)}. "
                 "Call it file_name, or name it with --set source.image=COLUMN"
             )
         rows = list(table.rows())
-    naming = Naming(name, table.has_captions(context))
+    columns = list({column: None for row in rows for column in row}) if context.video else table.columns
+    naming, watch = Naming(name, table.has_captions(context), columns), SpanWatch(table.name, context)
+    if line_lists.is_a_list_of_videos(name, context):
+        naming.further_lists = list(line_lists.lists_beside(name, files.names, context).values())
     views = {file: _places(rows, file, name, files, "no_view") for file in context.view_files if table.has(file)}
-    pattern = references.picture_pattern(context.spec.image)
+    pattern = context.pattern(context.spec.image)
     for number, place in enumerate(_places(rows, main, name, files, "no_image", pattern.folder if pattern else "")):
         row = _table_row(rows[number], context.spec)
         if isinstance(place, int):
             own = {picture_name(file): x for file, places in views.items() if (x := places[number]) is not None}
             naming.entries[place].append(Entry(row, own))
+            naming.doubt = naming.doubt or watch.doubt_at(files.names[place], rows[number])
         else:
             path = references.path_of(main, text_in(rows[number])) or ""
             naming.absent.append(_absent(row, posixpath.join(posixpath.dirname(name), path), place))
@@ -107,6 +121,7 @@ def refuse_misfits(namings: Sequence[Naming], files: Files) -> None:
     folder = os.path.normpath(os.path.join(files.folder, posixpath.dirname(absent.key)))
     if absent.problem and absent.problem[0] == "outside_source" and files.local and os.path.isdir(folder):
         fix = f"to let it name files elsewhere, add {as_flags([('source.folders', folder)])}"
-    table, example = files.whole_name(namings[0].table), next(filter(is_image, files.names), "none")
-    kind = Misfit if is_image(absent.key) else UsageError
+    media = (name for name in files.names if is_media(name, files.takes_videos))
+    table, example = files.whole_name(namings[0].table), next(media, "none")
+    kind = Misfit if is_media(absent.key, files.takes_videos) else UsageError
     raise kind(f"{table} names none of its images ({absent.key} against {example}); {fix}")

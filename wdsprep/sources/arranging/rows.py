@@ -76,7 +76,7 @@ def with_rows(groups: list[SampleFiles], choice: TableChoice, files: Files, cont
         others = {at for own in entries.values() for x in own for at in x.views.values() if isinstance(at, int)}
     if not entries.keys() <= {group.first for group in groups if not group.strays}:
         groups = companions.pair(files.names, context, only_if_it_fits=True, named=entries.keys())
-    samples, reach, read = list[SampleFiles](), tuple(map(_reach, tables)), set(tables)
+    samples, reach, read = list[SampleFiles](), tuple(map(_reach, tables)), set(choice.files)
     for group in groups:
         name = files.names[group.first]
         if group.first in entries:
@@ -103,7 +103,7 @@ def with_views_from_fields(groups: list[SampleFiles], files: Files, context: Con
     """For the views that neither a pattern nor a table has found. Their files are then no samples."""
     found = {name for group in groups for name in (*group.sidecars, *(group.lacking or ()))}
     left = [file for file in context.view_files if picture_name(file) not in found]
-    if not (left := [file for file in left if "/" not in file or not references.picture_pattern(file)]):
+    if not (left := [file for file in left if "/" not in file or not context.pattern(file)]):
         return groups
     taken, owners = set[Place](), set[int]()
     for group in (group for group in groups if not group.problem):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from wdsprep.sources.arranging.pairing import SampleFiles
 from wdsprep.sources.base import Context
 from wdsprep.sources.conventions import CAPTION_SUFFIXES, CONTROL, MAP, MASK, PLAIN, TARGET, role_of
-from wdsprep.sources.names import is_image, split_suffix
+from wdsprep.sources.names import split_suffix
 from wdsprep.sources.references import ANY_PICTURE, NAME, picture_pattern
 from wdsprep.sources.roles import Companions, as_flags
 from wdsprep.text import counted
@@ -87,7 +87,7 @@ def _pictures(groups: Sequence[SampleFiles], names: Sequence[str], context: Cont
         elif group.problem[0] == "not_in_table" and context.seeks_controls:
             yield _Picture(group.key, None, False)
         for at in (*group.strays, *group.sidecars.values()) if context.seeks_controls else ():
-            if is_image(names[at]):
+            if context.is_media(names[at]):
                 yield _Picture(split_suffix(names[at])[0], None, False)
 
 

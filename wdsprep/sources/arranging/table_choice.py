@@ -9,13 +9,13 @@ from typing import BinaryIO
 
 from wdsprep.errors import Rejected, SourceError, UsageError, describe
 from wdsprep.records import picture_name
+from wdsprep.sources.arranging import line_lists
 from wdsprep.sources.arranging.files import Files
 from wdsprep.sources.arranging.namings import Naming, read_naming, refuse_misfits
 from wdsprep.sources.arranging.pairing import SampleFiles
 from wdsprep.sources.arranging.tables import Misfit, base_name, may_be_a_table
 from wdsprep.sources.base import Context
 from wdsprep.sources.conventions import ABOUT_CAPTIONS, CAPTION_TABLES, METADATA_TABLES
-from wdsprep.sources.references import picture_pattern
 from wdsprep.sources.roles import Companions, as_flags
 from wdsprep.sources.splits import choose_split, splits_of_files
 
@@ -28,6 +28,10 @@ class TableChoice:
     namings: list[Naming] = field(default_factory=list)
     is_a_selection: bool = False  # the user has chosen them, so what they do not name is not wanted
     unread: str = ""  # for an error: a table that may hold the captions that are missing
+
+    @property
+    def files(self) -> list[str]:
+        return [name for naming in self.namings for name in (naming.table, *naming.further_lists)]
 
 
 def how_to_join(table: str) -> str:
@@ -49,7 +53,7 @@ def _named(table: str, files: Files) -> list[str]:
 
 def _lacks_pictures(pictures: Sequence[SampleFiles], files: Files, context: Context) -> bool:
     """Whether `source.image` or a view's `file` fits no file's name, so that only a table can give it."""
-    main = picture_pattern(context.spec.image)
+    main = context.pattern(context.spec.image)
     if context.spec.image and not (main and any(map(main.stem, files.names))):
         return True
     return not all(any(picture_name(file) in x.sidecars for x in pictures) for file in context.view_files)
@@ -96,7 +100,7 @@ def _refuse_conflicts(namings: Sequence[Naming], described: set[int], files: Fil
 
 def _if_needed(tables: Sequence[str], groups: Sequence[SampleFiles], files: Files, context: Context) -> TableChoice:
     """Tables of other names are read only for what the pictures' own files do not give."""
-    beside = {x.name: x.open for x in files.beside if not context.spec.ignores(x.name)}
+    beside = {x.name: x.open for x in files.beside if not context.ignores(x.name)}
     candidates: dict[str, Opener] = {name: functools.partial(files.open, name) for name in tables}
     candidates |= beside
     if not candidates or context.is_joined:
@@ -121,6 +125,13 @@ def _if_needed(tables: Sequence[str], groups: Sequence[SampleFiles], files: File
     return choice
 
 
+def _lists_of_videos(groups: Sequence[SampleFiles], files: Files, context: Context) -> list[str]:
+    """Only those that have captions beside them."""
+    strays = (files.names[at] for group in groups for at in group.strays) if context.video else ()
+    lists = [name for name in strays if line_lists.is_a_list_of_videos(name, context)]
+    return [name for name in lists if "caption" in line_lists.lists_beside(name, files.names, context)]
+
+
 def choose_tables(groups: Sequence[SampleFiles], files: Files, context: Context) -> TableChoice:
     """`groups` are the files as their names pair them."""
     if chosen := files.table or context.spec.table:
@@ -130,6 +141,8 @@ def choose_tables(groups: Sequence[SampleFiles], files: Files, context: Context)
         return TableChoice(_read_all(_named(chosen, files), files, context), is_a_selection=True)
     tables = [name for group in groups for at in group.strays if may_be_a_table(name := files.names[at])]
     usual = [name for name in tables if base_name(name) in METADATA_TABLES]
+    if not usual and (lists := _lists_of_videos(groups, files, context)):
+        return TableChoice(_read_all(lists, files, context))
     if not usual:
         return _if_needed(tables, groups, files, context)
     choice = TableChoice(_read_all(usual, files, context))

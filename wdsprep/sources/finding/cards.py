@@ -9,7 +9,7 @@ from wdsprep.errors import SourceError, UsageError
 from wdsprep.sources.base import Context
 from wdsprep.sources.conventions import CARD_FOLDERS, METADATA_TABLES, split_in
 from wdsprep.sources.kinds import kind_by_name
-from wdsprep.sources.names import is_image
+from wdsprep.sources.names import is_media
 from wdsprep.sources.splits import ALL, choose_split
 from wdsprep.storage.streams.compression import read_whole
 
@@ -60,8 +60,9 @@ def _default(configs: list[dict[str, Any]], source: str) -> dict[str, Any]:
     )
 
 
-def _is_data(name: str) -> bool:
-    return is_image(name) or kind_by_name(name) is not None
+def _is_media(name: str, context: Context) -> bool:
+    """A video that only illustrates the card must not make a dataset one of clips."""
+    return is_media(name, context.takes_videos or context.expects_no_videos)
 
 
 def _of_config(names: set[str], config: dict[str, Any], source: str, context: Context) -> set[str]:
@@ -75,25 +76,25 @@ def _of_config(names: set[str], config: dict[str, Any], source: str, context: Co
     if not splits:  # the card is of another version, or only some of the files were copied
         return names
     is_wanted = choose_split({name: x for name, x in splits.items() if x}, source, context)
-    kinds = {"picture" if is_image(name) else kind_by_name(name) for name in splits}
+    kinds = {"picture" if _is_media(name, context) else kind_by_name(name) for name in splits}
 
     def is_for_the_card_to_say(name: str) -> bool:
-        if is_image(name):
+        if _is_media(name, context):
             return "urls" not in kinds or "picture" in kinds
         folder, _, own = name.rpartition("/")
-        describes_them = own in METADATA_TABLES and any(x.startswith(folder) for x in splits if is_image(x))
-        return _is_data(name) and not describes_them
+        describes_them = own in METADATA_TABLES and any(x.startswith(folder) for x in splits if _is_media(x, context))
+        return kind_by_name(name) is not None and not describes_them
 
     return {x for x in names if (x in splits and is_wanted(x)) or not (x in splits or is_for_the_card_to_say(x))}
 
 
-def _teasers(names: set[str], card: str) -> set[str]:
+def _teasers(names: set[str], card: str, context: Context) -> set[str]:
     """The pictures of folders that hold only what the card shows."""
-    shown = {x for x in re.findall(r"[^\s\"'()<>=]+", card) if is_image(x)}
+    shown = {x for x in re.findall(r"[^\s\"'()<>=]+", card) if _is_media(x, context)}
     if not shown:
         return set()
     shown |= {"/".join(x.split("/")[start:]) for x in shown for start in range(x.count("/") + 1)}
-    pictures = list(filter(is_image, names))
+    pictures = [name for name in names if _is_media(name, context)]
     with_others = {name.rpartition("/")[0] for name in pictures if name not in shown}
     teasers = {
         x for x in pictures if x.rpartition("/")[0] not in with_others and f"{x.rpartition('.')[0]}.txt" not in names
@@ -113,4 +114,4 @@ def as_its_card_says(
     card, names = _text(open, context), set(files)
     if configs := _configs(card, f"{source}/{_CARD}"):
         names = _of_config(names, _default(configs, source), source, context)
-    return names - _teasers(names, card)
+    return names - _teasers(names, card, context)

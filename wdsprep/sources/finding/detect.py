@@ -1,25 +1,27 @@
 """Tells what kind of source a file or a folder is."""
 
+import contextlib
 import io
 from collections.abc import Collection
 from pathlib import PurePath
 
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.sources.base import Context, Tree
-from wdsprep.sources.conventions import CONTROL, MAP, MASK, PLAIN, TARGET, role_of
+from wdsprep.sources.conventions import CONTROL, MAP, MASK, PLAIN, TARGET, URL_NAMES, role_of
 from wdsprep.sources.finding import patterns
 from wdsprep.sources.finding.parts import refuse_parts
 from wdsprep.sources.kinds import KINDS, SHARDS, kind_by_name, without_archive_suffix
-from wdsprep.sources.names import is_image
-from wdsprep.sources.references import picture_pattern
+from wdsprep.sources.names import has_video_suffix, is_a_videos_url, is_image, is_media
+from wdsprep.sources.references import fields_in
 from wdsprep.sources.splits import choose_split, splits_of_files
 from wdsprep.sources.tables.coco_format import is_coco
-from wdsprep.sources.tables.table import open_parquet
+from wdsprep.sources.tables.table import open_parquet, read_table
+from wdsprep.sources.unread_videos import only_videos, refuse_unexpected
 from wdsprep.storage import tar
-from wdsprep.storage.addresses import scrub
+from wdsprep.storage.addresses import is_url, scrub
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.compression import Decompressed
-from wdsprep.text import glimpse, unfenced
+from wdsprep.text import Decoder, glimpse, unfenced
 
 _MOST_PARTS = 1000
 _MOST_TABLES = 8
@@ -57,8 +59,9 @@ def kind_of_file(file: File, context: Context) -> str:
     for kind, entry in KINDS.items():
         if entry.first_bytes and head.startswith(entry.first_bytes):
             return kind
-    if is_image(file.name):
-        raise UsageError(f"{file.name} is a single image; name the folder that holds it")
+    if is_media(file.name, videos=True):
+        what = "image" if is_image(file.name) else "video"
+        raise UsageError(f"{file.name} is a single {what}; name the folder that holds it")
     text = unfenced(glimpse(head)).lstrip()
     if not text:
         raise UsageError(f"{file.name} is empty")
@@ -68,8 +71,15 @@ def kind_of_file(file: File, context: Context) -> str:
 
 
 def has_pictures(names: Collection[str], context: Context) -> bool:
-    pattern = picture_pattern(context.spec.image)
-    return any(map(is_image, names)) or bool(pattern and any(map(pattern.stem, names)))
+    pattern = context.pattern(context.spec.image)
+    return any(map(context.is_media, names)) or bool(pattern and any(map(pattern.stem, names)))
+
+
+def refuse_only_videos(names: Collection[str], source: str, context: Context) -> None:
+    """For a folder or a zip that has no pictures."""
+    refuse_unexpected(names, context)
+    if not context.video and any(map(has_video_suffix, names)):
+        raise only_videos(source)
 
 
 def _holds_only_text(file: File) -> bool:
@@ -97,12 +107,14 @@ def _archive_kinds(tree: Tree, by_kind: dict[str, list[str]], has_images: bool) 
     return [kind for kind, names in holding.items() if names and _is_archive(kind)]
 
 
-def _choose_kind(tree: Tree, by_kind: dict[str, list[str]], has_images: bool) -> str:
+def _choose_kind(tree: Tree, by_kind: dict[str, list[str]], has_images: bool, context: Context) -> str:
     choices = _archive_kinds(tree, by_kind, has_images)
     if has_images:
         choices.append("folder")
     if len(choices) > 1:
-        what = " and ".join(KINDS[kind].plural or "loose images" for kind in choices)
+        what = " and ".join(
+            KINDS[kind].plural or ("loose videos or images" if context.video else "loose images") for kind in choices
+        )
         raise UsageError(f"{tree.name} holds {what}; choose with {' or '.join(f'--kind {x}' for x in choices)}")
     return next(iter(choices), "urls")
 
@@ -117,6 +129,25 @@ def _refuse_archives_of_companions(names: Collection[str], source: str, context:
         )
 
 
+def _lists_urls_of_pictures(file: File, context: Context) -> bool:
+    names = fields_in([context.spec.url]) or URL_NAMES
+    with contextlib.suppress(UsageError, SourceError), file.open() as handle:
+        table = read_table(handle, file.name, names, context.limits, Decoder(context.spec.encoding))
+        if column := table.column(None, names):
+            url = str(next(table.rows([column]), {}).get(column))
+            return is_url(url) and not is_a_videos_url(url)
+    return False
+
+
+def _may_hold_pictures(tree: Tree, kind: str, names: list[str], context: Context) -> bool:
+    """Of the archives or tables that a folder stands for. A table that lies beside videos may only describe those."""
+    if context.spec.kind or (_is_archive(kind) and kind != "parquet"):
+        return kind != "folder"
+    files = list(map(tree.file, names[:_MOST_TABLES]))
+    has_bytes = kind == "parquet" and not all(map(_holds_only_text, files))
+    return has_bytes or any(_lists_urls_of_pictures(file, context) for file in files)
+
+
 def contents_of(tree: Tree, context: Context) -> tuple[str, list[File | Tree]]:
     """A folder is one source if it holds images, and else stands for its archives or tables."""
     has_images, suffixes = has_pictures(tree.files, context), tuple(x for kind in KINDS.values() for x in kind.suffixes)
@@ -125,11 +156,13 @@ def contents_of(tree: Tree, context: Context) -> tuple[str, list[File | Tree]]:
     by_kind["arrow"] = [name for name in by_kind["arrow"] if not PurePath(name).name.startswith("cache-")]
     if has_images and by_kind["parquet"]:
         by_kind["folder"] = list({name.rpartition("/")[0] for name in tree.files})
-    kind = context.spec.kind or _choose_kind(tree, by_kind, has_images)
+    kind = context.spec.kind or _choose_kind(tree, by_kind, has_images, context)
     if kind == "folder" and has_images:
         return kind, [tree]
 
     names = by_kind.get(kind, [])
+    if any(map(has_video_suffix, tree.files)) and not _may_hold_pictures(tree, kind, names, context):
+        refuse_only_videos(tree.files, tree.name, context)
     if kind == "urls" and not names:
         names = by_kind["parquet"]
     if not names:

@@ -12,14 +12,17 @@ from typing import NamedTuple
 from wdsprep.errors import SourceError, UsageError
 from wdsprep.records import Basis
 from wdsprep.sources import fields
+from wdsprep.sources.arranging.line_lists import is_a_list_of_videos
 from wdsprep.sources.arranging.tables import PictureTable, base_name, may_be_a_table
 from wdsprep.sources.base import Context, Tree
-from wdsprep.sources.conventions import CAPTION_TABLES, METADATA_TABLES, URL_NAMES
+from wdsprep.sources.conventions import CAPTION_TABLES, METADATA_TABLES, URL_NAMES, VIDEO_LISTS
 from wdsprep.sources.finding import detect
 from wdsprep.sources.finding.cards import as_its_card_says
+from wdsprep.sources.finding.detect import refuse_only_videos
 from wdsprep.sources.finding.expand import Expander
 from wdsprep.sources.finding.parts import refuse_parts
 from wdsprep.sources.kinds import SHARDS, kind_by_name
+from wdsprep.sources.unread_videos import VideosFound
 from wdsprep.storage.addresses import fingerprint, is_url
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.compression import read_whole
@@ -65,6 +68,8 @@ def _names_files(table: File, context: Context) -> bool:
     except UsageError:  # reading it as a list of URLs says what is wrong
         return False
     has_urls = fields.among(dict.fromkeys(read.columns), URL_NAMES) and not context.spec.image
+    if not has_urls and not read.names_files(context):
+        refuse_only_videos(list(read.first_texts()), table.name, context)
     return not has_urls and read.names_files(context)
 
 
@@ -77,7 +82,10 @@ def _sources_in(file: File, expander: Expander, context: Context) -> Iterable[Fo
         raise UsageError(f"{file.name} is not a folder; leave out --kind")
     if kind == SHARDS:
         return _listed_shards(file, expander, context)
-    if kind == "urls" and not context.spec.kind and _names_files(file, context):
+    if kind == "urls" and context.expects_no_videos and base_name(file.name) in VIDEO_LISTS:
+        raise VideosFound(f"what {file.name} lists")
+    is_a_list = is_a_list_of_videos(file.name, context)
+    if kind == "urls" and not context.spec.kind and (is_a_list or _names_files(file, context)):
         folder, _, name = file.location.rpartition("/")
         if not file.is_local:
             raise UsageError(f"{file.name} names files, not URLs. Name its folder, and add --set source.table={name}")

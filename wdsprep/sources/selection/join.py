@@ -10,9 +10,10 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, field_serializer, model_validator
 
-from wdsprep.dataset.fields import cell, field_in
+from wdsprep.dataset.fields import cell, field_in, has_cell
 from wdsprep.errors import Rejected, UsageError
 from wdsprep.limits import Limits
+from wdsprep.media.video.spec import VideoSpec
 from wdsprep.records import Sample, SampleFile, Spec
 from wdsprep.sources import references
 from wdsprep.sources.base import Tree
@@ -112,6 +113,11 @@ class Join:
     spec: JoinSpec
     source: SourceSpec
     index: Path
+    video: VideoSpec | None = None
+
+    @functools.cached_property
+    def _span_fields(self) -> list[str]:
+        return references.fields_in(self.video.span_references.values()) if self.video else []
 
     def _values(self, sample: Sample) -> list[str]:
         """What the sample may be called in the table."""
@@ -140,7 +146,7 @@ class Join:
 
     def _by_file_name(self, value: str, sample: Sample, source: str) -> list[_Row]:
         """The rows that name the sample's file with a suffix, or with more or fewer of its folders."""
-        path = without_image_suffix(spelling(value))
+        path = without_image_suffix(spelling(value), self.video is not None)
         rows = [row for row in self._select("name", path.rpartition("/")[2]) if _is_the_same_file(path, row, source)]
         longest = max((len(row.path or "") for row in rows), default=0)
         rows = [row for row in rows if len(row.path or "") == longest]
@@ -153,7 +159,7 @@ class Join:
     def _rows(self, sample: Sample, source: str) -> list[_Row]:
         values = self._values(sample)
         for value in values:
-            if rows := self._select("key", value.strip(), self.source.own_caption_count):
+            if rows := self._select("key", value.strip(), -1 if self._span_fields else self.source.own_caption_count):
                 return rows
         for value in values if self.spec.on == "key" else ():
             if rows := self._by_file_name(value, sample, source):
@@ -172,9 +178,19 @@ class Join:
     def apply(self, sample: Sample, source: str) -> Sample:
         """The sample with the table's captions. Raises Rejected if the table has no row for it.
 
-        Of rows with the same key the first counts, unless a number of captions is wanted.
+        Of rows with the same key the first counts, unless a number of captions is wanted or they give spans.
         """
         rows = self._rows(sample, source)
+        if not any(has_cell(json.loads(rows[0].cells or "{}"), name) for name in self._span_fields):
+            return self._with_rows(sample, rows)
+        by_span: dict[str, list[_Row]] = {}
+        for number, row in enumerate(rows):
+            times = [cell(json.loads(row.cells or "{}"), name) for name in self._span_fields]
+            by_span.setdefault(repr(times if isinstance(self.source.captions, int) else number), []).append(row)
+        first, *further = (self._with_rows(sample, own) for own in by_span.values())
+        return first.replace(further_rows=further)
+
+    def _with_rows(self, sample: Sample, rows: Sequence[_Row]) -> Sample:
         if rows[0].cells:
             find = sample.find and functools.partial(self._find, sample.find)
             sample = sample.replace(joined=json.loads(rows[0].cells), find=find)

@@ -9,9 +9,10 @@ from wdsprep.dataset.fields import JOINED, cell, field_in
 from wdsprep.errors import SourceError
 from wdsprep.sources import fields, references
 from wdsprep.sources.base import Context
-from wdsprep.sources.conventions import FILE_NAMES, URL_NAMES
+from wdsprep.sources.conventions import URL_NAMES, file_names
 from wdsprep.sources.names import spelling, without_image_suffix
 from wdsprep.sources.selection.join import JoinSpec, as_key
+from wdsprep.sources.span_doubts import SpanWatch, time_fields
 from wdsprep.sources.spec import SourceSpec
 from wdsprep.sources.tables.table import Row, Table, read_table
 from wdsprep.storage import Folder
@@ -43,33 +44,37 @@ def _captions(row: Row, chosen: Sequence[str], source: SourceSpec) -> str | None
 
 
 def _rows_of(
-    table: Table, spec: JoinSpec, usual: Sequence[str], source: SourceSpec, named: Sequence[str]
+    table: Table, spec: JoinSpec, usual: Sequence[str], context: Context, named: Sequence[str]
 ) -> Iterator[tuple[Any, ...]]:
+    source, watch = context.spec, SpanWatch(table.name, context)
     key_column = table.column(spec.column, usual, "--set join.column=NAME") or ""
     captions = [table.field(name, "--join-caption") or "" for name in spec.caption]
     wanted = list(filter(None, map(table.holding, _wanted_fields(source, named))))
-    for row in table.rows(
-        list({key_column, *filter(None, map(table.holding, references.fields_in(captions))), *wanted})
-    ):
+    with_captions = list(filter(None, map(table.holding, references.fields_in(captions))))
+    with_times = [name for names in time_fields(tuple(table.columns)) for name in names] if watch.is_on else []
+    if context.video and context.video.span_references:  # a cell may have a caption for each span
+        wanted += with_captions
+    for row in table.rows(list({key_column, *with_captions, *with_times, *wanted})):
         key, cells, path, name = (as_key(row.get(key_column)) or "").strip(), None, None, None
         if wanted:
             cells = without_credentials(storable(fields.as_json({x: row.get(x) for x in wanted})))
         if spec.on == "key":
-            path = without_image_suffix(spelling(key))
+            path = without_image_suffix(spelling(key), context.takes_videos)
             name = path.rpartition("/")[2]
         if key:
+            watch.see(key, row)
             yield key, _captions(row, captions, source), cells, path, name
 
 
 def _rows(spec: JoinSpec, files: Sequence[File], context: Context, named: Sequence[str]) -> Iterator[tuple[Any, ...]]:
     on = field_in(spec.on)
-    usual = [on, on.rpartition(".")[2], *{"url": URL_NAMES, "key": FILE_NAMES}.get(on, ())]
+    usual = [on, on.rpartition(".")[2], *{"url": URL_NAMES, "key": file_names(context.takes_videos)}.get(on, ())]
     decoder = Decoder(context.spec.encoding)
     for file in files:
         try:
             with file.open() as handle:
                 table = read_table(handle, file.name, [spec.column] if spec.column else usual, context.limits, decoder)
-                yield from _rows_of(table, spec, usual, context.spec, named)
+                yield from _rows_of(table, spec, usual, context, named)
             file.check_unchanged()
         except SourceError as error:
             raise SourceError(f"{file.name}: {error}") from None

@@ -14,21 +14,25 @@ import pyarrow
 
 from wdsprep.dataset.fields import cell, field_in, plain_name
 from wdsprep.errors import Rejected, UsageError
-from wdsprep.records import MAIN, Sample, SampleFile, Skip, picture_name
+from wdsprep.records import MAIN, Sample, SampleFile, Skip, picture_name, refusing
 from wdsprep.sources import fields, references
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.choosing import choose
 from wdsprep.sources.confined import LocalFiles
-from wdsprep.sources.conventions import CAPTION_NAMES, INSTRUCTION_NAMES, URL_NAMES
-from wdsprep.sources.names import is_image
+from wdsprep.sources.conventions import CAPTION_NAMES, INSTRUCTION_NAMES, URL_NAMES, VIDEO_NAMES
+from wdsprep.sources.names import has_video_suffix, is_media
 from wdsprep.sources.roles import Companions, as_controls, as_flags, main_column
+from wdsprep.sources.span_doubts import refuse_unknown_fields
+from wdsprep.sources.streamed import in_memory
 from wdsprep.sources.tables.table import Row, Table, column_origins
+from wdsprep.sources.unread_videos import VideosFound, moves, only_videos
 from wdsprep.storage.addresses import is_url
 from wdsprep.storage.files import File
 
 FirstCells = Callable[[str, int], Iterable[Any]]  # reads a column of so many rows
 
 _LISTS_TO_MEASURE = 64
+_ROWS_TO_FIND_A_VIDEO = 2
 _IMAGE_NAMES = ("image", "img", "jpg", "jpeg", "png", "webp", "image_bytes")
 _OTHER_NAMES = (*_IMAGE_NAMES, "images", "image_base64", "base64", "image_path", "file_name", "path")
 _KEY_NAMES = ("__key__", "key", "id")
@@ -66,6 +70,7 @@ class RowsAccess:
     images: dict[str, str]  # by their names in a sample. `COLUMN.1` is the second of a list, and `COLUMN.-1` the last.
     others: list[str]
     label: str | None
+    has_videos: bool = False
 
     @property
     def columns(self) -> list[str]:
@@ -85,12 +90,34 @@ def _find(table: Table, place: str, flag: str | None = None) -> str | None:
     return found if not found or number is None else f"{found}.{number}"
 
 
-def _seems_an_image(value: Any) -> bool:
+def _seems_an_image(value: Any, context: Context) -> bool:
     """For text: a file's path, or a file in base64."""
-    return isinstance(value, str) and not is_url(value) and (is_image(value) or len(value) > _LONGEST_PATH // 16)
+    return (
+        isinstance(value, str) and not is_url(value) and (context.is_media(value) or len(value) > _LONGEST_PATH // 16)
+    )
 
 
-def _picture_columns(table: Table, schema: Any, cells_of: FirstCells) -> list[str]:
+def _is_a_video(value: Any) -> bool:
+    """Of a cell. An animated picture is none here, since it is as small as any other."""
+    if isinstance(value, dict):
+        return _is_a_video(value.get("path") if value.get("bytes") is None else value["bytes"])
+    if isinstance(value, str):
+        return has_video_suffix(value) and not is_url(value)
+    return (
+        isinstance(value, bytes)
+        and not value.startswith((b"GIF8", b"\xff\xd8", b"\x89PNG"))
+        and (value[8:12] != b"WEBP" and moves(value))
+    )
+
+
+def _video_columns(schema: Any, cells_of: FirstCells) -> list[str]:
+    """By the first row that has something in them."""
+    may_hold_one = (x.name for x in schema if _holds_files(x.type) or str(x.type) in ("string", "large_string"))
+    first = {name: next(filter(None, cells_of(name, _ROWS_TO_FIND_A_VIDEO)), None) for name in may_hold_one}
+    return [name for name, value in first.items() if _is_a_video(value)]
+
+
+def _picture_columns(table: Table, schema: Any, cells_of: FirstCells, context: Context) -> list[str]:
     """Plain bytes and text count only if the first row's look like a picture, or if the name says so."""
 
     def holds_pictures(field: Any) -> bool:
@@ -109,8 +136,8 @@ def _picture_columns(table: Table, schema: Any, cells_of: FirstCells) -> list[st
         return []
     texts = {x.name: _first(cells_of, x.name) for x in schema if "string" in str(x.type) and "<" not in str(x.type)}
     usual = table.column(None, _OTHER_NAMES)
-    paths = [x for x, text in texts.items() if isinstance(text, str) and is_image(text) and not is_url(text)]
-    return [usual] if usual and _seems_an_image(texts.get(usual)) and len(paths) < 2 else paths
+    paths = [x for x, text in texts.items() if isinstance(text, str) and context.is_media(text) and not is_url(text)]
+    return [usual] if usual and _seems_an_image(texts.get(usual), context) and len(paths) < 2 else paths
 
 
 def _first(cells_of: FirstCells, column: str) -> Any:
@@ -121,12 +148,13 @@ def _is_a_picture(data: Any) -> bool:
     return isinstance(data, bytes) and data.startswith(_FIRST_BYTES)
 
 
-def _image_column(table: Table, schema: Any, cells_of: FirstCells, context: Context) -> str | None:
+def _image_column(table: Table, schema: Any, cells_of: FirstCells, videos: list[str], context: Context) -> str | None:
     """None if the file seems to be a list of URLs."""
-    spec, columns = context.spec, _picture_columns(table, schema, cells_of)
+    spec, columns = context.spec, list(dict.fromkeys([*videos, *_picture_columns(table, schema, cells_of, context)]))
     chosen = _find(table, spec.image, "--set source.image=COLUMN") if spec.image else None
     are_plain_bytes = all(_is_bytes(schema.field(name).type) for name in columns)
     usual = Table(table.name, columns).column(None, (*_IMAGE_NAMES, *_OTHER_NAMES))
+    usual = videos[0] if len(videos) == 1 else Table(table.name, videos).column(None, VIDEO_NAMES) or usual
     if not (chosen or spec.kind or usual) and are_plain_bytes and (spec.url or table.column(None, URL_NAMES)):
         return None
     if not columns:  # a file that is damaged, or of a rare format, is still a picture's
@@ -179,16 +207,31 @@ def _label_column(table: Table, schema: Any, chosen: str | None, listing: Listin
     return None
 
 
+def _holds_only_videos(table: Table, image: str | None, cells_of: FirstCells) -> bool:
+    """Only a column with a telling name is read for this."""
+    column = Table(table.name, [image] if image else table.columns).column(None, VIDEO_NAMES)
+    return bool(column and _is_a_video(_first(cells_of, column)))
+
+
 def choose_columns(
     file: File, schema: Any, cells_of: FirstCells, context: Context, listing: Listing
 ) -> RowsAccess | None:
     """None if the file seems to be a list of URLs."""
     spec, table = context.spec, Table(file.name, schema.names)
-    image = _image_column(table, schema, cells_of, context)
+    videos = _video_columns(schema, cells_of) if context.video or context.expects_no_videos else []
+    if videos and not context.video and (not spec.image or _find(table, spec.image) in videos):
+        raise VideosFound(f"the column {videos[0]} of {file.name}")
+    image = _image_column(table, schema, cells_of, videos if context.video else [], context)
+    if not context.video and _holds_only_videos(table, image, cells_of):
+        raise only_videos(file.name)
     if not image:
         return None
+    if not context.is_joined:
+        refuse_unknown_fields(file.name, table.columns, context)
     found = {x: _find(table, x) for x in context.view_files if references.is_a_field(x)}
-    for name in (x for x, place in found.items() if not (place or context.is_joined or "/" in x or is_image(x))):
+    for name in (
+        x for x, place in found.items() if not (place or context.is_joined or "/" in x or context.is_media(x))
+    ):
         table.column(field_in(name), (), "the view's `file`")
     images = {picture_name(x): place for x, place in found.items() if place} | {MAIN: image}
     used = {_split_place(place)[0] for place in images.values()}
@@ -199,7 +242,7 @@ def choose_columns(
             f"to store them, add --set views.NAME.file={pictures[0]}"
         )
     others = [name for name in table.columns if name not in (*used, *unused)]
-    access = RowsAccess(file, images, others, _label_column(table, schema, spec.label, listing))
+    access = RowsAccess(file, images, others, _label_column(table, schema, spec.label, listing), bool(used & {*videos}))
     caption = (
         table.field(spec.caption, None) if spec.caption else table.column(None, (*CAPTION_NAMES, *INSTRUCTION_NAMES))
     )
@@ -219,7 +262,7 @@ def _label(number: int | None, classes: list[str]) -> int | str | None:
     return classes[number] if number < len(classes) else None
 
 
-def _cell(row: Row, place: str) -> tuple[bytes | str | None, str | None]:
+def _cell(row: Row, place: str, videos: bool) -> tuple[bytes | str | None, str | None]:
     """What a cell holds of an image: its bytes or some text for them, and its path."""
     column, number = _split_place(place)
     value = row[column]
@@ -228,25 +271,25 @@ def _cell(row: Row, place: str) -> tuple[bytes | str | None, str | None]:
     if isinstance(value, dict):
         data, path = value.get("bytes"), value.get("path")
         return path if data is None else data, path
-    if isinstance(value, str) and len(value) < _LONGEST_PATH and is_image(value):
+    if isinstance(value, str) and len(value) < _LONGEST_PATH and is_media(value, videos):
         return value, value
     if isinstance(value, bytes | str):
         return value, None
     return None, None
 
 
-def _read_path(path: str, files: LocalFiles | None) -> bytes:
+def _file_at(path: str, files: LocalFiles | None) -> SampleFile:
     """A table from elsewhere must not name the files of this machine."""
     if not files or is_url(path):
-        raise Rejected("not_embedded", f"the row holds only the path {path}; {_EMBED_THEM}")
-    if not (file := files.find(path)):
-        raise Rejected("not_embedded", f"the row holds only a path, and {path} is not there; {_EMBED_THEM}")
-    return file.read()
+        return refusing("not_embedded", f"the row holds only the path {path}; {_EMBED_THEM}")
+    return files.find(path) or refusing(
+        "not_embedded", f"the row holds only a path, and {path} is not there; {_EMBED_THEM}"
+    )
 
 
 def _read_image(key: str, value: bytes | str, path: str | None, files: LocalFiles | None, context: Context) -> bytes:
     if path and value == path:
-        return _read_path(path, files)
+        return _file_at(path, files).read()
     context.check_size(key, len(value))
     if isinstance(value, bytes):
         return value
@@ -254,6 +297,16 @@ def _read_image(key: str, value: bytes | str, path: str | None, files: LocalFile
         return base64.b64decode(value.rpartition("base64,")[2])
     except (binascii.Error, ValueError):
         raise Rejected("unreadable_image", f"its text is neither a path nor base64: {value[:40]!r}") from None
+
+
+def _file(key: str, value: bytes | str, path: str | None, files: LocalFiles | None, context: Context) -> SampleFile:
+    if context.video and isinstance(value, str) and _is_a_video(value):
+        return _file_at(value, files)
+    if context.video and isinstance(value, bytes) and (context.is_video(path or "") or _is_a_video(value)):
+        return in_memory(path or key, value, context)
+    if context.expects_no_videos and _is_a_video(value):
+        raise VideosFound(path or f"the row {key}")
+    return SampleFile(functools.partial(_read_image, key, value, path, files, context))
 
 
 def _refuse_longer_lists(row: Row, access: RowsAccess, context: Context) -> None:
@@ -290,7 +343,11 @@ def own_name(row: Row, access: RowsAccess) -> str | None:
     others = {name: row[name] for name in access.others if name in row}
     has_path = _split_place(access.images[MAIN])[0] in row
     key = next(filter(None, (fields.first_text(others[name]) for name in fields.among(others, _KEY_NAMES))), None)
-    return key or (_cell(row, access.images[MAIN])[1] if has_path else None)
+    return key or (_cell(row, access.images[MAIN], access.has_videos)[1] if has_path else None)
+
+
+def rows_at_a_time(access: RowsAccess) -> int:
+    return 1 if access.has_videos else 32
 
 
 def naming_columns(schema: Any, access: RowsAccess) -> list[str]:
@@ -315,7 +372,7 @@ def to_samples(
     own_labels = context.with_spec(label=None) if access.label else context
     own_files = files if access.file.is_local else None
     for number, row in enumerate(rows, start):
-        cells = {name: _cell(row, place) for name, place in _places(row, access, context).items()}
+        cells = {name: _cell(row, place, context.takes_videos) for name, place in _places(row, access, context).items()}
         others = {name: row[name] for name in access.others}
         own_key = own_name(row, access)
         key = own_key or str(number)
@@ -325,7 +382,7 @@ def to_samples(
         sample = Sample(
             key=key,
             images={
-                name: SampleFile(functools.partial(_read_image, key, value, path, own_files, context))
+                name: _file(key, value, path, own_files, context)
                 for name, (value, path) in cells.items()
                 if value is not None
             },

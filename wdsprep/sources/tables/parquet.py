@@ -1,6 +1,7 @@
 """Parquet with embedded images, as most image datasets on the Hub are."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -13,12 +14,16 @@ from wdsprep.sources.tables.embedded import (
     class_names,
     naming_columns,
     own_name,
+    rows_at_a_time,
     to_samples,
 )
 from wdsprep.sources.tables.table import open_parquet, parquet_rows
+from wdsprep.sources.unit_sizes import videos_per_unit
 from wdsprep.storage.files import File
 
 _UNIT_ROWS = 5000
+_MOST_PARTS = 16  # of a row group with videos in it, since each part reads the rows before it too
+_SMALL_ROW = 2**14  # bytes. Such a row has only a video's path.
 
 
 def _spans(parquet: Any, size: int) -> Iterator[tuple[int, int]]:
@@ -29,6 +34,17 @@ def _spans(parquet: Any, size: int) -> Iterator[tuple[int, int]]:
         if stop - start >= size or (stop > start and group + 1 == parquet.num_row_groups):
             yield start, stop
             start = stop
+
+
+def _spans_of_videos(parquet: Any, size: int, is_local: bool) -> Iterator[tuple[int, int]]:
+    """A row group is cut further where reading its first rows again costs little."""
+    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+    has_only_paths = sum(group.total_byte_size for group in groups) < _SMALL_ROW * parquet.metadata.num_rows
+    for start, stop in _spans(parquet, size):
+        parts = max(1, (stop - start) // size)
+        if not has_only_paths:
+            parts = min(parts, _MOST_PARTS if is_local else 1)
+        yield from itertools.pairwise(start + (stop - start) * part // parts for part in range(parts + 1))
 
 
 def _names_before(parquet: Any, start: int, access: RowsAccess) -> Counter[str | None]:
@@ -46,12 +62,17 @@ class Parquet(Source[RowsAccess]):
             parquet = open_parquet(handle)
 
             def cells_of(column: str, count: int) -> Iterator[Any]:
-                return (row[column] for row in parquet_rows(parquet, 0, count, [column], min(count, 8)))
+                step = 1 if context.video else min(count, 8)
+                return (row[column] for row in parquet_rows(parquet, 0, count, [column], step))
 
             access = choose_columns(found, parquet.schema_arrow, cells_of, context, listing)
         if not access:
             return "urls"
-        for start, stop in _spans(parquet, context.spec.unit_size or _UNIT_ROWS):
+        spans = _spans(parquet, context.spec.unit_size or _UNIT_ROWS)
+        if access.has_videos:
+            size = videos_per_unit(parquet.metadata.num_rows, context, listing)
+            spans = _spans_of_videos(parquet, size, found.is_local)
+        for start, stop in spans:
             listing.units.append(Unit("parquet", found.name, found.version, (start, stop), stop - start, access=access))
         return None
 
@@ -62,7 +83,7 @@ class Parquet(Source[RowsAccess]):
         span = unit.span or (0, 0)
         with access.file.open() as handle:
             parquet = open_parquet(handle)
-            rows = parquet_rows(parquet, *span, access.columns, 32)
+            rows = parquet_rows(parquet, *span, access.columns, rows_at_a_time(access))
             earlier = _names_before(parquet, span[0], access)
             for sample in to_samples(rows, span, access, class_names(parquet.schema_arrow, access.label), context):
                 if isinstance(sample, Sample) and sample.key in earlier:

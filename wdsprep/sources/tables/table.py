@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from wdsprep.dataset.fields import field_in, plain_name
 from wdsprep.errors import SourceError, UsageError, describe
 from wdsprep.limits import Limits, exceeds
-from wdsprep.sources.names import is_image
+from wdsprep.sources.names import is_media
 from wdsprep.sources.references import is_a_field, template_fields
 from wdsprep.sources.tables.delimited import read_delimited
 from wdsprep.storage.streams.compression import Decompressed
@@ -151,7 +151,9 @@ def _json_document(lines: Iterator[str], name: str, keys: Collection[str], limit
     (document,) = _objects(_whole(itertools.chain(first, lines), name, limits), name, limits, is_array=False)
     is_a_row = not set(map(plain_name, keys)).isdisjoint(map(plain_name, document))
     lists = [x for x in document.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
-    if len(lists) == 1 and not is_a_row and not any(map(is_image, document)):  # as in {"version": 1, "data": [...]}
+    if (
+        len(lists) == 1 and not is_a_row and not any(is_media(name, videos=True) for name in document)
+    ):  # as in {"version": 1, "data": [...]}
         yield from (row for row in lists[0] if isinstance(row, dict))
     elif is_a_row or not keys:
         yield document

@@ -17,8 +17,10 @@ from wdsprep.sources.arranging.files import Files, finder
 from wdsprep.sources.arranging.pairing import SampleFiles
 from wdsprep.sources.base import Context
 from wdsprep.sources.names import is_junk, tidy
+from wdsprep.sources.streamed import Recent, StreamedFile
 from wdsprep.storage import tar
 from wdsprep.storage.liveness import beat
+from wdsprep.storage.streams.windows import Descriptor, open_window
 from wdsprep.text import Decoder
 
 _NOWHERE = 2**62
@@ -59,7 +61,8 @@ class _Index:
     """The members of a tar on disk."""
 
     def __init__(self, file: BinaryIO, span: tuple[int, int] | None, context: Context) -> None:
-        self._file, self._context = file, context
+        self._file, self._context, self._videos = file, context, Recent()
+        self._descriptor = Descriptor(file) if context.video else None  # for videos, which may outlive the reading
         self.names: list[str] = []
         self.offsets, self.sizes = array("q"), array("q")
         self.damage: SourceError | None = None
@@ -99,6 +102,10 @@ class _Index:
         return data
 
     def file(self, position: int) -> SampleFile:
+        name, offset, size = self.names[position], self.offsets[position], self.sizes[position]
+        if self._descriptor and self._context.is_video(name) and offset != _UNRESOLVED:
+            in_place = functools.partial(open_window, self._descriptor, offset, size if offset < _NOWHERE else 0)
+            return self._videos.get(position, functools.partial(StreamedFile, name, size, self._context, in_place))
         return SampleFile(functools.partial(self.read, position))
 
     def open(self, name: str) -> BinaryIO:
@@ -131,7 +138,8 @@ def read_indexed(
     index = _Index(file, span, context)
     if index.damage and not context.damage:
         raise index.damage
-    files, decoder = Files(source, index.names, index.open, is_a_shard=True), Decoder(context.spec.encoding)
+    files = Files(source, index.names, index.open, is_a_shard=True, takes_videos=context.takes_videos)
+    decoder = Decoder(context.spec.encoding)
     arranged, find = arrange(files, context), finder(lambda: files, index.file, context)
     groups = [*index.unless_cut_off(arranged.groups), *arranged.absent]
     for number, group in enumerate(groups, 1):

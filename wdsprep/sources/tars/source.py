@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from wdsprep.errors import Corrupt, SourceError
 from wdsprep.records import Sample, Skip, Unit
-from wdsprep.sources.arranging import companions
+from wdsprep.sources.arranging import companions, seems_simple
 from wdsprep.sources.arranging.table_choice import how_to_join
 from wdsprep.sources.arranging.tables import base_name
 from wdsprep.sources.base import Context, Listing, Source
@@ -19,6 +19,7 @@ from wdsprep.sources.tars.classes import add_classes, with_classes
 from wdsprep.sources.tars.index import read_at, read_indexed
 from wdsprep.sources.tars.nested import inner_tars
 from wdsprep.sources.tars.stream import needs_all_names, read_stream, unless_scattered
+from wdsprep.sources.unit_sizes import videos_per_unit
 from wdsprep.storage import tar
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.compression import Decompressed, is_compressed
@@ -26,11 +27,13 @@ from wdsprep.storage.streams.compression import Decompressed, is_compressed
 SLICE_BYTES = 2**30
 _FEW_FILES = 64  # more than these keep every worker busy without slicing
 _TYPICAL_SAMPLE_BYTES = 100_000
+_TYPICAL_VIDEO_BYTES = 2_000_000
 
 
-def _slices(file: File, context: Context) -> list[tuple[int, int] | None]:
+def _slices(file: File, context: Context, listing: Listing) -> list[tuple[int, int] | None]:
     """Byte ranges that no sample reaches across."""
     starts, families = array("q"), array("q")
+    names: list[str] = []  # only in a dataset of clips
     patterns = companions.all_patterns(context)
     with file.open() as handle:
         try:
@@ -41,31 +44,36 @@ def _slices(file: File, context: Context) -> list[tuple[int, int] | None]:
                 if not is_junk(name):
                     starts.append(entry.start)
                     families.append(hash(companions.sample_family(name, patterns)))
+                    names += [name] if context.video else []
         except SourceError:
             return [None]
+    if names and not seems_simple(companions.pair(names, context), names, context):
+        return [None]
     import numpy as np
 
     _, number = np.unique(families, return_inverse=True)
     positions, last = np.arange(len(number)), np.zeros(len(number), np.int64)
     np.maximum.at(last, number, positions)
     closed = np.maximum.accumulate(last[number]) == positions
-    cuts = [0]
+    videos = np.cumsum([context.is_video(name) for name in names]) if names else np.zeros(len(number), np.int64)
+    cuts, videos_before, size = [0], 0, videos_per_unit(int(videos[-1]) if names else 0, context, listing)
     for position in np.flatnonzero(closed[:-1]):
-        if starts[position + 1] - cuts[-1] >= SLICE_BYTES:
+        if starts[position + 1] - cuts[-1] >= SLICE_BYTES or videos[position] - videos_before >= size:
             cuts.append(starts[position + 1])
+            videos_before = videos[position]
     if len(cuts) == 1:
         return [None]
     return list(zip(cuts, [*cuts[1:], file.size or 0], strict=True))
 
 
 def _spans(file: File, context: Context, listing: Listing) -> Sequence[tuple[int, int] | None]:
-    """A large local tar is sliced if there are few others. Slices that are already planned stay as they are."""
+    """A local tar that is large, or may hold videos, is sliced if there are few others. Planned slices stay."""
     planned = listing.planned.get(file.name)
     if planned and planned[0].version == file.version:
         return [unit.span for unit in planned]
-    is_large = file.is_local and (file.size or 0) > 4 * SLICE_BYTES
+    is_large = file.is_local and ((file.size or 0) > 4 * SLICE_BYTES or context.takes_videos)
     if not planned and is_large and len(listing.named) < _FEW_FILES and not is_compressed(file.head()):
-        return _slices(file, context)
+        return _slices(file, context, listing)
     return [None]
 
 
@@ -114,7 +122,7 @@ class Tars(Source[File]):
         add_classes(found, context, listing)
         for span in _spans(found, context, listing):
             start, stop = span or (0, found.size or SLICE_BYTES)
-            estimate = 1 + (stop - start) // _TYPICAL_SAMPLE_BYTES
+            estimate = 1 + (stop - start) // (_TYPICAL_VIDEO_BYTES if context.video else _TYPICAL_SAMPLE_BYTES)
             listing.units.append(Unit("tar", found.name, found.version, span, estimate, access=found))
         return None
 

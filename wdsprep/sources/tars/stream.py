@@ -5,14 +5,16 @@ import io
 from collections.abc import Iterator, Sequence
 
 from wdsprep.errors import Corrupt, ReadAgain, Rejected, SourceError
-from wdsprep.records import Sample, SampleFile, Skip
+from wdsprep.records import Sample, SampleFile, Skip, refusing
 from wdsprep.sources.arranging import companions, members, repeats, seems_simple
+from wdsprep.sources.arranging.line_lists import is_a_list_of_videos
 from wdsprep.sources.arranging.pairing import SampleFiles
 from wdsprep.sources.arranging.tables import base_name
 from wdsprep.sources.base import Context
 from wdsprep.sources.conventions import CAPTION_TABLES, METADATA_TABLES, TARGET, role_of
 from wdsprep.sources.names import is_junk, tidy
 from wdsprep.sources.references import Pattern
+from wdsprep.sources.streamed import CHUNK, StreamedFile
 from wdsprep.sources.tars.index import cut_off
 from wdsprep.storage import tar
 from wdsprep.storage.streams.compression import Decompressed
@@ -28,44 +30,59 @@ _CHECKS = frozenset((1, 2, 3, 4, 8, 16, 256))  # after so many families, and at 
 def needs_all_names(name: str, source: str, patterns: Sequence[Pattern], context: Context) -> bool:
     """Whether this member shows that the tar cannot be read in pieces."""
     is_a_table = name.endswith((".csv", ".tsv", ".jsonl")) or base_name(name) in (*METADATA_TABLES, *CAPTION_TABLES)
+    is_a_table |= is_a_list_of_videos(name, context)
     may_repeat = context.spec.repeats is not False and repeats.may_repeat(name.rpartition("/")[0], source)
-    return is_a_table or may_repeat or companions.lies_apart(name, patterns) or name == context.spec.table
+    return is_a_table or may_repeat or companions.lies_apart(name, patterns, context) or name == context.spec.table
 
 
 def _read_again(path: str) -> None:
     raise ReadAgain
 
 
+def _copied(name: str, entry: tar.Entry, stream: ForwardReader, context: Context) -> SampleFile:
+    """Raises Rejected."""
+
+    def chunks() -> Iterator[bytes]:
+        for done in range(0, entry.size, CHUNK):
+            yield stream.read_at(entry.offset + done, min(CHUNK, entry.size - done))
+
+    video = StreamedFile(name, entry.size, context, chunks=chunks)
+    video.xxh3()  # before the stream moves on
+    return video
+
+
 class _Family:
-    """The adjacent members of a stream that may belong together, held in memory."""
+    """The adjacent members of a stream that may belong together, held in memory. Videos are copied to TMPDIR."""
 
     def __init__(self, name: str) -> None:
         self.name, self.bytes = name, 0
         self.names: list[str] = []
-        self.contents: list[bytes | Rejected] = []
+        self.contents: list[bytes | SampleFile | Rejected] = []
 
     def add(self, name: str, entry: tar.Entry, stream: ForwardReader, context: Context) -> None:
         self.names.append(name)
         self.contents.append(Rejected("damaged", f"the source ends inside {name}"))
+        if len(self.names) > _MAX_FAMILY:
+            raise ReadAgain
         try:
+            if context.video and context.is_video(name):
+                self.contents[-1] = _copied(name, entry, stream, context)
+                return
             context.check_size(name, entry.size)
         except Rejected as rejected:
             self.contents[-1] = rejected
             return
         self.bytes += entry.size
-        if len(self.names) > _MAX_FAMILY or self.bytes > 2 * context.limits.member_bytes:
+        if self.bytes > 2 * context.limits.member_bytes:
             raise ReadAgain
         if len(data := stream.read_at(entry.offset, entry.size)) == entry.size:
             self.contents[-1] = data
 
-    def read(self, position: int) -> bytes:
+    def file(self, position: int) -> SampleFile:
         content = self.contents[position]
         if isinstance(content, Rejected):
-            raise content
-        return content
-
-    def file(self, position: int) -> SampleFile:
-        return SampleFile(functools.partial(self.read, position))
+            return refusing(content.reason, content.detail)
+        return SampleFile.of(content) if isinstance(content, bytes) else content
 
 
 class _Watch:

@@ -22,7 +22,7 @@ def is_nameless(unit: Unit) -> bool:
 
 def _begins_at_a_dropped_sample(unit: Unit, takedowns: Takedowns) -> bool:
     name, source = storable(unit.first.partition(ROW_MARK)[0]), storable(unit.source)
-    return takedowns.has_name(source, name) or takedowns.has_name(source, without_image_suffix(name))
+    return takedowns.has_name(source, name) or takedowns.has_name(source, without_image_suffix(name, videos=True))
 
 
 def without_dropped_names(units: Sequence[Unit], takedowns: Takedowns) -> list[Unit]:

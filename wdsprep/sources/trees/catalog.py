@@ -13,7 +13,7 @@ from wdsprep.sources.arranging.files import Files
 from wdsprep.sources.arranging.pairing import SampleFiles, TableRow
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.finding import patterns
-from wdsprep.sources.names import is_image, spelling
+from wdsprep.sources.names import spelling
 from wdsprep.sources.packing import packed_units
 from wdsprep.sources.trees.beginnings import ROW_MARK
 from wdsprep.sources.trees.cutting import Cutter
@@ -53,6 +53,7 @@ _NO_REST = _Rest()
 
 class Catalog:
     def __init__(self, files: Files, context: Context, listing: Listing) -> None:
+        files.takes_videos = context.takes_videos
         self._source, self._names, self._context, self._listing = files.source, files.names, context, listing
         arranged = arrange(files, context)
         # Pictures, and captions that lack one. Any other file is no sample.
@@ -132,7 +133,9 @@ class Catalog:
             label = self._labels.get(spelling(name), label)
         if sidecars:
             pictures = list(map(picture_name, self._context.view_files))
-            sidecars = {x: at for x, at in sidecars.items() if x in pictures or not is_image(self._names[at])}
+            sidecars = {
+                x: at for x, at in sidecars.items() if x in pictures or not self._context.is_media(self._names[at])
+            }
             new = [x for x in map(picture_name, self._listing.new_view_files) if x in sidecars]
             unversioned = {suffix: describe(self._names[sidecars.pop(suffix)]) for suffix in new}
         contents, places = zip(describe(name), *(describe(self._names[at]) for at in sidecars.values()), strict=True)

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from wdsprep.records import Unit
 from wdsprep.sources.base import Context, Listing
 from wdsprep.sources.packing import Piece, Row, version_of
-from wdsprep.sources.trees.beginnings import in_order, is_nameless
+from wdsprep.sources.trees.beginnings import ROW_MARK, in_order, is_nameless
+from wdsprep.sources.unit_sizes import ROWS_OF_ONE_VIDEO, videos_per_unit
 
 _UNITS_TO_RECOGNISE_BY = 3
 
@@ -19,9 +20,25 @@ class Cutter:
     def __init__(self, names: Sequence[str], row: Row, context: Context) -> None:
         """`names` has one for each sample, and is sorted."""
         self._names, self._row, self._updating = names, row, context.updating
-        self._size = context.spec.samples_per_unit(len(names))
+        self._context, self._size = context, context.spec.samples_per_unit(len(names))
+        self._videos = [context.is_video(name.partition(ROW_MARK)[0]) for name in names] if context.video else []
+        self._weight = 1.0  # of a video, in pictures
+
+    def _size_at(self, start: int) -> int:
+        """Of a new unit that begins there. The rows of one video stay together, unless they are many."""
+        if self._weight == 1:
+            return self._size
+        end, load = start, 0.0
+        while end < len(self._names):
+            is_the_same_video = ROW_MARK in self._names[end] and end - start < ROWS_OF_ONE_VIDEO
+            if round(load) >= self._size and not is_the_same_video:
+                break
+            load, end = load + (self._weight if self._videos[end] else 1), end + 1
+        return end - start + max(0, self._size - round(load))
 
     def pieces(self, source: str, listing: Listing) -> list[Piece]:
+        if videos := sum(self._videos):
+            self._weight = self._size / videos_per_unit(videos, self._context, listing)
         known = listing.planned.get(source) or self._planned_under_another_name(listing)
         planned = in_order(known)
         if not planned:
@@ -31,7 +48,7 @@ class Cutter:
             starts[0] = 0
         pieces, leftovers = [], [range(starts[0])]
         for unit, start, stop in zip(planned, starts, [*starts[1:], len(self._names)], strict=True):
-            may_leave_more = self._updating or (unit is planned[-1] and unit.estimate == self._size)
+            may_leave_more = self._updating or (unit is planned[-1] and unit.estimate == self._size_at(start))
             end = self._end_of(unit, start, stop, may_leave_more)
             if start < end and unit.span:
                 pieces.append(Piece(range(start, end), unit.span, self._names[start]))
@@ -61,15 +78,16 @@ class Cutter:
         """A unit takes all up to the next one's start, unless it would change only by that, or grow too large."""
         if may_leave_more and start + unit.estimate < stop and self._is_intact(unit, start):
             return start + unit.estimate
-        if stop - start > 2 * max(self._size, unit.estimate):
-            return start + self._size
+        if stop - start > 2 * max(size := self._size_at(start), unit.estimate):
+            return start + size
         return stop
 
     def _new_pieces(self, stretches: Sequence[range], span_start: int) -> list[Piece]:
         pieces = []
         for stretch in stretches:
-            for offset in range(0, len(stretch), self._size):
-                numbers = stretch[offset : offset + self._size]
+            while stretch:
+                size = self._size_at(stretch.start)
+                numbers, stretch = stretch[:size], stretch[size:]
                 pieces.append(Piece(numbers, (span_start, span_start + len(numbers)), self._names[numbers[0]]))
                 span_start += len(numbers)
         return pieces

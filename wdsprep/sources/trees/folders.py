@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from wdsprep.errors import NotDamage, Rejected, describe
+from wdsprep.errors import NotDamage, Rejected
 from wdsprep.records import Sample, SampleFile, Skip, Unit, Version
 from wdsprep.sources.arranging import companions
 from wdsprep.sources.arranging.files import Files
@@ -15,11 +15,13 @@ from wdsprep.sources.base import Context, Listing, Source, Tree
 from wdsprep.sources.confined import LocalFiles
 from wdsprep.sources.finding import patterns
 from wdsprep.sources.packing import unpack
+from wdsprep.sources.streamed import Recent, StreamedFile, chunks_of, on_disk
 from wdsprep.sources.trees import catalog
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.prefetch import ahead
 
 _REMOTE_THREADS = 16
+_REMOTE_THREADS_FOR_VIDEOS = 2  # twice as many copies may wait in TMPDIR
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,15 +71,25 @@ def _read_file(root: str, context: Context, content: Any, remote: Any) -> bytes:
             return _read_local(root, name, size, stamp)
         with File(remote[0], remote[1], size, Version(stamp)).open() as file:
             return file.read(size)
-    except FileNotFoundError:
-        raise NotDamage(f"{name} was moved or deleted while the job was running") from None
-    except PermissionError as error:
-        if context.damage:  # one file must not cost the rest of its unit
-            raise Rejected("damaged", describe(error)) from None
-        raise
+    except (FileNotFoundError, PermissionError) as error:
+        raise context.cannot_open(name, error) from None
 
 
-def _file(root: str, context: Context, content: Any, remote: Any) -> SampleFile:
+def _video(root: str, context: Context, content: Any, remote: Any) -> SampleFile:
+    name, size, stamp = content
+    if not remote:
+        return on_disk(f"{root}/{name}", name, size, stamp, context)
+
+    def chunks() -> Iterator[bytes]:
+        with context.opening(name):
+            yield from chunks_of(File(remote[0], remote[1], size, Version(stamp)).open)
+
+    return StreamedFile(name, size, context, chunks=chunks)
+
+
+def _file(root: str, context: Context, videos: Recent, content: Any, remote: Any) -> SampleFile:
+    if context.video and content[1] is not None and context.is_video(content[0]):
+        return videos.get(content[0], functools.partial(_video, root, context, content, remote))
     return SampleFile(functools.partial(_read_file, root, context, content, remote))
 
 
@@ -85,7 +97,9 @@ def _with_images_fetched(sample: Sample | Skip, context: Context) -> Sample | Sk
     if isinstance(sample, Skip) or not context.is_wanted(sample):
         return sample
     try:
-        images = {name: SampleFile.of(file.read()) for name, file in sample.images.items()}
+        images = {name: file.held() for name, file in sample.images.items()}
+        for file in images.values():
+            file.xxh3() if file.is_streamed else file.read()
     except Rejected as rejected:
         return Skip(sample.key, rejected.reason, rejected.detail)
     return dataclasses.replace(sample, images=images)
@@ -113,12 +127,14 @@ class Folders(Source[FolderAccess]):
         return access.root.startswith("/")
 
     def read(self, unit: Unit, access: FolderAccess, context: Context) -> Iterator[Sample | Skip]:
-        file = functools.partial(_file, access.root, context)
+        file = functools.partial(_file, access.root, context, Recent())
         find = LocalFiles([access.root] * self.is_local(access), context).find
         rows = catalog.UnitRows(unpack(access.rows), file, find, context)
         numbers = range(len(rows.rows))
         if self.is_local(access):
             yield from map(rows.sample, numbers)
             return
-        for _, call in ahead(lambda n: _with_images_fetched(rows.sample(n), context), numbers, _REMOTE_THREADS):
+        has_videos = any(context.is_video(x[0]) for row in rows.rows for x in catalog.Listed(*row[0]).files)
+        threads = _REMOTE_THREADS_FOR_VIDEOS if has_videos else _REMOTE_THREADS
+        for _, call in ahead(lambda n: _with_images_fetched(rows.sample(n), context), numbers, threads):
             yield call.result()

@@ -17,13 +17,17 @@ from wdsprep.sources.arranging.files import Files, finder
 from wdsprep.sources.base import Context, Listing, Source
 from wdsprep.sources.finding import patterns
 from wdsprep.sources.finding.cards import as_its_card_says
-from wdsprep.sources.finding.detect import has_pictures
+from wdsprep.sources.finding.detect import has_pictures, refuse_only_videos
 from wdsprep.sources.names import is_junk, tidy
 from wdsprep.sources.packing import unpack
 from wdsprep.sources.references import fields_in
+from wdsprep.sources.streamed import CHUNK, Recent, StreamedFile
 from wdsprep.sources.trees import catalog
 from wdsprep.storage.files import File
 from wdsprep.storage.streams.archives import ZIP_DAMAGE, open_zip
+from wdsprep.storage.streams.windows import Descriptor, open_window
+
+_SMALL_VIDEO = 2**22  # fetching it with its neighbours costs less than a request of its own
 
 
 def _name(info: zipfile.ZipInfo, encoding: str | None) -> str:
@@ -81,18 +85,44 @@ def _describe(path: str, info: zipfile.ZipInfo) -> tuple[Any, Any]:
     return [path, info.file_size, info.CRC], [info.header_offset, info.compress_type, info.compress_size]
 
 
-def _read_member(handle: BinaryIO, content: Any, place: Any) -> bytes:
+def _data_offset(handle: BinaryIO, header_offset: int) -> int:
+    handle.seek(header_offset)
+    return header_offset + 30 + sum(struct.unpack("<26xHH", handle.read(30)))
+
+
+def _open_member(handle: BinaryIO, content: Any, place: Any) -> zipfile.ZipExtFile:
+    """Reaching its end makes it check the CRC."""
     info = zipfile.ZipInfo()
-    name, info.file_size, info.CRC = content
+    _, info.file_size, info.CRC = content
     offset, info.compress_type, info.compress_size = place
+    handle.seek(_data_offset(handle, offset))
+    return zipfile.ZipExtFile(handle, "r", info)
+
+
+def _read_member(handle: BinaryIO, content: Any, place: Any) -> bytes:
     try:
-        handle.seek(offset)
-        handle.seek(offset + 30 + sum(struct.unpack("<26xHH", handle.read(30))))
-        member = zipfile.ZipExtFile(handle, "r", info)
-        data = member.read(info.file_size + 1)  # reaching the end makes it check the CRC
+        return _open_member(handle, content, place).read(content[1] + 1)
     except ZIP_DAMAGE as error:
-        raise Rejected("damaged", f"{name}: {describe(error)}") from None
-    return data
+        raise Rejected("damaged", f"{content[0]}: {describe(error)}") from None
+
+
+def _video(file: File, handle: BinaryIO, content: Any, place: Any, context: Context) -> SampleFile:
+    """`handle` is the zip's, which spares a remote one a request for as long as it is open."""
+    name, size, _ = content
+
+    def chunks() -> Iterator[bytes]:
+        with file.open() if handle.closed else contextlib.nullcontext(handle) as archive:
+            try:
+                yield from iter(functools.partial(_open_member(archive, content, place).read, CHUNK), b"")
+            except ZIP_DAMAGE as error:
+                raise Rejected("damaged", f"{name}: {describe(error)}") from None
+
+    def in_place() -> BinaryIO:
+        with file.open() as archive:
+            return open_window(Descriptor(archive), _data_offset(archive, place[0]), size, file.check_unchanged)
+
+    can_be_sought = file.is_local and place[1] == zipfile.ZIP_STORED
+    return StreamedFile(name, size, context, in_place if can_be_sought else None, chunks)
 
 
 class Zips(Source[ZipAccess]):
@@ -102,6 +132,8 @@ class Zips(Source[ZipAccess]):
         with open_zip(found) as archive:
             infos = _files(archive, found.name, context.spec.encoding)
             has_images = has_pictures(infos, context)
+            if not has_images:
+                refuse_only_videos(infos, found.name, context)
             if not context.spec.kind and _holds_coco_annotations(infos, has_images, context):
                 return "coco"
             if not has_images:
@@ -131,6 +163,7 @@ class Zips(Source[ZipAccess]):
 
     def read(self, unit: Unit, access: ZipAccess, context: Context) -> Iterator[Sample | Skip]:
         fetched: dict[int, bytes] = {}  # the current sample's members, by offset
+        videos = Recent()
 
         def read_member(content: Any, place: Any) -> bytes:
             context.check_size(content[0], content[1])
@@ -143,16 +176,23 @@ class Zips(Source[ZipAccess]):
             fetched.clear()
             for place, content in sorted(zip(places, entry.files, strict=True)):
                 with contextlib.suppress(Rejected):
-                    fetched[place[0]] = read_member(content, place)
+                    if not context.is_video(content[0]):
+                        fetched[place[0]] = read_member(content, place)
+                    elif content[1] <= _SMALL_VIDEO:  # a larger one waits, since a filter may drop its sample
+                        member(content, place).xxh3()
 
         @functools.cache
         def directory() -> tuple[Files, list[zipfile.ZipInfo]]:
             with open_zip(access.file) as archive:
                 infos = _files(archive, access.file.name, context.spec.encoding)
             names = [name.removeprefix(access.outer) for name in infos]
-            return Files(unit.source, names, folder=access.outer[:-1]), list(infos.values())
+            return Files(unit.source, names, folder=access.outer[:-1], takes_videos=context.takes_videos), list(
+                infos.values()
+            )
 
         def member(content: Any, place: Any) -> SampleFile:
+            if context.video and context.is_video(content[0]):
+                return videos.get(place[0], functools.partial(_video, access.file, handle, content, place, context))
             return SampleFile(functools.partial(read_member, content, place))
 
         def member_at(position: int) -> SampleFile:

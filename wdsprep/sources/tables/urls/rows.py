@@ -13,11 +13,13 @@ import xxhash
 
 from wdsprep.dataset.fields import cell
 from wdsprep.dataset.keys import name_of_url
+from wdsprep.errors import UsageError
 from wdsprep.records import Sample, Unit
 from wdsprep.sources import fields
 from wdsprep.sources.base import Context
 from wdsprep.sources.choosing import choose
 from wdsprep.sources.confined import LocalFiles
+from wdsprep.sources.names import is_a_videos_url
 from wdsprep.sources.packing import pack, unpack
 from wdsprep.sources.references import path_of
 from wdsprep.sources.tables.table import Row, Table, open_parquet, parquet_rows
@@ -80,10 +82,21 @@ def _earlier_equals(values: np.ndarray) -> np.ndarray:
     return counts
 
 
+def _refuse_videos(urls: list[str]) -> None:
+    videos = list(filter(is_a_videos_url, urls))
+    if 2 * len(videos) > len(urls):
+        raise UsageError(
+            f"the list has URLs of videos, such as {videos[0]}, and wdsprep downloads only pictures. Download them "
+            "with video2dataset or yt-dlp, and name its tars or the folder, with a video model"
+        )
+
+
 def _survey(rows: Iterator[Row], column: str, keeps_addresses: bool) -> ListSurvey:
     digests, addresses, is_signed = bytearray(), [], False
     while block := [_address(row, column) for row in itertools.islice(rows, _BLOCK)]:
         urls = list(map(without_credentials, block))
+        if not digests:
+            _refuse_videos(urls)
         digests += b"".join(xxhash.xxh3_64_digest(url.encode("utf-8", "surrogatepass")) for url in urls)
         if keeps_addresses:
             is_signed |= urls != block
