@@ -117,7 +117,7 @@ import torch
 class Brightness(torch.nn.Module):
     @staticmethod
     def preprocess(picture):
-        return np.array(picture, np.float32)
+        return np.array(picture.resize((8, 8)), np.float32)
 
     def forward(self, pixels):
         return pixels.mean((1, 2, 3))

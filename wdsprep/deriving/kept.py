@@ -99,6 +99,11 @@ def _check_same_cut(recipe: Recipe, old: Recipe, manifest: Manifest) -> None:
     changed = [name for name in Recipe.model_fields if name not in free and getattr(recipe, name) != getattr(old, name)]
     if MAIN not in _same_views(recipe, old) and has_a_fixed_crop(manifest):
         changed.append("image")
+    if "video" in changed:
+        raise UsageError(
+            "a prepared dataset keeps its stills and its clips, so `video` and --frames must stay as they were. The "
+            "Loader's `frames` gives shorter clips. For any others, encode from the original sources"
+        )
     if changed:
         kept = ", or from its kept images with --kind tar" if old.image.keep else ""
         raise UsageError(
