@@ -13,7 +13,7 @@ from wdsprep.run.device.hardware import cpu_has_bf16
 
 ROWS = ("job", "vae", "workers", "overhead", "text", "prompt", "loader")
 SLOW_ROWS = (
-    *("traffic", "kernels", "pacing", "writer", "still"),
+    *("traffic", "kernels", "pacing", "writer", "still", "clips"),
     *("sizes", "recipes", "reuse", "commit", "start"),
     *("error", "join", "folder", "plan", "cluster", "growth", "reading", "export"),
     *("measure", "remix", "near", "where"),

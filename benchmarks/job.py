@@ -42,12 +42,16 @@ def plain_loop(model: str, device: str, precision: str, tars: list[str]) -> floa
     return count / (time.perf_counter() - start)
 
 
-def whole_job(model: str, device: str, tars: list[str], scratch: Path) -> float:
+def steady_rate(samples: int, out: Path) -> float:
     """From the first unit's receipt to the last one's, by the files' own times."""
+    times = sorted(path.stat().st_mtime for path in (out / ".wdsprep/receipts").iterdir())
+    return samples * (len(times) - 1) / len(times) / (times[-1] - times[0])
+
+
+def whole_job(model: str, device: str, tars: list[str], scratch: Path) -> float:
     out = Path(tempfile.mkdtemp(dir=scratch))
     result = wdsprep.prepare(tars, out, set={"vae.model": model}, device=device, quiet=True)
-    times = sorted(path.stat().st_mtime for path in (out / ".wdsprep/receipts").iterdir())
-    return result.samples * (len(times) - 1) / len(times) / (times[-1] - times[0])
+    return steady_rate(result.samples, out)
 
 
 def _error(setup: Setup) -> None:
