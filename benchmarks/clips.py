@@ -63,7 +63,7 @@ def plain_loop(model: str, tars: list[str]) -> float:
     start = time.perf_counter()
     with tempfile.TemporaryFile() as file, torch.inference_mode():
         for (data,) in webdataset.WebDataset(tars, shardshuffle=False).to_tuple("mp4"):
-            with av.open(io.BytesIO(data)) as container:
+            with av.open(io.BytesIO(data), "r") as container:
                 frames = itertools.islice(container.decode(video=0), max(LENGTHS))
                 clip = np.stack([frame.to_image().resize(SIZE, Image.Resampling.BICUBIC) for frame in frames])
             pixels = torch.from_numpy(clip).permute(3, 0, 1, 2).contiguous()[None] / 127.5 - 1
