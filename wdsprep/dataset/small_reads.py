@@ -9,7 +9,7 @@ import mmap
 import os
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -22,41 +22,46 @@ from wdsprep.storage.tar import BLOCK
 
 MOST_SAMPLES = 64  # their tars are all open, and their bytes fit the processor's cache
 MOST_BYTES = 2**16  # from a sample's first wanted member to the end of its last
+_ROW_BYTES = MOST_BYTES + 2 * BLOCK  # with the first one's header and the last one's padding
 _BLOCK, _ALMOST_A_BLOCK = np.array(BLOCK, np.uint64), np.array(BLOCK - 1, np.uint64)  # plain ints would be converted
 
 
 class _Layout(NamedTuple):
     """Where one read lies in the tray."""
 
-    rows: np.ndarray  # [sample, byte]
-    targets: list[list[memoryview]]  # for each sample's system call
-    lengths: list[int]  # of those
-    packed: list[list[memoryview]]  # [column][sample]: the member with its header and padding
-    starts: list[list[int]]  # [column][sample]: where the member's data begins in the tray
+    targets: Sequence[list[memoryview]]  # for each sample's system call
+    lengths: Sequence[int]  # of those
+    packed: Sequence[Sequence[memoryview]]  # [column][sample]: the member with its header and padding
+    starts: Sequence[Sequence[int]]  # [column][sample]: where the member's data begins in the tray
     shared_starts: list[int | None]  # for each column: where it begins in a row, if that is the same in all
 
 
 class _Tray(threading.local):
+    """Samples that differ in length seldom give the same layout twice, but their rows often do."""
+
     def __init__(self) -> None:
         # A slice of a map is a copy in bytes. It is private, so that a forked worker has its own.
-        self.memory = mmap.mmap(-1, MOST_SAMPLES * (MOST_BYTES + 2 * BLOCK), mmap.MAP_PRIVATE)
-        self.layout = functools.lru_cache(16)(self._lay_out)
+        self.memory = mmap.mmap(-1, MOST_SAMPLES * _ROW_BYTES, mmap.MAP_PRIVATE)
+        self.rows = np.frombuffer(self.memory, np.uint8).reshape(MOST_SAMPLES, _ROW_BYTES)
+        self._view = memoryview(self.memory)
+        self._row = functools.lru_cache(4096)(self._lay_out_row)
+        self.layout = functools.lru_cache(4)(self._lay_out)
+
+    def _lay_out_row(self, number: int, *fields: int) -> tuple[Any, ...]:
+        """Its part of each of a layout's first four fields, one after another."""
+        corner, members = number * _ROW_BYTES, len(fields) // 2
+        starts = [corner + begin for begin in fields[:members]]
+        stops = [start + blocks * BLOCK for start, blocks in zip(starts, fields[members:], strict=True)]
+        packed = [self._view[start - BLOCK : stop] for start, stop in zip(starts, stops, strict=True)]
+        return [self._view[corner : max(stops)]], max(stops) - corner, *packed, *starts
 
     def _lay_out(self, begins: bytes, blocks: bytes, samples: int) -> _Layout:
         """Of each member: where its data begins in its row, and how many blocks that takes."""
-        data, counts = (np.frombuffer(each, np.int64).reshape(-1, samples) for each in (begins, blocks))
-        first, last, view = data - BLOCK, data + counts * BLOCK, memoryview(self.memory)
-        lengths, width = last.max(0).tolist(), int(last.max())
-        corners = range(0, samples * width, width)
-        spans = zip((first + corners).tolist(), (last + corners).tolist(), strict=True)
-        return _Layout(
-            rows=np.frombuffer(view, np.uint8, samples * width).reshape(samples, width),
-            targets=[[view[corner : corner + length]] for corner, length in zip(corners, lengths, strict=True)],
-            lengths=lengths,
-            packed=[[view[span] for span in map(slice, starts, stops)] for starts, stops in spans],
-            starts=(data + corners).tolist(),
-            shared_starts=[own[0] if len(set(own)) == 1 else None for own in data.tolist()],
-        )
+        fields = np.frombuffer(begins + blocks, np.uint64).reshape(-1, samples).tolist()
+        members = len(fields) // 2
+        targets, lengths, *rest = zip(*map(self._row, range(samples), *fields), strict=True)
+        shared = [own[0] if own.count(own[0]) == samples else None for own in fields[:members]]
+        return _Layout(targets, lengths, rest[:members], rest[members:], shared)
 
 
 _tray = _Tray()
@@ -75,7 +80,7 @@ def _stacked(members: np.ndarray) -> np.ndarray | None:
 def _column(layout: _Layout, number: int, sizes: list[int], column: Column) -> list[bytes] | np.ndarray:
     start, size = layout.shared_starts[number], sizes[0]
     if start and size and sizes.count(size) == len(sizes) and column.is_array:
-        stack = _stacked(layout.rows[:, start : start + size])
+        stack = _stacked(_tray.rows[: len(sizes), start : start + size])
         if stack is not None:
             return stack
     memory, starts = _tray.memory, layout.starts[number]
