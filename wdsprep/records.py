@@ -267,6 +267,10 @@ class Sample:
         vars(changed).update(vars(self), **changes)
         return changed
 
+    def refused(self, rejected: Rejected) -> "Sample":
+        """It will be skipped when its file is needed. That spares the other spans of its video."""
+        return self.replace(images={**self.images, MAIN: refusing(rejected.reason, rejected.detail)})
+
     def caption(self, number: int = 0) -> str:
         """Empty if the sample has no such caption."""
         return self.captions[number] if number < len(self.captions) else ""

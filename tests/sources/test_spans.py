@@ -115,6 +115,23 @@ def test_a_bad_time_costs_only_its_row_and_a_picture_needs_none(tmp_path):
     assert skips == [(str(number), "bad_span") for number in range(len(bad))]
 
 
+def test_a_caption_file_does_not_stand_in_for_a_list_in_the_table(tmp_path):
+    files = {"a.mp4": b"video", "a.txt": "of the whole", "metadata.csv": TABLES["JSON"][1]}
+    assert spans(kit.write_files(tmp_path, files), context_of(ONE_FIELD)) == (BOTH, [])
+
+
+def test_several_captions_are_gathered_for_each_span_apart(tmp_path):
+    rows = [["a.mp4", PAIRS[number % 2], caption] for number, caption in enumerate("wxyz")]
+    source = kit.write_files(
+        tmp_path, {"a.mp4": b"video", "metadata.csv": csv(["video", "timestamp", "caption"], *rows)}
+    )
+    context = context_of(ONE_FIELD | {"source.captions": 2})
+    found, _ = read(
+        source, context, lambda row: [(x.stretch, x.captions) for x in with_spans(row, context.video, context)]
+    )
+    assert found == [[((1.5, 4), ["w", "y"])], [((62.25, 3600), ["x", "z"])]]
+
+
 def test_a_misspelt_field_is_an_error_at_the_start(tmp_path):
     source = kit.write_files(tmp_path, {"a.mp4": b"video", "metadata.csv": TABLES["two fields"][1]})
     with pytest.raises(UsageError, match="video.end names end_tme, and .* has only video, start_time, end_time"):

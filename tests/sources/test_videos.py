@@ -165,6 +165,15 @@ def test_without_video_the_pictures_are_the_samples(tmp_path, packing):
     assert captioned(source, context_of(video=False)) == ([(JPEG, "one")], [])
 
 
+def test_pictures_that_say_which_video_they_are_from_stay_stills(tmp_path):
+    folder = kit.packed(tmp_path, "folder", {"a.jpg": JPEG, "metadata.csv": "file_name,video,text\na.jpg,film.mp4,one"})
+    table = kit.write(
+        tmp_path / "t.parquet", kit.parquet_bytes({"image": [JPEG], "video": ["film.mp4"], "text": ["one"]})
+    )
+    for source in folder, table:
+        assert captioned(source, context_of(video=False, expects_no_videos=True)) == ([(JPEG, "one")], [])
+
+
 @pytest.mark.parametrize("url", ["https://host.invalid/a.mp4?w=1", "https://www.youtube.com/watch?v=a"])
 def test_a_list_of_the_urls_of_videos_is_refused(tmp_path, url):
     table = kit.write(tmp_path / "list.csv", f"url,caption\n{url},one")

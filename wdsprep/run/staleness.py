@@ -20,7 +20,7 @@ from wdsprep.text import first_few
 def _edited_or_new(plan: Plan, ledger: Ledger, names: list[str]) -> list[str]:
     """Only a file whose time has changed is read."""
     site = Site.at(ledger.folder, plan.recipe, Options(raw=plan.raw or None))
-    context = dataclasses.replace(site.context, may_download=False)
+    context = dataclasses.replace(site.context, may_download=False, expects_no_videos=plan.expects_no_videos)
     listing = Listing(lambda text: None, by_source(plan.units), plan.classes, set(plan.class_sources))
     list_units(names, context, listing)
     receipts = {x.unit: x for x in ledger.receipts(sorted(ledger.finished())) if x and x.unit < len(plan.units)}

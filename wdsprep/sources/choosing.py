@@ -12,6 +12,7 @@ from wdsprep.sources.conventions import CAPTION_NAMES, CAPTION_SUFFIXES, INSTRUC
 from wdsprep.sources.names import VIDEO_SUFFIXES, is_image, without_image_suffix
 from wdsprep.sources.spec import SourceSpec
 
+IN_A_COLUMN = "the column"
 _USUAL_CAPTIONS = (*CAPTION_NAMES, *INSTRUCTION_NAMES)
 _INSTRUCTIONS_FIRST = (*INSTRUCTION_NAMES, *CAPTION_NAMES)  # beside an instruction, a caption describes one picture
 
@@ -58,7 +59,7 @@ class Scope:
 
     def _values(self, name: str) -> list[_Value]:
         sample, suffix = self.sample, name.lower().lstrip(".")
-        tables = (sample.joined, "the joined table's"), (self.cells, "the column")
+        tables = (sample.joined, "the joined table's"), (self.cells, IN_A_COLUMN)
         found = [_Value(cell(row, name), name, f"{where} {name}") for row, where in tables if has_cell(row, name)]
         if suffix in sample.texts:
             found.append(_Value(sample.texts[suffix], name, f".{suffix} files", is_a_file=True))
@@ -90,7 +91,7 @@ class Scope:
         return (value := self.value(reference)) and value.value
 
     def usual_caption(self) -> _Value | None:
-        found = [_Value(self.cells[x], x, f"the column {x}") for x in fields.among(self.cells, self.usual)]
+        found = [_Value(self.cells[x], x, f"{IN_A_COLUMN} {x}") for x in fields.among(self.cells, self.usual)]
         texts, metadata = self.sample.texts, self.sample.fields
         found += [_Value(texts[x], x, f".{x} files", is_a_file=True) for x in CAPTION_SUFFIXES if x in texts]
         found += [_Value(metadata[x], x, f"the field {x}") for x in fields.among(metadata, self.usual)]

@@ -16,7 +16,7 @@ from wdsprep.media.video.spec import VideoSpec
 from wdsprep.records import MAIN, Sample
 from wdsprep.sources import references
 from wdsprep.sources.base import Context
-from wdsprep.sources.choosing import Scope, captions_in, choose_from_joined
+from wdsprep.sources.choosing import IN_A_COLUMN, Scope, captions_in, choose_from_joined
 from wdsprep.sources.conventions import LIST_OF_TAGS
 from wdsprep.sources.unread_videos import moves
 from wdsprep.text import first_few, plain_digits
@@ -124,10 +124,16 @@ def _lists_of_captions(scope: Scope, count: int, context: Context) -> dict[str, 
     return lists
 
 
+def _scope(sample: Sample, context: Context) -> Scope:
+    """A table's caption stands before a caption file's, as it did when the row was read."""
+    is_from_a_table = sample.origins.get("captions", "").startswith(IN_A_COLUMN)
+    return Scope(sample, context.spec, sample.fields if is_from_a_table else {})
+
+
 def _with_own_cells(sample: Sample, cells: Mapping[str, Any], context: Context) -> Sample:
     """They go where a name is looked up first."""
     sample = sample.replace(joined={**sample.joined, **cells}, fields={**sample.fields, **cells})
-    scope = Scope(sample, context.spec)
+    scope = _scope(sample, context)
     if not context.joined_captions:
         return sample.replace(captions=captions_in(scope)[0])
     for value in filter(None, map(scope.value, context.joined_captions)):
@@ -145,7 +151,7 @@ def _is_a_still_without_times(scope: Scope, video: VideoSpec) -> bool:
 
 
 def _spans_of(row: Sample, video: VideoSpec, context: Context) -> list[Sample]:
-    scope = Scope(row, context.spec)
+    scope = _scope(row, context)
     if _is_a_still_without_times(scope, video):
         return [row]
     stretches, is_a_list = _stretches(scope, video.start, video.end)
@@ -163,5 +169,12 @@ def with_spans(sample: Sample, video: VideoSpec, context: Context) -> list[Sampl
     """One sample for each span of the row, in its order. They share the row's key and files. Raises Rejected."""
     if sample.earlier or not (video.start or video.end):
         return [sample]
-    rows = [sample.replace(further_rows=()), *(choose_from_joined(row, context) for row in sample.further_rows)]
-    return [span for row in rows for span in _spans_of(row, video, context)]
+    if not sample.further_rows:
+        return _spans_of(sample, video, context)
+    spans = []
+    for row in (sample.replace(further_rows=()), *sample.further_rows):
+        try:
+            spans += _spans_of(choose_from_joined(row, context), video, context)
+        except Rejected as rejected:
+            spans.append(row.refused(rejected))
+    return spans

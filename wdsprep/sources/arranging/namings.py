@@ -85,8 +85,8 @@ def read_naming(name: str, open: Callable[[], BinaryIO], files: Files, context: 
             table = PictureTable.of(line_lists.rows_of(name, files, context), files.whole_name(name), context)
         else:
             table = PictureTable.read(handle, files.whole_name(name), context)
-        refuse_unexpected(table.first_texts(), context)
         if not (main := table.main(context)):
+            refuse_unexpected(table.first_texts(), context)
             raise UsageError(
                 f"{table.name} has no column of pictures; it has {first_few(table.columns, 20)}. "
                 "Call it file_name, or name it with --set source.image=COLUMN"
@@ -107,6 +107,8 @@ def read_naming(name: str, open: Callable[[], BinaryIO], files: Files, context: 
         else:
             path = references.path_of(main, text_in(rows[number])) or ""
             naming.absent.append(_absent(row, posixpath.join(posixpath.dirname(name), path), place))
+    if not naming.entries:  # a table of pictures may well say which video each was taken from
+        refuse_unexpected(table.first_texts(), context)
     others = (_places(rows, column, name, files, "") for column in table.picture_columns if column != main)
     naming.others = {at for places in (*views.values(), *others) for at in places if isinstance(at, int)}
     return naming

@@ -7,7 +7,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from wdsprep.dataset.fields import field_in, name_fields
+from wdsprep.dataset.fields import cell, field_in, name_fields
 from wdsprep.errors import Rejected
 from wdsprep.records import picture_name
 from wdsprep.sources import fields, references
@@ -40,20 +40,22 @@ def _with_another_caption(row: TableRow, other: TableRow, spec: SourceSpec) -> T
     return dataclasses.replace(row, meta=fields.as_json(cells))
 
 
-def _one_for_each_sample(entries: Sequence[Entry], spec: SourceSpec) -> Sequence[Entry]:
+def _one_for_each_sample(entries: Sequence[Entry], context: Context) -> Sequence[Entry]:
     """If a number of captions is wanted, a table may have a row for each of them."""
+    spec, of_spans = context.spec, context.video.span_references.values() if context.video else ()
     if not isinstance(spec.captions, int):
-        return entries[:1] if spec.samples == "pictures" else entries
-    by_views: dict[str, Entry] = {}
+        return entries[:1] if spec.samples == "pictures" and not of_spans else entries
+    samples: dict[str, Entry] = {}
     for entry in entries:
-        first = by_views.setdefault(repr(entry.views), entry)
+        times = [cell(json.loads(entry.row.meta), name) for name in references.fields_in(of_spans)]
+        first = samples.setdefault(key := repr((entry.views, times)), entry)
         if entry.row.meta != first.row.meta:
-            by_views[repr(entry.views)] = first._replace(row=_with_another_caption(first.row, entry.row, spec))
-    return list(by_views.values())
+            samples[key] = first._replace(row=_with_another_caption(first.row, entry.row, spec))
+    return list(samples.values())
 
 
-def _samples_of(picture: SampleFiles, entries: Sequence[Entry], spec: SourceSpec) -> Iterator[SampleFiles]:
-    for row, views in _one_for_each_sample(entries, spec):
+def _samples_of(picture: SampleFiles, entries: Sequence[Entry], context: Context) -> Iterator[SampleFiles]:
+    for row, views in _one_for_each_sample(entries, context):
         _add_views(group := dataclasses.replace(picture, row=row, sidecars=dict(picture.sidecars)), views)
         yield group
 
@@ -80,7 +82,7 @@ def with_rows(groups: list[SampleFiles], choice: TableChoice, files: Files, cont
     for group in groups:
         name = files.names[group.first]
         if group.first in entries:
-            samples += _samples_of(group, entries[group.first], spec)
+            samples += _samples_of(group, entries[group.first], context)
         elif not (group.first in others or name in read or choice.is_a_selection):
             if name.startswith(reach) and not (group.problem or takes_all or group.has_caption_file(spec)):
                 group.problem = "not_in_table", f"no row of {tables[0]} names it"

@@ -187,8 +187,14 @@ class Join:
         for number, row in enumerate(rows):
             times = [cell(json.loads(row.cells or "{}"), name) for name in self._span_fields]
             by_span.setdefault(repr(times if isinstance(self.source.captions, int) else number), []).append(row)
-        first, *further = (self._with_rows(sample, own) for own in by_span.values())
+        first, *further = (self._as_span(sample, own) for own in by_span.values())
         return first.replace(further_rows=further)
+
+    def _as_span(self, sample: Sample, rows: Sequence[_Row]) -> Sample:
+        try:
+            return self._with_rows(sample, rows)
+        except Rejected as rejected:
+            return sample.replace(joined=json.loads(rows[0].cells or "{}")).refused(rejected)
 
     def _with_rows(self, sample: Sample, rows: Sequence[_Row]) -> Sample:
         if rows[0].cells:

@@ -110,11 +110,21 @@ def _is_a_video(value: Any) -> bool:
     )
 
 
-def _video_columns(schema: Any, cells_of: FirstCells) -> list[str]:
-    """By the first row that has something in them."""
+def _is_there(value: Any, file: File, context: Context) -> bool:
+    """Whether a cell holds a file, or names one that can be read."""
+    path = value.get("bytes") or value.get("path") if isinstance(value, dict) else value
+    files = LocalFiles([os.path.dirname(file.location)], context)
+    return not isinstance(path, str) or (file.is_local and files.find(path) is not None)
+
+
+def _video_columns(file: File, table: Table, schema: Any, cells_of: FirstCells, context: Context) -> list[str]:
+    """By their first rows. A table of pictures may well say which video each was taken from."""
     may_hold_one = (x.name for x in schema if _holds_files(x.type) or str(x.type) in ("string", "large_string"))
     first = {name: next(filter(None, cells_of(name, _ROWS_TO_FIND_A_VIDEO)), None) for name in may_hold_one}
-    return [name for name, value in first.items() if _is_a_video(value)]
+    videos = [name for name, value in first.items() if _is_a_video(value)]
+    if videos and (table.column(None, URL_NAMES) or {*_picture_columns(table, schema, cells_of, context)} - {*videos}):
+        return [name for name in videos if _is_there(first[name], file, context)]
+    return videos
 
 
 def _picture_columns(table: Table, schema: Any, cells_of: FirstCells, context: Context) -> list[str]:
@@ -209,6 +219,8 @@ def _label_column(table: Table, schema: Any, chosen: str | None, listing: Listin
 
 def _holds_only_videos(table: Table, image: str | None, cells_of: FirstCells) -> bool:
     """Only a column with a telling name is read for this."""
+    if not image and table.column(None, URL_NAMES):
+        return False
     column = Table(table.name, [image] if image else table.columns).column(None, VIDEO_NAMES)
     return bool(column and _is_a_video(_first(cells_of, column)))
 
@@ -218,7 +230,9 @@ def choose_columns(
 ) -> RowsAccess | None:
     """None if the file seems to be a list of URLs."""
     spec, table = context.spec, Table(file.name, schema.names)
-    videos = _video_columns(schema, cells_of) if context.video or context.expects_no_videos else []
+    videos = (
+        _video_columns(file, table, schema, cells_of, context) if context.video or context.expects_no_videos else []
+    )
     if videos and not context.video and (not spec.image or _find(table, spec.image) in videos):
         raise VideosFound(f"the column {videos[0]} of {file.name}")
     image = _image_column(table, schema, cells_of, videos if context.video else [], context)
