@@ -16,7 +16,7 @@ SLOW_ROWS = (
     *("traffic", "kernels", "pacing", "writer", "still", "clips"),
     *("sizes", "recipes", "reuse", "commit", "start"),
     *("error", "join", "folder", "plan", "cluster", "growth", "reading", "export"),
-    *("measure", "remix", "near", "where"),
+    *("measure", "remix", "near", "where", "video_worker"),
     *("caption_server", "caption_local", "caption_natural"),
 )
 

@@ -24,7 +24,7 @@ from wdsprep.sources.selection.join import Join
 from wdsprep.storage.files import File
 
 
-class _WantsPixels(Encoder):
+class WantsPixels(Encoder):
     name = section = "pixels"
 
     def columns(self) -> list[Column]:
@@ -43,7 +43,7 @@ def batches(
     views = {f"size{size}": {"size": size} for size in sizes[1:]}
     recipe, encoders = Recipe.model_validate({"image": {"color": color, "size": sizes[0]}, "views": views}), []
     for view in recipe.all_views().values():
-        encoders.append(_WantsPixels())
+        encoders.append(WantsPixels())
         encoders[-1].view = view
     columns = [Column.array(name, Role.LATENT, "float16", (), encoder="pixels", view=name) for name in views]
     if measure:

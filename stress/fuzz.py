@@ -1,6 +1,6 @@
 """Feeds mutated inputs to the parsers that wdsprep has of its own. Any error but their own kinds is a bug.
 
-python stress/fuzz.py --seconds 60 [--seed 0] [tar table filter pattern recipe image]
+python stress/fuzz.py --seconds 60 [--seed 0] [tar table filter pattern recipe image video]
 """
 
 import argparse
@@ -13,7 +13,10 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import av
+import numpy as np
 from PIL import Image
 
 from wdsprep.dataset.conditions import parse_condition
@@ -21,6 +24,9 @@ from wdsprep.errors import ReadAgain, Rejected, SourceError, UsageError
 from wdsprep.limits import Limits
 from wdsprep.media.images.decode import decode, pillow_settings, read_header
 from wdsprep.media.images.spec import ImageSpec
+from wdsprep.media.video.clips import choose_clips, take_clip
+from wdsprep.media.video.reading import Video, is_video
+from wdsprep.media.video.spec import VideoSpec
 from wdsprep.recipe.loading import BUILT_IN, load_recipe, parse_assignment
 from wdsprep.records import MAIN, Sample, Unit
 from wdsprep.sources import read_unit
@@ -30,7 +36,7 @@ from wdsprep.sources.spec import SourceSpec
 from wdsprep.sources.tables.table import read_table
 from wdsprep.storage.files import File
 
-LIMITS = Limits(member_bytes=2**20, pixels=2**20, expansion=1000)
+LIMITS = Limits(member_bytes=2**20, pixels=2**20, frame_pixels=2**20, frames=2000, expansion=1000)
 TOKENS = [
     b"\0",
     b"\xff\xfe",
@@ -60,6 +66,20 @@ def _tar_seed(format: int) -> bytes:
 
 def _image_seed(mode: str, format: str) -> bytes:
     Image.linear_gradient("L").resize((9, 7)).convert(mode).save(buffer := io.BytesIO(), format)
+    return buffer.getvalue()
+
+
+def _video_seed(format: str, codec: str = "") -> bytes:
+    ramp = np.asarray(Image.linear_gradient("L").resize((32, 32)).convert("RGB"))
+    pictures, buffer = [Image.fromarray(np.roll(ramp, at, 0)) for at in range(12)], io.BytesIO()
+    if not codec:
+        pictures[0].save(buffer, format, save_all=True, append_images=pictures[1:], duration=60)
+        return buffer.getvalue()
+    with av.open(buffer, "w", format, options={"fflags": "bitexact"}) as container:
+        stream: Any = container.add_stream(codec, 16, options={"g": "5", "threads": "1"})
+        stream.width = stream.height = 32
+        for picture in [*map(av.VideoFrame.from_image, pictures), None]:
+            container.mux(stream.encode(picture))
     return buffer.getvalue()
 
 
@@ -107,6 +127,16 @@ def _image(data: bytes, path: Path) -> None:
         assert decode(data, header, ImageSpec()).shape == (*header.size[::-1], 3)
 
 
+def _video(data: bytes, path: Path) -> None:
+    file, spec = io.BytesIO(data), VideoSpec(frames=(3, 5), fps=12, clips=("chunk", 2)[len(data) % 2])
+    if not is_video(file):
+        return
+    with Video(file, LIMITS) as video:
+        for taken in list(choose_clips(video, spec, (0, None), lambda frame: frame.whole(), lambda _: [])):
+            assert np.shape(taken.frames) == (taken.clip.frames, *video.size[::-1], 3)
+            take_clip(video, taken.clip, lambda frame: None, lambda _: [])
+
+
 TARGETS: dict[str, tuple[Callable[[bytes, Path], None], list[bytes]]] = {
     "tar": (_tar, [_tar_seed(tarfile.GNU_FORMAT), _tar_seed(tarfile.PAX_FORMAT)]),
     "table": (
@@ -129,6 +159,13 @@ TARGETS: dict[str, tuple[Callable[[bytes, Path], None], list[bytes]]] = {
         _image,
         [_image_seed(*x) for x in (("RGB", "JPEG"), ("CMYK", "JPEG"), ("P", "GIF"), ("I;16", "PNG"), ("LA", "PNG"))],
     ),
+    "video": (
+        _video,
+        [
+            *map(_video_seed, ("mp4", "matroska", "webm", "avi"), ("libx264", "libx264", "libvpx-vp9", "mpeg4")),
+            *map(_video_seed, ("GIF", "WEBP")),
+        ],
+    ),
 }
 
 
@@ -147,7 +184,7 @@ def fuzz(name: str, seed: int, go_on: Callable[[int], bool]) -> int:
     (target, seeds), dice, count = TARGETS[name], random.Random(seed), 0
     with tempfile.TemporaryDirectory() as scratch:
         while go_on(count := count + 1):
-            data = mutate(dice.choice(seeds), dice, keep_length=name in ("tar", "image"))
+            data = mutate(dice.choice(seeds), dice, keep_length=name in ("tar", "image", "video"))
             try:
                 with contextlib.suppress(UsageError, SourceError, Rejected):
                     target(data, Path(scratch, "input"))

@@ -9,9 +9,11 @@ import struct
 import tarfile
 import zlib
 
+import clipped
 import kit
 import psutil
 import pytest
+import videos
 
 import wdsprep
 from stress import fuzz
@@ -158,6 +160,35 @@ def test_a_run_that_writes_no_sample_never_exits_0(tmp_path, cli, small):
         in cli("encode", kit.write_tar(tmp_path / "empty.tar", {}), "--out", tmp_path / "b", *small, status=2).err
     )
     cli("encode", kit.write(tmp_path / "cut.tar", b"x"), "--out", tmp_path / "c", *small, "--accept-damaged", status=2)
+
+
+def patched(data, marker, offset, new):
+    place = data.index(marker) + offset
+    return data[:place] + new + data[place + len(new) :]
+
+
+def test_videos_that_claim_too_much_are_refused_cheaply():
+    mp4, frames = videos.mp4(0), videos.scene(0, 4)
+    gif, webp, vp9 = (
+        videos.animation(frames),
+        videos.animation(frames, format="WEBP"),
+        videos.encoded(frames, format="webm"),
+    )
+    bombs = [
+        ("too_many_frames", patched(mp4, b"stsz", 8, struct.pack(">II", 1, 170_000_000))),
+        ("too_many_frames", videos.encoded(frames, 1, "matroska", times=[0, 1, 2, 10**6], options={"bf": "0"})),
+        ("too_many_pixels", patched(mp4, b"avc1\0", 28, struct.pack(">HH", 16_000, 16_000))),
+        ("too_many_pixels", patched(gif, b"GIF8", 6, b"\xff" * 4)),
+        ("too_many_pixels", patched(webp, b"VP8X", 12, b"\xff\x3f\0" * 2)),
+        # Only the keyframe states this size, of 16,000 x 16,000. The container's is small.
+        ("damaged_video", patched(vp9, b"\x49\x83\x42", 3, bytes.fromhex("03e7f3e7f0"))),
+    ]
+    clipped.clips_of(mp4, frames=5)  # the imports are made before the cap
+
+    def reasons():
+        return [clipped.refusal(clipped.clips_of, data, frames=5, fps=16).reason for _, data in bombs]
+
+    assert capped(reasons) == [reason for reason, _ in bombs]
 
 
 @pytest.mark.parametrize("target", fuzz.TARGETS)

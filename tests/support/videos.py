@@ -1,11 +1,17 @@
 """Small videos, made with PyAV."""
 
 import io
+import shutil
+import struct
+import subprocess
+import tempfile
 import zlib
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
+import pytest
 from PIL import Image
 
 _CODECS = {"mp4": "libx264", "mov": "libx264", "matroska": "libx264", "webm": "libvpx-vp9", "avi": "mpeg4"}
@@ -71,7 +77,25 @@ def animation(arrays, milliseconds=50, format="GIF", **options):
     return file.getvalue()
 
 
+def turned(data, a, b, c, d):
+    """An mp4 with a display matrix that takes (x, y) to (ax + cy, bx + dy)."""
+    place = data.index(b"tkhd") + 44
+    return data[:place] + struct.pack(">5i", *(2**16 * one for one in (a, b, 0, c, d))) + data[place + 20 :]
+
+
 def frames_of(data):
     """uint8 [T, H, W, 3], by plain PyAV."""
     with av.open(io.BytesIO(data)) as container:
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def ffmpeg(data, *arguments, before=(), format="mp4"):
+    """What the program makes of a file. `before` are its arguments for the input."""
+    if not shutil.which("ffmpeg"):
+        pytest.skip("needs the ffmpeg program")
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "in"), Path(folder, "out")
+        source.write_bytes(data)
+        command = ["ffmpeg", "-v", "error", "-nostdin", *before, "-i", source, "-threads", "1", *arguments]
+        subprocess.run([*command, "-f", format, target], check=True)
+        return target.read_bytes()

@@ -203,13 +203,17 @@ class _Chooser(Generic[Rendered]):
         if not (length := self._spec.fitting(total)):
             return
         count = min(count, total // length)
+        found = 0
         for part in range(count):
             low, high = part * total // count, (part + 1) * total // count
             last = min(first + (high - 0.5) / self._fps, self._last)
             for moment in dict.fromkeys([(low + high - length) // 2, low]):
                 if taken := next(self._sweep(first + moment / self._fps if moment else self._begin, last), None):
+                    found += 1
                     yield taken
                     break
+        if count > 1 and not found:  # the only long shot may lie across two parts
+            yield from self._spread(1)
 
     def clips(self) -> Iterator[Taken[Rendered]]:
         placement = self._spec.clips

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import re
 from collections.abc import Generator, Iterator
 from typing import Any, BinaryIO
 
@@ -13,10 +14,15 @@ from wdsprep.media.images.geometry import has_same_shape
 from wdsprep.media.video import formats
 from wdsprep.media.video.demuxing import Demuxer, damaged, decoder_options, survey
 from wdsprep.media.video.display import Display, Shown
+from wdsprep.media.video.ffmpeg_log import logged_faults
 from wdsprep.media.video.frames import Frame
 
 _STRICT = {"err_detect": "crccheck+explode"}  # fail, where a player would paint over the damage
+# H.264 would then also fail on sound pictures: for broken metadata, or when it is told to forget a frame from
+# before the keyframe where it began. So its log is read instead, and all complaints but these are damage.
+_HARMLESS = re.compile("mmco: unref|number of reference frames|co located POCs|SEI|VUI")
 _A_FRAME_FOR_EACH_PACKET = "h264", "hevc"  # other codecs have packets that rightly show nothing
+_BLANK = bytes(12)
 _WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders drop a WebM's transparency
 _NEAR_SECONDS = 2.0  # without an index, decoding this far ahead is taken to cost less than a seek
 _SEEK_MARGINS = 0, 1, 4, 16  # in seconds. After these, decoding starts at the first frame.
@@ -121,7 +127,7 @@ class Movie:
         if has_alpha and _WITH_ALPHA.get(decoder.name) in av.codecs_available:
             decoder = av.CodecContext.create(_WITH_ALPHA[decoder.name], "r")
         if not decoder.is_open:
-            decoder.options = decoder_options(self._limits) | _STRICT
+            decoder.options = decoder_options(self._limits) | ({} if decoder.name == "h264" else _STRICT)
         return decoder
 
     def _decoded(self) -> Iterator[tuple[int, Any]]:
@@ -135,13 +141,12 @@ class Movie:
             seconds = 0 if last is None else (last - self._survey.first_stamps[0]) * tick
             return damaged(f"after {float(seconds):.2f} s, {what}")
 
-        for packet in itertools.chain(self._demuxer.packets(), [None]):
+        for packet, is_leading in _from_a_keyframe(self._demuxer.packets()):
             if is_counted and packet is not None and packet.pts is not None and not packet.is_discard:
                 heapq.heappush(awaited, packet.pts)
-            try:
-                pictures = decoder.decode(packet)
-            except av.FFmpegError as error:
-                raise fault(f"a frame cannot be decoded: {error.strerror}") from None
+            pictures, complaint = _decode(decoder, packet)
+            if complaint and not is_leading:
+                raise fault(f"a frame cannot be decoded: {complaint}")
             for picture in pictures:
                 stamp = picture.dts if self._is_delayed else picture.pts
                 if stamp is None:
@@ -151,9 +156,41 @@ class Movie:
                 if last is not None and stamp < last:
                     raise fault("its times run backwards")
                 while awaited and awaited[0] <= stamp:
-                    # Frames before the first may lack what they refer to, and two fields may make one frame.
+                    # Leading frames may be left out, and two fields may make one frame.
                     if heapq.heappop(awaited) < stamp and last is not None and not picture.interlaced_frame:
                         raise fault("a frame is missing")
                 if stamp != last:  # a frame that is on the screen for no time is never seen
                     last = stamp
                     yield stamp, picture
+
+
+def _has_blank(decoder: Any, packet: Any) -> bool:
+    """H.264 and HEVC never code a run of zeros, yet their decoders make pictures of the holes in a download."""
+    if decoder.name == "h264":  # which may be padded: at a frame's end, and anywhere in the profiles of studios
+        return "Intra" not in (decoder.profile or "") and _BLANK in bytes(packet).rstrip(b"\0")
+    return decoder.name == "hevc" and _BLANK in bytes(packet)
+
+
+def _decode(decoder: Any, packet: Any) -> tuple[list[Any], str | None]:
+    """The pictures that are ready now, and what is wrong with the packet. Frames shown before it may refer to it."""
+    if packet is not None and _has_blank(decoder, packet):
+        return [], "a part of it is blank"
+    try:
+        with logged_faults("h264") as faults:
+            pictures = decoder.decode(packet)
+    except av.FFmpegError as error:
+        return [], error.strerror or "its data is invalid"
+    return pictures, next(itertools.filterfalse(_HARMLESS.search, faults), None)
+
+
+def _from_a_keyframe(packets: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
+    """The packets and then None, which empties a decoder, each with whether it is a leading one.
+
+    A leading frame is stored after the first keyframe and shown before it. It may refer to frames that a seek has
+    passed over, or that were left behind when the file was copied out of a longer one.
+    """
+    first = None
+    for packet in itertools.dropwhile(lambda packet: not packet.is_keyframe, packets):
+        first = packet.pts if first is None else first
+        yield packet, packet.pts is not None and packet.pts < first
+    yield None, False

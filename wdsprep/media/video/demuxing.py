@@ -2,27 +2,28 @@
 
 import contextlib
 import itertools
-import threading
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, BinaryIO
 
 import av
-import av.logging
 from av.stream import Discard, Disposition
 
 from wdsprep.errors import Rejected
 from wdsprep.limits import Limits
 from wdsprep.media.video import formats
+from wdsprep.media.video.ffmpeg_log import logged_faults
 from wdsprep.media.video.shared_file import SharedFile
 from wdsprep.storage.liveness import beat
 
 _PICTURES = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
 _PACKETS_FOR_THE_RATE = 64
 _MOST_REORDERED = 16  # how far from its place in time a frame can be stored
+_MOSTLY = 0.8
 _THE_END = 2**60
-_LOG = threading.Lock()  # FFmpeg has one log for the whole process
+_STEPS_OVER_DAMAGE = "matroska"
 
 
 def damaged(detail: str) -> Rejected:
@@ -32,22 +33,6 @@ def damaged(detail: str) -> Rejected:
 def decoder_options(limits: Limits) -> dict[str, str]:
     """The workers are the parallelism. FFmpeg counts the padding among a frame's pixels."""
     return {"threads": "1", "max_pixels": str(min(2 * limits.frame_pixels + 2**16, 2**31 - 1))}
-
-
-@contextlib.contextmanager
-def _logged_errors() -> Iterator[list[str]]:
-    """Some demuxers step over what they cannot read, and say so only in the log."""
-    errors: list[str] = []
-    with _LOG:
-        level, (before, _) = av.logging.get_level(), av.logging.get_last_error()
-        av.logging.set_level(av.logging.PANIC)  # errors are then counted, and not printed
-        try:
-            yield errors
-        finally:
-            av.logging.set_level(level)
-            count, last = av.logging.get_last_error()
-            if count > before and last and "matroska" in last[1]:
-                errors.append(last[2].strip())
 
 
 def _played(container: Any) -> Any:
@@ -73,7 +58,7 @@ class Demuxer:
             "codec_whitelist": survey.decoder if survey else "none",
         }
         try:
-            with _logged_errors() as errors:
+            with logged_faults(_STEPS_OVER_DAMAGE) as errors:
                 self._container: Any = av.open(
                     self._file,
                     "r",
@@ -120,7 +105,7 @@ class Demuxer:
         source = self._container.demux(self.stream)
         for count in itertools.count():
             try:
-                with _logged_errors() as errors:
+                with logged_faults(_STEPS_OVER_DAMAGE) as errors:
                     packet = next(source, None)
             except av.FFmpegError as error:
                 raise damaged(f"its packets cannot be read: {error.strerror}") from None
@@ -167,7 +152,12 @@ class Survey:
 
     def rate(self, *stated: Fraction | None) -> Fraction:
         """The first stated rate that the frames bear out, or else their mean rate."""
-        steps, seconds = len(self.first_stamps) - 1, (self.first_stamps[-1] - self.first_stamps[0]) * self.tick
+        gaps = [later - earlier for earlier, later in itertools.pairwise(self.first_stamps)]
+        usual = statistics.median_low(gaps or [0])
+        regular = [gap for gap in gaps if abs(gap - usual) <= usual / 4]
+        if len(regular) >= _MOSTLY * len(gaps):  # a few lost frames do not make a rate variable
+            gaps = regular
+        steps, seconds = len(gaps), sum(gaps) * self.tick
         for rate in stated:
             if rate and rate > 0 and abs(seconds * rate - steps) < 0.25:
                 return Fraction(rate)

@@ -1,5 +1,6 @@
 """From a decoded picture to what a player shows: upright, in square pixels, without combing, in sRGB."""
 
+import gc
 import struct
 import threading
 from dataclasses import dataclass
@@ -23,8 +24,9 @@ Filter = tuple[str, str | None]  # one of FFmpeg's, and its arguments
 
 _NO_MATRIX = 2, 3  # as ITU-T H.273 numbers them
 _LARGEST_SD = 1279, 576
-# Given one frame, bwdif keeps the earlier field and interpolates the other. So no frame depends on its neighbours.
-_ONE_FIELD: Filter = "bwdif", "mode=send_frame"
+# Of an interlaced frame's two fields, which show two moments. The resize then gives it its full height again.
+_ONE_FIELD: Filter = "field", "top"
+_MOST_GRAPHS = 8
 _QUARTER_TURNS = {  # by whether x and y run backwards afterwards
     (False, False): "cclock_flip",
     (True, False): "clock",
@@ -38,6 +40,7 @@ class _Converters(threading.local):
 
     def __init__(self) -> None:
         self.for_pixels, self.for_thumbnails = VideoReformatter(), VideoReformatter()
+        self.graphs: dict[tuple[Filter, ...], Any] = {}
 
 
 _converters = _Converters()
@@ -77,16 +80,28 @@ class Display:
         return cls((width, height), turning, Colorspace.ITU709 if is_hd else Colorspace.ITU601)
 
 
+def _graph(chain: tuple[Filter, ...]) -> Any:
+    """PyAV's graphs refer to themselves, so each would hold its frames until the garbage collector came by."""
+    graphs = _converters.graphs
+    if chain not in graphs:
+        if len(graphs) == _MOST_GRAPHS:
+            graphs.clear()
+            gc.collect()
+        graph = av.filter.Graph()
+        graph.threads = 1
+        graph.link_nodes(*(graph.add(*one) for one in chain)).configure()
+        graphs[chain] = graph
+    return graphs[chain]
+
+
 def _filtered(picture: Any, filters: tuple[Filter, ...]) -> Any:
-    graph = av.filter.Graph()
-    graph.threads = 1
+    """None of the filters remembers a frame."""
     source = (
         f"video_size={picture.width}x{picture.height}:pix_fmt={picture.format.name}:time_base=1/1000"
         f":colorspace={picture.colorspace}:range={picture.color_range}"
     )
-    graph.link_nodes(*(graph.add(*one) for one in [("buffer", source), *filters, ("buffersink", None)])).configure()
+    graph = _graph((("buffer", source), *filters, ("buffersink", None)))
     graph.vpush(picture)
-    graph.vpush(None)
     return graph.vpull()
 
 

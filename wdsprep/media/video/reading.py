@@ -12,6 +12,8 @@ from wdsprep.storage.liveness import beat
 if TYPE_CHECKING:
     from wdsprep.media.video.frames import Frame
 
+_RECENT = 10  # more frames than the search for cuts reads ahead, so that the next clip needs no seek back
+
 
 def is_video(file: BinaryIO) -> bool:
     """A GIF or a WebP is one if it has several frames. Leaves the position at 0."""
@@ -63,7 +65,7 @@ class Video:
         self.last_time = decoder.last_time  # of its last frame
         self.longest_hold = decoder.longest_hold  # a longer wait for the next frame is a hole in the video
         self._running: Generator[Frame, None, None] | None = None
-        self._recent: list[Frame] = []  # the last two that were decoded
+        self._recent: list[Frame] = []  # the last that were decoded
 
     def __enter__(self) -> "Video":
         return self
@@ -103,7 +105,7 @@ class Video:
         try:
             for frame in running:
                 beat()
-                self._recent = [*self._recent[-1:], frame]
+                self._recent = [*self._recent[1 - _RECENT :], frame]
                 yield frame
         except Exception:  # the next call must not take this for the video's end
             self._stop()
