@@ -15,6 +15,8 @@ import pipelines
 import pytest
 import rehearsal
 import torch
+import video_vaes
+import videos
 from marks import slow_but_for
 
 from wdsprep.encoders.vae.forms import Still, Triton
@@ -27,6 +29,7 @@ CAPTIONS = ["a cat", "a very long caption about a red fox, " * 140, "", 'a sign 
 CAPTIONS += ["two dogs on a beach at dusk, " * 4, "a hen", "", "a cow"]
 SIZES = [(80, 80)] * 7 + [(150, 70), (70, 150), (150, 70)]
 BUCKETS = {"image.size": 32, "image.buckets": ["32x32", "64x32", "32x64"], "image.keep": True}
+CLIPS = {"image.size": 32, "image.buckets": ["32x32", "64x32", "32x64"], "video.frames": "9,17"}
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +38,22 @@ def photos(tmp_path_factory):
     for n, (caption, size) in enumerate(zip(CAPTIONS, SIZES, strict=True)):
         files |= {f"{n}.jpg": kit.jpeg(n, size), f"{n}.txt": caption}
     return kit.write_tar(tmp_path_factory.mktemp("photos") / "photos.tar", files)
+
+
+@pytest.fixture(scope="module")
+def clips(tmp_path_factory):
+    """The check at the start sees only stills."""
+    files = {}
+    for n, (caption, size, frames) in enumerate(
+        zip(CAPTIONS, SIZES, [1, 1, 1, 20, 20, 20, 20, 12, 20, 12], strict=True)
+    ):
+        files |= {f"{n}.jpg": kit.jpeg(n, size)} if frames == 1 else {f"{n}.mp4": videos.mp4(n, frames, size)}
+        files[f"{n}.txt"] = caption
+    return kit.write_tar(tmp_path_factory.mktemp("clips") / "clips.tar", files)
+
+
+def without_triton(encoder, device, dtype):
+    return encoder.load(device, dtype) if encoder.takes_clips else Still().build(encoder, device, dtype)
 
 
 def write_edits(path, with_styles):
@@ -90,17 +109,18 @@ def rehearse(encode, capfd):
             rehearsal.take_the_gpus_path(patch)
             patch.setattr(race, "_WORTH_A_QUICK_TRY_SECONDS", 0)
             if not interpreted:
-                patch.setattr(Triton, "build", staticmethod(Still().build))
+                patch.setattr(Triton, "build", staticmethod(without_triton))
             checked = run_out_of_memory_once(patch)
             capfd.readouterr()
-            options = {"batch_size": 7} if interpreted else {}
+            is_small = interpreted or "video.frames" in fields
+            options = {"batch_size": 7} if is_small else {}
             out = encode(source, fields, recipe=None, precision="auto", workers=1, **options)
             warnings = [line for line in capfd.readouterr().err.splitlines() if "warning" in line]
         (runtime,) = kit.manifest(out)["runtimes"]
         assert sorted(line.split()[4] for line in warnings if "out of memory" in line) == sorted(runtime["forms"])
         assert [line for line in warnings if "out of memory" not in line and "empty caption" not in line] == []
         for name in (name for name, precision in runtime["precisions"].items() if precision != "fp32"):
-            assert checked[name] >= (7 if interpreted else 16)
+            assert checked[name] >= (7 if is_small else 16)
         if runtime["forms"].get("latent") in ("triton", "2d"):  # so there were several forms
             (tuning,) = out.glob(".wdsprep/tuning/*")
             assert "library" in json.loads(tuning.read_text())["choices"]["latent"]["raced"]
@@ -121,7 +141,8 @@ def compare(out, exact):
                 assert kit.distance(sample[name], value) < 0.05, (name, key)
             else:
                 assert np.array_equal(sample[name], value), (name, key)
-    assert any(not np.array_equal(ours[key]["png"], theirs[key]["png"]) for key in ours)  # so it was the fast resize
+    kept = [key for key in ours if "png" in ours[key]]  # none in a video dataset
+    assert not kept or any(not np.array_equal(ours[x]["png"], theirs[x]["png"]) for x in kept)  # by the fast resize
 
 
 @pytest.mark.parametrize("family", slow_but_for(["SDXL"], pipelines.BUILDERS))
@@ -148,6 +169,13 @@ def test_each_kind_of_encoder(tmp_path, photos, rehearse, kind):
     runtime = rehearse(photos, models.fields_for(kind, tmp_path / "model") | BUCKETS)
     gives_codes = kind == "plug-in"  # which a rounding would flip
     assert ("fp32" in runtime["precisions"].values()) == gives_codes
+
+
+@pytest.mark.parametrize("kind", video_vaes.KINDS)
+@pytest.mark.slow
+def test_each_vae_on_clips(tmp_path, clips, rehearse, kind):
+    runtime = rehearse(clips, CLIPS | {"vae.model": video_vaes.saved(kind, tmp_path / "vae")})
+    assert runtime["precisions"] == {"latent": "fp16"}
 
 
 def test_a_plugin_that_reads_captions(tmp_path, photos, rehearse):
