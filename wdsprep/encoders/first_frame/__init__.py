@@ -26,6 +26,7 @@ class FirstLatent(VaeSpec):
 
 class FirstHiddenSpec(Spec):
     store: StateType = "float16"
+    resize: Literal["pipeline", "original"] = "pipeline"  # Wan's original code does not use the pipeline's processor
 
 
 class FirstHidden(FirstHiddenSpec, EncoderSpec):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch.nn.functional import interpolate
 
 from wdsprep.dataset.columns import Column, Role
 from wdsprep.encoders import layers
@@ -54,6 +55,8 @@ class FirstHiddenEncoder(Encoder):
         self._config = config = layers.tower_config(layers.load_config(self._encoder.checkpoint), "vision_config")
         is_siglip = config.model_type.startswith("siglip")
         self.tokens = (config.image_size // config.patch_size) ** 2 + (not is_siglip)  # CLIP has a class token
+        if is_siglip and spec.resize == "original":
+            raise UsageError(f"first_hidden.resize=original is Wan's, and {spec.model} is another model; leave it out")
         if is_siglip:
             self.unsafe_precisions = ("bf16",)  # as under `vision`: a few tokens of some photos swing widely
 
@@ -67,16 +70,29 @@ class FirstHiddenEncoder(Encoder):
             return kind.from_pretrained(checkpoint.model, **checkpoint.arguments)
 
     def columns(self) -> list[Column]:
-        shape, settings = (self.tokens, self._config.hidden_size), {"layer": self._states.layer}
+        shape = self.tokens, self._config.hidden_size
+        settings: dict[str, Any] = {"layer": self._states.layer}
+        if self.spec.resize == "original":
+            settings["resize"] = self.spec.resize
         return self.with_mirrors([self.column(self.name, Role.HIDDEN, self.spec.store, shape, settings=settings)])
+
+    def _processed(self, frames: list[np.ndarray]) -> torch.Tensor:
+        pictures = [Image.fromarray(frame) for frame in frames]
+        return self._processor(images=pictures, return_tensors="pt", **self._states.processor_options)["pixel_values"]
+
+    def _squashed(self, frames: list[np.ndarray]) -> torch.Tensor:
+        """As Wan's original code does it: the whole frame, with no antialiasing and no clamp."""
+        pixels = torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2) / 255
+        pixels = interpolate(pixels, (self._config.image_size,) * 2, mode="bicubic", align_corners=False)
+        mean, std = torch.tensor([self._processor.image_mean, self._processor.image_std])[..., None, None]
+        return (pixels - mean) / std
 
     def prepare(self, rows: Rows) -> Inputs:
         """A mirror image is processed anew, since a processor's crop may lie half a pixel off the middle."""
-        inputs = Inputs()
+        inputs, resize = Inputs(), self._squashed if self.spec.resize == "original" else self._processed
         for column in self.columns():
-            frames = [Image.fromarray(frame[:, ::-1] if column.mirrors else frame) for frame in rows.images]
-            processed = self._processor(images=frames, return_tensors="pt", **self._states.processor_options)
-            inputs.tensors[f"{self.name}/{column.name}"] = np.asarray(processed["pixel_values"], np.float32)
+            frames = [frame[:, ::-1] if column.mirrors else frame for frame in rows.images]
+            inputs.tensors[f"{self.name}/{column.name}"] = np.ascontiguousarray(resize(frames).numpy(), np.float32)
         return inputs
 
     def load(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:

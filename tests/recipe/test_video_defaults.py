@@ -1,0 +1,129 @@
+"""What `--model` fills in for each published video pipeline, from the entries of its configs that decide it."""
+
+import json
+
+import kit
+import pytest
+
+from wdsprep.deriving.recipe import resolve_recipe
+from wdsprep.errors import UsageError
+from wdsprep.recipe.loading import load_recipe
+from wdsprep.recipe.pipeline_defaults import with_pipeline_defaults
+from wdsprep.recipe.video_defaults import takes_clips, with_video
+
+WAN_VAE = {"_class_name": "AutoencoderKLWan", "dim_mult": [1, 2, 4, 4], "z_dim": 16}
+WAN_VAE |= {"temperal_downsample": [False, True, True]}
+WAN_5B_VAE = WAN_VAE | {"patch_size": 2, "in_channels": 12, "z_dim": 48, "is_residual": True}
+HUNYUAN_VAE = {"_class_name": "AutoencoderKLHunyuanVideo15", "latent_channels": 32, "scaling_factor": 1.03682}
+HUNYUAN_VAE |= {"spatial_compression_ratio": 16, "temporal_compression_ratio": 4}
+COG_VAE = {"_class_name": "AutoencoderKLCogVideoX", "latent_channels": 16, "block_out_channels": [128, 256, 256, 512]}
+COG_VAE |= {"temporal_compression_ratio": 4}
+WAN = {"patch_size": [1, 2, 2], "image_dim": None}
+COG = {"patch_size": 2, "sample_width": 90, "sample_height": 60, "sample_frames": 49}
+COG_15 = COG | {"patch_size_t": 2, "sample_width": 170, "sample_height": 96, "sample_frames": 81}
+# The pipeline's class, the VAE's config, the denoiser's, and further entries of the index.
+PUBLISHED = {
+    "Wan 2.1": ("WanPipeline", WAN_VAE, WAN, {}),
+    "Wan 2.1 I2V": ("WanImageToVideoPipeline", WAN_VAE, WAN | {"image_dim": 1280}, {}),
+    "Wan 2.1 FLF2V": ("WanImageToVideoPipeline", WAN_VAE, WAN | {"image_dim": 1280, "pos_embed_seq_len": 514}, {}),
+    "Wan 2.2 I2V": ("WanImageToVideoPipeline", WAN_VAE, WAN, {"image_encoder": [None, None]}),
+    "Wan 2.2 5B": ("WanPipeline", WAN_5B_VAE, WAN, {"expand_timesteps": True}),
+    "Wan 2.2 5B, saved for I2V": ("WanImageToVideoPipeline", WAN_5B_VAE, WAN, {"expand_timesteps": True}),
+    "Hunyuan 480p": ("HunyuanVideo15Pipeline", HUNYUAN_VAE, {"target_size": 640}, {}),
+    "Hunyuan 720p I2V": ("HunyuanVideo15ImageToVideoPipeline", HUNYUAN_VAE, {"target_size": 960}, {}),
+    "CogVideoX": ("CogVideoXPipeline", COG_VAE, COG, {}),
+    "CogVideoX I2V": ("CogVideoXImageToVideoPipeline", COG_VAE, COG | {"use_learned_positional_embeddings": True}, {}),
+    "CogVideoX 1.5": ("CogVideoXPipeline", COG_VAE, COG_15, {}),
+    "CogVideoX 1.5 I2V": (
+        "CogVideoXImageToVideoPipeline", COG_VAE, COG_15 | {"sample_width": 300, "sample_height": 300}, {}
+    ),
+    "Qwen-Image": ("QwenImagePipeline", WAN_VAE | {"_class_name": "AutoencoderKLQwenImage"}, {}, {}),
+}  # fmt: skip
+
+
+@pytest.fixture
+def recipe_for(tmp_path):
+    def resolve(model, fields=None, kind=None):
+        own_kind, vae, denoiser, more = PUBLISHED[model]
+        index = {"_class_name": kind or own_kind, "transformer": ["diffusers", "Any"], **more}
+        files = {"model_index.json": index, "vae/config.json": vae, "transformer/config.json": denoiser}
+        folder = kit.write_files(tmp_path / model, {name: json.dumps(config) for name, config in files.items()})
+        return resolve_recipe(None, ({"model": folder} | (fields or {})).items())
+
+    return resolve
+
+
+@pytest.mark.parametrize(
+    ("model", "fps", "longest", "size", "has_buckets", "latent", "first_latent", "has_states"),
+    [
+        ("Wan 2.1", 16, 81, (832, 480), True, "sample", None, False),
+        ("Wan 2.1 I2V", 16, 81, (832, 480), True, "sample", "padded", True),
+        ("Wan 2.2 I2V", 16, 81, (832, 480), True, "sample", "padded", False),
+        ("Wan 2.2 5B", 24, 121, (1280, 704), True, "mean", None, False),
+        ("Wan 2.2 5B, saved for I2V", 24, 121, (1280, 704), True, "mean", None, False),
+        ("Hunyuan 480p", 24, 121, (848, 480), True, "sample", None, False),
+        ("Hunyuan 720p I2V", 24, 121, (1280, 720), True, "mean", None, True),
+        ("CogVideoX", 8, 49, (720, 480), False, "sample", None, False),
+        ("CogVideoX I2V", 8, 49, (720, 480), False, "sample", "alone", False),
+        ("CogVideoX 1.5", 16, 81, (1360, 768), False, "sample", None, False),
+        ("CogVideoX 1.5 I2V", 16, 81, (1360, 768), True, "sample", "alone", False),
+    ],
+)
+def test_the_defaults(recipe_for, model, fps, longest, size, has_buckets, latent, first_latent, has_states):
+    assert takes_clips(recipe_for(model))
+    recipe = with_video(recipe_for(model))
+    assert (recipe.video.fps, recipe.video.longest, recipe.image.size) == (fps, longest, size)
+    assert (len(recipe.image.sizes) > 1, recipe.vae.latent) == (has_buckets, latent)
+    assert (recipe.first_latent, bool(recipe.first_hidden)) == (first_latent, has_states)
+    stored = load_recipe(recipe.model_dump(mode="json"))
+    assert recipe == recipe_for(model, {"video": True}) == with_video(recipe) == with_pipeline_defaults(stored)
+
+
+def test_stills_under_a_video_pipeline_keep_their_recipe(recipe_for):
+    recipe = recipe_for("Wan 2.2 5B")
+    assert (recipe.video, recipe.vae.latent, recipe.first_latent) == (None, "sample", None)
+
+
+def test_what_the_user_has_set_stays(recipe_for):
+    fields = {"video.frames": "9,5", "video.fps": "native", "first_hidden": "none", "first_latent": "none"}
+    recipe = recipe_for("Wan 2.1 I2V", fields)
+    assert (recipe.video.frames, recipe.video.rate) == ((5, 9), None)
+    assert [entry.name for entry in recipe.encoder_entries()] == ["latent", "prompt"]
+
+
+@pytest.mark.parametrize("latent", ["sample", "moments"])
+def test_the_first_frames_mean_is_stored_where_no_slice_has_it(recipe_for, latent):
+    recipe = with_video(recipe_for("Wan 2.2 5B", {"vae.latent": latent}))
+    assert (recipe.vae.latent, recipe.first_latent) == (latent, "mean")
+
+
+def test_another_pipeline_on_top_of_a_recipe_says_what_it_needs(recipe_for):
+    stored = recipe_for("Wan 2.1 I2V").model_dump(mode="json")
+    recipe = resolve_recipe(stored, [("model", recipe_for("Wan 2.1").model)])
+    assert (recipe.first_latent, recipe.first_hidden) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("model", "fields", "words"),
+    [
+        ("Qwen-Image", {"video.frames": 17}, "Qwen-Image pipeline, which makes pictures"),
+        ("Wan 2.1 FLF2V", {}, "Wan first-last-frame pipeline"),
+        ("Wan 2.1 I2V", {"video": "none"}, "from its first frame"),
+        ("Wan 2.1", {"video": True, "image.keep": True}, "leave image.keep out"),
+        ("Wan 2.1", {"video": True, "views.small.store": "pixels"}, "leave views.small.store out"),
+        ("Wan 2.1", {"first_latent": "padded"}, "`video` is off"),
+        ("CogVideoX I2V", {"image.size": 512}, "takes only 720x480"),
+        ("CogVideoX 1.5", {"image.size": "768x1360"}, "up to 1360 by 768"),
+    ],
+)
+def test_refusals(recipe_for, model, fields, words):
+    with pytest.raises(UsageError, match=words):
+        recipe_for(model, fields)
+
+
+@pytest.mark.parametrize(
+    "kind", ["HunyuanVideoPipeline", "LTX2Pipeline", "WanVACEPipeline", "WanAnimatePipeline", "MochiPipeline"]
+)
+def test_other_video_pipelines_are_refused_by_name(recipe_for, kind):
+    with pytest.raises(UsageError, match=f"is a {kind}, and wdsprep does not know"):
+        recipe_for("Wan 2.1", kind=kind)
