@@ -452,8 +452,9 @@ def build(family, **replaced):
     kind, parts = (BUILDERS | EDITORS | VIDEO | VIDEO_VARIANTS)[family]()
     parts = {"scheduler": df.FlowMatchEulerDiscreteScheduler()} | parts | replaced
     required = [name for name, x in inspect.signature(kind).parameters.items() if x.default is x.empty]
-    for part in parts.values():
-        if isinstance(part, torch.nn.Module):
+    for name, part in parts.items():
+        is_shaken = name == "vae" and name not in replaced and not next(part.parameters()).requires_grad  # video_vaes'
+        if isinstance(part, torch.nn.Module) and not is_shaken:
             models.shaken(part).requires_grad_(False)
     pipeline = kind(**dict.fromkeys(required) | parts)
     pipeline.set_progress_bar_config(disable=True)
