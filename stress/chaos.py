@@ -1,6 +1,6 @@
 """Runs jobs under torchrun through a seeded storm of faults, and checks the dataset whenever one ends with 0.
 
-    python stress/chaos.py --faults 100 [--nodes 2] [--outputs local s3] [--vae] [--seed 0] [--small-disk DIR]
+    python stress/chaos.py --faults 100 [--nodes 2] [--outputs local s3] [--vae] [--video] [--seed 0] [--small-disk DIR]
     python stress/chaos.py --faults 0 --changes 100 [--outputs local s3] [--seed 0]
 
 --changes plays so many rounds of changes in place on each output; see stress/storm/changes.py.
@@ -34,7 +34,7 @@ from stress.storm.changes import Rounds
 from stress.storm.episode import BATCH_SIZES, Episode, World
 from stress.storm.jobs import Job, children, send
 from stress.storm.oracle import Wrong
-from stress.storm.sources import FILTER, SIZES, Server, Sources
+from stress.storm.sources import CLIP_FRAMES, FILTER, FPS, SEEN, SIZES, Server, Sources
 from wdsprep import UsageError, commands
 from wdsprep.storage.output import names
 
@@ -46,25 +46,37 @@ SECONDS_PER_TAR = 3.0
 _NEARLY_DONE = 0.9  # of the remote tars. One process then finishes in peace, since a storm would find no work to hit.
 
 
-def recipe_flags(scratch: Path, with_vae: bool) -> list[str]:
-    (scratch / "poison.py").write_text(FILTER)
-    fields = {"image.size": 8, "image.buckets": json.dumps(SIZES), "image.keep": "png", "source.unit_size": 4}
-    fields |= {"filter.use": f"['{scratch}/poison.py:keep']", "shard_bytes": 24_000}
-    vae = "none"
-    if with_vae:
-        import diffusers
-        import torch
+def _tiny_vae(folder: Path, for_clips: bool) -> str:
+    import diffusers
+    import torch
 
-        torch.manual_seed(0)
+    torch.manual_seed(0)
+    if for_clips:
+        sizes = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 1, 2, 2], "num_res_blocks": 1}
+        diffusers.AutoencoderKLWan(latents_mean=[0.0] * 4, latents_std=[1.0] * 4, **sizes).save_pretrained(folder)
+    else:
         blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-        vae = str(scratch / "vae")
-        diffusers.AutoencoderKL(block_out_channels=(8, 8), norm_num_groups=4, **blocks).save_pretrained(vae)
+        diffusers.AutoencoderKL(block_out_channels=(8, 8), norm_num_groups=4, **blocks).save_pretrained(folder)
+    return str(folder)
+
+
+def recipe_flags(scratch: Path, with_vae: bool, with_video: bool) -> list[str]:
+    (scratch / "poison.py").write_text(FILTER)
+    fields = {"image.size": 8, "image.buckets": json.dumps(SIZES), "source.unit_size": 4}
+    fields |= {"filter.use": f"['{scratch}/poison.py:keep']", "shard_bytes": 24_000}
+    if with_video:
+        (scratch / "seen.py").write_text(SEEN)
+        fields["video"] = json.dumps({"frames": [CLIP_FRAMES], "fps": FPS, "clips": "chunk", "cuts": "ignore"})
+        fields["custom.seen.use"] = f"{scratch}/seen.py:Seen"
+    else:
+        fields["image.keep"] = "png"
+    vae = _tiny_vae(scratch / "vae", with_video) if with_vae else "none"
     return [f"--vae={vae}", "--device=cpu", "--threads=1", *(f"--set={path}={x}" for path, x in fields.items())]
 
 
-def run_calmly(world: World, remote_tars: int) -> None:
+def run_calmly(world: World, remote_tars: int, with_video: bool) -> None:
     """Learns the bytes of undisturbed runs, and serves a small dataset for the Loader."""
-    sources = Sources(world.server, world.scratch / "calm-sources", remote_tars)
+    sources = Sources(world.server, world.scratch / "calm-sources", remote_tars, with_video)
     runs = {f"calm-{size}": [sources.remote, f"--batch-size={size}"] for size in BATCH_SIZES}
     for name, arguments in (runs | {"calm": [sources.names[-1]]}).items():
         if commands.run(["encode", *arguments, f"--out={world.scratch / name}", "--quiet", *world.recipe]):
@@ -169,10 +181,10 @@ def storm(options: argparse.Namespace, exits: contextlib.ExitStack) -> World:
         proxy = exits.enter_context(contextlib.closing(store.StoreProxy(moto, nodes.servers)))
         environment |= store.client_environment(proxy.url)
         filesystems["s3"] = fsspec.filesystem("s3", use_listings_cache=False)
-    recipe, dice = recipe_flags(scratch, options.vae), random.Random(options.seed)
+    recipe, dice = recipe_flags(scratch, options.vae, options.video), random.Random(options.seed)
     world = World(dice, nodes, Server(nodes.servers), scratch, recipe, environment, proxy, bool(options.small_disk))
     remote_tars = min(100, 30 + options.faults)
-    run_calmly(world, remote_tars)
+    run_calmly(world, remote_tars, options.video)
 
     fatal_faults = itertools.cycle(faults.FATAL)
     for number, output in enumerate(itertools.cycle(options.outputs)):
@@ -182,7 +194,8 @@ def storm(options: argparse.Namespace, exits: contextlib.ExitStack) -> World:
         if output == "s3":
             filesystems[output].mkdir(f"storm-{number}")
             out = f"s3://storm-{number}/out"
-        episode = Episode(world, Sources(world.server, scratch / str(number), remote_tars), out, filesystems[output])
+        sources = Sources(world.server, scratch / str(number), remote_tars, options.video)
+        episode = Episode(world, sources, out, filesystems[output])
         try:
             play(episode, options.faults, fatal_faults)
         except Wrong as wrong:
@@ -222,6 +235,7 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, choices=(1, 2), default=1)
     parser.add_argument("--outputs", nargs="+", choices=("local", "s3"), default=["local"])
     parser.add_argument("--vae", action="store_true", help="also store the latents of a tiny VAE")
+    parser.add_argument("--video", action="store_true", help="in the storm of faults, half the files are videos")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--small-disk", type=Path)
     options = parser.parse_args()

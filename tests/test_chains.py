@@ -1,9 +1,12 @@
 """Random chains of changes, against a plain model of what each dataset should hold.
 
-Each picture is one flat colour, which is its number. So a column of pixels says which picture it shows.
+Each picture is one flat colour, which is its number. So a column of pixels says which picture it shows. In a
+video dataset, diffusers' VAE says which video and which of its frames a latent was made of.
 """
 
 import dataclasses
+import functools
+import hashlib
 import itertools
 import random
 from collections import Counter
@@ -11,22 +14,80 @@ from pathlib import Path
 
 import in_place
 import kit
+import numpy as np
 import pytest
+import video_vaes
+import videos
 from PIL import Image
 
 import wdsprep
 
-OPTIONS = {"device": "cpu", "workers": 1, "threads": 1, "quiet": True}
-FIRST = {"vae": "none", "image": {"size": 8, "keep": "png"}, "source": {"unit_size": 3}}
+OPTIONS = {"device": "cpu", "workers": 1, "precision": "fp32", "threads": 1, "quiet": True}
 
 
-def picture(number):
-    return kit.saved(Image.new("RGB", (16, 12), (number % 256, number // 256, 7)), "PNG")
+class Stills:
+    """What a world's files and columns are like."""
+
+    recipe = {"vae": "none", "image": {"size": 8, "keep": "png"}, "source": {"unit_size": 3}}
+    view, of_a_view, member_suffix = {"size": 4, "store": "pixels"}, ".png", ""
+
+    def file(self, number):
+        """Its suffix and its bytes."""
+        return "png", kit.saved(Image.new("RGB", (16, 12), (number % 256, number // 256, 7)), "PNG")
+
+    def starts(self, number):
+        """Of each sample that the file gives."""
+        return [0]
+
+    def shown_by(self, sample):
+        """The numbers of the pictures in its columns."""
+        corners = (value[0, 0].tolist() for name, value in sample.items() if name.endswith("png"))
+        return {red + 256 * green for red, green, _ in corners}
 
 
-def number_of(pixels):
-    red, green, _ = map(int, pixels[0, 0])
-    return red + 256 * green
+class Clips:
+    """One file in three is a picture. The others are videos that give two clips, and each frame has its own colour."""
+
+    view, of_a_view, member_suffix = {"size": 16}, "_latent", ".npy"
+
+    def __init__(self, folder):
+        self._vae, self._numbers = video_vaes.build("wan 2.1"), {}
+        self.recipe = {
+            "vae": {"model": video_vaes.saved("wan 2.1", folder), "latent": "mean", "store": "float32"},
+            "video": {"frames": [5], "fps": 10, "clips": "chunk", "cuts": "ignore"},
+            "image": {"size": 8},
+            "source": {"unit_size": 3},
+        }
+
+    def _frames(self, number, side):
+        colors = np.random.default_rng(number).integers(0, 256, (5 * len(self.starts(number)), 1, 1, 3), np.uint8)
+        return np.tile(colors, (1, side, side, 1))[: 1 if number % 3 == 1 else None]
+
+    def file(self, number):
+        frames = self._frames(number, 16)
+        suffix, data = "png", kit.saved(Image.fromarray(frames[0]), "PNG")
+        if len(frames) > 1:
+            suffix, data = "mkv", videos.encoded(frames, 10, "matroska", "ffv1", pix_fmt="bgr0")
+        self._numbers[hashlib.sha256(data).hexdigest()] = number
+        return suffix, data
+
+    def starts(self, number):
+        return [0] if number % 3 == 1 else [0, 0.5]
+
+    @functools.cache  # noqa: B019
+    def _latent(self, number, start, side):
+        return video_vaes.means(self._vae, self._frames(number, side)[None, round(10 * start) :][:, :5])[0]
+
+    def shown_by(self, sample):
+        number = self._numbers[sample["json"]["sha256"]]
+        for name in (name for name in sample if name.endswith("latent")):
+            expected = self._latent(number, start_of(sample), 8 if name == "latent" else 16)
+            np.testing.assert_allclose(sample[name], expected, atol=1e-4, strict=True)
+        return {number}
+
+
+def start_of(sample):
+    return sample["json"].get("clip", {}).get("start", 0)
 
 
 def refusal_of(job):
@@ -42,26 +103,39 @@ class Row:
     picture: int
     own_caption: str
     caption: str
+    start: float
+
+    @property
+    def origin(self):
+        return self.name, self.picture, self.start
 
 
 @dataclasses.dataclass
 class Source:
     folder: Path
     files: dict  # a picture's number and its caption, by name
+    medium: Stills | Clips
 
     def put(self, name, number, caption):
         if self.files.get(name, [None])[0] != number:
-            kit.write(self.folder / f"{name}.png", picture(number))
+            suffix, data = self.medium.file(number)
+            for other in {"png", "mkv"} - {suffix}:
+                (self.folder / f"{name}.{other}").unlink(missing_ok=True)
+            kit.write(self.folder / f"{name}.{suffix}", data)
         kit.write(self.folder / f"{name}.txt", caption)
         self.files[name] = number, caption
 
     def take(self, name):
-        for suffix in ("png", "txt"):
-            (self.folder / f"{name}.{suffix}").unlink()
+        for path in self.folder.glob(f"{name}.*"):
+            path.unlink()
         return self.files.pop(name)
 
     def rows(self):
-        return [Row(name, number, caption, caption) for name, (number, caption) in self.files.items()]
+        return [
+            Row(name, number, caption, caption, start)
+            for name, (number, caption) in self.files.items()
+            for start in self.medium.starts(number)
+        ]
 
 
 @dataclasses.dataclass
@@ -79,19 +153,20 @@ class Stored:
 
 
 class World:
-    def __init__(self, root, seed, bucket=None):
+    def __init__(self, root, seed, bucket=None, has_video=False):
+        self.medium = Clips(root / "vae") if has_video else Stills()
         self.root, self.bucket, self.dice, self.numbers = root, bucket, random.Random(seed), itertools.count(1)
-        self.ever = {}  # the picture of every KEY that any dataset has had
+        self.ever = {}  # the picture and the start of every KEY that any dataset has had
         self.lacking = set()  # the names, pictures and views that `add` has found no file for
         self.sources, self.datasets = [], []
         for _ in range(1 if bucket else 2):  # two deliveries, with the same names for their folders and their files
-            source = Source(self.new_folder() / "photos", {})
+            source = Source(self.new_folder() / "photos", {}, self.medium)
             source.put("shared", 0, "in both")
             for name in "abcde":
                 source.put(name, number := next(self.numbers), f"caption {number}")
             self.sources.append(source)
             out = f"{bucket.url}/out" if bucket else self.new_folder()
-            wdsprep.prepare(source.folder, out, recipe=FIRST, **OPTIONS)
+            wdsprep.prepare(source.folder, out, recipe=self.medium.recipe, **OPTIONS)
             rows = self.check(out, source.rows(), ())
             self.datasets.append(Stored(out, rows, frozenset(), source=source, source_was_in=source.folder))
 
@@ -110,12 +185,13 @@ class World:
     def check(self, folder, expected, views):
         """Gives the stored rows by KEY. They are read with no code of wdsprep's, and then with `Dataset`."""
         rows, samples = {}, in_place.samples(self.local(folder))
+        suffix = self.medium.of_a_view
         for sample in samples:
-            shown = {number_of(value) for name, value in sample.items() if name.endswith("png")}
-            assert shown == {self.ever.setdefault(sample["key"], min(shown))}
+            (shown,), start = self.medium.shown_by(sample), start_of(sample)
+            assert (shown, start) == self.ever.setdefault(sample["key"], (shown, start))
             (own,) = sample["json"].get("source_captions", [sample["txt"]])
-            row = rows[sample["key"]] = Row(sample["json"]["source_key"], min(shown), own, sample["txt"])
-            present = {name.removesuffix(".png") for name in sample if name.endswith(".png")}
+            row = rows[sample["key"]] = Row(sample["json"]["source_key"], shown, own, sample["txt"], start)
+            present = {name.removesuffix(suffix) for name in sample if name.endswith(suffix)}
             assert (
                 {view for view in views if (row.name, row.picture, view) not in self.lacking} <= present <= set(views)
             )
@@ -175,8 +251,8 @@ class World:
         kept = [row for row in stored.source.rows() if row.picture not in stored.dropped]
         expected = [dataclasses.replace(row, caption=stored.prefix + row.caption) for row in kept]
         old, stored.rows = stored.rows, self.check(stored.folder, expected, stored.views)
-        keys, stored.source_was_in = {(x.name, x.picture): key for key, x in old.items()}, stored.source.folder
-        pairs = [(keys[x.name, x.picture], key) for key, x in stored.rows.items() if (x.name, x.picture) in keys]
+        keys, stored.source_was_in = {x.origin: key for key, x in old.items()}, stored.source.folder
+        pairs = [(keys[x.origin], key) for key, x in stored.rows.items() if x.origin in keys]
         may_pass_for_another = moved and len(old) - len(pairs) > 1  # its first pictures are what it is known by
         assert {before == key for before, key in pairs} in ({True}, {not may_pass_for_another})
         changed = {key for key, own in self.members_of(stored).items() if members.get(key, own) != own}
@@ -199,14 +275,15 @@ class World:
         gone = {key: row for key, row in stored.rows.items() if (row.name, row.picture) not in there}
         if gone == stored.rows:
             return
-        call = {"set": {f"views.{view}": {"size": 4, "store": "pixels"}}, "source": folders} | OPTIONS
+        call = {"set": {f"views.{view}": self.medium.view}, "source": folders} | OPTIONS
         before = self.members_of(stored)
         self.change_in_place(stored, lambda: wdsprep.add(stored.folder, **call))
         stored.views |= {view}
         self.lacking |= {(row.name, row.picture, view) for row in gone.values()}
         assert self.check(stored.folder, stored.rows.values(), stored.views) == stored.rows
         after = self.members_of(stored)
-        assert {key for key, members in after.items() if f"{view}.png" not in members} == gone.keys()
+        member = view + self.medium.of_a_view + self.medium.member_suffix
+        assert {key for key, members in after.items() if member not in members} == gone.keys()
         assert list(after) == list(before) and all(before[key].items() <= after[key].items() for key in before)
 
     def drop_a_column(self):
@@ -270,7 +347,7 @@ class World:
         view, folders = stored.free_view(), [source.folder for source in self.sources]
         there = {(row.name, row.picture) for source in self.sources for row in source.rows()}
         expected = {key: row for key, row in stored.rows.items() if (row.name, row.picture) in there}
-        call = {"set": {f"views.{view}": {"size": 4, "store": "pixels"}}, "source": folders} | OPTIONS
+        call = {"set": {f"views.{view}": self.medium.view}, "source": folders} | OPTIONS
         if expected != stored.rows:
             refusal = refusal_of(lambda: wdsprep.prepare(stored.folder, out, **call))
             assert "--source" in refusal and not (out / "manifest.json").exists()
@@ -302,6 +379,13 @@ def follow(world, steps):
 @pytest.mark.parametrize("seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))])
 def test_every_key_keeps_its_own_picture_caption_and_columns(tmp_path, seed):
     world = World(tmp_path, seed)
+    follow(world, world.dice.sample([*COPIES, *IN_PLACE, World.add_a_view_in_place], 11))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_every_key_keeps_its_own_clip(tmp_path, seed):
+    world = World(tmp_path, seed, has_video=True)
     follow(world, world.dice.sample([*COPIES, *IN_PLACE, World.add_a_view_in_place], 11))
 
 

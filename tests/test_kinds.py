@@ -110,18 +110,30 @@ def test_inspect(case, cli):
         assert all(name in line for name in kit.samples(case.folder)[0].keys() - {"key"})
 
 
+def _frames_of(latent, folder):
+    """The five that a sheet shows of a clip, or else the one."""
+    pixels = np.moveaxis(wdsprep.decode_latents(torch.from_numpy(latent), folder).numpy(), 0, -1)
+    frames = pixels.reshape(-1, *pixels.shape[-3:])
+    return [Image.fromarray(frames[round(at)]) for at in np.linspace(0, len(frames) - 1, min(5, len(frames)))]
+
+
+def _shows(sheet, top, frames):
+    """A picture stands beside its original, and a clip's frames below theirs."""
+    height = 256 if len(frames) == 1 else min(256, round(256 * frames[0].height / frames[0].width))
+    corners = [(284, top)] if len(frames) == 1 else [(24 + 260 * at, top + height + 28) for at in range(5)]
+    tiles = [sheet.crop((x, y, x + 256, y + height)) for x, y in corners]
+    expected = [ImageOps.pad(frame, (256, height), Image.LANCZOS, "#f0f2f4") for frame in frames]
+    return min(map(kit.psnr, tiles, expected)) > 50
+
+
 def test_preview(case, cli, tmp_path, request):
     if case.kind.release:
         record.serve_models(request.getfixturevalue("hub"), case.folder.parent)
     said = cli("preview", case.location, "--out", tmp_path / "sheet.png", "--count", 1, "--device", "cpu")
     sheet, top = Image.open(tmp_path / "sheet.png"), 0
     for side, samples in case.samples.items():
-        latents = [torch.from_numpy(kinds.decoded(sample)["latent"]) for sample in samples]
-        pictures = [
-            Image.fromarray(wdsprep.decode_latents(x, case.folder / side).permute(1, 2, 0).numpy()) for x in latents
-        ]
-        tile = sheet.crop((284, top + 64, 540, top + 320))
-        assert sum(kit.psnr(tile, ImageOps.pad(x, tile.size, Image.LANCZOS, "#f0f2f4")) > 50 for x in pictures) >= 1
+        decoded = (_frames_of(kinds.decoded(sample)["latent"], case.folder / side) for sample in samples)
+        assert any(_shows(sheet, top + 64, frames) for frames in decoded)
         top += sheet.height // len(case.samples)
     if not case.kind.release and not case.kind.is_remote:
         assert said.out.count("PSNR") == len(case.samples), said.err
@@ -257,7 +269,7 @@ def test_the_formats_of_older_scripts(case, cli, tmp_path):
     for format, read in READERS.items():
         command = "export", case.location, "--format", format, "--out", tmp_path / format
         if format not in case.kind.formats:
-            assert "; encode with" in cli(*command, status=2).err
+            assert re.search("; encode with|has no axis for time", cli(*command, status=2).err)
             continue
         said, names = cli(*command).err, case.all_samples[0].keys()
         assert ("the view hi" in said) == ("hi_latent" in names)

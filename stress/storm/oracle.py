@@ -1,4 +1,4 @@
-"""Judges a dataset with `tarfile` and Pillow, and no code of wdsprep's."""
+"""Judges a dataset with `tarfile`, Pillow and NumPy, and no code of wdsprep's."""
 
 import contextlib
 import hashlib
@@ -9,9 +9,20 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
-from stress.storm.sources import POISON, SAMPLES_PER_TAR, UNREADABLE, caption_of, picture_of
+from stress.storm.sources import (
+    CLIP_FRAMES,
+    CLIPS_PER_VIDEO,
+    FPS,
+    POISON,
+    SAMPLES_PER_TAR,
+    UNREADABLE,
+    caption_of,
+    is_a_video,
+    picture_of,
+)
 
 
 class Wrong(Exception):
@@ -35,26 +46,38 @@ def read_dataset(filesystem: Any, out: str) -> tuple[dict[str, Any], dict[str, b
     return json.loads(manifest), {path.rpartition("/")[2]: data for path, data in shards.items()}
 
 
-def _captions(shard: bytes) -> list[str]:
-    """Also checks each sample's pixels."""
+def _shows(members: Mapping[str, bytes], key: str, picture: Image.Image) -> bool:
+    """A video dataset stores no pixels, but a plug-in has given some of the red values that it saw."""
+    if f"{key}.png" in members:
+        return Image.open(io.BytesIO(members[f"{key}.png"])).tobytes() == picture.tobytes()
+    seen = np.load(io.BytesIO(members[f"{key}.seen.npy"])).astype(float)
+    return np.array_equal(np.rint(255 * seen), np.asarray(picture)[..., 0].ravel()[: len(seen)])
+
+
+def _samples(shard: bytes) -> list[tuple[str, int]]:
+    """The caption and the first frame of each. Also checks its pixels, which of a clip are the middle frame's."""
     with tarfile.open(fileobj=io.BytesIO(shard)) as tar:
         members = {member.name: shard[member.offset_data : member.offset_data + member.size] for member in tar}
-    captions = {name[:-4]: data.decode() for name, data in members.items() if name.endswith(".txt")}
+    captions, samples = {name[:-4]: data.decode() for name, data in members.items() if name.endswith(".txt")}, []
     for key, caption in captions.items():
-        item, number, _ = caption.split()
-        expected = picture_of(caption_of(item, 0, 0) if item.startswith("photo") else caption)
-        if Image.open(io.BytesIO(members[f"{key}.png"])).tobytes() != expected.tobytes():
+        (item, number, _), record = caption.split(), json.loads(members[f"{key}.json"])
+        clip = record.get("clip", {"start": 0, "frames": 1})
+        first, pixels_of = round(clip["start"] * FPS), caption_of(item, 0, 0) if item.startswith("photo") else caption
+        if not _shows(members, key, picture_of(pixels_of, first + clip["frames"] // 2)):
             raise Wrong(f"{key} has the caption {caption} and other pixels")
-        if json.loads(members[f"{key}.json"])["source_key"] not in (number, item):
+        if record["source_key"] not in (number, item):
             raise Wrong(f"{key} has the caption {caption} and another's source_key")
-    return list(captions.values())
+        samples.append((caption, first))
+    return samples
 
 
-def _expected(item: str, version: int) -> list[str]:
-    if item.startswith("photo"):
-        return [caption_of(item, 0, version)]
+def _expected(item: str, version: int, with_video: bool) -> list[tuple[str, int]]:
     numbers = [n for n in range(SAMPLES_PER_TAR) if n != UNREADABLE and f"{item} {n}" != POISON]
-    return [caption_of(item, number, version) for number in numbers]
+    return [
+        (caption_of(item, number, version), clip * CLIP_FRAMES)
+        for number in ([0] if item.startswith("photo") else numbers)
+        for clip in range(CLIPS_PER_VIDEO if with_video and is_a_video(number) else 1)
+    ]
 
 
 def judge(
@@ -70,18 +93,19 @@ def judge(
         raise Wrong(f"the manifest and the shards disagree on {sorted(checksums.items() ^ listed.items())}")
     if manifest["damaged"]:
         raise Wrong(f"a sound source was given up: {manifest['damaged']}")
-    found = defaultdict(list)
+    found, with_video = defaultdict(list), bool(manifest.get("recipe", {}).get("video"))
     for name, data in shards.items():
-        captions = _captions(data)
-        for caption in captions:
-            found[caption.split()[0]].append(caption)
-        if captions[0].startswith("remote") and captions[0].endswith("v0000") and checksums[name] not in calm[name]:
+        samples = _samples(data)
+        for caption, first_frame in samples:
+            found[caption.split()[0]].append((caption, first_frame))
+        caption = samples[0][0]
+        if caption.startswith("remote") and caption.endswith("v0000") and checksums[name] not in calm[name]:
             raise Wrong(f"{name} does not have the bytes of an undisturbed run")
     if missing := oldest.keys() - found.keys():
         raise Wrong(f"nothing is there of {sorted(missing)}")
-    for item, captions in found.items():
-        version = int(captions[0].rpartition("v")[2])
-        if sorted(captions) != _expected(item, version) or version < oldest.get(item, 0):
-            raise Wrong(f"{item} should be whole, and of version {oldest.get(item, 0)} or later, but is {captions}")
+    for item, samples in found.items():
+        version = int(samples[0][0].rpartition("v")[2])
+        if sorted(samples) != _expected(item, version, with_video) or version < oldest.get(item, 0):
+            raise Wrong(f"{item} should be whole, and of version {oldest.get(item, 0)} or later, but is {samples}")
     if manifest["samples"] != sum(map(len, found.values())):
         raise Wrong("the manifest miscounts its samples")

@@ -1,7 +1,7 @@
 """The storm's sources, which it keeps changing, and what a dataset of them must hold.
 
 An item is a tar or one photo of a folder. Each sample's caption names its item and that item's version, and its
-pixels follow from its caption.
+pixels follow from its caption. With video, every other sample is a lossless video that gives two clips.
 """
 
 import contextlib
@@ -21,6 +21,8 @@ SIZES = (8, 8), (16, 8)  # with two buckets, a shard's bytes depend on the batch
 SAMPLES_PER_TAR = 10
 UNREADABLE = 7  # the sample of each tar that is no image
 POISON = "remote1 3"  # the sample on which the recipe's filter crashes its process
+CLIP_FRAMES, CLIPS_PER_VIDEO, FPS = 5, 2, 10
+_VIDEO_BYTES = 8192
 _LOCAL_TARS, _PHOTOS, _CHUNKS = 6, 12, 8
 
 FILTER = f"""import os, signal
@@ -32,27 +34,55 @@ def keep(sample):
 """
 
 
+SEEN = """import torch
+
+class Seen(torch.nn.Module):
+    def forward(self, images):
+        return images.flatten(1)[:, :64]
+"""
+
+
+def is_a_video(number: int) -> bool:
+    return number % 2 == 0
+
+
 def caption_of(item: str, number: int, version: int) -> str:
     return f"{item} {number} v{version:04d}"
 
 
-def picture_of(caption: str) -> Image.Image:
+def picture_of(caption: str, frame: int = 0) -> Image.Image:
     size = SIZES[int(caption.split()[1]) % 3 % 2]
-    return Image.frombytes("RGB", size, random.Random(caption).randbytes(3 * size[0] * size[1]))
+    return Image.frombytes("RGB", size, random.Random(f"{caption} {frame}").randbytes(3 * size[0] * size[1]))
 
 
-def _files(item: str, number: int, version: int) -> dict[str, bytes]:
+def _video_of(caption: str) -> bytes:
+    import av
+
+    file = io.BytesIO()
+    with av.open(file, "w", format="mov", options={"fflags": "bitexact"}) as container:
+        stream = container.add_stream("png", FPS)
+        stream.pix_fmt, (stream.width, stream.height) = "rgb24", picture_of(caption).size
+        for frame in range(CLIP_FRAMES * CLIPS_PER_VIDEO):
+            container.mux(stream.encode(av.VideoFrame.from_image(picture_of(caption, frame))))
+        container.mux(stream.encode())
+    room = _VIDEO_BYTES - file.tell()
+    return file.getvalue() + (room.to_bytes(4) + b"free").ljust(room, b"\0")
+
+
+def _files(item: str, number: int, version: int, with_video: bool) -> dict[str, bytes]:
     """Of the same sizes in every version, so that nothing but its version gives a rewritten tar away."""
     caption, image = caption_of(item, number, version), io.BytesIO()
+    if with_video and is_a_video(number):
+        return {"mov": _video_of(caption), "txt": caption.encode()}
     picture_of(caption).save(image, "BMP")
     return {"bmp": b"no image" if number == UNREADABLE else image.getvalue(), "txt": caption.encode()}
 
 
-def _tar(item: str, version: int) -> bytes:
+def _tar(item: str, version: int, with_video: bool) -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:
         for number in range(SAMPLES_PER_TAR):
-            for suffix, data in _files(item, number, version).items():
+            for suffix, data in _files(item, number, version, with_video).items():
                 info = tarfile.TarInfo(f"{number}.{suffix}")
                 info.size = len(data)
                 tar.addfile(info, io.BytesIO(data))
@@ -100,7 +130,8 @@ class Server(ThreadingHTTPServer):
 
 
 class Sources:
-    def __init__(self, server: Server, folder: Path, remote_tars: int) -> None:
+    def __init__(self, server: Server, folder: Path, remote_tars: int, with_video: bool = False) -> None:
+        self._with_video = with_video
         self._server, self._tars, self._photos = server, folder / "tars", folder / "photos"
         self._tars.mkdir(parents=True)
         self._photos.mkdir()
@@ -121,13 +152,13 @@ class Sources:
         version = self.versions.get(item, -1) + 1
         self.changes += 1
         if item.startswith("remote"):
-            self._server.files[f"{item}.tar"] = _tar(item, version)
+            self._server.files[f"{item}.tar"] = _tar(item, version, self._with_video)
         elif item.startswith("local"):
-            _overwrite(self._paths[item], _tar(item, version))
+            _overwrite(self._paths[item], _tar(item, version, self._with_video))
         elif version:  # a photo's caption is fixed, and its pixels stay
             _overwrite(self._photos / f"{item}.txt", caption_of(item, 0, version).encode())
         else:
-            for suffix, data in reversed(_files(item, 0, version).items()):
+            for suffix, data in reversed(_files(item, 0, version, self._with_video).items()):
                 (hidden := self._photos / ".new").write_bytes(data)
                 hidden.rename(self._photos / f"{item}.{suffix}")
         self.versions[item] = version

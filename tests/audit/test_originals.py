@@ -13,8 +13,12 @@ def candidate(key, data, sha256=""):
     return Sample(key=f"photo-{key}", images={MAIN: SampleFile.of(data)}, earlier=stored)
 
 
+def its_bytes(sample):
+    return sample.images[MAIN].read()
+
+
 def test_a_picture_with_no_digest_is_not_shown_if_two_files_may_be_it():
-    search = PictureSearch(3)
+    search = PictureSearch(3, its_bytes)
     search.collect(iter([candidate("a", b"cat"), candidate("b", b"owl"), candidate("c", b"fox", sha256="f0")]))
     assert not search.is_over
     search.collect(iter([candidate("a", b"dog")]))
@@ -25,7 +29,10 @@ def test_a_picture_with_no_digest_is_not_shown_if_two_files_may_be_it():
 
 
 def test_the_search_ends_when_digests_have_proved_all_pictures():
-    search, candidates = PictureSearch(1), iter([candidate("a", b"cat", sha256="ca"), candidate("a", b"later")])
+    search, candidates = (
+        PictureSearch(1, its_bytes),
+        iter([candidate("a", b"cat", sha256="ca"), candidate("a", b"later")]),
+    )
     search.collect(candidates)
     assert search.is_over
     assert (dict(search.files()), len(list(candidates))) == ({"a": b"cat"}, 1)

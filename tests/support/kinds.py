@@ -12,6 +12,8 @@ import kit
 import models
 import numpy as np
 import torch
+import video_vaes
+import videos
 from grouped import move_into_group
 
 import wdsprep
@@ -49,6 +51,8 @@ KINDS = {
     "groups": Kind("groups", TEXT_FORMATS),
     "merged": Kind("merged", TEXT_FORMATS),
     "split": Kind("split", TEXT_FORMATS),
+    "clips and stills": Kind("video", ()),
+    "clips with control videos, in uint8": Kind("video_controls", ()),
     "remote groups": Kind("groups", TEXT_FORMATS, is_remote=True),
     "remote optional views and repeats": Kind("optional", ("pt",), is_remote=True),
     "remote split": Kind("views_split", ("repa", "features"), is_remote=True),
@@ -113,10 +117,10 @@ class Maker:
         model = models.save(self.root / "clip", models.clip_text(max_position_embeddings=24), models.clip_tokenizer())
         return {"text.t": {"model": str(model), "max_length": 24, "outputs": ["tokens", "hidden", "pooled"]}}
 
-    def _encode(self, out, fields):
+    def _encode(self, out, fields, source=None):
         fields = {"vae.model": str(self._vae_path), "image.size": 32, "source.image": "jpg"} | fields
         options = {"device": "cpu", "precision": "fp32", "threads": 1, "workers": 1, "quiet": True}
-        assert wdsprep.prepare(self._source, out, set=fields, **options).complete
+        assert wdsprep.prepare(source or self._source, out, set=fields, **options).complete
 
     def _plain(self, out):
         self._encode(out, self._text | {"image.crop": "random"})
@@ -176,6 +180,34 @@ class Maker:
         with contextlib.closing(chats.Mock()) as server:
             server.rule = lambda request: completion("" if request.prompt.endswith("3") else f"On {request.prompt}.")
             self._encode(out, self._text | server.fields("described", prompt="{name}"))
+
+    @functools.cached_property
+    def _videos(self):
+        """Two videos that give three clips each, a short one, and two pictures. A control is a video or a picture."""
+        files = {}
+        for n, frames in enumerate([24, 1, 6, 24, 1]):
+            size = (64, 48) if n < 3 else (48, 64)
+            files |= {f"{n}.mp4": videos.mp4(n, frames, size)} if frames > 1 else {f"{n}.jpg": kit.jpeg(n, size)}
+            files |= (
+                {f"{n}.depth.mp4": videos.mp4(-n, frames, size)}
+                if frames > 6
+                else {f"{n}.depth.png": kit.saved(kit.picture(9 + n, size), "PNG")}
+            )
+            files[f"{n}.txt"] = f"id {n}"
+        for name, data in files.items():
+            kit.write(self.root / "videos" / name, data)
+        return self.root / "videos"
+
+    def _encode_videos(self, out, fields):
+        video = {"video": {"frames": [5, 9], "fps": 16, "clips": "chunk"}, "image.buckets": ["32x16", "16x32"]}
+        vae = {"vae.model": video_vaes.saved("wan 2.1", self.root / "wan"), "source.image": None}
+        self._encode(out, vae | video | fields, self._videos)
+
+    def _video(self, out):
+        self._encode_videos(out, self._text | {"measure": True, "source.ignore": ["*.depth.*"]})
+
+    def _video_controls(self, out):
+        self._encode_videos(out, {"views.depth.file": "{name}.depth.*", "vae.store": "uint8", "image.flip": True})
 
     def _groups(self, out):
         self._plain(out)

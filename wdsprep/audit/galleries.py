@@ -10,10 +10,12 @@ import numpy as np
 
 from wdsprep.audit.choosing import ranked_places
 from wdsprep.audit.labels import label_of
-from wdsprep.audit.preview import kept_image, latent_decoder, originals, stored_picture
+from wdsprep.audit.moments import Moments
+from wdsprep.audit.preview import Shown, kept_image, latent_decoder, originals, stored_frames
 from wdsprep.audit.sheet import TILES_ACROSS, Strip, Tile, as_a_list, wrapped
 from wdsprep.audit.state import State
 from wdsprep.dataset.reader import Place
+from wdsprep.records import Clip
 from wdsprep.remixing.decide.dropped import DUPLICATE, Line
 from wdsprep.remixing.job import scratch_job
 from wdsprep.remixing.request import Request
@@ -26,15 +28,17 @@ from wdsprep.text import counted
 class Gallery:
     state: State
     options: Options
+    moments: Moments
     trusted: bool
     warn: Callable[[str], None]
 
-    def _stored_picture(self, place: Place) -> np.ndarray | None:
+    def _stored_picture(self, place: Place, clip: Clip | None) -> np.ndarray | None:
         reader = self.state.reader
         column = kept_image(reader) or self.state.manifest.latent
         if not column:
             return None
-        return stored_picture(reader, place, column, latent_decoder(self.state, self.options, self.trusted))
+        frames = stored_frames(reader, place, column, latent_decoder(self.state, self.options, self.trusted))
+        return None if frames is None else Shown.of(frames, clip, self.moments).pixels
 
     def tiles(self, places: Iterable[Place], without: str = "") -> dict[Place, Tile]:
         """The whole source image, or else the kept image or the decoded latent, with what is known of it.
@@ -42,12 +46,13 @@ class Gallery:
         `without` is a number that the caller shows itself.
         """
         in_order, tiles = sorted(set(places)), {}
-        found = originals(self.state, in_order, self.options, self.warn)
+        found = originals(self.state, in_order, self.options, self.moments, False, self.warn)
         for place in in_order:
             label = label_of(self.state.reader, place)
             numbers = as_a_list(text for name, text in label.numbers.items() if name != without)
             lines = [label.name, label.size, *wrapped(numbers, most=3), *wrapped(label.captions[0], most=2)]
-            tiles[place] = Tile(found[label.key] if label.key in found else self._stored_picture(place), lines)
+            pixels = found[label.key].pixels if label.key in found else self._stored_picture(place, label.clip)
+            tiles[place] = Tile(pixels, lines)
         return tiles
 
     def along(self, field: str, count: int, seed: int) -> tuple[Strip, str]:

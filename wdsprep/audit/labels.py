@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from wdsprep.dataset.columns import MEASURES, RECORD, Role, with_role
-from wdsprep.dataset.fields import StoredFields, fault_field, generated_fields, one_number_columns
+from wdsprep.dataset.fields import CLIP_MOTION, StoredFields, fault_field, generated_fields, one_number_columns
 from wdsprep.dataset.reader import Place, Reader
+from wdsprep.records import CLIP, Clip
 from wdsprep.storage.addresses import without_credentials
 
 
@@ -24,6 +25,7 @@ class Label:
     captions: list[str]  # as they are trained on. A sample that has no first one shows its class there.
     compared: list[Caption]  # the old and the new ones, if there are new ones
     numbers: dict[str, str]  # scores and measures, each with its name
+    clip: Clip | None
 
 
 def _compared(
@@ -55,8 +57,12 @@ def label_of(reader: Reader, place: Place) -> Label:
     names = [
         *(column.name for column in one_number_columns(columns)),
         *["sharpness", "contrast"] * (MEASURES.name in reader.columns),
+        *[CLIP_MOTION] * (CLIP_MOTION in own),
     ]
     numbers = {name: f"{name} missing" if own.get(name) is None else f"{name} {own[name]:.4g}" for name in names}
     compared = _compared(captions, {name: own[name] for name in generated_fields(columns)}, own, record)
     name, size = without_credentials(record["source_key"]) or key, f"{record['width']} x {record['height']}"
-    return Label(key, name, size, shown, compared, numbers)
+    clip = Clip(**record[CLIP]) if CLIP in record else None
+    if clip:
+        numbers = {CLIP: f"{clip.frames} frames from {clip.start:.2f} s at {clip.fps:.4g} fps"} | numbers
+    return Label(key, name, size, shown, compared, numbers, clip)

@@ -1,61 +1,112 @@
 """Gathers the pictures of a preview: each sample's crop or original, its decoded latent, and its views."""
 
+import contextlib
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 
 from wdsprep.audit.labels import label_of
+from wdsprep.audit.moments import Moments, spread_over
 from wdsprep.audit.originals import find_originals
-from wdsprep.audit.sheet import NO_SOURCE, TILE, Card, Picture
+from wdsprep.audit.sheet import NO_SOURCE, Card, Picture, thumbnail
 from wdsprep.audit.state import State
 from wdsprep.dataset.codecs.members import decode_sample, with_ranges
-from wdsprep.dataset.columns import RECORD, Column, Role, with_role
+from wdsprep.dataset.columns import TIME, TIME_STRIDE, Column, Role, with_role
 from wdsprep.dataset.reader import Place, Reader
 from wdsprep.encoders.vae.decode import decode_latents
-from wdsprep.errors import SourceError, UsageError, describe
-from wdsprep.media.images.geometry import chance_of, choose_crop
+from wdsprep.errors import Rejected, SourceError, UsageError, describe
+from wdsprep.media.images.decode import decode_whole, pillow_settings, read_header
+from wdsprep.media.images.geometry import Crop, chance_of, choose_crop
 from wdsprep.media.images.resize import cut_pixels
-from wdsprep.media.images.spec import ImageSpec
-from wdsprep.records import MAIN
+from wdsprep.media.video.clips import take_clip
+from wdsprep.media.video.frames import Frame
+from wdsprep.media.video.reading import Video
+from wdsprep.recipe import Recipe
+from wdsprep.recipe.loading import load_recipe
+from wdsprep.records import CLIP, MAIN, Clip, Sample, SampleFile, Size
 from wdsprep.run.device.hardware import Hardware
 from wdsprep.run.options import Options
 from wdsprep.run.reporting.summary import describe_shape
 
 
-def _source_crops(
-    state: State, places: Sequence[Place], options: Options, warn: Callable[[str], None]
-) -> dict[str, np.ndarray]:
-    """By key: each original that can be found, cut as its record says."""
-    records, crops = dict(state.reader.sample(*place, [RECORD.name]) for place in places), {}
-    try:
-        for key, decoded in find_originals(state, places, options):
-            spec, size = ImageSpec.model_validate(state.manifest.recipe["image"]), decoded.header.size
-            chance = chance_of(spec, size, records[key][RECORD.name]["crop_top_left"])
-            crops[key] = cut_pixels(decoded, choose_crop(spec, size, chance), spec, exact=True)
-    except (UsageError, SourceError, OSError) as error:
-        warn(f"showing the latents alone: {describe(error)}")
-        return crops
-    if not crops:
-        warn("showing the latents alone: their sources are not where they were; name them with --source")
-    return crops
+class Shown(NamedTuple):
+    """A picture, or some frames of a clip."""
+
+    pixels: np.ndarray  # as a sheet takes them
+    in_full: np.ndarray  # the picture itself, or the frames of `spread_over` at their full size
+
+    @classmethod
+    def of(cls, frames: np.ndarray, clip: Clip | None, moments: Moments) -> "Shown":
+        """From uint8 [T, H, W, 3]."""
+        if len(frames) == 1 or not clip:
+            return cls(frames[0], frames[0])
+        return cls(np.stack([thumbnail(frames[place]) for place in moments.of(clip)]), frames[spread_over(clip)])
+
+
+@dataclass(frozen=True)
+class _Originals:
+    """Reads each sample's main file: as a thumbnail of the whole, or cut as its record says."""
+
+    recipe: Recipe
+    moments: Moments
+    is_cut: bool
+
+    def _crop(self, record: Mapping[str, Any], size: Size) -> Crop:
+        spec = self.recipe.image
+        return choose_crop(spec, size, chance_of(spec, size, record["crop_top_left"]))
+
+    def _of_picture(self, file: SampleFile, record: Mapping[str, Any]) -> Shown:
+        data, spec = file.read(), self.recipe.image
+        with pillow_settings():
+            decoded = decode_whole(data, read_header(data, self.recipe.limits), spec)
+        if self.is_cut:
+            pixels = cut_pixels(decoded, self._crop(record, decoded.header.size), spec, exact=True)
+        else:
+            pixels = thumbnail(decoded.region())
+        return Shown(pixels, pixels)
+
+    def _of_video(self, file: SampleFile, record: Mapping[str, Any], clip: Clip) -> Shown:
+        def pixels(frame: Frame) -> np.ndarray:
+            if self.is_cut:
+                return frame.cut(self._crop(record, video.size), self.recipe.image)
+            return thumbnail(frame.whole())
+
+        with file.open() as opened, Video(opened, self.recipe.limits) as video:
+            taken = take_clip(video, clip, lambda frame: thumbnail(pixels(frame)), lambda _: spread_over(clip))
+            in_full = np.stack([pixels(taken.kept[place]) for place in spread_over(clip)])
+        shown = np.stack([taken.frames[place] for place in self.moments.of(clip)])
+        return Shown(shown, in_full) if clip.frames > 1 else Shown(in_full[0], in_full[0])
+
+    def __call__(self, sample: Sample) -> Shown | None:
+        assert sample.earlier
+        file, record = sample.images[MAIN], sample.earlier.record
+        with contextlib.suppress(Rejected):
+            return (
+                self._of_video(file, record, Clip(**record[CLIP])) if CLIP in record else self._of_picture(file, record)
+            )
+        return None
 
 
 def originals(
-    state: State, places: Sequence[Place], options: Options, warn: Callable[[str], None]
-) -> dict[str, np.ndarray]:
-    """By key: a thumbnail of each whole original that can be found."""
-    found = {}
+    state: State, places: Sequence[Place], options: Options, moments: Moments, is_cut: bool, warn: Callable[[str], None]
+) -> dict[str, Shown]:
+    """By key: each that can be found."""
+    found, alone = {}, "showing the latents alone" if is_cut else "showing only what the dataset itself holds"
     try:
-        for key, decoded in find_originals(state, places, options):
-            image = Image.fromarray(decoded.region())
-            image.thumbnail((TILE, TILE), Image.Resampling.LANCZOS)
-            found[key] = np.asarray(image)
+        read = _Originals(load_recipe(state.manifest.recipe), moments, is_cut)
+        for key, shown in find_originals(state, places, options, read):
+            if shown:
+                found[key] = shown
     except (UsageError, SourceError, OSError) as error:
-        warn(f"showing only what the dataset itself holds: {describe(error)}")
+        warn(f"{alone}: {describe(error)}")
+        return found
+    if is_cut and not found:
+        warn(f"{alone}: their sources are not where they were; name them with --source")
     return found
 
 
@@ -63,13 +114,18 @@ def kept_image(reader: Reader) -> Column | None:
     return next((x for x in with_role(reader.columns.values(), Role.IMAGE) if x.view in (None, MAIN)), None)
 
 
+def _as_frames(values: np.ndarray) -> np.ndarray:
+    """[T, H, W, C], from [C, T, H, W] or [C, H, W]."""
+    return np.moveaxis(values if values.ndim == 4 else values[:, None], 0, -1)
+
+
 def latent_decoder(state: State, options: Options, trusted: bool) -> Callable[[np.ndarray], np.ndarray]:
-    """From a stored latent to uint8 [H, W, 3], or [T, H, W, 3] in a video dataset."""
+    """From a stored latent to uint8 [T, H, W, 3]."""
     device, document = Hardware.detect(options).device, state.manifest.as_json()
 
     def decode(stored: np.ndarray) -> np.ndarray:
         pixels = decode_latents(torch.from_numpy(stored).to(device), document, trust_remote_code=trusted)
-        return pixels.movedim(-3, -1).cpu().numpy()
+        return _as_frames(pixels.cpu().numpy())
 
     return decode
 
@@ -84,10 +140,10 @@ def view_columns(columns: Iterable[Column]) -> list[Column]:
     return list(shown.values())
 
 
-def stored_picture(
+def stored_frames(
     reader: Reader, place: Place, column: Column, decode: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray | None:
-    """uint8 [H, W, 3]. None if the sample lacks that view, or has no value in that column."""
+    """uint8 [T, H, W, 3]. None if the sample lacks that view, or has no value in that column."""
     _, members = reader.read(*place, names := with_ranges([column.name], reader.columns))
     if not all(members):
         return None
@@ -97,52 +153,66 @@ def stored_picture(
     if column.role is Role.WEIGHTS:
         stride = column.settings["stride"]
         value = (value.astype(np.float32) * 255).round().astype(np.uint8)
-        value = value.repeat(3, 0).repeat(stride, 1).repeat(stride, 2)
-    return value.transpose(1, 2, 0)
+        value = value.repeat(3, 0).repeat(stride, -2).repeat(stride, -1)
+        if TIME in column.axes:  # the first cell stands for one frame
+            frames = column.settings[TIME_STRIDE]
+            value = value.repeat(frames, 1)[:, frames - 1 :]
+    return _as_frames(value)
 
 
-def _psnr(source: np.ndarray | None, decoded: np.ndarray | None) -> float | None:
-    if source is None or decoded is None or source.shape != decoded.shape:  # an RAE decodes to a size of its own
+def _psnr(source: Shown | None, decoded: Shown | None) -> float | None:
+    if not (source and decoded) or source.in_full.shape != decoded.in_full.shape:  # an RAE has a size of its own
         return None
-    return 10 * math.log10(255**2 / max(float(np.mean((source.astype(float) - decoded) ** 2)), 1e-10))
+    return 10 * math.log10(255**2 / max(float(np.mean((source.in_full.astype(float) - decoded.in_full) ** 2)), 1e-10))
 
 
-def _shown(pixels: np.ndarray | None, column: Column) -> Picture:
-    if pixels is None:
+def _picture(shown: Shown | None, column: Column) -> Picture:
+    if not shown:
         return Picture(
             None, str(column.view), "the sample has no such view" if column.optional else "no value is stored"
         )
-    return Picture(pixels, f"{column.view}   {pixels.shape[1]} x {pixels.shape[0]}")
+    height, width = shown.in_full.shape[-3:-1]
+    return Picture(shown.pixels, f"{column.view}   {width} x {height}")
 
 
 def make_cards(
-    state: State, places: Sequence[Place], options: Options, trusted: bool, warn: Callable[[str], None]
+    state: State,
+    places: Sequence[Place],
+    options: Options,
+    moments: Moments,
+    trusted: bool,
+    warn: Callable[[str], None],
 ) -> list[Card]:
     reader, latent, kept = state.reader, state.manifest.latent, kept_image(state.reader)
-    find_sources = _source_crops if latent else originals
-    sources, decode = (
-        {} if kept else find_sources(state, places, options, warn),
-        latent_decoder(state, options, trusted),
-    )
-    cards = []
-    for place in places:
+    sources = {} if kept else originals(state, places, options, moments, bool(latent), warn)
+    decode = latent_decoder(state, options, trusted)
+
+    def card_of(place: Place) -> Card:
+        def stored(column: Column) -> Shown | None:
+            frames = stored_frames(reader, place, column, decode)
+            return None if frames is None else Shown.of(frames, label.clip, moments)
+
         label, psnr = label_of(reader, place), None
-        source = stored_picture(reader, place, kept, decode) if kept else sources.get(label.key)
-        pictures = [Picture(source, "", NO_SOURCE)]
+        source = stored(kept) if kept else sources.get(label.key)
+        pictures = [Picture(source.pixels if source else None, "", NO_SOURCE)]
         if latent:
-            decoded = stored_picture(reader, place, latent, decode)
-            psnr, shown = _psnr(source, decoded), _shown(decoded, latent)
-            note = shown.note.removeprefix(MAIN).strip() + ("" if psnr is None else f"   PSNR {psnr:.1f} dB")
-            pictures.append(shown._replace(note=note))
-        pictures += [_shown(stored_picture(reader, place, x, decode), x) for x in view_columns(reader.columns.values())]
-        cards.append(Card(label, pictures, psnr))
-    return cards
+            decoded = stored(latent)
+            psnr, picture = _psnr(source, decoded), _picture(decoded, latent)
+            note = picture.note.removeprefix(MAIN).strip() + ("" if psnr is None else f"   PSNR {psnr:.1f} dB")
+            pictures.append(picture._replace(note=note))
+        pictures += [_picture(stored(column), column) for column in view_columns(reader.columns.values())]
+        return Card(label, pictures, psnr)
+
+    return list(map(card_of, places))
 
 
-def legend_of(state: State) -> str:
+def legend_of(state: State, has_rows: bool) -> str:
+    """`has_rows` says that some card shows a clip's frames side by side."""
     parts = ["the source's crop", "the stored latent, decoded"] if state.manifest.latent else ["the picture"]
     if view_columns(state.manifest.columns.values()):
         parts.append("each view as it is stored")
+    if has_rows:
+        return f"A clip runs from left to right. From the top: {'; '.join(parts)}."
     return f"From the left: {'; '.join(parts)}." if len(parts) > 1 else ""
 
 

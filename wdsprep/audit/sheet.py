@@ -1,6 +1,11 @@
-"""Draws contact sheets: cards with a sample's pictures side by side, or strips with one picture of each sample."""
+"""Draws contact sheets: cards with a sample's pictures side by side, or strips with one picture of each sample.
+
+Pixels are [H, W, 3] or, for a clip, [T, H, W, 3]. A card shows a clip as a row of its frames, and a tile as the middle
+one. For an animation, a sheet is drawn again for each step.
+"""
 
 import bisect
+import dataclasses
 import functools
 import math
 import re
@@ -17,7 +22,7 @@ from wdsprep.text import storable
 
 TILE, TILES_ACROSS = 256, 6
 NO_SOURCE = "source not at hand"
-_GAP, _MARGIN, _HEAD, _LINE = 4, 24, 64, 21
+_GAP, _MARGIN, _HEAD, _LINE, _NOTE = 4, 24, 64, 21, 28
 _PANEL, _LINES_OF_A_CAPTION = 760, 16  # beside the pictures, for old and new captions
 _SMALL, _NORMAL, _LARGE = 13, 14, 17
 _PAPER, _INK, _FAINT, _EMPTY = "#ffffff", "#1b1f24", "#6a737d", "#f0f2f4"
@@ -74,10 +79,32 @@ def _end_of(name: str, width: int) -> str:
     return "..." + name[-_fitting(name[::-1], width - _NORMAL, _SMALL) :]
 
 
+def thumbnail(pixels: np.ndarray) -> np.ndarray:
+    image = Image.fromarray(pixels)
+    image.thumbnail((TILE, TILE), Image.Resampling.LANCZOS)
+    return np.asarray(image)
+
+
+def count_frames(pixels: np.ndarray | None) -> int:
+    return len(pixels) if pixels is not None and pixels.ndim == 4 else 1
+
+
+def _frame_at(pixels: np.ndarray | None, step: int) -> np.ndarray | None:
+    """A clip that is over begins again."""
+    return pixels[step % len(pixels)] if pixels is not None and pixels.ndim == 4 else pixels
+
+
 class Picture(NamedTuple):
-    pixels: np.ndarray | None  # [H, W, 3]
+    pixels: np.ndarray | None
     note: str  # stands below it
     if_none: str = ""
+
+    @property
+    def height_in_a_row(self) -> int:
+        if self.pixels is None:
+            return TILE // 4
+        height, width = self.pixels.shape[-3:-1]
+        return max(1, min(TILE, round(TILE * height / width)))
 
 
 @dataclass(frozen=True)
@@ -86,9 +113,24 @@ class Card:
     pictures: Sequence[Picture]
     psnr: float | None
 
+    def at(self, step: int) -> "Card":
+        return dataclasses.replace(self, pictures=[x._replace(pixels=_frame_at(x.pixels, step)) for x in self.pictures])
+
+    @property
+    def frames(self) -> int:
+        """If there are several, each picture has a row of its own."""
+        return max(count_frames(picture.pixels) for picture in self.pictures)
+
     @property
     def pictures_width(self) -> int:
-        return len(self.pictures) * (TILE + _GAP) - _GAP
+        return (self.frames if self.frames > 1 else len(self.pictures)) * (TILE + _GAP) - _GAP
+
+    @property
+    def pictures_height(self) -> int:
+        """Without the last line of notes."""
+        if self.frames == 1:
+            return TILE
+        return sum(picture.height_in_a_row + _NOTE for picture in self.pictures) - _NOTE
 
     @functools.cached_property
     def below(self) -> list[tuple[str, str]]:
@@ -108,13 +150,13 @@ class Card:
 
     @property
     def size(self) -> tuple[int, int]:
-        height = max(TILE + len(self.below) * _LINE + 39, len(self.beside) * _LINE)
+        height = max(self.pictures_height + len(self.below) * _LINE + 39, len(self.beside) * _LINE)
         return self.pictures_width + (_MARGIN + _PANEL) * bool(self.beside), height
 
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    pixels: np.ndarray | None  # [H, W, 3]
+    pixels: np.ndarray | None
     lines: Sequence[str]
 
     def with_line(self, line: str) -> "Tile":
@@ -125,6 +167,9 @@ class Tile:
 class Strip:
     heading: str
     tiles: Sequence[Tile]
+
+    def at(self, step: int) -> "Strip":
+        return Strip(self.heading, [Tile(_frame_at(tile.pixels, step), tile.lines) for tile in self.tiles])
 
     @property
     def row_height(self) -> int:
@@ -145,21 +190,40 @@ def _write_title(draw: ImageDraw.ImageDraw, title: str, width: int) -> None:
     _write(draw, (_MARGIN, 14), "".join(wrapped(title, width - 2 * _MARGIN, size=_LARGE)), _LARGE, _INK)
 
 
-def _draw_picture(sheet: Image.Image, pixels: np.ndarray | None, left: int, top: int, if_none: str = NO_SOURCE) -> None:
+def _draw_picture(
+    sheet: Image.Image, pixels: np.ndarray | None, left: int, top: int, if_none: str = NO_SOURCE, height: int = TILE
+) -> None:
     if pixels is None:
         draw = ImageDraw.Draw(sheet)
-        draw.rectangle((left, top, left + TILE - 1, top + TILE - 1), _EMPTY)
-        _write(draw, (left + TILE // 2, top + TILE // 2), if_none, 14, _FAINT, "mm")
+        draw.rectangle((left, top, left + TILE - 1, top + height - 1), _EMPTY)
+        _write(draw, (left + TILE // 2, top + height // 2), if_none, 14, _FAINT, "mm")
     else:
-        sheet.paste(ImageOps.pad(Image.fromarray(pixels), (TILE, TILE), Image.Resampling.LANCZOS, _EMPTY), (left, top))
+        tile = ImageOps.pad(Image.fromarray(pixels), (TILE, height), Image.Resampling.LANCZOS, _EMPTY)
+        sheet.paste(tile, (left, top))
 
 
-def _draw_card(sheet: Image.Image, card: Card, left: int, top: int) -> None:
-    draw, y = ImageDraw.Draw(sheet), top + TILE + 7
+def _draw_side_by_side(sheet: Image.Image, card: Card, left: int, top: int) -> None:
     for number, (pixels, note, if_none) in enumerate(card.pictures):
         x = left + number * (TILE + _GAP)
         _draw_picture(sheet, pixels, x, top, if_none)
-        _write(draw, (x + TILE, y), "".join(wrapped(note)), _SMALL, _FAINT, "ra")
+        _write(ImageDraw.Draw(sheet), (x + TILE, top + TILE + 7), "".join(wrapped(note)), _SMALL, _FAINT, "ra")
+
+
+def _draw_rows(sheet: Image.Image, card: Card, left: int, top: int) -> None:
+    for picture in card.pictures:
+        height = picture.height_in_a_row
+        for step in range(count_frames(picture.pixels)):
+            x = left + step * (TILE + _GAP)
+            _draw_picture(sheet, _frame_at(picture.pixels, step), x, top, picture.if_none, height)
+        _write(
+            ImageDraw.Draw(sheet), (left + card.pictures_width, top + height + 7), picture.note, _SMALL, _FAINT, "ra"
+        )
+        top += height + _NOTE
+
+
+def _draw_card(sheet: Image.Image, card: Card, left: int, top: int) -> None:
+    draw, y = ImageDraw.Draw(sheet), top + card.pictures_height + 7
+    (_draw_rows if card.frames > 1 else _draw_side_by_side)(sheet, card, left, top)
     _write(draw, (left, y), _end_of(card.label.name, TILE), _SMALL, _INK)
     for number, (line, color) in enumerate(card.below, 1):
         _write(draw, (left, y + number * _LINE), line, _NORMAL, color)
@@ -168,7 +232,7 @@ def _draw_card(sheet: Image.Image, card: Card, left: int, top: int) -> None:
 
 
 def _cards_across(cards: Sequence[Card]) -> int:
-    if any(card.beside for card in cards):
+    if any(card.beside or card.frames > 1 for card in cards):
         return 1
     most_tiles = 6 if len(cards) > 8 else 4
     return max(1, min(len(cards), most_tiles // len(cards[0].pictures)))
@@ -210,7 +274,7 @@ def draw_strips(strips: Sequence[Strip], title: str) -> Image.Image:
         for number, tile in enumerate(strip.tiles):
             row, place = divmod(number, TILES_ACROSS)
             left, y = _MARGIN + place * (TILE + _GAP), top + _MARGIN + row * strip.row_height
-            _draw_picture(sheet, tile.pixels, left, y)
+            _draw_picture(sheet, _frame_at(tile.pixels, count_frames(tile.pixels) // 2), left, y)
             for line, text in enumerate(tile.lines):
                 color = _FAINT if line else _INK
                 _write(draw, (left, y + TILE + 5 + line * _LINE), _end_of(text, TILE - _GAP), _SMALL, color)

@@ -10,7 +10,6 @@ from wdsprep.commands import flags
 from wdsprep.errors import UsageError
 from wdsprep.jobs.console import Console
 
-_LARGEST_WEBP = 16_383
 _Sources = Annotated[
     list[str] | None, Option("--source", metavar="SOURCE", help="Where the sources are now. Repeatable.")
 ]
@@ -60,7 +59,9 @@ def verify(
 
 def preview(
     folder: flags.Folder,
-    out: Annotated[str, Option(metavar="FILE", help="The picture to write: .png, .jpg or .webp.")],
+    out: Annotated[
+        str, Option(metavar="FILE", help="The picture to write: .png, .jpg, or .webp, in which clips move.")
+    ],
     count: Annotated[
         int | None, Option(metavar="N", min=1, max=96, help="How many samples: 8, or 18 with --by.")
     ] = None,
@@ -88,16 +89,12 @@ def preview(
     from wdsprep.run.options import Options
 
     options, console = Options(device=device, raw=raw, source=tuple(sources or ())), Console()
-    drawing = Drawing(folder, State.of_sides(folder), options, trusted, count or (18 if by else 8), seed, console.warn)
+    count, sides, may_animate = count or (18 if by else 8), State.of_sides(folder), out.lower().endswith(".webp")
+    drawing = Drawing(folder, sides, options, trusted, count, seed, console.warn, may_animate)
     if where or dedup:
-        sheet, summary = drawing.of_dropped(where or [], dedup)
+        sheet = drawing.of_dropped(where or [], dedup)
     elif keys:
-        sheet, summary = drawing.of_named(keys)
+        sheet = drawing.of_named(keys)
     else:
-        sheet, summary = drawing.along(by) if by else drawing.of_samples()
-    if max(sheet.size) > _LARGEST_WEBP and out.lower().endswith(".webp"):
-        raise UsageError(
-            f"the sheet is {max(sheet.size):,} pixels long, too much for .webp; name a .png, or lower --count"
-        )
-    sheet.save(out, quality=90)
-    console.say(f"Wrote {out}: {summary}.")
+        sheet = drawing.along(by) if by else drawing.of_samples()
+    console.say(f"Wrote {out}: {drawing.save(sheet, out)}.")
