@@ -112,7 +112,7 @@ def test_inspect(case, cli):
 
 def _frames_of(latent, folder):
     """The five that a sheet shows of a clip, or else the one."""
-    pixels = np.moveaxis(wdsprep.decode_latents(torch.from_numpy(latent), folder).numpy(), 0, -1)
+    pixels = wdsprep.decode_latents(torch.from_numpy(latent), folder).movedim(-3, -1).numpy()
     frames = pixels.reshape(-1, *pixels.shape[-3:])
     return [Image.fromarray(frames[round(at)]) for at in np.linspace(0, len(frames) - 1, min(5, len(frames)))]
 

@@ -74,7 +74,7 @@ class _Originals:
         def pixels(frame: Frame) -> np.ndarray:
             if self.is_cut:
                 return frame.cut(self._crop(record, video.size), self.recipe.image)
-            return thumbnail(frame.whole())
+            return thumbnail(frame.whole(self.recipe.image))
 
         with file.open() as opened, Video(opened, self.recipe.limits) as video:
             taken = take_clip(video, clip, lambda frame: thumbnail(pixels(frame)), lambda _: spread_over(clip))
@@ -114,18 +114,13 @@ def kept_image(reader: Reader) -> Column | None:
     return next((x for x in with_role(reader.columns.values(), Role.IMAGE) if x.view in (None, MAIN)), None)
 
 
-def _as_frames(values: np.ndarray) -> np.ndarray:
-    """[T, H, W, C], from [C, T, H, W] or [C, H, W]."""
-    return np.moveaxis(values if values.ndim == 4 else values[:, None], 0, -1)
-
-
 def latent_decoder(state: State, options: Options, trusted: bool) -> Callable[[np.ndarray], np.ndarray]:
     """From a stored latent to uint8 [T, H, W, 3]."""
     device, document = Hardware.detect(options).device, state.manifest.as_json()
 
     def decode(stored: np.ndarray) -> np.ndarray:
         pixels = decode_latents(torch.from_numpy(stored).to(device), document, trust_remote_code=trusted)
-        return _as_frames(pixels.cpu().numpy())
+        return pixels.reshape(-1, *pixels.shape[-3:]).permute(0, 2, 3, 1).cpu().numpy()
 
     return decode
 
@@ -157,7 +152,7 @@ def stored_frames(
         if TIME in column.axes:  # the first cell stands for one frame
             frames = column.settings[TIME_STRIDE]
             value = value.repeat(frames, 1)[:, frames - 1 :]
-    return _as_frames(value)
+    return np.moveaxis(value if TIME in column.axes else value[:, None], 0, -1)
 
 
 def _psnr(source: Shown | None, decoded: Shown | None) -> float | None:

@@ -190,6 +190,7 @@ def clip_fields(clip: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def measure_fields(measures: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a sample's measures that a condition may name."""
     named = {CLIP_MOTION if name == MOTION else name: value for name, value in measures.items()}
     return {name: value for name, value in named.items() if when_known(name) is Known.FROM_PIXELS}
 

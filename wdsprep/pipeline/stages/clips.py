@@ -26,7 +26,7 @@ def _kept_places(work: Work, frames: int) -> set[int]:
     """Those of a clip's frames that some model or measure takes for a picture."""
     if work.asked:
         return {frames // 2, *spread(frames, work.captioners[work.asked].frames)}
-    return {0, frames // 2}
+    return {0, frames // 2, frames - 1} if work.measures else {0, frames // 2}
 
 
 def _scale(planned: Planned, image: str, work: Work, frame: Frame) -> Scaled:

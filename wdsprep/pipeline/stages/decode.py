@@ -11,7 +11,7 @@ import numpy as np
 from wdsprep.errors import Rejected
 from wdsprep.media.images.decode import Decoded
 from wdsprep.media.images.geometry import rescaled
-from wdsprep.media.images.likeness import MOTION, VIEW_MEASURES
+from wdsprep.media.images.likeness import ENDS, MOTION, VIEW_MEASURES
 from wdsprep.media.images.measures import Thumbnail, measure, take_thumbnail
 from wdsprep.media.images.resize import cut_pixels, least_share
 from wdsprep.media.images.spec import ImageSpec, View
@@ -28,6 +28,7 @@ from wdsprep.storage.liveness import beat
 class _Pictures(NamedTuple):
     pixels: dict[str, np.ndarray]  # by `View.tensor` or `pixels_name`
     thumbnails: dict[str, Thumbnail]  # of the views that are measured
+    ends: list[Thumbnail]  # of a clip that is measured: its first and its last frame
 
 
 def _still_mask(cut: Cut, picture: Picture) -> np.ndarray:
@@ -80,6 +81,11 @@ class _Decoder:
         sha256 = (cut.image == MAIN and self._item.naming.sha256) or cut.file.sha256
         return take_thumbnail(cut.file.data if isinstance(cut.file, Picture) else b"", self._as_needed(view), sha256)
 
+    def ends(self, view: View) -> list[Thumbnail]:
+        file = self._item.cuts[view.name].file
+        places = (0, file.frames - 1) if isinstance(file, Footage) and file.frames > 1 else ()
+        return [take_thumbnail(b"", file.decoded(place, view.spec), file.sha256) for place in places]
+
     def cropped(self, view: View) -> np.ndarray:
         cut, clip = self._item.cuts[view.name], self._item.clip
         if view.store == "weights":
@@ -103,11 +109,12 @@ class _Decoder:
 
 
 def _cut_views(work: Work, item: Selected) -> _Pictures:
-    decoder, thumbnails = _Decoder(work, item), {}
+    decoder, thumbnails, ends = _Decoder(work, item), {}, []
     for view in (view for view in work.views if view.name in item.cuts and view.store != "weights"):
         decoder.prove_sound(view)
         if view.name in work.measured_views:
             thumbnails[view.name] = decoder.thumbnail(view)
+            ends += decoder.ends(view) if view.name == MAIN else []
     pixels = {view.tensor: decoder.cropped(view) for view in work.cropped_views if view.name in item.cuts}
     for encoder in work.encoders:
         for view in (view for view in encoder.views if view.name in item.cuts):
@@ -115,7 +122,7 @@ def _cut_views(work: Work, item: Selected) -> _Pictures:
                 pixels[pixels_name(view, encoder)] = encoder.from_whole_picture(decoder.whole(view))
             elif scale := encoder.own_scale:
                 pixels[pixels_name(view, encoder)] = decoder.rescaled(view, scale)
-    return _Pictures(pixels, thumbnails)
+    return _Pictures(pixels, thumbnails, ends)
 
 
 def _pictures(work: Work, item: Selected) -> _Pictures | Skip:
@@ -127,13 +134,15 @@ def _pictures(work: Work, item: Selected) -> _Pictures | Skip:
         return Skip.of(item.sample, rejected)
 
 
-def _measured(item: Selected, thumbnails: dict[str, Thumbnail], work: Work) -> Selected | Skip:
-    if not thumbnails:
+def _measured(item: Selected, pictures: _Pictures, work: Work) -> Selected | Skip:
+    if not pictures.thumbnails:
         return item
-    of_views = {view: measure(thumbnail) for view, thumbnail in thumbnails.items()}
+    of_views = {view: measure(thumbnail) for view, thumbnail in pictures.thumbnails.items()}
     measures, main = of_views.pop(MAIN), item.cuts[MAIN].file
     if work.recipe.video:
         measures[MOTION] = main.taken.motion if isinstance(main, Footage) else 0.0
+    if pictures.ends:
+        measures[ENDS] = [measure(thumbnail)["phash"] for thumbnail in pictures.ends]
     try:
         check_measures(measures, work)
     except Rejected as rejected:
@@ -151,7 +160,7 @@ def decode(groups: Iterable[Group], work: Work, quota: Quota) -> Iterator[Group]
             for item, result in zip(group.samples, results, strict=True):
                 if isinstance(result, Skip):
                     decoded.skips.append(result)
-                elif isinstance(kept := _measured(item, result.thumbnails, work), Skip):
+                elif isinstance(kept := _measured(item, result, work), Skip):
                     decoded.skips.append(kept)
                 else:
                     decoded.samples.append(kept)

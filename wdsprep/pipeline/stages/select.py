@@ -135,7 +135,7 @@ class _Row:
             for encoder in work.encoders:
                 for caption in sample.captions:
                     encoder.check_caption(caption)
-        conditions.check_file(sample, naming, take.cuts, work)
+        conditions.check_file(sample, naming, take.cuts, take.clip, work)
         if work.filters and not _awaits_a_caption(sample):
             with work.handling(self._position):
                 check_user_filters(sample, take.cuts, unit, work)

@@ -67,7 +67,7 @@ class Facts:
     def stretch(self) -> bytes:
         """Tells the clips of one video apart. Empty for a still."""
         clip = self.record.get(CLIP)
-        return b"%r %d %r" % (float(clip["start"]), clip["frames"], float(clip["fps"])) if clip else b""
+        return b"%.6f %d %.6f" % (clip["start"], clip["frames"], clip["fps"]) if clip else b""
 
     @property
     def area(self) -> int:
