@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from wdsprep.dataset.fields import Fields, Known, field_in, lookup, when_known
+from wdsprep.dataset.fields import CLIP_FIELDS, Fields, Known, field_in, lookup, when_known
 from wdsprep.errors import Rejected
 from wdsprep.text import GAPS, plain_digits
 
@@ -122,6 +122,8 @@ def _check(text: str, condition: Condition, fields: Fields) -> None:
     value = fields.value(condition.field)
     if condition.accepts(value):
         return
+    if value is None and condition.field in CLIP_FIELDS:
+        raise Rejected("filtered", f"{text} is false, since a still has no {condition.field}")
     if value is None:
         raise Rejected("missing_field", f"no {condition.field} among {', '.join(map(str, fields.names()[:30]))}")
     if condition.is_numeric and _is_text(value):
