@@ -34,13 +34,13 @@ def write_trial(folder: Path, device: str, small: bool) -> ClipTrial:
     from diffusers import AutoencoderKLWan
 
     torch.manual_seed(0)
-    sizes = {"base_dim": 4, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1} if small else {}
-    AutoencoderKLWan(**sizes).save_pretrained(folder)
-    return (
-        ClipTrial(str(folder), device, (5, 8, 16), 0.1)
-        if small
-        else ClipTrial(str(folder), device, (81, 480, 832), 2.0)
-    )
+    if small:
+        AutoencoderKLWan(base_dim=4, dim_mult=[1, 1], num_res_blocks=1, temperal_downsample=[True]).save_pretrained(
+            folder
+        )
+        return ClipTrial(str(folder), device, (5, 4, 4), 0.1)
+    AutoencoderKLWan().save_pretrained(folder)
+    return ClipTrial(str(folder), device, (81, 480, 832), 2.0)
 
 
 def _plain(trial: ClipTrial, device: torch.device, dtype: torch.dtype) -> Encode:

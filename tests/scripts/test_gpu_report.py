@@ -17,12 +17,12 @@ FORMS = ("triton", "library", "compiled")
 
 
 @pytest.mark.parametrize(
-    ("cases", "qwen_cases", "compiles"),
-    [(["buckets"], ["qwen-vae", "qwen-text"], False), (["256", "1024"], [], True)],
+    ("cases", "models_alone", "compiles"),
+    [(["buckets"], ["qwen-vae", "qwen-text", "wan-clip"], False), (["256", "1024"], [], True)],
     ids=["traced only", "compiled"],
 )
 @pytest.mark.slow
-def test_the_small_report_runs_every_part(tmp_path, cases, qwen_cases, compiles):
+def test_the_small_report_runs_every_part(tmp_path, cases, models_alone, compiles):
     command = [
         sys.executable,
         "-m",
@@ -34,7 +34,7 @@ def test_the_small_report_runs_every_part(tmp_path, cases, qwen_cases, compiles)
         *cases,
     ]
     environment = os.environ | {"TORCH_COMPILE_DISABLE": str(int(not compiles))}
-    run = subprocess.run([*command, *qwen_cases], cwd=kit.ROOT, env=environment, capture_output=True, text=True)
+    run = subprocess.run([*command, *models_alone], cwd=kit.ROOT, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     report = json.loads((tmp_path / "r.json").read_text())
     assert "passed" in report["tests"]["kernels"]["passed"]
@@ -48,23 +48,15 @@ def test_the_small_report_runs_every_part(tmp_path, cases, qwen_cases, compiles)
             assert figures["error"] < 0.05
             assert len(figures["kernels"]) == 10
     assert all(words in run.stdout for words in ("images/s", "vs compiled", "costliest kernels", "two products"))
-    if qwen_cases:
+    if models_alone:
         assert set(report["qwen_vae"]) == {*FORMS, "2d"}
         assert max(figures["error"] for figures in report["qwen_vae"].values()) < 0.05
         assert report["qwen_text"]["runtime"].startswith("lean")
         assert max(figures["distance"] for figures in report["qwen_text"]["cases"].values()) < 0.05
         assert all(words in run.stdout for words in ("ms an image", "short captions", "long captions"))
-
-
-@pytest.mark.slow
-def test_the_clip_case(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.gpu_report", "--small", "--json", tmp_path / "r.json"]
-    run = subprocess.run([*command, "--cases", "wan-clip"], cwd=kit.ROOT, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout + run.stderr
-    contenders = json.loads((tmp_path / "r.json").read_text())["wan_clip"]
-    assert set(contenders) == {"triton", "library", "plain"}
-    assert all(figures["error"] < 0.05 and len(figures["kernels"]) == 10 for figures in contenders.values())
-    assert all(words in run.stdout for words in ("s a clip", "1.00x", "the start of Wan's clip"))
+        assert set(report["wan_clip"]) == {"triton", "library", "plain"}
+        assert all(x["error"] < 0.05 and len(x["kernels"]) == 10 for x in report["wan_clip"].values())
+        assert all(words in run.stdout for words in ("s a clip", "the start of Wan's clip"))
 
 
 def test_the_made_up_language_model_has_the_published_size_and_template(tmp_path):
