@@ -153,6 +153,20 @@ def check_conditions(model, ours, exact, row):
             assert_close(inputs[row][part], exact_inputs[0][part], part)
 
 
+def check_places(denoiser, ours, exact, row):
+    """A small random denoiser hardly minds a wrong rate, so its output alone would not show one."""
+    torch.testing.assert_close(ours["timestep"][row].double().flatten().unique(), exact["timestep"].double().unique())
+    torch.testing.assert_close(ours.get("image_rotary_emb"), exact.get("image_rotary_emb"))
+    torch.testing.assert_close(ours.get("ofs"), exact.get("ofs"))
+    if "video_coords" in exact:
+        torch.testing.assert_close(ours["video_coords"][row], exact["video_coords"][0])
+    elif "video_coords" in ours:
+        rope, sizes = denoiser.rope, [exact[name] for name in ("num_frames", "height", "width")]
+        places = rope._prepare_video_coords(1, *sizes, exact["rope_interpolation_scale"], "cpu")[0]
+        units = torch.tensor([rope.base_num_frames, rope.base_height, rope.base_width])
+        torch.testing.assert_close(ours["video_coords"][row].T, places * units)
+
+
 TASKS = [(model, model.endswith("I2V")) for model in MODELS] + [(model, True) for model in FROM_A_PICTURE]
 
 
@@ -183,6 +197,7 @@ def test_a_batch_gives_the_denoisers_own_output(encoded, model, from_a_picture):
     predicted = slice(is_first_given - target.shape[2], None)
     for row, step in enumerate(steps):
         check_conditions(model, calls[0], step.calls[0], row)
+        check_places(pipeline.transformer, calls[0], step.calls[0], row)
         output = in_its_layout(model, step.output)
         if model.startswith("LTX"):
             output = pipeline._unpack_latents(output, *noise.shape[2:])
