@@ -5,13 +5,16 @@ Only the loading of the models is ours, since the trainer's own loaders take non
 
 import argparse
 import importlib
+import json
 import multiprocessing
 import tempfile
+import types
 from pathlib import Path
 from unittest import mock
 
 import outside_kit as kit
 import torch
+import torchvision
 from musubi_tuner import cache_latents, cache_text_encoder_outputs
 from musubi_tuner.dataset import config_utils
 from musubi_tuner.training.parser_common import setup_parser_common
@@ -124,9 +127,44 @@ def wan_text_encoder(pipeline):
     return bare(own.T5EncoderModel, model=model.eval(), tokenizer=tokenizer)
 
 
+def wan_clip(pipeline):
+    folder, own = pipeline.folder / "image_encoder", module("wan.modules.clip")
+    config, stored = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    names = "image_size", "patch_size", "hidden_size", "projection_dim", "num_attention_heads", "num_hidden_layers"
+    side, patch, width, *more = map(config.get, names)
+    model = own.VisionTransformer(side, patch, width, config["intermediate_size"] / width, *more)
+    names = {
+        "vision_model.": "",
+        "embeddings.class_embedding": "cls_embedding",
+        "embeddings.position_embedding.weight": "pos_embedding",
+        "embeddings.patch": "patch",
+        "pre_layrnorm": "pre_norm",
+        "post_layernorm": "post_norm",
+        "visual_projection.weight": "head",
+        "encoder.layers": "transformer",
+        "layer_norm": "norm",
+        "self_attn.out_proj": "attn.proj",
+        "self_attn.q_proj": "attn.to_qkv",
+        "fc1": "0",
+        "fc2": "2",
+    }
+    for name in [name for name in stored if "q_proj" in name]:
+        stored[name] = torch.cat([stored.pop(name.replace("q_proj", f"{x}_proj")) for x in "qkv"])
+    for ours, theirs in names.items():
+        stored = {name.replace(ours, theirs): value for name, value in stored.items()}
+    model.load_state_dict({name: stored[name].reshape(x.shape) for name, x in model.state_dict().items()})
+    processor = json.loads((pipeline.folder / "image_processor/preprocessor_config.json").read_text())
+    steps = [torchvision.transforms.Normalize(processor["image_mean"], processor["image_std"])]
+    in_float32 = torch.autocast("cpu", enabled=False)(model.eval().forward)  # the trainer asks for float16
+    whole = types.SimpleNamespace(image_size=side, visual=in_float32)
+    return bare(own.CLIPModel, model=whole, transforms=torchvision.transforms.Compose(steps), device=CPU)
+
+
 def wan(pipeline, arguments, latents, text):
-    vae, encoder = wan_vae(pipeline), wan_text_encoder(pipeline)
-    return "wan", lambda batch: latents(vae, None, False, batch), lambda batch: text(encoder, batch, CPU, None)
+    """What is cached follows from the printed task, as it does in training."""
+    vae, encoder, is_i2v = wan_vae(pipeline), wan_text_encoder(pipeline), "i2v" in arguments.task
+    clip = wan_clip(pipeline) if is_i2v and not module("wan.configs").WAN_CONFIGS[arguments.task].v2_2 else None
+    return "wan", lambda batch: latents(vae, clip, is_i2v, batch), lambda batch: text(encoder, batch, CPU, None)
 
 
 def datasets_of(config, architecture, training):
@@ -149,8 +187,11 @@ def batches(config, architecture):
 
 def cached_by_itself(job, architecture, encode_latents, encode_text):
     with tempfile.TemporaryDirectory() as cache:
-        own = {"image_jsonl_file": job["listing"], "cache_directory": cache}
-        config = {"general": {"resolution": job["size"], "enable_bucket": True}, "datasets": [own]}
+        own = [{"image_jsonl_file": job["listing"], "cache_directory": cache}]
+        if "videos" in job:
+            longest = {"frame_extraction": "full", "max_frames": 9, "source_fps": 16.0}
+            own.append({"video_jsonl_file": job["videos"], "cache_directory": f"{cache}/videos"} | longest)
+        config = {"general": {"resolution": job["size"], "enable_bucket": True}, "datasets": own}
         datasets = datasets_of(config, architecture, training=False).datasets
         options = argparse.Namespace(num_workers=4, skip_existing=False, batch_size=None, keep_cache=False)
         cache_latents.encode_datasets(datasets, encode_latents, options)

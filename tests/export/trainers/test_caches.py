@@ -12,6 +12,7 @@ import kit
 import numpy as np
 import pipelines
 import pytest
+import videos
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
@@ -64,8 +65,9 @@ def items(out):
     for table in tomllib.loads((out / "dataset.toml").read_text("utf-8"))["datasets"]:
         table |= table.pop("subsets", [{}])[0]
         folder = Path(table.get("cache_directory") or table["image_dir"])
-        for line in map(json.loads, Path(table.get("image_jsonl_file") or table["metadata_file"]).open()):
-            stem = Path(line["image_path"]).stem
+        (listing,) = (path for name, path in table.items() if name.endswith("_file"))
+        for line in map(json.loads, Path(listing).open()):
+            stem = Path(line.get("video_path") or line["image_path"]).stem
             paths = sorted(folder.glob(f"{stem}_*"), key=lambda path: "_te" in path.name)
             held = {name: value for path in paths for name, value in read(path).items()}
             found.append(table | line | held | {"stem": stem, "paths": paths})
@@ -239,6 +241,30 @@ def test_a_split_with_groups_and_a_missing_value(tmp_path, make, export, cli):
         assert np.array_equal(found[key]["hidden_state2"], sample["prompt_hidden"][:, 16:])
 
 
+@slow
+def test_clips_and_stills_for_image_to_video(tmp_path, make, export):
+    files = {"a.mp4": videos.mp4(0, 11, SQUARE), "b.mp4": videos.mp4(1, 6, SQUARE), "c.jpg": kit.jpeg(0, SQUARE)}
+    fields = MEAN | {"video.frames": [5, 9], "first_hidden.resize": "original", "image.flip": True}
+    data = make("Wan I2V", fields, files | {f"{name}.txt": name for name in "abc"})
+    assert printed_command(export(data, "musubi"))[-2:] == ["--task", "i2v-14B"]
+    assert "is made for Wan I2V" in export(data, "sd-scripts", status=2, out="other").err
+    found, samples = items(tmp_path / "cache"), {x["txt"]: x for x in kit.samples(data)}
+    assert Counter(x["caption"] for x in found) == dict.fromkeys("abc", 2)
+    for item in found:
+        span, frames, cells = {"a": ("_00000-009", [9], 3), "b": ("_00000-005", [5], 2), "c": ("", None, 1)}[
+            item["caption"]
+        ]
+        sample, flip = samples[item["caption"]], "_flip" * item["stem"].endswith("flip")
+        assert item["paths"][0].name == f"{item['stem']}{span}_0072x0064_wan.safetensors"
+        assert (item.get("target_frames"), "video_jsonl_file" in item) == (frames, bool(frames))
+        assert np.array_equal(item[f"latents_{cells}x8x8_float32"], sample[f"latent{flip}"])
+        mask, first = np.split(item[f"latents_image_{cells}x8x8_float32"], [4])
+        assert mask.mean((0, 2, 3)).tolist() == [1, 0, 0][:cells]
+        assert np.array_equal(first, sample[f"first_latent{flip}"])
+        assert np.array_equal(item["clip_float16"], sample[f"first_hidden{flip}"])
+
+
+CLIP, NINE = {"a.mp4": videos.mp4(0, 20, SQUARE, 24), "a.txt": "a cat"}, {"video.frames": [9]}
 LONG = {"a.jpg": kit.jpeg(0, SQUARE), "a.txt": "a red fox, " * 200}
 MASK = {"views.mask.store": "weights"}
 
@@ -259,6 +285,9 @@ MASK = {"views.mask.store": "weights"}
         ("musubi", "Z-Image", {"vae": "none"}, None, ["own VAE"]),
         ("musubi", "FLUX.2 Klein", {"prompt.options.max_sequence_length": 64}, None, ["max_sequence_length=512"]),
         ("musubi", "FLUX.1 Kontext", CONTROL, edit(0, ("source", SQUARE)), ["a draw"]),
+        ("musubi", "Wan", NINE | {"video.fps": "native"}, CLIP, ["16 frames a second"]),
+        ("musubi", "Wan I2V", NINE, CLIP, ["the mean", "Wan's own code"]),
+        ("musubi", "Wan I2V", NINE | MEAN | {"first_latent": "none", "first_hidden": "none"}, CLIP, ["latent", "CLIP"]),
         ("sd-scripts", "SDXL", {"prompt.options.clip_skip": 1, "prompt.tokenization": "library"}, None, ["tokens"]),
         ("sd-scripts", "SDXL", {"image.size": 48, "image.buckets.step": 16, "seed": 5} | MEAN, None, ["divide by 32"]),
     ],

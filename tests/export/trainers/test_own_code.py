@@ -21,6 +21,7 @@ import pipelines
 import pytest
 import single_files
 import torch
+import videos
 from truth import published_form
 
 import wdsprep
@@ -37,6 +38,7 @@ CAPTIONS = ["a cat", 'A sign that says "OPEN"! It’s 猫 &amp; more', "a red fo
 MEAN, CONTROL = {"vae.latent": "mean"}, {"views.control.file": "control/{name}.png"}
 # The text encoder of the Qwen editors sees 384 x 384 pixels there, so the photos have that size.
 AT_384 = CONTROL | {"image.size": 384}
+CLIPS = MEAN | {"video.frames": [5, 9]}
 MUSUBI = {
     "Qwen-Image": ("qwen", MEAN | {"prompt.options.max_sequence_length": 1024}),
     "Qwen-Image-Edit": ("edit", AT_384),
@@ -47,6 +49,9 @@ MUSUBI = {
     "FLUX.1 Kontext": ("kontext", CONTROL | {"vae.latent": "sample"}),
     "Krea 2": ("krea", MEAN),
     "Wan": ("t2v-1.3b", MEAN),
+    "Wan, with clips": ("t2v-1.3b", CLIPS),
+    "Wan I2V, with clips": ("i2v", CLIPS | {"first_hidden.resize": "original", "first_hidden.store": "float32"}),
+    "Wan 2.2 A14B I2V, with clips": ("i2v", CLIPS | {"vae.latent": "moments"}),
 }
 MASKED = {"image.flip": True, "views.mask.store": "weights"}
 SD_SCRIPTS = {
@@ -71,7 +76,7 @@ def parts_that_the_trainer_can_load(family):
         vae = df.AutoencoderKLFlux2(block_out_channels=(32,) * 4, layers_per_block=1, latent_channels=2, **groups)
         vae.bn.running_mean, vae.bn.running_var = torch.linspace(-1, 1, 8), torch.linspace(0.001, 3, 8)
         return {"vae": vae}
-    if family == "Wan":
+    if family.startswith("Wan"):
         statistics = {"latents_mean": [0.3, -0.2, 0.1, 0.6], "latents_std": [1.5, 0.7, 2.0, 0.9]}
         return {"vae": df.AutoencoderKLWan(base_dim=4, z_dim=4, **statistics)}
     if family == "SDXL":
@@ -103,15 +108,27 @@ def write_photos(folder, format, fields):
     return kit.write(folder.parent / "photos.jsonl", "\n".join(lines))
 
 
+def write_videos(folder):
+    """Without loss, so that both sides decode the same pixels. Each has a few frames too many."""
+    lines = []
+    for n, (frames, size) in enumerate([(11, (72, 64)), (10, (64, 70)), (6, (128, 32))]):
+        video = videos.encoded(videos.scene(n, frames, size), format="matroska", codec="ffv1", pix_fmt="bgr0")
+        kit.write_files(folder, {f"clip{n}.mkv": video, f"clip{n}.txt": CAPTIONS[n]})
+        lines.append(json.dumps({"video_path": str(folder / f"clip{n}.mkv"), "caption": CAPTIONS[n]}))
+    return kit.write(folder.parent / "videos.jsonl", "\n".join(lines))
+
+
 def job_for(root, format, family, name, own):
+    family = family.removesuffix(", with clips")
     save_pipeline(root / name, family)
+    clips = {"videos": write_videos(root / "photos")} if "video.frames" in own else {}
     listing = write_photos(root / "photos", format, own)
     fields = {"model": root / name, "image.size": 64, "image.buckets.step": 32} | own
     wdsprep.prepare(root / "photos", root / "data", set=fields, device="cpu", precision="fp32", threads=1, quiet=True)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         assert commands.run(["export", str(root / "data"), "--format", format, "--out", str(root / OUT)]) == 0
     (command,) = [line for line in printed.getvalue().splitlines() if line.startswith("accelerate launch ")]
-    job = {"pipeline": root / name, "listing": listing, "photos": root / "photos"}
+    job = {"pipeline": root / name, "listing": listing, "photos": root / "photos"} | clips
     facts = {"size": fields["image.size"], "draws": format == "sd-scripts" or family == "FLUX.1 Kontext"}
     return {name: str(path) for name, path in job.items()} | facts | {"command": shlex.split(command)[2:]}
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from wdsprep.dataset.view_sizes import bucket_name
 from wdsprep.errors import UsageError
 from wdsprep.export.feed import Export, Feed
 from wdsprep.export.trainers.demands import Demands, choose_columns
@@ -29,18 +30,19 @@ class Subset(NamedTuple):
 
     view: str
     size: Size
+    frames: int
     repeats: int
     has_mirrored: bool
     has_weights: bool
 
     @classmethod
     def of(cls, item: Item) -> "Subset":
-        return cls(item.view, item.size, item.repeats, item.mirrored is not None, item.weights is not None)
+        return cls(item.view, item.size, item.frames, item.repeats, item.mirrored is not None, item.weights is not None)
 
     @property
     def folder(self) -> str:
         repeats = f"-{self.repeats}-times" if self.repeats != 1 else ""
-        return f"{CACHE}/{self.view}-{self.size[0]}x{self.size[1]}{repeats}"
+        return f"{CACHE}/{self.view}-{bucket_name((*self.size, self.frames))}{repeats}"
 
 
 class Trainer(abc.ABC):
@@ -69,8 +71,9 @@ class Trainer(abc.ABC):
 
 
 def sized_stem(item: Item) -> str:
-    """Both trainers put the original's size into the name of a latent's file."""
-    return "{}_{:04d}x{:04d}".format(item.stem, *item.original_size)
+    """Both trainers put the original's size into the name of a latent's file, and before it a clip's span."""
+    span = f"_00000-{item.frames:03d}" if item.frames > 1 else ""
+    return "{}{}_{:04d}x{:04d}".format(item.stem, span, *item.original_size)
 
 
 def as_toml(tables: Sequence[Table]) -> str:
@@ -95,7 +98,8 @@ def _store(path: Path, data: bytes, written: dict[bytes, Path]) -> None:
 def _list_item(item: Item, folder: Path) -> None:
     """The picture does not exist. A trainer finds the cache by its name, and could not cache it anew by mistake."""
     caption = " ".join(item.caption.splitlines())  # sd-scripts would read only the first line
-    line = {"image_path": f"{item.stem}.png", "caption": caption, "image_size": item.original_size}
+    path = {"video_path": f"{item.stem}.mp4"} if item.frames > 1 else {"image_path": f"{item.stem}.png"}
+    line = {**path, "caption": caption, "image_size": item.original_size}
     with open(folder / LISTING, "a") as listing:
         listing.write(f"{json.dumps(line)}\n")
 

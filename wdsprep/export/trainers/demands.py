@@ -4,15 +4,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from wdsprep.dataset.columns import Column, Role, with_role
+from wdsprep.dataset.columns import FIRST_HIDDEN, FIRST_LATENT, Column, Role, view_latents, with_role
 from wdsprep.dataset.migrations.runs import known_faults
 from wdsprep.dataset.migrations.stored import has_library_tokens
+from wdsprep.dataset.view_sizes import bucket_shape
 from wdsprep.encoders.prompt import NAME as PROMPT
+from wdsprep.encoders.prompt.clips import USUAL_LENGTHS
 from wdsprep.encoders.prompt.families import FAMILIES
 from wdsprep.encoders.prompt.index import PipelineIndex
 from wdsprep.errors import UsageError
 from wdsprep.export.feed import Feed
-from wdsprep.export.trainers.refusals import Fault, refusal, refusal_of_sizes
+from wdsprep.export.trainers.refusals import Fault, fault_of_sizes, refusal, refusal_from_sources
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.controls import control_names
 from wdsprep.recipe.loading import load_recipe
@@ -36,6 +38,8 @@ class Demands:
     options: Mapping[str, Any] = field(default_factory=dict)  # of the pipeline's `encode_prompt`
     most_tokens: int | None = None  # where it cuts a text that is stored without padding
     has_trained_tokens: bool = False  # which transformers 5 does not give for this model
+    fps: float | None = None  # for which it takes every clip. None if it takes no clips
+    needs_first_frame: bool = False  # it trains image-to-video
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Chosen:
     controls: list[Column]
     weights: Column | None
     text: list[Column]  # of the first caption
+    first_latent: Column | None
+    first_hidden: Column | None
 
 
 def _likely_pipeline(recipe: Mapping[str, Any]) -> str:
@@ -127,7 +133,36 @@ def _view_faults(recipe: Recipe, controls: list[str], demands: Demands) -> Itera
         yield Fault(wanted, {f"views.{name}": "none" for name in too_many})
 
 
+def _first_frame_faults(feed: Feed, recipe: Recipe) -> Iterator[Fault]:
+    """Wan 2.2 has no image encoder."""
+    columns = feed.manifest.columns
+    if FIRST_LATENT not in columns or recipe.first_latent != "padded":
+        yield Fault("the latent of the first frame", {FIRST_LATENT: "padded"})
+    if FIRST_HIDDEN in columns:
+        lacks_states = columns[FIRST_HIDDEN].settings.get("resize") != "original"
+    else:
+        lacks_states = bool(PipelineIndex.find(str(recipe.model)).clips().image_states)
+    if lacks_states:
+        need = "CLIP's states for the first frame, resized as in Wan's own code"
+        yield Fault(need, {f"{FIRST_HIDDEN}.resize": "original"})
+
+
+def _shape_faults(feed: Feed, recipe: Recipe, demands: Demands) -> Iterator[Fault]:
+    sides = [side for bucket in feed.manifest.buckets for side in bucket_shape(bucket)[:2]]
+    for view in recipe.all_views().values():
+        if view.image == MAIN and view.store == "latent" and view.name != MAIN:
+            sides += [side for size in view.sizes for side in size]
+    if any(side % demands.multiple for side in sides):
+        yield fault_of_sizes(recipe, demands.multiple)
+    if feed.manifest.clips and recipe.video and recipe.video.fps != demands.fps:
+        yield Fault(f"clips at {demands.fps:g} frames a second", {"video.fps": demands.fps})
+    if demands.needs_first_frame and not recipe.video:
+        yield Fault("a video dataset", {"video": {"frames": USUAL_LENGTHS, "fps": demands.fps}, FIRST_LATENT: "padded"})
+
+
 def _check_what_no_new_column_mends(feed: Feed, recipe: Recipe, controls: list[str], demands: Demands) -> None:
+    if not demands.fps:
+        feed.only_stills()
     latent = feed.manifest.latent
     if latent and latent.settings["stride"] != demands.stride:
         raise UsageError(
@@ -136,12 +171,8 @@ def _check_what_no_new_column_mends(feed: Feed, recipe: Recipe, controls: list[s
         )
     if len(controls) not in demands.controls:
         raise refusal(feed, [Fault("a control, which is the picture before the edit", {"views.control.file": "FILE"})])
-    sides = [int(side) for bucket in feed.manifest.buckets for side in bucket.split("x")]
-    for view in recipe.all_views().values():
-        if view.image == MAIN and view.store == "latent" and view.name != MAIN:
-            sides += [side for size in view.sizes for side in size]
-    if any(side % demands.multiple for side in sides):
-        raise refusal_of_sizes(feed, recipe, demands.multiple, demands.content)
+    if faults := list(_shape_faults(feed, recipe, demands)):
+        raise refusal_from_sources(feed, recipe, faults, demands.content)
 
 
 def _warn_of_other_views(feed: Feed, recipe: Recipe, chosen: Chosen) -> None:
@@ -158,16 +189,19 @@ def choose_columns(feed: Feed, demands: Demands) -> Chosen:
     faults = [*_latent_faults(feed.manifest.latent, recipe, demands), *_view_faults(recipe, controls, demands)]
     if demands.text_columns:
         faults += _text_faults(feed, recipe, demands)
+    if demands.needs_first_frame:
+        faults += _first_frame_faults(feed, recipe)
     if faults:
         raise refusal(feed, faults)
 
     plain = [column for column in columns.values() if not column.mirrors]
-    latents = {column.view: column for column in with_role(plain, Role.LATENT)}
+    latents = {column.view: column for column in view_latents(plain)}
     weights = next(iter(with_role(plain, Role.WEIGHTS)), None)
     sizes = [MAIN]
-    if not (controls or weights):  # which are cut for the main size alone
+    if not (controls or weights or demands.needs_first_frame):  # which are made for the main size alone
         sizes += [name for name, view in recipe.views.items() if not view.file and name in latents]
     text = [columns[name] for name in demands.text_columns] if recipe.prompt else []
-    chosen = Chosen([latents[name] for name in sizes], [latents[name] for name in controls], weights, text)
+    first = (columns.get(name) if demands.needs_first_frame else None for name in (FIRST_LATENT, FIRST_HIDDEN))
+    chosen = Chosen([latents[name] for name in sizes], [latents[name] for name in controls], weights, text, *first)
     _warn_of_other_views(feed, recipe, chosen)
     return chosen

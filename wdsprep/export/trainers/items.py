@@ -15,7 +15,7 @@ from wdsprep.dataset.noise import latent_noise
 from wdsprep.errors import UsageError
 from wdsprep.export.feed import Feed
 from wdsprep.export.trainers.demands import Chosen, Demands
-from wdsprep.records import Size
+from wdsprep.records import Size, frames_in, shape_in
 
 Values = Mapping[str, Any]  # a sample's, by column
 
@@ -25,13 +25,16 @@ class Item:
     stem: str  # of its files' names
     view: str
     size: Size
+    frames: int
     original_size: Size
     repeats: int
     caption: str
     text: Mapping[str, np.ndarray]  # by the name of the first caption's column
-    latent: np.ndarray  # float32 [C, h, w], like the next two
+    latent: np.ndarray  # float32 [C, h, w] or [C, T, h, w], like the next three
     mirrored: np.ndarray | None  # for a trainer that flips by itself
     controls: list[np.ndarray]
+    first_latent: np.ndarray | None  # for image-to-video, like the next
+    first_hidden: np.ndarray | None
     weights: np.ndarray | None  # [1, h, w]
 
 
@@ -45,7 +48,8 @@ class Items:
         self._captions = [column.name for column in with_role(columns.values(), Role.CAPTION)]
         self._numbers = range(max(1, len(self._captions)))
 
-        pictures = [x.name for x in (chosen.sizes[0], *chosen.controls, chosen.weights) if x]
+        others = *chosen.controls, chosen.weights, chosen.first_latent, chosen.first_hidden
+        pictures = [x.name for x in (chosen.sizes[0], *others) if x]
         text = [numbered(column.name, number) for column in chosen.text for number in self._numbers]
         self._needed = [name for name in self._with_twins([*pictures, *text]) if not columns[name].optional]
         wanted = self._with_twins([*pictures, *text, *(column.name for column in chosen.sizes)])
@@ -76,7 +80,7 @@ class Items:
                 latent = latent + deviation * latent_noise(seed, str(column.view), is_mirrored, latent.shape)
         if self._demands.is_raw:
             shift, scale = (np.array(settings["normalization"][x], np.float32) for x in ("shift", "scale"))
-            latent = latent / scale[:, None, None] + shift[:, None, None]
+            latent = (latent.T / scale + shift).T  # with the channels last
         return latent
 
     def _caption_for_each_place(self, values: Values) -> Iterator[tuple[int, str]]:
@@ -90,11 +94,14 @@ class Items:
         has_mirrored = self._demands.flips_itself and column.name in self._twins
         mirrored = self._latent(values, key, column, flip=True) if has_mirrored else None
         controls = [self._latent(values, key, control, flip) for control in chosen.controls if control.name in values]
+        first_latent = self._latent(values, key, chosen.first_latent, flip) if chosen.first_latent else None
+        first_hidden = self._stored(values, chosen.first_hidden.name, flip) if chosen.first_hidden else None
         for place, (number, caption) in enumerate(self._caption_for_each_place(values)):
             yield Item(
                 stem=key + (f"-{place}" if place else "") + ("-flip" if flip else ""),
                 view=str(column.view),
-                size=(latent.shape[2] * stride, latent.shape[1] * stride),
+                size=(latent.shape[-1] * stride, latent.shape[-2] * stride),
+                frames=frames_in(shape_in(record)),
                 original_size=(int(record["width"]), int(record["height"])),
                 repeats=int(record.get(REPEATS, 1)),
                 caption=caption,
@@ -102,6 +109,8 @@ class Items:
                 latent=latent,
                 mirrored=mirrored,
                 controls=controls,
+                first_latent=first_latent,
+                first_hidden=first_hidden,
                 weights=values[chosen.weights.name] if chosen.weights else None,
             )
 

@@ -1,5 +1,6 @@
 """The cache of kohya-ss/musubi-tuner: for each item, one safetensors file of latents and one of text."""
 
+import dataclasses
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from types import MappingProxyType
 import numpy as np
 from safetensors.numpy import save
 
+from wdsprep.dataset.columns import FIRST_HIDDEN
 from wdsprep.dataset.keys import base_name
 from wdsprep.errors import UsageError
 from wdsprep.export.feed import Export, Feed
@@ -19,6 +21,7 @@ from wdsprep.export.trainers.items import Item
 _FORMAT_VERSION = "1.0.1"
 _ANY, _ONE, _SOME = range(100), range(1, 2), range(1, 100)  # controls
 _WIDTH_OF_KLEIN_9B = 12288
+_FRAMES_IN_A_CELL = 4  # of Wan's latents
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Architecture:
     network: str
     demands: Demands
     text: Mapping[str, str]  # by column, its tensor. One that begins with varlen_ has no padding
-    cells: str = "1x{}x{}"  # how a latent's name gives its height and width
+    cells: str = "{0}x{1}x{2}"  # how a latent's name gives its frames, height and width
     has_time_axis: bool = False
     control: str = "latents_control_{}"
     # The values of the flag that names the model's version, each with what the model's name then has in it.
@@ -47,7 +50,7 @@ def _qwen(code: str, name: str, demands: Demands, versions: Mapping[str, str]) -
 def _flux2(code: str, name: str, layers: list[int], versions: Mapping[str, str]) -> Architecture:
     options = {"max_sequence_length": 512, "text_encoder_out_layers": layers}
     demands = Demands("mean", stride=16, controls=_ANY, options=options, has_trained_tokens=code == "f2d")
-    return Architecture(code, name, "flux_2", "lora_flux_2", demands, {HIDDEN: "ctx_vec"}, "{}x{}", versions=versions)
+    return Architecture(code, name, "flux_2", "lora_flux_2", demands, {HIDDEN: "ctx_vec"}, "{1}x{2}", versions=versions)
 
 
 def _klein(size: str) -> Architecture:
@@ -55,6 +58,13 @@ def _klein(size: str) -> Architecture:
     return _flux2(f"f2k{size}", f"flux_2_klein_{size}", [9, 18, 27], versions)
 
 
+def _wan(versions: Mapping[str, str], needs_first_frame: bool = False) -> Architecture:
+    demands = Demands("mean", most_tokens=512, has_trained_tokens=True, fps=16, needs_first_frame=needs_first_frame)
+    own = Architecture("wan", "wan", "wan", "lora_wan", demands, {HIDDEN: "varlen_t5"}, has_time_axis=True)
+    return dataclasses.replace(own, versions=versions, version_flag="--task")
+
+
+_WAN_21_I2V, _WAN_22_I2V = _wan({"i2v-14B": ""}, True), _wan({"i2v-A14B": ""}, True)
 _KONTEXT = Demands(
     "sample",
     controls=_ONE,
@@ -82,12 +92,16 @@ _ARCHITECTURES = {
         "kr2", "krea2", "krea2", "lora_krea2", Demands("mean", most_tokens=512), {HIDDEN: "varlen_krea2_vl_embed"},
         has_time_axis=True,
     ),
-    "Wan": Architecture(
-        "wan", "wan", "wan", "lora_wan", Demands("mean", most_tokens=512, has_trained_tokens=True),
-        {HIDDEN: "varlen_t5"}, has_time_axis=True, version_flag="--task",
-        versions={"t2v-1.3B": r"1\.3b", "t2v-14B": "-14b", "t2v-A14B": "-a14b"},
-    ),
+    "Wan": _wan({"t2v-1.3B": r"1\.3b", "t2v-14B": "-14b", "t2v-A14B": "-a14b"}),
+    "Wan I2V": _WAN_22_I2V,
 }  # fmt: skip
+
+
+def _with_mask(first_latent: np.ndarray) -> np.ndarray:
+    """Wan's denoiser takes a channel for each frame of a cell before it, with ones in the cell that is given."""
+    mask = np.zeros((_FRAMES_IN_A_CELL, *first_latent.shape[1:]), first_latent.dtype)
+    mask[:, 0] = 1
+    return np.concatenate([mask, first_latent])
 
 
 class Musubi(Trainer):
@@ -105,21 +119,32 @@ class Musubi(Trainer):
         named = {f"{name}_{array.dtype}": np.ascontiguousarray(array) for name, array in tensors.items()}
         return save(named, {"architecture": self._architecture.name, "format_version": _FORMAT_VERSION, **metadata})
 
-    def files(self, item: Item) -> Iterator[tuple[str, bytes]]:
+    def _latents(self, item: Item) -> Iterator[tuple[str, np.ndarray]]:
         own = self._architecture
         latents = {"latents": item.latent} | {own.control.format(n): x for n, x in enumerate(item.controls)}
-        tensors = {
-            f"{name}_{own.cells.format(*latent.shape[1:])}": latent[:, None] if own.has_time_axis else latent
-            for name, latent in latents.items()
-        }
-        width, height = map(str, item.original_size)
-        yield f"{sized_stem(item)}_{own.code}.safetensors", self._file(tensors, width=width, height=height)
+        if item.first_latent is not None:
+            latents["latents_image"] = _with_mask(item.first_latent)
+        for name, latent in latents.items():
+            with_time = latent.reshape(len(latent), -1, *latent.shape[-2:])
+            yield f"{name}_{own.cells.format(*with_time.shape[1:])}", with_time if own.has_time_axis else latent
+
+    def files(self, item: Item) -> Iterator[tuple[str, bytes]]:
+        own, tensors = self._architecture, dict(self._latents(item))
+        if item.first_hidden is not None:
+            tensors["clip"] = item.first_hidden
+        facts = dict(zip(("width", "height"), map(str, item.original_size), strict=True))
+        if item.frames > 1:
+            facts["frame_count"] = str(item.frames)
+        yield f"{sized_stem(item)}_{own.code}.safetensors", self._file(tensors, **facts)
         text = {tensor: item.text[column] for column, tensor in own.text.items()}
         yield f"{item.stem}_{own.code}_te.safetensors", self._file(text, caption1=item.caption)
 
     def tables(self, subset: Subset, folder: Path) -> list[Table]:
-        places = {"image_jsonl_file": str(folder / LISTING), "cache_directory": str(folder)}
-        return [("[[datasets]]", places | {"resolution": subset.size, "num_repeats": subset.repeats})]
+        media: dict[str, object] = {"image_jsonl_file": str(folder / LISTING)}
+        if subset.frames > 1:
+            media = {"video_jsonl_file": str(folder / LISTING), "target_frames": [subset.frames]}
+        uses = {"cache_directory": str(folder), "resolution": subset.size, "num_repeats": subset.repeats}
+        return [("[[datasets]]", media | uses)]
 
     def arguments(self, has_text: bool) -> list[str]:
         version = [self._architecture.version_flag, self._version] if self._version else []
@@ -138,4 +163,6 @@ def musubi(feed: Feed) -> Export:
     architecture, hidden = for_family(feed, _ARCHITECTURES), feed.manifest.columns.get(HIDDEN)
     if architecture == _klein("4b") and hidden and hidden.shape[-1] == _WIDTH_OF_KLEIN_9B:
         architecture = _klein("9b")
+    if architecture == _WAN_22_I2V and FIRST_HIDDEN in feed.manifest.columns:
+        architecture = _WAN_21_I2V
     return export_cache(feed, Musubi(architecture, feed.manifest.recipe["model"]))

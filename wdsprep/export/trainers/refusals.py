@@ -67,11 +67,17 @@ def _own_sources(feed: Feed) -> Sequence[str]:
     return plan.sources if plan and not (plan.is_derived or plan.remix or plan.drops or plan.is_revised) else ()
 
 
-def refusal_of_sizes(feed: Feed, recipe: Recipe, multiple: int, content: str) -> UsageError:
-    """A dataset's crops are fixed, so the command starts from the pictures."""
+def refusal_from_sources(feed: Feed, recipe: Recipe, faults: Sequence[Fault], content: str) -> UsageError:
+    """A dataset's crops and frames are fixed, so the command starts from the pictures and videos."""
     changes: list[tuple[str, Any]] = [("vae.latent", content)] if recipe.vae else []
+    changes += [change for fault in faults for change in fault.changes.items()]
+    flags = flags_for(load_recipe(recipe.model_dump(mode="json"), changes))
+    return _refusal(feed, [fault.need for fault in faults], [*(_own_sources(feed) or ["SOURCE"]), *flags])
+
+
+def fault_of_sizes(recipe: Recipe, multiple: int) -> Fault:
+    changes = {}
     for view in recipe.all_views().values():
         if view.image == MAIN:
-            changes += [(f"{view.section}.{name}", value) for name, value in _fitted(view.spec, multiple).items()]
-    flags = flags_for(load_recipe(recipe.model_dump(mode="json"), changes))
-    return _refusal(feed, [f"sides that divide by {multiple}"], [*(_own_sources(feed) or ["SOURCE"]), *flags])
+            changes |= {f"{view.section}.{name}": value for name, value in _fitted(view.spec, multiple).items()}
+    return Fault(f"sides that divide by {multiple}", changes)
