@@ -76,7 +76,7 @@ def refusal_from_sources(feed: Feed, recipe: Recipe, faults: Sequence[Fault], co
 
 
 def fault_of_sizes(recipe: Recipe, multiple: int) -> Fault:
-    changes = {}
+    changes: dict[str, Any] = {}
     for view in recipe.all_views().values():
         if view.image == MAIN:
             changes |= {f"{view.section}.{name}": value for name, value in _fitted(view.spec, multiple).items()}
