@@ -7,13 +7,15 @@ import shutil
 
 import kit
 import models
+import numpy as np
 import pipelines
 import servers
 import transformers as tf
+import videos
 
 import wdsprep
 
-COUNT, SIZE = 4, (640, 480)
+COUNT, SIZE, WIDE = 4, (640, 480), (208, 120)
 URLS = [f"https://photos.example/{n}.jpg" for n in range(8 * COUNT)]  # only ever metadata
 
 
@@ -52,6 +54,22 @@ def _tars():
     return {f"{number:05d}.tar": kit.tar_bytes(tar) for number, tar in enumerate(tars)}
 
 
+def _videos():
+    """One has two shots, one has another rate, and one is too short."""
+    shots = np.concatenate([videos.scene(0, 35, WIDE, speed=2), videos.scene(1, 18, WIDE)])
+    films = {"surf": videos.encoded(shots), "tide": videos.mp4(2, 40, WIDE, fps=30), "blink": videos.mp4(3, 8, WIDE)}
+    return {f"{name}.mp4": data for name, data in films.items()} | {f"{name}.txt": name for name in films}
+
+
+def _lectures():
+    rows = "file_name,text,start_time,end_time\na.mp4,A greeting.,0:00:01.000,0:00:02.250\n"
+    return {"a.mp4": videos.mp4(0, 64, WIDE), "metadata.csv": rows}
+
+
+def _guided():
+    return {"a.mp4": videos.mp4(0, 17, WIDE), "a.txt": "A wave.", "depth/a.mp4": videos.mp4(1, 17, WIDE)}
+
+
 def _folder(files):
     return lambda path, site: kit.write_files(path, files())
 
@@ -79,6 +97,9 @@ INPUTS = {
     "edits": _folder(_edits),
     "subject": _folder(_subject),
     "described": _folder(_described),
+    "videos": _folder(_videos),
+    "lectures": _folder(_lectures),
+    "guided": _folder(_guided),
     "data": _folder(_tars),
     "list.parquet": _url_list,
     "captions.parquet": _captions_by_url,

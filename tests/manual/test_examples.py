@@ -181,6 +181,7 @@ def reader(model_hub, cli, site, tmp_path, monkeypatch):
 
 
 CHECKED_MORE_CLOSELY = {"README.md", "captioners.md", "captions.md", "views.md", "columns.md", "lora.md", "remix.md"}
+CHECKED_MORE_CLOSELY |= {"video.md"}
 
 
 @pytest.mark.slow
@@ -217,6 +218,18 @@ def test_the_captions_page_shows_what_is_printed(reader):
     (shown,) = (block.code for block in pages.blocks("captions.md") if block.language == "text")
     assert shown in reader.printed
     assert set(kit.captions("chinese-latents")) == {"一只猫坐在窗台上"}
+
+
+@pytest.mark.slow
+def test_the_video_page_stores_the_clips_that_it_describes(reader):
+    reader.follow("video.md")
+    (shown,) = (block.code for block in pages.blocks("video.md") if block.language == "text")
+    assert shown in reader.printed
+    assert kit.manifest("latents")["buckets"] == {"832x480x33": 1, "832x480x17": 1}
+    assert [sample["json"]["clip"]["start"] for sample in kit.samples("spans")] == [1]
+    assert [sample["control_latent"].shape[1:] for sample in kit.samples("controlled")] == [(5, 60, 104)]
+    assert Image.open("motion.webp").n_frames > 1
+    assert "the LoRA is in lora" in reader.printed
 
 
 @pytest.mark.slow

@@ -89,7 +89,7 @@ def field_names(annotation):
 
 def test_every_recipe_field():
     homes = "recipes.md", "sources.md", "views.md", "pipelines.md", "plugins.md", "failures.md", "commands.md"
-    homes += ("captioners.md", "scores.md")
+    homes += ("captioners.md", "scores.md", "video.md")
     assert field_names(Recipe) - words_in_code_style("".join(map(pages.prose, homes))) == set()
 
 
