@@ -199,6 +199,8 @@ def test_hub(case, cli, tmp_path, monkeypatch):
     exec(re.search(r"```python\n(.*?)\npath =", (out / "README.md").read_text(), re.DOTALL)[1], card)
     for side, samples in case.samples.items():
         rows = [present(card["decode"](row)) for row in tables[side or "train"]]
+        for row in rows:  # a JSON member gets null in the fields that only other samples have
+            row |= {name: present(value) for name, value in row.items() if name == "measures.json"}
         assert_same(without(rows, "json"), without(map(kinds.decoded, samples), "json"))
         records = [{name: value for name, value in row["json"].items() if value is not None} for row in rows]
         assert records == [x["json"] | {"source": f".../{Path(x['json']['source']).name}"} for x in samples]

@@ -41,6 +41,15 @@ WHOLE_VIDEO = 0.0, None  # as a stretch
 CLIP = "clip"  # the field of a stored sample's record that holds its `Clip`
 
 
+def bucket_name(shape: Sequence[int]) -> str:
+    """Such as `832x480x81`, or `832x480` for one frame. It takes a Shape, or the sides in an array of sizes."""
+    return "x".join(map(str, shape_of(shape[:2], frames_in(shape))))
+
+
+def bucket_shape(name: str) -> Shape:
+    return tuple(map(int, name.split("x")))
+
+
 @dataclass(frozen=True, slots=True)
 class Clip:
     """A stretch of a video. Its frame N is the source's frame that is nearest to `start + N / fps`."""

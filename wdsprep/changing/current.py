@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from wdsprep.dataset.manifest import Manifest, Shard
 from wdsprep.dataset.reader import Reader
-from wdsprep.dataset.view_sizes import bucket_shape, cells_of
+from wdsprep.dataset.view_sizes import cells_of
 from wdsprep.errors import UsageError
 from wdsprep.jobs.ledger import Ledger
 from wdsprep.jobs.receipts import Receipt, Sums
@@ -17,7 +17,7 @@ from wdsprep.plan.plan import Plan, load_plan
 from wdsprep.plan.revision import finish_revision
 from wdsprep.plan.standing import Standing
 from wdsprep.recipe.loading import load_recipe
-from wdsprep.records import Basis, Unit, Version
+from wdsprep.records import Basis, Unit, Version, bucket_shape
 from wdsprep.remixing.copy.writing import ONLY_COPIED
 from wdsprep.sources.kinds import PREPARED
 from wdsprep.storage import Folder, open_folder

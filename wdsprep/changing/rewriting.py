@@ -15,10 +15,9 @@ from wdsprep.dataset.index import TarIndex
 from wdsprep.dataset.manifest import Gap, Runtime, Shard, columns_by_tar
 from wdsprep.dataset.shard import ShardWriter
 from wdsprep.dataset.shard_reader import ShardReader
-from wdsprep.dataset.view_sizes import bucket_name
 from wdsprep.jobs.receipts import Sums
 from wdsprep.plan.plan import Plan
-from wdsprep.records import Shape
+from wdsprep.records import Shape, bucket_name
 from wdsprep.storage import Folder
 
 Values = dict[str, bytes]  # one sample's members, by the names of their columns

@@ -22,15 +22,6 @@ def sides_of(shape: Sequence[int]) -> tuple[int, int, int]:
     return shape[0], shape[1], frames_in(shape)
 
 
-def bucket_name(shape: Sequence[int]) -> str:
-    """Such as `832x480x81`, or `832x480` for one frame. It takes a Shape, or the sides in an array of sizes."""
-    return "x".join(map(str, shape_of(shape[:2], frames_in(shape))))
-
-
-def bucket_shape(name: str) -> Shape:
-    return tuple(map(int, name.split("x")))
-
-
 def cells_of(column: Column, shape: Sequence[int]) -> dict[str, int]:
     """The sides, by axis, of a latent or of weights that are made of pixels of this shape."""
     stride = column.settings["stride"]

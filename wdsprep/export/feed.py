@@ -14,9 +14,8 @@ from wdsprep.dataset.codecs.padding import is_trimmed, pad_text_columns
 from wdsprep.dataset.columns import FRAME, Column, Role
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.reader import Reader
-from wdsprep.dataset.view_sizes import bucket_shape
 from wdsprep.errors import UsageError
-from wdsprep.records import MAIN, frames_in
+from wdsprep.records import MAIN, bucket_shape, frames_in
 from wdsprep.text import counted
 
 _PIECE_BYTES = 4 * 2**20

@@ -12,11 +12,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from wdsprep.dataset.columns import RECORD
-from wdsprep.dataset.view_sizes import bucket_name
 from wdsprep.pipeline.probe import events_of
 from wdsprep.pipeline.stages.items import FOOTAGE_MS
 from wdsprep.pipeline.work import Work
-from wdsprep.records import CLIP, Batch, Begin, Clip, End, Shape, Task, Unit, frames_in
+from wdsprep.records import CLIP, Batch, Begin, Clip, End, Shape, Task, Unit, bucket_name, frames_in
 from wdsprep.run.reporting.summary import describe_counts
 from wdsprep.text import counted, human_time
 

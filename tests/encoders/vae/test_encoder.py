@@ -136,7 +136,7 @@ def test_unusable_models_are_refused_before_anything_is_written(tmp_path, encode
     with pytest.raises(UsageError, match="encoder.conv_in.weight"):
         encode(source, {"vae.model": model}, out)
 
-    kit.write(model / "config.json", json.dumps({"_class_name": "AutoencoderKLCogVideoX"}))
-    with pytest.raises(UsageError, match="AutoencoderKLCogVideoX.*AutoencoderKL"):
+    kit.write(model / "config.json", json.dumps({"_class_name": "AutoencoderKLMochi"}))
+    with pytest.raises(UsageError, match="AutoencoderKLMochi.*AutoencoderKL"):
         encode(source, {"vae.model": model}, out)
     assert not out.exists()

@@ -10,6 +10,7 @@ import numpy as np
 import pipelines
 import pytest
 import torch
+import video_vaes
 from PIL import Image
 
 import wdsprep
@@ -211,6 +212,7 @@ def round_trip(family, vae, x):
 
 def test_every_class_is_tested():
     tested = {type(build()).__name__ for build, _ in FAMILIES.values()}
+    tested |= {kind.name for kind in video_vaes.KINDS.values()}  # in test_clips.py
     assert tested | {"AutoencoderKLPH3Image", "AutoencoderKLPImageOSS"} == families.FAMILIES.keys()  # one is tested
 
 

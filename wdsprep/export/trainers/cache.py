@@ -12,12 +12,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wdsprep.dataset.view_sizes import bucket_name
 from wdsprep.errors import UsageError
 from wdsprep.export.feed import Export, Feed
 from wdsprep.export.trainers.demands import Demands, choose_columns
 from wdsprep.export.trainers.items import Item, Items
-from wdsprep.records import Size
+from wdsprep.records import Size, bucket_name
 from wdsprep.text import counted
 
 CACHE, DATASET_FILE, LISTING = "cache", "dataset.toml", "items.jsonl"

@@ -7,7 +7,6 @@ from typing import Any, Literal, TypeVar
 from wdsprep.dataset.columns import FIRST_HIDDEN, FIRST_LATENT, Column, Role, view_latents, with_role
 from wdsprep.dataset.migrations.runs import known_faults
 from wdsprep.dataset.migrations.stored import has_library_tokens
-from wdsprep.dataset.view_sizes import bucket_shape
 from wdsprep.encoders.prompt import NAME as PROMPT
 from wdsprep.encoders.prompt.clips import USUAL_LENGTHS
 from wdsprep.encoders.prompt.families import FAMILIES
@@ -18,7 +17,7 @@ from wdsprep.export.trainers.refusals import Fault, fault_of_sizes, refusal, ref
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.controls import control_names
 from wdsprep.recipe.loading import load_recipe
-from wdsprep.records import MAIN
+from wdsprep.records import MAIN, bucket_shape
 
 T = TypeVar("T")
 HIDDEN, POOLED = f"{PROMPT}_hidden", f"{PROMPT}_pooled"

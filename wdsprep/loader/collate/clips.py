@@ -11,10 +11,9 @@ from wdsprep.dataset.codecs.members import Fetched, Members, UnreadArray
 from wdsprep.dataset.columns import CUT_FROM, CUT_STEP, RECORD, TIME, TIME_STRIDE, Column
 from wdsprep.dataset.manifest import Manifest
 from wdsprep.dataset.reader import Reader
-from wdsprep.dataset.view_sizes import bucket_shape
 from wdsprep.errors import UsageError
 from wdsprep.loader.order.lengths import cut_length
-from wdsprep.records import CLIP, frames_in
+from wdsprep.records import CLIP, bucket_shape, frames_in
 
 _USUAL_RATE = 25.0  # of LTX's pipelines. A still is told it where the clips have no common one
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from wdsprep.dataset.manifest import Gap, Manifest, Shard
-from wdsprep.dataset.view_sizes import bucket_name, bucket_shape, sides_of
+from wdsprep.dataset.view_sizes import sides_of
 from wdsprep.loader.order.lengths import cut_length
-from wdsprep.records import MAIN
+from wdsprep.records import MAIN, bucket_name, bucket_shape
 
 _SIDE_BITS = 20
 

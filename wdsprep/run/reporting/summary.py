@@ -9,10 +9,9 @@ from wdsprep.dataset import layout
 from wdsprep.dataset.columns import Column
 from wdsprep.dataset.corrections import CORRECTED
 from wdsprep.dataset.manifest import Manifest, columns_by_tar
-from wdsprep.dataset.view_sizes import bucket_shape
 from wdsprep.jobs.outcome import Result, describe_failures
 from wdsprep.jobs.progress import Totals
-from wdsprep.records import Failure, frames_in
+from wdsprep.records import Failure, bucket_shape, frames_in
 from wdsprep.run.reporting.cut_captions import CUT, describe_cuts
 from wdsprep.sources import NOT_NAMED
 from wdsprep.storage.addresses import is_url
