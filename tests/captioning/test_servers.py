@@ -25,7 +25,9 @@ def test_every_caption_is_on_its_own_picture_whatever_the_server_does(tmp_path, 
 
     def unsteady(request):
         time.sleep(chance.random() / 50)
-        if request.number >= 20 and chance.random() < 0.2:  # the first tar is done before the server is killed
+        if (
+            request.number not in range(20) and chance.random() < 0.2
+        ):  # the first tar is done before the server is killed
             return chance.choice([(429, {}), (500, {}), (503, {}), (200, "<html>"), None])
         return ...
 

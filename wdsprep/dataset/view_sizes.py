@@ -11,7 +11,7 @@ import numpy as np
 
 from wdsprep.dataset.codecs.arrays import ArrayView, Member, npy_data_start, parse_npy_header
 from wdsprep.dataset.columns import TIME, TIME_STRIDE, Column
-from wdsprep.records import Shape, frames_in, shape_of
+from wdsprep.records import Shape, bucket_name, frames_in, shape_of
 
 NO_SIZE = 0, 0  # of a view that a sample lacks
 SIDES = ("width", "height", "frames")
