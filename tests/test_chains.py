@@ -300,7 +300,9 @@ class World:
         if len({row.picture for row in stored.rows.values()}) < 3:
             return
         key, row = self.dice.choice(sorted(stored.rows.items()))
-        listed = kit.write(self.new_folder() / "takedown.txt", key)
+        of_its_file = [key for key, other in stored.rows.items() if other.picture == row.picture]
+        keys = of_its_file if len(self.medium.starts(row.picture)) > 1 else [key]  # a video goes only whole
+        listed = kit.write(self.new_folder() / "takedown.txt", "\n".join(keys))
         self.change_in_place(stored, lambda: wdsprep.drop(stored.folder, list=listed, quiet=True))
         stored.dropped |= {row.picture}
         stored.rows = {key: other for key, other in stored.rows.items() if other.picture != row.picture}

@@ -136,7 +136,7 @@ def test_a_takedown_takes_all_clips_of_a_video_for_good(made, copy, cli, tmp_pat
     entries = {
         "name": "small.mp4",
         "hash": hashlib.sha256((made / "in/small.mp4").read_bytes()).hexdigest(),
-        "key": next(x["key"] for x in kit.samples(copy) if x["json"]["source_key"] == "small"),
+        "key": "\n".join(x["key"] for x in kit.samples(copy) if x["json"]["source_key"] == "small"),
     }
     if by == "key":  # a copy that has no receipts
         shutil.rmtree(copy / ".wdsprep")
@@ -150,6 +150,15 @@ def test_a_takedown_takes_all_clips_of_a_video_for_good(made, copy, cli, tmp_pat
         assert names(copy) == ALL - Counter(small=2) + Counter(new=1)
     assert b"about small" not in kit.everything_in(copy)
     cli("verify", copy)
+
+
+def test_single_clips_are_left_out_by_a_remix_and_never_cost_their_video(copy, cli, tmp_path):
+    bad = next(x["key"] for x in kit.samples(copy) if x["json"]["source_key"] == "small")
+    said = cli("drop", copy, "--list", kit.write(tmp_path / "bad.txt", bad), status=2).err
+    assert "1 clip whose KEY is not listed, so nothing was dropped: small" in said and names(copy) == ALL
+    good = kit.write(tmp_path / "good.txt", "\n".join(x["key"] for x in kit.samples(copy) if x["key"] != bad))
+    cli("remix", copy, "--keep", good, "--out", tmp_path / "out")
+    assert names(tmp_path / "out") == ALL - Counter(small=1)
 
 
 def test_a_takedown_of_copies_goes_by_one_frame_and_takes_whole_videos(made, tmp_path):

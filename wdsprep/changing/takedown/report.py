@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from wdsprep.changing.current import Current
-from wdsprep.changing.takedown.matching import Matches
+from wdsprep.changing.takedown.matching import Matches, Stored
 from wdsprep.dataset import layout
+from wdsprep.dataset.identity import IDENTITY_FIELD
 from wdsprep.dataset.takedowns import IN_DROP_LIST
 from wdsprep.errors import UsageError
 from wdsprep.jobs.outcome import Result
+from wdsprep.records import frames_in
 from wdsprep.text import counted, first_few
 
 
@@ -16,6 +18,23 @@ def _left(matches: Matches) -> dict[str, int]:
     """How many samples each side keeps."""
     leaving = Counter(sample.shard.dataset.side for sample in matches.stored)
     return {side: manifest.samples - leaving[side] for side, manifest in matches.manifests.items()}
+
+
+def _check_whole_videos(matches: Matches) -> None:
+    """A list of a few bad clips must not cost all other clips of their videos, which nothing could bring back."""
+
+    def video(sample: Stored) -> tuple[str, str]:
+        return sample.found.line[IDENTITY_FIELD], sample.found.line["source_key"]
+
+    listed = {video(sample) for sample in matches.stored if sample.is_listed}
+    others = [x for x in matches.stored if not x.is_listed and video(x) in listed]
+    if others := [x for x in others if frames_in(x.shard.reader.sizes[x.row, 0].tolist()) > 1]:
+        names = first_few(sorted({name or identity for identity, name in map(video, others)}))
+        raise UsageError(
+            f"a takedown takes whole videos for good, and these have {counted(len(others), 'clip')} whose KEY is not "
+            f"listed, so nothing was dropped: {names}. If they are to go, list their names. To leave out single "
+            "clips, list the KEYs that stay for `wdsprep remix --keep`"
+        )
 
 
 def check(matches: Matches, dataset: str) -> None:
@@ -30,6 +49,7 @@ def check(matches: Matches, dataset: str) -> None:
             f"no entry of {names} matches a sample of {dataset} ({first_few(examples, 3)}), so nothing was dropped. "
             "List samples by KEY, source key, URL or the SHA-256 of their file"
         )
+    _check_whole_videos(matches)
     left = _left(matches)
     if not any(left.values()):
         raise UsageError(
