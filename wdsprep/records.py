@@ -107,6 +107,9 @@ class Version:
         return self.basis in (Basis.ETAG, Basis.DIGEST, Basis.COMMAND)
 
 
+UNKNOWN_CONTENT = "unknown"  # in place of a digest, once a view has been added whose files it does not cover
+
+
 @dataclass(frozen=True, slots=True)
 class Content:
     """What a unit's source gave when it was read. See sources/content.py."""
@@ -283,6 +286,14 @@ class Sample:
     def caption(self, number: int = 0) -> str:
         """Empty if the sample has no such caption."""
         return self.captions[number] if number < len(self.captions) else ""
+
+
+def sharing_progress(samples: Sequence[Sample], begun: float) -> Sequence[Sample]:
+    """For those of one row, which all have its progress. A unit may be one video that gives hours of work."""
+    if len(samples) < 2:
+        return samples
+    step = (samples[0].progress - begun) / len(samples)
+    return [sample.replace(progress=begun + step * number) for number, sample in enumerate(samples, 1)]
 
 
 def refusing(reason: str, detail: str) -> SampleFile:

@@ -110,6 +110,17 @@ def test_a_mask_is_a_video_or_one_picture_for_all_frames(clips, tmp_path):
     assert np.array_equal(weights["fixed"], left) and np.array_equal(weights["none"], np.ones_like(left))
 
 
+@pytest.mark.parametrize("file", [None, "{name}.webp"])
+def test_an_alpha_channel_is_a_mask_in_a_video_too(clips, tmp_path, file):
+    frames = np.concatenate([videos.scene(0, 5, SIZE), np.full((5, 32, 32, 1), 255, np.uint8)], -1)
+    frames[:, :, 16:, 3], frames[1:, :, :8, 3] = 0, 51
+    files = {"a.webp": videos.animation(frames, 100, "WEBP")} | ({"a.mp4": mp4(0, 5, 10)} if file else {})
+    fields = {"views.mask": {"file": file, "store": "weights"}, "source.image": file and "mp4"}
+    fields |= {"video.fps": 10, "video.cuts": "ignore"}
+    (sample,) = kit.samples(clips(kit.write_files(tmp_path / "in", files), fields))
+    np.testing.assert_allclose(sample["mask_weights"][0, :, 0], [[1, 1, 0, 0], [0.2, 1, 0, 0]], atol=0.01)
+
+
 PLUGINS = """
 import numpy as np
 import torch
@@ -206,6 +217,8 @@ def test_a_kill_and_a_resume_on_other_ranks_give_the_same_bytes(wan, tmp_path):
     kit.wait_for(lambda: kit.receipt_times(out))
     process.kill()
     process.communicate()
-    assert not (out / "manifest.json").exists()
+    assert len(before := kit.receipt_times(out)) < 8
     kit.finish(kit.start(*flags, "--out", out, launcher=kit.ranks(2)))
     assert len(kit.digests(out)) == 9 and kit.digests(out) == kit.digests(whole) and kit.skips(out) == kit.skips(whole)
+    assert before.items() <= kit.receipt_times(out).items()
+    assert {x["latent"].shape[1] for x in kit.samples(out) if x["latent"].std() > 0} == {1, 2, 3, 5}

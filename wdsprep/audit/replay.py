@@ -22,7 +22,7 @@ from wdsprep.pipeline.work import Work
 from wdsprep.plan.merging import numbered
 from wdsprep.plan.plan import Plan
 from wdsprep.recipe.loading import load_recipe
-from wdsprep.records import Batch, Unit
+from wdsprep.records import UNKNOWN_CONTENT, Batch, Unit
 from wdsprep.run.drafting import Draft, Named, draft_plan
 from wdsprep.run.options import Options
 from wdsprep.run.site import Site
@@ -116,6 +116,11 @@ def _from_stored_samples(
         yield setup, findings.batches
 
 
+def _has_gained_files(state: State, units: Sequence[int]) -> bool:
+    """Their sources count as changed then, until an update."""
+    return any(x and x.content and x.content.digest == UNKNOWN_CONTENT for x in state.ledger.receipts(units))
+
+
 @contextlib.contextmanager
 def replay(
     state: State, units: Sequence[int], each: int, sources: Sequence[str], options: Options, trusted: bool
@@ -129,7 +134,7 @@ def replay(
     options = dataclasses.replace(options, accept_damaged=True, quiet=True, source=images)
     keep_downloads = bool(options.raw or folder.names(layout.RAW))
     with Site.at(folder, plan.recipe, options).in_scratch(keep_downloads) as site:
-        if plan.is_derived or plan.is_revised:
+        if plan.is_derived or plan.is_revised or _has_gained_files(state, units):
             reading = _from_stored_samples(state, plan, site, units, each)
         else:
             reading = _from_the_sources(state, plan, site, units, each, sources)

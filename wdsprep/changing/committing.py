@@ -23,6 +23,7 @@ from wdsprep.jobs.receipts import Receipt, Sums
 from wdsprep.plan.completion import summarize
 from wdsprep.plan.plan import Plan, save_plan
 from wdsprep.plan.revision import Revision, finish_revision
+from wdsprep.records import UNKNOWN_CONTENT
 from wdsprep.storage.addresses import fingerprint
 
 
@@ -65,7 +66,7 @@ def _amended(receipt: Receipt, revised: Mapping[str, Revised], change: Change, p
         "examples": {} if plan.drops else receipt.examples,  # one may be of a sample that was dropped
     }
     if change.reads_more_files and receipt.content:  # so no update takes the unit for unchanged
-        amendments["content"] = dataclasses.replace(receipt.content, digest="unknown")
+        amendments["content"] = dataclasses.replace(receipt.content, digest=UNKNOWN_CONTENT)
     return receipt.model_copy(update=amendments)
 
 

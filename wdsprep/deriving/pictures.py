@@ -32,6 +32,11 @@ class _Listed:
     units: list[Unit]
     complaint: str  # about the first of its names that could not be listed
 
+    @property
+    def is_as_encoded(self) -> bool:
+        now = {unit.version for unit in self.units if unit.version}
+        return all(self.origin.units[index].version in now for index, count in self.origin.written.items() if count)
+
 
 def _list(
     names: Sequence[str], planned: Sequence[Unit], context: Context, new_files: Sequence[str] = ()
@@ -155,6 +160,7 @@ class Pictures:
         if not self._context.damage:
             self._check_reach(wanted)
         is_measured = all(MEASURES.name in parent.manifest.columns for parent in self._parents)
+        is_as_encoded = all(listed.is_as_encoded for listed in self._listed)
         units: dict[object, Unit] = {}
         for number, listed in enumerate(self._listed):
             for unit, written in self._worth_reading(listed, wanted):
@@ -169,6 +175,7 @@ class Pictures:
                     may_download=is_measured or (wanted.get(unit.source, True) and not sources.is_downloaded(unit)),
                     is_cut_short=written is not None,
                     stop_after=written if len(self._listed) == 1 else None,  # another origin may want others of it
+                    is_as_encoded=is_as_encoded,
                 )
                 name = unit.source + (f" (reading {number + 1})" if number else "")
                 version = Version(f"{unit.version.text}, for {digest}", Basis.OTHER)

@@ -20,7 +20,7 @@ from wdsprep.deriving.samples import Described, as_sample
 from wdsprep.deriving.wanted import Wanted
 from wdsprep.errors import NotDamage, Rejected, SourceError
 from wdsprep.plan.origins import Reading
-from wdsprep.records import MAIN, Sample, Unit
+from wdsprep.records import CLIP, MAIN, Sample, Unit, sharing_progress
 from wdsprep.sources.base import Context, Listing, Source, source_of
 from wdsprep.storage.addresses import without_credentials
 from wdsprep.storage.files import File
@@ -57,6 +57,7 @@ class RevisitAccess:
     may_download: bool
     is_cut_short: bool  # a limit or damage ended the unit when it was encoded
     stop_after: int | None  # so many wanted pictures
+    is_as_encoded: bool = False  # no source has changed, so each stored sample's row is still there
 
 
 def _original(access: RevisitAccess) -> Unit:
@@ -74,6 +75,10 @@ def _digest_of_files(original: Sample, names: list[str]) -> str:
 def _shared_folders(one: str, other: str) -> int:
     """How many of two paths' last names agree."""
     return len(os.path.commonprefix([one.split("/")[::-1], other.split("/")[::-1]]))
+
+
+def _start_of(described: Described) -> float:
+    return described["record"].get(CLIP, {}).get("start", 0.0)
 
 
 class _Matcher:
@@ -106,8 +111,13 @@ class _Matcher:
         except Rejected:
             return []
 
-    def _of_this_row(self, candidates: list[Described], original: Sample) -> list[Described]:
-        """Several rows may share a picture and name other view files. A row that is stored is that sample's alone."""
+    def _of_this_row(self, candidates: list[Described], original: Sample, repeat: int) -> list[Described]:
+        """Several rows may share a picture and name other view files. A row that is stored is that sample's alone.
+
+        The rows of a long video's spans lie in many units, each of which would otherwise encode all its clips.
+        """
+        if self._access.is_as_encoded:
+            candidates = [x for x in candidates if CLIP not in x["record"] or x["record"].get("repeat", 0) == repeat]
         if not self._access.reads_view_files:
             return candidates
         meta = without_credentials(storable(original.meta))
@@ -138,7 +148,8 @@ class _Matcher:
     def samples_of(self, original: Sample, position: int, repeat: int) -> Iterator[Sample]:
         read_once = {name: file.held() for name, file in original.images.items()}
         original = dataclasses.replace(original, images=read_once)
-        for described in self._of_this_row(self._candidates(original, position), original):
+        candidates = self._of_this_row(self._candidates(original, position), original, repeat)
+        for described in sorted(candidates, key=_start_of):  # so that a video is decoded once
             finding = self._finding(described, original, repeat)
             best = self._given.get((described["tag"], finding.files))
             if best is None or finding.fit > best:
@@ -163,7 +174,7 @@ class Revisits(Source[RevisitAccess]):
         return self._read(access, context, again=True)
 
     def _read(self, access: RevisitAccess, context: Context, again: bool) -> Iterator[Sample]:
-        matcher, count = _Matcher(access, context), 0
+        matcher, count, progress = _Matcher(access, context), 0, 0.0
         reading = dataclasses.replace(
             access.reading.context(context),
             is_wanted=matcher.is_wanted,
@@ -178,6 +189,7 @@ class Revisits(Source[RevisitAccess]):
                 if isinstance(original, Sample) and matcher.is_wanted(original):
                     samples = list(matcher.samples_of(original, position, repeat))
                     count += bool(samples)
-                    yield from samples
+                    yield from sharing_progress(samples, progress)
+                    progress = original.progress
                 if access.stop_after is not None and count >= access.stop_after:
                     return

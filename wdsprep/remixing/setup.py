@@ -102,7 +102,7 @@ class RemixSetup:
             raise UsageError(f"{missing}. To go by files alone, add --split-by {MAIN_FILE}")
         self._takedowns = past.takedowns([dataset.reader for dataset in self.inputs] if self.merges else [])
         self.request = dataclasses.replace(request, has_takedowns=bool(self._takedowns))
-        self.selection = Selector(request, self.workspace.folder, self._takedowns)
+        self.selection = Selector(request, self.workspace.folder, self._takedowns, self.schema.recipe.video)
         if self.selection.filter.needs_measures:
             _check_measured(self.inputs, "--where", ". For a field of the metadata, write meta.NAME")
 

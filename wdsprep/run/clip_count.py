@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from wdsprep.dataset.columns import RECORD
 from wdsprep.pipeline.probe import events_of
-from wdsprep.pipeline.stages.items import FOOTAGE_MS
+from wdsprep.pipeline.stages.items import AHEAD_MS, FOOTAGE_MS
 from wdsprep.pipeline.work import Work
 from wdsprep.records import CLIP, Batch, Begin, Clip, End, Shape, Task, Unit, bucket_name, frames_in
 from wdsprep.run.reporting.summary import describe_counts
@@ -56,26 +56,33 @@ class ClipCount:
 
 
 def _without_models(work: Work) -> Work:
-    """Each view is still read, since a sample may be skipped for its control."""
+    """Each view is still read, since a sample may be skipped for its control. New captions need no file at all."""
     captioners = [encoder for encoder in work.encoders if encoder.name in work.captioners]
     return dataclasses.replace(
-        work, encoders=captioners, columns=[RECORD], stocks=(), batch_size=1, is_a_look=True, reads_every_view=True
+        work,
+        encoders=captioners,
+        columns=[RECORD],
+        stocks=(),
+        batch_size=1,
+        is_a_look=True,
+        reads_every_view=bool(work.views),
     )
 
 
 def _count_unit(task: Task, work: Work, weight: float, deadline: float) -> ClipCount:
-    count = ClipCount()
+    count, ahead = ClipCount(), 0.0
     with contextlib.closing(events_of(task, work)) as events:
         for event in events:
             if isinstance(event, Begin) or (isinstance(event, End) and event.failure):
-                count = ClipCount()
+                count, ahead = ClipCount(), 0.0
             elif isinstance(event, End):
-                count.share = weight
+                count.share, ahead = weight, ahead * event.partial
             elif isinstance(event, Batch):
                 count.add(event)
-                count.share = weight * event.progress
+                count.share, ahead = weight * event.progress, event.notes.get(AHEAD_MS, 0) / 1000
                 if count.share and time.monotonic() > deadline:
                     break
+    count.footage -= ahead  # a limit or the deadline has ended the reading within a video
     return count
 
 

@@ -54,9 +54,8 @@ def _pictures(item: Selected, work: Work) -> Iterator[np.ndarray]:
     views = [name for name in spec.view if name in item.cuts]
     for name in views or [MAIN]:
         cut = item.cuts[name]
-        side = round(
-            spec.size / math.sqrt(min(spec.frames, cut.file.frames))
-        )  # together they are as large as a picture
+        count = min(spec.frames, cut.file.frames)
+        side = round(spec.size / math.sqrt(count))  # together they are as large as a picture
         yield from (_within(x, side) for x in _frames(cut, work.all_views[name].spec, bool(views), spec.frames))
 
 

@@ -6,13 +6,16 @@ import math
 from collections.abc import Generator, Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from wdsprep.errors import Rejected
+from wdsprep.media.images.spec import WHITE, ImageSpec
 from wdsprep.media.video.clips import Taken, choose_clips, take_clip
 from wdsprep.media.video.frames import Frame
 from wdsprep.media.video.reading import Video
-from wdsprep.pipeline.stages.cuts import Planned, in_its_file
+from wdsprep.pipeline.stages.cuts import Planned, PlannedCut, in_its_file
 from wdsprep.pipeline.stages.files import Film, Footage, Picture, Scaled
-from wdsprep.pipeline.stages.items import Cut
+from wdsprep.pipeline.stages.items import UNMASKED, Cut
 from wdsprep.pipeline.work import Work
 from wdsprep.records import CLIP, MAIN, Clip, Sample
 
@@ -24,17 +27,27 @@ def spread(frames: int, count: int) -> list[int]:
 
 def _kept_places(work: Work, frames: int) -> set[int]:
     """Those of a clip's frames that some model or measure takes for a picture."""
-    if work.asked:
-        return {frames // 2, *spread(frames, work.captioners[work.asked].frames)}
-    return {0, frames // 2, frames - 1} if work.measures else {0, frames // 2}
+    places = {0, frames // 2, frames - 1} if work.measures else {0, frames // 2}
+    return places.union(spread(frames, work.captioners[work.asked].frames)) if work.asked else places
+
+
+def _mask_in(frame: Frame, cut: PlannedCut, spec: ImageSpec) -> np.ndarray:
+    """Its alpha channel, which is how much of the background it hides. Of an opaque mask, its colours."""
+    backgrounds = (spec.model_copy(update={"background": color}) for color in ((0, 0, 0), WHITE))
+    on_black, on_white = (frame.cut(cut.crop, own) for own in backgrounds)
+    if cut.image != MAIN and np.array_equal(on_black, on_white):
+        return on_black
+    return 255 - (np.maximum(on_white, on_black) - on_black)
 
 
 def _scale(planned: Planned, image: str, work: Work, frame: Frame) -> Scaled:
     scaled = {}
     for view in work.moving_views:
         cut = planned.cuts.get(view.name)
-        if cut and cut.image == image and not (view.store == "weights" and image == MAIN):  # those weights are all 1
-            scaled[view.name] = frame.cut(cut.crop, view.spec)
+        if not cut or cut.image != image or cut.note == UNMASKED:
+            continue
+        is_a_mask = view.store == "weights"
+        scaled[view.name] = _mask_in(frame, cut, view.spec) if is_a_mask else frame.cut(cut.crop, view.spec)
     return scaled
 
 
@@ -51,9 +64,8 @@ def _check_same_pace(main: Video, other: Video, clip: Clip) -> None:
 
 
 def _at_the_same_moments(planned: Planned, image: str, film: Film, clip: Clip, work: Work) -> Taken[Scaled]:
-    main = planned.files.get(MAIN)
     with in_its_file(image):
-        if isinstance(main, Film):
+        if isinstance(main := planned.files[MAIN], Film):
             _check_same_pace(main.video, film.video, clip)
         scale, kept = functools.partial(_scale, planned, image, work), functools.partial(_kept_places, work)
         return take_clip(film.video, clip, scale, kept)
@@ -115,3 +127,10 @@ def seconds_to_choose_from(sample: Sample, planned: Planned) -> float:
         return 0.0
     start, end = sample.stretch
     return max(0.0, min(main.video.duration, math.inf if end is None else end) - start)
+
+
+def seconds_ahead(clip: Clip | None, sample: Sample, footage: float, work: Work) -> float:
+    """How many of those may still give clips after this one."""
+    if not (clip and work.recipe.video) or work.recipe.video.clips in ("head", "middle", 1):
+        return 0.0
+    return max(0.0, sample.stretch[0] + footage - clip.start - clip.seconds) if footage else 0.0

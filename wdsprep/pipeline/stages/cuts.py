@@ -15,7 +15,7 @@ from wdsprep.media.images.spec import ImageSpec, View
 from wdsprep.pipeline.stages.files import Film, Films, Picture
 from wdsprep.pipeline.stages.items import UNALIGNED, UNMASKED
 from wdsprep.pipeline.work import Work
-from wdsprep.records import CLIP, MAIN, Sample, SampleFile, Size
+from wdsprep.records import MAIN, Sample, SampleFile, Size
 
 _CROP_STREAM = 2  # 0 and 1 are the noise of a latent and of its mirror image
 
@@ -78,11 +78,9 @@ class _Cutter:
 
     def _drawn(self, *stream: int) -> float:
         """A clip's KEY is known only after it has been scaled, so its crop follows from its video's digest."""
-        seed, earlier, main = self._seed, self._sample.earlier, self.files.get(MAIN)
-        if isinstance(main, Film):
+        seed = self._seed
+        if isinstance(main := self.files.get(MAIN), Film):
             seed = self._work.recipe.seed, *keys.seed_of_file(main.sha256)
-        elif earlier and CLIP in earlier.record:
-            seed = self._work.recipe.seed, *keys.seed_of_file(earlier.record["sha256"])
         return np.random.default_rng([*seed, _CROP_STREAM, *stream]).random()
 
     def _recorded_chance(self, record: dict[str, object]) -> float:
@@ -132,6 +130,8 @@ class _Cutter:
             return self._from_kept_image(view.name, self._sample.earlier.crops[view.name])
         if view.image == MAIN:
             return self._of_main_image(view)
+        if view.video:  # also a view that is cut on its own goes by the main video's pace and digest
+            self._size(MAIN)
         if view.image not in self._sample.images and not view.needs_file:
             return None if view.is_optional else self._of_main_image(view, UNMASKED)
         return self._aligned(view) if view.is_aligned else self._on_its_own(view, view.spec)

@@ -43,7 +43,7 @@ def _mask(cut: Cut, view: View, frames: int) -> np.ndarray:
     """[H, W] or, in a video dataset, [T, H, W]. A mask that is one picture holds for every frame."""
     if isinstance(cut.file, Picture):
         mask = cut_mask(_still_mask(cut, cut.file), cut.crop, view.spec)
-    elif cut.image == MAIN:  # a video has no alpha channel
+    elif cut.note == UNMASKED:
         mask = cut_mask(full_mask(cut.file.size), cut.crop, view.spec)
     else:
         return mask_of_frames(cut.file.scaled(view.name))

@@ -17,6 +17,7 @@ UNALIGNED = "unaligned"  # the view's file has another shape than the main image
 UNMASKED = "unmasked"  # the sample has no mask, and the cut is the main image's
 REPEATED_FRAMES = "repeated_frames"  # a note: the clips whose videos have a lower rate than they have
 FOOTAGE_MS = "footage_ms"  # a note that only a look has: how much video its clips were chosen from
+AHEAD_MS = "ahead_ms"  # another: how much of that is still to be read after its last clip
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +74,7 @@ class Selected:
     clip: Clip | None = None
     number: int = 0  # among the clips of its row
     footage: float = 0.0  # the seconds of video that it was chosen from. Only the first clip of them counts them.
+    ahead: float = 0.0  # those of them that may still give clips
 
     @property
     def held_bytes(self) -> int:

@@ -18,7 +18,7 @@ from wdsprep.media.images.weights import as_weights
 from wdsprep.pipeline.stages.cuts import recorded_geometry
 from wdsprep.pipeline.stages.files import Footage
 from wdsprep.pipeline.stages.generated import REPLACED, generated_members
-from wdsprep.pipeline.stages.items import FOOTAGE_MS, REPEATED_FRAMES, Group, Selected, pixels_name
+from wdsprep.pipeline.stages.items import AHEAD_MS, FOOTAGE_MS, REPEATED_FRAMES, Group, Selected, pixels_name
 from wdsprep.pipeline.work import Work, describe_sample
 from wdsprep.records import CLIP, MAIN, Batch, Part, Task, Unit
 from wdsprep.storage.addresses import without_credentials
@@ -96,6 +96,7 @@ def _gaps(group: Group, work: Work) -> Counter[str]:
         mains = [item.cuts[MAIN].file for item in group.samples if not item.sample.earlier]
         notes[REPEATED_FRAMES] = sum(isinstance(main, Footage) and main.taken.repeated > 0 for main in mains)
         notes[FOOTAGE_MS] = round(1000 * sum(item.footage for item in group.samples)) if work.is_a_look else 0
+        notes[AHEAD_MS] = round(1000 * group.samples[-1].ahead) if work.is_a_look else 0
     if work.stores(Role.CAPTION):
         notes["empty_captions"] = count - captioned
         notes[CORRECTED] = sum(bool(item.corrects) for item in group.samples)

@@ -17,28 +17,42 @@ from wdsprep.dataset.view_sizes import NO_SIZE
 from wdsprep.errors import Rejected
 from wdsprep.pipeline.stages import conditions, dropped
 from wdsprep.pipeline.stages.captions import own_captions, settle_captions, with_tag_variants
-from wdsprep.pipeline.stages.clips import Take, seconds_to_choose_from, takes
+from wdsprep.pipeline.stages.clips import Take, seconds_ahead, seconds_to_choose_from, takes
 from wdsprep.pipeline.stages.cuts import plan_cuts
 from wdsprep.pipeline.stages.files import Films
 from wdsprep.pipeline.stages.generated import TO_COME, recall, with_generated
 from wdsprep.pipeline.stages.items import Generated, Naming, Quota, Selected, StandIn
 from wdsprep.pipeline.stages.user_filters import check_user_filters
-from wdsprep.pipeline.stored_join import join_stored
+from wdsprep.pipeline.stored_join import in_its_span, join_stored
 from wdsprep.pipeline.work import Work
-from wdsprep.records import MAIN, WHOLE_VIDEO, Clip, Sample, Shape, Skip, Task, Unit, shape_in, shape_of
+from wdsprep.records import (
+    MAIN,
+    WHOLE_VIDEO,
+    Clip,
+    Sample,
+    Shape,
+    Skip,
+    Task,
+    Unit,
+    shape_in,
+    shape_of,
+    sharing_progress,
+)
 from wdsprep.sources.base import Context
 from wdsprep.sources.choosing import choose_from_joined
+from wdsprep.sources.references import template_fields
 from wdsprep.sources.selection.join import Join
 from wdsprep.sources.spans import with_spans
 from wdsprep.storage.addresses import without_credentials
 from wdsprep.text import storable
 
 
-def _joined(sample: Sample, unit: Unit, join: Join) -> Sample:
+def _joined(sample: Sample, unit: Unit, join: Join, context: Context) -> Sample:
     if not sample.earlier:
         return join.apply(sample, unit.source)
     record = sample.earlier.record
-    row = join_stored(join, Fields(sample.earlier.fields, {}, parse_metadata(record)), record.get("first_key", ""))
+    fields = Fields(sample.earlier.fields, {}, parse_metadata(record))
+    row = join_stored(join, fields, record.get("first_key", ""), context)
     if len(row.captions) == 1:  # one cell replaces only the first of several captions
         return sample.replace(joined=row.joined, captions=[*row.captions, *sample.captions[1:]])
     return sample.replace(joined=row.joined, captions=row.captions or sample.captions)
@@ -55,11 +69,18 @@ def _settled(sample: Sample, unit: Unit, work: Work) -> tuple[Sample, list[str] 
     return settled, own_captions(sample, work)
 
 
+def _takes_captions_from_fields(work: Work) -> bool:
+    source = work.recipe.source
+    return bool(source.caption or source.caption_names or set(template_fields(source.caption_template)) - {"caption"})
+
+
 def _spans(row: Sample, unit: Unit, work: Work) -> list[Sample]:
     """The row with its joined cells, once for each span of a video that it names. Raises Rejected."""
     dropped.check_row(row, unit, work)
     if work.join:
-        row = choose_from_joined(_joined(row, unit, work.join), work.context)
+        row = choose_from_joined(_joined(row, unit, work.join, work.context), work.context)
+    elif row.earlier and _takes_captions_from_fields(work):
+        row = in_its_span(row, row.earlier.fields, work.context)
     return with_spans(row, work.recipe.video, work.context) if work.recipe.video else [row]
 
 
@@ -141,7 +162,7 @@ class _Row:
                 check_user_filters(sample, take.cuts, unit, work)
         return Selected(
             self._position,
-            sample.replace(fields={}),
+            sample.replace(fields={}, images={}, find=None),  # a waiting clip must not hold its whole video
             naming,
             source_captions,
             _shapes(sample, take, work),
@@ -152,13 +173,13 @@ class _Row:
             number=self._clips.total(),
         )
 
-    def _of_span(self, sample: Sample) -> Iterator[Selected | Skip]:
-        """Raises Rejected before it gives anything."""
+    def _of_span(self, sample: Sample, begun: float) -> Iterator[Selected | Skip]:
+        """The unit's progress was `begun` before it. Raises Rejected before it gives anything."""
         sample, source_captions = _admit(sample, self._unit, self._work)
         sample, naming = self._named(sample)
         sample = dropped.check_files(sample, naming, self._work)
         planned = plan_cuts(sample, naming.seed, self._position, self._work, self._films)
-        footage = seconds_to_choose_from(sample, planned)
+        footage = uncounted = seconds_to_choose_from(sample, planned)
         for take in takes(sample, planned, self._position, self._work):
             item: Selected | Skip
             try:
@@ -166,22 +187,26 @@ class _Row:
                     raise take
                 own = self._of_clip(naming, take.clip) if take.clip and not sample.earlier else naming
                 item = self._selected(sample, source_captions, own, take)
+                if ahead := seconds_ahead(take.clip, sample, footage, self._work):
+                    progress = sample.progress - (sample.progress - begun) * ahead / footage
+                    item = dataclasses.replace(item, sample=item.sample.replace(progress=progress), ahead=ahead)
             except Rejected as rejected:
                 item = _skip(sample, rejected, take.clip if isinstance(take, Take) else None)
-            yield dataclasses.replace(item, footage=footage) if footage else item
-            footage = 0.0
+            yield dataclasses.replace(item, footage=uncounted) if uncounted else item
+            uncounted = 0.0
 
-    def samples(self, row: Sample) -> Iterator[Selected | Skip]:
+    def samples(self, row: Sample, begun: float) -> Iterator[Selected | Skip]:
         try:
             spans = _spans(row, self._unit, self._work)
         except Rejected as rejected:
             yield Skip.of(row, rejected)
             return
-        for sample in spans:
+        for sample in sharing_progress(spans, begun):
             try:
-                yield from self._of_span(sample)
+                yield from self._of_span(sample, begun)
             except Rejected as rejected:
                 yield _skip(sample, rejected)
+            begun = sample.progress
 
 
 def _skip(sample: Sample, rejected: Rejected, clip: Clip | None = None) -> Skip:
@@ -209,13 +234,16 @@ def _as_listed(skip: Skip, unit: Unit, work: Work) -> Skip:
 
 
 def select(samples: Iterable[Sample | Skip], task: Task, work: Work, quota: Quota) -> Iterator[Selected | Skip]:
+    progress = 0.0
     with contextlib.closing(Films(work.recipe.limits)) as films:
         for position, (row, repeat) in enumerate(keys.with_repeats(samples)):
             items: Iterable[Selected | Skip]
             if position in task.culprits:
                 items = [Skip.of(row, Rejected(*task.culprits[position]))]
+            elif isinstance(row, Skip):
+                items = [row]
             else:
-                items = [row] if isinstance(row, Skip) else _Row(position, repeat, task.unit, work, films).samples(row)
+                items, progress = _Row(position, repeat, task.unit, work, films).samples(row, progress), row.progress
             for item in items:
                 yield _as_listed(item, task.unit, work) if isinstance(item, Skip) else item
                 if quota.is_filled_by(0):  # a video may have more clips than are wanted

@@ -15,6 +15,7 @@ from wdsprep.dataset.keys import name_of_url
 from wdsprep.dataset.past import Line
 from wdsprep.dataset.takedowns import IN_DROP_LIST, KNOWN_AS, Takedowns, any_file_named, name_digest
 from wdsprep.errors import Rejected
+from wdsprep.media.video.spec import VideoSpec
 from wdsprep.remixing.decide import lists
 from wdsprep.remixing.decide.facts import PICTURE, Facts, names_in, pictures_of
 from wdsprep.remixing.decide.joining import JoinedTable
@@ -133,7 +134,7 @@ def find_in_lists(name_lists: Sequence[NameList], lines: Sequence[Line]) -> Iter
 
 
 class Selector:
-    def __init__(self, request: Request, folder: Folder, takedowns: Takedowns) -> None:
+    def __init__(self, request: Request, folder: Folder, takedowns: Takedowns, video: VideoSpec | None) -> None:
         """`folder` takes the index of a joined table. `takedowns` are what a merge must not bring back."""
         self._takedowns = takedowns
         self.filter = FilterSpec(where=tuple(request.where))
@@ -143,7 +144,9 @@ class Selector:
         self.table = None
         if request.join:
             spec = JoinSpec(table=request.join, on=request.join_on or "url")
-            self.table = JoinedTable(spec, [*self.filter.named_fields, *filter(None, [request.split_by])], folder)
+            self.table = JoinedTable(
+                spec, [*self.filter.named_fields, *filter(None, [request.split_by])], folder, video
+            )
 
     def fields_of(self, facts: Facts, stored: StoredFields) -> Fields:
         """Raises Rejected if the joined table has no row for the sample."""
