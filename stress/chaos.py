@@ -1,7 +1,7 @@
 """Runs jobs under torchrun through a seeded storm of faults, and checks the dataset whenever one ends with 0.
 
     python stress/chaos.py --faults 100 [--nodes 2] [--outputs local s3] [--vae] [--video] [--seed 0] [--small-disk DIR]
-    python stress/chaos.py --faults 0 --changes 100 [--outputs local s3] [--seed 0]
+    python stress/chaos.py --faults 0 --changes 100 [--outputs local s3] [--video] [--seed 0]
 
 --changes plays so many rounds of changes in place on each output; see stress/storm/changes.py.
 stress/storm/faults.py lists the faults. With --nodes 2, each node has a network namespace of its own, which needs
@@ -34,7 +34,7 @@ from stress.storm.changes import Rounds
 from stress.storm.episode import BATCH_SIZES, Episode, World
 from stress.storm.jobs import Job, children, send
 from stress.storm.oracle import Wrong
-from stress.storm.sources import CLIP_FRAMES, FILTER, FPS, SEEN, SIZES, Server, Sources
+from stress.storm.sources import FILTER, SEEN, SIZES, VIDEO, Server, Sources
 from wdsprep import UsageError, commands
 from wdsprep.storage.output import names
 
@@ -66,7 +66,7 @@ def recipe_flags(scratch: Path, with_vae: bool, with_video: bool) -> list[str]:
     fields |= {"filter.use": f"['{scratch}/poison.py:keep']", "shard_bytes": 24_000}
     if with_video:
         (scratch / "seen.py").write_text(SEEN)
-        fields["video"] = json.dumps({"frames": [CLIP_FRAMES], "fps": FPS, "clips": "chunk", "cuts": "ignore"})
+        fields["video"] = VIDEO
         fields["custom.seen.use"] = f"{scratch}/seen.py:Seen"
     else:
         fields["image.keep"] = "png"
@@ -214,7 +214,9 @@ def storm_of_changes(options: argparse.Namespace, output: str, exits: contextlib
         os.environ.update(store.client_environment(moto), no_proxy="*")
         filesystem = fsspec.filesystem("s3", use_listings_cache=False, skip_instance_cache=True)
         filesystem.mkdir("changes")
-    rounds = Rounds(random.Random(options.seed), scratch, out, filesystem, moto, {"TMPDIR": str(scratch)})
+    rounds = Rounds(
+        random.Random(options.seed), scratch, out, filesystem, moto, {"TMPDIR": str(scratch)}, options.video
+    )
     exits.callback(rounds.abandon)
     for number in range(options.changes):
         try:
@@ -235,7 +237,7 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, choices=(1, 2), default=1)
     parser.add_argument("--outputs", nargs="+", choices=("local", "s3"), default=["local"])
     parser.add_argument("--vae", action="store_true", help="also store the latents of a tiny VAE")
-    parser.add_argument("--video", action="store_true", help="in the storm of faults, half the files are videos")
+    parser.add_argument("--video", action="store_true", help="half the files or more are videos")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--small-disk", type=Path)
     options = parser.parse_args()

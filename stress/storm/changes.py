@@ -9,7 +9,7 @@ import itertools
 import json
 import signal
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -17,8 +17,9 @@ from typing import Any
 
 import wdsprep
 from stress.storm.oracle import Wrong
+from stress.storm.sources import CLIPS_PER_VIDEO, VIDEO
 from stress.storm.tripped import Trip, Tripped, let_all_end
-from stress.storm.versions import PLUGIN, Row, Version, picture_file, read_version
+from stress.storm.versions import PLUGIN, SHOWN, Row, Version, picture_file, read_version, video_file
 
 _RUNNING = ["--device=cpu", "--threads=1", "--workers=1"]
 _LEAST_PHOTOS, _MOST_COLUMNS = 7, 3
@@ -46,12 +47,19 @@ class Change:
 
 class Rounds:
     def __init__(
-        self, dice: Random, folder: Path, out: str, filesystem: Any, store: str, environment: Mapping[str, str]
+        self,
+        dice: Random,
+        folder: Path,
+        out: str,
+        filesystem: Any,
+        store: str,
+        environment: Mapping[str, str],
+        with_video: bool,
     ) -> None:
         """`store` is the address of the S3 server, if `out` lies there."""
         self._dice, self._folder, self._out, self._filesystem = dice, folder, out, filesystem
         self._store, self._environment, self._numbers = store, environment, itertools.count(1)
-        self._photos: dict[str, Row] = {}
+        self._with_video, self._photos = with_video, dict[str, Row]()
         self._steps = defaultdict[str, int](lambda: 60)  # about how many each kind of change takes
         self._keys: dict[str, Row] = {}
         self._commands: list[Tripped] = []  # that have not been finished
@@ -60,14 +68,28 @@ class Rounds:
         (folder / "crc.py").write_text(PLUGIN)
         for name in "abcdefghi":
             self._put(name, next(self._numbers))
-        first = [str(folder / "photos"), f"--out={out}", "--vae=none", "--size=8", "--set=image.keep=png"]
-        self._run_to_the_end(["encode", *first, "--set=source.unit_size=3", *self._text("t0"), *_RUNNING])
-        self._state = State(frozenset(self._photos.values()), frozenset(["t0"]))
+        first = [str(folder / "photos"), f"--out={out}", "--vae=none", "--size=8"]
+        first += [f"--set=video={VIDEO}", *self._plugin(SHOWN)] if with_video else ["--set=image.keep=png"]
+        self._run_to_the_end(["encode", *first, "--set=source.unit_size=3", *self._plugin("t0"), *_RUNNING])
+        self._state = State(self._samples_of(self._photos.values()), frozenset(["t0"]))
         self._check([self._state])
+
+    def _is_a_video(self, picture: int) -> bool:
+        return self._with_video and picture % 3 > 0
+
+    def _samples_of(self, photos: Iterable[Row]) -> frozenset[Row]:
+        counts = {row: CLIPS_PER_VIDEO if self._is_a_video(row.picture) else 1 for row in photos}
+        return frozenset(row._replace(clip=clip) for row, count in counts.items() for clip in range(count))
+
+    def _remove(self, name: str) -> None:
+        for file in self._folder.glob(f"photos/{name}.*"):
+            file.unlink()
 
     def _put(self, name: str, picture: int) -> None:
         if name not in self._photos or self._photos[name].picture != picture:
-            (self._folder / f"photos/{name}.png").write_bytes(picture_file(picture))
+            self._remove(name)
+            suffix, make = ("mov", video_file) if self._is_a_video(picture) else ("png", picture_file)
+            (self._folder / f"photos/{name}.{suffix}").write_bytes(make(picture))
         self._photos[name] = Row(name, picture, f"photo {picture} in version {next(self._numbers)}")
         (self._folder / f"photos/{name}.txt").write_text(self._photos[name].caption)
 
@@ -77,13 +99,15 @@ class Rounds:
         if how == "add" or len(kept) < _LEAST_PHOTOS:
             self._put(f"{row.name[0]}{next(self._numbers)}", next(self._numbers))
         elif how == "delete":
-            for suffix in ("png", "txt"):
-                (self._folder / f"photos/{row.name}.{suffix}").unlink()
+            self._remove(row.name)
             del self._photos[row.name]
         else:
             self._put(row.name, row.picture if how == "caption" else next(self._numbers))
 
-    def _text(self, name: str) -> list[str]:
+    def _plugin(self, name: str) -> list[str]:
+        """It reads the caption if its name begins with t, and else the picture."""
+        if name[0] != "t":
+            return [f"--set=custom.{name}.use={self._folder}/crc.py:Colour"]
         return [f"--set=custom.{name}.use={self._folder}/crc.py:Crc", f"--set=custom.{name}.input=text"]
 
     def _planned_plugins(self) -> list[str]:
@@ -95,20 +119,24 @@ class Rounds:
         prefix = f"template {next(self._numbers)}: " if self._dice.random() < 0.3 else ""
 
         def arguments() -> list[str]:
-            trust = [flag for name in self._planned_plugins() for flag in self._text(name)]
+            trust = [flag for name in self._planned_plugins() for flag in self._plugin(name)]
             template = [f"--set=source.caption_template={prefix}{{caption}}"] * bool(prefix)
             return ["encode", f"--out={self._out}", "--update", *template, *trust, *_RUNNING]
 
         def result(state: State) -> State:
             start, kept = prefix or state.prefix, (x for x in self._photos.values() if x.picture not in state.dropped)
-            rows = frozenset(row._replace(caption=start + row.caption) for row in kept)
+            rows = self._samples_of(row._replace(caption=start + row.caption) for row in kept)
             return dataclasses.replace(state, rows=rows, prefix=start)
 
         return Change("update", arguments, result)
 
     def _add(self) -> Change:
         name = f"{self._dice.choice('tv')}{next(self._numbers)}"
-        flags = self._text(name) if name[0] == "t" else [f"--set=views.{name}={{size: 4, store: pixels}}"]
+        flags = (
+            self._plugin(name)
+            if name[0] == "t" or self._with_video
+            else [f"--set=views.{name}={{size: 4, store: pixels}}"]
+        )
         return Change(
             "add",
             lambda: ["add", self._out, *flags, *_RUNNING],
@@ -125,8 +153,9 @@ class Rounds:
 
     def _drop_list(self) -> Change:
         pictures = {row.picture for row in self._photos.values()}
-        key, gone = self._dice.choice([item for item in sorted(self._keys.items()) if item[1].picture in pictures])
-        (file := self._folder / f"list-{next(self._numbers)}.txt").write_text(key)
+        gone = self._dice.choice([row for _, row in sorted(self._keys.items()) if row.picture in pictures])
+        keys = [key for key, row in self._keys.items() if row.picture == gone.picture]
+        (file := self._folder / f"list-{next(self._numbers)}.txt").write_text("\n".join(keys))
 
         def result(state: State) -> State:
             rows = frozenset(row for row in state.rows if row.picture != gone.picture)
@@ -134,10 +163,13 @@ class Rounds:
 
         return Change("drop --list", lambda: ["drop", self._out, f"--list={file}"], result)
 
+    def _pictures(self) -> set[int]:
+        return {row.picture for row in self._keys.values()}
+
     def _choose(self) -> list[Change]:
         """The sources are edited only before an update."""
         makers = [self._update] * 2 + [self._add] * (len(self._state.columns) < _MOST_COLUMNS)
-        makers += [self._drop_column] * bool(self._state.columns) + [self._drop_list] * (len(self._keys) > 5)
+        makers += [self._drop_column] * bool(self._state.columns) + [self._drop_list] * (len(self._pictures()) > 5)
         chosen = self._dice.choices(makers, k=self._dice.choice([1, 2, 2]))
         for _ in range(self._dice.randrange(1, 4) if self._update in chosen else 0):
             self._edit_a_photo()

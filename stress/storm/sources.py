@@ -7,11 +7,13 @@ pixels follow from its caption. With video, every other sample is a lossless vid
 import contextlib
 import io
 import itertools
+import json
 import random
 import re
 import tarfile
 import threading
 import time
+from collections.abc import Sequence
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -22,6 +24,7 @@ SAMPLES_PER_TAR = 10
 UNREADABLE = 7  # the sample of each tar that is no image
 POISON = "remote1 3"  # the sample on which the recipe's filter crashes its process
 CLIP_FRAMES, CLIPS_PER_VIDEO, FPS = 5, 2, 10
+VIDEO = json.dumps({"frames": [CLIP_FRAMES], "fps": FPS, "clips": "chunk", "cuts": "ignore"})  # the recipe's section
 _VIDEO_BYTES = 8192
 _LOCAL_TARS, _PHOTOS, _CHUNKS = 6, 12, 8
 
@@ -55,16 +58,16 @@ def picture_of(caption: str, frame: int = 0) -> Image.Image:
     return Image.frombytes("RGB", size, random.Random(f"{caption} {frame}").randbytes(3 * size[0] * size[1]))
 
 
-def _video_of(caption: str) -> bytes:
+def lossless_video(frames: Sequence[Image.Image]) -> bytes:
+    """All have the same number of bytes."""
     import av
 
     file = io.BytesIO()
     with av.open(file, "w", format="mov", options={"fflags": "bitexact"}) as container:
         stream = container.add_stream("png", FPS)
-        stream.pix_fmt, (stream.width, stream.height) = "rgb24", picture_of(caption).size
-        for frame in range(CLIP_FRAMES * CLIPS_PER_VIDEO):
-            container.mux(stream.encode(av.VideoFrame.from_image(picture_of(caption, frame))))
-        container.mux(stream.encode())
+        stream.pix_fmt, (stream.width, stream.height) = "rgb24", frames[0].size
+        for frame in [*map(av.VideoFrame.from_image, frames), None]:
+            container.mux(stream.encode(frame))
     room = _VIDEO_BYTES - file.tell()
     return file.getvalue() + (room.to_bytes(4) + b"free").ljust(room, b"\0")
 
@@ -73,7 +76,8 @@ def _files(item: str, number: int, version: int, with_video: bool) -> dict[str, 
     """Of the same sizes in every version, so that nothing but its version gives a rewritten tar away."""
     caption, image = caption_of(item, number, version), io.BytesIO()
     if with_video and is_a_video(number):
-        return {"mov": _video_of(caption), "txt": caption.encode()}
+        frames = [picture_of(caption, frame) for frame in range(CLIP_FRAMES * CLIPS_PER_VIDEO)]
+        return {"mov": lossless_video(frames), "txt": caption.encode()}
     picture_of(caption).save(image, "BMP")
     return {"bmp": b"no image" if number == UNREADABLE else image.getvalue(), "txt": caption.encode()}
 

@@ -1,7 +1,7 @@
 """What a dataset that is changed in place holds, read with `tarfile`, Pillow and NumPy, and no code of wdsprep's.
 
 Each picture is one flat colour, which is its number. Each text column is the CRC of its caption. So every value says
-which sample, and which version of it, it was computed from.
+which sample, and which version of it, it was computed from. A video's colour also tells its clips apart.
 """
 
 import contextlib
@@ -17,20 +17,27 @@ import numpy as np
 from PIL import Image
 
 from stress.storm.oracle import Wrong
+from stress.storm.sources import CLIP_FRAMES, CLIPS_PER_VIDEO, FPS, lossless_video
 
 PLUGIN = """import zlib, torch
 
 class Crc(torch.nn.Module):
     def forward(self, captions):
         return torch.tensor([[zlib.crc32(caption.encode())] for caption in captions])
+
+class Colour(torch.nn.Module):
+    def forward(self, images):
+        return (255 * images[:, :, 0, 0]).round().int()
 """
-_OWN_MEMBERS = "png", "txt", "json"
+SHOWN = "shown"  # in a video dataset, this column of colours stands for the kept picture
+_OWN_MEMBERS = "png", SHOWN, "txt", "json"
 
 
 class Row(NamedTuple):
     name: str
     picture: int
     caption: str
+    clip: int = 0  # its number in its video
 
 
 class Version(NamedTuple):
@@ -40,13 +47,20 @@ class Version(NamedTuple):
 
 def picture_file(number: int) -> bytes:
     file = io.BytesIO()
-    Image.new("RGB", (16, 12), (number % 256, number // 256, 7)).save(file, "PNG")
+    Image.new("RGB", (16, 12), (number % 256, number // 256, 0)).save(file, "PNG")
     return file.getvalue()
 
 
-def _number_in(png: bytes) -> int:
-    red, green, _ = map(int, np.asarray(Image.open(io.BytesIO(png)))[0, 0])
-    return red + 256 * green
+def video_file(number: int) -> bytes:
+    clips = (frame // CLIP_FRAMES for frame in range(CLIP_FRAMES * CLIPS_PER_VIDEO))
+    return lossless_video([Image.new("RGB", (16, 12), (number % 256, number // 256, clip)) for clip in clips])
+
+
+def _shown_in(suffix: str, data: bytes) -> tuple[int, int]:
+    """The numbers of the picture and of the clip."""
+    file = io.BytesIO(data)
+    red, green, blue = map(int, np.load(file) if suffix.endswith("npy") else np.asarray(Image.open(file))[0, 0])
+    return red + 256 * green, blue
 
 
 def _tar(filesystem: Any, out: str, name: str, sha256: str) -> dict[str, dict[str, bytes]]:
@@ -67,15 +81,23 @@ def _tar(filesystem: Any, out: str, name: str, sha256: str) -> dict[str, dict[st
 
 def _row(members: Mapping[str, bytes], columns: Collection[str], pictures: Collection[int]) -> Row:
     """Only a sample whose picture is not among the sources' `pictures` may lack a view."""
-    row = Row(json.loads(members["json"])["source_key"], _number_in(members["png"]), members["txt"].decode())
-    if {suffix.partition(".")[0] for suffix in members} != {*_OWN_MEMBERS, *columns}:
+    record, main = json.loads(members["json"]), "png" if "png" in members else f"{SHOWN}.npy"
+    picture, clip = _shown_in(main, members[main])
+    row = Row(record["source_key"], picture, members["txt"].decode(), clip)
+    if round(record.get("clip", {}).get("start", 0) * FPS) != clip * CLIP_FRAMES:
+        raise Wrong(f"{row} states another clip than it shows")
+    if {suffix.partition(".")[0] for suffix in members.keys() - {main}} != {"txt", "json", *columns}:
         raise Wrong(f"{row} has the members {sorted(members)}, and the manifest the columns {sorted(columns)}")
     for suffix, data in members.items():
         if suffix.endswith(".absent") and row.picture in pictures:
             raise Wrong(f"{row} has no {suffix}, although its picture is there")
-        if suffix.endswith(".png") and _number_in(data) != row.picture:
+        if suffix[0] == "v" and not suffix.endswith(".absent") and _shown_in(suffix, data) != (picture, clip):
             raise Wrong(f"the {suffix} of {row} shows another picture")
-        if suffix.endswith(".npy") and np.load(io.BytesIO(data)).item() != zlib.crc32(members["txt"]):
+        if (
+            suffix[0] == "t"
+            and suffix.endswith(".npy")
+            and np.load(io.BytesIO(data)).item() != zlib.crc32(members["txt"])
+        ):
             raise Wrong(f"the {suffix} of {row} is of another caption")
     return row
 

@@ -19,14 +19,15 @@ NO_VAE = {"vae": "none", "image.keep": True}
 
 @pytest.mark.slow
 def test_a_short_storm():
-    output = subprocess.check_output([sys.executable, kit.ROOT / "stress/chaos.py", "--faults", "10"], text=True)
-    assert "Identical after" in output
+    """Half its files are videos, and the others pictures."""
+    command = [sys.executable, kit.ROOT / "stress/chaos.py", "--faults=10", "--video"]
+    assert "Identical after" in subprocess.check_output(command, text=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("output", "rounds"), [("local", "8"), ("s3", "2")])
-def test_a_short_storm_of_changes(output, rounds):
-    command = [sys.executable, kit.ROOT / "stress/chaos.py", "--faults=0", "--changes", rounds, "--outputs", output]
+@pytest.mark.parametrize(("flag", "rounds"), [("--outputs=local", "5"), ("--video", "3"), ("--outputs=s3", "2")])
+def test_a_short_storm_of_changes(flag, rounds):
+    command = [sys.executable, kit.ROOT / "stress/chaos.py", "--faults=0", "--changes", rounds, flag]
     assert f"Whole after {rounds} rounds" in subprocess.check_output(command, text=True)
 
 
