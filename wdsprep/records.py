@@ -54,7 +54,7 @@ def bucket_shape(name: str) -> Shape:
 class Clip:
     """A stretch of a video. Its frame N is the source's frame that is nearest to `start + N / fps`."""
 
-    start: float  # in seconds after the video's first frame
+    start: float  # in seconds after the video's first frame, or half a frame before it
     frames: int
     fps: float
     source_fps: float

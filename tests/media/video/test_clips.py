@@ -60,11 +60,15 @@ def test_each_refusal_has_its_reason():
 def plain_choice(lengths, source_fps, fps, allowed, stretch):
     """For `chunk`: the numbers of each clip's frames, with all of the video at hand and in whole numbers."""
     clips, inside = [], range(*stretch)
+    halves = min(2 * sum(lengths) - 1, 2 * stretch[1] - 0.002 * source_fps)  # of a frame, up to the last moment
+    usual, early = ({x for x in allowed if 2 * (x - 1) * source_fps <= (halves + lead) * fps} for lead in (0, 1))
+    starts_early = stretch[0] == 0 and source_fps > fps and early != usual
     for low, high in itertools.pairwise(itertools.accumulate(lengths, initial=0)):
         shot = [number for number in range(low, high) if number in inside]
         shown = []
         for moment in itertools.count() if shot else ():
-            nearest = shot[0] + (2 * moment * source_fps + fps - 1) // (2 * fps)
+            lead = fps if starts_early and not low else 0
+            nearest = shot[0] + max(2 * moment * source_fps - lead + fps - 1, 0) // (2 * fps)
             if nearest > shot[-1]:
                 break
             shown.append(nearest)
@@ -129,6 +133,9 @@ FOOTAGE = {
     "dark shots": (lambda: shots(20, 20) // 8, [20]),
     "black": (lambda: shots(40) * (np.arange(40) < 20)[:, None, None, None].astype(np.uint8), [20]),
     "a cut between two pans": (lambda: np.concatenate([pan([2] * 20), pan([2] * 20, 1)]), [20]),
+    "wide bars": (lambda: np.pad(shots(20, 20) // 2 + 100, [(0, 0), (0, 0), (34, 34), (0, 0)]), [20]),
+    "dark shots between bars": (lambda: np.pad(shots(20, 20) // 8, [(0, 0), (0, 0), (34, 34), (0, 0)]), [20]),
+    "a jerk between bars": (lambda: np.pad(pan([0] * 20 + [6] + [0] * 19), [(0, 0), (0, 0), (68, 68), (0, 0)]), []),
     "fast motion": (lambda: shots(40, speed=12), []),
     "a sudden pan": (lambda: pan([0] * 15 + [20] * 10 + [0] * 15), []),
     "a jerk": (lambda: pan([0] * 20 + [4] + [0] * 19), []),

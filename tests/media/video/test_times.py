@@ -58,6 +58,15 @@ def test_an_avi_has_no_times_of_its_own(codec):
     assert numbers(data, (3, None), frames=25, fps="native") == [list(range(75, 100))]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("codec", ["libx264", "mpeg4"])
+def test_an_avi_that_was_copied_into_an_mp4(codec):
+    data = videos.encoded(videos.numbered(100), 25, "avi", codec, options={"bf": "2", "g": "12", "b_strategy": "0"})
+    copy = videos.ffmpeg(data, "-c", "copy")
+    assert numbers(copy, frames=100, fps="native") == [list(range(100))]
+    assert numbers(copy, (3, None), frames=25, fps="native") == [list(range(75, 100))]
+
+
 def test_all_containers_break_a_tie_alike():
     files = [videos.encoded(videos.numbered(60), 24, format) for format in ("mp4", "matroska", "avi")]
     assert [numbers(data, frames=33, fps=16) for data in files] == [[[3 * at // 2 for at in range(33)]]] * 3
@@ -75,6 +84,35 @@ def test_no_frame_is_repeated_across_a_hole():
     assert refusal(numbers, data, frames=33, fps=16).reason == "no_long_shot"
     with opened(data) as video:
         assert refusal(take_clip, video, Clip(0, 33, 16, 16), number, lambda _: []).reason == "damaged_video"
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska"])
+def test_a_screen_that_stands_still_is_no_hole(format):
+    screen = np.full((24, 96, 96, 3), 200, np.uint8)
+    for at in range(24):
+        screen[at, 40:44, 2 * at : 2 * at + 2] = 0  # a cursor
+    data = videos.encoded(screen, 16, format, times=[at / 16 + 3 * (at >= 12) for at in range(24)])
+    (taken,) = clips_of(data, render=lambda frame: round(frame.time * 16), frames=(17, 72), fps=16)
+    assert taken.frames == [*range(11), *[11] * 48, 60, *range(60, 72)]
+
+
+def test_a_pause_in_an_animation_lasts_as_in_a_browser_and_is_not_its_rate():
+    data = videos.animation(videos.numbered(12), [2000] + [100] * 11)
+    assert numbers(data, frames=31, fps="native") == [[0] * 20 + list(range(1, 12))]
+
+
+@pytest.mark.parametrize("placement", ["head", "middle", "chunk"])
+@pytest.mark.parametrize(
+    ("count", "fps", "length"), [(81, 16, 81), (80, 16, 65), (120, 24, 81), (119, 24, 65), (150, NTSC, 81)]
+)
+def test_five_seconds_give_81_frames_if_none_is_repeated(count, fps, length, placement):
+    data = videos.encoded(videos.numbered(count), fps)
+    (taken,) = clips_of(data, render=number, frames=(65, 81), fps=16, clips=placement, cuts="ignore")
+    moments = taken.clip.start + np.arange(length) / 16
+    assert len(set(taken.frames)) == taken.clip.frames == length
+    assert np.abs(moments * float(fps) - taken.frames).max() <= 0.5 + 1e-9
+    with opened(data) as video:
+        assert take_clip(video, taken.clip, number, lambda _: []).frames == taken.frames
 
 
 def test_a_header_with_no_or_a_wrong_duration():

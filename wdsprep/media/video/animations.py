@@ -15,12 +15,11 @@ from wdsprep.media.images.color import to_srgb
 from wdsprep.media.images.decode import pillow_settings
 from wdsprep.media.images.spec import WHITE, ImageSpec
 from wdsprep.media.video import formats
-from wdsprep.media.video.frames import THUMBNAIL, Frame
+from wdsprep.media.video.frames import LONGEST_STILL, THUMBNAIL, Frame, usual_gaps
 from wdsprep.media.video.shared_file import SharedFile
 
 # Browsers show a frame for 100 ms if it asks for 10 or fewer, and animations are made to look right in them.
 _TOO_QUICK, _USUAL_DELAY = 10, 100
-_LONGEST_HOLD_SECONDS = 10
 
 
 class _Drawn(Frame):
@@ -38,7 +37,7 @@ class _Drawn(Frame):
 class Animation:
     """It is played once, however often it loops."""
 
-    longest_hold: float = _LONGEST_HOLD_SECONDS
+    longest_hold: float = LONGEST_STILL
 
     def __init__(self, file: BinaryIO, format: str, limits: Limits) -> None:
         self._file, self._format = file, format.upper()
@@ -59,7 +58,8 @@ class Animation:
             raise Rejected("unreadable_video", "it has no frames")
         self.last_time, self.duration = self._starts[-2] / 1000, self._starts[-1] / 1000
         # The last frame often waits for the loop to start again, which says nothing about the rate.
-        self.fps = 1000 * (count - 1) / self._starts[-2] if count > 1 else 1 / self.duration
+        gaps = usual_gaps([later - earlier for earlier, later in itertools.pairwise(self._starts[:-1])])
+        self.fps = 1000 * len(gaps) / sum(gaps) if gaps else 1 / self.duration
 
     def frames(self, since: float) -> Generator[Frame, None, None]:
         """Each frame is drawn over the ones before it, so this always starts at the first."""

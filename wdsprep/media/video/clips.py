@@ -1,6 +1,7 @@
 """Chooses a video's clips, and takes their frames as the video goes by.
 
-A clip is a row of moments, `start + N / fps`. Each moment shows the source's frame that is nearest to it.
+A clip is a row of moments, `start + N / fps`. Each moment shows the source's frame that is nearest to it or, in
+a long wait for the next frame, the one that a player shows.
 """
 
 import itertools
@@ -13,7 +14,7 @@ import numpy as np
 
 from wdsprep.errors import Rejected
 from wdsprep.media.video import formats
-from wdsprep.media.video.frames import Frame, difference
+from wdsprep.media.video.frames import LONGEST_STILL, Frame, difference
 from wdsprep.media.video.reading import Video
 from wdsprep.media.video.scenes import with_cuts
 from wdsprep.media.video.spec import VideoSpec
@@ -24,6 +25,8 @@ Kept = Callable[[int], Iterable[int]]  # from a clip's length to the places whos
 
 _TIE = 2**-17  # seconds. A moment halfway between two frames takes the earlier, however its sum was rounded.
 _ROUNDING = 0.001  # tables give times in milliseconds
+_EARLIEST = 0.1  # seconds by which a frame may be shown before its time
+_UNCHANGED = 0.5  # in levels of 255. A cursor or a typed word changes a thumbnail by less.
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,17 +52,25 @@ def _last_moment(video: Video) -> float:
     return video.last_time + min(video.duration - video.last_time, video.longest_hold) / 2 + _TIE
 
 
+def _is_a_hole(video: Video, frame: Frame, following: Frame) -> bool:
+    """A screen recorder writes no frames while nothing moves. If the picture has moved on, frames were lost."""
+    wait = following.time - frame.time
+    if wait <= video.longest_hold:
+        return False
+    return wait > LONGEST_STILL or difference(frame.thumbnail, following.thumbnail) > _UNCHANGED
+
+
 def _turns(video: Video, since: float, find_cuts: bool) -> Iterator[_Turn]:
     """A hole in the video ends a shot as a cut does, and the moments in it belong to no frame."""
     frames = video.frames(since)
     marked = with_cuts(frames) if find_cuts else ((frame, False) for frame in frames)
     half_frame = min(1 / video.fps, video.longest_hold) / 2
-    start = None
+    start = -math.inf if since <= 0 else None
     for (frame, _), (following, is_cut) in itertools.pairwise(itertools.chain(marked, [(None, True)])):
         assert frame
-        is_last = not following or following.time - frame.time > video.longest_hold
+        is_last = not following or _is_a_hole(video, frame, following)
         if following and not is_last:
-            until = (frame.time + following.time) / 2 + _TIE
+            until = max((frame.time + following.time) / 2, following.time - _EARLIEST) + _TIE
         else:
             until = _last_moment(video) if frame.time == video.last_time else frame.time + half_frame + _TIE
         yield _Turn(frame, frame.time if start is None else start, until, is_cut or is_last)
@@ -138,8 +149,20 @@ class _Chooser(Generic[Rendered]):
         # The frames from `_begin` to just before `_end` are the stretch's.
         self._begin, self._end = stretch[0] - _ROUNDING, stretch[1] - _ROUNDING
         self._last = min(_last_moment(video), self._end)
+        self._zero = self._moment_of_first_frame()
         self._places: dict[int, set[int]] = {}
         self.has_met_cut = False
+
+    def _moment_of_first_frame(self) -> float:
+        """Half a frame early, if a clip is then one length longer and still repeats no frame.
+
+        Many videos last exactly 5 s, and so do the 80 steps between 81 frames at 16 a second.
+        """
+        early = -0.5 / self._video.fps
+        if self._video.fps < 1.01 * self._fps or self._begin > 0:
+            return 0.0
+        longer, usual = (self._spec.fitting(self._moments(start, self._last)) for start in (early, 0.0))
+        return early if longer > usual else 0.0
 
     def _moments(self, start: float, last: float) -> int:
         return max(math.floor((last - start) * self._fps) + 1, 0)
@@ -176,7 +199,7 @@ class _Chooser(Generic[Rendered]):
                 continue
             if frame.time >= self._end:
                 break
-            start = begin if turn.since <= begin and begin > self._begin else frame.time
+            start = begin if turn.since <= begin and begin > self._begin else (frame.time or self._zero)
             while not take or take.next_moment <= turn.until:
                 if not take or len(take.shown) == length:
                     start = take.next_moment if take else start
@@ -198,7 +221,7 @@ class _Chooser(Generic[Rendered]):
 
     def _spread(self, count: int) -> Iterator[Taken[Rendered]]:
         """Each clip lies in the middle of its own part of the stretch, unless a cut is in its way."""
-        first = max(math.ceil(self._begin * self._video.fps), 0) / self._video.fps
+        first = max(math.ceil(self._begin * self._video.fps), 0) / self._video.fps or self._zero
         total = self._moments(first, self._last)
         if not (length := self._spec.fitting(total)):
             return

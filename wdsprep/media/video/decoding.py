@@ -15,7 +15,7 @@ from wdsprep.media.video import formats
 from wdsprep.media.video.demuxing import Demuxer, damaged, decoder_options, survey
 from wdsprep.media.video.display import Display, Shown
 from wdsprep.media.video.ffmpeg_log import logged_faults
-from wdsprep.media.video.frames import Frame
+from wdsprep.media.video.frames import LONGEST_STILL, Frame
 
 _STRICT = {"err_detect": "crccheck+explode"}  # fail, where a player would paint over the damage
 # H.264 would then also fail on sound pictures: for broken metadata, or when it is told to forget a frame from
@@ -27,8 +27,9 @@ _WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders dr
 _NEAR_SECONDS = 2.0  # without an index, decoding this far ahead is taken to cost less than a seek
 _SEEK_MARGINS = 0, 1, 4, 16  # in seconds. After these, decoding starts at the first frame.
 _MAX_STRETCH = 0.02
-# A wait for the next frame is a hole if it is longer than this many frames, within these bounds in seconds.
-_HOLD_FRAMES, _HOLD_BOUNDS = 4, (0.5, 10.0)
+_PACKETS_FOR_THE_ORDER = 16
+# A wait for the next frame may be a hole if it is longer than this many frames, within these bounds in seconds.
+_HOLD_FRAMES, _HOLD_BOUNDS = 4, (0.5, LONGEST_STILL)
 
 
 class Movie:
@@ -47,7 +48,7 @@ class Movie:
         self._rate = found.rate(stream.guessed_rate, stream.average_rate)
         self.fps = float(self._rate)
         # An AVI has only the times at which frames are decoded. With B-frames, these are late by a fixed delay.
-        self._is_delayed = self._format == "avi" and bool(stream.codec_context.has_b_frames)
+        self._is_delayed = bool(stream.codec_context.has_b_frames) and (self._format == "avi" or self._is_like_an_avi())
         decoded = self._decoded()
         first = next(decoded, None)
         if not first:
@@ -55,7 +56,7 @@ class Movie:
         self._from_start: Iterator[tuple[int, Any]] | None = itertools.chain([first], decoded)
         self._origin, picture = first
         self._stored_size = picture.width, picture.height
-        self._display = Display.of(picture, stream.sample_aspect_ratio)
+        self._display = Display.of(picture, self._demuxer.stream.sample_aspect_ratio)
         self.size = self._display.size
         formats.check_size(self.size, self._limits)
 
@@ -63,6 +64,19 @@ class Movie:
         self.last_time = max(self._time(found.last_stamp + delay), 0.0)
         self.longest_hold = min(max(_HOLD_FRAMES / self.fps, _HOLD_BOUNDS[0]), _HOLD_BOUNDS[1])
         self.duration = self.last_time + min(1 / self.fps, self.longest_hold)
+
+    def _is_like_an_avi(self) -> bool:
+        """A plain copy of one has those times too, although its container could hold better ones."""
+        if not self._survey.is_in_order:
+            return False
+        decoder, packets = self._decoder(), list(itertools.islice(self._demuxer.packets(), _PACKETS_FOR_THE_ORDER))
+        stamps = [picture.pts or 0 for packet in packets for picture in _decode(decoder, packet)[0]]
+        self._reopen()
+        return stamps != sorted(stamps) and not any(packet.is_discard for packet in packets)
+
+    def _reopen(self) -> None:
+        self._demuxer.close()
+        self._demuxer = Demuxer(self._file, self._format, self._limits, self._survey)
 
     def close(self) -> None:
         self._from_start = None
@@ -116,8 +130,7 @@ class Movie:
                     return itertools.chain([first], decoded)
         if from_start:
             return from_start
-        self._demuxer.close()
-        self._demuxer = Demuxer(self._file, self._format, self._limits, self._survey)
+        self._reopen()
         return self._decoded()
 
     def _decoder(self) -> Any:
@@ -133,7 +146,7 @@ class Movie:
     def _decoded(self) -> Iterator[tuple[int, Any]]:
         """Timestamps and pictures, from where the demuxer stands."""
         decoder, tick = self._decoder(), self._survey.tick
-        is_counted = decoder.name in _A_FRAME_FOR_EACH_PACKET and self._format != "avi"
+        is_counted = decoder.name in _A_FRAME_FOR_EACH_PACKET and self._format != "avi" and not self._is_delayed
         awaited: list[int] = []  # a heap of the timestamps that went into the decoder
         last: int | None = None
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
@@ -15,13 +14,13 @@ from wdsprep.errors import Rejected
 from wdsprep.limits import Limits
 from wdsprep.media.video import formats
 from wdsprep.media.video.ffmpeg_log import logged_faults
+from wdsprep.media.video.frames import usual_gaps
 from wdsprep.media.video.shared_file import SharedFile
 from wdsprep.storage.liveness import beat
 
 _PICTURES = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
 _PACKETS_FOR_THE_RATE = 64
 _MOST_REORDERED = 16  # how far from its place in time a frame can be stored
-_MOSTLY = 0.8
 _THE_END = 2**60
 _STEPS_OVER_DAMAGE = "matroska"
 
@@ -149,14 +148,11 @@ class Survey:
     tick: Fraction  # the seconds in one step of a timestamp
     first_stamps: list[int]  # in order
     last_stamp: int
+    is_in_order: bool  # whether the first frames are stored in the order of their timestamps
 
     def rate(self, *stated: Fraction | None) -> Fraction:
         """The first stated rate that the frames bear out, or else their mean rate."""
-        gaps = [later - earlier for earlier, later in itertools.pairwise(self.first_stamps)]
-        usual = statistics.median_low(gaps or [0])
-        regular = [gap for gap in gaps if abs(gap - usual) <= usual / 4]
-        if len(regular) >= _MOSTLY * len(gaps):  # a few lost frames do not make a rate variable
-            gaps = regular
+        gaps = usual_gaps([later - earlier for earlier, later in itertools.pairwise(self.first_stamps)])
         steps, seconds = len(gaps), sum(gaps) * self.tick
         for rate in stated:
             if rate and rate > 0 and abs(seconds * rate - steps) < 0.25:
@@ -178,7 +174,8 @@ def survey(file: BinaryIO, format: str, limits: Limits) -> Survey:
             first_stamps = first_stamps[:-_MOST_REORDERED] or first_stamps
             tail = max(demuxer.stamps(), default=None) if demuxer.seek(_THE_END) else None
             last = max(last, _last_of_all(file, format, limits) if tail is None else tail)
-        return Survey(stream.index, stream.codec_context.name, Fraction(stream.time_base), first_stamps, last)
+        tick = Fraction(stream.time_base)
+        return Survey(stream.index, stream.codec_context.name, tick, first_stamps, last, head == sorted(head))
 
 
 def _last_of_all(file: BinaryIO, format: str, limits: Limits) -> int:

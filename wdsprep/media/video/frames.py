@@ -3,6 +3,8 @@
 import abc
 import dataclasses
 import functools
+import statistics
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,7 +14,9 @@ from wdsprep.media.images.spec import ImageSpec
 from wdsprep.records import Size
 
 THUMBNAIL = 48, 48
+LONGEST_STILL = 10.0  # seconds for which one frame may stay on the screen
 _USUAL = ImageSpec()
+_MOSTLY = 0.8
 
 
 class Frame(abc.ABC):
@@ -54,3 +58,10 @@ class Frame(abc.ABC):
 def difference(one: np.ndarray, other: np.ndarray) -> float:
     """Between two thumbnails: the mean, in levels of 255."""
     return int(np.abs(one - other).sum()) / one.size
+
+
+def usual_gaps(gaps: Sequence[int]) -> Sequence[int]:
+    """Those between frames that give the rate. A few pauses or lost frames do not make it variable."""
+    usual = statistics.median_low(gaps or [0])
+    regular = [gap for gap in gaps if abs(gap - usual) <= usual / 4]
+    return regular if len(regular) >= _MOSTLY * len(gaps) else gaps

@@ -41,7 +41,10 @@ class Decoder(Protocol):
 def _open(file: BinaryIO, limits: Limits) -> Decoder:
     format = formats.format_of(file)
     if not format:
-        raise Rejected("unreadable_video", "it is no mp4, mov, mkv, webm, avi, GIF or WebP")
+        file.seek(0)
+        head = file.read(16)
+        detail = f"no mp4, mov, mkv, webm, avi, GIF or WebP starts with {head!r}" if head else "the file is empty"
+        raise Rejected("unreadable_video", detail)
     formats.check_whole(file, format, limits)
     if format in formats.ANIMATIONS:
         from wdsprep.media.video.animations import Animation
@@ -63,7 +66,7 @@ class Video:
         self.fps = decoder.fps  # of a variable rate, the mean
         self.duration = decoder.duration  # by its frames, whatever its header says
         self.last_time = decoder.last_time  # of its last frame
-        self.longest_hold = decoder.longest_hold  # a longer wait for the next frame is a hole in the video
+        self.longest_hold = decoder.longest_hold  # a longer wait for the next frame may be a hole
         self._running: Generator[Frame, None, None] | None = None
         self._recent: list[Frame] = []  # the last that were decoded
 

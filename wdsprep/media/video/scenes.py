@@ -10,21 +10,38 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from wdsprep.media.video.frames import Frame, difference
+from wdsprep.media.video.frames import THUMBNAIL, Frame, difference
 
 _CONTEXT = 6  # frames on each side. It is also the longest flash.
 _LEAST_JUMP = 5.0  # in levels of 255, which a cut between two dark shots still has
 _STANDS_OUT = 2.5  # times the motion around it
 _LIKENESS = 0.85  # a correlation above which two pictures show the same
 _SHIFT = 4  # how far a camera may have jerked, in a thumbnail's pixels
+_BLACK = 8  # in levels of 255
+_WIDEST_BAR = 17  # in a thumbnail's pixels, as beside a picture of 9:16 in a frame of 16:9
 
 
 def _centered(pixels: np.ndarray) -> np.ndarray:
     return pixels - pixels.mean((0, 1))
 
 
+def _bar(brightest: np.ndarray) -> int:
+    """The width of the black bars at both ends of a row of levels, with the pixel in which each ends."""
+    is_lit = np.maximum(brightest, brightest[::-1]) > _BLACK
+    width = int(is_lit.argmax())
+    return min(width + 1, _WIDEST_BAR) if width else 0
+
+
+def _without_bars(one: np.ndarray, other: np.ndarray) -> list[np.ndarray]:
+    """Two shots of a phone's video in a wide frame would be alike for their bars alone."""
+    brightest = np.maximum(one, other)
+    top, left = _bar(brightest.max((1, 2))), _bar(brightest.max((0, 2)))
+    return [pixels[top : len(pixels) - top, left : pixels.shape[1] - left] for pixels in (one, other)]
+
+
 def _is_same_picture(one: np.ndarray, other: np.ndarray) -> bool:
     """But for its brightness, its contrast and a small shift."""
+    one, other = _without_bars(one, other)
     height, width = one.shape[0] - 2 * _SHIFT, one.shape[1] - 2 * _SHIFT
     middle = _centered(one[_SHIFT:-_SHIFT, _SHIFT:-_SHIFT])
     for top, left in itertools.product(range(2 * _SHIFT + 1), repeat=2):
@@ -45,13 +62,15 @@ def _is_flash(before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> bool
 
 def _is_cut(thumbnails: Sequence[np.ndarray], jumps: Sequence[float], at: int) -> bool:
     """`jumps` has each thumbnail's difference from the one before it."""
-    if jumps[at] < _LEAST_JUMP:
+    if jumps[at] < _LEAST_JUMP * (1 - 2 * _WIDEST_BAR / THUMBNAIL[0]):  # since bars never change
         return False
     # The second largest, because a further cut may be near, and because drawn films hold each picture for a while.
     around = sorted([0.0, 0.0, *jumps[max(at - _CONTEXT, 0) : at], *jumps[at + 1 : at + 1 + _CONTEXT]])[-2]
     if jumps[at] < _STANDS_OUT * around:
         return False
     before, after = thumbnails[at - 1 :: -1], thumbnails[at:]
+    if difference(*_without_bars(before[0], after[0])) < _LEAST_JUMP:
+        return False
     return not _is_same_picture(before[0], after[0]) and not _is_flash(before, after)
 
 
