@@ -52,7 +52,7 @@ def test_stills_and_clips_share_a_dataset_and_each_loss_is_counted(clips, tmp_pa
     out = clips(kit.write_files(tmp_path / "in", files))
     found = {name: sample for name, (sample,) in by_name(out).items()}
     assert kit.manifest(out)["buckets"] == {"32x32": 1, "32x32x9": 1, "32x32x17": 2}
-    assert [key for key, _ in reasons(out)] == ["junk", "short"] and ("short", "too_short") in reasons(out)
+    assert reasons(out) == [("junk", "unreadable_video"), ("short", "too_short")]
     assert found["long"]["txt"] == "waves" and "clip" not in found["photo"]["json"]
     assert found["fast"]["json"]["clip"] == {"start": 0, "frames": 17, "fps": 16, "source_fps": 32}
     assert_encodes(found["long"]["latent"], videos.frames_of(files["long.mp4"])[:17])

@@ -115,6 +115,12 @@ def test_a_bad_time_costs_only_its_row_and_a_picture_needs_none(tmp_path):
     assert skips == [(str(number), "bad_span") for number in range(len(bad))]
 
 
+def test_a_broken_list_of_captions_is_no_caption_of_every_span(tmp_path):
+    table = csv(["video", "timestamp", "caption"], ["a.mp4", PAIRS, str(CAPTIONS)[:-3]])
+    source = kit.write_files(tmp_path, {"a.mp4": b"video", "metadata.csv": table})
+    assert spans(source, context_of(ONE_FIELD)) == ([], [("a", "bad_span")])
+
+
 def test_a_caption_file_does_not_stand_in_for_a_list_in_the_table(tmp_path):
     files = {"a.mp4": b"video", "a.txt": "of the whole", "metadata.csv": TABLES["JSON"][1]}
     assert spans(kit.write_files(tmp_path, files), context_of(ONE_FIELD)) == (BOTH, [])

@@ -165,6 +165,18 @@ def test_without_video_the_pictures_are_the_samples(tmp_path, packing):
     assert captioned(source, context_of(video=False)) == ([(JPEG, "one")], [])
 
 
+def test_videos_that_are_not_read_are_told_of(tmp_path):
+    def warnings(context):
+        return " ".join(listing_of(source, context).account.warnings)
+
+    source = kit.packed(tmp_path, "folder", {"a.mp4": A, "b.jpg": JPEG, "c.MTS": b"video"})
+    assert "1 video such as a.mp4 will not be read. To encode videos, name" in warnings(context_of(video=False))
+    assert not warnings(context_of({"source.ignore": "a.mp4"}, video=False))
+    assert "c.MTS will not be read; convert" in warnings(context_of())
+    with pytest.raises(UsageError, match="c.MTS will not be read; convert"):
+        listing_of(kit.packed(tmp_path / "only", "folder", {"c.MTS": b"video"}), context_of())
+
+
 def test_pictures_that_say_which_video_they_are_from_stay_stills(tmp_path):
     folder = kit.packed(tmp_path, "folder", {"a.jpg": JPEG, "metadata.csv": "file_name,video,text\na.jpg,film.mp4,one"})
     table = kit.write(

@@ -26,6 +26,7 @@ Stretch = tuple[float, float | None]
 BAD_SPAN = "bad_span"
 _LONGEST_LIST = 1_000_000  # characters
 _CLOCK = re.compile(r"(?:([0-9]{1,4}):)?([0-9]{1,4}):([0-5]?[0-9](?:[.,][0-9]+)?)")
+_START_OF_TEXTS = re.compile(r"""\s*\[\s*['"]""")
 _NUMBER = re.compile(r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 
 
@@ -85,8 +86,9 @@ def _cell(scope: Scope, reference: str) -> Any:
     if seconds_in(reference) is not None:
         return reference
     if _is_blank(value := scope.raw(reference)):
-        known = first_few([*scope.sample.joined, *scope.sample.fields], 20) or "none"
-        raise Rejected(BAD_SPAN, f"it has nothing in {reference}; its fields are {known}")
+        names = [*scope.sample.joined, *scope.sample.fields]
+        known = f"its fields are {first_few(names, 20)}" if names else "no table or JSON file gives it any field"
+        raise Rejected(BAD_SPAN, f"it has nothing in {reference}; {known}")
     return value
 
 
@@ -116,7 +118,11 @@ def _lists_of_captions(scope: Scope, count: int, context: Context) -> dict[str, 
     if not (context.joined_captions or spec.caption or spec.caption_names) and (usual := scope.usual_caption()):
         names.append(usual.name)
     for name in map(field_in, names):
-        if (entries := as_list(scope.raw(name))) is None or LIST_OF_TAGS.search(name):
+        if LIST_OF_TAGS.search(name):
+            continue
+        if (entries := as_list(value := scope.raw(name))) is None:
+            if isinstance(value, str) and _START_OF_TEXTS.match(value):
+                raise Rejected(BAD_SPAN, f"its {name} has {_shown(value)}, which is a broken list")
             continue
         if len(entries) != count:
             raise Rejected(BAD_SPAN, f"it has {count} spans, and {len(entries)} entries in {name}")

@@ -1,19 +1,21 @@
-"""Videos in the sources of a dataset of stills."""
+"""Videos that are not read: those in the sources of a dataset of stills, and those of other formats."""
 
 import contextlib
 import io
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import BinaryIO
 
 from wdsprep.errors import Rejected, SourceError, UsageError
 from wdsprep.media.video.reading import is_video
 from wdsprep.sources.base import Context
 from wdsprep.sources.names import has_video_suffix
+from wdsprep.text import counted
 
 TO_ENCODE_VIDEOS = (
     "name a video model, as in --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers, and leave `video: none` out. With --vae, "
     "give --frames"
 )
+_OTHER_FORMATS = (".mpg", ".mpeg", ".vob", ".wmv", ".flv", ".ts", ".mts", ".m2ts", ".3gp", ".ogv", ".mxf")
 _ANIMATIONS_TO_TRY = 2000, 64  # on a disk, and elsewhere
 
 
@@ -30,6 +32,17 @@ class VideosFound(UsageError):
 
 def only_videos(source: str) -> UsageError:
     return UsageError(f"{source} holds videos and no pictures. To encode videos, {TO_ENCODE_VIDEOS}")
+
+
+def why_unread(names: Collection[str], context: Context) -> str:
+    """What to tell of the videos among the files, if some are not read."""
+    if not context.video and (videos := list(filter(has_video_suffix, names))):
+        fix = f"To encode videos, {TO_ENCODE_VIDEOS}"
+        return f"{counted(len(videos), 'video')} such as {videos[0]} will not be read. {fix}"
+    may_take_videos = context.video or context.expects_no_videos
+    if may_take_videos and (others := [name for name in names if name.lower().endswith(_OTHER_FORMATS)]):
+        return f"{counted(len(others), 'video')} such as {others[0]} will not be read; convert that format to mp4"
+    return ""
 
 
 def refuse_unexpected(names: Iterable[str], context: Context) -> None:

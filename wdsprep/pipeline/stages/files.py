@@ -65,7 +65,8 @@ class Films:
             self._open.pop(image)[1].close()
         if image not in self._open:
             with ExitStack() as resources:
-                if not is_video(stream := resources.enter_context(file.open())):
+                stream = resources.enter_context(file.open())
+                if not (file.is_streamed or is_video(stream)):
                     return None
                 with handling:
                     video = resources.enter_context(Video(stream, self._limits))

@@ -7,6 +7,7 @@ from wdsprep.records import Account, picture_name
 from wdsprep.sources.arranging.pairing import SampleFiles
 from wdsprep.sources.base import Context
 from wdsprep.sources.finding.patterns import summarize
+from wdsprep.sources.unread_videos import why_unread
 from wdsprep.text import counted
 
 _EXAMPLES = 3
@@ -25,7 +26,6 @@ _UNREAD_PICTURES = (
     ".tga",
     ".dcm",
 )
-_UNREAD_VIDEOS = (".mpg", ".mpeg", ".wmv", ".flv", ".mts", ".m2ts", ".3gp", ".ogv", ".mxf")
 _LEFT_OVER, _SAMPLE, _VIEW, _CAPTION, _METADATA, _TABLE = range(6)
 _NOUNS = {_SAMPLE: "main picture", _VIEW: "view", _CAPTION: "caption file", _METADATA: "metadata file", _TABLE: "table"}
 
@@ -48,7 +48,10 @@ def account_for(
     if context.video:
         videos = sum(use == _SAMPLE and context.is_video(name) for name, use in zip(names, uses, strict=True))
         counts = Counter({"video": videos}) + counts - Counter({_NOUNS[_SAMPLE]: videos})
-    return Account(len(samples), +counts, len(left), left[:_EXAMPLES], warnings=_warnings(left, context))
+    warnings = _warnings(left, context)
+    if unread := why_unread([name for name in names if not context.ignores(name)] if spec.ignore else names, context):
+        warnings.append(unread)
+    return Account(len(samples), +counts, len(left), left[:_EXAMPLES], warnings=warnings)
 
 
 def _warnings(left: Sequence[str], context: Context) -> list[str]:
@@ -62,6 +65,4 @@ def _warnings(left: Sequence[str], context: Context) -> list[str]:
         )
     if unknown := [x for x in left if x.lower().endswith(_UNREAD_PICTURES)]:
         warnings.append(f"the source also holds {summarize(unknown)}, which are not read as images; convert them")
-    if context.video and (unknown := [x for x in left if x.lower().endswith(_UNREAD_VIDEOS)]):
-        warnings.append(f"the source also holds {summarize(unknown)}, which are not read as videos; convert them")
     return warnings

@@ -92,7 +92,7 @@ def read_naming(name: str, open: Callable[[], BinaryIO], files: Files, context: 
                 "Call it file_name, or name it with --set source.image=COLUMN"
             )
         rows = list(table.rows())
-    columns = list({column: None for row in rows for column in row}) if context.video else table.columns
+    columns = list({column: None for row in rows for column in row}) if context.video and rows else table.columns
     naming, watch = Naming(name, table.has_captions(context), columns), SpanWatch(table.name, context)
     if line_lists.is_a_list_of_videos(name, context):
         naming.further_lists = list(line_lists.lists_beside(name, files.names, context).values())

@@ -16,7 +16,7 @@ from wdsprep.sources.references import fields_in
 from wdsprep.sources.splits import choose_split, splits_of_files
 from wdsprep.sources.tables.coco_format import is_coco
 from wdsprep.sources.tables.table import open_parquet, read_table
-from wdsprep.sources.unread_videos import only_videos, refuse_unexpected
+from wdsprep.sources.unread_videos import only_videos, refuse_unexpected, why_unread
 from wdsprep.storage import tar
 from wdsprep.storage.addresses import is_url, scrub
 from wdsprep.storage.files import File
@@ -167,6 +167,8 @@ def contents_of(tree: Tree, context: Context) -> tuple[str, list[File | Tree]]:
         names = by_kind["parquet"]
     if not names:
         refuse_parts([tree.file(name) for name in sorted(tree.files)[:_MOST_PARTS]])
+        if not context.spec.kind and (unread := why_unread(tree.files, context)):
+            raise UsageError(f"{tree.name} holds nothing to encode: {unread}")
         what = f"nothing of the kind {kind}" if context.spec.kind else "no images, archives or tables"
         raise UsageError(f"{tree.name} holds {what}; found {patterns.summarize(tree.files)}")
     _refuse_archives_of_companions(names, tree.name, context)
