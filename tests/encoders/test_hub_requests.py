@@ -11,10 +11,6 @@ import torch
 from wdsprep.recipe.loading import load_recipe
 
 
-def published(folder, under=""):
-    return {f"{under}{x.relative_to(folder)}": x.read_bytes() for x in folder.rglob("*") if x.is_file()}
-
-
 def _sharded_vae(path):
     kit.small_vae().save_pretrained(path, max_shard_size="20kB")
     return {"vae": "own/name"}
@@ -42,7 +38,7 @@ def _open_clip_with_a_tokenizer_by_name(path):
 @pytest.mark.parametrize("save", [_sharded_vae, _sharded_text, _pickled_vision, _open_clip_with_a_tokenizer_by_name])
 def test_no_kind_of_model_calls_the_api(tmp_path, hub, save):
     recipe = load_recipe({"vae": "none", "image": {"size": 32}} | save(tmp_path / "model"))
-    hub.commit(published(tmp_path / "model"))
+    hub.commit(kit.read_files(tmp_path / "model"))
     (encoder,) = recipe.bind()
     assert list(encoder.load(torch.device("cpu"), torch.float32).parameters())
     assert hub.api_calls() == []
@@ -71,7 +67,7 @@ def test_a_further_rank_asks_only_where_the_pipelines_branch_is(tmp_path, hub, e
     model = pipelines.saved(tmp_path / "model", "Qwen-Image-Edit Plus")
     models.save(model / "t5", models.t5(), models.t5_tokenizer())
     models.save(model / "clip", models.whole_clip())
-    hub.commit(published(model))
+    hub.commit(kit.read_files(model))
     files = {f"{n}.{side}.png": kit.saved(kit.picture(n), "PNG") for n in range(2) for side in ("target", "source")}
     kit.write_files(tmp_path / "in", files | {f"{n}.txt": b"a fox" for n in range(2)})
     fields = {"model": "own/name", "views.control.file": "source.png", "image.size": 32, "image.buckets": False}

@@ -286,6 +286,10 @@ def write_files(folder, files):
     return folder
 
 
+def read_files(folder, under=""):
+    return {f"{under}{x.relative_to(folder)}": x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+
+
 def adm_crop(image, size):
     while min(image.size) >= 2 * size:
         image = image.resize((image.width // 2, image.height // 2), Image.BOX)

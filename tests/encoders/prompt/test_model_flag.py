@@ -55,10 +55,6 @@ def edit(path, **entries):
     path.write_text(json.dumps(json.loads(path.read_text()) | entries))
 
 
-def published(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 @pytest.mark.parametrize(
     ("family", "size", "step"),
     [
@@ -95,7 +91,7 @@ def test_a_run_that_began_at_another_size_is_told_the_flag_that_resumes_it(tmp_p
 def test_a_config_beside_the_index_is_not_taken_for_a_parts(tmp_path, saved, with_model, hub, place):
     model = shutil.copytree(saved("Wan"), tmp_path / "model")
     shutil.copy(model / "transformer/config.json", model)
-    hub.commit(published(model))
+    hub.commit(kit.read_files(model))
 
     def digests(name):
         return kit.digests(with_model(name, {"text.t": name, "prompt.parts.text_encoder": name, "limit": 2}))
@@ -107,7 +103,7 @@ def test_a_run_does_not_go_on_with_another_model_of_the_same_commit(tmp_path, sa
     """Version 0.2.0 took a VAE that lay beside the index."""
     model = shutil.copytree(saved("Wan"), tmp_path / "model")
     shutil.copytree(model / "vae", model, dirs_exist_ok=True)
-    hub.commit(published(model))
+    hub.commit(kit.read_files(model))
     out = encode(source, {"vae.model": "own/name", "limit": 1})
     for plan in out.glob(".wdsprep/plans/*"):
         kit.edit_json(plan, lambda x: x | {"models": {"latent": x["models"]["latent"] | {"subfolder": ""}}})
@@ -217,7 +213,7 @@ def test_sd3_without_its_t5_has_zeros_in_its_place(tmp_path, with_model):
 @pytest.mark.slow
 def test_hidreams_llama_may_lie_elsewhere(tmp_path, saved, with_model, hub):
     model = shutil.copytree(saved("HiDream"), tmp_path / "model")
-    hub.commit(published(model / "text_encoder_4") | published(model / "tokenizer_4"))
+    hub.commit(kit.read_files(model / "text_encoder_4") | kit.read_files(model / "tokenizer_4"))
     for part in ("text_encoder_4", "tokenizer_4"):
         shutil.rmtree(model / part)
     with pytest.raises(UsageError, match=r"meta-llama/Meta-Llama-3\.1-8B-Instruct"):
@@ -240,7 +236,7 @@ def test_prx_as_it_is_published_has_the_config_of_a_whole_t5gemma(tmp_path, save
 @pytest.mark.parametrize("family", ["SDXL", "FLUX.2"])
 @pytest.mark.slow
 def test_the_hub_is_never_asked_for_the_denoisers_weights(tmp_path, saved, with_model, hub, source, family):
-    files = published(saved(family))
+    files = kit.read_files(saved(family))
     first = hub.commit(files)
     out = with_model("own/name", {"limit": 2})
     asked = {entry.path.partition("/resolve/")[2].partition("/")[2] for entry in hub.log}
@@ -357,7 +353,7 @@ def test_a_near_miss_names_the_model_flag(tmp_path, saved, cli, source, family, 
 
 
 def test_a_near_miss_on_the_hub_is_named_even_if_the_encoder_is_refused(tmp_path, saved, cli, source, hub):
-    hub.commit(published(saved("Qwen-Image")))
+    hub.commit(kit.read_files(saved("Qwen-Image")))
     flags = ["--vae", "none", "--text", "q=own/name/text_encoder"]
     assert "use --model own/name" in cli("encode", source, "--out", tmp_path / "out", *flags, *CPU, status=2).err
 
@@ -387,7 +383,7 @@ def test_two_ranks_give_the_bytes_of_one(tmp_path, saved, with_model):
 
 @pytest.mark.parametrize(("family", "lost"), [("PixArt-Sigma", "tokenizer.json"), ("Z-Image", "chat_template.jinja")])
 def test_a_tokenizers_file_that_the_hub_refuses_stops_the_run(saved, with_model, hub, family, lost):
-    hub.commit(published(saved(family)))
+    hub.commit(kit.read_files(saved(family)))
     answer = hub.answer
     hub.answer = lambda request, path, query: (
         request.reply(403) if path.endswith(lost) else answer(request, path, query)
@@ -420,7 +416,7 @@ def test_the_buckets_stay_within_the_denoisers_positions(saved):
 @pytest.mark.slow
 def test_weights_that_exist_only_as_a_variant_are_found(tmp_path, saved, with_model, hub):
     pipelines.build("SDXL").save_pretrained(tmp_path / "model", variant="fp16", max_shard_size="1MB")
-    hub.commit(published(tmp_path / "model"))
+    hub.commit(kit.read_files(tmp_path / "model"))
     expected = kit.digests(with_model(saved("SDXL")))
     assert kit.digests(with_model(tmp_path / "model")) == kit.digests(with_model("own/name")) == expected
 

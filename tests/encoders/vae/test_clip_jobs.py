@@ -1,12 +1,16 @@
 """Whole jobs on videos: what they store, against diffusers on the same frames, and the way back to pixels."""
 
+import sys
+
 import kit
 import numpy as np
+import pipelines
 import pytest
 import torch
 import video_vaes
 import videos
 from PIL import Image
+from torch.nn.modules.module import register_module_forward_pre_hook
 from video_vaes import KINDS
 
 import wdsprep
@@ -56,16 +60,52 @@ def test_clips_stills_flips_and_controls_are_diffusers_and_decode_as_it_does(tmp
         wdsprep.decode_latents(samples["still"]["latent"][:, 0], out)
 
 
+def test_hunyuanvideos_decoder_never_holds_a_whole_clip(tmp_path, encode):
+    source = kit.write_tar(tmp_path / "in.tar", {"a.mp4": videos.mp4(0), "a.txt": "a"})
+    out = encode(source, EXACT | {"vae.model": video_vaes.saved("hunyuanvideo 1.5", tmp_path / "vae")})
+    lengths = []
+    with register_module_forward_pre_hook(lambda x, given: lengths.append((type(x), given[0].shape[2]))):
+        assert len(wdsprep.decode_latents(kit.samples(out)[0]["latent"], out)) == 17
+    assert max(frames for kind, frames in lengths if kind is torch.nn.Conv3d) == 4 + 2  # a cell's, and the two before
+
+
+@pytest.mark.parametrize("model", ["HunyuanVideo 1.5 I2V", "Wan I2V", "LTX"])
+def test_a_video_pipeline_on_the_hub_gives_what_its_folder_does(tmp_path, encode, hub, model):
+    source = kit.write_tar(tmp_path / "in.tar", {"a.mp4": videos.mp4(0, fps=24), "a.txt": 'a sign that says "OPEN"'})
+    hub.commit(kit.read_files(folder := pipelines.saved(tmp_path / "model", model)))
+    fields = {"image.size": 32, "video.frames": 9}
+    local, remote = (encode(source, fields | {"model": name}, recipe=None) for name in (folder, "own/name"))
+    assert kit.digests(local) == kit.digests(remote)
+    assert not [entry.path for entry in hub.log if "/transformer/diffusion" in entry.path]
+
+
+@pytest.fixture
+def refusal(tmp_path, cli):
+    """The last line of a job that must write nothing."""
+
+    def run(*flags):
+        source = kit.write_tar(tmp_path / "in.tar", {"a.mp4": videos.mp4(0), "a.txt": "a"})
+        error = cli("encode", source, "--out", tmp_path / "out", "--size", 32, *flags, status=2).err
+        assert not list(tmp_path.glob("out/*.tar"))
+        print(error)
+        return error.splitlines()[-1]
+
+    return run
+
+
 @pytest.mark.parametrize(
-    ("flags", "words"),
+    ("family", "flag", "more", "words"),
     [
-        (["--frames", "16"], "use 13 or 17 in --frames"),
-        (["--frames", "17", "--form", "compiled"], "--form compiled cannot run"),
+        ("Wan", "--model", ["--frames", 80], "use 77 or 81 in --frames"),
+        ("Wan", "--vae", ["--frames", 17, "--form", "compiled"], "--form compiled cannot run"),
+        ("SD 1.5", "--model", ["--frames", 17], "which makes pictures; leave --frames"),
+        ("SD 1.5", "--vae", ["--frames", 17], "AutoencoderKL, which wdsprep does not run on clips"),
     ],
 )
-def test_a_refusal_is_one_line_and_writes_nothing(tmp_path, cli, flags, words):
-    source = kit.write_tar(tmp_path / "in.tar", {"a.mp4": videos.mp4(0), "a.txt": "a"})
-    vae = video_vaes.saved("wan 2.1", tmp_path / "vae")
-    error = cli("encode", source, "--out", tmp_path / "out", "--vae", vae, "--size", 32, *flags, status=2).err
-    assert words in error.splitlines()[-1]
-    assert not list(tmp_path.glob("out/*.tar"))
+def test_a_refusal_is_one_line_and_writes_nothing(tmp_path, refusal, family, flag, more, words):
+    assert words in refusal(flag, pipelines.saved(tmp_path / "model", family), *more)
+
+
+def test_without_pyav_the_job_says_what_to_install(tmp_path, refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    assert "[video]" in refusal("--model", pipelines.saved(tmp_path / "model", "Wan"))

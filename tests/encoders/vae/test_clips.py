@@ -112,7 +112,7 @@ def test_no_layer_sees_a_whole_clip_and_a_failed_call_leaves_nothing_behind(fold
         if len(lengths) == 3:
             raise torch.OutOfMemoryError
 
-    [first_layer] = (x for name, x in net.named_modules() if name.endswith("encoder.conv_in"))
+    [first_layer] = (x for name, x in net.named_modules() if name.endswith(".conv_in"))
     first_layer.register_forward_pre_hook(fail_on_the_third_chunk)
     with pytest.raises(torch.OutOfMemoryError):
         encoded(encoder, net, 255 - pixels)

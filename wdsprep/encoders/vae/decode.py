@@ -17,6 +17,7 @@ from wdsprep.encoders.custom.module import UserModule
 from wdsprep.encoders.vae import find_vae
 from wdsprep.encoders.vae.pixels import from_output
 from wdsprep.encoders.vae.pretrained import load_vae
+from wdsprep.encoders.vae.streaming import Streamed
 from wdsprep.errors import UsageError
 
 Decoder = Callable[[torch.Tensor], torch.Tensor]  # one raw latent to pixels in the model's own range
@@ -32,6 +33,8 @@ def _library_decoder(model: str, subfolder: str, revision: str, trusted: bool, d
     if checkpoint.pin != revision:
         raise _changed(model)
     vae = load_vae(checkpoint, trusted).to(device)
+    if type(vae).__name__ == "AutoencoderKLHunyuanVideo15":  # one layer's output for a whole 480p clip has 25 GB
+        vae.decoder = Streamed(vae.decoder, 1)
 
     def decode(raw: torch.Tensor) -> torch.Tensor:
         options: dict[str, Any] = {}

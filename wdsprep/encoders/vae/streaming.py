@@ -3,6 +3,7 @@
 diffusers gives them the whole clip at once, so their need for memory grows with its length. But they are causal: no
 cell depends on a later frame. So if each layer remembers what it needs of the past, chunks give the same sums. The
 first chunk is the first frame, and each later one has the frames of one cell. Wan and CogVideoX work in chunks anyway.
+HunyuanVideo 1.5's decoder is causal too, and takes one cell at a time.
 """
 
 from abc import ABC, abstractmethod
@@ -74,6 +75,19 @@ class _HunyuanDownsampler(_Downsampler):
         return _in_groups(x, frames, 2, 2).permute(0, 3, 5, 7, 1, 2, 4, 6).flatten(1, 4)
 
 
+class _HunyuanUpsampler(_Remembering):
+    """Unfolds channels into neighbouring cells. Only the first frame, which stays one, is a special case."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        layer, is_first, self.past = self.layer, self.past is None, True
+        if is_first or not layer.add_temporal_upsample:
+            return layer(x)
+        return self._unfolded(layer.conv(x)) + self._unfolded(x).repeat_interleave(layer.repeats, 1)
+
+    def _unfolded(self, x: torch.Tensor) -> torch.Tensor:
+        return x.unflatten(1, (2, 2, 2, -1)).permute(0, 4, 5, 1, 6, 2, 7, 3).flatten(6).flatten(4, 5).flatten(2, 3)
+
+
 class _HunyuanAttention(_Remembering):
     """A cell sees its own frame and all earlier ones. A chunk is one frame here, so it needs no mask."""
 
@@ -93,26 +107,27 @@ _STAND_INS: dict[str, type[_Remembering]] = {
     "LTXVideoDownsampler3d": _LtxDownsampler,
     "HunyuanVideo15CausalConv3d": _HunyuanConvolution,
     "HunyuanVideo15Downsample": _HunyuanDownsampler,
+    "HunyuanVideo15Upsample": _HunyuanUpsampler,
     "HunyuanVideo15AttnBlock": _HunyuanAttention,
 }
 
 
 class Streamed(torch.nn.Module):
-    """Takes the place of a VAE's `encoder`, which it rebuilds in place. It holds nothing between two calls."""
+    """Takes the place of a VAE's encoder or decoder, which it rebuilds in place. It holds nothing between two calls."""
 
-    def __init__(self, encoder: torch.nn.Module, time_stride: int) -> None:
+    def __init__(self, layers: torch.nn.Module, chunk_frames: int) -> None:
         super().__init__()
-        self.encoder, self.time_stride = encoder, time_stride
-        for parent in list(encoder.modules()):
+        self.layers, self.chunk_frames = layers, chunk_frames
+        for parent in list(layers.modules()):
             for name, child in list(parent.named_children()):
                 if stand_in := _STAND_INS.get(type(child).__name__):
                     setattr(parent, name, stand_in(child))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        chunks = x.tensor_split(list(range(1, x.shape[2], self.time_stride)), 2)
+        chunks = x.tensor_split(list(range(1, x.shape[2], self.chunk_frames)), 2)
         try:
-            return torch.cat([self.encoder(chunk) for chunk in chunks], 2)
+            return torch.cat([self.layers(chunk) for chunk in chunks], 2)
         finally:
-            for module in self.encoder.modules():
+            for module in self.layers.modules():
                 if isinstance(module, _Remembering):
                     module.past = None
