@@ -254,6 +254,7 @@ def flips(view: View, pixels: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "unable to find an engine")
+    """Or a tensor has more values than one of torch's kernels can count, which a smaller batch mends as well."""
+    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "unable to find an engine", "32-bit index")
     is_torchs = type(error).__name__ == "OutOfMemoryError"
     return is_torchs or (isinstance(error, RuntimeError) and any(word in str(error) for word in words))

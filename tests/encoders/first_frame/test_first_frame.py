@@ -42,7 +42,7 @@ def wans_own(pipeline, frame, length):
 
 def check_wan(out, lengths, suffixes=("",)):
     """`lengths` are by caption."""
-    pipeline, samples = pipelines.build("Wan I2V"), kit.samples(out)
+    pipeline, samples = pipelines.build("Wan I2V"), list(wdsprep.Dataset(out))  # with the columns that were added
     assert sorted(sample["txt"] for sample in samples) == sorted(lengths)
     for sample in samples:
         frame = video_sets.frames_of(int(sample["txt"]))[0]

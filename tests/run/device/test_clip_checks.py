@@ -80,14 +80,14 @@ def test_a_cpu_checks_a_strip_and_the_race_counts_the_job_in_voxels(wan, monkeyp
     assert lengths[0] == 100 * (33 * 48) // (9 * 16)
 
 
-def short_of_memory(encoder, room):
+def short_of_memory(encoder, room, error=lambda: torch.OutOfMemoryError("out of memory")):
     """A model whose calls hold at most `room` frames at once, and the sizes of those that went through."""
     model, calls = Model(encoder, LIBRARY, "fp32", Hardware.detect(Options(device="cpu")), 4, print), []
 
     def allocate(net, inputs):
         count, frames = inputs[0].shape[:2]
         if count * min(frames, 4) > room:
-            raise torch.OutOfMemoryError("out of memory")
+            raise error()
         calls.append(count)
 
     model.net.register_forward_pre_hook(allocate)
@@ -104,6 +104,13 @@ def test_calls_go_by_the_frames_that_are_held_at_once(wan, like_a_gpu, count, fr
     latents = model.run({"pixels": torch.as_tensor(pixels)})["latent"]
     assert calls == expected
     assert kit.distance(latents, video_vaes.means(video_vaes.build("wan 2.1"), pixels)) < 1e-5
+
+
+def test_a_batch_that_a_kernel_cannot_index_is_halved_too(wan, like_a_gpu):
+    encoder = bound(wan, latent="mean")
+    model, calls = short_of_memory(encoder, 8, lambda: RuntimeError("input tensor must fit into 32-bit index math"))
+    model.run({"pixels": torch.as_tensor(tensors_of(encoder, 4, 5)["pixels"])})
+    assert calls == [2, 2]
 
 
 def test_a_single_clip_that_does_not_fit_is_an_error_with_its_fix(wan):

@@ -9,6 +9,7 @@ from unittest import mock
 import kit
 import models
 import numpy as np
+import pipelines
 import pytest
 import rehearsal
 import torch
@@ -17,6 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from wdsprep.dataset.codecs.state_types import stored_shape
+from wdsprep.deriving.recipe import resolve_recipe
 from wdsprep.encoders.base import Rows
 from wdsprep.encoders.length_groups import LengthGroup
 from wdsprep.encoders.text.encoder import TextEncoder
@@ -155,6 +157,26 @@ def test_each_encoder_is_launched_on_its_device_with_no_wait(tmp_path, log, kind
         assert len(arrays[column.name]) == 3
         for row in arrays[column.name]:
             assert all(side in (None, own) for side, own in zip(stored_shape(column), row.shape, strict=True))
+
+
+ON_CLIPS = [(model, "library") for model in ("Wan I2V", "HunyuanVideo 1.5 I2V", "LTX", "LTX Condition")]
+ON_CLIPS += [("CogVideoX 1.5 I2V", "library"), ("Wan I2V", "triton"), ("Wan 2.2 5B", "triton")]
+
+
+@pytest.mark.parametrize(("model", "form"), ON_CLIPS)
+@pytest.mark.slow
+def test_clips_and_first_frames_are_launched_on_their_device_with_no_wait(tmp_path, log, model, form):
+    fields = {"model": pipelines.saved(tmp_path / "model", model), "prompt": "none", "vae.latent": "sample"}
+    fields |= {"image.size": 32, "image.buckets": False, "image.flip": True, "video.frames": 17}
+    clips = np.zeros((2, 17, 32, 32, 3), np.uint8)
+    for encoder in resolve_recipe(None, fields.items()).bind():
+        pixels, own_form = (clips, form) if encoder.takes_clips else (clips[:, 0], "library")
+        rows = Rows((32, 32), ["", ""], [(0, 0), (0, 1)], pixels, "ab", frames=17 if encoder.takes_clips else 1)
+        tensors = encoder.prepare(rows).tensors | {encoder.view.tensor: pixels}
+        with engine_for(encoder, own_form) as engine, Operators() as operators:
+            flight = engine.launch(Batch(0, (32, 32, 17), list("ab"), {}, tensors, [], {}, 0))
+        assert operators.waits == [], encoder.name
+        assert engine.land(flight).arrays().keys() == {encoder.name, f"{encoder.name}_flip"}
 
 
 def test_the_fakes_notice_a_tensor_that_was_left_on_the_cpu(tmp_path, log):
