@@ -3,13 +3,16 @@
 import json
 
 import kit
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from wdsprep.deriving.recipe import resolve_recipe
 from wdsprep.errors import UsageError
+from wdsprep.media.video.spec import VideoSpec
 from wdsprep.recipe.loading import load_recipe
-from wdsprep.recipe.pipeline_defaults import with_pipeline_defaults
-from wdsprep.recipe.video_defaults import takes_clips, with_video
+from wdsprep.recipe.pipeline_defaults import as_video_dataset, with_pipeline_defaults
+from wdsprep.recipe.video_defaults import takes_clips
 
 WAN_VAE = {"_class_name": "AutoencoderKLWan", "dim_mult": [1, 2, 4, 4], "z_dim": 16}
 WAN_VAE |= {"temperal_downsample": [False, True, True]}
@@ -18,9 +21,19 @@ HUNYUAN_VAE = {"_class_name": "AutoencoderKLHunyuanVideo15", "latent_channels": 
 HUNYUAN_VAE |= {"spatial_compression_ratio": 16, "temporal_compression_ratio": 4}
 COG_VAE = {"_class_name": "AutoencoderKLCogVideoX", "latent_channels": 16, "block_out_channels": [128, 256, 256, 512]}
 COG_VAE |= {"temporal_compression_ratio": 4}
+# That of 0.9.0 is older than the entries that name the kinds of its blocks.
+LTX_VAE = {"_class_name": "AutoencoderKLLTXVideo", "latent_channels": 128, "block_out_channels": [128, 256, 512, 512]}
+LTX_VAE |= {"spatio_temporal_scaling": [True] * 3 + [False], "patch_size": 4, "patch_size_t": 1, "encoder_causal": True}
+LTX_095_VAE = LTX_VAE | {
+    "block_out_channels": [128, 256, 512, 1024, 2048],
+    "spatio_temporal_scaling": [True] * 4,
+    "down_block_types": ["LTXVideo095DownBlock3D"] * 4,
+    "downsample_type": ["spatial", "temporal", "spatiotemporal", "spatiotemporal"],
+}
 WAN = {"patch_size": [1, 2, 2], "image_dim": None}
 COG = {"patch_size": 2, "sample_width": 90, "sample_height": 60, "sample_frames": 49}
 COG_15 = COG | {"patch_size_t": 2, "sample_width": 170, "sample_height": 96, "sample_frames": 81}
+COG_15_SQUARE = COG_15 | {"sample_width": 300, "sample_height": 300}
 # The pipeline's class, the VAE's config, the denoiser's, and further entries of the index.
 PUBLISHED = {
     "Wan 2.1": ("WanPipeline", WAN_VAE, WAN, {}),
@@ -34,11 +47,16 @@ PUBLISHED = {
     "CogVideoX": ("CogVideoXPipeline", COG_VAE, COG, {}),
     "CogVideoX I2V": ("CogVideoXImageToVideoPipeline", COG_VAE, COG | {"use_learned_positional_embeddings": True}, {}),
     "CogVideoX 1.5": ("CogVideoXPipeline", COG_VAE, COG_15, {}),
-    "CogVideoX 1.5 I2V": (
-        "CogVideoXImageToVideoPipeline", COG_VAE, COG_15 | {"sample_width": 300, "sample_height": 300}, {}
-    ),
+    "CogVideoX 1.5, as first converted": ("CogVideoXPipeline", COG_VAE, COG_15_SQUARE, {}),
+    "CogVideoX 1.5 I2V": ("CogVideoXImageToVideoPipeline", COG_VAE, COG_15_SQUARE, {}),
+    "LTX 0.9.0": ("LTXPipeline", LTX_VAE, {"patch_size": 1}, {}),
+    "LTX 0.9.7": ("LTXConditionPipeline", LTX_095_VAE, {"patch_size": 1}, {}),
     "Qwen-Image": ("QwenImagePipeline", WAN_VAE | {"_class_name": "AutoencoderKLQwenImage"}, {}, {}),
 }  # fmt: skip
+
+
+def once_videos_are_found(recipe):
+    return recipe if recipe.video else as_video_dataset(recipe, VideoSpec())
 
 
 @pytest.fixture
@@ -48,6 +66,8 @@ def recipe_for(tmp_path):
         index = {"_class_name": kind or own_kind, "transformer": ["diffusers", "Any"], **more}
         files = {"model_index.json": index, "vae/config.json": vae, "transformer/config.json": denoiser}
         folder = kit.write_files(tmp_path / model, {name: json.dumps(config) for name, config in files.items()})
+        statistics = dict.fromkeys(("latents_mean", "latents_std"), np.ones(128))  # LTX's lie among its weights
+        save_file(statistics, folder / "vae/diffusion_pytorch_model.safetensors")
         return resolve_recipe(None, ({"model": folder} | (fields or {})).items())
 
     return resolve
@@ -66,17 +86,37 @@ def recipe_for(tmp_path):
         ("CogVideoX", 8, 49, (720, 480), False, "sample", None, False),
         ("CogVideoX I2V", 8, 49, (720, 480), False, "sample", "alone", False),
         ("CogVideoX 1.5", 16, 81, (1360, 768), False, "sample", None, False),
+        ("CogVideoX 1.5, as first converted", 16, 81, (1360, 768), False, "sample", None, False),
         ("CogVideoX 1.5 I2V", 16, 81, (1360, 768), True, "sample", "alone", False),
+        ("LTX 0.9.0", "native", 161, (704, 512), True, "sample", None, False),
+        ("LTX 0.9.7", "native", 161, (704, 512), True, "sample", None, False),
     ],
 )
 def test_the_defaults(recipe_for, model, fps, longest, size, has_buckets, latent, first_latent, has_states):
     assert takes_clips(recipe_for(model))
-    recipe = with_video(recipe_for(model))
+    recipe = once_videos_are_found(recipe_for(model))
     assert (recipe.video.fps, recipe.video.longest, recipe.image.size) == (fps, longest, size)
     assert (len(recipe.image.sizes) > 1, recipe.vae.latent) == (has_buckets, latent)
     assert (recipe.first_latent, bool(recipe.first_hidden)) == (first_latent, has_states)
     stored = load_recipe(recipe.model_dump(mode="json"))
-    assert recipe == recipe_for(model, {"video": True}) == with_video(recipe) == with_pipeline_defaults(stored)
+    assert recipe == recipe_for(model, {"video": True}) == with_pipeline_defaults(stored)
+    assert recipe == as_video_dataset(recipe_for(model), stored.video)  # as when the job goes on
+    assert recipe.image.output_size(size) == size
+
+
+@pytest.mark.parametrize(
+    ("fields", "of_clips", "of_stills"),
+    [
+        ({"image.size": "1280x720"}, (1280, 720), (1248, 720)),
+        ({"image.size": "1280x720", "image.buckets.step": 64}, (1280, 704), (1280, 704)),
+        ({"image.size": 500}, (672, 368), (672, 368)),
+    ],
+)
+def test_a_wide_video_gets_the_size_itself_and_stills_keep_their_buckets(recipe_for, fields, of_clips, of_stills):
+    stills = recipe_for("Wan 2.1", fields)
+    assert once_videos_are_found(stills) == recipe_for("Wan 2.1", fields | {"video": True})
+    assert once_videos_are_found(stills).image.output_size((1920, 1080)) == of_clips
+    assert stills.image.output_size((1920, 1080)) == of_stills
 
 
 def test_stills_under_a_video_pipeline_keep_their_recipe(recipe_for):
@@ -93,7 +133,7 @@ def test_what_the_user_has_set_stays(recipe_for):
 
 @pytest.mark.parametrize("latent", ["sample", "moments"])
 def test_the_first_frames_mean_is_stored_where_no_slice_has_it(recipe_for, latent):
-    recipe = with_video(recipe_for("Wan 2.2 5B", {"vae.latent": latent}))
+    recipe = once_videos_are_found(recipe_for("Wan 2.2 5B", {"vae.latent": latent}))
     assert (recipe.vae.latent, recipe.first_latent) == (latent, "mean")
 
 

@@ -11,9 +11,10 @@ from wdsprep.encoders.vae import VaeSpec, find_vae
 from wdsprep.errors import UsageError
 from wdsprep.media.images import references
 from wdsprep.media.images.spec import WITHOUT_BUCKETS, View
+from wdsprep.media.video.spec import VideoSpec
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.bucket_step import with_fitting_step
-from wdsprep.recipe.controls import with_control_defaults
+from wdsprep.recipe.controls import Change, with_control_defaults
 from wdsprep.recipe.loading import load_recipe
 from wdsprep.recipe.video_defaults import needs_video, with_video
 from wdsprep.records import Size
@@ -25,14 +26,18 @@ _STEPS_IN_A_SIDE = 16  # which makes the usual step of 64 px at a size of 1024
 
 
 def vae_family(vae: Checkpoint) -> "VaeFamily":
-    from wdsprep.encoders.vae.families import FAMILIES
+    from wdsprep.encoders.vae.families import FAMILIES, with_defaults
 
     config = vae.json()
     if config.get("_class_name") not in FAMILIES:
         found = config.get("_class_name") or "missing, or not in the cache"
         raise UsageError(f"the VAE of {vae.model} is {found}; --model needs one of {', '.join(FAMILIES)}")
     with loading(vae.model):
-        return FAMILIES[config["_class_name"]](config, vae)
+        family_of = FAMILIES[config["_class_name"]]
+        try:
+            return family_of(config, vae)
+        except KeyError:  # only then is it worth the seconds that diffusers takes to import
+            return family_of(with_defaults(config), vae)
 
 
 def vae_configs(vae: VaeSpec) -> Checkpoint:
@@ -80,13 +85,21 @@ def _step(size: Size, multiple: int) -> int:
     return max(multiple, math.isqrt(math.prod(size)) // _STEPS_IN_A_SIDE // multiple * multiple)
 
 
+def _step_for_clips(size: Size, multiple: int) -> int:
+    """The nearest to the usual one that divides both sides. Most videos are 16:9, and must get 1280x720 itself."""
+    usual, common = _step(size, multiple), math.gcd(*size)
+    steps = [step for step in range(multiple, 2 * usual + 1, multiple) if common % step == 0]
+    return min(steps, key=lambda step: max(step / usual, usual / step), default=usual)
+
+
 def _image(index: PipelineIndex, recipe: Recipe, stride: int, multiple: int) -> dict[str, Any]:
     fields = recipe.image.model_dump(exclude_unset=True)
     size = fields.setdefault("size", index.native_size(stride))
     if recipe.image.crop not in WITHOUT_BUCKETS and index.has_buckets:
         fields.setdefault("buckets", {})
     if fields.get("buckets") is not None:
-        fields["buckets"].setdefault("step", _step(size, multiple))
+        step_for = _step_for_clips if needs_video(recipe, index) else _step
+        fields["buckets"].setdefault("step", step_for(size, multiple))
     return fields
 
 
@@ -174,8 +187,19 @@ def _with_sizes_and_vae(recipe: Recipe, model: str, index: PipelineIndex) -> Rec
 def with_pipeline_defaults(recipe: Recipe) -> Recipe:
     """Whatever the user has set stays as it is."""
     if not recipe.model:
-        return with_fitting_step(with_video(recipe) if recipe.video else recipe)
+        return with_fitting_step(with_video(recipe, None) if recipe.video else recipe)
     index = PipelineIndex.find(recipe.model)
     _check_size_is_known(recipe, recipe.model)
     filled = _with_sizes_and_vae(recipe, recipe.model, index)
     return with_video(filled, index) if needs_video(filled, index) else filled
+
+
+def as_video_dataset(recipe: Recipe, video: VideoSpec) -> Recipe:
+    """From a recipe that was filled in for stills, before it was known that the sources hold videos."""
+    index, image = PipelineIndex.find(recipe.model) if recipe.model else None, recipe.image
+    changes: list[Change] = [("video", video.model_dump(exclude_unset=True))]
+    if index and image.buckets:
+        multiple = vae_family(index.folder("vae")).stride * index.patch()
+        if image.buckets.step == _step(image.size, multiple):
+            changes.append(("image.buckets.step", _step_for_clips(image.size, multiple)))
+    return with_video(load_recipe(recipe.model_dump(exclude_unset=True), changes), index)

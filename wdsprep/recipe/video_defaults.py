@@ -62,12 +62,8 @@ def _first_latent(recipe: Recipe, clips: Clips) -> list[Change]:
     return [(FIRST_LATENT, clips.first_latent)]
 
 
-def with_video(recipe: Recipe, index: PipelineIndex | None = None) -> Recipe:
-    """The recipe of a video dataset. Whatever the user has set stays as it is.
-
-    A caller that has the pipeline's `index` spares the Hub a request.
-    """
-    index = index or (PipelineIndex.find(recipe.model) if recipe.model else None)
+def with_video(recipe: Recipe, index: PipelineIndex | None) -> Recipe:
+    """`index` is that of the recipe's `model`. Whatever the user has set stays as it is."""
     clips, given = _clips_of(index) if index else _WITHOUT_A_PIPELINE, recipe.video or VideoSpec()
     changes: list[Change] = [("video.frames", given.frames or clips.frames), ("video.fps", given.fps or clips.fps)]
     if FIRST_LATENT not in recipe.model_fields_set:

@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from wdsprep.errors import Rejected, SourceError, UsageError
+from wdsprep.media.video.spec import VideoSpec
 from wdsprep.recipe import Recipe
-from wdsprep.recipe.loading import load_recipe
-from wdsprep.recipe.video_defaults import takes_clips, with_video
+from wdsprep.recipe.pipeline_defaults import as_video_dataset
+from wdsprep.recipe.video_defaults import takes_clips
 from wdsprep.records import MAIN, Sample, Skip
 from wdsprep.sources import list_units
 from wdsprep.sources.base import Context, Listing, source_of
@@ -45,7 +46,7 @@ def with_stored_video(recipe: Recipe, stored: Recipe) -> Recipe:
     """A dataset that has been begun keeps what was found then."""
     if not (stored.video and leaves_video_open(recipe)):
         return recipe
-    return with_video(load_recipe(recipe.model_dump(exclude_unset=True), [("video", stored.video.model_dump())]))
+    return as_video_dataset(recipe, stored.video)
 
 
 def with_found_video(recipe: Recipe, sources: Sequence[str], context: Context) -> tuple[Recipe, bool]:
@@ -55,7 +56,7 @@ def with_found_video(recipe: Recipe, sources: Sequence[str], context: Context) -
     try:
         _look_for_videos(sources, dataclasses.replace(context, expects_no_videos=True, seeks_videos=True, asks=False))
     except VideosFound:
-        return with_video(recipe), False
+        return as_video_dataset(recipe, VideoSpec()), False
     except UsageError:  # the real listing says what is wrong
         pass
     return recipe, True

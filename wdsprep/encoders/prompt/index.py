@@ -148,11 +148,12 @@ class PipelineIndex:
 
     @property
     def has_buckets(self) -> bool:
-        """By default. CogVideoX was trained at one size, except for 1.5's I2V model, whose positions form a square."""
+        """By default. CogVideoX was trained at one size, but for 1.5's I2V model, whose positions form a square."""
         if not self.kind.startswith("CogVideoX"):
             return True
         config = self._cogvideox_config()
-        return bool(config.get("patch_size_t")) and config["sample_width"] == config["sample_height"]
+        is_for_any_shape = self.clips().needs_first_frame and bool(config.get("patch_size_t"))
+        return is_for_any_shape and config["sample_width"] == config["sample_height"]
 
     def only_size(self, stride: int) -> Size | None:
         """If the denoiser takes no other."""

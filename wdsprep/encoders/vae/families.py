@@ -4,6 +4,7 @@ Each family's rule comes down to `stored = (raw - shift) * scale`, with one shif
 """
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -51,6 +52,14 @@ class VaeFamily:
     input_range: str | None = None  # if the class has a convention of its own; see pixels.py
     alpha: bool = False  # it takes a fourth channel
     grid: int = 0  # it resizes every image itself, and gives this many cells along each side
+
+
+def with_defaults(config: Config) -> dict[str, Any]:
+    """Old configs leave out what was then no setting: sd-vae-ft-mse its scaling factor, and LTX 0.9.0 its blocks."""
+    import diffusers
+
+    parameters = inspect.signature(getattr(diffusers, config["_class_name"]).__init__).parameters
+    return {name: parameter.default for name, parameter in parameters.items()} | dict(config)
 
 
 def normalization(config: Config) -> tuple[Any, Any]:

@@ -1,6 +1,5 @@
 """diffusers' VAEs: finding one, reading its traits from its config, and loading it."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from wdsprep.encoders.checkpoint import Checkpoint, check_complete, loading
 from wdsprep.encoders.vae import VaeSpec, find_vae
 from wdsprep.encoders.vae.clips import ClipEncoder
-from wdsprep.encoders.vae.families import FAMILIES, VaeFamily, normalization
+from wdsprep.encoders.vae.families import FAMILIES, VaeFamily, normalization, with_defaults
 from wdsprep.encoders.vae.latents import LatentEncoder
 from wdsprep.encoders.vae.net import DiffusersEncoder, LatentNet
 from wdsprep.encoders.vae.single_file import load_vae_file
@@ -62,8 +61,6 @@ class PretrainedVae(LatentEncoder):
             self.set_family(family)
 
     def _family(self, config: dict[str, Any]) -> VaeFamily:
-        import diffusers
-
         name = config.get("_class_name")
         if self.spec.trust_remote_code and "auto_map" in config:
             return self._measured_family(config)
@@ -77,10 +74,7 @@ class PretrainedVae(LatentEncoder):
             raise UsageError(f"{self.spec.model} is a {name or 'model of no known class'}; the supported VAE "
                              f"classes are {', '.join(FAMILIES)}")  # fmt: skip
         with loading(self.spec.model):
-            # Old configs leave out what was then no setting, sd-vae-ft-mse its scaling factor for one.
-            parameters = inspect.signature(getattr(diffusers, name).__init__).parameters
-            defaults = {key: parameter.default for key, parameter in parameters.items()}
-            self.config = defaults | config | self.spec.config
+            self.config = with_defaults(config) | self.spec.config
             return FAMILIES[name](self.config, self.checkpoint)
 
     def _measured_family(self, config: dict[str, Any]) -> VaeFamily:
