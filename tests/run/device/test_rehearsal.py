@@ -15,7 +15,6 @@ import pipelines
 import pytest
 import rehearsal
 import torch
-import video_vaes
 import videos
 from marks import slow_but_for
 
@@ -30,6 +29,7 @@ CAPTIONS += ["two dogs on a beach at dusk, " * 4, "a hen", "", "a cow"]
 SIZES = [(80, 80)] * 7 + [(150, 70), (70, 150), (150, 70)]
 BUCKETS = {"image.size": 32, "image.buckets": ["32x32", "64x32", "32x64"], "image.keep": True}
 CLIPS = {"image.size": 32, "image.buckets": ["32x32", "64x32", "32x64"], "video.frames": "9,17"}
+CLIPS |= {"video.fps": "native", "source.unit_size": 10}  # every model finds the same clips, and they share batches
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def clips(tmp_path_factory):
         zip(CAPTIONS, SIZES, [1, 1, 1, 20, 20, 20, 20, 12, 20, 12], strict=True)
     ):
         files |= {f"{n}.jpg": kit.jpeg(n, size)} if frames == 1 else {f"{n}.mp4": videos.mp4(n, frames, size)}
-        files[f"{n}.txt"] = caption
+        files[f"{n}.txt"] = caption if frames == 1 else caption.replace("cat", "cat runs")  # or it is remembered
     return kit.write_tar(tmp_path_factory.mktemp("clips") / "clips.tar", files)
 
 
@@ -171,11 +171,15 @@ def test_each_kind_of_encoder(tmp_path, photos, rehearse, kind):
     assert ("fp32" in runtime["precisions"].values()) == gives_codes
 
 
-@pytest.mark.parametrize("kind", video_vaes.KINDS)
+# One model of each family. Together they have every kind of VAE and of first frame.
+@pytest.mark.parametrize(
+    "model", [{"Wan": "Wan 2.2 5B", "CogVideoX I2V": "CogVideoX 1.5 I2V"}.get(name, name) for name in pipelines.VIDEO]
+)
 @pytest.mark.slow
-def test_each_vae_on_clips(tmp_path, clips, rehearse, kind):
-    runtime = rehearse(clips, CLIPS | {"vae.model": video_vaes.saved(kind, tmp_path / "vae")})
-    assert runtime["precisions"] == {"latent": "fp16"}
+def test_each_video_pipeline_on_clips(tmp_path, clips, rehearse, model):
+    precisions = rehearse(clips, CLIPS | {"model": pipelines.saved(tmp_path / "model", model)})["precisions"]
+    assert set(precisions.values()) == {"fp16"}
+    assert any(name.startswith("first_") for name in precisions) == model.endswith("I2V")
 
 
 def test_a_plugin_that_reads_captions(tmp_path, photos, rehearse):
