@@ -145,7 +145,7 @@ def damage_cache(episode: Episode, job: Job) -> bool:
     with tempfile.TemporaryDirectory(dir=world.scratch) as cache:
         before = captions(cache)
         victim = world.dice.choice(before).encode()
-        (shard,) = (path for path in Path(cache).rglob("*") if path.is_file() and victim in path.read_bytes())
+        shard = min(path for path in Path(cache).rglob("*") if path.is_file() and victim in path.read_bytes())
         with open(shard, "r+b") as file:
             file.seek(shard.read_bytes().index(victim))
             file.write(b"X")
