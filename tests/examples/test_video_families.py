@@ -276,6 +276,13 @@ def test_the_loss_falls_on_clips(tmp_path, encoded, train, model):
     assert loss_of(pipeline, dataset) < 0.9 * before
 
 
+def test_hunyuanvideo_trains_on_a_batch_that_quotes_no_words(tmp_path, encoded, train):
+    """Its second stream of text is then empty."""
+    printed = train(encoded("HunyuanVideo 1.5"), tmp_path, "--steps", 3, "--batch-size", 1, "--print-every", 1)
+    losses = [float(line.split()[-1]) for line in printed.splitlines() if line.startswith("step ")]
+    assert torch.tensor(losses).isfinite().tolist() == [True] * 3
+
+
 def test_a_model_for_text_alone_cannot_start_from_a_frame(tmp_path, encoded, train):
     assert "can start from a picture" in train(encoded("Wan"), tmp_path, "--from-first-frame", status=2)
 
