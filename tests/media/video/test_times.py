@@ -99,6 +99,13 @@ def test_a_screen_that_stands_still_is_no_hole(format):
 def test_a_pause_in_an_animation_lasts_as_in_a_browser_and_is_not_its_rate():
     data = videos.animation(videos.numbered(12), [2000] + [100] * 11)
     assert numbers(data, frames=31, fps="native") == [[0] * 20 + list(range(1, 12))]
+    data = videos.animation(videos.numbered(12), [100] * 11 + [2000])
+    assert numbers(data, frames=30, fps="native") == [list(range(11)) + [11] * 19]
+
+
+def test_frames_that_are_minutes_apart_make_no_frozen_clip():
+    data = videos.encoded(videos.numbered(4), 16, times=[0, 120, 240, 360])
+    assert refusal(numbers, data, frames=17, fps=16).reason == "no_long_shot"
 
 
 @pytest.mark.parametrize("placement", ["head", "middle", "chunk"])

@@ -48,8 +48,13 @@ class _Turn:
     ends_shot: bool
 
 
+def _until(time: float, next_time: float) -> float:
+    """The last moment that shows a frame, from its time and the next one's."""
+    return max((time + next_time) / 2, next_time - _EARLIEST) + _TIE
+
+
 def _last_moment(video: Video) -> float:
-    return video.last_time + min(video.duration - video.last_time, video.longest_hold) / 2 + _TIE
+    return _until(video.last_time, min(video.duration, video.last_time + LONGEST_STILL))
 
 
 def _is_a_hole(video: Video, frame: Frame, following: Frame) -> bool:
@@ -64,13 +69,13 @@ def _turns(video: Video, since: float, find_cuts: bool) -> Iterator[_Turn]:
     """A hole in the video ends a shot as a cut does, and the moments in it belong to no frame."""
     frames = video.frames(since)
     marked = with_cuts(frames) if find_cuts else ((frame, False) for frame in frames)
-    half_frame = min(1 / video.fps, video.longest_hold) / 2
+    half_frame = min(0.5 / video.fps, _EARLIEST)
     start = -math.inf if since <= 0 else None
     for (frame, _), (following, is_cut) in itertools.pairwise(itertools.chain(marked, [(None, True)])):
         assert frame
         is_last = not following or _is_a_hole(video, frame, following)
         if following and not is_last:
-            until = max((frame.time + following.time) / 2, following.time - _EARLIEST) + _TIE
+            until = _until(frame.time, following.time)
         else:
             until = _last_moment(video) if frame.time == video.last_time else frame.time + half_frame + _TIE
         yield _Turn(frame, frame.time if start is None else start, until, is_cut or is_last)
@@ -267,7 +272,7 @@ def choose_clips(
 ) -> Iterator[Taken[Rendered]]:
     """Gives at least one clip, or raises Rejected. Damage further on can also be raised after some clips."""
     start, end = stretch[0], math.inf if stretch[1] is None else stretch[1]
-    if start >= video.duration:
+    if start and start >= video.duration:
         raise Rejected("outside_video", f"its span starts at {start:.2f} s, and the video has {video.duration:.2f} s")
     fps, seconds = spec.rate or video.fps, max(min(end, video.duration) - start, 0)
     if seconds * fps > video.limits.frames:

@@ -63,7 +63,7 @@ class Movie:
         delay = self._origin - found.first_stamps[0] if self._is_delayed else 0
         self.last_time = max(self._time(found.last_stamp + delay), 0.0)
         self.longest_hold = min(max(_HOLD_FRAMES / self.fps, _HOLD_BOUNDS[0]), _HOLD_BOUNDS[1])
-        self.duration = self.last_time + min(1 / self.fps, self.longest_hold)
+        self.duration = self.last_time + (1 / self.fps if 1 / self.fps <= LONGEST_STILL else 0)
 
     def _is_like_an_avi(self) -> bool:
         """A plain copy of one has those times too, although its container could hold better ones."""
