@@ -187,6 +187,15 @@ def test_each_clip_gets_its_new_column_once_although_its_videos_rows_lie_in_many
     assert "This run: 70 samples" in said and len(films.checked("set")) == 70
 
 
+def test_a_merge_of_two_ways_to_cut_the_same_videos_reads_them_once(spans, cli, tmp_path):
+    spans.encode("heads", "--set", "vae=none", frames=[5])
+    spans.encode("middles", "--set", "vae=none", clips="middle")
+    cli("remix", tmp_path / "heads", tmp_path / "middles", "--out", tmp_path / "set", "--shuffle", 0)
+    said = spans.run("add", tmp_path / "set", "--set", f"scorers.light.use={spans.plugins}:Brightness").out
+    assert "This run: 4 samples" in said
+    assert [clip[:3] for clip in spans.checked("set")] == [("a", 0, 5), ("a", 15, 9), ("b", 0, 5), ("b", 5, 9)]
+
+
 def test_an_added_control_at_another_pace_is_refused_as_in_a_fresh_job(spans, tmp_path):
     kit.write(spans.source / "control/b.mp4", lossless(spans.frames["control/b"], 24))
     spans.encode("set")

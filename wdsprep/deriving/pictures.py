@@ -179,7 +179,8 @@ class Pictures:
                 )
                 name = unit.source + (f" (reading {number + 1})" if number else "")
                 version = Version(f"{unit.version.text}, for {digest}", Basis.OTHER)
-                way_to_read = repr(access.reading), places.numbers_samples([unit]) and number
+                reading = access.reading if sources.is_downloaded(unit) else dataclasses.replace(access.reading, raw="")
+                way_to_read = repr(reading), places.numbers_samples([unit]) and number
                 revisit = Unit(REVISIT, name, version, unit.span, unit.estimate, access=access)
                 units.setdefault((unit.source, unit.span, way_to_read), revisit)
         return list(units.values())

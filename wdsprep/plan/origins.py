@@ -22,7 +22,7 @@ class Reading:
     raw: str  # where their downloads are
     colors: dict[str, Any]
     is_joined: bool
-    video: dict[str, Any] | None = None  # the recipe's
+    video: dict[str, Any] | None = None  # of the recipe's, what bears on reading
 
     def context(self, new: Context) -> Context:
         """For reading them in the same way again, with the files of any new views."""

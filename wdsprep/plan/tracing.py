@@ -18,7 +18,7 @@ def _own_origin(plan: Plan, folder: Folder) -> Origin:
         raw=plan.raw or f"{folder.url}/{layout.RAW}",
         colors=recipe.image.model_dump(mode="json", include={"color", "background"}),
         is_joined=bool(recipe.join),
-        video=recipe.video.model_dump(mode="json") if recipe.video else None,
+        video=recipe.video.model_dump(mode="json", include={"start", "end"}) if recipe.video else None,
     )
     cut_short = [receipt.unit for receipt in receipts if receipt.partial or receipt.damage]
     return Origin(list(plan.sources), reading, plan.units, {x.unit: x.written for x in receipts}, cut_short)

@@ -49,7 +49,7 @@ def _describe_pictures(plan: Plan) -> list[str]:
 
 
 def _describe_clips(plan: Plan) -> list[str]:
-    if not (video := plan.recipe.video):
+    if not (video := plan.recipe.video) or plan.is_derived:  # whose clips were chosen before
         return []
     places = {"head": "One from the start of", "middle": "One from the middle of", "chunk": "As many as fit in"}
     rate = f"{video.rate:g} a second" if video.rate else "its own rate"
