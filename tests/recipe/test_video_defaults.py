@@ -119,6 +119,13 @@ def test_a_wide_video_gets_the_size_itself_and_stills_keep_their_buckets(recipe_
     assert stills.image.output_size((1920, 1080)) == of_stills
 
 
+def test_a_wide_video_gets_each_of_several_sizes_itself(recipe_for):
+    fields = {"image.size": "832x480,1280x720"}
+    found = once_videos_are_found(recipe_for("Wan 2.1", fields))
+    assert found == recipe_for("Wan 2.1", fields | {"video": True})
+    assert [view.spec.output_size((1920, 1080)) for view in found.all_views().values()] == [(832, 480), (1280, 720)]
+
+
 def test_stills_under_a_video_pipeline_keep_their_recipe(recipe_for):
     recipe = recipe_for("Wan 2.2 5B")
     assert (recipe.video, recipe.vae.latent, recipe.first_latent) == (None, "sample", None)

@@ -1,6 +1,8 @@
 """Fills in what a recipe with a `model` leaves open: the VAE, the size, the buckets and how controls are taken."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from wdsprep.encoders import weights_file
@@ -21,6 +23,8 @@ from wdsprep.records import Size
 
 if TYPE_CHECKING:
     from wdsprep.encoders.vae.families import VaeFamily
+
+StepFor = Callable[[Size], int]  # gives the step of the buckets around a size
 
 _STEPS_IN_A_SIDE = 16  # which makes the usual step of 64 px at a size of 1024
 
@@ -92,14 +96,13 @@ def _step_for_clips(size: Size, multiple: int) -> int:
     return min(steps, key=lambda step: max(step / usual, usual / step), default=usual)
 
 
-def _image(index: PipelineIndex, recipe: Recipe, stride: int, multiple: int) -> dict[str, Any]:
+def _image(index: PipelineIndex, recipe: Recipe, stride: int, step_for: StepFor) -> dict[str, Any]:
     fields = recipe.image.model_dump(exclude_unset=True)
     size = fields.setdefault("size", index.native_size(stride))
     if recipe.image.crop not in WITHOUT_BUCKETS and index.has_buckets:
         fields.setdefault("buckets", {})
     if fields.get("buckets") is not None:
-        step_for = _step_for_clips if needs_video(recipe, index) else _step
-        fields["buckets"].setdefault("step", step_for(size, multiple))
+        fields["buckets"].setdefault("step", step_for(size))
     return fields
 
 
@@ -113,7 +116,7 @@ def _check_size_is_known(recipe: Recipe, model: str) -> None:
         )
 
 
-def _set_steps_of_views(fields: dict[str, Any], recipe: Recipe, multiple: int) -> None:
+def _set_steps_of_views(fields: dict[str, Any], recipe: Recipe, step_for: StepFor) -> None:
     """A view of another size gets the buckets that a job of that size would."""
     has_own_step = recipe.image.buckets and "step" in recipe.image.buckets.model_fields_set
     for name, view in recipe.views.items():
@@ -125,7 +128,7 @@ def _set_steps_of_views(fields: dict[str, Any], recipe: Recipe, multiple: int) -
             if not (view.size and fields["image"].get("buckets")) or "sizes" in buckets:
                 continue
         if isinstance(buckets, dict):
-            fields["views"][name]["buckets"] = {"step": _step(view.size or fields["image"]["size"], multiple)} | buckets
+            fields["views"][name]["buckets"] = {"step": step_for(view.size or fields["image"]["size"])} | buckets
 
 
 def _has_positions(size: Size, patches: Size, multiple: int) -> bool:
@@ -169,8 +172,9 @@ def _with_sizes_and_vae(recipe: Recipe, model: str, index: PipelineIndex) -> Rec
     stride = vae_family(index.folder("vae")).stride  # of its own VAE, which its denoiser was trained with
     multiple = stride * index.patch()
     fields = recipe.model_dump(exclude_unset=True)
-    fields["image"] = _image(index, recipe, stride, multiple)
-    _set_steps_of_views(fields, recipe, multiple)
+    step_for = functools.partial(_step_for_clips if needs_video(recipe, index) else _step, multiple=multiple)
+    fields["image"] = _image(index, recipe, stride, step_for)
+    _set_steps_of_views(fields, recipe, step_for)
     if recipe.vae:
         fields["vae"] = _vae(index, model, recipe.vae)
     filled = load_recipe(fields)
@@ -196,10 +200,15 @@ def with_pipeline_defaults(recipe: Recipe) -> Recipe:
 
 def as_video_dataset(recipe: Recipe, video: VideoSpec) -> Recipe:
     """From a recipe that was filled in for stills, before it was known that the sources hold videos."""
-    index, image = PipelineIndex.find(recipe.model) if recipe.model else None, recipe.image
+    index = PipelineIndex.find(recipe.model) if recipe.model else None
     changes: list[Change] = [("video", video.model_dump(exclude_unset=True))]
-    if index and image.buckets:
+    if index:
         multiple = vae_family(index.folder("vae")).stride * index.patch()
-        if image.buckets.step == _step(image.size, multiple):
-            changes.append(("image.buckets.step", _step_for_clips(image.size, multiple)))
+        sections = {"image": (recipe.image.size, recipe.image.buckets)}
+        sections |= {
+            f"views.{name}": (x.size or recipe.image.size, x.buckets or None) for name, x in recipe.views.items()
+        }
+        for section, (size, buckets) in sections.items():
+            if buckets and buckets.step == _step(size, multiple):
+                changes.append((f"{section}.buckets.step", _step_for_clips(size, multiple)))
     return with_video(load_recipe(recipe.model_dump(exclude_unset=True), changes), index)

@@ -27,7 +27,7 @@ _WRITER_LACKS_CORES = "The writer set the pace, by hashing and not by waiting fo
 _NOTES = {
     "empty_captions": "have an empty caption",
     CORRECTED: "have a caption that a table has corrected",
-    "repeated_frames": "show some frames twice, since their video has a lower rate than the clips",
+    "repeated_frames": "show some frames twice, since their video has a lower rate or a pause",
     "missing_labels": "have no label, and -1 in its place",
 }
 _NAME_EVERY_SOURCE = "Name every planned source, or add --update to drop those that are gone."
