@@ -58,7 +58,7 @@ def _ours(tar: str) -> Iterator[np.ndarray]:
     recipe = Recipe.model_validate({"image": {"size": SIZE}, "video": {"frames": FRAMES, "fps": FPS}})
     encoder = WantsPixels()
     (encoder.view,) = recipe.all_views().values()
-    work = Work(recipe, [encoder], [CAPTION, RECORD], Context(recipe.source, recipe.limits), 1)
+    work = Work(recipe, [encoder], [CAPTION, RECORD], Context(recipe.source, recipe.limits, video=recipe.video), 1)
     for event in run_unit(Task(Unit("tar", tar, index=0, access=File.local(tar))), work):
         if isinstance(event, Batch) and event.keys:
             yield from event.tensors["pixels"]
