@@ -26,8 +26,9 @@ from wdsprep.storage.files import File
 
 SOURCE, SOURCE_FPS, BITS_A_SECOND = (1280, 720), 30, 4_000_000
 SIZE, FRAMES, FPS = (832, 480), 81, 16  # Wan's
-CASES = {"videos of 10 s": 300, "videos that are no longer than the clip": 152}  # in frames
+CASES = {"videos of 20 s": 600, "videos of 10 s": 300, "videos that are no longer than the clip": 152}  # in frames
 COPIES = 2
+_TURN = 300  # the frame at which the camera turns back
 
 
 def _footage(photo: bytes, frames: int) -> bytes:
@@ -38,7 +39,9 @@ def _footage(photo: bytes, frames: int) -> bytes:
         stream: Any = container.add_stream("libx264", SOURCE_FPS, options={"preset": "veryfast", "colorspace": "bt709"})
         (stream.width, stream.height), stream.bit_rate = SOURCE, BITS_A_SECOND
         for at in range(frames):
-            pixels = np.minimum(scene[at : at + SOURCE[1], 2 * at : 2 * at + SOURCE[0]], 248) + grain[at % len(grain)]
+            top = _TURN - abs(_TURN - at)
+            pixels = scene[top : top + SOURCE[1], 2 * top : 2 * top + SOURCE[0]]
+            pixels = np.minimum(pixels, 248) + grain[at % len(grain)]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         container.mux(stream.encode())
     return file.getvalue()

@@ -153,6 +153,12 @@ def _notes_of_spared(spared: Mapping[str, Sequence[int]], group: Group, unit: Un
     return notes
 
 
+def _stacked(pixels: Sequence[np.ndarray]) -> np.ndarray:
+    """A large clip is a batch of its own, and is not copied again."""
+    is_a_lone_clip = len(pixels) == 1 and pixels[0].ndim == 4 and len(pixels[0]) > 1
+    return pixels[0][None] if is_a_lone_clip else np.stack(pixels)
+
+
 def _batch(group: Group, unit: Unit, work: Work) -> Batch:
     spared = _spared(group.reused, work)
     notes, work = _gaps(group, work) + _notes_of_spared(spared, group, unit, work), work.without(group.reused)
@@ -168,7 +174,7 @@ def _batch(group: Group, unit: Unit, work: Work) -> Batch:
         if encoder.view and encoder.view.name in absent:
             continue
         if encoder.view and not encoder.sees_whole_pictures and encoder.view.tensor not in tensors:
-            tensors[encoder.view.tensor] = np.stack(group.pixels[encoder.view.tensor])
+            tensors[encoder.view.tensor] = _stacked(group.pixels[encoder.view.tensor])
         inputs = encoder.prepare(_rows_for(encoder, group, unit, work))
         tensors |= inputs.tensors
         members |= as_members(inputs.arrays)
