@@ -178,6 +178,16 @@ def test_a_stored_clip_takes_its_own_entry_of_a_list(spans, tmp_path):
     assert spans.checked("set") == captioned("x", "y", "z", "w")
 
 
+def test_a_clip_that_begins_half_a_frame_early_lies_in_its_span(films, tmp_path):
+    kit.write(films.source / "a.mp4", videos.mp4(0, 15, SIZE, fps=30))  # as long as the 8 steps between 9 frames
+    table(films.source / "metadata.csv", [("a", 0, 0.5, "one", "other")], "file_name,start,end,caption,better")
+    films.encode("set", start="start", end="end")
+    films.run("add", tmp_path / "set", "--caption-col", "better")
+    (sample,) = wdsprep.Dataset(tmp_path / "set")
+    assert (sample["txt"], sample["json"]["clip"]["frames"]) == ("other", 9)
+    assert sample["json"]["clip"]["start"] == pytest.approx(-1 / 60)
+
+
 def test_each_clip_gets_its_new_column_once_although_its_videos_rows_lie_in_many_units(films, tmp_path):
     films.put("a", 80)
     table(films.source / "metadata.csv", [("a", n / 16, (n + 5) / 16, n) for n in range(70)])

@@ -29,9 +29,10 @@ def in_its_span(row: Sample, own: Mapping[str, Any], context: Context) -> Sample
     names = fields_in(video.span_references.values()) if video and first is not None else ()
     if not (video and any(has_cell(cells, name) for cells in (row.joined, row.fields) for name in names)):
         return row
+    first = max(own["clip.start"], 0.0)  # a clip may begin half a frame before its video
     last = own["clip.start"] + (own["clip.frames"] - 1) / own["clip.fps"]
     spans = with_spans(row.replace(earlier=None, images={}), video, context)
-    spans = [span for span in spans if _holds(span, own["clip.start"], last)]
+    spans = [span for span in spans if _holds(span, first, last)]
     if not spans:
         raise Rejected("not_in_join", f"no span of its video holds its clip from {first:.2f} s")
     are_chosen = bool(context.joined_captions or spec.caption or spec.caption_names)  # else the stored ones stay
