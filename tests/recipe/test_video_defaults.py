@@ -109,6 +109,7 @@ def test_the_defaults(recipe_for, model, fps, longest, size, has_buckets, latent
     [
         ({"image.size": "1280x720"}, (1280, 720), (1248, 720)),
         ({"image.size": "1280x720", "image.buckets.step": 64}, (1280, 704), (1280, 704)),
+        ({"image.size": "1280x720", "image.buckets.step": 48}, (1248, 720), (1248, 720)),  # the default for stills
         ({"image.size": 500}, (672, 368), (672, 368)),
     ],
 )

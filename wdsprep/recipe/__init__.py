@@ -108,6 +108,13 @@ class EncoderEntry(NamedTuple):
         return {self.view, *self.spec.further_views} if self.spec.reads_pixels else set()
 
 
+@dataclasses.dataclass(frozen=True)
+class _Given:
+    """What a recipe was made from is no part of what it means, so it is not compared."""
+
+    fields: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False)
+
+
 class Recipe(_WithSections):
     views: Annotated[dict[Annotated[str, AfterValidator(_view_name)], ViewSpec], BeforeValidator(_without_removed)] = {}
     measure: bool | Literal["again"] = False  # with `again`, a prepared dataset does not keep its measures
@@ -115,6 +122,16 @@ class Recipe(_WithSections):
     limit: PositiveInt | None = None
     shard_bytes: PositiveInt = 2_000_000_000
     limits: Limits = Limits()
+    _given: _Given = _Given()
+
+    def filled_in_from(self, given: "Recipe") -> "Recipe":
+        """The same recipe, which remembers what the user gave before a pipeline's defaults were added."""
+        filled = self.model_copy()
+        filled._given = _Given(given.as_given())
+        return filled
+
+    def as_given(self) -> Mapping[str, Any]:
+        return self._given.fields or self.model_dump(exclude_unset=True)
 
     @model_validator(mode="after")
     def _distinct_names(self) -> "Recipe":

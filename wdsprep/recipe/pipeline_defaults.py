@@ -16,7 +16,7 @@ from wdsprep.media.images.spec import WITHOUT_BUCKETS, View
 from wdsprep.media.video.spec import VideoSpec
 from wdsprep.recipe import Recipe
 from wdsprep.recipe.bucket_step import with_fitting_step
-from wdsprep.recipe.controls import Change, with_control_defaults
+from wdsprep.recipe.controls import with_control_defaults
 from wdsprep.recipe.loading import load_recipe
 from wdsprep.recipe.video_defaults import needs_video, with_video
 from wdsprep.records import Size
@@ -195,20 +195,9 @@ def with_pipeline_defaults(recipe: Recipe) -> Recipe:
     index = PipelineIndex.find(recipe.model)
     _check_size_is_known(recipe, recipe.model)
     filled = _with_sizes_and_vae(recipe, recipe.model, index)
-    return with_video(filled, index) if needs_video(filled, index) else filled
+    return with_video(filled, index) if needs_video(filled, index) else filled.filled_in_from(recipe)
 
 
 def as_video_dataset(recipe: Recipe, video: VideoSpec) -> Recipe:
     """From a recipe that was filled in for stills, before it was known that the sources hold videos."""
-    index = PipelineIndex.find(recipe.model) if recipe.model else None
-    changes: list[Change] = [("video", video.model_dump(exclude_unset=True))]
-    if index:
-        multiple = vae_family(index.folder("vae")).stride * index.patch()
-        sections = {"image": (recipe.image.size, recipe.image.buckets)}
-        sections |= {
-            f"views.{name}": (x.size or recipe.image.size, x.buckets or None) for name, x in recipe.views.items()
-        }
-        for section, (size, buckets) in sections.items():
-            if buckets and buckets.step == _step(size, multiple):
-                changes.append((f"{section}.buckets.step", _step_for_clips(size, multiple)))
-    return with_video(load_recipe(recipe.model_dump(exclude_unset=True), changes), index)
+    return with_pipeline_defaults(load_recipe(recipe.as_given(), [("video", video.model_dump(exclude_unset=True))]))
