@@ -117,10 +117,11 @@ def _frames_of(latent, folder):
     return [Image.fromarray(frames[round(at)]) for at in np.linspace(0, len(frames) - 1, min(5, len(frames)))]
 
 
-def _shows(sheet, top, frames):
+def _shows(sheet, top, frames, has_source):
     """A picture stands beside its original, and a clip's frames below theirs."""
     height = 256 if len(frames) == 1 else min(256, round(256 * frames[0].height / frames[0].width))
-    corners = [(284, top)] if len(frames) == 1 else [(24 + 260 * at, top + height + 28) for at in range(5)]
+    below = top + (height if has_source else 64) + 28
+    corners = [(284, top)] if len(frames) == 1 else [(24 + 260 * at, below) for at in range(5)]
     tiles = [sheet.crop((x, y, x + 256, y + height)) for x, y in corners]
     expected = [ImageOps.pad(frame, (256, height), Image.LANCZOS, "#f0f2f4") for frame in frames]
     return min(map(kit.psnr, tiles, expected)) > 50
@@ -133,7 +134,7 @@ def test_preview(case, cli, tmp_path, request):
     sheet, top = Image.open(tmp_path / "sheet.png"), 0
     for side, samples in case.samples.items():
         decoded = (_frames_of(kinds.decoded(sample)["latent"], case.folder / side) for sample in samples)
-        assert any(_shows(sheet, top + 64, frames) for frames in decoded)
+        assert any(_shows(sheet, top + 64, frames, not case.kind.release) for frames in decoded)
         top += sheet.height // len(case.samples)
     if not case.kind.release and not case.kind.is_remote:
         assert said.out.count("PSNR") == len(case.samples), said.err
@@ -271,7 +272,7 @@ def test_the_formats_of_older_scripts(case, cli, tmp_path):
     for format, read in READERS.items():
         command = "export", case.location, "--format", format, "--out", tmp_path / format
         if format not in case.kind.formats:
-            assert re.search("; encode with|has no axis for time", cli(*command, status=2).err)
+            assert re.search("; encode with|has no axis for time|; keep one length", cli(*command, status=2).err)
             continue
         said, names = cli(*command).err, case.all_samples[0].keys()
         assert ("the view hi" in said) == ("hi_latent" in names)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from wdsprep.remixing.api import remix
     from wdsprep.run.api import prepare
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Dataset",
     "Loader",

@@ -1,7 +1,7 @@
-"""Records what a release stores: `PYTHONPATH=.:tests python tests/releases/record.py`.
+"""Records what a release stores: `PYTHONPATH=.:tests:tests/support python tests/releases/record.py`.
 
-It writes VERSION.tar.xz, which holds finished and unfinished datasets and remixes, their sources and models, and
-loaders' states. The tests hold every later version to all such archives, so never change one that was released.
+It writes VERSION.tar.xz, which holds finished and unfinished datasets, remixes and changes, their sources and models,
+and loaders' states. The tests hold every later version to all such archives, so never change one that was released.
 """
 
 import contextlib
@@ -15,6 +15,8 @@ from pathlib import Path
 import kit
 import models
 import servers
+import video_vaes
+import videos
 from huggingface_hub import constants
 
 import wdsprep
@@ -38,6 +40,19 @@ VIEWS = {
 }
 REMIXING = {"shuffle": 1, "shard_samples": 2, "split": {"val": 2}, "dedup": "exact", "quiet": True}
 MIXING = {"batch_size": 1, "view": "hi", "caption_weights": [1, 1], "every_sample": True, "rank": 0, "seed": 3}
+PLAIN = {"source": {"unit_size": 3}, "image": {"size": 8}, "vae": "own/name"}
+ADDING = {"text.t": {"model": "own/name", "max_length": 8, "store": "int8"}, "measure": True}
+CLIPS = {
+    "source": {"unit_size": 2},
+    "image": {"size": 16},
+    "video": {"frames": [5, 9], "fps": 16, "clips": "chunk"},
+    "vae": {"model": "own/name", "subfolder": "wan"},
+    "measure": True,
+}
+READINGS = {  # by dataset
+    "changed": {"batch_size": 2, "where": "source_key != '0'", "seed": 3},
+    "clips": {"batch_size": 2, "frames": [1, 5], "seed": 3},
+}
 
 
 def serve_models(hub, root):
@@ -72,6 +87,34 @@ def _write_views_and_remixes(root):
     kit.write(root / "mix.json", json.dumps({"state": state, "rest": {2: draws(loader), 1: draws(alone)}}))
 
 
+def shapes(batches):
+    return [[batch["key"], list(batch["latent"].shape)] for batch in batches]
+
+
+def _write_state(root, name, change=lambda: None):
+    loader = wdsprep.Loader(root / name, **READINGS[name])
+    next(iter(loader))
+    state = loader.state_dict()
+    change()
+    loader = wdsprep.Loader(root / name, **READINGS[name])
+    loader.load_state_dict(state)
+    kit.write(root / f"{name}.json", json.dumps({"state": state, "rest": shapes(loader)}))
+
+
+def _write_changes(root):
+    for name, part in (("changed", None), ("half-added", (0, 2))):
+        wdsprep.prepare(root / "described", root / name, recipe=PLAIN, **OPTIONS)
+        wdsprep.add(root / name, set=ADDING, part=part, **OPTIONS)
+    takedown = kit.write(root / "takedown.txt", "4.jpg\n")
+    _write_state(root, "changed", lambda: wdsprep.drop(root / "changed", list=takedown, quiet=True))
+
+
+def _write_clips(root):
+    for name, part in (("clips", None), ("half-clips", (0, 2))):
+        wdsprep.prepare(root / "videos", root / name, recipe=CLIPS, part=part, **OPTIONS)
+    _write_state(root, "clips")
+
+
 def _write_inputs(root):
     kit.small_vae((4, 4)).save_pretrained(root / "models/vae")
     models.save(root / "models/text_encoder", models.t5(8))
@@ -83,6 +126,12 @@ def _write_inputs(root):
     kit.write(root / SOURCES[3], kit.parquet_bytes({"image": [kit.jpeg(7)], "text": ["seven"]}))
     coco = {"images": [{"id": 8, "file_name": "8.jpg"}], "annotations": [{"image_id": 8, "caption": "eight"}]}
     kit.write_files(root, {SOURCES[4]: json.dumps(coco), "coco/images/8.jpg": kit.jpeg(8)})
+    video_vaes.saved("wan 2.1", root / "models/wan")
+    for n in range(8):
+        kit.write_files(root / "described", {f"{n}.jpg": kit.jpeg(n), f"{n}.txt": f"caption {n}"})
+    for n in range(4):
+        kit.write_files(root / "videos", {f"{n}.mp4": videos.mp4(n, 12 + 5 * n, (32, 32), 24), f"{n}.txt": f"clip {n}"})
+    kit.write(root / "videos/still.jpg", kit.jpeg(0))
     for path in root.rglob("*"):
         os.utime(path, (1e9, 1e9))
 
@@ -105,6 +154,8 @@ def main():
         next(iter(loader))
         kit.write(root / "loader.json", json.dumps({"state": loader.state_dict(), "rest": plain(loader)}))
         _write_views_and_remixes(root)
+        _write_changes(root)
+        _write_clips(root)
         with tarfile.open(HERE / f"{wdsprep.__version__}.tar.xz", "w:xz") as tar:
             tar.add(root, ".", filter=_anonymous)
 

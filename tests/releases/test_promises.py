@@ -1,7 +1,6 @@
 """What earlier releases stored, against today's code."""
 
 import json
-import os
 import shutil
 import tarfile
 
@@ -24,6 +23,7 @@ from wdsprep.storage import open_folder
 
 VERSIONS = sorted(path.name.removesuffix(".tar.xz") for path in record.HERE.glob("*.tar.xz"))
 since_remix = pytest.mark.parametrize("root", VERSIONS[1:], indirect=True)
+since_format_2 = pytest.mark.parametrize("root", VERSIONS[2:], indirect=True)
 
 
 @pytest.fixture(params=VERSIONS)
@@ -97,11 +97,13 @@ def test_the_old_version_is_read_while_an_update_is_unfinished(root, monkeypatch
     assert [caption for _, caption in read()] == [f"new {caption}".strip() for _, caption in old]
 
 
-def test_a_run_whose_source_reads_otherwise_today_is_refused_and_an_update_mends_it(root):
-    """No size and no time shows the difference, as when a release has corrected how it reads."""
+def test_a_run_whose_source_reads_otherwise_today_is_refused_and_an_update_mends_it(root, monkeypatch):
+    """The files are the same, and the next release has corrected how it reads them."""
+    monkeypatch.setattr(wdsprep, "__version__", "the next")
+    monkeypatch.setattr(
+        "wdsprep.pipeline.stages.captions._cleaned", lambda caption, _: caption.replace("caption 1", "CAPTION 1")
+    )
     tar = root / "a.tar"
-    tar.write_bytes(tar.read_bytes().replace(b"caption 1", b"CAPTION 1"))
-    os.utime(tar, (1e9, 1e9))
     stored = kit.snapshot(root / "even")
     with pytest.raises(wdsprep.UsageError, match="a.tar, the txt of .* 'caption 1', and is now 'CAPTION 1'.*--update"):
         go_on(root, "even")
@@ -122,7 +124,7 @@ def test_views_captions_and_measures_open_whole(root, cli):
                 np.testing.assert_array_equal(ours[name], value, name)
 
 
-@since_remix
+@pytest.mark.parametrize("root", ["0.2.0"], indirect=True)
 def test_a_dataset_with_views_keeps_its_rules_when_it_gets_another_source(root, cli):
     """A photo with no mask, or with a mask of a slightly other shape, was skipped then."""
     mask = kit.saved(kit.picture(0, (50, 40)).convert("L"), "PNG")
@@ -158,7 +160,7 @@ def test_a_stored_view_keeps_its_meaning(view):
 def test_images_still_get_the_same_measures(root):
     wdsprep.prepare(root / "masked", root / "again", recipe=record.VIEWS, **record.OPTIONS)
     today, stored = (kit.stack(root / name, "measures.json") for name in ("again", "views"))
-    assert [{name: x[name] for name in x.keys() - {"colors"}} for x in today] == list(stored)
+    assert [{name: x[name] for name in stored[0]} for x in today] == list(stored)
 
 
 @since_remix
@@ -169,6 +171,7 @@ def test_the_state_of_a_mix_resumes_on_any_world_size(root, world_size):
     assert record.draws(loader) == saved["rest"][str(world_size)] != []
 
 
+@pytest.mark.parametrize("root", VERSIONS[:2], indirect=True)
 @pytest.mark.parametrize(("size", "changed"), [(20480, []), (30720, [0])])
 def test_an_object_that_was_planned_by_its_gcs_etag_goes_by_its_size(root, size, changed):
     name, out = "gs://bucket/a.tar", root / "even"
@@ -180,3 +183,43 @@ def test_an_object_that_was_planned_by_its_gcs_etag_goes_by_its_size(root, size,
     listing = Listing(print, units=[Unit("tar", name, Version("generation 1", size=size))])
     merged = match(plan.units, listing, receipts, Context(plan.recipe.source, plan.recipe.limits))
     assert (list(receipts), list(merged.changed)) == ([0], changed)
+
+
+@since_format_2
+def test_added_columns_and_a_takedown_stand(root, cli):
+    assert "Good: 7 samples" in cli("verify", out := root / "changed").out
+    assert wdsprep.prepare(root / "described", out, update=True, **record.OPTIONS).complete
+    assert [(x["txt"], x["t_hidden"].shape[1]) for x in wdsprep.Dataset(out)] == [
+        (caption, 8) for caption in kit.numbered([0, 1, 2, 3, 5, 6, 7])
+    ]
+
+
+@since_format_2
+def test_an_unfinished_addition_goes_on(root):
+    assert wdsprep.add(root / "half-added", set=record.ADDING, source=root / "described", **record.OPTIONS).complete
+    ours = {sample["key"]: sample for sample in wdsprep.Dataset(root / "half-added")}
+    for old in wdsprep.Dataset(root / "changed"):
+        assert kit.distance(ours[old["key"]]["t_hidden"], old["t_hidden"]) < 0.01
+
+
+@since_format_2
+def test_clips_open_whole_and_an_unfinished_run_goes_on_to_the_same_ones(root, cli):
+    cli("verify", root / "clips")
+    assert wdsprep.prepare(root / "videos", root / "half-clips", recipe=record.CLIPS, **record.OPTIONS).complete
+    stored = kit.samples(root / "clips")
+    assert {sample["latent"].shape[1] for sample in stored} == {1, 2, 3}
+    for ours, again, raw in zip(*map(wdsprep.Dataset, [root / "clips", root / "half-clips"]), stored, strict=True):
+        np.testing.assert_array_equal(ours["latent"], raw["latent"])
+        assert (again["key"], again["json"].get("clip")) == (raw["key"], raw["json"].get("clip"))
+        assert kit.distance(again["latent"], raw["latent"]) < 0.01
+
+
+@since_format_2
+@pytest.mark.parametrize("name", record.READINGS)
+def test_a_state_with_conditions_or_lengths_resumes_at_its_step(root, name):
+    saved, loader = (
+        json.loads((root / f"{name}.json").read_text()),
+        wdsprep.Loader(root / name, **record.READINGS[name]),
+    )
+    loader.load_state_dict(saved["state"])
+    assert record.shapes(loader) == saved["rest"] != []

@@ -60,6 +60,8 @@ KINDS = {
     "0.2.0": Kind("finished", (), release="0.2.0"),
     "0.2.0 views": Kind("views", ("npz", "pt"), release="0.2.0"),
     "0.2.0 split": Kind("remixed", ("npz", "pt"), release="0.2.0"),
+    "0.3.0 added columns and a takedown": Kind("changed", ("npz", "pt"), release="0.3.0"),
+    "0.3.0 clips": Kind("clips", (), release="0.3.0"),
 }
 
 
