@@ -137,7 +137,7 @@ def test_the_loss_counts_what_the_mask_shows_in_every_draw(tmp_path, varied, tra
         seen.append(batch)
         return prediction, target
 
-    monkeypatch.setitem(train_lora.FAMILIES, "SD 1.5", wrong_where_the_mask_is_black)
+    monkeypatch.setitem(families.FAMILIES, "SD 1.5", wrong_where_the_mask_is_black)
     (loss,) = losses_in(train(varied, tmp_path / "lora", "--steps", 6, "--batch-size", 4, "--caption-dropout", 0.3))
     assert loss == pytest.approx(0.5, abs=0.01)
     for name in ("flipped", "dropped", "caption_index"):

@@ -287,6 +287,13 @@ def test_a_model_for_text_alone_cannot_start_from_a_frame(tmp_path, encoded, tra
     assert "can start from a picture" in train(encoded("Wan"), tmp_path, "--from-first-frame", status=2)
 
 
+def test_a_resume_that_forgets_the_first_frame_is_refused(tmp_path, encoded, train):
+    dataset = encoded("LTX")
+    train(dataset, tmp_path, "--steps", 1, "--from-first-frame")
+    assert "'from_first_frame': True" in train(dataset, tmp_path, "--steps", 2, status=2)
+    assert "going on after step 1" in train(dataset, tmp_path, "--steps", 2, "--from-first-frame")
+
+
 def test_a_video_pipeline_trains_on_a_dataset_of_stills(tmp_path, prepared, train):
     assert "step 1 loss" in train(prepared("LTX").dataset, tmp_path, "--steps", 1)
 
