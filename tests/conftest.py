@@ -1,4 +1,5 @@
 import contextlib
+import ctypes
 import errno
 import functools
 import gc
@@ -32,6 +33,16 @@ if not torch.cuda.is_available():
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or huggingface_hub makes a request of its own, once a day
 torch.set_num_threads(1)  # the tests run in two processes
 gc.set_threshold(100_000)  # as the command does; a pass over the model libraries' objects takes a second
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """A job keeps freed memory for its next layer. Here that adds up to gigabytes, which slow each later fork."""
+    yield
+    gc.collect()
+    gc.freeze()  # so the next pass is over new objects alone
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 @pytest.fixture(scope="session")
