@@ -3,6 +3,7 @@
 Each code runs this file, to write its own datasets and to read them. A dataset is one shard under a hundred names.
 """
 
+import gc
 import json
 import os
 import random
@@ -63,6 +64,7 @@ def _seconds(dataset: Path) -> float:
     """Of CPU time, from making the Loader. The files are in the page cache, so nothing else is waited for."""
     from wdsprep import Loader
 
+    gc.collect()  # a pass over what the imports made takes 0.13 s, and falls into this time or not by chance
     start = time.process_time()
     next(iter(Loader(dataset, _BATCH)))
     return time.process_time() - start
