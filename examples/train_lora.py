@@ -91,7 +91,12 @@ class Training:
 
         # The parts of a checkpoint. accelerate's own `save_state` would write the frozen weights too.
         model = options.model or manifest["models"]["prompt"]["model"]
-        self.settings = {"model": model} | {x: vars(options)[x] for x in ("rank", "low_noise", "from_first_frame")}
+        self.settings = {
+            "model": model,
+            "rank": options.rank,
+            "low_noise": options.low_noise,
+            "from_first_frame": options.from_first_frame,
+        }
         self.parts = {"optimizer": self.optimizer, "loader": self.loader, "scaler": accelerator.scaler}
         self.checkpoint = options.out / "checkpoint.pt"
         options.out.mkdir(parents=True, exist_ok=True)

@@ -272,7 +272,10 @@ def test_the_formats_of_older_scripts(case, cli, tmp_path):
     for format, read in READERS.items():
         command = "export", case.location, "--format", format, "--out", tmp_path / format
         if format not in case.kind.formats:
-            assert re.search("; encode with|has no axis for time|; keep one length", cli(*command, status=2).err)
+            refusal = "; encode with|has no axis for time"
+            if case.kind == kinds.KINDS["0.3.0 clips"]:  # its clips differ in length
+                refusal += "|; keep one length"
+            assert re.search(refusal, cli(*command, status=2).err)
             continue
         said, names = cli(*command).err, case.all_samples[0].keys()
         assert ("the view hi" in said) == ("hi_latent" in names)

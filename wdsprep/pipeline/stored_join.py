@@ -25,8 +25,8 @@ def in_its_span(row: Sample, own: Mapping[str, Any], context: Context) -> Sample
 
     The result has the cells and the captions of the span that the clip lies in. `own` are the stored sample's fields.
     """
-    video, spec, first = context.video, context.spec, own.get("clip.start")
-    names = fields_in(video.span_references.values()) if video and first is not None else ()
+    video, spec, is_a_clip = context.video, context.spec, own.get("clip.start") is not None
+    names = fields_in(video.span_references.values()) if video and is_a_clip else ()
     if not (video and any(has_cell(cells, name) for cells in (row.joined, row.fields) for name in names)):
         return row
     first = max(own["clip.start"], 0.0)  # a clip may begin half a frame before its video
